@@ -1,0 +1,71 @@
+"""Every use of a private PyTorch API. Each has a test that fails if its behaviour changes."""
+
+import contextlib
+import copy
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+_FLAT_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
+
+
+def forward_ad_enabled() -> contextlib.AbstractContextManager[None]:
+    """Turn forward AD back on inside `Function.jvp`, which PyTorch runs with it off."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def in_dual_level() -> bool:
+    """Whether tensors may carry tangents. A hint only: compiled graphs do not report it."""
+    return forward_ad._current_level >= 0
+
+
+def in_func_transform() -> bool:
+    """Whether a `torch.func` transform is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def will_execute(node: torch.autograd.graph.Node) -> bool:
+    """Whether the running backward pass goes on through `node`, which must not be a leaf."""
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
+
+
+def is_legacy_batched(tensor: Tensor) -> bool:
+    """Whether `tensor` belongs to the vmap behind `is_grads_batched` and `vectorize=True`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def expose_legacy_axis(tensor: Tensor, level: int) -> Tensor:
+    """Make the axis that `level` maps over the first one; it has size 1 if there is none."""
+    return torch._remove_batch_dim(tensor, level, 1, 0)
+
+
+def hide_legacy_axis(tensor: Tensor, level: int) -> Tensor:
+    """Undo `expose_legacy_axis`."""
+    return torch._add_batch_dim(tensor, 0, level)
+
+
+def transplant(source: nn.Module, cls: type[nn.Module]) -> nn.Module:
+    """Return a `cls` holding the attributes, parameters, children and hooks of `source`."""
+    state = nn.Module.__getstate__(source)
+    for name in _FLAT_WEIGHT_CACHES:
+        state.pop(name, None)
+    target = cls.__new__(cls)
+    vars(target).update(state)
+
+    # Hook handles point at these containers, so the originals go to the module that lives on.
+    for name in vars(nn.Module()):
+        vars(source)[name] = copy.copy(state[name])
+
+    # These hooks are passed their module through a weak reference of their own.
+    hooks: dict[int, Any] = target._load_state_dict_pre_hooks
+    for key, hook in hooks.items():
+        if getattr(hook, "with_module", False):
+            hooks[key] = copy.copy(hook)
+            hooks[key].module = weakref.ref(target)
+
+    if isinstance(target, nn.RNNBase):
+        target._init_flat_weights()
+    return target

@@ -1,0 +1,145 @@
+"""The time loop, in Numba: one for every cell, dtype and sweep.
+
+Rows are independent, so each task takes its own rows through all the steps and never waits for
+another. It works on a block of them at a time, whose state stays in the task's scratch.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numba import carray
+from numba.extending import register_jitable
+
+from backsweep.kernels.cpu import _layout as layout
+from backsweep.kernels.cpu._intrinsics import (
+    FLUSH_DENORMALS,
+    address_of,
+    call_address,
+    get_float_mode,
+    pointer_to,
+    set_float_mode,
+)
+from backsweep.kernels.cpu._layout import DEAD, END, GROUP, LIVE, RESET, ROW, SLOT, START, TOKEN
+from backsweep.kernels.cpu._native import compile_routine
+
+_helper = register_jitable(error_model="numpy")
+
+
+@_helper
+def _word(address: int, index: int) -> Any:
+    return carray(pointer_to(address + 8 * index), 1, np.int64)[0]
+
+
+@_helper
+def _flag(address: int) -> Any:
+    return carray(pointer_to(address), 1, np.uint8)[0] != 0
+
+
+@_helper
+def _selection(workspace: int, when: int) -> Any:
+    """Return the rows that an instruction runs on; START and END share theirs."""
+    selections = pointer_to(workspace + layout.SELECTIONS_OFFSET)
+    return carray(selections, START + 1, layout.SELECTION)[min(when, START)]
+
+
+@_helper
+def _select(selection: Any, group: int, row: int, slot: int, token: int) -> None:
+    position = selection.size
+    selection.indices[GROUP, position] = group
+    selection.indices[ROW, position] = row
+    selection.indices[SLOT, position] = slot
+    selection.indices[TOKEN, position] = token
+    selection.size = position + 1
+
+
+@_helper
+def _select_step(job: Any, workspace: int, step: int) -> None:
+    """Sort the block's tokens at `step` into the live, the reset and the dead."""
+    first, rows = step * job.batch, job.batch
+    if job.offsets:
+        first = _word(job.offsets, step)
+        rows = _word(job.offsets, step + 1) - first
+    for when in range(START):
+        _selection(workspace, when).size = 0
+    block = _selection(workspace, START)
+    for slot in range(block.size):
+        group, row = block.indices[GROUP, slot], block.indices[ROW, slot]
+        if row >= rows:
+            continue
+        token = first + row
+        live = not job.live or _flag(job.live + group * job.live_stride + token)
+        _select(_selection(workspace, LIVE if live else DEAD), group, row, slot, token)
+        if live and job.reset and _flag(job.reset + group * job.reset_stride + token):
+            _select(_selection(workspace, RESET), group, row, slot, token)
+
+
+@_helper
+def _execute(job: Any, workspace: int, earliest: int, latest: int) -> None:
+    """Run, in their order, the instructions whose `when` lies between the two."""
+    instructions = carray(pointer_to(job.instructions), job.instruction_count, layout.INSTRUCTION)
+    operands = carray(pointer_to(job.operands), job.operand_count, layout.OPERAND)
+    call = carray(pointer_to(workspace), 1, layout.CALL)[0]
+    for position in range(job.instruction_count):
+        instruction = instructions[position]
+        selection = _selection(workspace, instruction.when)
+        rows, indices = selection.size, selection.indices
+        if not (rows and earliest <= instruction.when <= latest):
+            continue
+        call.routine, call.rows = instruction.routine, rows
+        call.width, call.depth = instruction.width, instruction.depth
+        call.weights = instruction.weights + indices[GROUP, 0] * instruction.weights_stride
+        for i in range(instruction.operands):
+            operand = operands[instruction.first_operand + i]
+            start, index = operand.address, operand.index
+            group_stride, stride = operand.group_stride, operand.stride
+            if index == SLOT:
+                start += workspace + layout.SCRATCH_OFFSET
+            for j in range(rows):
+                offset = indices[GROUP, j] * group_stride + indices[index, j] * stride
+                call.addresses[i, j] = start + offset
+        if instruction.panels and job.split_panels:
+            call_address(job.parallel_for, (0, instruction.panels, 1, job.guard, workspace))
+        else:
+            call_address(instruction.routine, (0, instruction.panels or rows, workspace))
+
+
+def _run_tasks(begin: int, end: int, context: Any) -> None:
+    job = carray(context, 1, layout.JOB)[0]
+    workspace = job.workspace + begin * job.workspace_stride
+    first, last = _word(job.bounds, begin), _word(job.bounds, end)
+    block = _selection(workspace, START)
+    while first < last:
+        # The rows of a block share their weights.
+        limit = min(last, (first // job.batch + 1) * job.batch) if job.grouped else last
+        blocks_left = -((first - limit) // job.block_rows)
+        block.size = 0
+        for slot in range(-((first - limit) // blocks_left)):
+            _select(block, (first + slot) // job.batch, (first + slot) % job.batch, slot, 0)
+        first += block.size
+
+        _execute(job, workspace, START, START)
+        for step in range(job.steps):
+            _select_step(job, workspace, job.steps - 1 - step if job.reverse else step)
+            _execute(job, workspace, LIVE, DEAD)
+        _execute(job, workspace, END, END)
+
+
+def _without_denormals(begin: int, end: int, context: Any) -> None:
+    # A vanishing gradient ends in denormals, which some processors take 100 times longer over.
+    mode = get_float_mode()
+    set_float_mode(mode | FLUSH_DENORMALS)
+    call_address(_word(address_of(context), 0), (begin, end, address_of(context)))
+    set_float_mode(mode)
+
+
+@functools.cache
+def driver() -> int:
+    """Return the routine that runs a range of a JOB's tasks."""
+    return compile_routine("driver", _run_tasks)
+
+
+@functools.cache
+def guard() -> int:
+    """Return the routine that runs the `routine` of a JOB or CALL with denormals flushed."""
+    return compile_routine("guard", _without_denormals)

@@ -1,0 +1,134 @@
+"""Rows times a matrix, in register tiles (Goto and van de Geijn, 2008).
+
+The matrix is packed once a sweep into panels as wide as a tile. The rows are given by address, so
+ragged batches and vmapped axes need no gathering. Products are padded to whole panels.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import carray, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from torch import Tensor
+
+from backsweep.kernels.cpu._intrinsics import address_of
+from backsweep.kernels.cpu._layout import CALL, MAX_ROWS, TABLE_OFFSET
+from backsweep.kernels.cpu._native import compile_routine
+from backsweep.kernels.cpu._target import Target
+from backsweep.kernels.cpu._vector import INDEX, Vector, VectorUnit
+
+_TILE_ROWS = 6
+
+
+def panel_width(target: Target, itemsize: int) -> int:
+    return target.vector_bytes * target.tile_vectors // itemsize
+
+
+def pack(matrix: Tensor, target: Target) -> Tensor:
+    """Lay `matrix` [G, depth, columns] out as [G, panels, depth, panel width]."""
+    width = panel_width(target, matrix.element_size())
+    if spare := -matrix.shape[2] % width:
+        matrix = torch.nn.functional.pad(matrix, (0, spare))
+    return matrix.unflatten(2, (-1, width)).transpose(1, 2).contiguous()
+
+
+def _emit_tile(
+    unit: VectorUnit, vectors: int, height: int, panels: int, arguments: list[ir.Value]
+) -> None:
+    builder, width = unit.builder, vectors * unit.lanes
+    table, weights, depth, first_panel = arguments
+    table = builder.inttoptr(table, INDEX.as_pointer())
+    sources, products = (
+        [builder.load(builder.gep(table, [INDEX(start + row)])) for row in range(height)]
+        for start in (0, MAX_ROWS)
+    )
+    columns = [
+        (builder.add(first_panel, INDEX(panel)), INDEX(vector * unit.lanes))
+        for panel in range(panels)
+        for vector in range(vectors)
+    ]
+    sums = [[cgutils.alloca_once(builder, unit.type) for _ in columns] for _ in range(height)]
+    for row in sums:
+        for total in row:
+            builder.store(unit.constant(0).value, total)
+
+    with cgutils.for_range(builder, depth) as loop:
+        factors = []
+        for panel, lane in columns:
+            line = builder.add(builder.mul(panel, depth), loop.index)
+            offset = builder.add(builder.mul(line, INDEX(width)), lane)
+            factors.append(unit.load(unit.pointer(weights, offset)))
+        for source, row in zip(sources, sums, strict=True):
+            element = unit.broadcast(unit.pointer(source, loop.index))
+            for factor, total in zip(factors, row, strict=True):
+                builder.store(element.fma(factor, Vector(unit, builder.load(total))).value, total)
+
+    for product, row in zip(products, sums, strict=True):
+        for (panel, lane), total in zip(columns, row, strict=True):
+            offset = builder.add(builder.mul(panel, INDEX(width)), lane)
+            unit.store(Vector(unit, builder.load(total)), unit.pointer(product, offset))
+
+
+@intrinsic(prefer_literal=True)
+def _tile(
+    typing_context: Any, itemsize: Any, lanes: Any, vectors: Any, height: Any, panels: Any, at: Any
+) -> Any:
+    """Multiply `height` rows by `panels` panels; `at` is (row table, weights, depth, panel)."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        unit = VectorUnit(builder, itemsize.literal_value, lanes.literal_value)
+        shape = (literal.literal_value for literal in (vectors, height, panels))
+        _emit_tile(unit, *shape, cgutils.unpack_tuple(builder, arguments[-1]))
+
+    words = types.UniTuple(types.int64, 4)
+    return types.void(itemsize, lanes, vectors, height, panels, words), generate
+
+
+@functools.cache
+def matmul_routine(target: Target, itemsize: int) -> int:
+    """Return the routine that sets operand 1 to operand 0 times a range of a CALL's panels."""
+    lanes, vectors = target.vector_bytes // itemsize, target.tile_vectors
+    # With few rows a tile spans several panels, or each sum would wait on the one before it.
+    panels_for_one, panels_for_two = 8 // vectors, 2
+
+    def multiply(begin: int, end: int, context: Any) -> None:
+        call = carray(context, 1, CALL)[0]
+        rows, table, weights, depth = (
+            call.rows,
+            address_of(context) + TABLE_OFFSET,
+            call.weights,
+            call.depth,
+        )
+        while rows == 1 and begin + panels_for_one <= end:
+            _tile(itemsize, lanes, vectors, 1, panels_for_one, (table, weights, depth, begin))
+            begin += panels_for_one
+        while rows == 2 and begin + panels_for_two <= end:
+            _tile(itemsize, lanes, vectors, 2, panels_for_two, (table, weights, depth, begin))
+            begin += panels_for_two
+
+        # Tiles of nearly equal height: 8 rows are 4 + 4, which is faster than 6 + 2.
+        tiles = -(-rows // _TILE_ROWS)
+        shortest, taller = divmod(rows, tiles)
+        for panel in range(begin, end):
+            row = 0
+            for tile in range(tiles):
+                height = shortest + (tile < taller)
+                at = (table + 8 * row, weights, depth, panel)
+                if height == 6:
+                    _tile(itemsize, lanes, vectors, 6, 1, at)
+                elif height == 5:
+                    _tile(itemsize, lanes, vectors, 5, 1, at)
+                elif height == 4:
+                    _tile(itemsize, lanes, vectors, 4, 1, at)
+                elif height == 3:
+                    _tile(itemsize, lanes, vectors, 3, 1, at)
+                elif height == 2:
+                    _tile(itemsize, lanes, vectors, 2, 1, at)
+                else:
+                    _tile(itemsize, lanes, vectors, 1, 1, at)
+                row += height
+
+    return compile_routine(f"matmul_{vectors}x{lanes}x{itemsize}", multiply)

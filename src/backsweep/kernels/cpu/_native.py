@@ -1,0 +1,66 @@
+"""Native routines: their one signature, their cache on disk, and PyTorch's thread pool.
+
+Every routine is `void(begin, end, context)`, the callback of `torch_parallel_for` in PyTorch's
+stable C interface. Using that pool, and not a second one, means that `torch.set_num_threads`
+applies and that no two pools compete for the cores.
+"""
+
+import ctypes
+import functools
+import hashlib
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from numba import types
+
+from backsweep.kernels.cpu._target import describe_cpu
+
+_SIGNATURE = types.void(types.int64, types.int64, types.voidptr)
+_LIBRARIES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
+
+_torch_cpu = ctypes.CDLL(
+    str(Path(torch.__file__).with_name("lib") / _LIBRARIES.get(sys.platform, "libtorch_cpu.so"))
+)
+parallel_for = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 2)(
+    ("torch_parallel_for", _torch_cpu)
+)
+PARALLEL_FOR_ADDRESS = ctypes.cast(parallel_for, ctypes.c_void_p).value
+
+_routines: list[Any] = []  # Their addresses stay in use for the life of the process.
+
+
+def compile_routine(name: str, function: Callable[[int, int, Any], None]) -> int:
+    """Return the address of `function` as native code. `name` identifies all it closes over."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError(
+            "backsweep's CPU kernels need Numba's compiler, and NUMBA_DISABLE_JIT turns it off. "
+            "Unset it, or call the layer inside `with backsweep.backend('reference'):`."
+        )
+    # Numba names cache files after the function and notices edits to its own file only. A file
+    # for each variant also keeps processes that compile at once from mixing up their entries.
+    function.__qualname__ = f"{name}_{_fingerprint()}"
+    build = functools.partial(numba.cfunc, _SIGNATURE, error_model="numpy")
+    try:
+        routine = build(cache=True)(function)
+    except (RuntimeError, OSError):
+        routine = build(cache=False)(function)
+        warnings.warn(
+            "backsweep cannot write its compiled kernels to disk, so every process compiles them "
+            "again. Set NUMBA_CACHE_DIR to a writable folder.",
+            stacklevel=1,
+        )
+    _routines.append(routine)
+    return int(routine.address)
+
+
+@functools.cache
+def _fingerprint() -> str:
+    digest = hashlib.sha256(repr(describe_cpu()).encode())
+    for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:12]

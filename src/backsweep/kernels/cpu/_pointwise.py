@@ -1,0 +1,104 @@
+"""Pointwise functions of rows, compiled from Python functions of vectors."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from llvmlite import ir
+from numba import carray, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from backsweep.kernels.cpu._intrinsics import address_of
+from backsweep.kernels.cpu._layout import CALL, MAX_OPERANDS, MAX_ROWS, TABLE_OFFSET
+from backsweep.kernels.cpu._native import compile_routine
+from backsweep.kernels.cpu._target import Target
+from backsweep.kernels.cpu._vector import INDEX, Vector, VectorUnit
+
+Blocks = Sequence[Vector]
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """A function from the blocks of each input to the blocks of each output.
+
+    A row of an operand is a number of consecutive blocks of the same width. An absent input reads
+    as zero and an absent output is skipped. An output may be an input too.
+    """
+
+    name: str
+    input_blocks: tuple[int, ...]
+    function: Callable[..., Sequence[Blocks]] = field(compare=False)
+
+
+def _emit_vector(
+    unit: VectorUnit,
+    pointwise: Pointwise,
+    addresses: Sequence[ir.Value],
+    width: ir.Value,
+    column: ir.Value,
+    mask: ir.Value | None,
+) -> None:
+    builder = unit.builder
+
+    def if_present(operand: int) -> Any:
+        return builder.if_then(builder.icmp_unsigned("!=", addresses[operand], INDEX(0)))
+
+    def place(operand: int, block: int) -> ir.Value:
+        return unit.pointer(
+            addresses[operand], builder.add(builder.mul(width, INDEX(block)), column)
+        )
+
+    inputs = []
+    for operand, blocks in enumerate(pointwise.input_blocks):
+        slots = [cgutils.alloca_once_value(builder, unit.constant(0).value) for _ in range(blocks)]
+        with if_present(operand):
+            for block, slot in enumerate(slots):
+                builder.store(unit.load(place(operand, block), mask).value, slot)
+        inputs.append([Vector(unit, builder.load(slot)) for slot in slots])
+    for operand, output in enumerate(pointwise.function(*inputs), len(inputs)):
+        with if_present(operand):
+            for block, vector in enumerate(output):
+                unit.store(vector, place(operand, block), mask)
+
+
+def _emit_row(unit: VectorUnit, pointwise: Pointwise, table: ir.Value, width: ir.Value) -> None:
+    builder, lanes = unit.builder, INDEX(unit.lanes)
+    table = builder.inttoptr(table, INDEX.as_pointer())
+    addresses = [
+        builder.load(builder.gep(table, [INDEX(i * MAX_ROWS)])) for i in range(MAX_OPERANDS)
+    ]
+    left_over = builder.urem(width, lanes)
+    whole = builder.sub(width, left_over)
+    with cgutils.for_range_slice(builder, INDEX(0), whole, lanes) as (column, _):
+        _emit_vector(unit, pointwise, addresses, width, column, None)
+    with builder.if_then(builder.icmp_unsigned("!=", left_over, INDEX(0))):
+        _emit_vector(unit, pointwise, addresses, width, whole, unit.first_lanes(left_over))
+
+
+# Compiled functions refer to these by name: Numba's cache key covers what a function closes over.
+_by_name: dict[str, Pointwise] = {}
+
+
+@intrinsic(prefer_literal=True)
+def _row(typing_context: Any, name: Any, itemsize: Any, lanes: Any, table: Any, width: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        unit = VectorUnit(builder, itemsize.literal_value, lanes.literal_value)
+        _emit_row(unit, _by_name[name.literal_value], *arguments[-2:])
+
+    return types.void(name, itemsize, lanes, types.int64, types.int64), generate
+
+
+@functools.cache
+def pointwise_routine(pointwise: Pointwise, target: Target, itemsize: int) -> int:
+    """Return the routine that applies `pointwise` to a range of a CALL's rows."""
+    name, lanes = pointwise.name, target.vector_bytes // itemsize
+    _by_name[name] = pointwise
+
+    def apply(begin: int, end: int, context: Any) -> None:
+        width = carray(context, 1, CALL)[0].width
+        for row in range(begin, end):
+            _row(name, itemsize, lanes, address_of(context) + TABLE_OFFSET + 8 * row, width)
+
+    return compile_routine(f"{name}_{lanes}x{itemsize}", apply)

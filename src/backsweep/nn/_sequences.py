@@ -1,0 +1,155 @@
+"""Batched, unbatched and packed input, brought to one layout and back."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from backsweep.kernels import Schedule
+from backsweep.nn._checks import check_tensor
+from backsweep.nn._lengths import Lengths, live_steps
+
+MAX_TOKENS = 2**31 - 1
+
+
+class Sequences(NamedTuple):
+    """A batch as the kernels take it, and what it takes to answer in the caller's layout."""
+
+    tokens: Tensor  # [N, I], time-major
+    schedule: Schedule
+    steps: int
+    batch: int
+    batched: bool = True
+    batch_first: bool = False
+    packed: PackedSequence | None = None
+
+    def write_output(self, tokens: Tensor) -> Tensor | PackedSequence:
+        if self.packed is not None:
+            return PackedSequence(tokens, *self.packed[1:])
+        if not self.batched:
+            return tokens
+        output = tokens.view(self.steps, self.batch, tokens.shape[1])
+        return output.transpose(0, 1) if self.batch_first else output
+
+    def read_state(self, name: str, state: Tensor, layers: int, width: int) -> Tensor:
+        """Return `state` as [layers, B, width], in the order of the kernels' rows."""
+        if state.shape == (layers, width):
+            return state.unsqueeze(1).expand(layers, self.batch, width)
+        if self.batched and state.shape == (layers, 1, width):
+            return state.expand(layers, self.batch, width)
+        if not self.batched or state.shape != (layers, self.batch, width):
+            expected = [layers, self.batch, width] if self.batched else [layers, width]
+            shared = f", or {[layers, width]} for one state that every row starts from"
+            raise ValueError(
+                f"{name} has shape {list(state.shape)}, but this layer and input need {expected}"
+                + (f" (layers * directions, batch, features){shared}. " if self.batched else ". ")
+                + "The state is never batch-first. Pass hx=None to start from zeros."
+            )
+        if self.packed is None or self.packed.sorted_indices is None:
+            return state
+        return state.index_select(1, self.packed.sorted_indices)
+
+    def write_state(self, state: Tensor) -> Tensor:
+        if self.packed is not None and self.packed.unsorted_indices is not None:
+            return state.index_select(1, self.packed.unsorted_indices)
+        return state if self.batched else state.squeeze(1)
+
+
+def read_sequences(
+    input: Tensor | PackedSequence,
+    lengths: Lengths | None,
+    reset: Tensor | PackedSequence | None,
+    input_size: int,
+    batch_first: bool,
+) -> Sequences:
+    if isinstance(input, PackedSequence):
+        return _read_packed(input, lengths, reset, input_size)
+    check_tensor("input", input)
+    if input.ndim not in (2, 3):
+        axes = "batch, steps" if batch_first else "steps, batch"
+        raise ValueError(
+            f"input has shape {list(input.shape)}, but must have 3 dimensions, [{axes}, features], "
+            "or 2 for a single sequence, [steps, features]."
+        )
+    _check_size(input, input_size)
+    batched = input.ndim == 3
+
+    def time_major(tensor: Tensor) -> Tensor:
+        if not batched:
+            return tensor.unsqueeze(1)
+        return tensor.transpose(0, 1) if batch_first else tensor
+
+    steps, batch, _ = time_major(input).shape
+    tokens = time_major(input).flatten(0, 1)
+    live = flags = None
+    if lengths is not None:
+        live = live_steps(lengths, steps, batch, batched).flatten().to(input.device)
+        # The kernels skip padding, but weight gradients multiply it by zero, and NaN survives that.
+        tokens = torch.where(live.unsqueeze(1), tokens, 0)
+    if reset is not None:
+        flags = time_major(_read_reset(reset, input)).flatten()
+    return Sequences(tokens, Schedule(live, flags, None), steps, batch, batched, batch_first)
+
+
+def _read_packed(
+    input: PackedSequence,
+    lengths: Lengths | None,
+    reset: Tensor | PackedSequence | None,
+    input_size: int,
+) -> Sequences:
+    data, batch_sizes, order, _ = input
+    if lengths is not None:
+        raise ValueError(
+            "A PackedSequence has its own lengths. Leave lengths= out, or pad the input."
+        )
+    if data.ndim != 2 or batch_sizes.ndim != 1 or not len(batch_sizes):
+        raise ValueError(
+            f"The PackedSequence has data of shape {list(data.shape)} and batch_sizes of shape "
+            f"{list(batch_sizes.shape)}, but they must have 2 dimensions and 1. "
+            "Pack sequences of shape [steps, features]."
+        )
+    _check_size(data, input_size)
+    if isinstance(reset, PackedSequence):
+        if not _packed_alike(input, reset):
+            raise ValueError("reset is packed differently from input. Pack both with one lengths.")
+        reset = reset.data
+    flags = None if reset is None else _read_reset(reset, data)
+    batch = int(batch_sizes[0]) if order is None else len(order)
+    schedule = Schedule(None, flags, batch_sizes.long())
+    return Sequences(data, schedule, len(batch_sizes), batch, packed=input)
+
+
+def _packed_alike(first: PackedSequence, second: PackedSequence) -> bool:
+    def order(packed: PackedSequence) -> list[int]:
+        indices = packed.sorted_indices
+        return list(range(packed.batch_sizes[0])) if indices is None else indices.tolist()
+
+    return torch.equal(first.batch_sizes, second.batch_sizes) and order(first) == order(second)
+
+
+def _check_size(input: Tensor, input_size: int) -> None:
+    if input.shape[-1] != input_size:
+        raise ValueError(
+            f"input has {input.shape[-1]} features (shape {list(input.shape)}), but the layer has "
+            f"input_size={input_size}. Put the features on the last axis, or change input_size."
+        )
+    if input.numel() // input_size > MAX_TOKENS:
+        raise ValueError(
+            f"input has shape {list(input.shape)}, but steps times batch may be at most "
+            f"{MAX_TOKENS}. Split it, and pass the state from one call to the next."
+        )
+
+
+def _read_reset(reset: object, input: Tensor) -> Tensor:
+    flags = check_tensor("reset", reset)
+    if flags.dtype != torch.bool:
+        raise ValueError(
+            f"reset has dtype {flags.dtype}, but must hold booleans. Pass reset.bool()."
+        )
+    if flags.shape != input.shape[:-1]:
+        raise ValueError(
+            f"reset has shape {list(flags.shape)}, but must be laid out like the input without its "
+            f"feature axis: {list(input.shape[:-1])}."
+        )
+    return flags.to(input.device)

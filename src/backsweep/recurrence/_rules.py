@@ -1,0 +1,178 @@
+"""Derivative and batching rules for the three sweeps.
+
+The set is closed: each rule is another sweep plus terms in plain torch, which gives every order.
+
+    sweep       jvp         backward
+    forward     tangent     adjoint
+    tangent     tangent     adjoint
+    adjoint     adjoint     tangent
+
+A sweep records what its rules need only when they are likely to run. A rule that finds the record
+missing runs the sweep again, so a wrong guess costs time and never a value.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from backsweep import _torch_private
+from backsweep.kernels import CELLS, Schedule
+from backsweep.recurrence import _terms
+from backsweep.recurrence._autocast import without_autocast
+from backsweep.recurrence._batching import unbatch_legacy, vmap_sweep
+from backsweep.recurrence._operators import ADJOINT, FORWARD, TANGENT, Operator, Plan, Tensors
+
+_NO_GRADIENTS = (None,) * (1 + len(Schedule._fields))  # for the plan and the schedule
+
+
+def _builds_graph(tensors: Tensors) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+class _Sweep(torch.autograd.Function):
+    """What the sweeps share. Their arguments are a plan and then the operator's tensors."""
+
+    operator: ClassVar[Operator]
+    saved_results: ClassVar[tuple[str, ...]]
+
+    @classmethod
+    def run(cls, plan: Plan, *parts: Tensors) -> Any:
+        tensors = [tensor for part in parts for tensor in part]
+        return cls.operator.result._make(unbatch_legacy(lambda ts: cls._enter(plan, ts), tensors))
+
+    @classmethod
+    def _enter(cls, plan: Plan, tensors: Tensors) -> Tensors:
+        if not plan.record and (_torch_private.in_dual_level() or cls._expects_backward(tensors)):
+            plan = plan.recording()
+        return cls.apply(plan, *tensors)  # type: ignore[no-untyped-call, no-any-return]
+
+    @staticmethod
+    def _expects_backward(tensors: Tensors) -> bool:
+        return _builds_graph(tensors)
+
+    @classmethod
+    def forward(cls, *arguments: Any) -> Tensors:
+        return cls.operator(arguments[0], arguments[1:])
+
+    @classmethod
+    def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        plan, *tensors = inputs
+        ctx.plan = plan.recording(False)
+        ctx.shapes = [None if result is None else result.shape for result in output]
+        results = zip(cls.operator.result._fields, output, strict=True)
+        tensors += (result if name in cls.saved_results else None for name, result in results)
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
+
+    @classmethod
+    def vmap(cls, info: Any, dims: Sequence[int | None], plan: Plan, *tensors: Tensor) -> Any:
+        return vmap_sweep(lambda merged: cls.run(plan, merged), tensors, dims[1:])
+
+    @classmethod
+    @contextlib.contextmanager
+    def _saved(cls, ctx: Any, for_jvp: bool = False) -> Iterator[list[Any]]:
+        """Yield the parts of the call and its recorded result, in the state that a rule needs."""
+        tensors = ctx.saved_tensors
+        with contextlib.ExitStack() as stack:
+            if for_jvp:
+                # Without this, forward mode over forward mode silently loses its second-order
+                # terms. The level is explicit because compiled graphs leave the default unset.
+                stack.enter_context(_torch_private.forward_ad_enabled())
+                tensors = [
+                    t if t is None else forward_ad.unpack_dual(t, level=0)[0] for t in tensors
+                ]
+            *parts, result = cls.operator.split(tensors)
+            # torch.compile traces the backward pass under the autocast state of the forward.
+            stack.enter_context(without_autocast(parts[1].weight_hh.device))
+            if getattr(result, cls.saved_results[0]) is None:
+                result = cls.run(ctx.plan.recording(), *parts)
+            yield [*parts, result]
+
+    @classmethod
+    def _wanted(cls, ctx: Any) -> list[Any]:
+        return cls.operator.split(ctx.needs_input_grad[1:])[1:]
+
+
+def _like_results(ctx: Any, tangents: Tensors) -> Tensors:
+    return tuple(
+        None if shape is None or tangent is None else tangent.expand(shape)
+        for tangent, shape in zip(tangents, ctx.shapes, strict=True)
+    )
+
+
+def _only(wanted: Sequence[bool], gradients: Tensors) -> Tensors:
+    return [gradient if want else None for want, gradient in zip(wanted, gradients, strict=True)]
+
+
+class ForwardSweep(_Sweep):
+    operator = FORWARD
+    saved_results = ("z", "h", "c")  # not `y`, which the caller may change in place
+
+    @classmethod
+    def backward(cls, ctx: Any, *cotangents: Tensor | None) -> Any:
+        (wanted,) = cls._wanted(ctx)
+        with cls._saved(ctx) as (schedule, inputs, result):
+            plan = ctx.plan.recording(bool(wanted.weight_hr))
+            adjoint = AdjointSweep.run(plan, schedule, _terms.point_of(inputs, result), cotangents)
+            gradients = _terms.forward_gradients(CELLS[plan.cell], inputs, result, adjoint, wanted)
+        return *_NO_GRADIENTS, *gradients
+
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
+        _, change = cls.operator.split(tangents[1:])
+        with cls._saved(ctx, for_jvp=True) as (schedule, inputs, result):
+            drive = _terms.forward_drive(CELLS[ctx.plan.cell], inputs, result, change)
+            point = _terms.point_of(inputs, result)
+            return _like_results(ctx, TangentSweep.run(ctx.plan, schedule, point, drive))
+
+
+class TangentSweep(_Sweep):
+    operator = TANGENT
+    saved_results = ("z", "h", "c")
+
+    @classmethod
+    def backward(cls, ctx: Any, *cotangents: Tensor | None) -> Any:
+        of_point, of_drive = cls._wanted(ctx)
+        with cls._saved(ctx) as (schedule, point, _, tangent):
+            adjoint = AdjointSweep.run(ctx.plan.recording(), schedule, point, cotangents)
+            cell = CELLS[ctx.plan.cell]
+            gradients = _terms.point_gradients(cell, point, tangent, adjoint, of_point)
+        return *_NO_GRADIENTS, *gradients, *_only(of_drive, adjoint)
+
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
+        _, move, change = cls.operator.split(tangents[1:])
+        with cls._saved(ctx, for_jvp=True) as (schedule, point, _, tangent):
+            drive = _terms.tangent_drive(CELLS[ctx.plan.cell], point, tangent, move, change)
+            return _like_results(ctx, TangentSweep.run(ctx.plan, schedule, point, drive))
+
+
+class AdjointSweep(_Sweep):
+    operator = ADJOINT
+    saved_results = ("y", "z", "c_out")
+
+    @staticmethod
+    def _expects_backward(tensors: Tensors) -> bool:
+        # torch.func builds a graph of every backward pass, and seldom uses it.
+        return _builds_graph(tensors) and not _torch_private.in_func_transform()
+
+    @classmethod
+    def backward(cls, ctx: Any, *drive: Tensor | None) -> Any:
+        of_point, of_cotangents = cls._wanted(ctx)
+        with cls._saved(ctx) as (schedule, point, _, adjoint):
+            tangent = TangentSweep.run(ctx.plan, schedule, point, drive)
+            cell = CELLS[ctx.plan.cell]
+            gradients = _terms.point_gradients(cell, point, tangent, adjoint, of_point)
+        return *_NO_GRADIENTS, *gradients, *_only(of_cotangents, tangent)
+
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
+        _, move, change = cls.operator.split(tangents[1:])
+        with cls._saved(ctx, for_jvp=True) as (schedule, point, _, adjoint):
+            cotangents = _terms.adjoint_drive(CELLS[ctx.plan.cell], point, adjoint, move, change)
+            return _like_results(ctx, cls.run(ctx.plan.recording(), schedule, point, cotangents))

@@ -1,0 +1,175 @@
+"""The terms of the derivative rules that involve one token at a time, for all tokens at once.
+
+They are plain torch, so autograd differentiates and batches them. None stands for zero.
+Only operations that the legacy vmap can batch appear here: no einsum, flatten or `.mT`.
+"""
+
+import torch
+from torch import Tensor
+
+from backsweep.kernels import (
+    Cell,
+    Drive,
+    Dual,
+    Inputs,
+    Point,
+    Trajectory,
+    hidden_side,
+    input_side,
+    join_ports,
+    split_ports,
+)
+from backsweep.recurrence._operators import count_groups
+
+
+def _sum(*terms: Tensor | None) -> Tensor | None:
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], present[0]) if present else None
+
+
+def _times(rows: Tensor | None, matrix: Tensor | None) -> Tensor | None:
+    """Return `rows` [G, N, A] times `matrix` [G, A, B]."""
+    if rows is None or matrix is None:
+        return None
+    return rows @ (matrix[0] if matrix.shape[0] == 1 else matrix)
+
+
+def _linear(rows: Tensor | None, weight: Tensor | None) -> Tensor | None:
+    return None if weight is None else _times(rows, weight.transpose(1, 2))
+
+
+def _weight_gradient(cotangents: Tensor | None, rows: Tensor | None, weight: Tensor) -> Tensor:
+    """Return the gradient of `weight` in `_linear(rows, weight)`."""
+    assert cotangents is not None and rows is not None
+    if weight.shape[0] != 1:
+        return cotangents.transpose(1, 2) @ rows
+    if rows.shape[0] == 1 and cotangents.shape[0] != 1:
+        cotangents = cotangents.sum(0, keepdim=True)
+    tokens = rows.shape[0] * rows.shape[1]
+    cotangents, rows = (tensor.reshape(tokens, tensor.shape[2]) for tensor in (cotangents, rows))
+    return (cotangents.t() @ rows).unsqueeze(0)
+
+
+def _in_z(cell: Cell, from_x: Tensor | None, from_h: Tensor | None) -> Tensor | None:
+    """Add the outputs of `weight_ih` and `weight_hh` at their places in `z`."""
+    if cell.gates == cell.blocks:
+        return _sum(from_x, from_h)
+
+    def zeros(term: Tensor) -> Tensor:
+        width = term.shape[2] // cell.gates * (cell.blocks - cell.gates)
+        return torch.zeros_like(term.narrow(2, 0, width))
+
+    return _sum(
+        None if from_x is None else torch.cat([from_x, zeros(from_x)], 2),
+        None if from_h is None else torch.cat([zeros(from_h), from_h], 2),
+    )
+
+
+def _moving_ports(cell: Cell, point: Point, dz: Tensor | None, dc: Tensor | None) -> list[Dual]:
+    """Return the cell's ports at `point`, with the derivatives `dz` and `dc`."""
+    blocks = [None] * cell.blocks if dz is None else split_ports(cell, dz, None)
+    ports = split_ports(cell, point.z, point.c)
+    return [Dual(*pair) for pair in zip(ports, [*blocks, dc], strict=False)]
+
+
+def _hidden_value(cell: Cell, point: Point) -> Tensor:
+    return cell.step(split_ports(cell, point.z, point.c))[0]  # type: ignore[no-any-return]
+
+
+def _change_in_pull(
+    cell: Cell, point: Point, ports: list[Dual], adjoint: Drive, d_weight_hr: Tensor | None = None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Return how the cell's transposed Jacobian, applied to `adjoint`, moves with `ports`."""
+    dm = adjoint.y if point.weight_hr is None else _times(adjoint.y, point.weight_hr)
+    cotangents = [Dual(dm, _times(adjoint.y, d_weight_hr)), Dual(adjoint.c_out)]
+    changes = [port.tangent for port in cell.pull(ports, cotangents[: 1 + cell.carries])]
+    present = [change for change in changes if change is not None]
+    if not present:
+        return None, None
+    groups = count_groups(change.shape[0] for change in present)
+    zero = point.z.new_zeros(()).expand(groups, *present[0].shape[1:])
+    return join_ports(cell, [zero if d is None else d.expand(zero.shape) for d in changes])
+
+
+def forward_drive(cell: Cell, inputs: Inputs, at: Trajectory, change: Inputs) -> Drive:
+    """Return the drive whose tangent sweep is the derivative of a forward sweep along `change`."""
+    from_x = _sum(_linear(change.x, inputs.weight_ih), _linear(inputs.x, change.weight_ih))
+    z = _sum(_in_z(cell, from_x, _linear(at.h, change.weight_hh)), change.bias)
+    y = None
+    if change.weight_hr is not None:
+        y = _linear(_hidden_value(cell, point_of(inputs, at)), change.weight_hr)
+    return Drive(z, y, None, change.h_0, change.c_0)
+
+
+def forward_gradients(
+    cell: Cell, inputs: Inputs, at: Trajectory, adjoint: Drive, wanted: Inputs
+) -> list[Tensor | None]:
+    """Return the gradients of `inputs`, given the adjoint sweep of a forward sweep."""
+    assert adjoint.z is not None
+    from_x, from_h = input_side(cell, adjoint.z), hidden_side(cell, adjoint.z)
+    weight_hr = None
+    if wanted.weight_hr and inputs.weight_hr is not None:
+        m = _hidden_value(cell, point_of(inputs, at))
+        weight_hr = _weight_gradient(adjoint.y, m, inputs.weight_hr)
+    return [
+        _times(from_x, inputs.weight_ih) if wanted.x else None,
+        _weight_gradient(from_x, inputs.x, inputs.weight_ih) if wanted.weight_ih else None,
+        _weight_gradient(from_h, at.h, inputs.weight_hh) if wanted.weight_hh else None,
+        adjoint.z.sum(1, keepdim=True) if wanted.bias else None,
+        weight_hr,
+        adjoint.h_0 if wanted.h_0 else None,
+        adjoint.c_0 if wanted.c_0 else None,
+    ]
+
+
+def point_of(inputs: Inputs, at: Trajectory) -> Point:
+    assert at.z is not None
+    return Point(at.z, at.c, inputs.weight_hh, inputs.weight_hr)
+
+
+def tangent_drive(
+    cell: Cell, point: Point, tangent: Trajectory, move: Point, change: Drive
+) -> Drive:
+    """Return the drive for the derivative of a tangent sweep, as its point and drive change."""
+    assert tangent.z is not None
+    directions = [Dual(port) for port in split_ports(cell, tangent.z, tangent.c)]
+    m, *carry = cell.push(_moving_ports(cell, point, move.z, move.c), directions)
+    y = m.tangent
+    if point.weight_hr is not None:
+        y = _sum(_linear(y, point.weight_hr), _linear(m.value, move.weight_hr))
+    return change._replace(
+        z=_sum(change.z, _in_z(cell, None, _linear(tangent.h, move.weight_hh))),
+        y=_sum(change.y, y),
+        c_out=_sum(change.c_out, *(c.tangent for c in carry)),
+    )
+
+
+def adjoint_drive(
+    cell: Cell, point: Point, adjoint: Drive, move: Point, change: Trajectory
+) -> Trajectory:
+    """Return the cotangents for the derivative of an adjoint sweep, as its inputs change."""
+    assert adjoint.z is not None
+    ports = _moving_ports(cell, point, move.z, move.c)
+    z, c = _change_in_pull(cell, point, ports, adjoint, move.weight_hr)
+    h = _times(hidden_side(cell, adjoint.z), move.weight_hh)
+    return change._replace(z=_sum(change.z, z), h=_sum(change.h, h), c=_sum(change.c, c))
+
+
+def point_gradients(
+    cell: Cell, point: Point, tangent: Trajectory, adjoint: Drive, wanted: Point
+) -> list[Tensor | None]:
+    """Return the gradients of `point` in the pairing of a tangent sweep with an adjoint sweep.
+
+    Both linear sweeps have this as their gradient. The cell's Hessian is symmetric, so moving its
+    ports along the tangent gives it in one pass.
+    """
+    assert adjoint.z is not None
+    ports = _moving_ports(cell, point, tangent.z, tangent.c)
+    z = c = weight_hh = weight_hr = None
+    if wanted.z or wanted.c:
+        z, c = _change_in_pull(cell, point, ports, adjoint)
+    if wanted.weight_hh:
+        weight_hh = _weight_gradient(hidden_side(cell, adjoint.z), tangent.h, point.weight_hh)
+    if wanted.weight_hr and point.weight_hr is not None:
+        weight_hr = _weight_gradient(adjoint.y, cell.step(ports)[0].tangent, point.weight_hr)
+    return [z, c, weight_hh, weight_hr]
