@@ -1,0 +1,65 @@
+"""A layer and the oracle, each as a function of the input and one vector of everything else."""
+
+from typing import NamedTuple
+
+import torch
+
+from tests.oracle import as_hx, flatten, loop, make_layer, random_state
+
+STEPS, BATCH, INPUTS, HIDDEN = 3, 3, 2, 3
+LENGTHS = [2, 0, 3]
+RESET = [[False, False, True], [True, True, False], [True, False, True]]
+
+# Between them: train and eval, default and given states, lengths, resets, stacks and directions.
+SETTINGS = {
+    "plain": {},
+    "reset": {"state": True, "lengths": True, "reset": True, "options": {"bias": False}},
+    "stack": {
+        "state": True,
+        "lengths": True,
+        "training": False,
+        "options": {"num_layers": 2, "bidirectional": True, "dropout": 0.5},
+    },
+}
+
+
+class Problem(NamedTuple):
+    ours: object
+    oracle: object
+    x: torch.Tensor
+    w: torch.Tensor
+
+
+def make_problem(cell, setting, device):
+    setting = SETTINGS[setting]
+    layer = make_layer(cell, INPUTS, HIDDEN, device=device, **setting.get("options", {}))
+    layer.train(setting.get("training", True))
+    masks = {
+        name: torch.tensor(value, device=device)
+        for name, value in (("lengths", LENGTHS), ("reset", RESET))
+        if setting.get(name)
+    }
+    names = [name for name, _ in layer.named_parameters()]
+    pieces = [*layer.parameters(), *(random_state(layer, BATCH) if setting.get("state") else [])]
+    shapes, sizes = [piece.shape for piece in pieces], [piece.numel() for piece in pieces]
+
+    def unpack(w):
+        parts = [part.view(shape) for part, shape in zip(w.split(sizes), shapes, strict=True)]
+        return dict(zip(names, parts, strict=False)), parts[len(names) :]
+
+    def ours(x, w):
+        parameters, states = unpack(w)
+        return _join(
+            flatten(torch.func.functional_call(layer, parameters, (x, as_hx(states)), masks))
+        )
+
+    def oracle(x, w):
+        parameters, states = unpack(w)
+        return _join(loop(layer, x, states, parameters=parameters, **masks))
+
+    x = torch.randn(STEPS, BATCH, INPUTS, dtype=torch.float64, device=device)
+    return Problem(ours, oracle, x, _join(pieces).detach())
+
+
+def _join(tensors):
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
