@@ -28,8 +28,11 @@ def in_func_transform() -> bool:
 
 
 def will_execute(node: torch.autograd.graph.Node) -> bool:
-    """Whether the running backward pass goes on through `node`, which must not be a leaf."""
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
+    """Whether the running backward pass has any use for a gradient sent to `node`."""
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
+    except RuntimeError:  # raised for a leaf that autograd.grad asks about
+        return True
 
 
 def is_legacy_batched(tensor: Tensor) -> bool:
@@ -38,8 +41,8 @@ def is_legacy_batched(tensor: Tensor) -> bool:
 
 
 def expose_legacy_axis(tensor: Tensor, level: int) -> Tensor:
-    """Make the axis that `level` maps over the first one; it has size 1 if there is none."""
-    return torch._remove_batch_dim(tensor, level, 1, 0)
+    """Make the axis that `level` maps over the first one; it is empty if there is none."""
+    return torch._remove_batch_dim(tensor, level, 0, 0)
 
 
 def hide_legacy_axis(tensor: Tensor, level: int) -> Tensor:

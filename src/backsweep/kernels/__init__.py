@@ -2,13 +2,22 @@
 
 from backsweep.kernels._cells import CELLS, Cell
 from backsweep.kernels._dual import Dual
-from backsweep.kernels._interface import Drive, Inputs, Point, Schedule, Trajectory
-from backsweep.kernels._ports import hidden_side, input_side, join_ports, split_ports
+from backsweep.kernels._interface import STATES, VECTORS, Drive, Inputs, Point, Schedule, Trajectory
+from backsweep.kernels._ports import (
+    combine_sides,
+    hidden_parts,
+    hidden_side,
+    input_side,
+    join_ports,
+    split_ports,
+)
 from backsweep.kernels._selection import backend, choose_backend, load_kernels
 from backsweep.kernels._threads import thread_count
 
 __all__ = [
     "CELLS",
+    "STATES",
+    "VECTORS",
     "Cell",
     "Drive",
     "Dual",
@@ -18,6 +27,8 @@ __all__ = [
     "Trajectory",
     "backend",
     "choose_backend",
+    "combine_sides",
+    "hidden_parts",
     "hidden_side",
     "input_side",
     "join_ports",

@@ -22,8 +22,17 @@ class Cell(ABC):
 
     name: str
     blocks: int  # in z
-    gates: int  # weight_ih feeds this many blocks from the start of z, weight_hh from its end
+    gates: int  # blocks in each weight; weight_ih feeds the first ones of z
     carries: bool
+
+    def combine(self, from_x: Sequence[Value], from_h: Sequence[Value]) -> list[Value]:
+        """Return the blocks of `z`, given those from the input and from the state."""
+        return [a + b for a, b in zip(from_x, from_h, strict=True)]
+
+    @property
+    def hidden_spans(self) -> list[range]:
+        """The runs of blocks in `z` that `weight_hh` feeds."""
+        return [range(self.gates)]
 
     @abstractmethod
     def step(self, ports: Sequence[Value]) -> list[Value]:
@@ -94,6 +103,13 @@ class _Gru(Cell):
 
     name, blocks, gates, carries = "GRU", 4, 3, True
 
+    def combine(self, from_x: Sequence[Value], from_h: Sequence[Value]) -> list[Value]:
+        return [*super().combine(from_x[:2], from_h[:2]), from_x[2], from_h[2]]
+
+    @property
+    def hidden_spans(self) -> list[range]:
+        return [range(2), range(3, 4)]
+
     def step(self, ports: Sequence[Value]) -> list[Value]:
         _, u, n = self._activate(*ports[:-1])
         m = n + u * (ports[-1] - n)
@@ -104,10 +120,10 @@ class _Gru(Cell):
         n_hidden, c = ports[-2:]
         dm = cotangents[0] + cotangents[1]
         dn = dm * ((1 - u) * (1 - n * n))
-        return [dn, dn * (n_hidden * r * (1 - r)), dm * ((c - n) * u * (1 - u)), dn * r, dm * u]
+        return [dn * (n_hidden * r * (1 - r)), dm * ((c - n) * u * (1 - u)), dn, dn * r, dm * u]
 
     @staticmethod
-    def _activate(n_input: Value, r: Value, u: Value, n_hidden: Value) -> list[Value]:
+    def _activate(r: Value, u: Value, n_input: Value, n_hidden: Value) -> list[Value]:
         r = r.sigmoid()
         return [r, u.sigmoid(), (n_input + r * n_hidden).tanh()]
 

@@ -2,7 +2,7 @@
 
 A *token* is one step of one row. With `h` and `c` the state that enters it, each live token does
 
-    z = weight_ih x + weight_hh h + bias
+    z = cell.combine(weight_ih x + bias_ih, weight_hh h + bias_hh)
     m, c_out = cell.step(z, c)
     y = weight_hr m                  (y = m without a projection)
 
@@ -10,8 +10,8 @@ and hands `y` and `c_out` to the row's next token. There are three sweeps: `forw
 `tangent` runs its linearisation, and `adjoint` runs the transpose of that.
 
 Shapes: N tokens in time-major order, B rows, I inputs, H units, P outputs (H without a
-projection), Z = `cell.blocks` * H. Every tensor starts with a group axis, of size G or of size 1
-if the groups share it; results have size G. Groups are independent problems: vmap becomes them.
+projection), Z = `cell.blocks` * H. Any tensor may have a group axis of size G in front, and
+then all results do. Groups are independent problems that share the other tensors: vmap becomes them.
 
 An input that is None is zero, and a result that is None is not wanted. Results are zero at dead
 tokens, and what the inputs hold there is ignored.
@@ -24,24 +24,29 @@ from torch import Tensor
 from backsweep.kernels._cells import Cell
 
 
+VECTORS = ("live", "reset", "batch_sizes", "bias_ih", "bias_hh")  # the other fields are matrices
+STATES = ("h_0", "c_0", "h_n", "c_n")  # these have B rows, not N
+
+
 class Schedule(NamedTuple):
     """Where the tokens of each row are, and which of them count."""
 
-    live: Tensor | None  # [G, N] bool; the state passes a dead token unchanged
-    reset: Tensor | None  # [G, N] bool; a zero state enters these tokens
-    batch_sizes: Tensor | None  # [1, T] int64 on the CPU, rows at each step; None if always B
+    live: Tensor | None  # [N] bool; the state passes a dead token unchanged
+    reset: Tensor | None  # [N] bool; a zero state enters these tokens
+    batch_sizes: Tensor | None  # [T] int64 on the CPU, rows at each step; None if always B
 
 
 class Inputs(NamedTuple):
     """What a forward sweep is a function of."""
 
-    x: Tensor  # [G, N, I]
-    weight_ih: Tensor  # [G, cell.gates * H, I]
-    weight_hh: Tensor  # [G, cell.gates * H, P]
-    bias: Tensor | None  # [G, 1, Z]
-    weight_hr: Tensor | None  # [G, P, H]
-    h_0: Tensor | None  # [G, B, P]
-    c_0: Tensor | None  # [G, B, H]
+    x: Tensor  # [N, I]
+    weight_ih: Tensor  # [cell.gates * H, I]
+    weight_hh: Tensor  # [cell.gates * H, P]
+    bias_ih: Tensor | None  # [cell.gates * H]
+    bias_hh: Tensor | None  # [cell.gates * H]
+    weight_hr: Tensor | None  # [P, H]
+    h_0: Tensor | None  # [B, P]
+    c_0: Tensor | None  # [B, H]
 
 
 class Point(NamedTuple):
@@ -56,22 +61,22 @@ class Point(NamedTuple):
 class Trajectory(NamedTuple):
     """The result of a forward or tangent sweep; as cotangents, the input of an adjoint one."""
 
-    y: Tensor | None  # [G, N, P]
-    h_n: Tensor | None  # [G, B, P]
-    c_n: Tensor | None  # [G, B, H]
-    z: Tensor | None  # [G, N, Z]
-    h: Tensor | None  # [G, N, P]
-    c: Tensor | None  # [G, N, H]
+    y: Tensor | None  # [N, P]
+    h_n: Tensor | None  # [B, P]
+    c_n: Tensor | None  # [B, H]
+    z: Tensor | None  # [N, Z]
+    h: Tensor | None  # [N, P]
+    c: Tensor | None  # [N, H]
 
 
 class Drive(NamedTuple):
     """What a tangent sweep adds to each quantity; as cotangents, the result of an adjoint one."""
 
-    z: Tensor | None  # [G, N, Z]
-    y: Tensor | None  # [G, N, P]
-    c_out: Tensor | None  # [G, N, H]
-    h_0: Tensor | None  # [G, B, P]
-    c_0: Tensor | None  # [G, B, H]
+    z: Tensor | None  # [N, Z]
+    y: Tensor | None  # [N, P]
+    c_out: Tensor | None  # [N, H]
+    h_0: Tensor | None  # [B, P]
+    c_0: Tensor | None  # [B, H]
 
 
 class Kernels(Protocol):

@@ -80,8 +80,8 @@ def read_sequences(
             return tensor.unsqueeze(1)
         return tensor.transpose(0, 1) if batch_first else tensor
 
-    steps, batch, _ = time_major(input).shape
-    tokens = time_major(input).flatten(0, 1)
+    ordered = time_major(input)
+    (steps, batch, _), tokens = ordered.shape, ordered.flatten(0, 1)
     live = flags = None
     if lengths is not None:
         live = live_steps(lengths, steps, batch, batched).flatten().to(input.device)

@@ -6,45 +6,64 @@ from typing import TypeAlias
 from torch import Tensor
 
 from backsweep import _torch_private
-from backsweep.recurrence._operators import Tensors, count_groups
+from backsweep.recurrence._operators import Operator, Tensors
 
 Sweep: TypeAlias = Callable[[Tensors], Tensors]
 
 
-def _fold(sweep: Sweep, stacks: Tensors) -> Tensors:
-    """Run `sweep` once on tensors [S, G, ...], where either size may be 1 for a shared one."""
-    present = [stack for stack in stacks if stack is not None]
-    slices, groups = (count_groups(stack.shape[axis] for stack in present) for axis in (0, 1))
-
-    def merge(stack: Tensor) -> Tensor:
-        if stack.shape[0] == 1 and stack.shape[1] == 1:
-            return stack[0]
-        return stack.expand(slices, groups, -1, *stack.shape[3:]).flatten(0, 1)
-
-    results = sweep([None if stack is None else merge(stack) for stack in stacks])
-    return [None if result is None else result.unflatten(0, (slices, groups)) for result in results]
-
-
-def vmap_sweep(
-    sweep: Sweep, tensors: Tensors, dims: Sequence[int | None]
-) -> tuple[Tensors, Sequence[int | None]]:
-    """The rule for `torch.vmap`: return the results and their mapped axes."""
-    stacks = [
-        None if tensor is None else tensor[None] if dim is None else tensor.movedim(dim, 0)
+def fold(
+    sweep: Sweep, operator: Operator, tensors: Tensors, dims: Sequence[int | None], size: int
+) -> Tensors:
+    """Run `sweep` once for all `size` slices along `dims`. The results have that axis first."""
+    mapped = [
+        tensor if tensor is None or dim is None else tensor.movedim(dim, 0)
         for tensor, dim in zip(tensors, dims, strict=True)
     ]
-    results = tuple(_fold(sweep, stacks))
-    return results, tuple(None if result is None else 0 for result in results)
+    extra_axes = [
+        0 if tensor is None else tensor.ndim - rank - (dim is not None)
+        for tensor, dim, rank in zip(mapped, dims, operator.ranks, strict=True)
+    ]
+    if not any(extra_axes):
+        return sweep(mapped)
+
+    # An inner vmap has made groups already: every pair of a slice and a group becomes one.
+    def pairs(tensor: Tensor, has_slices: bool, has_groups: bool) -> Tensor:
+        tensor = tensor if has_slices else tensor.unsqueeze(0)
+        return tensor if has_groups else tensor.unsqueeze(1)
+
+    stacks = {
+        position: pairs(tensor, dim is not None, bool(has_groups))
+        for position, (tensor, dim, has_groups) in enumerate(
+            zip(mapped, dims, extra_axes, strict=True)
+        )
+        if tensor is not None and (has_groups or dim is not None)
+    }
+    groups = stacks[extra_axes.index(1)].shape[1]
+    for position, stack in stacks.items():
+        mapped[position] = stack.expand(size, groups, *stack.shape[2:]).flatten(0, 1)
+    return [
+        None if result is None else result.unflatten(0, (size, groups)) for result in sweep(mapped)
+    ]
 
 
-def unbatch_legacy(sweep: Sweep, tensors: Tensors, level: int = 1) -> Tensors:
+def unbatch_legacy(sweep: Sweep, operator: Operator, tensors: Tensors, level: int = 1) -> Tensors:
     """Run `sweep` on tensors that may be batched by `is_grads_batched` or `vectorize=True`.
 
     That older vmap knows nothing of `Function.vmap`, and a Function that is applied to its
     wrappers loses its graph, so they are taken off here, a level at a time.
     """
-    if not any(t is not None and _torch_private.is_legacy_batched(t) for t in tensors):
+    if not any([t is not None and _torch_private.is_legacy_batched(t) for t in tensors]):
         return sweep(tensors)
+
+    def next_level(merged: Tensors) -> Tensors:
+        return unbatch_legacy(sweep, operator, merged, level + 1)
+
     stacks = [None if t is None else _torch_private.expose_legacy_axis(t, level) for t in tensors]
-    results = _fold(lambda merged: unbatch_legacy(sweep, merged, level + 1), stacks)
+    sizes = [0 if stack is None else len(stack) for stack in stacks]
+    if not any(sizes):
+        return next_level(tensors)
+    exposed = [stack if size else t for t, stack, size in zip(tensors, stacks, sizes, strict=True)]
+    results = fold(
+        next_level, operator, exposed, [0 if size else None for size in sizes], max(sizes)
+    )
     return [None if r is None else _torch_private.hide_legacy_axis(r, level) for r in results]

@@ -11,13 +11,12 @@ from backsweep.recurrence._rules import ForwardSweep
 def run_recurrence(
     plan: Plan, schedule: Schedule, inputs: Inputs
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return `y`, `h_n` and `c_n` of a forward sweep. No tensor here has a group axis."""
-    tensors = [None if tensor is None else tensor.unsqueeze(0) for tensor in (*schedule, *inputs)]
+    """Return `y`, `h_n` and `c_n` of a forward sweep."""
     if torch.compiler.is_compiling():
         # Imported while tracing: marking a function for Dynamo imports it, which takes seconds.
         from backsweep.recurrence._traced import traced_sweep
 
-        y, h_n, c_n = traced_sweep(*plan.arguments(), *tensors)
+        y, h_n, c_n = traced_sweep(*plan.arguments(), *schedule, *inputs)
     else:
-        y, h_n, c_n, *_ = ForwardSweep.run(plan, tensors)
-    return y.squeeze(0), h_n.squeeze(0), None if c_n is None else c_n.squeeze(0)
+        y, h_n, c_n, *_ = ForwardSweep.run(plan, schedule, inputs)
+    return y, h_n, c_n

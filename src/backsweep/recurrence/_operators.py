@@ -1,13 +1,24 @@
 """The three sweeps as dispatcher operators, so that a tracer sees each as one node."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from backsweep.kernels import CELLS, Drive, Inputs, Point, Schedule, Trajectory, load_kernels
+from backsweep.kernels import (
+    CELLS,
+    STATES,
+    VECTORS,
+    Drive,
+    Inputs,
+    Point,
+    Schedule,
+    Trajectory,
+    load_kernels,
+)
 from backsweep.recurrence._autocast import without_autocast
 
 Tensors: TypeAlias = Sequence[Tensor | None]
@@ -15,7 +26,7 @@ Tensors: TypeAlias = Sequence[Tensor | None]
 library = torch.library.Library("backsweep", "FRAGMENT")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)  # not a tuple, which torch.func would take apart
 class Plan:
     """The arguments of a sweep that are not tensors."""
 
@@ -35,9 +46,9 @@ class Plan:
 PLAN_SCHEMA = "str cell, str backend, SymInt batch, bool reverse, bool record"
 
 
-def count_groups(sizes: Iterable[int]) -> int:
-    """Return what group axes of these sizes broadcast to."""
-    return next((size for size in sizes if size != 1), 1)
+@functools.cache
+def _returned(result: Any, absent: tuple[str, ...], carries: bool) -> tuple[bool, ...]:
+    return tuple(f not in absent and (carries or not f.startswith("c")) for f in result._fields)
 
 
 class Operator:
@@ -52,44 +63,50 @@ class Operator:
         self, name: str, parts: tuple[Any, ...], result: Any, recorded: tuple[str, ...] = ()
     ) -> None:
         self.name, self.parts, self.result, self.recorded = name, parts, result, recorded
-        self.tensor_schema = ", ".join(
-            f"Tensor? {part.__name__.lower()}_{field}" for part in parts for field in part._fields
-        )
-        library.define(f"{name}({PLAN_SCHEMA}, {self.tensor_schema}) -> Tensor[]")
+        fields = [(part.__name__.lower(), field) for part in parts for field in part._fields]
+        self.ranks = [1 if field in VECTORS else 2 for _, field in fields]  # without a group axis
+        self.schema = f"{PLAN_SCHEMA}, " + ", ".join(f"Tensor? {part}_{f}" for part, f in fields)
+        library.define(f"{name}({self.schema}) -> Tensor[]")
         library.impl(name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"backsweep::{name}", self._fake, lib=library)
         self._dispatch: Callable[..., list[Tensor]] = getattr(torch.ops.backsweep, name).default
 
     def __call__(self, plan: Plan, tensors: Tensors) -> tuple[Tensor | None, ...]:
         results = iter(self._dispatch(*plan.arguments(), *tensors))
-        return tuple(next(results) if self._returns(plan, f) else None for f in self.result._fields)
+        return tuple([next(results) if returned else None for returned in self._returns(plan)])
 
-    def split(self, tensors: Tensors) -> list[Any]:
-        """Gather a row of tensors into `parts`, and into a `result` if the row goes on."""
+    def split(self, values: Sequence[Any]) -> list[Any]:
+        """Gather a row of values into `parts`, and into a `result` if the row goes on."""
         parts, start = [], 0
         for part in (*self.parts, self.result):
-            if start < len(tensors):
-                parts.append(part._make(tensors[start : start + len(part._fields)]))
+            if start < len(values):
+                parts.append(part._make(values[start : start + len(part._fields)]))
             start += len(part._fields)
         return parts
 
-    def _returns(self, plan: Plan, field: str) -> bool:
-        if field.startswith("c") and not CELLS[plan.cell].carries:
-            return False
-        return plan.record or field not in self.recorded
+    def group_shape(self, tensors: Tensors) -> tuple[int, ...]:
+        """Return `(G,)` if any of `tensors` has a group axis, else `()`."""
+        for tensor, rank in zip(tensors, self.ranks, strict=True):
+            if tensor is not None and tensor.ndim > rank:
+                return (tensor.shape[0],)
+        return ()
+
+    def _returns(self, plan: Plan) -> tuple[bool, ...]:
+        return _returned(
+            self.result, () if plan.record else self.recorded, CELLS[plan.cell].carries
+        )
 
     def _allocate(self, plan: Plan, tensors: Tensors, given: Inputs | Point) -> list[Tensor | None]:
-        cell, tokens = CELLS[plan.cell], given[0]
-        groups = count_groups(tensor.shape[0] for tensor in tensors if tensor is not None)
-        _, gate_width, outputs = given.weight_hh.shape
-        units = gate_width // cell.gates
+        cell, like, groups = CELLS[plan.cell], given[0], self.group_shape(tensors)
+        *_, gate_width, outputs = given.weight_hh.shape
+        tokens, units = like.shape[-2], gate_width // cell.gates
         widths = {"y": outputs, "h": outputs, "c": units, "z": units * cell.blocks}
-
-        def allocate(field: str) -> Tensor:
-            rows = plan.batch if field.endswith(("_0", "_n")) else tokens.shape[1]
-            return tokens.new_empty(groups, rows, widths[field[0]])
-
-        return [allocate(f) if self._returns(plan, f) else None for f in self.result._fields]
+        return [
+            like.new_empty((*groups, plan.batch if field in STATES else tokens, widths[field[0]]))
+            if returned
+            else None
+            for field, returned in zip(self.result._fields, self._returns(plan), strict=True)
+        ]
 
     def _fake(self, *arguments: Any) -> list[Tensor]:
         plan, tensors = Plan(*arguments[:5]), arguments[5:]
@@ -109,23 +126,24 @@ class Operator:
 
 def _check_operands(plan: Plan, schedule: Schedule, tokens: Tensor, floats: Tensors) -> None:
     """Check what the layer cannot: values, and the tangents that autograd passes unchecked."""
+    dtype, device = tokens.dtype, tokens.device
     for tensor in floats:
-        if tensor is not None and (tensor.dtype, tensor.device) != (tokens.dtype, tokens.device):
+        if tensor is not None and (tensor.dtype != dtype or tensor.device != device):
             raise ValueError(
                 f"A {tensor.dtype} tangent on {tensor.device} reached a {tokens.dtype} layer on "
                 f"{tokens.device}. Give each tangent the dtype and device of its tensor."
             )
     if schedule.batch_sizes is None:
         return
-    sizes = schedule.batch_sizes[0].tolist() if len(schedule.batch_sizes) == 1 else []
+    sizes = schedule.batch_sizes.tolist() if schedule.batch_sizes.ndim == 1 else []
     if not (
         sizes
         and sizes == sorted(sizes, reverse=True)
-        and (sizes[0], sum(sizes)) == (plan.batch, tokens.shape[1])
+        and (sizes[0], sum(sizes)) == (plan.batch, tokens.shape[-2])
         and sizes[-1] >= 0
     ):
         raise ValueError(
-            f"The batch_sizes of this PackedSequence do not describe its {tokens.shape[1]} rows of "
+            f"The batch_sizes of this PackedSequence do not describe its {tokens.shape[-2]} rows of "
             f"data in {plan.batch} sequences. Build it with pack_padded_sequence or pack_sequence; "
             "under vmap, pass a padded input and lengths= instead."
         )

@@ -12,6 +12,7 @@ missing runs the sweep again, so a wrong guess costs time and never a value.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -23,7 +24,7 @@ from backsweep import _torch_private
 from backsweep.kernels import CELLS, Schedule
 from backsweep.recurrence import _terms
 from backsweep.recurrence._autocast import without_autocast
-from backsweep.recurrence._batching import unbatch_legacy, vmap_sweep
+from backsweep.recurrence._batching import fold, unbatch_legacy
 from backsweep.recurrence._operators import ADJOINT, FORWARD, TANGENT, Operator, Plan, Tensors
 
 _NO_GRADIENTS = (None,) * (1 + len(Schedule._fields))  # for the plan and the schedule
@@ -41,18 +42,21 @@ class _Sweep(torch.autograd.Function):
 
     @classmethod
     def run(cls, plan: Plan, *parts: Tensors) -> Any:
+        """Return the sweep's result, given the parts of its input."""
         tensors = [tensor for part in parts for tensor in part]
-        return cls.operator.result._make(unbatch_legacy(lambda ts: cls._enter(plan, ts), tensors))
+        results = unbatch_legacy(functools.partial(cls._enter, plan), cls.operator, tensors)
+        return cls.operator.result._make(results)
 
     @classmethod
     def _enter(cls, plan: Plan, tensors: Tensors) -> Tensors:
-        if not plan.record and (_torch_private.in_dual_level() or cls._expects_backward(tensors)):
+        dual, transformed = _torch_private.in_dual_level(), _torch_private.in_func_transform()
+        builds_graph = _builds_graph(tensors)
+        if not (dual or transformed or builds_graph):
+            return cls.operator(plan, tensors)
+        # torch.func builds a graph of every backward pass, and seldom uses it.
+        if dual or (builds_graph and not (transformed and cls.operator is ADJOINT)):
             plan = plan.recording()
-        return cls.apply(plan, *tensors)  # type: ignore[no-untyped-call, no-any-return]
-
-    @staticmethod
-    def _expects_backward(tensors: Tensors) -> bool:
-        return _builds_graph(tensors)
+        return cls.apply(plan, *tensors)  # type: ignore[no-any-return]
 
     @classmethod
     def forward(cls, *arguments: Any) -> Tensors:
@@ -62,6 +66,7 @@ class _Sweep(torch.autograd.Function):
     def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         plan, *tensors = inputs
         ctx.plan = plan.recording(False)
+        ctx.present = [position for position, t in enumerate(tensors) if t is not None]
         ctx.shapes = [None if result is None else result.shape for result in output]
         results = zip(cls.operator.result._fields, output, strict=True)
         tensors += (result if name in cls.saved_results else None for name, result in results)
@@ -71,7 +76,9 @@ class _Sweep(torch.autograd.Function):
 
     @classmethod
     def vmap(cls, info: Any, dims: Sequence[int | None], plan: Plan, *tensors: Tensor) -> Any:
-        return vmap_sweep(lambda merged: cls.run(plan, merged), tensors, dims[1:])
+        sweep = functools.partial(cls.run, plan)
+        results = tuple(fold(sweep, cls.operator, tensors, dims[1:], info.batch_size))
+        return results, tuple(None if result is None else 0 for result in results)
 
     @classmethod
     @contextlib.contextmanager
@@ -95,7 +102,12 @@ class _Sweep(torch.autograd.Function):
 
     @classmethod
     def _wanted(cls, ctx: Any) -> list[Any]:
-        return cls.operator.split(ctx.needs_input_grad[1:])[1:]
+        """Return the parts after the schedule, holding whether each gradient will be used."""
+        # needs_input_grad alone would have a gradient for the input pay for the weights' too.
+        wanted = [False] * len(cls.operator.ranks)
+        for position, (node, _) in zip(ctx.present, ctx.next_functions, strict=True):
+            wanted[position] = node is not None and _torch_private.will_execute(node)
+        return cls.operator.split(wanted)[1:]
 
 
 def _like_results(ctx: Any, tangents: Tensors) -> Tensors:
@@ -155,11 +167,6 @@ class TangentSweep(_Sweep):
 class AdjointSweep(_Sweep):
     operator = ADJOINT
     saved_results = ("y", "z", "c_out")
-
-    @staticmethod
-    def _expects_backward(tensors: Tensors) -> bool:
-        # torch.func builds a graph of every backward pass, and seldom uses it.
-        return _builds_graph(tensors) and not _torch_private.in_func_transform()
 
     @classmethod
     def backward(cls, ctx: Any, *drive: Tensor | None) -> Any:

@@ -14,12 +14,13 @@ from backsweep.kernels import (
     Inputs,
     Point,
     Trajectory,
+    combine_sides,
+    hidden_parts,
     hidden_side,
     input_side,
     join_ports,
     split_ports,
 )
-from backsweep.recurrence._operators import count_groups
 
 
 def _sum(*terms: Tensor | None) -> Tensor | None:
@@ -28,41 +29,41 @@ def _sum(*terms: Tensor | None) -> Tensor | None:
 
 
 def _times(rows: Tensor | None, matrix: Tensor | None) -> Tensor | None:
-    """Return `rows` [G, N, A] times `matrix` [G, A, B]."""
-    if rows is None or matrix is None:
-        return None
-    return rows @ (matrix[0] if matrix.shape[0] == 1 else matrix)
+    return None if rows is None or matrix is None else rows @ matrix
 
 
 def _linear(rows: Tensor | None, weight: Tensor | None) -> Tensor | None:
-    return None if weight is None else _times(rows, weight.transpose(1, 2))
+    return None if weight is None else _times(rows, weight.transpose(-2, -1))
 
 
 def _weight_gradient(cotangents: Tensor | None, rows: Tensor | None, weight: Tensor) -> Tensor:
     """Return the gradient of `weight` in `_linear(rows, weight)`."""
     assert cotangents is not None and rows is not None
-    if weight.shape[0] != 1:
-        return cotangents.transpose(1, 2) @ rows
-    if rows.shape[0] == 1 and cotangents.shape[0] != 1:
-        cotangents = cotangents.sum(0, keepdim=True)
-    tokens = rows.shape[0] * rows.shape[1]
-    cotangents, rows = (tensor.reshape(tokens, tensor.shape[2]) for tensor in (cotangents, rows))
-    return (cotangents.t() @ rows).unsqueeze(0)
+    if weight.ndim == 2 and cotangents.ndim == 3:  # The groups share it.
+        if rows.ndim == 2:
+            cotangents = cotangents.sum(0)
+        else:
+            tokens = rows.shape[0] * rows.shape[1]
+            cotangents, rows = (t.reshape(tokens, t.shape[2]) for t in (cotangents, rows))
+    return cotangents.transpose(-2, -1) @ rows
+
+
+def _weight_hh_gradient(cell: Cell, z: Tensor, h: Tensor | None, weight: Tensor) -> Tensor:
+    parts = [_weight_gradient(part, h, weight) for part in hidden_parts(cell, z)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -2)
 
 
 def _in_z(cell: Cell, from_x: Tensor | None, from_h: Tensor | None) -> Tensor | None:
-    """Add the outputs of `weight_ih` and `weight_hh` at their places in `z`."""
-    if cell.gates == cell.blocks:
+    """Add the terms from the input and from the state at their places in `z`."""
+    either = from_x if from_h is None else from_h
+    if either is None or cell.gates == cell.blocks:
         return _sum(from_x, from_h)
+    zero = torch.zeros_like(either)
+    return combine_sides(cell, *(zero if term is None else term for term in (from_x, from_h)))
 
-    def zeros(term: Tensor) -> Tensor:
-        width = term.shape[2] // cell.gates * (cell.blocks - cell.gates)
-        return torch.zeros_like(term.narrow(2, 0, width))
 
-    return _sum(
-        None if from_x is None else torch.cat([from_x, zeros(from_x)], 2),
-        None if from_h is None else torch.cat([zeros(from_h), from_h], 2),
-    )
+def _as_row(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.unsqueeze(-2)
 
 
 def _moving_ports(cell: Cell, point: Point, dz: Tensor | None, dc: Tensor | None) -> list[Dual]:
@@ -86,15 +87,17 @@ def _change_in_pull(
     present = [change for change in changes if change is not None]
     if not present:
         return None, None
-    groups = count_groups(change.shape[0] for change in present)
-    zero = point.z.new_zeros(()).expand(groups, *present[0].shape[1:])
+    zero = point.z.new_zeros(()).expand(max((change.shape for change in present), key=len))
     return join_ports(cell, [zero if d is None else d.expand(zero.shape) for d in changes])
 
 
 def forward_drive(cell: Cell, inputs: Inputs, at: Trajectory, change: Inputs) -> Drive:
     """Return the drive whose tangent sweep is the derivative of a forward sweep along `change`."""
     from_x = _sum(_linear(change.x, inputs.weight_ih), _linear(inputs.x, change.weight_ih))
-    z = _sum(_in_z(cell, from_x, _linear(at.h, change.weight_hh)), change.bias)
+    from_h = _linear(at.h, change.weight_hh)
+    z = _in_z(cell, _sum(from_x, _as_row(change.bias_ih)), _sum(from_h, _as_row(change.bias_hh)))
+    if z is not None:  # The biases alone make one row.
+        z = z.expand(*z.shape[:-2], inputs.x.shape[-2], z.shape[-1])
     y = None
     if change.weight_hr is not None:
         y = _linear(_hidden_value(cell, point_of(inputs, at)), change.weight_hr)
@@ -106,16 +109,21 @@ def forward_gradients(
 ) -> list[Tensor | None]:
     """Return the gradients of `inputs`, given the adjoint sweep of a forward sweep."""
     assert adjoint.z is not None
-    from_x, from_h = input_side(cell, adjoint.z), hidden_side(cell, adjoint.z)
-    weight_hr = None
+    from_x = input_side(cell, adjoint.z)
+    bias_ih = bias_hh = weight_hr = None
+    if wanted.bias_ih or wanted.bias_hh:
+        total = adjoint.z.sum(-2)
+        # A copy, because two `.grad` tensors must not share memory.
+        bias_ih, bias_hh = input_side(cell, total).clone(), hidden_side(cell, total)
     if wanted.weight_hr and inputs.weight_hr is not None:
         m = _hidden_value(cell, point_of(inputs, at))
         weight_hr = _weight_gradient(adjoint.y, m, inputs.weight_hr)
     return [
         _times(from_x, inputs.weight_ih) if wanted.x else None,
         _weight_gradient(from_x, inputs.x, inputs.weight_ih) if wanted.weight_ih else None,
-        _weight_gradient(from_h, at.h, inputs.weight_hh) if wanted.weight_hh else None,
-        adjoint.z.sum(1, keepdim=True) if wanted.bias else None,
+        _weight_hh_gradient(cell, adjoint.z, at.h, inputs.weight_hh) if wanted.weight_hh else None,
+        bias_ih if wanted.bias_ih else None,
+        bias_hh if wanted.bias_hh else None,
         weight_hr,
         adjoint.h_0 if wanted.h_0 else None,
         adjoint.c_0 if wanted.c_0 else None,
@@ -169,7 +177,7 @@ def point_gradients(
     if wanted.z or wanted.c:
         z, c = _change_in_pull(cell, point, ports, adjoint)
     if wanted.weight_hh:
-        weight_hh = _weight_gradient(hidden_side(cell, adjoint.z), tangent.h, point.weight_hh)
+        weight_hh = _weight_hh_gradient(cell, adjoint.z, tangent.h, point.weight_hh)
     if wanted.weight_hr and point.weight_hr is not None:
         weight_hr = _weight_gradient(adjoint.y, cell.step(ports)[0].tangent, point.weight_hr)
     return [z, c, weight_hh, weight_hr]

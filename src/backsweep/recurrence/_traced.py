@@ -10,5 +10,7 @@ from backsweep.recurrence._rules import ForwardSweep
 
 @torch.compiler.allow_in_graph  # Dynamo refuses a Function with a jvp; AOTAutograd does not.
 def traced_sweep(*arguments: Any) -> Tensors:
-    y, h_n, c_n, *_ = ForwardSweep.run(Plan(*arguments[:5]), arguments[5:])
+    plan, tensors = Plan(*arguments[:5]), arguments[5:]
+    # Always through the Function: a compiled graph does not say whether tangents are about.
+    y, h_n, c_n, *_ = ForwardSweep.apply(plan.recording(torch.is_grad_enabled()), *tensors)
     return y, h_n, c_n

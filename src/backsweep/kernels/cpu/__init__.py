@@ -1,11 +1,30 @@
 """Private. The three sweeps as native code, for float32 and float64.
 
-`_sweeps` describes a step as a short list of instructions, `_program` encodes the list, and
-`_driver` runs it over time on PyTorch's threads. An instruction is a matrix product (`_matmul`)
-or a pointwise function (`_pointwise`). Sizes are run-time values, so none causes a compilation.
+`_steps` describes a step as a short list of instructions, and `_driver` runs the list over time on
+PyTorch's threads. An instruction is a matrix product (`_matmul`) or a pointwise function
+(`_pointwise`). All sizes are run-time values, so none causes a compilation.
 """
 
-from backsweep.kernels.cpu._sweeps import adjoint, forward, tangent
+from backsweep.kernels._cells import Cell
+from backsweep.kernels._interface import Drive, Inputs, Point, Schedule, Trajectory
+from backsweep.kernels.cpu import _steps
+from backsweep.kernels.cpu._launch import launch
 from backsweep.kernels.cpu._target import host_target
 
 __all__ = ["adjoint", "forward", "host_target", "tangent"]
+
+
+def forward(cell: Cell, reverse: bool, schedule: Schedule, inputs: Inputs, out: Trajectory) -> None:
+    launch(_steps.forward, cell, reverse, out.h_n, schedule, inputs, out)
+
+
+def tangent(
+    cell: Cell, reverse: bool, schedule: Schedule, point: Point, drive: Drive, out: Trajectory
+) -> None:
+    launch(_steps.tangent, cell, reverse, out.h_n, schedule, point, drive, out)
+
+
+def adjoint(
+    cell: Cell, reverse: bool, schedule: Schedule, point: Point, cotangent: Trajectory, out: Drive
+) -> None:
+    launch(_steps.adjoint, cell, not reverse, out.h_0, schedule, point, cotangent, out)

@@ -5,7 +5,7 @@ another. It works on a block of them at a time, whose state stays in the task's 
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import carray
@@ -23,6 +23,8 @@ from backsweep.kernels.cpu._intrinsics import (
 from backsweep.kernels.cpu._layout import DEAD, END, GROUP, LIVE, RESET, ROW, SLOT, START, TOKEN
 from backsweep.kernels.cpu._native import compile_routine
 
+_PACKING_GRAIN = 1024  # lines of a panel, below which one thread packs them
+
 _helper = register_jitable(error_model="numpy")
 
 
@@ -32,7 +34,18 @@ def _word(address: int, index: int) -> Any:
 
 
 @_helper
-def _flag(address: int) -> Any:
+def _operand(job: Any, position: int) -> Any:
+    return carray(pointer_to(job.operands), position + 1, layout.OPERAND)[position]
+
+
+@_helper
+def _instructions(job: Any) -> Any:
+    return carray(pointer_to(job.instructions), job.instruction_count, layout.INSTRUCTION)
+
+
+@_helper
+def _flag(flags: Any, group: int, token: int) -> Any:
+    address = flags.address + group * flags.group_stride + token * flags.stride
     return carray(pointer_to(address), 1, np.uint8)[0] != 0
 
 
@@ -63,22 +76,22 @@ def _select_step(job: Any, workspace: int, step: int) -> None:
     for when in range(START):
         _selection(workspace, when).size = 0
     block = _selection(workspace, START)
+    live_flags, reset_flags = _operand(job, layout.LIVE_FLAGS), _operand(job, layout.RESET_FLAGS)
     for slot in range(block.size):
         group, row = block.indices[GROUP, slot], block.indices[ROW, slot]
         if row >= rows:
             continue
         token = first + row
-        live = not job.live or _flag(job.live + group * job.live_stride + token)
+        live = not live_flags.address or _flag(live_flags, group, token)
         _select(_selection(workspace, LIVE if live else DEAD), group, row, slot, token)
-        if live and job.reset and _flag(job.reset + group * job.reset_stride + token):
+        if live and reset_flags.address and _flag(reset_flags, group, token):
             _select(_selection(workspace, RESET), group, row, slot, token)
 
 
 @_helper
 def _execute(job: Any, workspace: int, earliest: int, latest: int) -> None:
     """Run, in their order, the instructions whose `when` lies between the two."""
-    instructions = carray(pointer_to(job.instructions), job.instruction_count, layout.INSTRUCTION)
-    operands = carray(pointer_to(job.operands), job.operand_count, layout.OPERAND)
+    instructions = _instructions(job)
     call = carray(pointer_to(workspace), 1, layout.CALL)[0]
     for position in range(job.instruction_count):
         instruction = instructions[position]
@@ -88,9 +101,10 @@ def _execute(job: Any, workspace: int, earliest: int, latest: int) -> None:
             continue
         call.routine, call.rows = instruction.routine, rows
         call.width, call.depth = instruction.width, instruction.depth
-        call.weights = instruction.weights + indices[GROUP, 0] * instruction.weights_stride
-        for i in range(instruction.operands):
-            operand = operands[instruction.first_operand + i]
+        packed = _operand(job, instruction.packed)
+        call.weights = packed.address + indices[GROUP, 0] * packed.group_stride
+        for i in range(instruction.operand_count):
+            operand = _operand(job, instruction.operands[i])
             start, index = operand.address, operand.index
             group_stride, stride = operand.group_stride, operand.stride
             if index == SLOT:
@@ -112,7 +126,7 @@ def _run_tasks(begin: int, end: int, context: Any) -> None:
     while first < last:
         # The rows of a block share their weights.
         limit = min(last, (first // job.batch + 1) * job.batch) if job.grouped else last
-        blocks_left = -((first - limit) // job.block_rows)
+        blocks_left = -((first - limit) // layout.MAX_ROWS)
         block.size = 0
         for slot in range(-((first - limit) // blocks_left)):
             _select(block, (first + slot) // job.batch, (first + slot) % job.batch, slot, 0)
@@ -125,6 +139,27 @@ def _run_tasks(begin: int, end: int, context: Any) -> None:
         _execute(job, workspace, END, END)
 
 
+def _run_job(begin: int, end: int, context: Any) -> None:
+    job = carray(context, 1, layout.JOB)[0]
+    instructions = _instructions(job)
+    packing = carray(pointer_to(job.workspace), 1, layout.PACKING)[0]
+    for position in range(job.instruction_count):
+        instruction = instructions[position]
+        if instruction.panels:
+            matrix = _operand(job, instruction.matrix)
+            packing.matrix, packing.packed = (
+                matrix.address,
+                _operand(job, instruction.packed).address,
+            )
+            packing.group_stride, packing.stride = matrix.group_stride, matrix.stride
+            packing.width, packing.depth = instruction.width, instruction.depth
+            packing.panels = instruction.panels
+            panels = instruction.panels * (job.groups if matrix.group_stride else 1)
+            grain = 1 + _PACKING_GRAIN // instruction.depth if job.threads > 1 else panels
+            call_address(job.parallel_for, (0, panels, grain, instruction.packer, job.workspace))
+    call_address(job.parallel_for, (0, job.tasks, 1, job.guard, address_of(context)))
+
+
 def _without_denormals(begin: int, end: int, context: Any) -> None:
     # A vanishing gradient ends in denormals, which some processors take 100 times longer over.
     mode = get_float_mode()
@@ -133,13 +168,15 @@ def _without_denormals(begin: int, end: int, context: Any) -> None:
     set_float_mode(mode)
 
 
-@functools.cache
-def driver() -> int:
-    """Return the routine that runs a range of a JOB's tasks."""
-    return compile_routine("driver", _run_tasks)
+class Driver(NamedTuple):
+    """The addresses of the routines."""
+
+    run_job: int  # packs a JOB's weights, then runs its tasks
+    run_tasks: int
+    guard: int  # runs the `routine` of a JOB or CALL with denormals flushed
 
 
 @functools.cache
-def guard() -> int:
-    """Return the routine that runs the `routine` of a JOB or CALL with denormals flushed."""
-    return compile_routine("guard", _without_denormals)
+def driver() -> Driver:
+    routines = _run_job, _run_tasks, _without_denormals
+    return Driver(*(compile_routine(routine.__name__.lstrip("_"), routine) for routine in routines))

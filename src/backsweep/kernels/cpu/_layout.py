@@ -20,28 +20,35 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _record(words: str, *tables: tuple[str, Any, tuple[int, int]]) -> np.dtype[np.void]:
+def _record(words: str, *tables: tuple[str, Any, tuple[int, ...]]) -> np.dtype[np.void]:
     return np.dtype([*((name, np.int64) for name in words.split()), *tables])
 
 
 # An absent operand is all zeros. One in the scratch has an address relative to its start.
 OPERAND = _record("address group_stride stride index")
 
-# A matrix product has `panels` of `weights`, `depth` deep; a pointwise function has a `width`.
+# `operands` are positions in the job's table. A pointwise function works on `width` columns. A
+# matrix product reads the operand `packed`, which `packer` fills from `matrix` before the sweep.
 INSTRUCTION = _record(
-    "routine when first_operand operands width panels depth weights weights_stride"
+    "routine when width depth panels matrix packed packer operand_count",
+    ("operands", np.int64, (MAX_OPERANDS,)),
 )
 
+# The table of `operands` starts with the absent operand and the schedule.
 JOB = _record(
-    "routine guard parallel_for instructions instruction_count operands operand_count"
-    " batch steps reverse offsets live live_stride reset reset_stride"
-    " bounds block_rows grouped split_panels workspace workspace_stride"
+    "routine guard parallel_for instructions instruction_count operands batch groups steps reverse offsets"
+    " threads tasks bounds grouped split_panels workspace workspace_stride"
 )
+JOB_FIELDS = JOB.names or ()
+ABSENT, LIVE_FLAGS, RESET_FLAGS = range(3)
 
 # One instruction at one step: `addresses[i, j]` is where operand i keeps row j.
 CALL = _record(
     "routine rows width depth weights", ("addresses", np.int64, (MAX_OPERANDS, MAX_ROWS))
 )
+
+# One matrix to pack.
+PACKING = _record("matrix group_stride stride packed width depth panels")
 
 TABLE_OFFSET = CALL.itemsize - 8 * MAX_OPERANDS * MAX_ROWS
 

@@ -7,12 +7,10 @@ ragged batches and vmapped axes need no gathering. Products are padded to whole 
 import functools
 from typing import Any
 
-import torch
 from llvmlite import ir
 from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from torch import Tensor
 
 from backsweep.kernels.cpu._intrinsics import address_of
 from backsweep.kernels.cpu._layout import CALL, MAX_ROWS, TABLE_OFFSET
@@ -25,14 +23,6 @@ _TILE_ROWS = 6
 
 def panel_width(target: Target, itemsize: int) -> int:
     return target.vector_bytes * target.tile_vectors // itemsize
-
-
-def pack(matrix: Tensor, target: Target) -> Tensor:
-    """Lay `matrix` [G, depth, columns] out as [G, panels, depth, panel width]."""
-    width = panel_width(target, matrix.element_size())
-    if spare := -matrix.shape[2] % width:
-        matrix = torch.nn.functional.pad(matrix, (0, spare))
-    return matrix.unflatten(2, (-1, width)).transpose(1, 2).contiguous()
 
 
 def _emit_tile(

@@ -26,10 +26,10 @@ _LIBRARIES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 _torch_cpu = ctypes.CDLL(
     str(Path(torch.__file__).with_name("lib") / _LIBRARIES.get(sys.platform, "libtorch_cpu.so"))
 )
-parallel_for = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 2)(
-    ("torch_parallel_for", _torch_cpu)
-)
-PARALLEL_FOR_ADDRESS = ctypes.cast(parallel_for, ctypes.c_void_p).value
+PARALLEL_FOR = ctypes.cast(_torch_cpu.torch_parallel_for, ctypes.c_void_p).value or 0
+
+# Calling one releases the GIL.
+Routine = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 _routines: list[Any] = []  # Their addresses stay in use for the life of the process.
 

@@ -4,7 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backsweep.kernels._interface import Schedule
-from backsweep.kernels._threads import thread_count
 
 # In bytes of weights multiplied, the least work that repays waking a thread.
 _TASK_WORK = 1 << 20
@@ -15,23 +14,24 @@ _LARGE_WEIGHTS = 1 << 18
 
 
 def partition(
-    schedule: Schedule, groups: int, batch: int, steps: int, weight_bytes: int
-) -> tuple[NDArray[np.int64], bool]:
+    schedule: Schedule, groups: int, batch: int, steps: int, weight_bytes: int, threads: int
+) -> tuple[list[int], bool]:
     """Return the bounds of each task's rows, and whether to split matrix products instead."""
-    rows, threads = groups * batch, thread_count()
-    split_panels = threads > 1 and rows < threads * _FEW_ROWS and weight_bytes > _LARGE_WEIGHTS
-    tasks = 1 if split_panels else min(threads, rows, 1 + rows * steps * weight_bytes // _TASK_WORK)
+    rows = groups * batch
+    if threads > 1 and rows < threads * _FEW_ROWS and weight_bytes > _LARGE_WEIGHTS:
+        return [0, rows], True
+    tasks = min(threads, rows, 1 + rows * steps * weight_bytes // _TASK_WORK)
     lengths = _lengths(schedule, batch, steps) if tasks > 1 else None
     if lengths is None:
-        return np.arange(tasks + 1) * rows // tasks, split_panels
+        return [task * rows // tasks for task in range(tasks + 1)], False
     work = np.broadcast_to(lengths + 1, (groups, batch)).cumsum()
-    return np.searchsorted(work, np.arange(tasks + 1) * work[-1] // tasks, side="right"), False
+    return np.searchsorted(work, np.arange(tasks + 1) * work[-1] // tasks, "right").tolist(), False
 
 
 def _lengths(schedule: Schedule, batch: int, steps: int) -> NDArray[np.int64] | None:
     """Return the live tokens of each row, [G, B] or [B], unless they are all the same."""
     if schedule.batch_sizes is not None:
-        return np.searchsorted(-schedule.batch_sizes[0].numpy(), -np.arange(batch))
+        return np.searchsorted(-schedule.batch_sizes.numpy(), -np.arange(batch))
     if schedule.live is not None:
         return schedule.live.numpy().reshape(-1, steps, batch).sum(1, dtype=np.int64)
     return None

@@ -1,167 +1,105 @@
-"""The instructions of one sweep, encoded for the driver."""
+"""The instructions of a sweep, encoded for the driver. They hold for any batch and length."""
 
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from backsweep.kernels._interface import Schedule
 from backsweep.kernels.cpu import _layout as layout
-from backsweep.kernels.cpu import _native
-from backsweep.kernels.cpu._driver import driver, guard
 from backsweep.kernels.cpu._layout import CACHE_LINE, round_up
-from backsweep.kernels.cpu._matmul import matmul_routine, pack, panel_width
-from backsweep.kernels.cpu._partition import partition
+from backsweep.kernels.cpu._matmul import matmul_routine, panel_width
+from backsweep.kernels.cpu._packing import packing_routine
 from backsweep.kernels.cpu._pointwise import Pointwise, pointwise_routine
-from backsweep.kernels.cpu._target import host_target
-
-
-class Operand(NamedTuple):
-    """Where each row of a step keeps a value: the fields of `layout.OPERAND`."""
-
-    address: int
-    group_stride: int
-    stride: int
-    index_kind: int
-
-
-ABSENT = Operand(0, 0, 0, layout.TOKEN)
+from backsweep.kernels.cpu._target import Target
 
 _ADD = Pointwise("add", (1, 1), lambda a, b: [[a[0] + b[0]]] * 2)
 
 
+class Operand(NamedTuple):
+    """A value that each row has, or a weight."""
+
+    position: int  # in the job's table
+    width: int
+
+
+class Packed(NamedTuple):
+    """A weight's place in the table, that of its packed copy, and the copy's bytes a group."""
+
+    matrix: int
+    position: int
+    size: int
+
+
 class Program:
-    """Collects the instructions of a step, in order, and runs them over a sequence.
+    """Collects the instructions of a step, in order. An operand that is None is absent.
 
     Args:
-        state: a tensor [G, B, ...] of the sweep's dtype.
+        arguments: the positions in the table that the sweep's tensors take.
     """
 
-    def __init__(self, state: Tensor) -> None:
-        self._groups, self._batch = state.shape[:2]
-        self._itemsize = state.element_size()
-        self._target = host_target()
-        self._block_rows = min(self._groups * self._batch, layout.MAX_ROWS)
-        self._instructions: list[int] = []
-        self._operands: list[int] = []
-        self._operand_count = 0
-        self._scratch_bytes = 0
-        self._weight_bytes = 0
-        self._grouped = False
-        self._alive: list[Tensor] = []  # The driver knows them by address alone.
+    def __init__(self, arguments: int, target: Target, itemsize: int) -> None:
+        self._arguments, self._target, self._itemsize = arguments, target, itemsize
+        self._lanes = panel_width(target, itemsize)
+        self._offsets: list[int] = []  # in a row's scratch, for each position after the arguments
+        self._row_bytes = 0
+        self.instructions = np.empty(0, layout.INSTRUCTION)
+        self.packed: list[Packed] = []
 
-    def tokens(self, tensor: Tensor | None) -> Operand:
-        """Refer to `tensor` [G, N, ...], or to [G, 1, ...] for every token alike."""
-        return self._refer(tensor, layout.TOKEN)
+    @property
+    def scratch_stride(self) -> int:
+        # An odd number of cache lines, or the rows would compete for the same cache sets.
+        return self._row_bytes | CACHE_LINE
 
-    def rows(self, tensor: Tensor | None) -> Operand:
-        """Refer to `tensor` [G, B, ...]."""
-        return self._refer(tensor, layout.ROW)
+    def own_operands(self) -> list[int]:
+        """Return the words of the table that follow the arguments."""
+        stride = self.scratch_stride
+        return [word for offset in self._offsets for word in (offset, 0, stride, layout.SLOT)]
 
     def scratch(self, width: int) -> Operand:
         """Reserve `width` elements for each row, kept from step to step."""
-        padded = round_up(width, panel_width(self._target, self._itemsize)) * self._itemsize
-        # An odd number of cache lines, or the rows would compete for the same cache sets.
-        stride = round_up(padded, CACHE_LINE) | CACHE_LINE
-        operand = Operand(self._scratch_bytes, 0, stride, layout.SLOT)
-        self._scratch_bytes += stride * self._block_rows
-        return operand
+        self._offsets.append(self._row_bytes)
+        self._row_bytes += round_up(round_up(width, self._lanes) * self._itemsize, CACHE_LINE)
+        return Operand(self._arguments + len(self._offsets) - 1, width)
 
-    def multiply(self, source: Operand, matrix: Tensor, product: Operand) -> None:
-        """Set the scratch `product` to `source` times `matrix` [G, depth, columns]."""
-        packed = pack(matrix, self._target)
-        groups, panels, depth, _ = packed.shape
-        self._alive.append(packed)
-        self._weight_bytes += packed.nbytes // groups
-        self._grouped |= groups > 1
-        stride = packed.nbytes // groups if groups > 1 else 0
-        routine = matmul_routine(self._target, self._itemsize)
-        self._add(
-            routine, layout.LIVE, (source, product), (0, panels, depth, packed.data_ptr(), stride)
+    def multiply(
+        self, source: Operand, matrix: Operand, product: Operand, transposed: bool
+    ) -> None:
+        """Set the scratch `product` to `source` times `matrix`, or times its transpose."""
+        panels, packed = -(-product.width // self._lanes), self.scratch(0).position
+        size = panels * source.width * self._lanes * self._itemsize
+        self.packed.append(Packed(matrix.position, packed, size))
+        self._append(
+            (source, product),
+            routine=matmul_routine(self._target, self._itemsize),
+            packer=packing_routine(self._lanes, self._itemsize, transposed),
+            when=layout.LIVE,
+            width=product.width,
+            depth=source.width,
+            panels=panels,
+            matrix=matrix.position,
+            packed=packed,
         )
 
     def apply(
-        self, pointwise: Pointwise, width: int, *operands: Operand, when: int = layout.LIVE
+        self, pointwise: Pointwise, width: int, *operands: Operand | None, when: int = layout.LIVE
     ) -> None:
         """Apply `pointwise` to its inputs and outputs, whose blocks are `width` wide."""
         routine = pointwise_routine(pointwise, self._target, self._itemsize)
-        self._add(routine, when, operands, (width, 0, 0, 0, 0))
+        self._append(operands, routine=routine, when=when, width=width)
 
-    def copy(self, width: int, source: Operand, target: Operand, when: int = layout.LIVE) -> None:
-        if target is not ABSENT:
-            self.apply(_ADD, width, source, ABSENT, target, ABSENT, when=when)
+    def copy(self, source: Operand | None, target: Operand | None, when: int = layout.LIVE) -> None:
+        if target is not None:
+            self.apply(_ADD, target.width, source, None, target, None, when=when)
 
-    def accumulate(self, width: int, total: Operand, term: Operand, copy: Operand = ABSENT) -> None:
+    def accumulate(self, total: Operand, term: Operand | None, copy: Operand | None = None) -> None:
         """Add `term` to `total`, and write the sum to `copy` as well."""
-        if term is not ABSENT or copy is not ABSENT:
-            self.apply(_ADD, width, total, term, total, copy)
+        if term is not None or copy is not None:
+            self.apply(_ADD, total.width, total, term, total, copy)
 
-    def run(self, schedule: Schedule, tokens: int, reverse: bool) -> None:
-        if not self._block_rows:
-            return
-        offsets = None
-        steps = tokens // self._batch
-        if schedule.batch_sizes is not None:
-            offsets = np.concatenate([[0], schedule.batch_sizes[0].numpy().cumsum()])
-            steps = len(offsets) - 1
-        live, reset = (self._refer(_as_bytes(flags), layout.TOKEN) for flags in schedule[:2])
-        bounds, split_panels = partition(
-            schedule, self._groups, self._batch, steps, self._weight_bytes
-        )
-        tasks = len(bounds) - 1
-
-        workspace_stride = layout.SCRATCH_OFFSET + self._scratch_bytes
-        workspace = torch.empty(tasks * workspace_stride, dtype=torch.uint8, device="cpu")
-        instructions = np.array(self._instructions, np.int64).view(layout.INSTRUCTION)
-        operands = np.array(self._operands, np.int64)
-        fields = {
-            "routine": driver(),
-            "guard": guard(),
-            "parallel_for": _native.PARALLEL_FOR_ADDRESS,
-            "instructions": instructions.ctypes.data,
-            "instruction_count": len(instructions),
-            "operands": operands.ctypes.data,
-            "operand_count": self._operand_count,
-            "batch": self._batch,
-            "steps": steps,
-            "reverse": reverse,
-            "offsets": 0 if offsets is None else offsets.ctypes.data,
-            "live": live.address,
-            "live_stride": live.group_stride,
-            "reset": reset.address,
-            "reset_stride": reset.group_stride,
-            "bounds": bounds.ctypes.data,
-            "block_rows": self._block_rows,
-            "grouped": self._grouped,
-            "split_panels": split_panels,
-            "workspace": workspace.data_ptr(),
-            "workspace_stride": workspace_stride,
-        }
-        job = np.array([fields[name] for name in layout.JOB.names], np.int64)
-        if _native.parallel_for(0, tasks, 1, guard(), job.ctypes.data):
-            raise RuntimeError("PyTorch's thread pool failed to run a backsweep kernel.")
-
-    def _refer(self, tensor: Tensor | None, index_kind: int) -> Operand:
-        if tensor is None:
-            return ABSENT
-        if tensor.stride(2) != 1:
-            tensor = tensor.contiguous()
-        self._alive.append(tensor)
-        (groups, count, _), strides, itemsize = tensor.shape, tensor.stride(), tensor.element_size()
-        group_stride = strides[0] * itemsize if groups > 1 else 0
-        return Operand(
-            tensor.data_ptr(), group_stride, strides[1] * itemsize if count > 1 else 0, index_kind
-        )
-
-    def _add(
-        self, routine: int, when: int, operands: tuple[Operand, ...], sizes: tuple[int, ...]
-    ) -> None:
-        self._instructions += routine, when, self._operand_count, len(operands), *sizes
-        self._operand_count += len(operands)
-        for operand in operands:
-            self._operands += operand
-
-
-def _as_bytes(flags: Tensor | None) -> Tensor | None:
-    return None if flags is None else flags.contiguous().unsqueeze(2)
+    def _append(self, operands: tuple[Operand | None, ...], **fields: int) -> None:
+        instruction = np.zeros(1, layout.INSTRUCTION)
+        for name, value in fields.items():
+            instruction[name] = value
+        positions = [layout.ABSENT if operand is None else operand.position for operand in operands]
+        instruction["operand_count"] = len(positions)
+        instruction["operands"][0, : len(positions)] = positions
+        self.instructions = np.append(self.instructions, instruction)
