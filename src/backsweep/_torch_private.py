@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 
 _FLAT_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
@@ -25,6 +26,12 @@ def in_dual_level() -> bool:
 def in_func_transform() -> bool:
     """Whether a `torch.func` transform is running."""
     return torch._C._are_functorch_transforms_active()
+
+
+def apply_untransformed(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """Do what `function.apply` does outside `torch.func`, less its slow search for defaults."""
+    arguments = unwrap_dead_wrappers(arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
 
 
 def will_execute(node: torch.autograd.graph.Node) -> bool:

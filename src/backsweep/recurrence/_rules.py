@@ -56,7 +56,9 @@ class _Sweep(torch.autograd.Function):
         # torch.func builds a graph of every backward pass, and seldom uses it.
         if dual or (builds_graph and not (transformed and cls.operator is ADJOINT)):
             plan = plan.recording()
-        return cls.apply(plan, *tensors)  # type: ignore[no-any-return]
+        if transformed:
+            return cls.apply(plan, *tensors)  # type: ignore[no-any-return]
+        return _torch_private.apply_untransformed(cls, plan, *tensors)  # type: ignore[no-any-return]
 
     @classmethod
     def forward(cls, *arguments: Any) -> Tensors:

@@ -20,6 +20,7 @@ from backsweep.kernels import (
     input_side,
     join_ports,
     split_ports,
+    thread_count,
 )
 
 
@@ -45,7 +46,21 @@ def _weight_gradient(cotangents: Tensor | None, rows: Tensor | None, weight: Ten
         else:
             tokens = rows.shape[0] * rows.shape[1]
             cotangents, rows = (t.reshape(tokens, t.shape[2]) for t in (cotangents, rows))
+    if cotangents.ndim == rows.ndim == 2 and (parts := _token_parts(rows)) > 1:
+        cotangents, rows = (t.reshape(parts, -1, t.shape[1]) for t in (cotangents, rows))
+        return (cotangents.transpose(1, 2) @ rows).sum(0)
     return cotangents.transpose(-2, -1) @ rows
+
+
+def _token_parts(rows: Tensor) -> int:
+    """Return how many threads should each sum their own tokens of a weight gradient.
+
+    BLAS shares out the result instead, which is up to a third slower when that is small.
+    """
+    (tokens, width), threads = rows.shape, thread_count()
+    if not (rows.is_cpu and isinstance(tokens, int)):  # a symbolic size must not be tested
+        return 1
+    return threads if tokens % threads == 0 and tokens >= threads * max(16 * width, 1024) else 1
 
 
 def _weight_hh_gradient(cell: Cell, z: Tensor, h: Tensor | None, weight: Tensor) -> Tensor:

@@ -7,14 +7,22 @@ PyTorch's threads. An instruction is a matrix product (`_matmul`) or a pointwise
 
 from backsweep.kernels._cells import Cell
 from backsweep.kernels._interface import Drive, Inputs, Point, Schedule, Trajectory
+from backsweep.kernels._threads import thread_count
 from backsweep.kernels.cpu import _steps
 from backsweep.kernels.cpu._launch import launch
+from backsweep.kernels.cpu._partition import waits_for_weights
 from backsweep.kernels.cpu._target import host_target
 
 __all__ = ["adjoint", "forward", "host_target", "tangent"]
 
 
 def forward(cell: Cell, reverse: bool, schedule: Schedule, inputs: Inputs, out: Trajectory) -> None:
+    assert out.h_n is not None
+    x, weight_ih, weight_hh = inputs[:3]
+    rows = out.h_n.shape[:-1].numel()
+    if waits_for_weights(rows, weight_ih.nbytes + weight_hh.nbytes, thread_count()):
+        # One product for all the steps reads weight_ih once.
+        inputs = inputs._replace(x=x @ weight_ih.mT, weight_ih=None)  # type: ignore[arg-type]
     launch(_steps.forward, cell, reverse, out.h_n, schedule, inputs, out)
 
 

@@ -67,12 +67,36 @@ def _select(selection: Any, group: int, row: int, slot: int, token: int) -> None
 
 
 @_helper
+def _tokens(job: Any, step: int) -> tuple[int, int]:
+    """Return the first token of the sweep's `step`, and how many it has."""
+    time = job.steps - 1 - step if job.reverse else step
+    if job.offsets:
+        return _word(job.offsets, time), _word(job.offsets, time + 1) - _word(job.offsets, time)
+    return time * job.batch, job.batch
+
+
+@_helper
+def _look_ahead(job: Any, workspace: int, step: int) -> None:
+    """List the memory that the block reads and writes at `step`."""
+    call, block = carray(pointer_to(workspace), 1, layout.CALL)[0], _selection(workspace, START)
+    group, row = block.indices[GROUP, 0], block.indices[ROW, 0]
+    first, rows = _tokens(job, step)
+    spans, position = 0, 0
+    while job.streams >> position:
+        if job.streams >> position & 1:
+            operand = _operand(job, position)
+            start = operand.address + group * operand.group_stride + (first + row) * operand.stride
+            call.ahead[spans, 0] = start
+            call.ahead[spans, 1] = max(0, min(block.size, rows - row)) * operand.stride
+            spans += 1
+        position += 1
+    call.spans = spans
+
+
+@_helper
 def _select_step(job: Any, workspace: int, step: int) -> None:
     """Sort the block's tokens at `step` into the live, the reset and the dead."""
-    first, rows = step * job.batch, job.batch
-    if job.offsets:
-        first = _word(job.offsets, step)
-        rows = _word(job.offsets, step + 1) - first
+    first, rows = _tokens(job, step)
     for when in range(START):
         _selection(workspace, when).size = 0
     block = _selection(workspace, START)
@@ -134,7 +158,10 @@ def _run_tasks(begin: int, end: int, context: Any) -> None:
 
         _execute(job, workspace, START, START)
         for step in range(job.steps):
-            _select_step(job, workspace, job.steps - 1 - step if job.reverse else step)
+            _select_step(job, workspace, step)
+            _look_ahead(job, workspace, min(step + 1, job.steps - 1))
+            # Weights that outgrow the cache are read back and forth: the last read are still in it.
+            carray(pointer_to(workspace), 1, layout.CALL)[0].backwards = step & 1
             _execute(job, workspace, LIVE, DEAD)
         _execute(job, workspace, END, END)
 

@@ -15,6 +15,7 @@ from backsweep.kernels._threads import thread_count
 from backsweep.kernels.cpu import _layout as layout
 from backsweep.kernels.cpu._driver import driver
 from backsweep.kernels.cpu._native import PARALLEL_FOR, Routine
+from backsweep.kernels.cpu._pages import prefer_huge_pages
 from backsweep.kernels.cpu._partition import partition
 from backsweep.kernels.cpu._program import Operand, Program
 from backsweep.kernels.cpu._target import Target, host_target
@@ -40,6 +41,11 @@ class _Prepared:
         operands = (Operand(i, width) if width else None for i, width in enumerate(widths, 1))
         describe(program, cell, units, *(p._make(next(operands) for _ in p._fields) for p in parts))
         self.fields = [field for part in parts for field in part._fields]
+        self.streams = sum(
+            1 << position
+            for position, (field, width) in enumerate(zip(self.fields, widths, strict=True), 1)
+            if width and not (field in VECTORS or field in STATES or field.startswith("weight"))
+        )
         self.instructions = array("q", program.instructions.tobytes())
         self.instruction_count = len(program.instructions)
         self.own_operands = program.own_operands()
@@ -90,6 +96,9 @@ def launch(
     kinds = tuple(map(type, parts))
     program = _prepare(describe, cell, kinds, tuple(widths), units, host_target(), itemsize)
 
+    for result in parts[-1]:
+        if result is not None:
+            prefer_huge_pages(result)
     alive: list[Tensor] = []  # The driver knows these copies by address alone.
     table = list(_NO_OPERAND)
     for field, tensor in zip(program.fields, tensors, strict=True):
@@ -111,6 +120,7 @@ def launch(
         p.size * (groups if own else 1) for p, own in zip(program.packed, grouped, strict=True)
     ]
     memory = torch.empty(tasks * stride + sum(sizes), dtype=torch.uint8, device="cpu")
+    prefer_huge_pages(memory)
     starts = accumulate(sizes, initial=memory.data_ptr() + tasks * stride)
     for (_, position, size), own, start in zip(program.packed, grouped, starts, strict=False):
         table[_WORDS * position : _WORDS * position + 2] = start, size * own
@@ -123,6 +133,7 @@ def launch(
         "instructions": _address(program.instructions),
         "instruction_count": program.instruction_count,
         "operands": _address(operands),
+        "streams": program.streams,
         "batch": batch,
         "groups": groups,
         "steps": steps,

@@ -6,6 +6,7 @@ import numpy as np
 
 MAX_ROWS = 96  # in a block
 MAX_OPERANDS = 12  # of an instruction
+MAX_SPANS = 16  # more than the tensors of any sweep that have a row for each token
 CACHE_LINE = 64
 
 # A selected row has four indices. An operand's `stride` multiplies one of the first three.
@@ -35,16 +36,20 @@ INSTRUCTION = _record(
 )
 
 # The table of `operands` starts with the absent operand and the schedule.
+# `streams` has a bit for each position that is worth prefetching.
 JOB = _record(
-    "routine guard parallel_for instructions instruction_count operands batch groups steps reverse offsets"
-    " threads tasks bounds grouped split_panels workspace workspace_stride"
+    "routine guard parallel_for instructions instruction_count operands streams batch groups steps"
+    " reverse offsets threads tasks bounds grouped split_panels workspace workspace_stride"
 )
 JOB_FIELDS = JOB.names or ()
 ABSENT, LIVE_FLAGS, RESET_FLAGS = range(3)
 
-# One instruction at one step: `addresses[i, j]` is where operand i keeps row j.
+# One instruction at one step: `addresses[i, j]` is where operand i keeps row j. A product also
+# prefetches the first `spans` of `ahead`, each an address and a size, and may run `backwards`.
 CALL = _record(
-    "routine rows width depth weights", ("addresses", np.int64, (MAX_OPERANDS, MAX_ROWS))
+    "routine rows width depth weights spans backwards",
+    ("ahead", np.int64, (MAX_SPANS, 2)),
+    ("addresses", np.int64, (MAX_OPERANDS, MAX_ROWS)),
 )
 
 # One matrix to pack.

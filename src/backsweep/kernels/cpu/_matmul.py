@@ -2,6 +2,9 @@
 
 The matrix is packed once a sweep into panels as wide as a tile. The rows are given by address, so
 ragged batches and vmapped axes need no gathering. Products are padded to whole panels.
+
+While it multiplies, the memory bus is idle. So each tile prefetches a share of the next panel, and
+a share of what the next step will read and write.
 """
 
 import functools
@@ -13,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from backsweep.kernels.cpu._intrinsics import address_of
-from backsweep.kernels.cpu._layout import CALL, MAX_ROWS, TABLE_OFFSET
+from backsweep.kernels.cpu._layout import CACHE_LINE, CALL, MAX_ROWS, TABLE_OFFSET
 from backsweep.kernels.cpu._native import compile_routine
 from backsweep.kernels.cpu._target import Target
 from backsweep.kernels.cpu._vector import INDEX, Vector, VectorUnit
@@ -29,7 +32,7 @@ def _emit_tile(
     unit: VectorUnit, vectors: int, height: int, panels: int, arguments: list[ir.Value]
 ) -> None:
     builder, width = unit.builder, vectors * unit.lanes
-    table, weights, depth, first_panel = arguments
+    table, weights, depth, first_panel, *ahead = arguments
     table = builder.inttoptr(table, INDEX.as_pointer())
     sources, products = (
         [builder.load(builder.gep(table, [INDEX(start + row)])) for row in range(height)]
@@ -46,6 +49,8 @@ def _emit_tile(
             builder.store(unit.constant(0).value, total)
 
     with cgutils.for_range(builder, depth) as loop:
+        for address, pace in zip(ahead[::2], ahead[1::2], strict=True):
+            unit.prefetch(builder.add(address, builder.mul(loop.index, pace)))
         factors = []
         for panel, lane in columns:
             line = builder.add(builder.mul(panel, depth), loop.index)
@@ -66,14 +71,17 @@ def _emit_tile(
 def _tile(
     typing_context: Any, itemsize: Any, lanes: Any, vectors: Any, height: Any, panels: Any, at: Any
 ) -> Any:
-    """Multiply `height` rows by `panels` panels; `at` is (row table, weights, depth, panel)."""
+    """Multiply `height` rows by `panels` panels.
+
+    `at` is (row table, weights, depth, panel), then an address and a pace for each prefetch.
+    """
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         unit = VectorUnit(builder, itemsize.literal_value, lanes.literal_value)
         shape = (literal.literal_value for literal in (vectors, height, panels))
         _emit_tile(unit, *shape, cgutils.unpack_tuple(builder, arguments[-1]))
 
-    words = types.UniTuple(types.int64, 4)
+    words = types.UniTuple(types.int64, len(at))
     return types.void(itemsize, lanes, vectors, height, panels, words), generate
 
 
@@ -83,30 +91,41 @@ def matmul_routine(target: Target, itemsize: int) -> int:
     lanes, vectors = target.vector_bytes // itemsize, target.tile_vectors
     # With few rows a tile spans several panels, or each sum would wait on the one before it.
     panels_for_one, panels_for_two = 8 // vectors, 2
+    line_bytes = vectors * target.vector_bytes
 
     def multiply(begin: int, end: int, context: Any) -> None:
         call = carray(context, 1, CALL)[0]
-        rows, table, weights, depth = (
-            call.rows,
-            address_of(context) + TABLE_OFFSET,
-            call.weights,
-            call.depth,
-        )
-        while rows == 1 and begin + panels_for_one <= end:
-            _tile(itemsize, lanes, vectors, 1, panels_for_one, (table, weights, depth, begin))
-            begin += panels_for_one
-        while rows == 2 and begin + panels_for_two <= end:
-            _tile(itemsize, lanes, vectors, 2, panels_for_two, (table, weights, depth, begin))
-            begin += panels_for_two
+        rows, weights, depth = call.rows, call.weights, call.depth
+        table = address_of(context) + TABLE_OFFSET
+
+        span = panels_for_one if rows == 1 else panels_for_two if rows == 2 else end + 1
+        count = (end - begin) // span
+        for i in range(count):
+            wide = table, weights, depth, begin + span * (count - 1 - i if call.backwards else i)
+            if rows == 1:
+                _tile(itemsize, lanes, vectors, 1, panels_for_one, wide)
+            else:
+                _tile(itemsize, lanes, vectors, 2, panels_for_two, wide)
+        begin += count * span
 
         # Tiles of nearly equal height: 8 rows are 4 + 4, which is faster than 6 + 2.
         tiles = -(-rows // _TILE_ROWS)
         shortest, taller = divmod(rows, tiles)
-        for panel in range(begin, end):
-            row = 0
+        panel_pace = min(CACHE_LINE, line_bytes // tiles)
+        tiles_for_span = max(1, (end - begin) * tiles // max(1, call.spans))
+        spans_begun, tiles_left, ahead, pace = 0, 0, table, 0
+        panel, direction = (end - 1, -1) if call.backwards else (begin, 1)
+        for _ in range(end - begin):
+            row, next_panel = 0, weights + (panel + direction) * depth * line_bytes
             for tile in range(tiles):
+                if not tiles_left:
+                    tiles_left, ahead, pace = tiles_for_span, table, 0
+                    if spans_begun < call.spans:
+                        ahead, size = call.ahead[spans_begun, 0], call.ahead[spans_begun, 1]
+                        pace = -(-size // (tiles_for_span * depth))
+                        spans_begun += 1
                 height = shortest + (tile < taller)
-                at = (table + 8 * row, weights, depth, panel)
+                at = table + 8 * row, weights, depth, panel, next_panel, panel_pace, ahead, pace
                 if height == 6:
                     _tile(itemsize, lanes, vectors, 6, 1, at)
                 elif height == 5:
@@ -119,6 +138,8 @@ def matmul_routine(target: Target, itemsize: int) -> int:
                     _tile(itemsize, lanes, vectors, 2, 1, at)
                 else:
                     _tile(itemsize, lanes, vectors, 1, 1, at)
-                row += height
+                row, tiles_left = row + height, tiles_left - 1
+                next_panel, ahead = next_panel + panel_pace * depth, ahead + pace * depth
+            panel += direction
 
     return compile_routine(f"matmul_{vectors}x{lanes}x{itemsize}", multiply)

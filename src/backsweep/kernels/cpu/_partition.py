@@ -8,9 +8,20 @@ from backsweep.kernels._interface import Schedule
 # In bytes of weights multiplied, the least work that repays waking a thread.
 _TASK_WORK = 1 << 20
 
-# A thread with few rows spends its time fetching weights, once they outgrow its own cache.
-_FEW_ROWS = 8
-_LARGE_WEIGHTS = 1 << 18
+# Weights beyond this size no longer stay in a core's own cache, and fetching them takes longer
+# than multiplying a few rows by them.
+_CACHED_WEIGHTS = 3 << 19
+_FEW_ROWS = 12
+
+# Below this size, a product is too short to share out at each step.
+_SMALL_WEIGHTS = 1 << 19
+
+
+def waits_for_weights(rows: int, weight_bytes: int, threads: int) -> bool:
+    """Whether sharing out the rows would leave each thread bound by memory, not by arithmetic."""
+    if weight_bytes > _CACHED_WEIGHTS:
+        return rows < threads * _FEW_ROWS
+    return weight_bytes > _SMALL_WEIGHTS and rows <= max(1, threads // 2)
 
 
 def partition(
@@ -18,7 +29,7 @@ def partition(
 ) -> tuple[list[int], bool]:
     """Return the bounds of each task's rows, and whether to split matrix products instead."""
     rows = groups * batch
-    if threads > 1 and rows < threads * _FEW_ROWS and weight_bytes > _LARGE_WEIGHTS:
+    if threads > 1 and waits_for_weights(rows, weight_bytes, threads):
         return [0, rows], True
     tasks = min(threads, rows, 1 + rows * steps * weight_bytes // _TASK_WORK)
     lengths = _lengths(schedule, batch, steps) if tasks > 1 else None

@@ -64,17 +64,19 @@ def _emit_vector(
 
 
 def _emit_row(unit: VectorUnit, pointwise: Pointwise, table: ir.Value, width: ir.Value) -> None:
-    builder, lanes = unit.builder, INDEX(unit.lanes)
+    builder = unit.builder
     table = builder.inttoptr(table, INDEX.as_pointer())
     addresses = [
         builder.load(builder.gep(table, [INDEX(i * MAX_ROWS)])) for i in range(MAX_OPERANDS)
     ]
-    left_over = builder.urem(width, lanes)
-    whole = builder.sub(width, left_over)
-    with cgutils.for_range_slice(builder, INDEX(0), whole, lanes) as (column, _):
-        _emit_vector(unit, pointwise, addresses, width, column, None)
-    with builder.if_then(builder.icmp_unsigned("!=", left_over, INDEX(0))):
-        _emit_vector(unit, pointwise, addresses, width, whole, unit.first_lanes(left_over))
+    # An activation is one long chain of operations: two at once keep the processor busy.
+    double = VectorUnit(builder, unit.itemsize, 2 * unit.lanes)
+    whole = builder.sub(width, builder.urem(width, INDEX(double.lanes)))
+    with cgutils.for_range_slice(builder, INDEX(0), whole, INDEX(double.lanes)) as (column, _):
+        _emit_vector(double, pointwise, addresses, width, column, None)
+    with cgutils.for_range_slice(builder, whole, width, INDEX(unit.lanes)) as (column, _):
+        mask = unit.first_lanes(builder.sub(width, column))
+        _emit_vector(unit, pointwise, addresses, width, column, mask)
 
 
 # Compiled functions refer to these by name: Numba's cache key covers what a function closes over.

@@ -70,7 +70,7 @@ class Program:
         self._append(
             (source, product),
             routine=matmul_routine(self._target, self._itemsize),
-            packer=packing_routine(self._lanes, self._itemsize, transposed),
+            packer=packing_routine(self._target, self._itemsize, transposed),
             when=layout.LIVE,
             width=product.width,
             depth=source.width,

@@ -68,8 +68,10 @@ def forward(program: Program, cell: Cell, units: int, schedule: Any, inputs: Any
     function = Pointwise(f"step_{cell.name}", (*[cell.gates] * 4, cell.carries), step)
     state = _State(program, cell, units, schedule, inputs)
     state.connect((inputs.h_0, inputs.c_0), (out.h_n, out.c_n), [out.y, out.z, out.h, out.c])
-    from_x = program.scratch(cell.gates * units)
-    program.multiply(inputs.x, inputs.weight_ih, from_x, transposed=True)
+    from_x = inputs.x  # without a weight, it has been projected already
+    if inputs.weight_ih is not None:
+        from_x = program.scratch(cell.gates * units)
+        program.multiply(inputs.x, inputs.weight_ih, from_x, transposed=True)
     _advance(program, state, function, [inputs.bias_ih, inputs.bias_hh, from_x], inputs, out)
     program.copy(state.h, out.y)
 

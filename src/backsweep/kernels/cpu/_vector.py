@@ -71,6 +71,11 @@ class VectorUnit:
             arguments = vector.value, pointer, _I32(self.itemsize), mask
             self.call(f"masked.store.{self.suffix}.p0", ir.VoidType(), *arguments)
 
+    def prefetch(self, address: ir.Value) -> None:
+        """Ask for the line at the integer `address` in the second-level cache. It cannot fault."""
+        pointer = self.builder.inttoptr(address, cgutils.voidptr_t)
+        self.call("prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
+
     def call(self, intrinsic: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
         kind = ir.FunctionType(returns, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.{intrinsic}")
@@ -111,6 +116,15 @@ class Vector:
 
     def fma(self, factor: "Vector | float", addend: "Vector | float") -> "Vector":
         return self._intrinsic("fmuladd", factor, addend)
+
+    def interleave(self, other: "Vector") -> list["Vector"]:
+        """Return the two halves of `self[0], other[0], self[1], other[1], ...`."""
+        unit, lanes = self.unit, self.unit.lanes
+        order = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+        masks = (ir.Constant(ir.VectorType(_I32, lanes), order[i : i + lanes]) for i in (0, lanes))
+        return [
+            Vector(unit, unit.builder.shuffle_vector(self.value, other.value, m)) for m in masks
+        ]
 
     def relu(self) -> "Vector":
         return self._at_least(0.0)
