@@ -8,6 +8,15 @@ from backsweep.recurrence import autocast_dtype
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
+def check_not_exporting() -> None:
+    """Refuse the tracers that would keep the kernel and drop its derivative rules."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        raise RuntimeError(
+            "backsweep's layers cannot be exported or traced to TorchScript. "
+            "Export bs.revert(model), which has the same weights in torch.nn's layers."
+        )
+
+
 def check_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but it is of type {type(value).__name__}.")

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
 from backsweep.kernels import CELLS
-from backsweep.nn._checks import DTYPES, check_like_weight, check_tensor
+from backsweep.nn._checks import DTYPES, check_like_weight, check_not_exporting, check_tensor
 from backsweep.nn._lengths import Lengths
 from backsweep.nn._sequences import read_sequences
 from backsweep.nn._stack import Weights, run_stack
@@ -163,6 +163,7 @@ class Recurrent(nn.Module):
         lengths: Lengths | None,
         reset: Tensor | PackedSequence | None,
     ) -> tuple[Any, list[Tensor]]:
+        check_not_exporting()
         if reset is not None and self.bidirectional:
             raise ValueError(
                 "reset= cannot be used with bidirectional=True: the backward direction has no "

@@ -49,13 +49,18 @@ def compile_routine(name: str, function: Callable[[int, int, Any], None]) -> int
         routine = build(cache=True)(function)
     except (RuntimeError, OSError):
         routine = build(cache=False)(function)
-        warnings.warn(
-            "backsweep cannot write its compiled kernels to disk, so every process compiles them "
-            "again. Set NUMBA_CACHE_DIR to a writable folder.",
-            stacklevel=1,
-        )
+        _warn_not_cached()
     _routines.append(routine)
     return int(routine.address)
+
+
+@functools.cache  # Numba resets the record that would make a warning appear only once.
+def _warn_not_cached() -> None:
+    warnings.warn(
+        "backsweep cannot write its compiled kernels to disk, so every process compiles them "
+        "again. Set NUMBA_CACHE_DIR to a writable folder.",
+        stacklevel=1,
+    )
 
 
 @functools.cache

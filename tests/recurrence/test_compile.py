@@ -1,0 +1,153 @@
+"""The layers under `torch.compile` and the other tracers."""
+
+import functools
+
+import pytest
+import torch
+from torch import func
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import backsweep as bs
+from tests.modes import MODES
+from tests.oracle import (
+    CELLS,
+    as_hx,
+    assert_matches,
+    flatten,
+    gradients,
+    loop,
+    make_layer,
+    random_state,
+)
+from tests.problems import SETTINGS, make_problem
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, **options):
+    return torch.compile(function, **{"fullgraph": True, "backend": "aot_eager", **options})
+
+
+def recording_backend(graphs):
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    return keep
+
+
+def sequence(steps, batch, device):
+    return torch.randn(steps, batch, 2, dtype=torch.float64, device=device, requires_grad=True)
+
+
+def assert_same_with_gradients(actual, expected, inputs):
+    assert_matches(actual, expected)
+    assert_matches(gradients(actual, inputs), gradients(expected, inputs))
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("cell", CELLS)
+def test_backward_of_compiled(cell, setting, device):
+    ours, oracle, x, w = make_problem(cell, setting, device)
+    assert_matches(MODES["backward"](compiled(ours), x, w), MODES["backward"](oracle, x, w))
+
+
+@pytest.mark.parametrize(
+    ("cell", "compiler"),
+    [("tanh", "aot_eager"), ("gru", "aot_eager"), ("projected", "aot_eager"), ("lstm", "inductor")],
+)
+def test_one_graph_serves_every_batch_and_length(cell, compiler, device):
+    layer = make_layer(cell, 2, 3, num_layers=2, bidirectional=True, device=device)
+    run = compiled(layer, dynamic=True, backend=compiler)
+    for call, (steps, batch) in enumerate([(5, 7), (9, 4), (4, 4), (300, 8)]):
+        x, states = sequence(steps, batch, device), random_state(layer, batch)
+        lengths = torch.randint(steps + 1, (batch,), device=device)
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            actual = flatten(run(x, as_hx(states), lengths=lengths))
+        expected = loop(layer, x, states, lengths)
+        assert_same_with_gradients(actual, expected, [x, *layer.parameters()])
+
+
+def test_graph_does_not_grow_with_the_length(device):
+    layer, graphs = make_layer("lstm", 2, 3, device=device), []
+    run = compiled(layer, backend=recording_backend(graphs), dynamic=False)
+    for steps in 4, 400:
+        run(sequence(steps, 2, device))
+    short, long = (len(graph.graph.nodes) for graph in graphs)
+    assert short == long
+
+
+TRANSFORMS = {
+    "vmap(grad)": lambda loss: lambda x, w: func.vmap(func.grad(loss, 1), (0, None))(x[None], w),
+    "ensemble": lambda loss: lambda x, w: func.vmap(loss, (None, 0))(x, torch.stack([w, -w])),
+    "jacrev": lambda loss: func.jacrev(loss, (0, 1)),
+    "jacfwd": lambda loss: func.jacfwd(loss, (0, 1)),
+    "hessian": func.hessian,
+    "checkpoint": lambda loss: (
+        lambda x, w: torch.utils.checkpoint.checkpoint(loss, x, w, use_reentrant=False)
+    ),
+}
+
+
+@pytest.mark.parametrize(("cell", "setting"), [("gru", "reset"), ("projected", "plain")])
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_compiled_transform(transform, cell, setting, device):
+    ours, oracle, x, w = make_problem(cell, setting, device)
+    actual, expected = (
+        TRANSFORMS[transform](lambda x, w, f=f: f(x, w).sin().sum()) for f in (ours, oracle)
+    )
+    inputs = [x.requires_grad_(), w.requires_grad_()]
+    leaves = torch.utils._pytree.tree_leaves
+    assert_same_with_gradients(leaves(compiled(actual)(x, w)), leaves(expected(x, w)), inputs)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own look at its input
+@pytest.mark.parametrize("enforce_sorted", [False, True])
+def test_packed_input(enforce_sorted, device):
+    layer, x = make_layer("gru", 2, 3, device=device), sequence(4, 3, device)
+    lengths = torch.tensor([4, 2, 1] if enforce_sorted else [2, 4, 1])
+    output, h = compiled(layer)(pack_padded_sequence(x, lengths, enforce_sorted=enforce_sorted))
+    expected = loop(layer, x, lengths=lengths.to(device))
+    assert_same_with_gradients([pad_packed_sequence(output)[0], h], expected, [x])
+
+
+def test_inference(device):
+    layer, x = make_layer("lstm", 2, 3, device=device), sequence(4, 2, device)
+    with torch.inference_mode():
+        assert_matches(flatten(compiled(layer)(x)), loop(layer, x))
+
+
+def test_autocast_leaves_the_backward_pass_in_float32(device):
+    layer = make_layer("lstm", 2, 3, device=device, dtype=torch.float32)
+    x = torch.randn(4, 2, 2, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        results = [flatten(run(x)) for run in (compiled(layer), layer)]
+    assert_matches(*(gradients(result, layer.parameters()) for result in results), 1e-6)
+
+
+def test_lengths_are_still_checked(device):
+    run = compiled(make_layer("gru", 2, 3, device=device))
+    with pytest.raises(ValueError, match="lengths holds 6"):
+        run(sequence(4, 2, device), lengths=torch.tensor([6, 2]))
+
+
+@pytest.mark.cpu_only
+def test_back_end_is_not_frozen_into_the_graph(device):
+    layer, graphs = make_layer("gru", 2, 3), []
+    run = compiled(layer, backend=recording_backend(graphs))
+    for name in "cpu", "reference":
+        with bs.backend(name):
+            run(sequence(4, 2, device))
+        assert repr(name) in graphs[-1].code
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [torch.jit.trace, torch.export.export, functools.partial(torch.export.export, strict=True)],
+)
+def test_export_is_refused_with_the_remedy(trace, device):
+    with pytest.raises(RuntimeError, match="revert"):
+        trace(make_layer("gru", 2, 3, device=device), (sequence(4, 2, device),))

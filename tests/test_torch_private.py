@@ -1,0 +1,102 @@
+"""What the library assumes of each private PyTorch API."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from backsweep import _torch_private as private
+
+
+def on_backward(observe):
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            return a + b
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return observe(ctx, cotangent), cotangent
+
+    return Probe.apply
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return 2 * ctx.saved_tensors[0] * cotangent
+
+
+def test_forward_ad_enabled():
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(torch.ones(()), torch.ones(()))
+        with forward_ad._set_fwd_grad_enabled(False):
+            assert forward_ad.unpack_dual(3 * x).tangent is None
+            with private.forward_ad_enabled():
+                assert forward_ad.unpack_dual(3 * x).tangent == 3
+
+
+def test_in_dual_level():
+    with forward_ad.dual_level():
+        assert private.in_dual_level()
+    assert not private.in_dual_level()
+
+
+@pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.grad, torch.func.jacfwd])
+def test_in_func_transform(transform):
+    seen = []
+    transform(lambda x: (seen.append(private.in_func_transform()), x.sum())[1])(torch.ones(2))
+    assert (seen, private.in_func_transform()) == ([True], False)
+
+
+def test_apply_untransformed_sees_through_a_finished_transform():
+    x, escaped = torch.tensor(3.0, requires_grad=True), []
+    torch.func.grad(lambda x: (escaped.append(x), x.sin())[1])(x)
+    for given in x, escaped[0]:
+        assert torch.autograd.grad(private.apply_untransformed(Square, given), x) == (6,)
+
+
+def test_will_execute():
+    seen = []
+
+    def observe(ctx, cotangent):
+        seen.append([private.will_execute(node) for node, _ in ctx.next_functions])
+        return cotangent
+
+    a, b = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
+    total = on_backward(observe)(a, inner := b * 2)
+    for wanted in a, b, inner:
+        torch.autograd.grad(total, wanted, retain_graph=True)
+    total.backward(inputs=[a], retain_graph=True)
+    total.backward()
+    assert seen == [[True, False], [False, True], [False, True], [True, False], [True, True]]
+
+
+def test_legacy_axis():
+    a, rows = torch.ones(2, requires_grad=True), torch.randn(3, 2)
+
+    def observe(ctx, cotangent):
+        assert private.is_legacy_batched(cotangent)
+        assert len(private.expose_legacy_axis(a.detach(), 1)) == 0
+        exposed = private.expose_legacy_axis(cotangent, 1)
+        assert not private.is_legacy_batched(exposed)
+        return private.hide_legacy_axis(exposed.flip(0), 1)
+
+    total = on_backward(observe)(a, torch.ones(2))
+    assert torch.equal(torch.autograd.grad(total, a, rows, is_grads_batched=True)[0], rows.flip(0))
+
+
+def test_transplant_leaves_the_source_usable():
+    source, x = torch.nn.GRU(2, 3), torch.randn(4, 2)
+    target = private.transplant(source, torch.nn.GRU)
+    target.register_buffer("extra", x)
+    assert vars(target).keys() == vars(source).keys()
+    assert "extra" not in source.state_dict()
+    assert torch.equal(target(x)[0], source(x)[0])
