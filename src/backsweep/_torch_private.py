@@ -37,7 +37,7 @@ def apply_untransformed(function: type[torch.autograd.Function], *arguments: Any
 def will_execute(node: torch.autograd.graph.Node) -> bool:
     """Whether the running backward pass has any use for a gradient sent to `node`."""
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # raised for a leaf that autograd.grad asks about
         return True
 

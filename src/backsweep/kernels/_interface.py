@@ -11,7 +11,7 @@ and hands `y` and `c_out` to the row's next token. There are three sweeps: `forw
 
 Shapes: N tokens in time-major order, B rows, I inputs, H units, P outputs (H without a
 projection), Z = `cell.blocks` * H. Any tensor may have a group axis of size G in front, and
-then all results do. Groups are independent problems that share the other tensors: vmap becomes them.
+then all results do. Groups are independent problems that share the other tensors; vmap makes them.
 
 An input that is None is zero, and a result that is None is not wanted. Results are zero at dead
 tokens, and what the inputs hold there is ignored.
@@ -22,7 +22,6 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from backsweep.kernels._cells import Cell
-
 
 VECTORS = ("live", "reset", "batch_sizes", "bias_ih", "bias_hh")  # the other fields are matrices
 STATES = ("h_0", "c_0", "h_n", "c_n")  # these have B rows, not N

@@ -54,7 +54,9 @@ def run_stack(
             for index in range(first, first + directions):
                 state = [_cast(tensor[index], dtype) for tensor in initial] or [None]
                 carry = state[-1] if CELLS[mode].carries else None  # a GRU's is its h
-                inputs = Inputs(x, *[_cast(w, dtype) for w in weights[index]], state[0], carry)
+                inputs = Inputs._make(
+                    [x, *[_cast(w, dtype) for w in weights[index]], state[0], carry]
+                )
                 plan = Plan(mode, backend, sequences.batch, reverse=index > first)
                 y, h_n, c_n = run_recurrence(plan, sequences.schedule, inputs)
                 outputs.append(y)

@@ -52,7 +52,7 @@ def unbatch_legacy(sweep: Sweep, operator: Operator, tensors: Tensors, level: in
     That older vmap knows nothing of `Function.vmap`, and a Function that is applied to its
     wrappers loses its graph, so they are taken off here, a level at a time.
     """
-    if not any([t is not None and _torch_private.is_legacy_batched(t) for t in tensors]):
+    if not any(t is not None and _torch_private.is_legacy_batched(t) for t in tensors):
         return sweep(tensors)
 
     def next_level(merged: Tensors) -> Tensors:

@@ -143,8 +143,8 @@ def _check_operands(plan: Plan, schedule: Schedule, tokens: Tensor, floats: Tens
         and sizes[-1] >= 0
     ):
         raise ValueError(
-            f"The batch_sizes of this PackedSequence do not describe its {tokens.shape[-2]} rows of "
-            f"data in {plan.batch} sequences. Build it with pack_padded_sequence or pack_sequence; "
+            f"The batch_sizes of this PackedSequence do not describe its {tokens.shape[-2]} rows "
+            f"in {plan.batch} sequences. Build it with pack_padded_sequence or pack_sequence; "
             "under vmap, pass a padded input and lengths= instead."
         )
 

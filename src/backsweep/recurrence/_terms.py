@@ -39,7 +39,8 @@ def _linear(rows: Tensor | None, weight: Tensor | None) -> Tensor | None:
 
 def _weight_gradient(cotangents: Tensor | None, rows: Tensor | None, weight: Tensor) -> Tensor:
     """Return the gradient of `weight` in `_linear(rows, weight)`."""
-    assert cotangents is not None and rows is not None
+    assert cotangents is not None
+    assert rows is not None
     if weight.ndim == 2 and cotangents.ndim == 3:  # The groups share it.
         if rows.ndim == 2:
             cotangents = cotangents.sum(0)

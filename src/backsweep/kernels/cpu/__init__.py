@@ -11,9 +11,9 @@ from backsweep.kernels._threads import thread_count
 from backsweep.kernels.cpu import _steps
 from backsweep.kernels.cpu._launch import launch
 from backsweep.kernels.cpu._partition import waits_for_weights
-from backsweep.kernels.cpu._target import host_target
+from backsweep.kernels.cpu._target import describe_cpu, host_target
 
-__all__ = ["adjoint", "forward", "host_target", "tangent"]
+__all__ = ["adjoint", "describe_cpu", "forward", "host_target", "tangent"]
 
 
 def forward(cell: Cell, reverse: bool, schedule: Schedule, inputs: Inputs, out: Trajectory) -> None:

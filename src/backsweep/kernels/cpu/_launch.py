@@ -20,7 +20,7 @@ from backsweep.kernels.cpu._partition import partition
 from backsweep.kernels.cpu._program import Operand, Program
 from backsweep.kernels.cpu._target import Target, host_target
 
-_WORDS = len(layout.OPERAND)
+_WORDS = layout.OPERAND.itemsize // 8
 _NO_OPERAND = (0,) * _WORDS
 
 

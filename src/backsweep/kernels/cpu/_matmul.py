@@ -78,7 +78,7 @@ def _tile(
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         unit = VectorUnit(builder, itemsize.literal_value, lanes.literal_value)
-        shape = (literal.literal_value for literal in (vectors, height, panels))
+        shape = vectors.literal_value, height.literal_value, panels.literal_value
         _emit_tile(unit, *shape, cgutils.unpack_tuple(builder, arguments[-1]))
 
     words = types.UniTuple(types.int64, len(at))

@@ -44,5 +44,5 @@ def _lengths(schedule: Schedule, batch: int, steps: int) -> NDArray[np.int64] | 
     if schedule.batch_sizes is not None:
         return np.searchsorted(-schedule.batch_sizes.numpy(), -np.arange(batch))
     if schedule.live is not None:
-        return schedule.live.numpy().reshape(-1, steps, batch).sum(1, dtype=np.int64)
+        return np.asarray(schedule.live.numpy().reshape(-1, steps, batch).sum(1, dtype=np.int64))
     return None

@@ -1,0 +1,68 @@
+"""Time, memory, and what the hardware can do."""
+
+import ctypes
+import gc
+import re
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from backsweep.cli._timing import time_in_turns
+
+Job: TypeAlias = Callable[[], object]
+
+
+class Ratio(NamedTuple):
+    """The quartiles of a ratio over the rounds."""
+
+    low: float
+    median: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
+
+
+def seconds(device: torch.device, *jobs: Job, rounds: int = 15) -> list[list[float]]:
+    return time_in_turns(jobs, device, rounds, turn=0.05)
+
+
+def ratio(numerators: list[float], denominators: list[float]) -> Ratio:
+    ratios = (a / b for a, b in zip(numerators, denominators, strict=True))
+    return Ratio(*statistics.quantiles(ratios, n=4))
+
+
+def milliseconds(times: list[float]) -> str:
+    return f"{1e3 * statistics.median(times):.2f}"
+
+
+def large_matmul(device: torch.device) -> tuple[Job, float]:
+    """Return a float32 product that runs at the machine's peak, and its operations."""
+    size = 1536 if device.type == "cpu" else 4096
+    a, b, product = torch.randn(3, size, size, device=device)
+    return lambda: torch.mm(a, b, out=product), 2 * size**3
+
+
+def peak_bytes(device: torch.device, job: Job) -> int:
+    """Return the most memory that `job` adds. On the CPU this needs Linux and glibc."""
+    job()
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        job()
+        return torch.cuda.max_memory_allocated(device) - before
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _resident("VmRSS")
+    job()
+    return _resident("VmHWM") - before
+
+
+def _resident(name: str) -> int:
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(re.findall(rf"{name}:\s+(\d+)", status)[0])

@@ -1,0 +1,3 @@
+from backsweep.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,5 @@
+"""The `backsweep` command."""
+
+from backsweep.cli._main import main
+
+__all__ = ["main"]

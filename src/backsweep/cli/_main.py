@@ -1,0 +1,48 @@
+"""Arguments and exit codes."""
+
+import argparse
+from collections.abc import Sequence
+
+import torch
+from rich.console import Console
+
+from backsweep import __version__
+from backsweep.cli._demo import run_demo
+from backsweep.cli._info import print_info
+
+_INTERRUPTED = 130  # what a shell reports for Ctrl-C
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with `arguments`, by default those of the process. Return its exit code."""
+    parser = argparse.ArgumentParser("backsweep", description="Every gradient, through time.")
+    parser.add_argument("--version", action="version", version=f"backsweep {__version__}")
+    commands = parser.add_subparsers(dest="command", title="commands")
+    demo = commands.add_parser(
+        "demo", help="train an LSTM on real data, then time each gradient mode beside torch.nn"
+    )
+    demo.add_argument("--device", type=_device, default="cpu", help="default: %(default)s")
+    commands.add_parser("info", help="show versions, devices and the back end in use")
+    options = parser.parse_args(arguments)
+
+    console = Console(highlight=False, markup=False)
+    try:
+        if options.command == "demo":
+            return 0 if run_demo(console, options.device) else 1
+        if options.command == "info":
+            print_info(console)
+        else:
+            parser.print_help()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0
+
+
+def _device(name: str) -> torch.device:
+    try:
+        torch.zeros(1, device=name).item()
+    except Exception as error:  # PyTorch raises a different type for each kind of device.
+        raise argparse.ArgumentTypeError(
+            f"{name!r} is not a device that works here. `backsweep info` lists those that do."
+        ) from error
+    return torch.device(name)

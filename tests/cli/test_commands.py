@@ -1,0 +1,58 @@
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import backsweep as bs
+from backsweep.cli import main
+from backsweep.cli._comparison import compare
+from backsweep.cli._modes import MODES
+from backsweep.cli._vowels import load_vowels
+
+
+def test_demo_learns_and_every_mode_is_right(device, tmp_path):
+    command = [sys.executable, "-m", "backsweep", "demo", "--device", str(device)]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert result.stderr == ""
+    assert float(re.search(r"Test accuracy: (\S+)", result.stdout)[1]) >= 0.95
+    assert "a last one of 14" in result.stdout
+    for name in MODES:
+        assert re.search(rf"{re.escape(name)} +(raises|\S+ ms) +\S+ ms", result.stdout)
+
+
+def test_comparison_tells_wrong_values_from_right_ones(device):
+    def wrong_in_torch(layer, x):
+        return lambda: layer(x)[0] + isinstance(layer, torch.nn.GRU)
+
+    x = torch.randn(4, 2, device=device)
+    theirs, ours = compare(wrong_in_torch, bs.nn.GRU(2, 3, device=device), x)
+    assert theirs == "wrong values"
+    assert ours > 0
+
+
+def test_data_is_whole(device):
+    train, test = load_vowels(device)
+    assert (train.frames.shape, test.frames.shape) == ((270, 26, 12), (370, 29, 12))
+    assert (train.lengths.sum(), test.lengths.sum()) == (4274, 5687)
+    assert train.speakers.bincount().tolist() == [30] * 9
+
+
+def test_info(capsys, device):
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert torch.__version__ in output
+    assert re.search(rf"{device} .*back end: \w+", output)
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:99", "meta", ""])
+def test_device_that_does_not_work(name, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["demo", "--device", name])
+    assert f"{name!r} is not a device" in capsys.readouterr().err
+
+
+def test_no_command_shows_help(capsys):
+    assert main([]) == 0
+    assert "demo" in capsys.readouterr().out
