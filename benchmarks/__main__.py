@@ -23,7 +23,7 @@ def main() -> None:
     software = ", ".join(f"{k} {v}" for k, v in versions().items() if v != "not installed")
     sections = [
         f"# Benchmark results: {device.type}",
-        f"Written by `python -m benchmarks --device {device}`; see the [method](../performance.md).",
+        f"Written by `python -m benchmarks --device {device}`; [method](../performance.md).",
         f"- Hardware: {describe(device)}\n- Software: {software}",
     ]
 

@@ -61,7 +61,10 @@ def _locate(field: str, tensor: Tensor, itemsize: int, alive: list[Tensor]) -> t
     """Return the OPERAND for `tensor`."""
     strides = tensor.stride()
     if strides[-1] != 1:
-        alive.append(tensor := tensor.clone(memory_format=torch.contiguous_format))
+        # The cotangent of a sum is one number, expanded: copy a row of it, not all.
+        distinct = tensor[tuple(slice(None if stride else 1) for stride in strides[:-1])]
+        tensor = distinct.clone(memory_format=torch.contiguous_format).expand(tensor.shape)
+        alive.append(tensor)
         strides = tensor.stride()
     if field in Schedule._fields:
         return tensor.data_ptr(), strides[0] if len(strides) == 2 else 0, 1, layout.TOKEN
