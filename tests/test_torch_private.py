@@ -56,6 +56,16 @@ def test_in_func_transform(transform):
     assert (seen, private.in_func_transform()) == ([True], False)
 
 
+def test_is_exporting():
+    class Flag(torch.nn.Module):
+        def forward(self, x):
+            return x + private.is_exporting()
+
+    x = torch.zeros(())
+    assert torch.export.export(Flag(), (x,)).module()(x) == 1
+    assert torch.compile(Flag(), backend="eager", fullgraph=True)(x) == 0
+
+
 def test_apply_untransformed_sees_through_a_finished_transform():
     x, escaped = torch.tensor(3.0, requires_grad=True), []
     torch.func.grad(lambda x: (escaped.append(x), x.sin())[1])(x)

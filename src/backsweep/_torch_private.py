@@ -28,6 +28,11 @@ def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.11 is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def apply_untransformed(function: type[torch.autograd.Function], *arguments: Any) -> Any:
     """Do what `function.apply` does outside `torch.func`, less its slow search for defaults."""
     arguments = unwrap_dead_wrappers(arguments)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from backsweep._torch_private import is_exporting
 from backsweep.recurrence import autocast_dtype
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -10,7 +11,7 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 def check_not_exporting() -> None:
     """Refuse the tracers that would keep the kernel and drop its derivative rules."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         raise RuntimeError(
             "backsweep's layers cannot be exported or traced to TorchScript. "
             "Export bs.revert(model), which has the same weights in torch.nn's layers."
