@@ -84,7 +84,7 @@ TRANSFORMS = {
     "vmap(grad)": lambda loss: lambda x, w: func.vmap(func.grad(loss, 1), (0, None))(x[None], w),
     "ensemble": lambda loss: lambda x, w: func.vmap(loss, (None, 0))(x, torch.stack([w, -w])),
     "jacrev": lambda loss: func.jacrev(loss, (0, 1)),
-    "jacfwd": lambda loss: func.jacfwd(loss, (0, 1)),
+    "jacfwd": lambda loss: func.jacfwd(loss, 1),
     "hessian": func.hessian,
     "checkpoint": lambda loss: (
         lambda x, w: torch.utils.checkpoint.checkpoint(loss, x, w, use_reentrant=False)
