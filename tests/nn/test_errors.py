@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.utils.checkpoint import checkpoint
 
 import backsweep as bs
 
@@ -76,6 +77,30 @@ def test_tangent_of_another_dtype(backend, device):
     h = torch.randn(1, 2, 3, device=device)
     with pytest.raises(ValueError, match=r"torch\.float64 tangent"):
         torch.func.jvp(lambda h: layer(x, h), (h,), (h.double(),))
+
+
+@pytest.mark.parametrize("transform", ["functionalize", "grad of checkpoint", "vmap of packing"])
+def test_unsupported_transform_raises(transform, device):
+    layer, x = bs.nn.GRU(5, 3, device=device), torch.randn(3, 5, device=device)
+
+    def loss(x):
+        return layer(x)[1].sum()
+
+    def packed_loss(batch_sizes):
+        order = torch.arange(2, device=device)
+        return loss(PackedSequence(x, batch_sizes, order, order))
+
+    function, argument, message = {
+        "functionalize": (torch.func.functionalize(loss), x, "Functionalize rule"),
+        "grad of checkpoint": (
+            torch.func.grad(lambda x: checkpoint(loss, x, use_reentrant=False)),
+            x,
+            "saved tensor hooks",
+        ),
+        "vmap of packing": (torch.vmap(packed_loss), torch.tensor([[2, 1]] * 2), "under vmap"),
+    }[transform]
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        function(argument)
 
 
 def test_reset_of_a_bidirectional_layer():

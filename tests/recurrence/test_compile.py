@@ -144,10 +144,17 @@ def test_back_end_is_not_frozen_into_the_graph(device):
         assert repr(name) in graphs[-1].code
 
 
-@pytest.mark.parametrize(
-    "trace",
-    [torch.jit.trace, torch.export.export, functools.partial(torch.export.export, strict=True)],
-)
-def test_export_is_refused_with_the_remedy(trace, device):
+EXPORTERS = {
+    "export": torch.export.export,
+    "strict export": functools.partial(torch.export.export, strict=True),
+    "trace": torch.jit.trace,
+    "script": lambda model, _: torch.jit.script(model),
+    "fx": lambda model, _: torch.fx.symbolic_trace(model),
+}
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_export_is_refused_with_the_remedy(exporter, device):
+    model = torch.nn.Sequential(make_layer("gru", 2, 3, device=device))
     with pytest.raises(RuntimeError, match="revert"):
-        trace(make_layer("gru", 2, 3, device=device), (sequence(4, 2, device),))
+        EXPORTERS[exporter](model, (sequence(4, 2, device),))

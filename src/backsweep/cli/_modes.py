@@ -74,8 +74,9 @@ def _hessian(layer: nn.Module, x: Tensor) -> Job:
 
 def _compiled(layer: nn.Module, x: Tensor) -> Job:
     # The default compiler needs a C++ toolchain, which a newcomer may not have.
-    layer.compile(fullgraph=True, backend="aot_eager")
-    return _backward(layer, x)
+    # The lambda is needed because torch 2.11 runs a bare torch.nn layer without compiling it.
+    run = torch.compile(lambda x: layer(x)[0], fullgraph=True, backend="aot_eager")
+    return lambda: _flat(grad(run(x).square().sum(), list(layer.parameters())))
 
 
 MODES: dict[str, Callable[[nn.Module, Tensor], Job]] = {

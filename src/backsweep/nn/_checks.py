@@ -1,7 +1,10 @@
 """Checks that a layer's arguments share. The kernels check no bounds, so these come first."""
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from backsweep._torch_private import is_exporting
 from backsweep.recurrence import autocast_dtype
@@ -9,13 +12,17 @@ from backsweep.recurrence import autocast_dtype
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
-def check_not_exporting() -> None:
+def refuse_export() -> NoReturn:
+    raise RuntimeError(
+        "backsweep's layers do not support torch.export, torch.fx or TorchScript. "
+        "Pass bs.revert(model), which has the same weights in torch.nn's layers."
+    )
+
+
+def check_not_exporting(input: object) -> None:
     """Refuse the tracers that would keep the kernel and drop its derivative rules."""
-    if is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
-        raise RuntimeError(
-            "backsweep's layers cannot be exported or traced to TorchScript. "
-            "Export bs.revert(model), which has the same weights in torch.nn's layers."
-        )
+    if is_exporting() or torch.jit.is_tracing() or isinstance(input, Proxy):  # type: ignore[attr-defined]
+        refuse_export()
 
 
 def check_tensor(name: str, value: object) -> Tensor:

@@ -7,7 +7,7 @@ special-case that class, and its flat weight buffer breaks `functional_call` on 
 import math
 import numbers
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,13 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
 from backsweep.kernels import CELLS
-from backsweep.nn._checks import DTYPES, check_like_weight, check_not_exporting, check_tensor
+from backsweep.nn._checks import (
+    DTYPES,
+    check_like_weight,
+    check_not_exporting,
+    check_tensor,
+    refuse_export,
+)
 from backsweep.nn._lengths import Lengths
 from backsweep.nn._sequences import read_sequences
 from backsweep.nn._stack import Weights, run_stack
@@ -90,6 +96,9 @@ class Recurrent(nn.Module):
         options = "".join(f", {name}={getattr(self, name)}" for name in changed)
         return f"{self.input_size}, {self.hidden_size}{options}"
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse_export()
+
     @property
     def _directions(self) -> int:
         return 2 if self.bidirectional else 1
@@ -163,7 +172,7 @@ class Recurrent(nn.Module):
         lengths: Lengths | None,
         reset: Tensor | PackedSequence | None,
     ) -> tuple[Any, list[Tensor]]:
-        check_not_exporting()
+        check_not_exporting(input)
         if reset is not None and self.bidirectional:
             raise ValueError(
                 "reset= cannot be used with bidirectional=True: the backward direction has no "
