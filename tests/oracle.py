@@ -21,6 +21,11 @@ def make_layer(cell, *sizes, library=bs.nn, **options):
     return getattr(library, name)(*sizes, **{"dtype": torch.float64, **fixed, **options})
 
 
+def sequence(device, *axes):
+    """Return an input with two features that requires grad."""
+    return torch.randn(*axes, 2, dtype=torch.float64, device=device, requires_grad=True)
+
+
 def random_state(layer, *batch):
     """Return a list with `h`, and `c` for an LSTM."""
     widths = [layer.proj_size or layer.hidden_size] + [layer.hidden_size] * (layer.mode == "LSTM")

@@ -14,14 +14,11 @@ from tests.oracle import (
     loop,
     make_layer,
     random_state,
+    sequence,
 )
 
 pytestmark = pytest.mark.usefixtures("backend")
 every_cell = pytest.mark.parametrize("cell", CELLS)
-
-
-def sequence(device, *axes):
-    return torch.randn(*axes, 2, dtype=torch.float64, device=device, requires_grad=True)
 
 
 @every_cell

@@ -18,6 +18,7 @@ from tests.oracle import (
     loop,
     make_layer,
     random_state,
+    sequence,
 )
 from tests.problems import SETTINGS, make_problem
 
@@ -37,10 +38,6 @@ def recording_backend(graphs):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     return keep
-
-
-def sequence(steps, batch, device):
-    return torch.randn(steps, batch, 2, dtype=torch.float64, device=device, requires_grad=True)
 
 
 def assert_same_with_gradients(actual, expected, inputs):
@@ -63,7 +60,7 @@ def test_one_graph_serves_every_batch_and_length(cell, compiler, device):
     layer = make_layer(cell, 2, 3, num_layers=2, bidirectional=True, device=device)
     run = compiled(layer, dynamic=True, backend=compiler)
     for call, (steps, batch) in enumerate([(5, 7), (9, 4), (4, 4), (300, 8)]):
-        x, states = sequence(steps, batch, device), random_state(layer, batch)
+        x, states = sequence(device, steps, batch), random_state(layer, batch)
         lengths = torch.randint(steps + 1, (batch,), device=device)
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
             actual = flatten(run(x, as_hx(states), lengths=lengths))
@@ -75,7 +72,7 @@ def test_graph_does_not_grow_with_the_length(device):
     layer, graphs = make_layer("lstm", 2, 3, device=device), []
     run = compiled(layer, backend=recording_backend(graphs), dynamic=False)
     for steps in 4, 400:
-        run(sequence(steps, 2, device))
+        run(sequence(device, steps, 2))
     short, long = (len(graph.graph.nodes) for graph in graphs)
     assert short == long
 
@@ -107,7 +104,7 @@ def test_compiled_transform(transform, cell, setting, device):
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own look at its input
 @pytest.mark.parametrize("enforce_sorted", [False, True])
 def test_packed_input(enforce_sorted, device):
-    layer, x = make_layer("gru", 2, 3, device=device), sequence(4, 3, device)
+    layer, x = make_layer("gru", 2, 3, device=device), sequence(device, 4, 3)
     lengths = torch.tensor([4, 2, 1] if enforce_sorted else [2, 4, 1])
     output, h = compiled(layer)(pack_padded_sequence(x, lengths, enforce_sorted=enforce_sorted))
     expected = loop(layer, x, lengths=lengths.to(device))
@@ -115,7 +112,7 @@ def test_packed_input(enforce_sorted, device):
 
 
 def test_inference(device):
-    layer, x = make_layer("lstm", 2, 3, device=device), sequence(4, 2, device)
+    layer, x = make_layer("lstm", 2, 3, device=device), sequence(device, 4, 2)
     with torch.inference_mode():
         assert_matches(flatten(compiled(layer)(x)), loop(layer, x))
 
@@ -131,7 +128,7 @@ def test_autocast_leaves_the_backward_pass_in_float32(device):
 def test_lengths_are_still_checked(device):
     run = compiled(make_layer("gru", 2, 3, device=device))
     with pytest.raises(ValueError, match="lengths holds 6"):
-        run(sequence(4, 2, device), lengths=torch.tensor([6, 2]))
+        run(sequence(device, 4, 2), lengths=torch.tensor([6, 2]))
 
 
 @pytest.mark.cpu_only
@@ -140,7 +137,7 @@ def test_back_end_is_not_frozen_into_the_graph(device):
     run = compiled(layer, backend=recording_backend(graphs))
     for name in "cpu", "reference":
         with bs.backend(name):
-            run(sequence(4, 2, device))
+            run(sequence(device, 4, 2))
         assert repr(name) in graphs[-1].code
 
 
@@ -157,4 +154,4 @@ EXPORTERS = {
 def test_export_is_refused_with_the_remedy(exporter, device):
     model = torch.nn.Sequential(make_layer("gru", 2, 3, device=device))
     with pytest.raises(RuntimeError, match="revert"):
-        EXPORTERS[exporter](model, (sequence(4, 2, device),))
+        EXPORTERS[exporter](model, (sequence(device, 4, 2),))

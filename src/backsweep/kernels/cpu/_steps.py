@@ -43,6 +43,7 @@ class _State:
 
 def _advance(
     program: Program,
+    cell: Cell,
     state: _State,
     function: Pointwise,
     given: list[Operand | None],
@@ -52,7 +53,7 @@ def _advance(
     """Take the state through the cell, as the forward and tangent sweeps both do."""
     state.reset()
     program.copy(state.h, out.h)
-    from_h = program.scratch(state.m.width * function.input_blocks[-2])
+    from_h = program.scratch(cell.gates * state.m.width)
     program.multiply(state.h, weights.weight_hh, from_h, transposed=True)
     program.apply(function, state.m.width, *given, from_h, state.c, out.z, out.c, state.m, state.c)
     if weights.weight_hr is not None:
@@ -72,7 +73,7 @@ def forward(program: Program, cell: Cell, units: int, schedule: Any, inputs: Any
     if inputs.weight_ih is not None:
         from_x = program.scratch(cell.gates * units)
         program.multiply(inputs.x, inputs.weight_ih, from_x, transposed=True)
-    _advance(program, state, function, [inputs.bias_ih, inputs.bias_hh, from_x], inputs, out)
+    _advance(program, cell, state, function, [inputs.bias_ih, inputs.bias_hh, from_x], inputs, out)
     program.copy(state.h, out.y)
 
 
@@ -92,7 +93,7 @@ def tangent(
     function = Pointwise(f"push_{cell.name}", blocks, push)
     state = _State(program, cell, units, schedule, point)
     state.connect((drive.h_0, drive.c_0), (out.h_n, out.c_n), [out.y, out.z, out.h, out.c])
-    _advance(program, state, function, [point.z, point.c, drive.z, drive.c_out], point, out)
+    _advance(program, cell, state, function, [point.z, point.c, drive.z, drive.c_out], point, out)
     program.accumulate(state.h, drive.y, copy=out.y)
 
 
