@@ -3,14 +3,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test lint bench wheel-check
+# The current release, and the one that comes with torch 2.11. Each has a folder of its own.
+TRITON := $(VENV)/triton-3.9.0
+OLDEST_TRITON := $(VENV)/triton-3.6.0
+
+.PHONY: demo test triton-check lint bench wheel-check
 
 demo: $(VENV)/has-package
 	$(BIN)/backsweep demo
 
 test: $(VENV)/has-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8
+	$(PYTEST) -m "not interpreted and not compiled"
+
+# The GPU kernels without a GPU: run by the interpreter, and compiled for sm_80 and sm_90.
+triton-check: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
+	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) -m interpreted
+	PYTHONPATH=$(TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled
+	PYTHONPATH=$(OLDEST_TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -30,6 +41,10 @@ wheel-check: $(VENV)/has-dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/triton-%: | $(BIN)/python
+	$(INSTALL) --no-deps --upgrade --target $@.part triton==$*
+	mv $@.part $@
 
 $(VENV)/has-package: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing backsweep and PyTorch into $(VENV)"

@@ -1,8 +1,11 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import backsweep as bs
+from backsweep.kernels import triton_obstacle
 
 settings.register_profile(
     "seeded",
@@ -15,25 +18,55 @@ settings.load_profile("seeded")
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
-# torch.nn is a peer in many tests, and must be as precise as its dtype.
+# Triton reads this on import: a process either interprets its kernels or compiles them.
+if "cuda" not in DEVICES:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# cuDNN is a peer and a back end, and must be as precise as its dtype.
 torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=DEVICES, help="run on this device only")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        device, backend = map(item.callspec.params.get, ("device", "backend"))
+        if (device, backend) == ("cpu", "triton"):
+            item.add_marker("interpreted")
+        only = {name for name in ("cpu", "cuda") if item.get_closest_marker(f"{name}_only")}
+        only |= {config.getoption("--device"), backend} & {"cpu", "cuda"}
+        return only <= {device}
+
+    items[:] = filter(applies, items)
 
 
 @pytest.fixture(params=DEVICES, autouse=True)
 def device(request):
-    """Run every test on each device. Tests marked `cpu_only` are about the CPU itself."""
-    if request.param != "cpu" and request.node.get_closest_marker("cpu_only"):
-        pytest.skip("concerns the CPU only")
+    """Run every test on each device, unless it is marked `cpu_only` or `cuda_only`."""
     torch.manual_seed(0)
     return torch.device("cpu") if request.param == "cpu" else torch.device(request.param, 0)
 
 
-@pytest.fixture(params=["reference", "cpu"])
+@pytest.fixture(params=["reference", "cpu", "triton", "vendor"])
 def backend(request, device):
-    if request.param == "cpu" and device.type != "cpu":
-        pytest.skip("this back end serves the CPU only")
+    if request.param == "triton" and (obstacle := triton_obstacle(device)):
+        # A run that is meant to test the kernels must not pass without them.
+        meant = device.type == "cuda" or request.config.getoption("markexpr") == "interpreted"
+        (pytest.fail if meant else pytest.skip)(obstacle)
     with bs.backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def few_programs(backend, device, monkeypatch):
+    """Give each program many rows if Triton is interpreted, where its cost is by the program."""
+    if (device.type, backend) == ("cpu", "triton"):
+        from backsweep.kernels.triton._variants import ARITHMETICS
+
+        monkeypatch.setitem(ARITHMETICS, "float64", ARITHMETICS["float64"]._replace(rows=128))
 
 
 @pytest.fixture

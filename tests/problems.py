@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from tests.oracle import as_hx, flatten, loop, make_layer, random_state
+from tests.modes import MODES
+from tests.oracle import as_hx, assert_matches, flatten, loop, make_layer, random_state
 
 STEPS, BATCH, INPUTS, HIDDEN = 3, 3, 2, 3
 LENGTHS = [2, 0, 3]
@@ -30,7 +31,7 @@ class Problem(NamedTuple):
     w: torch.Tensor
 
 
-def make_problem(cell, setting, device):
+def make_problem(cell, setting, device, lengths_on=None):
     setting = SETTINGS[setting]
     layer = make_layer(cell, INPUTS, HIDDEN, device=device, **setting.get("options", {}))
     layer.train(setting.get("training", True))
@@ -49,8 +50,12 @@ def make_problem(cell, setting, device):
 
     def ours(x, w):
         parameters, states = unpack(w)
+        given = {
+            name: mask.to(device=lengths_on) if name == "lengths" else mask
+            for name, mask in masks.items()
+        }
         return _join(
-            flatten(torch.func.functional_call(layer, parameters, (x, as_hx(states)), masks))
+            flatten(torch.func.functional_call(layer, parameters, (x, as_hx(states)), given))
         )
 
     def oracle(x, w):
@@ -59,6 +64,14 @@ def make_problem(cell, setting, device):
 
     x = torch.randn(STEPS, BATCH, INPUTS, dtype=torch.float64, device=device)
     return Problem(ours, oracle, x, _join(pieces).detach())
+
+
+def compare(mode, problem):
+    results = []
+    for function in problem.ours, problem.oracle:
+        torch.manual_seed(1)
+        results.append(MODES[mode](function, problem.x, problem.w))
+    assert_matches(*results, tolerance=1e-9)
 
 
 def _join(tensors):

@@ -1,10 +1,14 @@
 """What the library assumes of each private PyTorch API."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from backsweep import _torch_private as private
+from tests.cudnn import stand_in_for_cudnn
 
 
 def on_backward(observe):
@@ -110,3 +114,54 @@ def test_transplant_leaves_the_source_usable():
     assert vars(target).keys() == vars(source).keys()
     assert "extra" not in source.state_dict()
     assert torch.equal(target(x)[0], source(x)[0])
+
+
+def test_outside_func_transforms():
+    def inside(x):
+        with private.outside_func_transforms():
+            assert not private.in_func_transform()
+            assert private.is_plain(torch.ones(()) + 1)
+        return x * x
+
+    assert torch.func.vmap(torch.func.grad(inside))(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_is_plain():
+    seen = []
+    probe = on_backward(lambda ctx, cotangent: seen.append(private.is_plain(cotangent)))
+    x = torch.nn.Parameter(torch.ones(2))
+    for batched, cotangent in (False, torch.ones(2)), (True, torch.eye(2)):
+        torch.autograd.grad(probe(x, x), x, cotangent, is_grads_batched=batched)
+    for transform in torch.func.vmap, torch.func.grad:
+        transform(lambda x: seen.append(private.is_plain(x)) or x.sum())(x)
+    assert seen == [True, False, False, False]
+    assert private.is_plain(x)
+    assert not private.is_plain(x.as_subclass(type("Subclass", (torch.Tensor,), {})))
+
+
+def test_in_backward_and_has_saved_tensor_hooks_find_a_recomputation():
+    seen = []
+
+    def observe(x):
+        seen.append((private.has_saved_tensor_hooks(), private.in_backward()))
+        return x.sin()
+
+    x = torch.ones((), requires_grad=True)
+    checkpoint(observe, observe(x), use_reentrant=False).backward()
+    assert seen == [(False, False), (True, False), (True, True)]
+
+
+def test_assert_on_device():
+    private.assert_on_device(torch.tensor(True), "unseen")
+    with pytest.raises(RuntimeError, match="the message"):
+        private.assert_on_device(torch.tensor(False), "the message")
+
+
+def test_flatten_for_cudnn(monkeypatch, device):
+    weights = list(torch.nn.LSTM(2, 5, 2, proj_size=3, bidirectional=True).parameters())
+    weights = [weight.detach().to(device).requires_grad_() for weight in weights]
+    with stand_in_for_cudnn(monkeypatch) if device.type == "cpu" else contextlib.nullcontext():
+        copies = private.flatten_for_cudnn(weights, "LSTM", 2, 2)
+    assert len({tensor.untyped_storage().data_ptr() for tensor in (*copies, *weights)}) == 21
+    torch.testing.assert_close(copies, weights)
+    torch.testing.assert_close(torch.autograd.grad(copies, weights, weights), weights)

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
+from torch.backends.cudnn.rnn import get_cudnn_mode
 
 _FLAT_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
 
@@ -26,6 +28,53 @@ def in_dual_level() -> bool:
 def in_func_transform() -> bool:
     """Whether a `torch.func` transform is running."""
     return torch._C._are_functorch_transforms_active()
+
+
+def outside_func_transforms() -> contextlib.AbstractContextManager[object]:
+    """Suspend the running `torch.func` transforms."""
+    return (
+        temporarily_clear_interpreter_stack() if in_func_transform() else contextlib.nullcontext()
+    )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether `tensor` is neither a subclass nor the wrapper of a transform."""
+    return type(tensor) in (Tensor, nn.Parameter) and not (
+        torch._C._functorch.is_functorch_wrapped_tensor(tensor) or is_legacy_batched(tensor)
+    )
+
+
+def in_backward() -> bool:
+    """Whether this thread is running part of a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether saved tensors go through hooks, as they do inside a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Check `condition` without reading it on the host. On a GPU, a failure ends the context."""
+    torch._assert_async(condition, message)
+
+
+def flatten_for_cudnn(
+    weights: list[Tensor], mode: str, layers: int, directions: int
+) -> list[Tensor]:
+    """Return differentiable copies of a stack's weights, in one buffer laid out for cuDNN."""
+    # Flattening moves the tensors that it is given, so it gets aliases that autograd does not
+    # know as views. An alias of an inference tensor could not be moved.
+    sources = (w.clone() if w.is_inference() else w for w in weights)
+    aliases = [torch.ops.aten._unsafe_view.default(w.contiguous(), w.shape) for w in sources]
+    count = len(weights) // (layers * directions)
+    (width, inputs), outputs = weights[0].shape, weights[1].shape[1]
+    sizes = (width // 4, outputs) if count % 2 else (outputs, 0)  # hidden and projection
+    with torch.no_grad():
+        torch._cudnn_rnn_flatten_weight(
+            aliases, count, inputs, get_cudnn_mode(mode), *sizes, layers, False, directions == 2
+        )
+    return aliases
 
 
 def is_exporting() -> bool:

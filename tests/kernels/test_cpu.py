@@ -12,38 +12,20 @@ import backsweep as bs
 from backsweep.kernels.cpu import _launch, _native, _partition, _target
 from tests.oracle import (
     CELLS,
-    as_hx,
     assert_matches,
     flatten,
     gradients,
     loop,
     make_layer,
-    random_state,
 )
+from tests.sweeps import TOLERANCE, assert_sweeps_match
 
 pytestmark = pytest.mark.cpu_only
-TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-12}
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 
 
 def check(cell, batch, steps, inputs, hidden, dtype=torch.float64, ragged=False):
-    """Compare all three sweeps with the loop."""
-    layer = make_layer(cell, inputs, hidden, dtype=dtype)
-    x, states = torch.randn(steps, batch, inputs, dtype=dtype), random_state(layer, batch)
-    masks = {}
-    if ragged:
-        masks = {"lengths": torch.randint(steps + 1, (batch,)), "reset": x[..., 0] > 1}
-    leaves = [x.requires_grad_(), *(s.requires_grad_() for s in states), *layer.parameters()]
-    direction = torch.randn_like(x)
-
-    def everything(run):
-        results, tangents = func.jvp(run, (x,), (direction,))
-        return [*results, *tangents, *gradients(results, leaves)]
-
-    actual = everything(lambda x: flatten(layer(x, as_hx(states), **masks)))
-    expected = everything(lambda x: loop(layer, x, states, **masks))
-    for ours, exact in zip(actual, expected, strict=True):
-        assert (ours - exact).abs().max() <= TOLERANCE[dtype] * max(1, exact.abs().max())
+    assert_sweeps_match(make_layer(cell, inputs, hidden, dtype=dtype), steps, batch, ragged)
 
 
 @DTYPES

@@ -1,36 +1,113 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace as Fake
 
 import pytest
 import torch
 
 import backsweep as bs
-from backsweep.kernels import choose_backend, cpu
-from tests.oracle import assert_matches, loop, make_layer
+from backsweep.cli import _info
+from backsweep.kernels import TRITON_UNITS, _selection, _support, choose_route, triton_obstacle
+from tests.oracle import assert_matches, loop, make_layer, sequence
 
-CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+CPU, CUDA, MPS = map(torch.device, ("cpu", "cuda", "mps"))
+
+
+def chosen(device, dtype=torch.float32, units=8):
+    return _selection.choose_sweeps(choose_route(device, dtype).backend, device, dtype, units)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Describe a machine with a GPU."""
+    found = Fake(capability=(9, 0), cudnn=91900, start=lambda: None)
+    found.triton = Fake(
+        __version__="3.6.0+git",
+        knobs=Fake(runtime=Fake(interpret=False)),
+        runtime=Fake(driver=Fake(active=Fake(get_current_target=lambda: found.start()))),
+    )
+    monkeypatch.setitem(sys.modules, "triton", found.triton)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: found.capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: found.cudnn)
+    for name in "_has_cudnn", "_gpu_obstacle":
+        monkeypatch.setattr(_support, name, getattr(_support, name).__wrapped__)
+    return found
 
 
 def test_blocks_nest_and_unwind():
-    assert choose_backend(CPU) == "cpu"
+    assert chosen(CPU) == "cpu"
     with bs.backend("reference"):
         with pytest.raises(KeyError), bs.backend("auto"):
-            raise KeyError(choose_backend(CPU))
-        assert choose_backend(CPU) == "reference"
-    assert choose_backend(CPU) == "cpu"
+            raise KeyError(chosen(CPU))
+        assert chosen(CPU) == "reference"
+    assert chosen(CPU) == "cpu"
 
 
 def test_choice_belongs_to_its_thread():
     with bs.backend("reference"), ThreadPoolExecutor(1) as pool:
-        assert pool.submit(choose_backend, CPU).result() == "cpu"
+        assert pool.submit(chosen, CPU).result() == "cpu"
 
 
 def test_other_devices_fall_to_the_reference():
-    assert choose_backend(torch.device("mps")) == "reference"
+    assert chosen(MPS) == "reference"
+    assert not choose_route(MPS, torch.float32).vendor
 
 
-def test_cpu_kernels_refuse_other_devices():
-    with bs.backend("cpu"), pytest.raises(ValueError, match="cannot run tensors on cuda"):
-        choose_backend(CUDA)
+@pytest.mark.parametrize("dtype", TRITON_UNITS, ids=str)
+def test_auto_on_a_gpu(dtype, machine):
+    assert choose_route(CUDA, dtype).vendor
+    assert chosen(CUDA, dtype, TRITON_UNITS[dtype]) == "triton"
+    with pytest.warns(UserWarning, match=f"slow: .* hidden sizes up to {TRITON_UNITS[dtype]}"):
+        assert chosen(CUDA, dtype, TRITON_UNITS[dtype] + 1) == "reference"
+    with bs.backend("triton"):
+        assert not choose_route(CUDA, dtype).vendor
+        assert chosen(CUDA, dtype, 10**5) == "triton"
+
+
+def test_auto_leaves_out_a_cudnn_that_would_not_run(machine, monkeypatch):
+    machine.cudnn = 91000
+    assert not choose_route(CUDA, torch.bfloat16).vendor
+    assert "training in float64, float32, float16; else triton up to" in _info.describe(CUDA)
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    assert not choose_route(CUDA, torch.float32).vendor
+
+
+def no_compiler():
+    raise RuntimeError("Failed to find C compiler")
+
+
+OBSTACLES = {
+    "Triton cannot be imported": lambda machine: sys.modules.update(triton=None),
+    "Triton 3.5.1 is installed": lambda machine: vars(machine.triton).update(__version__="3.5.1"),
+    "this GPU has 7.5": lambda machine: vars(machine).update(capability=(7, 5)),
+    "Failed to find C compiler": lambda machine: vars(machine).update(start=no_compiler),
+}
+
+
+@pytest.mark.parametrize("reason", OBSTACLES)
+def test_without_triton_auto_falls_back_and_says_why(reason, machine):
+    OBSTACLES[reason](machine)
+    assert choose_route(CUDA, torch.float32).vendor
+    with pytest.warns(UserWarning, match=reason):
+        assert chosen(CUDA) == "reference"
+    assert reason in _info.describe(CUDA)
+    with bs.backend("triton"), pytest.raises(ValueError, match=reason):
+        chosen(CUDA)
+
+
+@pytest.mark.parametrize(("name", "target"), [("cpu", CUDA), ("triton", MPS), ("vendor", MPS)])
+def test_forced_back_end_refuses_other_devices(name, target, machine):
+    with bs.backend(name), pytest.raises(ValueError, match=f"cannot run tensors on {target}"):
+        chosen(target)
+
+
+def test_triton_on_the_cpu_needs_its_interpreter(machine):
+    layer = make_layer("gru", 2, 3)
+    with bs.backend("triton"), pytest.raises(ValueError, match="TRITON_INTERPRET=1"):
+        layer(sequence(CPU, 4, 2))
+    machine.triton.knobs.runtime.interpret = True
+    assert triton_obstacle(CPU) is None
 
 
 def test_unknown_name():
@@ -39,9 +116,12 @@ def test_unknown_name():
 
 
 def test_backward_uses_the_back_end_of_its_forward(monkeypatch, device):
-    monkeypatch.delattr(cpu, "adjoint")
-    layer = make_layer("gru", 2, 3, device=device)
-    x = torch.randn(4, 2, 2, dtype=torch.float64, device=device, requires_grad=True)
+    choose, choices = _selection.choose_sweeps, []
+    monkeypatch.setattr(
+        _selection, "choose_sweeps", lambda *call: choices.append(choose(*call)) or choices[-1]
+    )
+    layer, x = make_layer("gru", 2, 3, device=device), sequence(device, 4, 2)
     with bs.backend("reference"):
         results = layer(x)[0], loop(layer, x)[0]
     assert_matches(*(torch.autograd.grad(y.sum(), x) for y in results))
+    assert choices == ["reference", "reference"]

@@ -120,7 +120,7 @@ def test_inference(device):
 def test_autocast_leaves_the_backward_pass_in_float32(device):
     layer = make_layer("lstm", 2, 3, device=device, dtype=torch.float32)
     x = torch.randn(4, 2, 2, device=device)
-    with torch.autocast(device.type, torch.bfloat16):
+    with torch.autocast(device.type, torch.bfloat16), bs.backend("reference"):
         results = [flatten(run(x)) for run in (compiled(layer), layer)]
     assert_matches(*(gradients(result, layer.parameters()) for result in results), 1e-6)
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from backsweep.kernels import load_kernels
+import backsweep as bs
+from backsweep.recurrence import _operators
 from tests.modes import MODES
 from tests.oracle import assert_matches, loop, make_layer
 from tests.problems import make_problem
@@ -12,14 +13,18 @@ from tests.problems import make_problem
 
 @pytest.fixture
 def sweeps(backend, monkeypatch):
-    """Return a list that gains the name of each sweep that runs."""
-    kernels, names = load_kernels(backend), []
+    """Return a list that gains the name of each kernel that runs."""
+    load, names = _operators.load_kernels, []
 
-    def counted(name, kernel):
-        return lambda *arguments: (names.append(name), kernel(*arguments))
+    class Counted:
+        def __init__(self, *choice):
+            self.kernels = load(*choice)
 
-    for name in "forward", "tangent", "adjoint":
-        monkeypatch.setattr(kernels, name, counted(name, getattr(kernels, name)))
+        def __getattr__(self, name):
+            kernel = getattr(self.kernels, name)
+            return lambda *arguments: (names.append(name), kernel(*arguments))
+
+    monkeypatch.setattr(_operators, "load_kernels", Counted)
     return names
 
 
@@ -46,12 +51,36 @@ def test_many_directions_are_one_sweep(mode, expected, sweeps, device):
     assert sweeps == expected.split()
 
 
-def test_gradient_of_the_input_does_not_pay_for_the_weights(device):
+@pytest.mark.parametrize("backend", ["vendor"], indirect=True)
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [
+        ("no_grad", ""),
+        ("backward", ""),
+        ("repeated_backward", ""),
+        ("checkpointed", ""),
+        ("vmap_autograd_grad", "scan scan adjoint"),
+        ("is_grads_batched", "scan scan adjoint"),
+        ("double_backward", "scan scan adjoint tangent adjoint"),
+        ("per_sample_gradients", "forward adjoint"),
+    ],
+)
+def test_vendor_does_what_it_can_and_its_forward_pass_is_not_repeated(
+    mode, expected, sweeps, device
+):
+    ours, _, x, w = make_problem("lstm", "plain", device)
+    MODES[mode](ours, x, w)
+    assert sweeps == expected.split()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_gradient_of_the_input_does_not_pay_for_the_weights(create_graph, device):
     layer = make_layer("lstm", 2, 3, device=device)
     x = torch.randn(5, 4, 2, dtype=torch.float64, device=device, requires_grad=True)
-    loss = layer(x)[0].sum()
+    with bs.backend("reference"):
+        loss = layer(x)[0].sum()
     with FlopCounterMode(display=False) as counter:
-        torch.autograd.grad(loss, x)
+        torch.autograd.grad(loss, x, create_graph=create_graph)
     assert counter.get_total_flops() == 2 * 5 * 4 * layer.weight_ih_l0.numel()
 
 

@@ -10,15 +10,9 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from tests.modes import MODES
 from tests.oracle import CELLS, as_hx, assert_matches, flatten, loop, make_layer, random_state
-from tests.problems import SETTINGS, Problem, make_problem
+from tests.problems import SETTINGS, Problem, compare, make_problem
 
-
-def compare(mode, problem):
-    results = []
-    for function in problem.ours, problem.oracle:
-        torch.manual_seed(1)
-        results.append(MODES[mode](function, problem.x, problem.w))
-    assert_matches(*results, tolerance=1e-9)
+pytestmark = pytest.mark.usefixtures("few_programs")
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
@@ -57,7 +51,7 @@ def test_mode_on_packed_input(mode, cell, backend, device):
 def test_finite_differences(cell, setting, backend, device):
     ours, _, x, w = make_problem(cell, setting, device)
     inputs = x.requires_grad_(), w.requires_grad_()
-    options = {"check_batched_grad": True, "fast_mode": setting == "stack"}
+    options = {"check_batched_grad": True, "fast_mode": setting == "stack" or backend == "triton"}
     assert gradcheck(
         ours, inputs, check_forward_ad=True, check_batched_forward_grad=True, **options
     )

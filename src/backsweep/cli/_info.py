@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from backsweep import __version__
-from backsweep.kernels import choose_backend, thread_count
+from backsweep.kernels import TRITON_UNITS, cudnn_serves, thread_count, triton_obstacle
 
 
 def versions() -> dict[str, str]:
@@ -26,10 +26,23 @@ def describe(device: torch.device) -> str:
         from backsweep.kernels import cpu
 
         threads = "1 thread" if thread_count() == 1 else f"{thread_count()} threads"
-        name = f"{cpu.describe_cpu()[1]}, {cpu.host_target().name} vectors, {threads}"
+        return (
+            f"{cpu.describe_cpu()[1]}, {cpu.host_target().name} vectors, {threads}; back end: cpu"
+        )
+    if device.type != "cuda":
+        return f"{device.type}; back end: reference"
+    if obstacle := triton_obstacle(device):
+        sweeps = f"reference, which is slow ({obstacle})"
     else:
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return f"{name}; back end: {choose_backend(device)}"
+        limits = ", ".join(f"{units} in {_name(dtype)}" for dtype, units in TRITON_UNITS.items())
+        sweeps = f"triton up to a hidden size of {limits}; reference beyond"
+    if served := ", ".join(_name(dtype) for dtype in TRITON_UNITS if cudnn_serves(device, dtype)):
+        sweeps = f"vendor (cuDNN) for inference and ordinary training in {served}; else {sweeps}"
+    return f"{torch.cuda.get_device_name(device)}; back end: {sweeps}"
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _devices() -> list[torch.device]:

@@ -2,7 +2,16 @@
 
 from backsweep.kernels._cells import CELLS, Cell
 from backsweep.kernels._dual import Dual
-from backsweep.kernels._interface import STATES, VECTORS, Drive, Inputs, Point, Schedule, Trajectory
+from backsweep.kernels._interface import (
+    STATES,
+    VECTORS,
+    Drive,
+    Inputs,
+    Kernels,
+    Point,
+    Schedule,
+    Trajectory,
+)
 from backsweep.kernels._ports import (
     combine_sides,
     hidden_parts,
@@ -11,28 +20,39 @@ from backsweep.kernels._ports import (
     join_ports,
     split_ports,
 )
-from backsweep.kernels._selection import backend, choose_backend, load_kernels
+from backsweep.kernels._rebuild import rebuild_trajectory
+from backsweep.kernels._selection import TRITON_UNITS, Route, backend, choose_route, load_kernels
+from backsweep.kernels._support import cudnn_serves, triton_obstacle
 from backsweep.kernels._threads import thread_count
+from backsweep.kernels._transfer import is_capturing, send
 
 __all__ = [
     "CELLS",
     "STATES",
+    "TRITON_UNITS",
     "VECTORS",
     "Cell",
     "Drive",
     "Dual",
     "Inputs",
+    "Kernels",
     "Point",
+    "Route",
     "Schedule",
     "Trajectory",
     "backend",
-    "choose_backend",
+    "choose_route",
     "combine_sides",
+    "cudnn_serves",
     "hidden_parts",
     "hidden_side",
     "input_side",
+    "is_capturing",
     "join_ports",
     "load_kernels",
+    "rebuild_trajectory",
+    "send",
     "split_ports",
     "thread_count",
+    "triton_obstacle",
 ]

@@ -69,7 +69,7 @@ class _Relu(Cell):
         return [cotangents[0] * (ports[0] > 0)]
 
 
-class _Lstm(Cell):
+class Lstm(Cell):
     name, blocks, gates, carries = "LSTM", 4, 4, True
 
     def step(self, ports: Sequence[Value]) -> list[Value]:
@@ -88,6 +88,11 @@ class _Lstm(Cell):
             dm * (squashed * o * (1 - o)),
             dc_out * f,
         ]
+
+    @staticmethod
+    def carry_terms(i: Value, f: Value, g: Value) -> tuple[Value, Value]:
+        """Return the scale and the shift that take the carry through a step."""
+        return f.sigmoid(), i.sigmoid() * g.tanh()
 
     @staticmethod
     def _activate(i: Value, f: Value, g: Value, o: Value, c: Value) -> list[Value]:
@@ -128,4 +133,4 @@ class _Gru(Cell):
         return [r, u.sigmoid(), (n_input + r * n_hidden).tanh()]
 
 
-CELLS = {cell.name: cell for cell in (_Tanh(), _Relu(), _Lstm(), _Gru())}
+CELLS = {cell.name: cell for cell in (_Tanh(), _Relu(), Lstm(), _Gru())}

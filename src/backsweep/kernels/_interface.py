@@ -78,6 +78,16 @@ class Drive(NamedTuple):
     c_0: Tensor | None  # [B, H]
 
 
+class Scan(NamedTuple):
+    """A recurrence with no product in it, `state = scale * state + shift`. It has no groups."""
+
+    scale: Tensor | None  # [N, W]
+    shift: Tensor  # [N, W]
+    initial: Tensor | None  # [B, W]
+    entering: Tensor  # [N, W], a result: the state that enters each token
+    final: Tensor  # [B, W], a result
+
+
 class Kernels(Protocol):
     """A back end. Each sweep fills `out`, whose tensors are fresh and contiguous.
 
@@ -107,3 +117,5 @@ class Kernels(Protocol):
         cotangent: Trajectory,
         out: Drive,
     ) -> None: ...
+
+    def scan(self, reverse: bool, schedule: Schedule, scan: Scan) -> None: ...

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep.kernels._cells import Cell
-from backsweep.kernels._interface import Drive, Inputs, Point, Schedule, Trajectory
+from backsweep.kernels._interface import Drive, Inputs, Point, Scan, Schedule, Trajectory
 from backsweep.kernels._ports import combine_sides, hidden_side, join_ports, split_ports
 
 
@@ -142,3 +142,12 @@ def adjoint(
         if c is not None:
             entering.append(step.add(c, cotangent.c))
         _advance(step, states, list(map(step.after_reset, entering)))
+
+
+def scan(reverse: bool, schedule: Schedule, scan: Scan) -> None:
+    states = _start((scan.final, scan.initial))
+    for step in _steps(schedule, scan.shift, states, reverse):
+        (state,), shift = _entering(step, states), step.read(scan.shift)
+        step.write(scan.entering, state)
+        leaving = shift if scan.scale is None else shift.addcmul(step.read(scan.scale), state)
+        _advance(step, states, [leaving])

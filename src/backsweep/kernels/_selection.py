@@ -2,15 +2,21 @@
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 from backsweep.kernels import _reference
 from backsweep.kernels._interface import Kernels
+from backsweep.kernels._support import cudnn_serves, triton_obstacle
 
-_AVAILABLE = ("auto", "reference", "cpu")
-_RESERVED = ("triton", "vendor")
+_NAMES = ("auto", "reference", "cpu", "triton", "vendor")
+
+# The largest hidden size that "auto" gives to Triton. Each program reads all the weights at each
+# step, which past this costs more than the launches of plain torch. docs/backends.md repeats it.
+TRITON_UNITS = {torch.float64: 256, torch.float32: 512, torch.bfloat16: 1024, torch.float16: 1024}
 
 
 class _Request(threading.local):
@@ -34,12 +40,12 @@ def backend(name: str) -> Iterator[None]:
     Derivatives use the back end of the forward pass, wherever they are taken.
 
     Args:
-        name: `"cpu"` for the compiled kernels, `"reference"` for plain torch on any device, or
-            `"auto"`, the default, which takes `"cpu"` for CPU tensors and `"reference"` otherwise.
+        name: `"cpu"` for the compiled CPU kernels, `"triton"` for the GPU's, `"reference"` for
+            plain torch on any device, `"vendor"` for torch's own layers (cuDNN on a GPU) in all
+            that they can do, or `"auto"`, the default, which picks by device, size and dtype.
     """
-    if name not in _AVAILABLE:
-        finding = "is not in this release" if name in _RESERVED else "does not exist"
-        raise ValueError(f"The back end {name!r} {finding}. Choose one of {_AVAILABLE}.")
+    if name not in _NAMES:
+        raise ValueError(f"The back end {name!r} does not exist. Choose one of {_NAMES}.")
     previous, _request.name = _request.name, name
     try:
         yield
@@ -47,23 +53,61 @@ def backend(name: str) -> Iterator[None]:
         _request.name = previous
 
 
-def choose_backend(device: torch.device) -> str:
-    """Return the name of the back end for tensors on `device`."""
+class Route(NamedTuple):
+    """How a layer is to run."""
+
+    backend: str  # as requested: `load_kernels` resolves it
+    vendor: bool  # torch's own layers take the calls that they can
+
+
+def choose_route(device: torch.device, dtype: torch.dtype) -> Route:
     name = _request.name
+    if torch.compiler.is_compiling():  # It would unroll torch's layers over time.
+        return Route(name, False)
+    if name == "vendor" and device.type not in ("cpu", "cuda", "meta"):
+        raise _refusal(name, device, "it serves the CPU and CUDA")
     if name == "auto":
+        return Route(name, cudnn_serves(device, dtype))
+    return Route(name, name == "vendor" and device.type != "meta")
+
+
+def choose_sweeps(name: str, device: torch.device, precision: torch.dtype, units: int) -> str:
+    """Return whose sweeps serve a request for the back end `name`."""
+    if name == "cpu" and device.type != "cpu":
+        raise _refusal(name, device, "move the layer and its input to the CPU")
+    if name == "triton" and (obstacle := triton_obstacle(device)):
+        raise _refusal(name, device, obstacle)
+    if name not in ("auto", "vendor"):
+        return name
+    if device.type != "cuda":
         return "cpu" if device.type == "cpu" else "reference"
-    if name == "cpu" and device.type not in ("cpu", "meta"):
-        raise ValueError(
-            f"backend('cpu') cannot run tensors on {device}. "
-            "Move the layer and its input to the CPU, or use backend('auto')."
-        )
-    return name
+    obstacle = triton_obstacle(device)
+    if not obstacle and units <= TRITON_UNITS[precision]:
+        return "triton"
+    reason = obstacle or f"in {precision}, Triton gets hidden sizes up to {TRITON_UNITS[precision]}"
+    warnings.warn(
+        f"backsweep is running a sweep on {device} in plain torch, a step at a time, which is "
+        f"slow: {reason}. To accept that in silence, use bs.backend('reference').",
+        stacklevel=1,
+    )
+    return "reference"
 
 
-def load_kernels(name: str) -> Kernels:
-    """Return the sweeps of the back end that `choose_backend` named."""
-    if name == "reference":
-        return _reference
-    from backsweep.kernels import cpu  # Numba is slow to import, and a GPU job never needs it.
+def load_kernels(name: str, device: torch.device, precision: torch.dtype, units: int) -> Kernels:
+    """Return the sweeps that `choose_sweeps` names. Numba and Triton are slow to import."""
+    chosen = choose_sweeps(name, device, precision, units)
+    if chosen == "cpu":
+        from backsweep.kernels import cpu
 
-    return cpu
+        return cpu
+    if chosen == "triton":
+        from backsweep.kernels.triton import Sweeps
+
+        return Sweeps(precision)
+    return _reference
+
+
+def _refusal(name: str, device: torch.device, reason: str) -> ValueError:
+    return ValueError(
+        f"backend({name!r}) cannot run tensors on {device}: {reason}. Or use backend('auto')."
+    )

@@ -24,7 +24,8 @@ from backsweep.nn._checks import (
 )
 from backsweep.nn._lengths import Lengths
 from backsweep.nn._sequences import read_sequences
-from backsweep.nn._stack import Weights, run_stack
+from backsweep.nn._stack import run_stack
+from backsweep.nn._swept import Weights
 
 _DEFAULTS = {
     "proj_size": 0,
@@ -187,7 +188,9 @@ class Recurrent(nn.Module):
             check_like_weight(name, check_tensor(name, state), weights[0].weight_ih)
             initial.append(sequences.read_state(name, state, len(weights), width))
         dropout = self.dropout if self.training else 0.0
-        output, final = run_stack(self.mode, sequences, weights, initial, self._directions, dropout)
+        output, *final = run_stack(
+            self, self.mode, sequences, weights, initial, self._directions, dropout
+        )
         return sequences.write_output(output), [sequences.write_state(state) for state in final]
 
 

@@ -6,38 +6,55 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from backsweep import _torch_private
+from backsweep.kernels import is_capturing, send
+
 Lengths: TypeAlias = Tensor | Sequence[int] | int
 
 # An operator, because only there can values be read under vmap and torch.compile.
 _library = torch.library.Library("backsweep", "FRAGMENT")
-_library.define("live_steps(Tensor lengths, SymInt steps) -> Tensor")
+_library.define("live_steps(Tensor lengths, SymInt steps, Device device) -> Tensor")
 
 
 @torch.library.impl(_library, "live_steps", "CompositeExplicitAutograd")
-def _live_steps(lengths: Tensor, steps: int) -> Tensor:
-    lengths = lengths.long()
-    if lengths.numel():
+def _live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
+    if is_capturing(device):
+        if lengths.device != device:
+            raise ValueError(
+                f"lengths is on {lengths.device}, which a CUDA graph cannot read. "
+                f"Pass a tensor on {device}, and update it in place between replays."
+            )
+        valid = (lengths == lengths.clamp(0, steps)).all()
+        _torch_private.assert_on_device(valid, "lengths must be from 0 to the number of steps")
+    elif lengths.numel():
         shortest, longest = torch.stack(torch.aminmax(lengths)).tolist()
         if shortest < 0 or longest > steps:
             raise ValueError(
                 f"lengths holds {shortest if shortest < 0 else longest}, but the input has {steps} "
                 f"steps. Each length must be from 0 to {steps}; check batch_first too."
             )
-    return (torch.arange(steps, device=lengths.device) < lengths.unsqueeze(-1)).contiguous()
+    live = (torch.arange(steps, device=lengths.device) < lengths.unsqueeze(-1)).contiguous()
+    return send(live, device)
 
 
 @torch.library.register_fake("backsweep::live_steps", lib=_library)
-def _fake(lengths: Tensor, steps: int) -> Tensor:
-    return lengths.new_empty(*lengths.shape, steps, dtype=torch.bool)
+def _fake(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
+    return lengths.new_empty(*lengths.shape, steps, dtype=torch.bool, device=device)
 
 
 @torch.library.register_vmap("backsweep::live_steps", lib=_library)
-def _vmap(info: Any, dims: tuple[int, None], lengths: Tensor, steps: int) -> tuple[Tensor, int]:
-    return torch.ops.backsweep.live_steps(lengths, steps), dims[0]
+def _vmap(info: Any, dims: tuple[int, ...], *arguments: Any) -> tuple[Tensor, int]:
+    return torch.ops.backsweep.live_steps(*arguments), dims[0]
 
 
-def live_steps(lengths: Lengths, steps: int, batch: int, batched: bool) -> Tensor:
-    """Return a mask [T, B], on the device of `lengths`."""
+def live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
+    """Return a mask [T, B] on `device`."""
+    live: Tensor = torch.ops.backsweep.live_steps(lengths, steps, device)
+    return live.t()
+
+
+def read_lengths(lengths: Lengths, batch: int, batched: bool) -> Tensor:
+    """Return `lengths` as [B] int64. `live_steps` checks the values."""
     if not isinstance(lengths, Tensor):
         try:
             lengths = torch.tensor(lengths, device="cpu")
@@ -54,5 +71,4 @@ def live_steps(lengths: Lengths, steps: int, batch: int, batched: bool) -> Tenso
             f"lengths has shape {list(lengths.shape)}, but the input has a batch of {batch}. "
             f"Pass one length for each sequence, of shape [{batch}]; check batch_first too."
         )
-    live: Tensor = torch.ops.backsweep.live_steps(lengths.reshape(batch), steps)
-    return live.t()
+    return lengths.reshape(batch).long()

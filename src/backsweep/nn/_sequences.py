@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from backsweep.kernels import Schedule
 from backsweep.nn._checks import check_tensor
-from backsweep.nn._lengths import Lengths, live_steps
+from backsweep.nn._lengths import Lengths, live_steps, read_lengths
 
 MAX_TOKENS = 2**31 - 1
 
@@ -23,6 +23,7 @@ class Sequences(NamedTuple):
     batched: bool = True
     batch_first: bool = False
     packed: PackedSequence | None = None
+    lengths: Tensor | None = None  # [B] int64, on any device
 
     def write_output(self, tokens: Tensor) -> Tensor | PackedSequence:
         if self.packed is not None:
@@ -82,14 +83,16 @@ def read_sequences(
 
     ordered = time_major(input)
     (steps, batch, _), tokens = ordered.shape, ordered.flatten(0, 1)
-    live = flags = None
+    counts = live = flags = None
     if lengths is not None:
-        live = live_steps(lengths, steps, batch, batched).flatten().to(input.device)
+        counts = read_lengths(lengths, batch, batched)
+        live = live_steps(counts, steps, input.device).flatten()
         # The kernels skip padding, but weight gradients multiply it by zero, and NaN survives that.
         tokens = torch.where(live.unsqueeze(1), tokens, 0)
     if reset is not None:
         flags = time_major(_read_reset(reset, input)).flatten()
-    return Sequences(tokens, Schedule(live, flags, None), steps, batch, batched, batch_first)
+    schedule = Schedule(live, flags, None)
+    return Sequences(tokens, schedule, steps, batch, batched, batch_first, lengths=counts)
 
 
 def _read_packed(

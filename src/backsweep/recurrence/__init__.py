@@ -5,6 +5,17 @@ docs/architecture.md derives the rules.
 
 from backsweep.recurrence._autocast import autocast_dtype, without_autocast
 from backsweep.recurrence._entry import run_recurrence
-from backsweep.recurrence._operators import Plan
+from backsweep.recurrence._handover import is_ordinary, with_all_derivatives
+from backsweep.recurrence._operators import Plan, check_batch_sizes
+from backsweep.recurrence._rebuilt import rebuild_recurrence
 
-__all__ = ["Plan", "autocast_dtype", "run_recurrence", "without_autocast"]
+__all__ = [
+    "Plan",
+    "autocast_dtype",
+    "check_batch_sizes",
+    "is_ordinary",
+    "rebuild_recurrence",
+    "run_recurrence",
+    "with_all_derivatives",
+    "without_autocast",
+]

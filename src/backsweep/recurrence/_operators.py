@@ -14,6 +14,7 @@ from backsweep.kernels import (
     VECTORS,
     Drive,
     Inputs,
+    Kernels,
     Point,
     Schedule,
     Trajectory,
@@ -32,18 +33,27 @@ class Plan:
 
     cell: str
     backend: str
+    precision: torch.dtype  # that the operands of a recurrent product may be rounded to
     batch: int
     reverse: bool
     record: bool = False  # also return what only the sweep's own derivatives need
 
     def recording(self, record: bool = True) -> "Plan":
-        return Plan(self.cell, self.backend, self.batch, self.reverse, record)
+        return Plan(self.cell, self.backend, self.precision, self.batch, self.reverse, record)
 
-    def arguments(self) -> tuple[str, str, int, bool, bool]:
-        return self.cell, self.backend, self.batch, self.reverse, self.record
+    def arguments(self) -> tuple[str, str, torch.dtype, int, bool, bool]:
+        return self.cell, self.backend, self.precision, self.batch, self.reverse, self.record
+
+    def kernels(self, weight_hh: Tensor) -> Kernels:
+        units = weight_hh.shape[-2] // CELLS[self.cell].gates
+        return load_kernels(self.backend, weight_hh.device, self.precision, units)
 
 
-PLAN_SCHEMA = "str cell, str backend, SymInt batch, bool reverse, bool record"
+PLAN_SCHEMA = "str cell, str backend, ScalarType precision, SymInt batch, bool reverse, bool record"
+
+
+def split_plan(arguments: Sequence[Any]) -> tuple[Plan, Tensors]:
+    return Plan(*arguments[:6]), arguments[6:]
 
 
 @functools.cache
@@ -109,16 +119,16 @@ class Operator:
         ]
 
     def _fake(self, *arguments: Any) -> list[Tensor]:
-        plan, tensors = Plan(*arguments[:5]), arguments[5:]
+        plan, tensors = split_plan(arguments)
         results = self._allocate(plan, tensors, self.split(tensors)[1])
         return [result for result in results if result is not None]
 
     def _run(self, *arguments: Any) -> list[Tensor]:
-        plan, tensors = Plan(*arguments[:5]), arguments[5:]
+        plan, tensors = split_plan(arguments)
         schedule, given, *others = self.split(tensors)
         _check_operands(plan, schedule, given[0], tensors[len(schedule) :])
         out = self.result._make(self._allocate(plan, tensors, given))
-        kernel = getattr(load_kernels(plan.backend), self.name)
+        kernel = getattr(plan.kernels(given.weight_hh), self.name)
         with without_autocast(given[0].device):
             kernel(CELLS[plan.cell], plan.reverse, schedule, given, *others, out)
         return [result for result in out if result is not None]
@@ -133,18 +143,21 @@ def _check_operands(plan: Plan, schedule: Schedule, tokens: Tensor, floats: Tens
                 f"A {tensor.dtype} tangent on {tensor.device} reached a {tokens.dtype} layer on "
                 f"{tokens.device}. Give each tangent the dtype and device of its tensor."
             )
-    if schedule.batch_sizes is None:
-        return
-    sizes = schedule.batch_sizes.tolist() if schedule.batch_sizes.ndim == 1 else []
+    if schedule.batch_sizes is not None:
+        check_batch_sizes(schedule.batch_sizes, plan.batch, tokens.shape[-2])
+
+
+def check_batch_sizes(batch_sizes: Tensor, batch: int, tokens: int) -> None:
+    sizes = batch_sizes.tolist() if batch_sizes.ndim == 1 else []
     if not (
         sizes
         and sizes == sorted(sizes, reverse=True)
-        and (sizes[0], sum(sizes)) == (plan.batch, tokens.shape[-2])
+        and (sizes[0], sum(sizes)) == (batch, tokens)
         and sizes[-1] >= 0
     ):
         raise ValueError(
-            f"The batch_sizes of this PackedSequence do not describe its {tokens.shape[-2]} rows "
-            f"in {plan.batch} sequences. Build it with pack_padded_sequence or pack_sequence; "
+            f"The batch_sizes of this PackedSequence do not describe its {tokens} rows "
+            f"in {batch} sequences. Build it with pack_padded_sequence or pack_sequence; "
             "under vmap, pass a padded input and lengths= instead."
         )
 

@@ -7,13 +7,14 @@ PyTorch's threads. An instruction is a matrix product (`_matmul`) or a pointwise
 
 from backsweep.kernels._cells import Cell
 from backsweep.kernels._interface import Drive, Inputs, Point, Schedule, Trajectory
+from backsweep.kernels._reference import scan
 from backsweep.kernels._threads import thread_count
 from backsweep.kernels.cpu import _steps
 from backsweep.kernels.cpu._launch import launch
 from backsweep.kernels.cpu._partition import waits_for_weights
 from backsweep.kernels.cpu._target import describe_cpu, host_target
 
-__all__ = ["adjoint", "describe_cpu", "forward", "host_target", "tangent"]
+__all__ = ["adjoint", "describe_cpu", "forward", "host_target", "scan", "tangent"]
 
 
 def forward(cell: Cell, reverse: bool, schedule: Schedule, inputs: Inputs, out: Trajectory) -> None:

@@ -1,0 +1,27 @@
+"""What the host knows of a batch, brought to a GPU without waiting for it."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for `device` is being recorded in a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return `tensor` on `device`. It must not be pinned, so that CUDA reads it at once."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def step_starts(batch_sizes: Tensor, device: torch.device) -> Tensor:
+    """Return the first token of each packed step, and then the number of tokens."""
+    sizes = torch.nn.functional.pad(batch_sizes, (1, 0))
+    if not is_capturing(device):
+        return send(sizes.cumsum(0), device)
+    # A graph would keep the address of host memory, but it keeps the arguments of a fill.
+    runs = itertools.groupby(sizes.tolist())
+    fills = [torch.full((len(list(run)),), size, device=device) for size, run in runs]
+    return torch.cat(fills).cumsum(0)

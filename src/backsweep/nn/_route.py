@@ -1,0 +1,25 @@
+"""A layer's route, kept the same when a checkpoint runs the layer again.
+
+The vendor's layers save other tensors than our sweeps do, so both runs must take one route. The
+second is part of the backward pass, which may be outside the `backend` block or on another thread.
+"""
+
+import weakref
+
+import torch
+from torch import nn
+
+from backsweep import _torch_private
+from backsweep.kernels import Route, choose_route
+
+_checkpointed: weakref.WeakKeyDictionary[nn.Module, Route] = weakref.WeakKeyDictionary()
+
+
+def route_of(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> Route:
+    route = choose_route(device, dtype)
+    if torch.compiler.is_compiling() or not _torch_private.has_saved_tensor_hooks():
+        return route
+    if _torch_private.in_backward():
+        return _checkpointed.get(layer, route)
+    _checkpointed[layer] = route
+    return route

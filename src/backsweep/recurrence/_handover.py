@@ -1,0 +1,81 @@
+"""Results from a vendor's kernel, with our sweeps for the derivatives that it lacks.
+
+The vendor's own graph stays in place, behind a node that looks at each backward pass. An ordinary
+one goes through. Any other is done by our sweeps, and the vendor's node is sent no gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from backsweep import _torch_private
+from backsweep.recurrence._autocast import without_autocast
+
+# Given the inputs and the first result, it returns all the results again, from our sweeps.
+Replay: TypeAlias = Callable[[Sequence[Tensor], Tensor], Sequence[Tensor]]
+
+
+def is_ordinary(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether no transform, tangent or subclass comes with `tensors`."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    if not all(map(_torch_private.is_plain, present)):
+        return False
+    return not _torch_private.in_dual_level() or all(
+        forward_ad.unpack_dual(tensor).tangent is None for tensor in present
+    )
+
+
+class _Handover(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, replay: Replay, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        output, *states = tensors[:count]
+        ctx.replay = replay
+        ctx.save_for_backward(output, *tensors[count:])
+        ctx.set_materialize_grads(False)
+        # The vendor saves its output, and the caller may change ours in place.
+        return output.clone(), *(state.detach() for state in states)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        output, *inputs = ctx.saved_tensors
+        create_graph = torch.is_grad_enabled()
+        if not create_graph and is_ordinary(cotangents):
+            return None, None, *cotangents, *[None] * len(inputs)
+
+        # The graph that our sweeps would have built in the forward pass. It ends at aliases, so
+        # that it cannot be followed into earlier uses of the same weights.
+        with (
+            _torch_private.outside_func_transforms(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            without_autocast(output.device),
+        ):
+            aliases = [tensor.view_as(tensor) for tensor in inputs]
+            results = ctx.replay(aliases, output)
+        edges = ctx.next_functions[len(cotangents) :]
+        wanted = [node is not None and _torch_private.will_execute(node) for node, _ in edges]
+        gradients = iter(
+            torch.autograd.grad(
+                [r for r, given in zip(results, cotangents, strict=True) if given is not None],
+                [alias for alias, want in zip(aliases, wanted, strict=True) if want],
+                [given for given in cotangents if given is not None],
+                create_graph=create_graph,
+                allow_unused=True,
+            )
+            if any(given is not None for given in cotangents)
+            else ()
+        )
+        to_vendor = [None] * len(cotangents)
+        return None, None, *to_vendor, *(next(gradients, None) if w else None for w in wanted)
+
+
+def with_all_derivatives(
+    results: Sequence[Tensor], inputs: Sequence[Tensor], replay: Replay
+) -> Sequence[Tensor]:
+    """Return `results`, which a vendor computed from `inputs`, differentiable in every mode."""
+    if not results[0].requires_grad:
+        return results
+    return _torch_private.apply_untransformed(_Handover, replay, len(results), *results, *inputs)  # type: ignore[no-any-return]

@@ -1,0 +1,96 @@
+"""A stand-in for cuDNN on the CPU, behind PyTorch's real operators and their real autograd node.
+
+So it has cuDNN's gaps: no backward pass in eval mode, and none that is batched or differentiable.
+"""
+
+import contextlib
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from backsweep import _torch_private
+from backsweep.nn import _vendor
+
+MODES = ["RNN_RELU", "RNN_TANH", "LSTM", "GRU"]  # as cuDNN numbers them
+NATIVE = {mode: getattr(torch, mode.lower()) for mode in MODES}
+
+
+def _flatten(weights, count, inputs, mode, hidden, projection, layers, batch_first, bidirectional):
+    assert len(weights) == count * layers * (1 + bidirectional)
+    assert weights[0].shape == ([1, 1, 4, 3][mode] * hidden, inputs)
+    assert weights[1].shape[1] == (projection or hidden)
+    buffer = torch.cat([weight.view(-1) for weight in weights])
+    for weight, part in zip(weights, buffer.split([w.numel() for w in weights]), strict=True):
+        weight.set_(part.view_as(weight))
+    return buffer
+
+
+def _native(x, weights, count, states, mode, layers, bidirectional, sizes):
+    hx = states if len(states) == 2 else states[0]
+    options = weights, count >= 4, layers, 0.0, True, bidirectional
+    run = NATIVE[MODES[mode]]
+    return run(x, torch.tensor(sizes), hx, *options) if sizes else run(x, hx, *options, False)
+
+
+def _forward(x, weights, count, _, h, c, mode, _h, _p, layers, _f, dropout, train, both, sizes, _s):
+    assert dropout == 0
+    assert len({weight.untyped_storage().data_ptr() for weight in weights}) == 1
+    states = [h] if c is None else [h, c]
+    assert all(state.is_contiguous() for state in states)
+    y, h_n, *c_n = _native(x, weights, count, states, mode, layers, both, sizes)
+    return y, h_n, *(c_n or [h.new_empty(0)]), h.new_empty(int(train)), h.new_empty(0)
+
+
+def _backward(x, weights, count, _, h, c, _y, dy, dh, dc, mode, _h, _p, layers, *rest):
+    _, _, train, both, sizes, *_ = rest
+    if dy is dh is dc is None:
+        return None, None, None, [torch.full_like(weight, torch.nan) for weight in weights]
+    if not train:
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+    def gradients():
+        given = [x, *weights, h, *([] if c is None else [c])]
+        leaves = [tensor.detach().requires_grad_() for tensor in given]
+        own, states = leaves[1 : 1 + len(weights)], leaves[1 + len(weights) :]
+        results = _native(leaves[0], own, count, states, mode, layers, both, sizes)
+        pairs = zip(results, (dy, dh, dc), strict=False)
+        loss = sum((result * d.detach()).sum() for result, d in pairs if d is not None)
+        return torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+    with ThreadPoolExecutor(1) as pool:  # Autograd is off inside an operator, for this thread.
+        dx, *others = pool.submit(gradients).result()
+    dh, dc, *_ = *others[len(weights) :], None
+    return dx, dh, dc, others[: len(weights)]
+
+
+def _layers(mode, x, *arguments):
+    sizes = []
+    if x.ndim == 2:
+        sizes, arguments = arguments[0].tolist(), (*arguments[1:], False)
+    hx, weights, _, layers, dropout, train, both, _ = arguments
+    h, c = hx if mode == "LSTM" else (hx, None)
+    count = len(weights) // (layers * (1 + both))
+    options = MODES.index(mode), 0, 0, layers, False, dropout, train, both, sizes, None
+    results = torch._cudnn_rnn(x, weights, count, None, h, c, *options)
+    if results[0].grad_fn:
+        results[0].grad_fn.register_hook(_nothing_from_nothing)
+    return results[: 2 + (c is not None)]
+
+
+def _nothing_from_nothing(gradients, cotangents):
+    """Finish what `_backward` cannot: an operator in Python has no way to put None in a list."""
+    return (None,) * len(gradients) if all(c is None for c in cotangents) else gradients
+
+
+@contextlib.contextmanager
+def stand_in_for_cudnn(monkeypatch):
+    monkeypatch.setattr(_vendor, "cudnn_serves", lambda *_: True)
+    monkeypatch.setattr(_torch_private, "get_cudnn_mode", MODES.index)
+    for mode in MODES:
+        monkeypatch.setattr(torch, mode.lower(), functools.partial(_layers, mode))
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_cudnn_rnn_flatten_weight", _flatten, "CPU")
+        library.impl("_cudnn_rnn", _forward, "CPU")
+        library.impl("_cudnn_rnn_backward", _backward, "CPU")
+        yield
