@@ -2,16 +2,19 @@
 
 import argparse
 import importlib.util
+import sys
+import traceback
 from pathlib import Path
 
 import torch
 
 from backsweep.cli._info import describe, versions
-from benchmarks import layers
+from benchmarks import accelerator, layers
+from benchmarks.failures import reported_failures
 from benchmarks.tables import Table
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--output", type=Path, default=Path("docs/results"), help="a folder")
@@ -27,21 +30,31 @@ def main() -> None:
         f"- Hardware: {describe(device)}\n- Software: {software}",
     ]
 
-    def add(table: Table) -> None:
-        sections.append(table.markdown())
+    def training(device: torch.device) -> Table:
+        table, speedups = layers.training(device)
+        if importlib.util.find_spec("matplotlib"):
+            from benchmarks.plot import plot_speedups
+
+            plot_speedups(speedups, page.with_suffix(".png"))
+            sections.append(
+                f"![Speed-up over torch.nn for each layer and shape]({device.type}.png)"
+            )
+        return table
+
+    suites = [training, layers.other_uses, layers.memory, layers.scaling]
+    if device.type != "cpu":
+        suites = [reported_failures, accelerator.other_modes, accelerator.training_by_size, *suites]
+    torch.manual_seed(0)
+    failed = False
+    for suite in suites:
+        try:
+            sections.append(suite(device).markdown())
+        except Exception:  # The other suites still count.
+            sections.append(f"## {suite.__name__} failed\n\n```\n{traceback.format_exc()}```")
+            failed = True
         print(sections[-1], end="\n\n", flush=True)
         page.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-
-    torch.manual_seed(0)
-    table, speedups = layers.training(device)
-    if importlib.util.find_spec("matplotlib"):
-        from benchmarks.plot import plot_speedups
-
-        plot_speedups(speedups, page.with_suffix(".png"))
-        sections.append(f"![Speed-up over torch.nn for each layer and shape]({device.type}.png)")
-    add(table)
-    for suite in layers.other_uses, layers.memory, layers.scaling:
-        add(suite(device))
+    return int(failed)
 
 
-main()
+sys.exit(main())

@@ -27,7 +27,7 @@ class Ratio(NamedTuple):
 
 
 def seconds(device: torch.device, *jobs: Job, rounds: int = 15) -> list[list[float]]:
-    return time_in_turns(jobs, device, rounds, turn=0.05)
+    return time_in_turns(jobs, device, rounds, turn=0.05 if device.type == "cpu" else 0.02)
 
 
 def ratio(numerators: list[float], denominators: list[float]) -> Ratio:

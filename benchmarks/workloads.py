@@ -35,7 +35,7 @@ def workload(
 ) -> Workload:
     """`use` is "training", "inference", "packed", or "last step" for a loss on that alone."""
     layer = getattr(nn, cell)(shape.inputs, shape.hidden, device=device, **options)
-    x = torch.randn(shape.steps, shape.batch, shape.inputs, device=device)
+    x = torch.randn(shape.steps, shape.batch, shape.inputs).to(layer.weight_ih_l0)
     lengths = torch.randint(1, shape.steps + 1, (shape.batch,))
     given = pack_padded_sequence(x, lengths, enforce_sorted=False) if use == "packed" else x
 
@@ -61,7 +61,8 @@ def workload(
 
 def assert_agree(actual: Any, expected: Any) -> None:
     """Refuse to time two jobs that compute different things."""
-    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-2 * expected.abs().max().item())
+    tolerance = max(1e-2, 16 * torch.finfo(expected.dtype).eps) * expected.abs().max().item()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
 
 
 def training_operations(work: Workload) -> int:
