@@ -13,7 +13,6 @@ from backsweep import _torch_private
 from backsweep.nn import _vendor
 
 MODES = ["RNN_RELU", "RNN_TANH", "LSTM", "GRU"]  # as cuDNN numbers them
-NATIVE = {mode: getattr(torch, mode.lower()) for mode in MODES}
 
 
 def _flatten(weights, count, inputs, mode, hidden, projection, layers, batch_first, bidirectional):
@@ -29,7 +28,7 @@ def _flatten(weights, count, inputs, mode, hidden, projection, layers, batch_fir
 def _native(x, weights, count, states, mode, layers, bidirectional, sizes):
     hx = states if len(states) == 2 else states[0]
     options = weights, count >= 4, layers, 0.0, True, bidirectional
-    run = NATIVE[MODES[mode]]
+    run = getattr(torch, MODES[mode].lower())
     return run(x, torch.tensor(sizes), hx, *options) if sizes else run(x, hx, *options, False)
 
 
@@ -88,7 +87,7 @@ def stand_in_for_cudnn(monkeypatch):
     monkeypatch.setattr(_vendor, "cudnn_serves", lambda *_: True)
     monkeypatch.setattr(_torch_private, "get_cudnn_mode", MODES.index)
     for mode in MODES:
-        monkeypatch.setattr(torch, mode.lower(), functools.partial(_layers, mode))
+        monkeypatch.setitem(_vendor._FUNCTIONS, mode, functools.partial(_layers, mode))
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_cudnn_rnn_flatten_weight", _flatten, "CPU")
         library.impl("_cudnn_rnn", _forward, "CPU")

@@ -31,7 +31,7 @@ class Problem(NamedTuple):
     w: torch.Tensor
 
 
-def make_problem(cell, setting, device, lengths_on=None):
+def make_problem(cell, setting, device):
     setting = SETTINGS[setting]
     layer = make_layer(cell, INPUTS, HIDDEN, device=device, **setting.get("options", {}))
     layer.train(setting.get("training", True))
@@ -50,12 +50,8 @@ def make_problem(cell, setting, device, lengths_on=None):
 
     def ours(x, w):
         parameters, states = unpack(w)
-        given = {
-            name: mask.to(device=lengths_on) if name == "lengths" else mask
-            for name, mask in masks.items()
-        }
         return _join(
-            flatten(torch.func.functional_call(layer, parameters, (x, as_hx(states)), given))
+            flatten(torch.func.functional_call(layer, parameters, (x, as_hx(states)), masks))
         )
 
     def oracle(x, w):

@@ -17,7 +17,7 @@ pytestmark = [
 @pytest.mark.parametrize(
     ("dtype", "hidden"),
     [(torch.float64, hidden) for hidden in (3, 16, 17, 48)]
-    + [(torch.float32, hidden) for hidden in (3, 32, 33, 64, 65, 131)],
+    + [(torch.float32, hidden) for hidden in (3, 32, 33, 64, 65, 128, 131)],
     ids=str,
 )
 @pytest.mark.parametrize("cell", CELLS)

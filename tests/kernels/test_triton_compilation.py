@@ -4,6 +4,7 @@ The layers make the calls, so Triton specialises exactly as it would for a launc
 """
 
 import re
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -58,7 +59,7 @@ def three_sweeps(layer, x, **options):
 
 @pytest.mark.parametrize("name", ARITHMETICS)
 @pytest.mark.parametrize("cell", CELLS)
-def test_every_variant_fits(cell, name, gpu, allow_tf32):
+def test_every_variant_fits(cell, name, gpu, allow_tf32, tmp_path):
     from backsweep.kernels.triton import _variants
 
     assert list(_variants.ARITHMETICS) == ARITHMETICS
@@ -74,9 +75,18 @@ def test_every_variant_fits(cell, name, gpu, allow_tf32):
         three_sweeps(layer, torch.zeros(2, 2, 2, dtype=arithmetic.dtype))
         assert len(set(gpu.compiled)) == 3
         for kernel in set(gpu.compiled):
-            assert kernel.asm["cubin"]
+            assert spilled_bytes(kernel.asm["cubin"], tmp_path) <= 1024
             assert kernel.metadata.shared <= variant.shared_bytes
             assert_sound(kernel.asm["ptx"], name, variant.resident)
+
+
+def spilled_bytes(cubin, folder):
+    """Return how much each thread keeps in memory for want of registers."""
+    from triton import knobs
+
+    (folder / "kernel.cubin").write_bytes(cubin)
+    command = [knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
 def assert_sound(ptx, arithmetic, resident):
@@ -94,7 +104,7 @@ def assert_sound(ptx, arithmetic, resident):
     assert not re.search(r"\batom\.|\bred\.|ld\.global\.nc", ptx)
 
 
-@pytest.mark.parametrize("hidden", [(1, 16, 31), (65, 128, 1000)], ids=["resident", "streamed"])
+@pytest.mark.parametrize("hidden", [(1, 16, 31), (129, 256, 1000)], ids=["resident", "streamed"])
 def test_no_size_or_option_compiles_again(hidden, gpu):
     for units, (steps, batch) in zip(hidden, [(1, 1), (16, 32), (7, 3)], strict=True):
         layer = make_layer("gru", 3, units, num_layers=2, bidirectional=True, dtype=torch.float32)

@@ -38,6 +38,7 @@ CALLS = {
     "c_0 in hx has dtype torch.float64": lambda f, x, h: f(x, (h, h.double())),
     "h_0 in hx is on meta": lambda f, x, h: f(x, (h.to("meta"), h)),
     "lengths holds 6, but the input has 4 steps": lambda f, x, h: f(x, lengths=[6, 2]),
+    "lengths is on meta": lambda f, x, h: f(x, lengths=torch.tensor([1, 2], device="meta")),
     "lengths holds -1": lambda f, x, h: f(x, lengths=[-1, 2]),
     "lengths holds 5": lambda f, x, h: torch.vmap(lambda s, n: f(s, lengths=n), (1, 0))(
         x, torch.tensor([1, 5])

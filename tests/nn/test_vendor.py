@@ -55,7 +55,7 @@ def cudnn_nodes(tensor):
 @pytest.mark.parametrize(("cell", "setting"), [("gru", "plain"), ("projected", "stack")])
 @pytest.mark.parametrize("mode", MODES)
 def test_mode(mode, cell, setting, device):
-    compare(mode, make_problem(cell, setting, device, lengths_on="cpu"))
+    compare(mode, make_problem(cell, setting, device))
 
 
 @pytest.mark.usefixtures("vendor")
@@ -183,6 +183,25 @@ def test_graph_is_freed_without_the_collector(create_graph, device):
         assert watched() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.usefixtures("vendor")
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own look at a tensor
+@pytest.mark.parametrize("disabled", [False, True])
+def test_compiled_model_reaches_it_through_a_graph_break(disabled, device):
+    layer, x = make_layer("gru", 2, 3, device=device), sequence(device, 3, 2)
+    call = torch.compiler.disable(layer) if disabled else layer
+    torch.compiler.reset()
+    y = torch.compile(lambda x: call(x.sin())[0], backend="aot_eager", fullgraph=not disabled)(x)
+    assert len(cudnn_nodes(y)) == disabled
+    assert_matches(gradients([y], [x]), gradients(loop(layer, x.sin())[:1], [x]))
+
+
+@pytest.mark.usefixtures("vendor")
+def test_lengths_are_not_packed_into_a_cuda_graph(monkeypatch, device):
+    monkeypatch.setattr("backsweep.nn._vendor.is_capturing", lambda _: True)
+    layer, x = make_layer("gru", 2, 3, device=device), sequence(device, 3, 2)
+    assert not cudnn_nodes(layer(x, lengths=[3, 1])[0])
 
 
 CALLS_IT_LACKS = {

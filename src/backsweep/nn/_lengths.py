@@ -49,6 +49,8 @@ def _vmap(info: Any, dims: tuple[int, ...], *arguments: Any) -> tuple[Tensor, in
 
 def live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
     """Return a mask [T, B] on `device`."""
+    if lengths.is_meta and device.type != "meta":
+        raise ValueError(f"lengths is on meta, so it has no values. Create it on {device}.")
     live: Tensor = torch.ops.backsweep.live_steps(lengths, steps, device)
     return live.t()
 

@@ -8,12 +8,19 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch_private
-from backsweep.kernels import Schedule, cudnn_serves, send
+from backsweep.kernels import Schedule, cudnn_serves, is_capturing, send
 from backsweep.nn._sequences import Sequences
 from backsweep.nn._swept import Job, Weights, cast, sweep_layers
 from backsweep.recurrence import check_batch_sizes, is_ordinary, with_all_derivatives
 
 Layers: TypeAlias = Callable[[Job, Tensor, Sequence[Weights], Sequence[Tensor]], Sequence[Tensor]]
+
+_FUNCTIONS: dict[str, Callable[..., Sequence[Tensor]]] = {
+    "RNN_TANH": torch.rnn_tanh,
+    "RNN_RELU": torch.rnn_relu,
+    "GRU": torch.gru,
+    "LSTM": torch.lstm,
+}
 
 # cuDNN's limits
 _MAX_STEPS = 2**16 - 1
@@ -35,7 +42,10 @@ def vendor_layers(
         return _run if batch_sizes[-1] else None
     if lengths is None:
         return _run
-    if not lengths.is_cpu or not lengths.any():  # Packing would wait for the device.
+    if is_capturing(x.device):  # Packing depends on the lengths, which a replay may change.
+        return None
+    lengths = lengths.cpu()  # Their check has waited for the device already.
+    if not lengths.any():
         return None
     return _run if lengths.min() == sequences.steps else _packing(lengths, x.device)
 
@@ -73,7 +83,7 @@ def _run(
     train = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     layers, batch_sizes = len(weights) // job.directions, job.schedule.batch_sizes
     options = "bias_ih" in present, layers, 0.0, train, job.directions == 2
-    function = getattr(torch, job.mode.lower())
+    function = _FUNCTIONS[job.mode]
 
     with _torch_private.outside_func_transforms():
         given = [cast(weight, job.dtype) for weight in flat]

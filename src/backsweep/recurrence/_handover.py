@@ -4,6 +4,7 @@ The vendor's own graph stays in place, behind a node that looks at each backward
 one goes through. Any other is done by our sweeps, and the vendor's node is sent no gradient.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -13,12 +14,13 @@ from torch.autograd import forward_ad
 
 from backsweep import _torch_private
 from backsweep.recurrence._autocast import without_autocast
+from backsweep.recurrence._operators import Tensors
 
 # Given the inputs and the first result, it returns all the results again, from our sweeps.
 Replay: TypeAlias = Callable[[Sequence[Tensor], Tensor], Sequence[Tensor]]
 
 
-def is_ordinary(tensors: Sequence[Tensor | None]) -> bool:
+def is_ordinary(tensors: Tensors) -> bool:
     """Whether no transform, tangent or subclass comes with `tensors`."""
     present = [tensor for tensor in tensors if tensor is not None]
     if not all(map(_torch_private.is_plain, present)):
@@ -41,35 +43,44 @@ class _Handover(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         output, *inputs = ctx.saved_tensors
-        create_graph = torch.is_grad_enabled()
-        if not create_graph and is_ordinary(cotangents):
-            return None, None, *cotangents, *[None] * len(inputs)
-
-        # The graph that our sweeps would have built in the forward pass. It ends at aliases, so
-        # that it cannot be followed into earlier uses of the same weights.
-        with (
-            _torch_private.outside_func_transforms(),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            without_autocast(output.device),
-        ):
-            aliases = [tensor.view_as(tensor) for tensor in inputs]
-            results = ctx.replay(aliases, output)
+        to_vendor, to_inputs = [None] * len(cotangents), [None] * len(inputs)
+        if not torch.is_grad_enabled() and is_ordinary(cotangents):
+            return None, None, *cotangents, *to_inputs
         edges = ctx.next_functions[len(cotangents) :]
         wanted = [node is not None and _torch_private.will_execute(node) for node, _ in edges]
-        gradients = iter(
-            torch.autograd.grad(
-                [r for r, given in zip(results, cotangents, strict=True) if given is not None],
-                [alias for alias, want in zip(aliases, wanted, strict=True) if want],
-                [given for given in cotangents if given is not None],
-                create_graph=create_graph,
-                allow_unused=True,
-            )
-            if any(given is not None for given in cotangents)
-            else ()
-        )
-        to_vendor = [None] * len(cotangents)
-        return None, None, *to_vendor, *(next(gradients, None) if w else None for w in wanted)
+        gradients = _replayed_gradients(ctx.replay, inputs, output, cotangents, wanted)
+        return None, None, *to_vendor, *gradients
+
+
+def _replayed_gradients(
+    replay: Replay,
+    inputs: Sequence[Tensor],
+    output: Tensor,
+    cotangents: Tensors,
+    wanted: Sequence[bool],
+) -> Tensors:
+    """Build the graph that our sweeps would have built in the forward pass, and go through it."""
+    given = {index: value for index, value in enumerate(cotangents) if value is not None}
+    if not (given and any(wanted)):
+        return [None] * len(inputs)
+    with (
+        _torch_private.outside_func_transforms(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        without_autocast(output.device),
+    ):
+        # It ends at aliases, so that it is not followed into earlier uses of the same weights.
+        aliases = [tensor.view_as(tensor) for tensor in inputs]
+        results = replay(aliases, output)
+    gradients = torch.autograd.grad(
+        [results[index] for index in given],
+        list(itertools.compress(aliases, wanted)),
+        list(given.values()),
+        create_graph=torch.is_grad_enabled(),
+        allow_unused=True,
+    )
+    remaining = iter(gradients)
+    return [next(remaining) if want else None for want in wanted]
 
 
 def with_all_derivatives(
@@ -78,4 +89,5 @@ def with_all_derivatives(
     """Return `results`, which a vendor computed from `inputs`, differentiable in every mode."""
     if not results[0].requires_grad:
         return results
-    return _torch_private.apply_untransformed(_Handover, replay, len(results), *results, *inputs)  # type: ignore[no-any-return]
+    arguments = replay, len(results), *results, *inputs
+    return tuple(_torch_private.apply_untransformed(_Handover, *arguments))

@@ -15,7 +15,10 @@ from backsweep.kernels.triton._jit import INTERPRETED, scalar
 from backsweep.kernels.triton._variants import ARITHMETICS, Arithmetic, choose_variant
 
 _SCAN_ROWS, _SCAN_TILE = 4, 32
-_FUSED = {"enable_fp_fusion": True}  # Triton 3.9 warns if it is left to its default
+_COMPILER_OPTIONS = {
+    "enable_fp_fusion": True,  # Triton 3.9 warns if this is left to its default
+    "maxnreg": 255,  # left free, ptxas can settle for 32 registers and spill the rest
+}
 
 
 class Sweeps:
@@ -62,7 +65,7 @@ class Sweeps:
         ]
         scalars = reverse, _steps(schedule, tokens, batch), batch, tokens, units
         grid = triton.cdiv(batch, _SCAN_ROWS), triton.cdiv(units, _SCAN_TILE)
-        options = {"ROWS": _SCAN_ROWS, "TILE": _SCAN_TILE, **_FUSED}
+        options = {"ROWS": _SCAN_ROWS, "TILE": _SCAN_TILE, **_COMPILER_OPTIONS}
         _run(_sweeps.scan, grid, scan.final.device, arguments, scalars, options)
 
     def _arithmetic(self) -> Arithmetic:
@@ -121,7 +124,7 @@ class Sweeps:
             TILE=variant.tile,
             RESIDENT=variant.resident,
             num_warps=variant.warps,
-            **_FUSED,
+            **_COMPILER_OPTIONS,
         )
         _run(kernel, (programs,), state.device, arguments, scalars, options)
 

@@ -21,7 +21,7 @@ class Arithmetic(NamedTuple):
 # Tensor cores take 16 rows at once. IEEE float32 cannot use them, and gains from more programs.
 ARITHMETICS = {
     "float64": Arithmetic(torch.float64, "ieee", 16, (16,), 16),
-    "float32": Arithmetic(torch.float32, "ieee", 8, (32, 64), 32),
+    "float32": Arithmetic(torch.float32, "ieee", 8, (32, 64, 128), 32),
     "tf32": Arithmetic(torch.float32, "tf32", 16, (64, 128), 32),
     "bfloat16": Arithmetic(torch.bfloat16, "ieee", 16, (64, 128), 64),
     "float16": Arithmetic(torch.float16, "ieee", 16, (64, 128), 64),
