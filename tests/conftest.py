@@ -35,6 +35,8 @@ def pytest_collection_modifyitems(config, items):
     def applies(item):
         device, backend = map(item.callspec.params.get, ("device", "backend"))
         if (device, backend) == ("cpu", "triton"):
+            if item.get_closest_marker("many_launches"):
+                return False
             item.add_marker("interpreted")
         only = {name for name in ("cpu", "cuda") if item.get_closest_marker(f"{name}_only")}
         only |= {config.getoption("--device"), backend} & {"cpu", "cuda"}

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from backsweep.kernels import TRITON_UNITS
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -19,3 +21,12 @@ def test_page(page):
     prose = re.sub(r"`+[^`]*`+", "", text)
     for link in re.findall(r"]\((?!http)([^)#]+)", prose):
         assert (page.parent / link).exists()
+
+
+def test_table_of_back_ends_is_the_one_in_use():
+    text = (ROOT / "docs" / "backends.md").read_text(encoding="utf-8")
+    rows = re.findall(r"\| CUDA \| (.*?) \| vendor \| triton to hidden size (\d+)", text)
+    listed = {
+        f"torch.{n}": int(units) for names, units in rows for n in re.findall(r"\w+\d", names)
+    }
+    assert listed == {str(dtype): units for dtype, units in TRITON_UNITS.items()}

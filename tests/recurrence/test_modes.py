@@ -46,12 +46,13 @@ def test_mode_on_packed_input(mode, cell, backend, device):
     compare(mode, Problem(ours, oracle, x, layer.weight_hh_l0_reverse.detach()))
 
 
+@pytest.mark.many_launches
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("cell", CELLS)
 def test_finite_differences(cell, setting, backend, device):
     ours, _, x, w = make_problem(cell, setting, device)
     inputs = x.requires_grad_(), w.requires_grad_()
-    options = {"check_batched_grad": True, "fast_mode": setting == "stack" or backend == "triton"}
+    options = {"check_batched_grad": True, "fast_mode": setting == "stack"}
     assert gradcheck(
         ours, inputs, check_forward_ad=True, check_batched_forward_grad=True, **options
     )

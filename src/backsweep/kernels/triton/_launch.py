@@ -12,6 +12,7 @@ from backsweep.kernels._interface import Drive, Inputs, Point, Scan, Schedule, T
 from backsweep.kernels.triton import _sweeps
 from backsweep.kernels.triton._arguments import input_terms, operand, padded, schedule_operands
 from backsweep.kernels.triton._jit import INTERPRETED, scalar
+from backsweep.kernels.triton._scratch import PLANES
 from backsweep.kernels.triton._variants import ARITHMETICS, Arithmetic, choose_variant
 
 _SCAN_ROWS, _SCAN_TILE = 4, 32
@@ -112,7 +113,7 @@ class Sweeps:
             _sweeps.PointOperands(operand(point.z, state), operand(point.c, state), hh, hr),
             operands(given),
             operands(out),
-            state.new_empty(programs, _sweeps.PLANES.value, tiles, arithmetic.rows, variant.tile),
+            state.new_empty(programs, PLANES.value, tiles, arithmetic.rows, variant.tile),
             schedule_operands(schedule, state.device),
         ]
         scalars = reverse, _steps(schedule, tokens, batch), batch, tokens, set_rows, units, outputs

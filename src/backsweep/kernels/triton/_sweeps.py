@@ -1,9 +1,4 @@
-"""The kernels. A program takes `ROWS` rows through every step, and never waits for another.
-
-Its state lives in scratch memory of its own, in *planes* of tiles. Its threads meet at barriers,
-and between two barriers nothing is both read and written: so the state has two copies, which trade
-places at each step.
-"""
+"""The kernels. A program takes `ROWS` rows through every step, and never waits for another."""
 
 from typing import NamedTuple
 
@@ -24,9 +19,13 @@ from backsweep.kernels.triton._memory import (
     tokens_at,
 )
 from backsweep.kernels.triton._products import multiply, open_matrix
-
-# Two each for h and c, one for the operand of the projection, and four for that of weight_hh.
-PLANES = tl.constexpr(9)
+from backsweep.kernels.triton._scratch import (
+    Scratch,
+    advance,
+    read_state,
+    scratch_after,
+    write_state,
+)
 
 
 class PointOperands(NamedTuple):
@@ -38,53 +37,9 @@ class PointOperands(NamedTuple):
     weight_hr: tl.tensor
 
 
-class Scratch(NamedTuple):
-    """[ROWS, TILE] pointers to the first tile of each plane."""
-
-    h: tl.tensor
-    c: tl.tensor
-    next_h: tl.tensor
-    next_c: tl.tensor
-    projected: tl.tensor
-    z: tl.tensor
-
-
-@device_function
-def _scratch_after(
-    steps: tl.tensor, memory: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, TILE: tl.constexpr
-) -> Scratch:
-    plane = tiles * (ROWS * TILE)
-    first = memory + tl.program_id(0).to(tl.int64) * PLANES * plane
-    first += tl.arange(0, ROWS)[:, None] * TILE + tl.arange(0, TILE)[None, :]
-    now, then = first + steps % 2 * 2 * plane, first + (steps + 1) % 2 * 2 * plane
-    return Scratch(now, now + plane, then, then + plane, first + 4 * plane, first + 5 * plane)
-
-
 @device_function
 def _tile_count(width: tl.tensor, TILE: tl.constexpr, RESIDENT: tl.constexpr) -> tl.tensor:
     return 1 if RESIDENT else (width - 1) // TILE + 1
-
-
-@device_function
-def _read_state(plane: tl.tensor, state: Operand, rows: Place, width: tl.tensor) -> None:
-    TILE: tl.constexpr = plane.shape[1]
-    for tile in range((width - 1) // TILE + 1):
-        tl.store(plane + tile * plane.numel, load(state, rows, columns_of(tile, width, TILE)))
-
-
-@device_function
-def _write_state(plane: tl.tensor, state: Operand, rows: Place, width: tl.tensor) -> None:
-    TILE: tl.constexpr = plane.shape[1]
-    for tile in range((width - 1) // TILE + 1):
-        store(state, rows, columns_of(tile, width, TILE), tl.load(plane + tile * plane.numel))
-
-
-@device_function
-def _advance(
-    pointers: tl.tensor, token: Place, columns: Columns, value: tl.tensor, old: tl.tensor
-) -> None:
-    # Padding keeps its zeros, which an infinity elsewhere in the row would turn into NaN.
-    tl.store(pointers, tl.where(token.live & (columns.index < columns.width), value, old))
 
 
 @device_function
@@ -104,7 +59,7 @@ def _emit(
         y += load(drive.y, token, columns)
     store(out.h, token, columns, tl.where(token.continues, h, 0))
     store(out.y, token, columns, y)
-    _advance(scratch.next_h + tile * y.numel, token, columns, y, h)
+    advance(scratch.next_h + tile * y.numel, token, columns, y, h)
 
 
 @kernel
@@ -137,13 +92,11 @@ def onward(
     hh = open_matrix(point.weight_hh, weight_set, output_tiles, tiles, 1, GATES, TILE, RESIDENT)
     if PROJECTS:
         hr = open_matrix(point.weight_hr, weight_set, tiles, output_tiles, 1, 1, TILE, RESIDENT)
-    initial = _scratch_after(0, memory, tiles, ROWS, TILE)
-    _read_state(initial.h, drive.h_0, rows, outputs)
-    _read_state(initial.c, drive.c_0, rows, units)
-    tl.debug_barrier()
+    initial = scratch_after(0, memory, tiles, ROWS, TILE)
+    read_state(initial, drive.h_0, drive.c_0, rows, outputs, units)
 
     for done in range(steps):
-        scratch = _scratch_after(done, memory, tiles, ROWS, TILE)
+        scratch = scratch_after(done, memory, tiles, ROWS, TILE)
         token = tokens_at(tl.where(reverse, steps - 1 - done, done), rows, schedule, batch, tokens)
         for tile in range(tiles):
             columns, offset = columns_of(tile, units, TILE), tile * (ROWS * TILE)
@@ -159,7 +112,7 @@ def onward(
             else:
                 m, c_out = cells.step(z, c, CELL)
             store(out.c, token, columns, c)
-            _advance(scratch.next_c + offset, token, columns, c_out, old_c)
+            advance(scratch.next_c + offset, token, columns, c_out, old_c)
             if PROJECTS:
                 tl.store(scratch.projected + offset, m)
             else:
@@ -171,9 +124,8 @@ def onward(
                 _emit(y, tile, outputs, token, scratch, drive, out, TANGENT)
         tl.debug_barrier()
 
-    final = _scratch_after(steps, memory, tiles, ROWS, TILE)
-    _write_state(final.h, out.h_n, rows, outputs)
-    _write_state(final.c, out.c_n, rows, units)
+    final = scratch_after(steps, memory, tiles, ROWS, TILE)
+    write_state(final, out.h_n, out.c_n, rows, outputs, units)
 
 
 @device_function
@@ -215,13 +167,11 @@ def adjoint(
     hh = open_matrix(point.weight_hh, weight_set, tiles, output_tiles, GATES, 1, TILE, RESIDENT)
     if PROJECTS:
         hr = open_matrix(point.weight_hr, weight_set, output_tiles, tiles, 1, 1, TILE, RESIDENT)
-    initial = _scratch_after(0, memory, tiles, ROWS, TILE)
-    _read_state(initial.h, cotangent.h_n, rows, outputs)
-    _read_state(initial.c, cotangent.c_n, rows, units)
-    tl.debug_barrier()
+    initial = scratch_after(0, memory, tiles, ROWS, TILE)
+    read_state(initial, cotangent.h_n, cotangent.c_n, rows, outputs, units)
 
     for done in range(steps):
-        scratch = _scratch_after(done, memory, tiles, ROWS, TILE)
+        scratch = scratch_after(done, memory, tiles, ROWS, TILE)
         token = tokens_at(tl.where(reverse, done, steps - 1 - done), rows, schedule, batch, tokens)
         if PROJECTS:
             for tile in range(output_tiles):
@@ -242,7 +192,7 @@ def adjoint(
             z = cells.add(z, load_blocks(cotangent.z, token, columns, BLOCKS))
             store_blocks(out.z, token, columns, z)
             c = tl.where(token.continues, c + load(cotangent.c, token, columns), 0)
-            _advance(scratch.next_c + offset, token, columns, c, c_out)
+            advance(scratch.next_c + offset, token, columns, c, c_out)
             gates = cells.hidden_side(z, CELL)
             for gate in tl.static_range(GATES):
                 tl.store(scratch.z + gate * tiles * (ROWS * TILE) + offset, gates[gate])
@@ -251,12 +201,11 @@ def adjoint(
             columns, offset = columns_of(tile, outputs, TILE), tile * (ROWS * TILE)
             h = load(cotangent.h, token, columns) + multiply(scratch.z, hh, tile, 1, PRECISION)[0]
             h = tl.where(token.continues, h, 0)
-            _advance(scratch.next_h + offset, token, columns, h, tl.load(scratch.h + offset))
+            advance(scratch.next_h + offset, token, columns, h, tl.load(scratch.h + offset))
         tl.debug_barrier()
 
-    final = _scratch_after(steps, memory, tiles, ROWS, TILE)
-    _write_state(final.h, out.h_0, rows, outputs)
-    _write_state(final.c, out.c_0, rows, units)
+    final = scratch_after(steps, memory, tiles, ROWS, TILE)
+    write_state(final, out.h_0, out.c_0, rows, outputs, units)
 
 
 @kernel
