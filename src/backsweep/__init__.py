@@ -1,9 +1,10 @@
 """Every gradient, through time: recurrent layers whose derivatives work in every mode."""
 
-from backsweep import nn
+from backsweep import descent, nn
 from backsweep.kernels import backend
 from backsweep.nn._conversion import convert, revert
+from backsweep.per_sample import Tape, record
 
 __version__ = "0.1.0"
 
-__all__ = ["backend", "convert", "nn", "revert"]
+__all__ = ["Tape", "backend", "convert", "descent", "nn", "record", "revert"]

@@ -2,14 +2,17 @@
 
 import contextlib
 import copy
+import functools
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
+from torch.autograd.graph import Node
 from torch.backends.cudnn.rnn import get_cudnn_mode
 
 _FLAT_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
@@ -88,12 +91,68 @@ def apply_untransformed(function: type[torch.autograd.Function], *arguments: Any
     return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
 
 
-def will_execute(node: torch.autograd.graph.Node) -> bool:
+def will_execute(node: Node) -> bool:
     """Whether the running backward pass has any use for a gradient sent to `node`."""
     try:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # raised for a leaf that autograd.grad asks about
         return True
+
+
+class Output(Protocol):
+    """A result of the operation that made a node."""
+
+    shape: list[int]
+    dtype: torch.dtype
+    device: torch.device
+    is_nested_tensor: bool
+
+
+def outputs_of(node: Node) -> Sequence[Output]:
+    return node._input_metadata
+
+
+def saved(node: Node, name: str) -> Any:
+    """Return the argument or result `name`, which a built-in node keeps for its backward."""
+    value = getattr(node, f"_saved_{name}")
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def function_of(node: Node) -> type | None:
+    """Return the `autograd.Function` that made `node`, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def free_saved(node: Node, message: str) -> None:
+    """Drop the tensors that `node` keeps. Reading them afterwards raises `message`."""
+
+    def refuse(_: None) -> NoReturn:
+        raise RuntimeError(message)
+
+    for name in _saved_slots(type(node)):
+        slots = getattr(node, name)
+        for slot in slots if isinstance(slots, tuple) else [slots]:
+            with contextlib.suppress(RuntimeError):  # It is empty, or has hooks already.
+                slot.register_hooks(lambda _: None, refuse)
+
+
+@functools.lru_cache(1024)
+def _saved_slots(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def serial_number(node: Node | None = None) -> int:
+    """Return the number of `node`, or of the next node that this thread will make."""
+    return torch._C._autograd._get_sequence_nr() if node is None else node._sequence_nr()
+
+
+def version(tensor: Tensor) -> int:
+    """Return how often `tensor` has been changed in place."""
+    return tensor._version
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
 
 
 def is_legacy_batched(tensor: Tensor) -> bool:

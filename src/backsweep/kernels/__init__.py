@@ -12,6 +12,7 @@ from backsweep.kernels._interface import (
     Schedule,
     Trajectory,
 )
+from backsweep.kernels._pages import prefer_huge_pages
 from backsweep.kernels._ports import (
     combine_sides,
     hidden_parts,
@@ -21,7 +22,14 @@ from backsweep.kernels._ports import (
     split_ports,
 )
 from backsweep.kernels._rebuild import rebuild_trajectory
-from backsweep.kernels._selection import TRITON_UNITS, Route, backend, choose_route, load_kernels
+from backsweep.kernels._selection import (
+    TRITON_UNITS,
+    Route,
+    backend,
+    choose_route,
+    load_kernels,
+    without_vendor,
+)
 from backsweep.kernels._support import cudnn_serves, triton_obstacle
 from backsweep.kernels._threads import thread_count
 from backsweep.kernels._transfer import is_capturing, send
@@ -50,9 +58,11 @@ __all__ = [
     "is_capturing",
     "join_ports",
     "load_kernels",
+    "prefer_huge_pages",
     "rebuild_trajectory",
     "send",
     "split_ports",
     "thread_count",
     "triton_obstacle",
+    "without_vendor",
 ]

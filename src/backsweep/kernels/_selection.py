@@ -23,6 +23,7 @@ class _Request(threading.local):
     # Not a ContextVar: torch.compile can read and guard a thread-local attribute.
     def __init__(self) -> None:
         self.name = "auto"
+        self.vendor_allowed = True
 
 
 _request = _Request()
@@ -53,6 +54,16 @@ def backend(name: str) -> Iterator[None]:
         _request.name = previous
 
 
+@contextlib.contextmanager
+def without_vendor() -> Iterator[None]:
+    """Keep this thread's layers on our sweeps, whose adjoints can be looked into."""
+    previous, _request.vendor_allowed = _request.vendor_allowed, False
+    try:
+        yield
+    finally:
+        _request.vendor_allowed = previous
+
+
 class Route(NamedTuple):
     """How a layer is to run."""
 
@@ -62,7 +73,8 @@ class Route(NamedTuple):
 
 def choose_route(device: torch.device, dtype: torch.dtype) -> Route:
     name = _request.name
-    if torch.compiler.is_compiling():  # It would unroll torch's layers over time.
+    # The compiler would unroll torch's layers over time.
+    if torch.compiler.is_compiling() or not _request.vendor_allowed:
         return Route(name, False)
     if name == "vendor" and device.type not in ("cpu", "cuda", "meta"):
         raise _refusal(name, device, "it serves the CPU and CUDA")

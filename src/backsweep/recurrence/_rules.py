@@ -130,6 +130,8 @@ class ForwardSweep(_Sweep):
     @classmethod
     def backward(cls, ctx: Any, *cotangents: Tensor | None) -> Any:
         (wanted,) = cls._wanted(ctx)
+        if stand_in := getattr(ctx, "stand_in", None):  # see SweepNode
+            return *_NO_GRADIENTS, *stand_in(cotangents, wanted)
         with cls._saved(ctx) as (schedule, inputs, result):
             plan = ctx.plan.recording(bool(wanted.weight_hr))
             adjoint = AdjointSweep.run(plan, schedule, _terms.point_of(inputs, result), cotangents)

@@ -89,7 +89,8 @@ def _moving_ports(cell: Cell, point: Point, dz: Tensor | None, dc: Tensor | None
     return [Dual(*pair) for pair in zip(ports, [*blocks, dc], strict=False)]
 
 
-def _hidden_value(cell: Cell, point: Point) -> Tensor:
+def hidden_value(cell: Cell, point: Point) -> Tensor:
+    """Return what the cell gives out, before any projection."""
     return cell.step(split_ports(cell, point.z, point.c))[0]  # type: ignore[no-any-return]
 
 
@@ -116,7 +117,7 @@ def forward_drive(cell: Cell, inputs: Inputs, at: Trajectory, change: Inputs) ->
         z = z.expand(*z.shape[:-2], inputs.x.shape[-2], z.shape[-1])
     y = None
     if change.weight_hr is not None:
-        y = _linear(_hidden_value(cell, point_of(inputs, at)), change.weight_hr)
+        y = _linear(hidden_value(cell, point_of(inputs, at)), change.weight_hr)
     return Drive(z, y, None, change.h_0, change.c_0)
 
 
@@ -132,7 +133,7 @@ def forward_gradients(
         # A copy, because two `.grad` tensors must not share memory.
         bias_ih, bias_hh = input_side(cell, total).clone(), hidden_side(cell, total)
     if wanted.weight_hr and inputs.weight_hr is not None:
-        m = _hidden_value(cell, point_of(inputs, at))
+        m = hidden_value(cell, point_of(inputs, at))
         weight_hr = _weight_gradient(adjoint.y, m, inputs.weight_hr)
     return [
         _times(from_x, inputs.weight_ih) if wanted.x else None,

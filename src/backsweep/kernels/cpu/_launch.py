@@ -11,11 +11,11 @@ from torch import Tensor
 
 from backsweep.kernels._cells import Cell
 from backsweep.kernels._interface import STATES, VECTORS, Schedule
+from backsweep.kernels._pages import prefer_huge_pages
 from backsweep.kernels._threads import thread_count
 from backsweep.kernels.cpu import _layout as layout
 from backsweep.kernels.cpu._driver import driver
 from backsweep.kernels.cpu._native import PARALLEL_FOR, Routine
-from backsweep.kernels.cpu._pages import prefer_huge_pages
 from backsweep.kernels.cpu._partition import partition
 from backsweep.kernels.cpu._program import Operand, Program
 from backsweep.kernels.cpu._target import Target, host_target

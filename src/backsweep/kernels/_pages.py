@@ -18,6 +18,6 @@ if sys.platform == "linux":
 
 
 def prefer_huge_pages(fresh: Tensor) -> None:
-    if sys.platform == "linux" and fresh.nbytes >= _LARGE:
+    if sys.platform == "linux" and fresh.is_cpu and fresh.nbytes >= _LARGE:
         skipped = -fresh.data_ptr() % mmap.PAGESIZE
         _madvise(fresh.data_ptr() + skipped, fresh.nbytes - skipped, mmap.MADV_HUGEPAGE)

@@ -1,0 +1,52 @@
+"""CAGrad. Liu et al., "Conflict-Averse Gradient Descent for Multi-task Learning", 2021.
+
+The update `d` maximises the least `g_i . d` within a ball around the mean gradient. For a given
+level of that least product, the nearest `d` is a quadratic program. Its distance is convex in the
+level, so Newton's method from above finds the level at which it meets the ball.
+"""
+
+import math
+import numbers
+
+from torch import Tensor
+
+from backsweep.descent._quadratic import minimise_nonnegative
+from backsweep.descent._weighting import Gradients, Weighting
+
+_NEWTON_STEPS = 100
+
+
+class CAGrad(Weighting):
+    """The update near the mean gradient that does most for the objective that it helps least.
+
+    Args:
+        c: how far it may be from the mean gradient, as a fraction of that gradient's norm.
+    """
+
+    def __init__(self, c: float = 0.5) -> None:
+        self.c = c
+        if not (isinstance(c, numbers.Real) and 0 <= self.c < math.inf):
+            raise ValueError(f"c must be a finite number, zero or above, but it is {c!r}.")
+
+    def _weights(self, gradients: Gradients) -> Tensor:
+        mean, norms, (matrix, ridge) = gradients.mean(), gradients.norms, gradients.definite
+        live = (~gradients.is_zero).double()
+        agreement = (mean * norms * live) @ gradients.cosines  # with each unit gradient
+        radius = self.c * math.sqrt(max(float(agreement @ (mean * norms)), 0))
+        if not radius:
+            return mean
+
+        def nearest(level: float) -> Tensor:
+            return minimise_nonnegative(matrix, (agreement - level / norms).unsqueeze(0))[0]
+
+        level = float(((agreement + radius) * norms * live).min())
+        for _ in range(_NEWTON_STEPS):
+            move = nearest(level)
+            distance = math.sqrt(max(float(move @ matrix @ move), 0))
+            if distance <= radius * (1 + 1e-11):
+                break
+            level -= (distance - radius) * distance / float((move / norms).sum())
+        # If no update helps every objective, the ridge has taken up the rest of the radius.
+        if level > 0 and 2 * ridge * float(move @ move) > distance**2:
+            move = nearest(0)
+        return mean + move / norms

@@ -1,0 +1,93 @@
+"""What the weightings share: checks, and a Gramian split into norms and cosines.
+
+Working on cosines makes every tolerance relative, so no result depends on the gradients' scale.
+"""
+
+import abc
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MAX_OBJECTIVES = 4096
+
+
+class Gradients:
+    """What a Gramian says of its gradients, in float64."""
+
+    def __init__(self, gramian: Tensor) -> None:
+        self.count, self._precision = len(gramian), torch.finfo(gramian.dtype).eps
+        gramian = gramian.double()
+        norms = gramian.diagonal().clamp(min=0).sqrt()
+        self.is_zero = norms == 0
+        # A zero gradient is orthogonal to all, and gets a norm that it is safe to divide by.
+        inverse = norms.reciprocal().masked_fill_(self.is_zero, 0)
+        cosines = gramian * inverse * inverse.unsqueeze(1)
+        self.cosines = ((cosines + cosines.T) / 2).fill_diagonal_(1)
+        self.norms = (norms / norms.max()).masked_fill_(self.is_zero, 1)
+
+    @functools.cached_property
+    def definite(self) -> "Definite":
+        """The cosines, with the least on the diagonal that outweighs their rounding errors."""
+        identity = torch.eye(self.count, dtype=torch.float64, device=self.cosines.device)
+        ridge = max(self._precision, 1e-11)
+        while ridge < 1:
+            if not torch.linalg.cholesky_ex(self.cosines + ridge / 2 * identity).info:
+                return Definite(self.cosines + ridge * identity, ridge)
+            ridge *= 4
+        raise ValueError(
+            "gramian is not positive semidefinite, so it is not the Gramian of any gradients. "
+            "Pass J @ J.T for a Jacobian J, or what bs.descent.gramian returns."
+        )
+
+    def mean(self) -> Tensor:
+        return torch.full_like(self.norms, 1 / self.count)
+
+
+class Definite(NamedTuple):
+    matrix: Tensor
+    ridge: float
+
+
+class Weighting(abc.ABC):
+    """A function from a Gramian [m, m] to weights [m], with its dtype and on its device."""
+
+    def __call__(self, gramian: Tensor) -> Tensor:
+        if not (isinstance(gramian, Tensor) and gramian.is_floating_point()):
+            found = gramian.dtype if isinstance(gramian, Tensor) else type(gramian).__name__
+            raise TypeError(f"gramian must be a floating-point tensor, but it is a {found}.")
+        if gramian.ndim != 2 or not 0 < gramian.shape[0] == gramian.shape[1]:
+            raise ValueError(
+                f"gramian has shape {list(gramian.shape)}, but must be square and not empty. "
+                "For a Jacobian J, pass J @ J.T."
+            )
+        self.check_count(len(gramian))
+        if not gramian.isfinite().all():
+            raise ValueError("gramian is not finite. Form it in float64, or skip this batch.")
+        return self._weights(Gradients(gramian.detach())).to(gramian.dtype)
+
+    def check_count(self, count: int) -> None:
+        """Raise unless this weighting can serve `count` objectives."""
+        if count > MAX_OBJECTIVES:
+            raise ValueError(
+                f"There are {count} objectives, but {type(self).__name__} takes at most "
+                f"{MAX_OBJECTIVES}. Use a smaller batch, or average the losses in groups."
+            )
+
+    @abc.abstractmethod
+    def _weights(self, gradients: Gradients) -> Tensor: ...
+
+    def __repr__(self) -> str:
+        options = (f"{name}={value!r}" for name, value in vars(self).items() if value is not None)
+        return f"{type(self).__name__}({', '.join(options)})"
+
+
+class Mean(Weighting):
+    """The mean of the gradients: ordinary descent on the mean loss."""
+
+    def check_count(self, count: int) -> None:
+        pass
+
+    def _weights(self, gradients: Gradients) -> Tensor:
+        return gradients.mean()

@@ -1,0 +1,169 @@
+"""Terms that are a sum over tokens of outer products: matrix products, and embeddings.
+
+With `a` and `x` the two factors of a token, the inner product of two samples' gradients is the sum
+over pairs of their tokens of `(a . a') (x . x')`, which is cheaper when samples have few tokens.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from backsweep.per_sample._owners import NOBODY, Owners
+from backsweep.per_sample._terms import ALL, Sum, Term, block_numbers, spans
+
+
+class Factored(Term):
+    """
+    Args:
+        left: a row for each token, which picks among or mixes the gradient's rows.
+        right: [N, C].
+    """
+
+    def __init__(self, rows: int, left: Tensor, right: Tensor, owners: Owners) -> None:
+        super().__init__(owners.count, (rows, right.shape[1]), right.device)
+        self.left, self.right, self.owners = left, right, owners
+
+    @classmethod
+    def joined(cls, terms: Sequence[Self]) -> Self:
+        """Return the sum of `terms`, which is a term with all their tokens."""
+        if len(terms) == 1:
+            return terms[0]
+        fields = ((term.left, term.right, term.owners.of_token) for term in terms)
+        left, right, of_token = map(torch.cat, zip(*fields, strict=True))
+        return cls(terms[0].rows, left, right, Owners(of_token, terms[0].count))
+
+
+class Outer(Factored):
+    """A weight in a matrix product. `left` is [N, R]."""
+
+    @classmethod
+    def of(cls, left: Tensor, right: Tensor, owners: Owners) -> Self:
+        return cls(left.shape[1], left, right, owners)
+
+    def transposed(self) -> Self:
+        return self.of(self.right, self.left, self.owners)
+
+    def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
+        dtype = torch.promote_types(out.dtype, torch.float32)
+        for place, left, right in self._factors(dtype, samples, rows):
+            product = torch.mul if left.shape[1] == 1 else torch.bmm
+            if dtype == out.dtype:
+                product(left.mT, right, out=out[place])
+            else:
+                out[place] = product(left.mT, right)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        left, right = self.left.to(weights.dtype), self.right.to(weights.dtype)
+        scale = self.owners.spread(weights).unsqueeze(1)
+        return (left * scale).T @ right if self.rows < self.columns else left.T @ (right * scale)
+
+    def squared_norms(self, dtype: torch.dtype) -> Tensor:
+        if self.owners.length * (self.rows + self.columns) >= self.rows * self.columns:
+            return super().squared_norms(dtype)
+        pieces = (
+            (left @ left.mT).mul_(right @ right.mT).sum((1, 2))
+            for _, left, right in self._factors(dtype, extra=2 * self.owners.length**2)
+        )
+        return torch.cat(list(pieces)).clamp_(min=0)
+
+    def squares(self, dtype: torch.dtype) -> Tensor:
+        if self.owners.length > 1:
+            return super().squares(dtype)
+        left, right = (factor.flatten(0, 1).square() for factor in self._whole(dtype))
+        return left.T @ right
+
+    def gramian(self, dtype: torch.dtype) -> Tensor:
+        count, length = self.count, self.owners.length
+        factored = count * length**2 * (self.rows + self.columns)
+        if not length or factored >= (length + count) * self.rows * self.columns:
+            return super().gramian(dtype)
+        left, right = (factor.flatten(0, 1) for factor in self._whole(dtype))
+        pieces = []
+        for samples in spans(count, block_numbers(self.device) // (count * length**2)):
+            tokens = slice(samples.start * length, samples.stop * length)
+            pairs = (left[tokens] @ left.T).mul_(right[tokens] @ right.T)
+            pieces.append(pairs.view(-1, length, count, length).sum((1, 3)))
+        return torch.cat(pieces)
+
+    def _whole(self, dtype: torch.dtype) -> list[Tensor]:
+        return [self.owners.gather(factor).to(dtype) for factor in (self.left, self.right)]
+
+    def _factors(
+        self, dtype: torch.dtype, samples: slice = ALL, rows: slice = ALL, extra: int = 0
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yield places within `samples` and their factors, [samples, tokens, width].
+
+        Args:
+            extra: the numbers that the caller will make for each sample.
+        """
+        factors, chosen = (self.left[:, rows], self.right), range(self.count)[samples]
+        if not self.owners.is_grid or any(factor.dtype != dtype for factor in factors):
+            extra += self.owners.length * sum(factor.shape[1] for factor in factors)
+        for place in spans(len(chosen), block_numbers(self.device) // max(extra, 1)):
+            span = slice(chosen.start + place.start, chosen.start + place.stop)
+            left, right = (self.owners.gather(factor, span).to(dtype) for factor in factors)
+            yield place, left, right
+
+
+class Lookup(Factored):
+    """An embedding table. `left` is [N], the row that each token took."""
+
+    @functools.cached_property
+    def _entries(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The sample, row and value of each row that is not zero, in order of row."""
+        owners = self.owners.of_token
+        keys = (self.left * self.count + owners).masked_fill_(owners == NOBODY, -1)
+        keys, places = keys.unique(return_inverse=True)
+        values = self.right.to(torch.promote_types(self.right.dtype, torch.float32))
+        values = values.new_zeros(len(keys), self.columns).index_add_(0, places, values)
+        skipped = int((keys[:1] < 0).sum())
+        keys, values = keys[skipped:], values[skipped:]
+        return keys % self.count, keys // self.count, values
+
+    def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
+        sample, row, values = self._entries
+        sample, row = sample - (samples.start or 0), row - (rows.start or 0)
+        inside = (sample >= 0) & (sample < out.shape[0]) & (row >= 0) & (row < out.shape[1])
+        out.zero_()[sample[inside], row[inside]] = values[inside].to(out.dtype)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        sample, row, values = self._entries
+        table = weights.new_zeros(self.shape)
+        return table.index_add_(0, row, values.to(weights.dtype) * weights[sample, None])
+
+    def squared_norms(self, dtype: torch.dtype) -> Tensor:
+        sample, _, values = self._entries
+        squares = values.to(dtype).square().sum(1)
+        return squares.new_zeros(self.count).index_add_(0, sample, squares)
+
+    def squares(self, dtype: torch.dtype) -> Tensor:
+        _, row, values = self._entries
+        squares = values.to(dtype).square()
+        return squares.new_zeros(self.shape).index_add_(0, row, squares)
+
+    def gramian(self, dtype: torch.dtype) -> Tensor:
+        sample, row, values = self._entries
+        total = values.new_zeros(self.count * self.count, dtype=dtype)
+        sizes = row.unique_consecutive(return_counts=True)[1]
+        starts = sizes.cumsum(0) - sizes
+        for size in sizes.unique().tolist():  # the rows that this many samples took
+            entries = starts[sizes == size, None] + torch.arange(size, device=self.device)
+            for span in spans(len(entries), block_numbers(self.device) // size**2):
+                vectors, owners = values[entries[span]].to(dtype), sample[entries[span]]
+                pairs = owners.unsqueeze(2) * self.count + owners.unsqueeze(1)
+                total.index_add_(0, pairs.view(-1), (vectors @ vectors.mT).view(-1))
+        return total.view(self.count, self.count)
+
+
+def add_terms(terms: Sequence[Term]) -> Term:
+    """Return the sum of `terms`, in factored form as far as it goes."""
+    if len(terms) == 1:
+        return terms[0]
+    parts = [term for term in terms if not isinstance(term, Factored)]
+    for kind in Outer, Lookup:
+        if alike := [term for term in terms if isinstance(term, kind)]:
+            parts.append(kind.joined(alike))  # type: ignore[arg-type]
+    return parts[0] if len(parts) == 1 else Sum(parts)

@@ -1,0 +1,142 @@
+"""The autograd graph between some losses and some parameters.
+
+*Upstream* is towards the parameters. A set of parameters is an integer with a bit for each.
+"""
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from backsweep import _torch_private
+from backsweep.recurrence import without_autocast
+
+Edge: TypeAlias = tuple[Node, int]  # a node, and which of its operation's results is meant
+Edges: TypeAlias = Sequence[tuple[Node | None, int]]
+
+_FREED = (
+    "The graph of these losses has been freed: trying to backward through the graph a second time. "
+    "Pass retain_graph=True to the earlier backward call, or run the forward pass again."
+)
+
+
+def walk(roots: Iterable[Node], stop: Collection[Edge] = ()) -> dict[Node, Edges]:
+    """Return the nodes that `roots` lead to, upstream first, crossing no edge in `stop`."""
+    found: dict[Node, Edges] = {}
+    seen = set()
+    pending: list[tuple[Node, Edges | None]] = [(root, None) for root in roots]
+    while pending:
+        node, edges = pending.pop()
+        if edges is not None:
+            found[node] = edges
+        elif node not in seen:
+            seen.add(node)
+            edges = node.next_functions
+            pending.append((node, edges))
+            pending += [(e[0], None) for e in edges if e[0] is not None and e not in stop]
+    return found
+
+
+def leaf_of(node: Node | None) -> Tensor | None:
+    """Return the tensor whose `.grad` this node fills, if it is such a node."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None  # type: ignore[union-attr]
+
+
+def kind_of(node: Node) -> str:
+    """Return the name of the node's operation, such as "Addmm"."""
+    return type(node).__name__.rpartition("Backward")[0]
+
+
+def output_of(edge: Edge) -> _torch_private.Output:
+    return _torch_private.outputs_of(edge[0])[edge[1]]
+
+
+def members(parameters: int) -> list[int]:
+    """Return the indices in a set of parameters."""
+    return [index for index, bit in enumerate(reversed(f"{parameters:b}")) if bit == "1"]
+
+
+class Graph:
+    """The nodes that lead from `losses` to any of `parameters`, whose None entries are skipped."""
+
+    def __init__(self, losses: Tensor, parameters: Sequence[Tensor | None]) -> None:
+        self.losses, self.parameters = losses, parameters
+        self.root: Edge = torch.autograd.graph.get_gradient_edge(losses)[:2]
+        self.edges: dict[Node, Edges] = {}  # upstream first
+        self.reach: dict[Node | None, int] = {}  # the parameters at a node or upstream of it
+        self.leaves: dict[Node, int] = {}  # to the index of the parameter
+
+        indices = {id(p): index for index, p in enumerate(parameters) if p is not None}
+        for index, parameter in enumerate(parameters):
+            if parameter is not None and (maker := parameter.grad_fn) is not None:
+                self.reach[maker] = self.reach.get(maker, 0) | 1 << index
+        for node, edges in walk([self.root[0]]).items():
+            if kind_of(node) == "CheckpointFunction":
+                raise ValueError(
+                    "The losses pass through a reentrant checkpoint, which hides the parameters "
+                    "inside it. Call checkpoint with use_reentrant=False."
+                )
+            reach = self.reach.get(node, 0)
+            if not edges and (key := id(leaf_of(node))) in indices:
+                self.leaves[node], reach = indices[key], 1 << indices[key]
+            for child, _ in edges:
+                reach |= self.reach.get(child, 0)
+            if reach:
+                self.edges[node], self.reach[node] = edges, reach
+
+    @property
+    def used(self) -> int:
+        return self.reach.get(self.root[0], 0)
+
+    def downstream_of(self, nodes: Collection[Node]) -> set[Node | None]:
+        """Return `nodes` and all that have one of them upstream."""
+        found: set[Node | None] = set(nodes)
+        for node, edges in self.edges.items():
+            if any(child in found for child, _ in edges):
+                found.add(node)
+        return found
+
+    def reached_around(self, cut: Collection[tuple[Node, int]]) -> int:
+        """Return the parameters with a path from the losses that takes no (node, slot) in `cut`."""
+        reach: dict[Node | None, int] = {node: 1 << index for node, index in self.leaves.items()}
+        for node, edges in self.edges.items():
+            for slot, (child, _) in enumerate(edges):
+                if child in reach and (node, slot) not in cut:
+                    reach[node] = reach.get(node, 0) | reach[child]
+        return reach.get(self.root[0], 0)
+
+    def dominators(self) -> dict[Node, Node]:
+        """Map each node to the nearest other one that all paths from the losses to it pass."""
+        rank = {node: position for position, node in enumerate(self.edges)}
+        nearest: dict[Node, Node] = {}
+        for node in reversed(self.edges):
+            for child, _ in self.edges[node]:
+                if child in rank:
+                    first, second = node, nearest.get(child, node)
+                    while first is not second:
+                        if rank[first] < rank[second]:
+                            first = nearest[first]
+                        else:
+                            second = nearest[second]
+                    nearest[child] = first
+        return nearest
+
+    def free(self) -> None:
+        """Drop what the nodes have saved, as an ordinary backward pass does."""
+        for node in self.edges:
+            _torch_private.free_saved(node, _FREED)
+
+
+@contextlib.contextmanager
+def differentiating(device: torch.device) -> Iterator[None]:
+    """The state in which graphs are read and gradients formed."""
+    try:
+        with torch.no_grad(), without_autocast(device):
+            yield
+    except RuntimeError as error:
+        if "Trying to backward through the graph a second time" in str(error):
+            raise RuntimeError(_FREED) from None
+        raise

@@ -1,0 +1,198 @@
+"""Find which sample owns each token's cotangent, by measuring it on the graph at hand.
+
+Sizes cannot tell: T may equal B, rows may be packed or flattened, and a loss may couple them. So
+the losses are differentiated a few times, without any weight gradient: once as they are, and then
+each multiplied by a code of its own. A token that only sample i reaches has its cotangent
+multiplied by exactly the code of i. A token that several reach matches no code.
+
+Codes are signed powers of two, which commute with rounding, so the test is sharp in any precision.
+A large code could drown a small one, so a second pass has them in the opposite order.
+"""
+
+import abc
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
+
+from backsweep import _torch_private
+from backsweep.per_sample._graph import Graph
+from backsweep.per_sample._owners import NOBODY
+
+Cotangents: TypeAlias = Sequence[Tensor | None]
+
+_LEVELS = 64  # powers of two, which leaves float32 room for cotangents up to 1e19
+_SKETCH = 4  # numbers that stand for a token
+
+
+class Watch(abc.ABC):
+    """A node whose cotangents are measured."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.begin(0.0)
+
+    @abc.abstractmethod
+    def sketch(self, cotangents: Cotangents) -> Tensor:
+        """Return a fixed linear image of each token's cotangents, [tokens, few]."""
+
+    def begin(self, tolerance: float) -> None:
+        self.tolerance = tolerance
+        self.cotangents: Cotangents = ()  # from the plain pass
+        self.sketches: list[Tensor] = []  # from every pass
+        self._versions: list[tuple[Tensor, int]] = []
+
+    def observe(self, cotangents: Cotangents) -> None:
+        if all(cotangent is None for cotangent in cotangents):
+            return
+        if not self.sketches:
+            self.cotangents = cotangents
+            self.guard(cotangents)
+        self.sketches.append(self.sketch(cotangents))
+
+    def guard(self, tensors: Cotangents) -> None:
+        self._versions += [(t, _torch_private.version(t)) for t in tensors if t is not None]
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether no later node has overwritten what is held, as some fused kernels do."""
+        return all(_torch_private.version(tensor) == seen for tensor, seen in self._versions)
+
+    def listening(self) -> contextlib.AbstractContextManager[object]:
+        """Observe the node whenever it runs."""
+        return self.node.register_prehook(self.observe)
+
+
+def project(tokens: Tensor) -> Tensor:
+    """Sketch `tokens` [..., F] along its last axis."""
+    tokens = tokens.to(torch.promote_types(tokens.dtype, torch.float32))
+    if tokens.shape[-1] <= _SKETCH:
+        return tokens.clone()
+    return tokens @ random_matrix(tokens.shape[-1], _SKETCH, tokens.dtype, tokens.device)
+
+
+@functools.lru_cache(32)
+def random_matrix(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)  # The user's stream is left alone.
+    return torch.randn(rows, columns, generator=generator, device="cpu").to(device, dtype)
+
+
+def common_factors(plain: Tensor, coded: Tensor, tolerance: float) -> Tensor | None:
+    """Return what multiplies each row of one sketch to give the other, if anything does."""
+    sizes = plain.abs().sum(1)
+    factors = ((coded * plain.sign()).sum(1) / sizes).nan_to_num_(0, 0, 0)
+    errors = torch.addcmul(coded, plain, factors.unsqueeze(1), value=-1).abs_().sum(1)
+    return factors if (errors <= sizes * factors.abs() * tolerance).all() else None
+
+
+class _Codes(NamedTuple):
+    """A sample's index, written in digits. A digit's low bit is a sign and the rest a power."""
+
+    table: Tensor  # [passes, count]: ones, then each digit's codes, then their mirror images
+    digits: int
+    levels: int
+
+    def decode(self, factors: Tensor) -> Tensor:
+        """Return the sample whose codes are nearest to `factors` [digits, N]."""
+        powers = factors.abs().log2_().round_().nan_to_num_(0).clamp_(0, self.levels - 1)
+        digits = powers.long().mul_(2).add_(factors < 0)
+        samples = digits[-1]
+        for place in reversed(range(self.digits - 1)):
+            samples = samples * (2 * self.levels) + digits[place]
+        return samples.clamp_(max=self.table.shape[1] - 1)
+
+
+@functools.lru_cache(32)
+def _codes(count: int, most_levels: int, device: torch.device) -> _Codes:
+    digits = next(d for d in range(1, 64) if (2 * most_levels) ** d >= count)
+    levels = next(n for n in range(1, most_levels + 1) if (2 * n) ** digits >= count)
+    samples = torch.arange(count, device="cpu")
+    places = torch.stack([samples // (2 * levels) ** d % (2 * levels) for d in range(digits)])
+    signs, powers = 1.0 - places % 2 * 2, places // 2
+    rows = [torch.ones_like(signs[:1]), signs * 2.0**powers]
+    if levels > 1:
+        rows.append(signs * 2.0 ** (levels - 1 - powers))
+    return _Codes(torch.cat(rows).to(device), digits, levels)
+
+
+class Survey:
+    """The outcome of the passes over `graph`, as seen by `watches`."""
+
+    def __init__(self, graph: Graph, watches: Sequence[Watch]) -> None:
+        dtypes = {out.dtype for node in graph.edges for out in _torch_private.outputs_of(node)}
+        precisions = [torch.finfo(dtype) for dtype in dtypes if dtype.is_floating_point]
+        # Only the order of atomic additions on a GPU makes the passes round differently.
+        self._tolerance = max((2 if p.bits < 32 else 64) * p.eps for p in precisions)
+        levels = _LEVELS if all(p.max > 2.0**127 for p in precisions) else 1
+        self._codes = _codes(len(graph.losses), levels, graph.losses.device)
+        self._watches = watches
+        for watch in watches:
+            watch.begin(self._tolerance)
+        with _observing(graph, watches) as run:
+            for codes in self._codes.table:
+                run(codes.to(graph.losses.dtype, copy=True))
+
+    def owners(self, watch: Watch) -> Tensor | None:
+        """Return the sample of each token that `watch` saw, or None if samples share any."""
+        if len(watch.sketches) != len(self._codes.table) or not watch.is_intact:
+            return None
+        sketches = torch.stack(watch.sketches)
+        plain, coded = sketches[0], sketches[1:]
+        totals = (sketches * plain.sign()).sum(2)
+        sizes = totals[0]
+        owners = self._codes.decode(totals[1 : 1 + self._codes.digits] / sizes)
+        codes = self._codes.table[1:].to(sketches).index_select(1, owners)
+        errors = (coded / codes.unsqueeze(2)).sub_(plain).abs_().sum((0, 2))
+        matched = errors <= sizes * self._tolerance
+        if not (matched.all() or (matched | self._negligible(sketches)).all()):
+            return None
+        return owners.masked_fill_(~matched | (sizes == 0), NOBODY)
+
+    @functools.cached_property
+    def largest(self) -> float:
+        """The largest plain cotangent anywhere, roughly. It is infinite if any is not finite."""
+        plain = [watch.sketches[0] for watch in self._watches if watch.sketches]
+        sizes = [float(sketch.abs().max()) for sketch in plain if sketch.numel()]
+        return max(sizes, default=0.0) if all(map(math.isfinite, sizes)) else math.inf
+
+    def _negligible(self, sketches: Tensor) -> Tensor:
+        """Return which tokens are too small to measure: rounding noise, or near underflow."""
+        sizes, digits = sketches.abs().amax(2).double(), self._codes.digits
+        plain, coded, mirrored = sizes[0], sizes[1 : 1 + digits], sizes[-digits:]
+        # Contributions that cancel in the plain pass show in the coded ones.
+        hidden = (coded.sqrt() * mirrored.sqrt()).amax(0) / 2.0 ** ((self._codes.levels - 1) / 2)
+        if self.largest == math.inf:
+            return torch.zeros_like(plain, dtype=torch.bool)
+        precision = torch.finfo(sketches.dtype)
+        underflow = min(precision.tiny * 1e8, precision.eps * self.largest)
+        return plain.maximum(hidden) <= max(precision.eps * float(plain.max()), underflow)
+
+
+@contextlib.contextmanager
+def _observing(graph: Graph, watches: Sequence[Watch]) -> Iterator[Callable[[Tensor], None]]:
+    """Yield a function that runs one pass, no further upstream than the last watched node."""
+    below = graph.downstream_of([watch.node for watch in watches])
+    last: list[tuple[Watch, slice]] = []
+    targets: list[GradientEdge] = []
+
+    def run(codes: Tensor) -> None:
+        captured = torch.autograd.grad(
+            graph.losses, targets, codes, retain_graph=True, allow_unused=True
+        )
+        for watch, span in last:
+            watch.observe(captured[span])
+
+    with contextlib.ExitStack() as stack:
+        for watch in watches:
+            if any(child in below for child, _ in graph.edges[watch.node]):
+                stack.enter_context(watch.listening())
+            else:
+                outputs = len(_torch_private.outputs_of(watch.node))
+                last.append((watch, slice(len(targets), len(targets) + outputs)))
+                targets += [GradientEdge(watch.node, number) for number in range(outputs)]
+        yield run

@@ -1,0 +1,241 @@
+"""Choose, for each parameter, the cheapest way to its exact per-sample gradients.
+
+1. If every path from the losses to it crosses a site whose tokens each have one owner, the sites'
+   terms are its gradients. What lies between a site and the parameter, such as a parametrisation,
+   is pulled back for all samples at once.
+2. Otherwise, if all those paths meet at a nearby node whose elements each have one owner, a
+   batched backward pass starts there, and covers one module.
+3. Otherwise a batched backward pass starts at the losses.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils.checkpoint import GraphExecGroup
+
+from backsweep import _torch_private
+from backsweep.per_sample._factored import Outer, add_terms
+from backsweep.per_sample._graph import Edge, Graph, kind_of, members, output_of
+from backsweep.per_sample._jacobian import Jacobian
+from backsweep.per_sample._ownership import Cotangents, Survey, Watch
+from backsweep.per_sample._pullback import Pullback, Seed, warn_once
+from backsweep.per_sample._recurrent import Sweep, sweep_site
+from backsweep.per_sample._sites import Site, built_in_site
+from backsweep.per_sample._terms import Masked, Term
+
+_NEARBY = 6  # meeting points to try for each parameter
+
+_COUPLED = (
+    "a row of some layer's output reaches more than one loss, as it does when samples are coupled "
+    "by batch norm in train mode or by a contrastive loss"
+)
+
+
+class Overflow(Exception):
+    """A cotangent is not finite, so that no owner can be found for it."""
+
+
+class _Meeting(Watch):
+    """Any node. Nothing is known of its layout, so each element is a token."""
+
+    def sketch(self, cotangents: Cotangents) -> Tensor:
+        parts = [cotangent.reshape(-1, 1) for cotangent in cotangents if cotangent is not None]
+        return torch.cat(
+            [part.to(torch.promote_types(part.dtype, torch.float32)) for part in parts]
+        )
+
+    def seeds(self, owners: Tensor, count: int) -> list[Seed]:
+        present = {
+            n: cotangent for n, cotangent in enumerate(self.cotangents) if cotangent is not None
+        }
+        pieces = owners.split([cotangent.numel() for cotangent in present.values()])
+        return [
+            Seed((self.node, number), Masked(cotangent, piece, count))
+            for (number, cotangent), piece in zip(present.items(), pieces, strict=True)
+        ]
+
+
+class Planner:
+    """Fill `jacobian` from `graph`, whose losses are one for each sample.
+
+    Args:
+        name_of: gives a parameter's name, for warnings.
+        stop_at_overflow: raise `Overflow`, instead of going on to a slow and non-finite result.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        jacobian: Jacobian,
+        name_of: Callable[[Tensor], str],
+        chunk_size: int | None,
+        stop_at_overflow: bool,
+    ) -> None:
+        self.graph, self.jacobian, self.count = graph, jacobian, jacobian.count
+        self.name_of, self.chunk_size, self.stop_at_overflow = name_of, chunk_size, stop_at_overflow
+        self.coupled = 0  # the parameters upstream of activations that samples share
+        self.coupling = _COUPLED
+
+    def run(self) -> None:
+        graph = self.graph
+        if self.count == 1:
+            self.jacobian.pullbacks.append(Pullback.from_losses(graph, graph.used, 1))
+            return
+        sites = self._find_sites()
+        remaining = self._use_sites(sites)
+        if remaining & ~self.coupled:
+            sweeps = [site for site in sites if isinstance(site, Sweep)]
+            remaining &= ~self._use_meetings(remaining & ~self.coupled, sweeps)
+        if remaining:
+            reason = self.coupling if remaining & self.coupled else "no one-sweep rule applies"
+            self._warn(remaining, "from the losses", reason)
+            self.jacobian.pullbacks.append(Pullback.from_losses(graph, remaining, self.chunk_size))
+
+    def _find_sites(self) -> list[Site]:
+        graph, sites = self.graph, []
+        activations: set[Node | None] = set()
+        with GraphExecGroup():  # A checkpoint is recomputed once for all that is read.
+            for node, edges in graph.edges.items():
+                site = sweep_site(graph, node) or built_in_site(graph, node, activations)
+                if site:
+                    sites.append(site)
+                if site or any(child in activations for child, _ in edges):
+                    activations.add(node)
+        return sites
+
+    def _use_sites(self, sites: Sequence[Site]) -> int:
+        """Serve the parameters that the sites cover, and return the others."""
+        graph = self.graph
+        if not sites:
+            return graph.used
+        survey, owned, shared = Survey(graph, sites), {}, []
+        for site in sites:
+            if (owners := survey.owners(site)) is not None or not site.sketches:
+                owned[site] = owners
+            elif site.takes_activations:
+                shared.append(site.node)
+                self.coupled |= graph.reach[site.node]
+        if len(owned) < len(sites) and survey.largest == math.inf:
+            if self.stop_at_overflow:
+                raise Overflow
+            self.coupling = "some gradients are not finite"
+
+        # With no such edge upstream of another, no path crosses two and is counted twice.
+        activations = graph.downstream_of([site.node for site in owned])
+        cut = {
+            (site.node, slot)
+            for site in owned
+            for slot in site.slots
+            if graph.edges[site.node][slot][0] not in activations
+        }
+        remaining = graph.reached_around(cut)
+        for index in graph.leaves.values():  # A hook is owed each sample's gradient.
+            remaining |= _torch_private.has_gradient_hooks(self.jacobian.parameters[index]) << index
+
+        terms: defaultdict[Edge, list[Term]] = defaultdict(list)
+        for site, owners in owned.items():
+            edges = {slot: graph.edges[site.node][slot] for slot in site.slots}
+            slots = [
+                s
+                for s, e in edges.items()
+                if (site.node, s) in cut and graph.reach[e[0]] & ~remaining
+            ]
+            if slots and owners is not None:
+                for slot, term in site.terms(owners, self.count).items():
+                    if slot in slots:
+                        edge, term = _past_aliases(edges[slot], term)  # type: ignore[arg-type]
+                        terms[edge].append(term)
+        seeds = [Seed(edge, add_terms(parts)) for edge, parts in terms.items()]
+        self._use_seeds(seeds, ~remaining, graph.downstream_of(shared) if shared else ())
+        return remaining
+
+    def _use_seeds(
+        self, seeds: Sequence[Seed], covered: int, slow: Collection[Node | None]
+    ) -> None:
+        """Make terms of the seeds at parameters, and pullbacks of those that lead to the same."""
+        groups: dict[int, list[Seed]] = {}
+        for seed in seeds:
+            parameters, group = self.graph.reach[seed.edge[0]] & covered, [seed]
+            for other in [other for other in groups if other & parameters]:
+                parameters, group = parameters | other, groups.pop(other) + group
+            groups[parameters] = group
+        for parameters, group in groups.items():
+            (node, _), term = group[0]
+            if len(group) == 1 and node in self.graph.leaves:
+                self.jacobian.terms[self.graph.leaves[node]] = term
+                continue
+            if any(seed.edge[0] in slow for seed in group):
+                self._warn(parameters, "through part of the model", self.coupling)
+            self.jacobian.pullbacks.append(Pullback(self.graph, group, parameters, self.chunk_size))
+
+    def _use_meetings(self, parameters: int, sweeps: Sequence[Sweep]) -> int:
+        """Serve those of `parameters` whose paths meet nearby, and return them."""
+        graph, dominators = self.graph, self.graph.dominators()
+        meetings: dict[Node, _Meeting] = {}
+        chains: dict[int, list[_Meeting]] = defaultdict(list)
+        for node, index in graph.leaves.items():
+            while parameters >> index & 1 and len(chains[index]) < _NEARBY and node in dominators:
+                node = dominators[node]
+                if all(map(_is_real, _torch_private.outputs_of(node))):
+                    chains[index].append(meetings.setdefault(node, _Meeting(node)))
+        if not meetings:
+            return 0
+        on_the_way = graph.downstream_of(meetings) - meetings.keys()
+        survey = Survey(graph, [*meetings.values(), *(s for s in sweeps if s.node in on_the_way)])
+
+        owners: dict[_Meeting, Tensor | None] = {}
+        served: defaultdict[_Meeting, int] = defaultdict(int)
+        for index, chain in chains.items():
+            for meeting in chain:
+                if meeting not in owners:
+                    owners[meeting] = survey.owners(meeting)
+                if owners[meeting] is not None:
+                    served[meeting] |= 1 << index
+                    break
+        for meeting, group in served.items():
+            seeds = meeting.seeds(owners[meeting], self.count)  # type: ignore[arg-type]
+            self.jacobian.pullbacks.append(Pullback(graph, seeds, group, self.chunk_size))
+        if served:
+            kinds = ", ".join(sorted({kind_of(meeting.node) for meeting in served}))
+            self._warn(
+                sum(served.values()),
+                "through their own module",
+                f"no one-sweep rule applies ({kinds})",
+            )
+        return sum(served.values())
+
+    def _warn(self, parameters: int, where: str, reason: str) -> None:
+        names = [self.name_of(self.jacobian.parameters[index]) for index in members(parameters)]
+        listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        warn_once(
+            self.graph,
+            f"backsweep is taking the per-sample gradients of {listed} by a batched backward pass "
+            f"{where}, which is exact but slower, because {reason}.",
+        )
+
+
+def _is_real(output: _torch_private.Output) -> bool:
+    return not (output.is_nested_tensor or output.dtype.is_complex)
+
+
+def _past_aliases(edge: Edge, term: Term) -> tuple[Edge, Term]:
+    """Move a term upstream past casts and transposes, which need no pullback."""
+    while not _torch_private.function_of(edge[0]):
+        kind = kind_of(edge[0])
+        if kind not in ("T", "ToCopy"):
+            break
+        source: Edge = edge[0].next_functions[0]  # type: ignore[assignment]
+        if kind == "T" and isinstance(term, Outer):
+            term = term.transposed()
+        elif (
+            kind == "T"
+            or output_of(source).device != term.device
+            or not _is_real(output_of(source))
+        ):
+            break
+        edge = source
+    return edge, term

@@ -1,0 +1,158 @@
+"""The general path: a backward pass through part of a graph, batched over the objectives."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
+from torch.utils.weak import WeakIdKeyDictionary
+
+from backsweep import _torch_private
+from backsweep.kernels import prefer_huge_pages
+from backsweep.per_sample._graph import Edge, Edges, Graph, kind_of, members, output_of, walk
+from backsweep.per_sample._losses import separate_losses
+from backsweep.per_sample._terms import Masked, Term, block_numbers, spans
+
+_STOCK_LAYER = "a recurrent layer from torch.nn, which bs.convert(model) replaces"
+_UNBATCHABLE = {
+    **dict.fromkeys(("CudnnRnn", "MiopenRnn", "MkldnnRnnLayer", "LstmMps"), _STOCK_LAYER),
+    "CompiledFunction": "a compiled model",
+    "SyncBatchNorm": "a SyncBatchNorm",
+}
+
+_said = WeakIdKeyDictionary()
+
+
+def warn_once(graph: Graph, message: str) -> None:
+    """Warn, unless these parameters have had this warning."""
+    said = _said.setdefault(next(p for p in graph.parameters if p is not None), set())
+    if message not in said:
+        warnings.warn(message, stacklevel=1)
+        said.add(message)
+
+
+class Seed(NamedTuple):
+    """Every objective's cotangent at an edge."""
+
+    edge: Edge
+    term: Term
+
+
+class Pullback:
+    """The gradients that `seeds` give to the set `parameters`.
+
+    Args:
+        separate: an edge for each objective, to start from when they go one at a time.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        seeds: Sequence[Seed],
+        parameters: int,
+        chunk_size: int | None,
+        separate: Edges | None = None,
+    ) -> None:
+        self.graph, self.seeds, self.separate = graph, seeds, separate
+        self.indices, self.count = members(parameters), len(graph.losses)
+        nodes = [n for n in walk(s.edge[0] for s in seeds) if graph.reach.get(n, 0) & parameters]
+        self.chunk_size = min(chunk_size or _chunk_size(nodes, graph.losses.device), self.count)
+        obstacles = [_UNBATCHABLE[kind] for kind in map(kind_of, nodes) if kind in _UNBATCHABLE]
+        if obstacles and chunk_size != 1 and self.count > 1:
+            self._stop_batching(f"it contains {obstacles[0]}")
+
+    @classmethod
+    def from_losses(cls, graph: Graph, parameters: int, chunk_size: int | None) -> "Pullback":
+        losses = graph.losses
+        rows = torch.arange(len(losses), device=losses.device)
+        seed = Seed(graph.root, Masked(torch.ones_like(losses), rows, len(losses)))
+        return cls(graph, [seed], parameters, chunk_size, separate_losses(losses))
+
+    def chunks(self, indices: Sequence[int]) -> Iterator[tuple[slice, Sequence[Tensor]]]:
+        """Yield some objectives, and their gradients of the parameters at `indices`."""
+        targets = self._targets(indices)
+        for span in spans(self.count, self.chunk_size):
+            if self.chunk_size > 1:
+                try:
+                    batched = torch.vmap(lambda c: self._pull(self._edges, c, targets))
+                    gradients = batched(self._cotangents(span))
+                except Exception as error:
+                    self._single(span.start, targets)  # Raises again unless batching was at fault.
+                    self._stop_batching(f"vmap raised {str(error).splitlines()[0]!r}")
+                else:
+                    yield span, gradients
+                    continue
+            for row in range(self.count)[span]:
+                yield slice(row, row + 1), [g.unsqueeze(0) for g in self._single(row, targets)]
+
+    def dense(self, indices: Sequence[int]) -> list[Tensor]:
+        """Return a new tensor, [count, *shape], for each parameter at `indices`."""
+        results = [target.new_empty(self.count, *target.shape) for target in self._targets(indices)]
+        for result in results:
+            prefer_huge_pages(result)
+        for span, gradients in self.chunks(indices):
+            for result, gradient in zip(results, gradients, strict=True):
+                result[span] = gradient
+        return results
+
+    def weighted(self, weights: Tensor) -> Sequence[Tensor]:
+        """Return the gradients of the weighted sum of the objectives: one ordinary pass."""
+        cotangents = [
+            term.weighted(weights.to(term.device)).view(term.shape).to(output_of(edge).dtype)
+            for edge, term in self.seeds
+        ]
+        return self._pull(self._edges, cotangents, self._targets(self.indices))
+
+    @property
+    def _edges(self) -> list[Edge]:
+        return [seed.edge for seed in self.seeds]
+
+    def _targets(self, indices: Sequence[int]) -> list[Tensor]:
+        return [p for index in indices if (p := self.graph.parameters[index]) is not None]
+
+    def _cotangents(self, span: slice) -> list[Tensor]:
+        return [term.dense(output_of(edge).dtype, span) for edge, term in self.seeds]
+
+    def _single(self, row: int, targets: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self.separate is None:
+            cotangents = [cotangent[0] for cotangent in self._cotangents(slice(row, row + 1))]
+            return self._pull(self._edges, cotangents, targets)
+        node, number = self.separate[row]
+        return self._pull([] if node is None else [(node, number)], None, targets)
+
+    @staticmethod
+    def _pull(
+        edges: Sequence[Edge], cotangents: Sequence[Tensor] | None, targets: Sequence[Tensor]
+    ) -> list[Tensor]:
+        return [
+            torch.zeros_like(target) if gradient is None else gradient.to_dense()
+            for gradient, target in zip(pull(edges, cotangents, targets), targets, strict=True)
+        ]
+
+    def _stop_batching(self, reason: str) -> None:
+        self.chunk_size = 1
+        warn_once(
+            self.graph,
+            "backsweep is running one backward pass for each loss, which is slow, because the "
+            f"graph cannot be batched: {reason}. To accept that in silence, pass chunk_size=1.",
+        )
+
+
+def pull(
+    edges: Sequence[Edge], cotangents: Sequence[Tensor] | None, targets: Sequence[Tensor]
+) -> Sequence[Tensor | None]:
+    """`autograd.grad` from edges, keeping the graph. Without `cotangents` they are scalars."""
+    if not (edges and targets):
+        return [None] * len(targets)
+    outputs = [GradientEdge(*edge) for edge in edges]
+    return torch.autograd.grad(outputs, targets, cotangents, retain_graph=True, allow_unused=True)
+
+
+def _chunk_size(nodes: Sequence[Node], device: torch.device) -> int:
+    """Return how many objectives to take at once, judged by the largest cotangent."""
+    outputs = (output for node in nodes for output in _torch_private.outputs_of(node))
+    largest = max((math.prod(o.shape) for o in outputs if not o.is_nested_tensor), default=1)
+    return max(8 * block_numbers(device) // max(largest, 1), 1)

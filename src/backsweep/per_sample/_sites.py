@@ -1,0 +1,265 @@
+"""One-sweep rules for PyTorch's own operations.
+
+A site is a node that applies the same weights to every token. Once each token's owner is known,
+the cotangent of one backward pass gives every sample's gradient of those weights. Rules belong to
+operations, not modules, so functional calls and subclasses have them too.
+"""
+
+import abc
+import math
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from backsweep._torch_private import function_of, outputs_of, saved
+from backsweep.per_sample._factored import Lookup, Outer
+from backsweep.per_sample._graph import Graph, kind_of, output_of
+from backsweep.per_sample._owners import NOBODY, Owners
+from backsweep.per_sample._ownership import Cotangents, Watch, project, random_matrix
+from backsweep.per_sample._terms import Dense, Term
+
+
+class Site(Watch):
+    """
+    Args:
+        slots: the node's edges that the rule covers and that lead to a parameter.
+    """
+
+    # Whether its tokens are activations, so that a shared one means that samples are coupled.
+    takes_activations = True
+
+    def __init__(self, node: Node, slots: Collection[int]) -> None:
+        super().__init__(node)
+        self.slots = slots
+
+    @abc.abstractmethod
+    def terms(self, of_token: Tensor, count: int) -> dict[int, Term]:
+        """Return a term for each of `slots`, given the owner of each row of the sketch."""
+
+
+class _BuiltIn(Site):
+    """A node with one cotangent."""
+
+    def tokens(self, values: Tensor) -> Tensor:
+        """Turn a tensor shaped like the node's result into [N, ...]."""
+        return values
+
+    def sketch(self, cotangents: Cotangents) -> Tensor:
+        assert cotangents[0] is not None
+        tokens = self.tokens(cotangents[0])
+        if tokens.ndim > 2:  # Channels first: reduce the positions, then the channels.
+            tokens = tokens.flatten(2).to(torch.promote_types(tokens.dtype, torch.float32))
+            tokens = tokens @ random_matrix(tokens.shape[2], 1, tokens.dtype, tokens.device)[:, 0]
+        return project(tokens)
+
+    def terms(self, of_token: Tensor, count: int) -> dict[int, Term]:
+        assert self.cotangents[0] is not None
+        cotangent, owners = self.tokens(self.cotangents[0]), Owners(of_token, count)
+        return {slot: self.term(slot, cotangent, owners) for slot in self.slots}
+
+    @abc.abstractmethod
+    def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term: ...
+
+    def summed(self, slot: int, values: Tensor, owners: Owners) -> Term:
+        """Return the term that is each sample's sum of `values`, [N, numbers in the weight]."""
+        shape = output_of(self.node.next_functions[slot]).shape  # type: ignore[arg-type]
+        return Dense(owners.sum(values).reshape(owners.count, *shape))
+
+
+class Product(_BuiltIn):
+    """`x @ weight`, or `beta * bias + alpha * x @ weight`."""
+
+    def __init__(self, node: Node, slots: Collection[int]) -> None:
+        super().__init__(node, slots)
+        has_bias = kind_of(node) == "Addmm"
+        self.alpha: float = saved(node, "alpha") if has_bias else 1
+        self.beta: float = saved(node, "beta") if has_bias else 0
+        self.x = saved(node, "mat1" if has_bias else "self") if any(slots) else None
+
+    def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
+        scale = self.alpha if slot else self.beta
+        cotangent = cotangent if scale == 1 else cotangent * scale
+        if self.x is None or not slot:
+            return self.summed(slot, cotangent, owners)
+        return Outer.of(self.x, cotangent, owners)
+
+
+class Embedding(_BuiltIn):
+    takes_activations = False  # A table of positions is shared by the batch.
+
+    def __init__(self, node: Node, slots: Collection[int]) -> None:
+        super().__init__(node, slots)
+        self.indices = saved(node, "indices").reshape(-1).long()
+
+    def tokens(self, values: Tensor) -> Tensor:
+        return values.reshape(len(self.indices), values.shape[-1])
+
+    def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
+        rows, padding = saved(self.node, "weight_sym_argsize_0"), saved(self.node, "padding_idx")
+        if 0 <= padding < rows:
+            owners = Owners(
+                owners.of_token.masked_fill(self.indices == padding, NOBODY), owners.count
+            )
+        if saved(self.node, "scale_grad_by_freq"):
+            cotangent = cotangent / torch.bincount(self.indices)[self.indices, None]
+        return Lookup(rows, self.indices, cotangent, owners)
+
+
+class Convolution(_BuiltIn):
+    def __init__(self, node: Node, slots: Collection[int]) -> None:
+        super().__init__(node, slots)
+        self.x = saved(node, "input")
+
+    def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
+        if slot == 1:
+            return _Kernels(self.node, self.x, cotangent, owners)
+        return self.summed(slot, _over_positions(cotangent), owners)
+
+
+class _Kernels(Term):
+    """A convolution's weight. The samples become further groups of one convolution."""
+
+    splits_rows = False
+
+    def __init__(self, node: Node, x: Tensor, cotangent: Tensor, owners: Owners) -> None:
+        super().__init__(owners.count, output_of(node.next_functions[1]).shape, x.device)  # type: ignore[arg-type]
+        self.x, self.cotangent, self.owners, self.groups = (
+            x,
+            cotangent,
+            owners,
+            saved(node, "groups"),
+        )
+        names = "stride", "padding", "dilation", "transposed", "output_padding"
+        self.geometry = [saved(node, name) for name in names]
+
+    def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
+        dtype = torch.promote_types(out.dtype, torch.float32)
+        x, cotangent = (
+            self.owners.gather(tensor, samples).transpose(0, 1).flatten(1, 2).to(dtype)
+            for tensor in (self.x, self.cotangent)
+        )
+        gradients = self._gradient(x, cotangent, len(out))
+        out.copy_(gradients.reshape(len(out), self.rows, self.columns)[:, rows])
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        scale = self.owners.spread(weights).view(-1, *[1] * (self.x.ndim - 1))
+        x, cotangent = self.x.to(weights.dtype), self.cotangent.to(weights.dtype) * scale
+        return self._gradient(x, cotangent, 1).reshape(self.rows, self.columns)
+
+    def _gradient(self, x: Tensor, cotangent: Tensor, copies: int) -> Tensor:
+        weight = x.new_empty(copies * self.rows, *self.shape[1:])  # Only its shape is read.
+        wanted = False, True, False
+        return torch.ops.aten.convolution_backward(  # type: ignore[no-any-return]
+            cotangent, x, weight, None, *self.geometry, copies * self.groups, wanted
+        )[1]
+
+
+class Normalisation(_BuiltIn):
+    """`normalised * weight + bias`, in a layer, RMS, group or batch norm."""
+
+    def __init__(self, node: Node, slots: Collection[int]) -> None:
+        super().__init__(node, slots)
+        kind, self.x = kind_of(node), saved(node, "input")
+        self.per_channel = "Layer" not in kind and "Rms" not in kind
+        if not self.per_channel:
+            self.width = math.prod(saved(node, "normalized_shape"))
+        if "Rms" in kind:
+            self.scale = saved(node, "result1")
+            self.mean = torch.zeros_like(self.scale)
+        elif "Batch" in kind and ("NoTraining" in kind or not saved(node, "training")):
+            eps = saved(node, "eps" if kind.startswith("Native") else "epsilon")
+            variance = _widened(saved(node, "running_var"))
+            self.mean, self.scale = saved(node, "running_mean"), (variance + eps).rsqrt()
+        else:
+            self.mean, self.scale = saved(node, "result1"), saved(node, "result2")
+        # A view of the input whose middle axis is that of the statistics.
+        self.layout = len(self.x) if "Batch" in kind else 1, self.mean.numel(), -1
+
+    def tokens(self, values: Tensor) -> Tensor:
+        return values if self.per_channel else values.reshape(-1, self.width)
+
+    def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
+        if slot == 1:
+            x = _widened(self.x).reshape(self.layout)
+            normalised = (x - self.mean.reshape(-1, 1)).mul_(self.scale.reshape(-1, 1))
+            cotangent = normalised.reshape(cotangent.shape).mul_(cotangent)
+        return self.summed(slot, _over_positions(cotangent), owners)
+
+
+class Broadcast(_BuiltIn):
+    """An operand that is repeated along some axes, each place on which is a token."""
+
+    takes_activations = False
+
+    def __init__(self, node: Node, slots: Collection[int], shape: list[int]) -> None:
+        super().__init__(node, slots)
+        result = outputs_of(node)[0].shape
+        shape = [1] * (len(result) - len(shape)) + shape
+        # Each axis is split in two, copies and then the operand's own, which also covers `repeat`.
+        self.split = [
+            n for whole, own in zip(result, shape, strict=True) for n in (whole // own, own)
+        ]
+        self.order = [*range(0, len(self.split), 2), *range(1, len(self.split), 2)]
+        self.width = math.prod(shape)
+
+    def tokens(self, values: Tensor) -> Tensor:
+        return values.reshape(self.split).permute(self.order).reshape(-1, self.width)
+
+    def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
+        if kind_of(self.node) not in ("Expand", "Repeat"):
+            # The node returns a gradient for each element, and leaves the sum to the engine.
+            cotangent = self.tokens(self.node(self.cotangents[0])[slot])  # type: ignore[operator]
+        return self.summed(slot, cotangent, owners)
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _over_positions(values: Tensor) -> Tensor:
+    return values if values.ndim == 2 else _widened(values).flatten(2).sum(2)
+
+
+_NORMALISATIONS = (
+    *("NativeLayerNorm", "FusedRmsNorm", "NativeGroupNorm"),
+    *("NativeBatchNorm", "NativeBatchNormLegitNoTraining", "CudnnBatchNorm", "MiopenBatchNorm"),
+)
+_RULES: dict[str, tuple[type[Site], tuple[int, ...]]] = {
+    "Addmm": (Product, (0, 2)),
+    "Mm": (Product, (1,)),
+    "Embedding": (Embedding, (0,)),
+    "Convolution": (Convolution, (1, 2)),
+    **dict.fromkeys(_NORMALISATIONS, (Normalisation, (1, 2))),
+}
+_BROADCASTS = {"Add", "Sub", "Mul", "Div", "Addcmul", "Where", "PreluKernel", "Expand", "Repeat"}
+
+
+def built_in_site(graph: Graph, node: Node, activations: Collection[Node | None]) -> Site | None:
+    """Return the site at `node`, if it is one. `activations` have another site upstream."""
+    kind, edges = kind_of(node), graph.edges[node]
+    if not (kind in _RULES or kind in _BROADCASTS) or function_of(node):  # a namesake
+        return None
+    result = outputs_of(node)[0]
+    if result.is_nested_tensor or not result.dtype.is_floating_point or 0 in result.shape:
+        return None
+    operands = {
+        slot: output_of((child, number)).shape
+        for slot, (child, number) in enumerate(edges)
+        if child is not None and child in graph.edges
+    }
+    if kind in _BROADCASTS:
+        for slot, shape in operands.items():
+            is_statistic = edges[slot][0] in activations and shape[-1:] != result.shape[-1:]
+            if math.prod(shape) < math.prod(result.shape) and not is_statistic:
+                return Broadcast(node, [s for s in operands if operands[s] == shape], shape)
+        return None
+    if kind == "Addmm" and operands.get(0) not in (result.shape[1:], [1, result.shape[1]]):
+        operands.pop(0, None)  # not a bias
+    rule, slots = _RULES[kind]
+    if not (present := [slot for slot in slots if slot in operands]):
+        return None
+    site = rule(node, present)
+    x = getattr(site, "x", None)
+    return site if x is None or x.layout == torch.strided else None

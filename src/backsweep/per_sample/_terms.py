@@ -1,0 +1,144 @@
+"""The gradients of one tensor for every sample, in whatever form is cheapest to hold.
+
+A term sees its tensor as a matrix, R rows by C columns, and so stands for an array [count, R, C].
+Every reduction works through that array in blocks, unless a subclass has a factored form.
+"""
+
+import abc
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from backsweep.kernels import prefer_huge_pages
+
+ALL = slice(None)
+_FEWEST_ROWS = 64  # in a block for all samples, each of which reads a whole factor again
+
+
+def block_numbers(device: torch.device) -> int:
+    """Return how many numbers to work on at once: near the cache, or enough to fill a GPU."""
+    return 2**20 if device.type == "cpu" else 2**24
+
+
+def spans(total: int, size: int) -> Iterator[slice]:
+    """Cover `range(total)` with slices of at most `size`, or of one, as even as can be."""
+    pieces = math.ceil(total / max(size, 1))
+    return (slice(total * i // pieces, total * (i + 1) // pieces) for i in range(pieces))
+
+
+def size_of(span: slice, total: int) -> int:
+    return len(range(total)[span])
+
+
+class Term(abc.ABC):
+    # Whether a few rows for all samples cost less than the whole.
+    splits_rows = True
+
+    def __init__(self, count: int, shape: Sequence[int], device: torch.device) -> None:
+        self.count, self.shape, self.device = count, tuple(shape), device
+        self.rows, self.columns = math.prod(shape[:1]), math.prod(shape[1:])
+
+    @abc.abstractmethod
+    def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
+        """Write a block into `out`, which is contiguous, [samples, rows, C]."""
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        """Return the sum over samples of weight times gradient, [R, C], in the weights' dtype."""
+        total = weights.new_zeros(self.rows * self.columns)
+        for samples, block in self._by_samples(weights.dtype):
+            total.addmv_(block.T, weights[samples])
+        return total.view(self.rows, self.columns)
+
+    def squared_norms(self, dtype: torch.dtype) -> Tensor:
+        """Return [count]."""
+        return torch.cat([block.square_().sum(1) for _, block in self._by_samples(dtype)])
+
+    def squares(self, dtype: torch.dtype) -> Tensor:
+        """Return the sum over samples of the squared gradient, [R, C]."""
+        total = torch.zeros(self.rows * self.columns, dtype=dtype, device=self.device)
+        for _, block in self._by_samples(dtype):
+            total += block.square_().sum(0)
+        return total.view(self.rows, self.columns)
+
+    def gramian(self, dtype: torch.dtype) -> Tensor:
+        """Return [count, count]."""
+        total = torch.zeros(self.count, self.count, dtype=dtype, device=self.device)
+        height = max(block_numbers(self.device) // max(self.count * self.columns, 1), _FEWEST_ROWS)
+        for rows in spans(self.rows, height if self.splits_rows else self.rows):
+            block = self.block(dtype, ALL, rows).flatten(1)
+            total.addmm_(block, block.T)
+        return total
+
+    def block(self, dtype: torch.dtype, samples: slice = ALL, rows: slice = ALL) -> Tensor:
+        """Return a new tensor, [samples, rows, C]."""
+        shape = size_of(samples, self.count), size_of(rows, self.rows), self.columns
+        out = torch.empty(shape, dtype=dtype, device=self.device)
+        prefer_huge_pages(out)
+        if out.numel():
+            self.fill(out, samples, rows)
+        return out
+
+    def dense(self, dtype: torch.dtype, samples: slice = ALL) -> Tensor:
+        """Return a new tensor, [samples, *shape]."""
+        block = self.block(dtype, samples)
+        return block.view(len(block), *self.shape)
+
+    def _by_samples(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        numbers = max(self.rows * self.columns, 1)
+        for samples in spans(self.count, block_numbers(self.device) // numbers):
+            yield samples, self.block(dtype, samples).flatten(1)
+
+
+class Dense(Term):
+    """Gradients that are written out, [count, *shape]."""
+
+    def __init__(self, values: Tensor) -> None:
+        super().__init__(len(values), values.shape[1:], values.device)
+        self.values = values.reshape(self.count, self.rows, self.columns)
+
+    def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
+        out.copy_(self.values[samples, rows])
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        if self.values.dtype != weights.dtype:
+            return super().weighted(weights)
+        return (weights @ self.values.flatten(1)).view(self.rows, self.columns)
+
+    def gramian(self, dtype: torch.dtype) -> Tensor:
+        if self.values.dtype != dtype:
+            return super().gramian(dtype)
+        return self.values.flatten(1) @ self.values.flatten(1).T
+
+
+class Masked(Term):
+    """One tensor, of which each sample has the elements that `owners` gives to it."""
+
+    def __init__(self, values: Tensor, owners: Tensor, count: int) -> None:
+        super().__init__(count, values.shape, values.device)
+        self.values, self.owners = (t.reshape(self.rows, self.columns) for t in (values, owners))
+
+    def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
+        indices = torch.arange(*samples.indices(self.count), device=self.device).view(-1, 1, 1)
+        out.copy_(self.values[rows]).masked_fill_(self.owners[rows] != indices, 0)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        return self.values * torch.cat([weights, weights.new_zeros(1)])[self.owners]
+
+
+class Sum(Term):
+    """The terms of a tensor that is used in several ways."""
+
+    def __init__(self, terms: Sequence[Term]) -> None:
+        super().__init__(terms[0].count, terms[0].shape, terms[0].device)
+        self.terms, self.splits_rows = terms, all(term.splits_rows for term in terms)
+
+    def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
+        self.terms[0].fill(out, samples, rows)
+        for term in self.terms[1:]:
+            out += term.block(out.dtype, samples, rows)
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        first, *others = (term.weighted(weights) for term in self.terms)
+        return sum(others, first)

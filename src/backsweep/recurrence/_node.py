@@ -1,0 +1,54 @@
+"""A forward sweep as it stands in an autograd graph, for code that wants its adjoint itself."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from backsweep import _torch_private
+from backsweep.kernels import CELLS, Drive, Inputs, Schedule
+from backsweep.recurrence import _terms
+from backsweep.recurrence._operators import FORWARD, Tensors
+from backsweep.recurrence._rules import AdjointSweep, ForwardSweep
+
+
+class SweepNode:
+    """The values that a node of `ForwardSweep` has saved, read once."""
+
+    schedule: Schedule
+    inputs: Inputs
+
+    @staticmethod
+    def matches(node: Any) -> bool:
+        return _torch_private.function_of(node) is ForwardSweep
+
+    def __init__(self, node: Any) -> None:
+        self._node, tensors = node, node.saved_tensors
+        self.schedule, self.inputs, self.result = FORWARD.split(tensors)
+        self.has_groups = bool(FORWARD.group_shape(tensors[: len(FORWARD.ranks)]))
+        self.cell, self.batch = CELLS[node.plan.cell], node.plan.batch
+        fields = (*Schedule._fields, *Inputs._fields)
+        # The place of each argument among the node's edges.
+        self.slots = {fields[position]: slot for slot, position in enumerate(node.present)}
+
+    def adjoint(self, cotangents: Tensors) -> Drive:
+        plan = self._node.plan.recording(self.inputs.weight_hr is not None)
+        point = _terms.point_of(self.inputs, self.result)
+        return AdjointSweep.run(plan, self.schedule, point, cotangents)  # type: ignore[no-any-return]
+
+    def gradients(self, adjoint: Drive, wanted: Inputs) -> Tensors:
+        return _terms.forward_gradients(self.cell, self.inputs, self.result, adjoint, wanted)
+
+    def unprojected(self) -> Tensor:
+        """Return what `weight_hr` multiplies, [N, H]."""
+        return _terms.hidden_value(self.cell, _terms.point_of(self.inputs, self.result))
+
+    @contextlib.contextmanager
+    def replaced_by(self, stand_in: Callable[[Tensors, Inputs], Tensors]) -> Iterator[None]:
+        """Have `stand_in(cotangents, wanted)` give the gradients of the inputs."""
+        self._node.stand_in = stand_in
+        try:
+            yield
+        finally:
+            del self._node.stand_in

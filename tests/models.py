@@ -1,0 +1,432 @@
+"""Models with one loss for each of B samples, written in the ways that people write them.
+
+Each function builds a model and returns it with its forward pass. T == B == H unless a case says
+otherwise, so that no axis can be told by its size.
+"""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint
+
+import backsweep as bs
+
+B = 4
+LENGTHS = torch.tensor([2, 4, 1, 3])
+FAST, SLOW = {}, {}  # to the function, and for SLOW also what the warning must say
+
+
+def fast(build):
+    FAST[build.__name__] = build
+    return build
+
+
+def slow(message):
+    def register(build):
+        SLOW[build.__name__] = build, message
+        return build
+
+    return register
+
+
+def build(case, device, dtype=torch.float64):
+    """Return the model, and a function of no arguments that gives its losses."""
+    model, forward, *inputs = case()
+    inputs = [x.to(device, dtype if x.is_floating_point() else x.dtype) for x in inputs]
+    with torch.no_grad():  # Ones and zeros would hide a missing factor.
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) / 4
+    model.to(device, dtype)
+    return model, lambda: forward(*inputs)
+
+
+def jacobian_by_loop(losses, parameters):
+    """Return [m, *shape] for each parameter, from one ordinary backward pass for each loss."""
+    rows = [
+        torch.autograd.grad(loss, list(parameters), retain_graph=True, materialize_grads=True)
+        for loss in losses
+    ]
+    return [
+        torch.stack([g.to_dense() for g in column]).double() for column in zip(*rows, strict=True)
+    ]
+
+
+def as_matrix(jacobian):
+    return torch.cat([rows.reshape(len(rows), -1) for rows in jacobian], 1)
+
+
+def parts(**members):
+    model = nn.Module()
+    for name, member in members.items():
+        setattr(model, name, nn.Parameter(member) if isinstance(member, torch.Tensor) else member)
+    return model
+
+
+def per_row(output, axis=0):
+    return (output + 1).sin().movedim(axis, 0).reshape(output.shape[axis], -1).sum(1)
+
+
+def cube():
+    return torch.randn(B, B, B)
+
+
+def words():
+    return torch.randint(6, (B, B))
+
+
+def on_rows(model, x):
+    return model, lambda x: per_row(model(x)), x
+
+
+def tagger(**options):
+    return parts(rnn=bs.nn.LSTM(B, B, **options), head=nn.Linear(B, B))
+
+
+@fast
+def perceptron():
+    return on_rows(
+        nn.Sequential(nn.Linear(3, 9), nn.ReLU(True), nn.Linear(9, 1)), torch.randn(B, 3)
+    )
+
+
+@fast
+def wide_layer_with_short_sequences():
+    return on_rows(nn.Sequential(nn.Linear(30, 40), nn.Tanh()), torch.randn(B, 2, 30))
+
+
+@fast
+def time_first():
+    m = tagger()
+    return m, lambda x: per_row(m.head(m.rnn(x)[0]), 1), cube()
+
+
+@fast
+def batch_first():
+    m = tagger(batch_first=True)
+    return m, lambda x: per_row(m.head(m.rnn(x)[0])), cube()
+
+
+@fast
+def flattened():
+    m = tagger()
+    return m, lambda x: per_row(m.head(m.rnn(x)[0].flatten(0, 1)).view(B, B, B), 1), cube()
+
+
+@fast
+def shuffled_losses():
+    m = tagger()
+    return m, lambda x: per_row(m.head(m.rnn(x)[0]), 1)[[2, 0, 3, 1]], cube()
+
+
+@fast
+def some_of_the_losses():
+    m = tagger()
+    return m, lambda x: per_row(m.head(m.rnn(x)[0]), 1)[1:], cube()
+
+
+@fast
+def two_rows_a_sample():
+    m = tagger()
+    return m, lambda x: per_row(m.head(m.rnn(x)[0]), 1).view(2, 2).prod(1), cube()
+
+
+@fast
+def list_of_losses():
+    m = tagger()
+    return m, lambda x: [y.sin().sum() for y in m.head(m.rnn(x)[0]).unbind(1)], cube()
+
+
+@fast
+def a_call_for_each_sample():
+    m = tagger()
+    return m, lambda x: [m.head(m.rnn(x[i, : i + 1])[0]).sin().sum() for i in range(B)], cube()
+
+
+@fast
+def last_step():
+    m = tagger()
+    return m, lambda x: per_row(m.head(m.rnn(x)[0])[-1]), torch.randn(9, B, B)
+
+
+@fast
+def a_loss_of_zero_weight():
+    m = tagger()
+    weights = torch.tensor([1.0, 0, 1e-9, 3])
+    return m, lambda x, w: w * per_row(m.head(m.rnn(x)[0]), 1), cube(), weights
+
+
+@fast
+def packed():
+    m = tagger(num_layers=2)
+
+    def forward(x):
+        out, (h, c) = m.rnn(pack_padded_sequence(x, LENGTHS, enforce_sorted=False))
+        tags, _ = pad_packed_sequence(out._replace(data=m.head(out.data)))
+        return per_row(tags, 1) + per_row(m.head(h[-1] * c[0]))
+
+    return m, forward, cube()
+
+
+@fast
+def masked_tokens():
+    m = tagger()
+
+    def forward(x, lengths):
+        live = torch.arange(B, device=x.device).unsqueeze(1) < lengths
+        losses = per_row(m.head(m.rnn(x, lengths=lengths)[0][live]))
+        return losses.new_zeros(B).index_add(0, live.nonzero()[:, 1], losses)
+
+    return m, forward, cube(), torch.tensor([2, 0, 4, 1])
+
+
+@fast
+def language_model_with_tied_weights():
+    m = parts(
+        table=nn.Embedding(6, B, padding_idx=0),
+        rnn=bs.nn.GRU(B, B, num_layers=2, dropout=0.3),
+        head=nn.Linear(B, 6),
+    )
+    m.head.weight = m.table.weight
+
+    def forward(x, y):
+        logits = m.head(F.dropout(m.rnn(m.table(x))[0], 0.2))
+        return F.cross_entropy(logits.permute(1, 2, 0), y.T, reduction="none").mean(1)
+
+    return m, forward, words(), words()
+
+
+@fast
+def embedding_options():
+    m = parts(
+        scaled=nn.Embedding(6, 3, scale_grad_by_freq=True),
+        sparse=nn.Embedding(60, 3, sparse=True, padding_idx=-59),
+        twice=nn.Embedding(6, 3),
+    )
+    return (
+        m,
+        lambda x: per_row(m.scaled(x) * m.sparse(x.int()) + m.twice(x) * m.twice(5 - x)),
+        words(),
+    )
+
+
+@fast
+def layers_called_twice():
+    m = tagger()
+
+    def forward(x):
+        out, state = m.rnn(m.head(x))
+        return per_row(m.head(m.rnn(out[:3], state)[0]), 1)
+
+    return m, forward, cube()
+
+
+@fast
+def learned_initial_state():
+    m = parts(rnn=bs.nn.LSTM(B, B, 2), h=torch.randn(2, B), c=torch.randn(2, 1, B))
+    return m, lambda x: per_row(m.rnn(x, (m.h.tanh(), m.c.repeat(1, B, 1)))[0], 1), cube()
+
+
+@fast
+def frozen_and_unused():
+    m = parts(
+        first=nn.Linear(B, B), rnn=bs.nn.GRU(B, B), head=nn.Linear(B, B), idle=nn.Linear(2, 2)
+    )
+    m.rnn.requires_grad_(False)
+    m.head.weight.requires_grad_(False)
+    return m, lambda x: per_row(m.head(m.rnn(m.first(x))[0]), 1), cube()
+
+
+@fast
+def unrolled_cell():
+    cell = nn.GRUCell(B, B)
+
+    def forward(x):
+        h = None
+        for step in x:
+            h = cell(step, h)
+        return per_row(h)
+
+    return cell, forward, cube()
+
+
+@fast
+def convolutions():
+    layers = [
+        nn.Conv2d(4, 6, (3, 2), stride=(2, 1), padding=1, groups=2),
+        nn.GroupNorm(3, 6),
+        nn.Tanh(),
+        nn.ConvTranspose2d(6, 4, 2, stride=2, output_padding=1, groups=2, bias=False),
+        nn.BatchNorm2d(4).eval(),
+        nn.PReLU(4),
+        nn.Flatten(2),
+        nn.Conv1d(4, 3, 3, dilation=2, padding="same", padding_mode="circular"),
+        nn.InstanceNorm1d(3),
+        nn.Unflatten(2, (7, 1, -1)),
+        nn.Conv3d(3, 2, (2, 1, 2)),
+    ]
+    layers[4].running_mean.normal_()
+    layers[4].running_var.uniform_(0.5, 2)
+    return on_rows(nn.Sequential(*layers), torch.randn(B, 4, 5, 4))
+
+
+@fast
+def convolution_of_frames():
+    m = parts(conv=nn.Conv1d(2, 2, 2), rnn=bs.nn.RNN(B, B))
+    return m, lambda x: per_row(m.rnn(m.conv(x).view(B, B, B))[0], 1), torch.randn(B * B, 2, 3)
+
+
+@fast
+def normalisations():
+    layers = nn.LayerNorm(B), nn.LayerNorm((B, B), bias=False), nn.RMSNorm(B), nn.GroupNorm(2, B)
+    flat = nn.Flatten(), nn.BatchNorm1d(B * B).eval(), nn.GroupNorm(2, B * B)
+    return on_rows(nn.Sequential(*layers, *flat), cube())
+
+
+@fast
+def batch_norm_first():
+    return on_rows(nn.Sequential(nn.BatchNorm1d(B), nn.Linear(B, B)), cube())
+
+
+@fast
+def bare_parameters():
+    m = parts(
+        scale=torch.randn(()), shift=torch.randn(B, 1), token=torch.randn(B), w=torch.randn(B, B)
+    )
+
+    def forward(x):
+        x = torch.where(x > 1, m.token, torch.addcmul(m.shift, x, m.token))
+        x = torch.sub(x @ m.w, m.shift, alpha=2) / (2 + m.scale.exp())
+        return per_row(torch.addmm(m.token, x[:, 0], m.w.T, beta=0.5, alpha=3)) + m.scale**2
+
+    return m, forward, cube()
+
+
+@fast
+def parametrised_weights():
+    m = tagger()
+    parametrizations.weight_norm(m.rnn, "weight_hh_l0")
+    parametrizations.spectral_norm(m.head).eval()
+    return m, lambda x: per_row(m.head(m.rnn(x)[0]), 1), cube()
+
+
+@fast
+def transformer_with_positions():
+    layer = nn.TransformerEncoderLayer(B, 2, 5, dropout=0.1, batch_first=True)
+    m = parts(table=nn.Embedding(6, B), places=nn.Embedding(9, B), layer=layer)
+
+    def forward(x):
+        return per_row(m.layer(m.table(x) + m.places(torch.arange(B, device=x.device))))
+
+    return m, forward, words()
+
+
+@fast
+def cross_attention():
+    m = parts(attention=nn.MultiheadAttention(B, 2), rnn=bs.nn.GRU(B, B))
+    return m, lambda x: per_row(m.attention(m.rnn(x)[0], x, x)[0], 1), cube()
+
+
+@fast
+def checkpointed():
+    m = tagger(num_layers=2, dropout=0.5)
+    return (
+        m,
+        lambda x: per_row(checkpoint(lambda: m.head(m.rnn(x)[0]), use_reentrant=False), 1),
+        cube(),
+    )
+
+
+@fast
+def one_sample():
+    m = tagger()
+    return m, lambda x: per_row(m.head(m.rnn(x)[0]), 1), torch.randn(B, 1, B)
+
+
+@fast
+def many_samples():
+    m = tagger()
+    return m, lambda x: per_row(m.head(m.rnn(x)[0]), 1), torch.randn(2, 131, B)
+
+
+@slow(r"of w by .* their own module.*no one-sweep rule")
+def custom_layer_before_a_recurrence():
+    m = tagger()
+    m.w = nn.Parameter(torch.randn(B, B, B))
+    return m, lambda x: per_row(m.head(m.rnn(F.bilinear(x, x, m.w))[0]), 1), cube()
+
+
+@slow(r"of w by .* their own module")
+def samples_on_the_last_axis():
+    m = parts(w=torch.randn(B, B), head=nn.Linear(B, B))
+    return m, lambda x: per_row(m.head((m.w @ x.T).T)), torch.randn(B, B)
+
+
+@slow(r"of bag.weight by .* their own module")
+def embedding_bag():
+    m = parts(bag=nn.EmbeddingBag(6, B), head=nn.Linear(B, B))
+    return m, lambda x: per_row(m.head(m.bag(x))), words()
+
+
+@slow(r"of 0.weight, 0.bias by .* from the losses.*batch norm")
+def batch_norm_in_training():
+    return on_rows(nn.Sequential(nn.Linear(B, B), nn.BatchNorm1d(B), nn.Linear(B, B)), cube())
+
+
+@slow("coupled")
+def contrastive():
+    m = parts(left=nn.Linear(B, B), right=nn.Linear(B, B))
+    return m, lambda x: -(m.left(x[0]) @ m.right(x[1]).T).log_softmax(1).diagonal(), cube()
+
+
+@slow("coupled")
+def a_loss_for_each_step():
+    m = tagger()
+    return m, lambda x: per_row(m.head(m.rnn(x)[0]), 0), cube()
+
+
+@slow("coupled")
+def centred_losses():
+    m = tagger()
+
+    def forward(x):
+        losses = per_row(m.head(m.rnn(x)[0]), 1)
+        return losses - losses.mean()
+
+    return m, forward, cube()
+
+
+@slow("coupled")
+def coupling_below_a_recurrence():
+    m = tagger()
+    return m, lambda x: per_row(m.rnn((y := m.head(x)) + y.roll(1, 1) / 1e6)[0], 1), cube()
+
+
+@slow("head.weight")
+def weight_decay_in_one_loss():
+    m = tagger()
+
+    def forward(x):
+        first, *others = per_row(m.head(m.rnn(x)[0]), 1)
+        return [first + m.head.weight.square().sum(), *others]
+
+    return m, forward, cube()
+
+
+@slow("rnn.weight_hh_l0")
+def gradient_penalty():
+    m = tagger()
+
+    def forward(x):
+        output = m.head(m.rnn(x.requires_grad_())[0])
+        return per_row(torch.autograd.grad(output.sin().sum(), x, create_graph=True)[0], 1)
+
+    return m, forward, cube()
+
+
+@slow("head.weight")
+def hook_on_a_parameter():
+    m = tagger()
+    m.head.weight.register_hook(lambda gradient: gradient.tril())
+    return m, lambda x: per_row(m.head(m.rnn(x)[0]), 1), cube()

@@ -1,0 +1,109 @@
+"""Every quantity of the tape, for every way of writing a model."""
+
+import re
+import warnings
+
+import pytest
+import torch
+
+import backsweep as bs
+from backsweep.per_sample import _factored, _jacobian, _pullback, _terms
+from tests.models import FAST, SLOW, as_matrix, build, jacobian_by_loop
+from tests.oracle import assert_matches
+
+# PyTorch's own remark, when vmap meets an operation that it must loop over.
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
+
+
+@pytest.fixture(params=["whole", "in pieces"])
+def blocks(request, monkeypatch):
+    if request.param == "in pieces":
+        for module in _terms, _factored, _pullback:
+            monkeypatch.setattr(module, "block_numbers", lambda device: 10)
+        monkeypatch.setattr(_terms, "_FEWEST_ROWS", 2)
+        for module in _jacobian, bs.per_sample._tape:
+            monkeypatch.setattr(module, "HELD_BYTES", 600)
+
+
+def check_tape(model, forward, tolerance=1e-10):
+    with bs.record(model) as tape:
+        losses = forward()
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    expected = dict(zip(named, jacobian_by_loop(losses, named.values()), strict=True))
+    matrix = as_matrix(expected.values())
+    norms = matrix.norm(dim=1)
+    scales = (norms.median().item() / norms).clamp(max=1)
+
+    def check(actual, expected):
+        values = expected.values() if isinstance(expected, dict) else [expected]
+        bound = tolerance * max(value.abs().max().item() for value in values)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=bound, check_dtype=False)
+
+    gradients = tape.gradients(losses)
+    check(gradients, expected)
+    check(tape.norms(losses), norms)
+    check(tape.gramian(losses), matrix @ matrix.T)
+    check(tape.second_moment(losses), {n: g.square().mean(0) for n, g in expected.items()})
+    clipped = {name: torch.tensordot(scales, g, 1) for name, g in expected.items()}
+    check(tape.clipped_sum(losses, norms.median().item()), clipped)
+    assert [(n, g.dtype) for n, g in gradients.items()] == [(n, p.dtype) for n, p in named.items()]
+    assert len({g.untyped_storage().data_ptr() for g in gradients.values()}) == len(gradients)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("case", FAST)
+def test_one_sweep_models_are_exact_and_silent(case, blocks, device):
+    check_tape(*build(FAST[case], device))
+
+
+@pytest.mark.parametrize("case", SLOW)
+def test_other_models_are_exact_and_warn_once(case, blocks, device):
+    builder, message = SLOW[case]
+    model, forward = build(builder, device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "backsweep")
+        check_tape(model, forward)
+        check_tape(model, forward)
+    said = [str(warning.message) for warning in caught]
+    assert any(re.search(message, text) for text in said), said
+    assert len(set(said)) == len(said)
+
+
+@pytest.mark.parametrize("case", FAST)
+def test_float32(case, device):
+    check_tape(*build(FAST[case], device, torch.float32), tolerance=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("autocast", [True, False])
+@pytest.mark.parametrize(
+    "case", ["perceptron", "packed", "language_model_with_tied_weights", "convolution_of_frames"]
+)
+def test_sixteen_bits(case, autocast, dtype, device):
+    model, forward = build(FAST[case], device, torch.float32 if autocast else dtype)
+    with torch.autocast(device.type, dtype, enabled=autocast):
+        forward()  # Autocast keeps this call's casts of the weights for the next.
+        check_tape(model, forward, tolerance=4 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("case", [*FAST, *SLOW])
+@pytest.mark.filterwarnings("ignore:backsweep is")
+def test_descent_with_and_without_a_tape(case, device):
+    model, forward = build(FAST.get(case) or SLOW[case][0], device)
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    with bs.record(model) as tape:
+        losses = forward()
+    expected = jacobian_by_loop(losses, parameters)
+    gramian = as_matrix(expected) @ as_matrix(expected).T
+    assert_matches(bs.descent.jacobian(losses, parameters), expected)
+    assert_matches(bs.descent.gramian(losses, parameters), gramian)
+
+    def weighting(gramian):
+        return gramian.sum(1) / gramian.trace()
+
+    for option in tape, None:
+        model.zero_grad()
+        weights = bs.descent.backward(losses, parameters, weighting, tape=option, retain_graph=True)
+        assert_matches(weights, weighting(gramian))
+        updates = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
+        assert_matches(updates, [torch.tensordot(weights, rows, 1) for rows in expected])
