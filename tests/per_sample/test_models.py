@@ -8,7 +8,9 @@ import torch
 
 import backsweep as bs
 from backsweep.per_sample import _factored, _jacobian, _pullback, _terms
-from tests.models import FAST, SLOW, as_matrix, build, jacobian_by_loop
+from tests.models.fast import FAST
+from tests.models.parts import as_matrix, build, jacobian_by_loop
+from tests.models.slow import SLOW
 from tests.oracle import assert_matches
 
 # PyTorch's own remark, when vmap meets an operation that it must loop over.

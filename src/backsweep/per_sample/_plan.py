@@ -24,7 +24,7 @@ from backsweep.per_sample._jacobian import Jacobian
 from backsweep.per_sample._ownership import Cotangents, Survey, Watch
 from backsweep.per_sample._pullback import Pullback, Seed, warn_once
 from backsweep.per_sample._recurrent import Sweep, sweep_site
-from backsweep.per_sample._sites import Site, built_in_site
+from backsweep.per_sample._sites import Site, built_in_sites
 from backsweep.per_sample._terms import Masked, Term
 
 _NEARBY = 6  # meeting points to try for each parameter
@@ -100,10 +100,10 @@ class Planner:
         activations: set[Node | None] = set()
         with GraphExecGroup():  # A checkpoint is recomputed once for all that is read.
             for node, edges in graph.edges.items():
-                site = sweep_site(graph, node) or built_in_site(graph, node, activations)
-                if site:
-                    sites.append(site)
-                if site or any(child in activations for child, _ in edges):
+                sweep = sweep_site(graph, node)
+                found = [sweep] if sweep else built_in_sites(graph, node, activations)
+                sites += found
+                if found or any(child in activations for child, _ in edges):
                     activations.add(node)
         return sites
 

@@ -7,6 +7,7 @@ operations, not modules, so functional calls and subclasses have them too.
 
 import abc
 import math
+from collections import defaultdict
 from collections.abc import Collection
 
 import torch
@@ -125,12 +126,8 @@ class _Kernels(Term):
 
     def __init__(self, node: Node, x: Tensor, cotangent: Tensor, owners: Owners) -> None:
         super().__init__(owners.count, output_of(node.next_functions[1]).shape, x.device)  # type: ignore[arg-type]
-        self.x, self.cotangent, self.owners, self.groups = (
-            x,
-            cotangent,
-            owners,
-            saved(node, "groups"),
-        )
+        self.x, self.cotangent, self.owners = x, cotangent, owners
+        self.groups = saved(node, "groups")
         names = "stride", "padding", "dilation", "transposed", "output_padding"
         self.geometry = [saved(node, name) for name in names]
 
@@ -236,30 +233,31 @@ _RULES: dict[str, tuple[type[Site], tuple[int, ...]]] = {
 _BROADCASTS = {"Add", "Sub", "Mul", "Div", "Addcmul", "Where", "PreluKernel", "Expand", "Repeat"}
 
 
-def built_in_site(graph: Graph, node: Node, activations: Collection[Node | None]) -> Site | None:
-    """Return the site at `node`, if it is one. `activations` have another site upstream."""
+def built_in_sites(graph: Graph, node: Node, activations: Collection[Node | None]) -> list[Site]:
+    """Return the sites at `node`, if it has any. `activations` have another site upstream."""
     kind, edges = kind_of(node), graph.edges[node]
     if not (kind in _RULES or kind in _BROADCASTS) or function_of(node):  # a namesake
-        return None
+        return []
     result = outputs_of(node)[0]
     if result.is_nested_tensor or not result.dtype.is_floating_point or 0 in result.shape:
-        return None
+        return []
     operands = {
         slot: output_of((child, number)).shape
         for slot, (child, number) in enumerate(edges)
         if child is not None and child in graph.edges
     }
     if kind in _BROADCASTS:
+        repeated: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for slot, shape in operands.items():
             is_statistic = edges[slot][0] in activations and shape[-1:] != result.shape[-1:]
             if math.prod(shape) < math.prod(result.shape) and not is_statistic:
-                return Broadcast(node, [s for s in operands if operands[s] == shape], shape)
-        return None
+                repeated[*shape].append(slot)
+        return [Broadcast(node, slots, list(shape)) for shape, slots in repeated.items()]
     if kind == "Addmm" and operands.get(0) not in (result.shape[1:], [1, result.shape[1]]):
         operands.pop(0, None)  # not a bias
     rule, slots = _RULES[kind]
     if not (present := [slot for slot in slots if slot in operands]):
-        return None
+        return []
     site = rule(node, present)
     x = getattr(site, "x", None)
-    return site if x is None or x.layout == torch.strided else None
+    return [site] if x is None or x.layout == torch.strided else []

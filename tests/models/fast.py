@@ -1,8 +1,4 @@
-"""Models with one loss for each of B samples, written in the ways that people write them.
-
-Each function builds a model and returns it with its forward pass. T == B == H unless a case says
-otherwise, so that no axis can be told by its size.
-"""
+"""Models whose per-sample gradients take one sweep."""
 
 import torch
 from torch import nn
@@ -12,76 +8,14 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import backsweep as bs
+from tests.models.parts import LENGTHS, B, cube, on_rows, parts, per_row, tagger, words
 
-B = 4
-LENGTHS = torch.tensor([2, 4, 1, 3])
-FAST, SLOW = {}, {}  # to the function, and for SLOW also what the warning must say
+FAST = {}
 
 
 def fast(build):
     FAST[build.__name__] = build
     return build
-
-
-def slow(message):
-    def register(build):
-        SLOW[build.__name__] = build, message
-        return build
-
-    return register
-
-
-def build(case, device, dtype=torch.float64):
-    """Return the model, and a function of no arguments that gives its losses."""
-    model, forward, *inputs = case()
-    inputs = [x.to(device, dtype if x.is_floating_point() else x.dtype) for x in inputs]
-    with torch.no_grad():  # Ones and zeros would hide a missing factor.
-        for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) / 4
-    model.to(device, dtype)
-    return model, lambda: forward(*inputs)
-
-
-def jacobian_by_loop(losses, parameters):
-    """Return [m, *shape] for each parameter, from one ordinary backward pass for each loss."""
-    rows = [
-        torch.autograd.grad(loss, list(parameters), retain_graph=True, materialize_grads=True)
-        for loss in losses
-    ]
-    return [
-        torch.stack([g.to_dense() for g in column]).double() for column in zip(*rows, strict=True)
-    ]
-
-
-def as_matrix(jacobian):
-    return torch.cat([rows.reshape(len(rows), -1) for rows in jacobian], 1)
-
-
-def parts(**members):
-    model = nn.Module()
-    for name, member in members.items():
-        setattr(model, name, nn.Parameter(member) if isinstance(member, torch.Tensor) else member)
-    return model
-
-
-def per_row(output, axis=0):
-    return (output + 1).sin().movedim(axis, 0).reshape(output.shape[axis], -1).sum(1)
-
-
-def cube():
-    return torch.randn(B, B, B)
-
-
-def words():
-    return torch.randint(6, (B, B))
-
-
-def on_rows(model, x):
-    return model, lambda x: per_row(model(x)), x
-
-
-def tagger(**options):
-    return parts(rnn=bs.nn.LSTM(B, B, **options), head=nn.Linear(B, B))
 
 
 @fast
@@ -348,85 +282,3 @@ def one_sample():
 def many_samples():
     m = tagger()
     return m, lambda x: per_row(m.head(m.rnn(x)[0]), 1), torch.randn(2, 131, B)
-
-
-@slow(r"of w by .* their own module.*no one-sweep rule")
-def custom_layer_before_a_recurrence():
-    m = tagger()
-    m.w = nn.Parameter(torch.randn(B, B, B))
-    return m, lambda x: per_row(m.head(m.rnn(F.bilinear(x, x, m.w))[0]), 1), cube()
-
-
-@slow(r"of w by .* their own module")
-def samples_on_the_last_axis():
-    m = parts(w=torch.randn(B, B), head=nn.Linear(B, B))
-    return m, lambda x: per_row(m.head((m.w @ x.T).T)), torch.randn(B, B)
-
-
-@slow(r"of bag.weight by .* their own module")
-def embedding_bag():
-    m = parts(bag=nn.EmbeddingBag(6, B), head=nn.Linear(B, B))
-    return m, lambda x: per_row(m.head(m.bag(x))), words()
-
-
-@slow(r"of 0.weight, 0.bias by .* from the losses.*batch norm")
-def batch_norm_in_training():
-    return on_rows(nn.Sequential(nn.Linear(B, B), nn.BatchNorm1d(B), nn.Linear(B, B)), cube())
-
-
-@slow("coupled")
-def contrastive():
-    m = parts(left=nn.Linear(B, B), right=nn.Linear(B, B))
-    return m, lambda x: -(m.left(x[0]) @ m.right(x[1]).T).log_softmax(1).diagonal(), cube()
-
-
-@slow("coupled")
-def a_loss_for_each_step():
-    m = tagger()
-    return m, lambda x: per_row(m.head(m.rnn(x)[0]), 0), cube()
-
-
-@slow("coupled")
-def centred_losses():
-    m = tagger()
-
-    def forward(x):
-        losses = per_row(m.head(m.rnn(x)[0]), 1)
-        return losses - losses.mean()
-
-    return m, forward, cube()
-
-
-@slow("coupled")
-def coupling_below_a_recurrence():
-    m = tagger()
-    return m, lambda x: per_row(m.rnn((y := m.head(x)) + y.roll(1, 1) / 1e6)[0], 1), cube()
-
-
-@slow("head.weight")
-def weight_decay_in_one_loss():
-    m = tagger()
-
-    def forward(x):
-        first, *others = per_row(m.head(m.rnn(x)[0]), 1)
-        return [first + m.head.weight.square().sum(), *others]
-
-    return m, forward, cube()
-
-
-@slow("rnn.weight_hh_l0")
-def gradient_penalty():
-    m = tagger()
-
-    def forward(x):
-        output = m.head(m.rnn(x.requires_grad_())[0])
-        return per_row(torch.autograd.grad(output.sin().sum(), x, create_graph=True)[0], 1)
-
-    return m, forward, cube()
-
-
-@slow("head.weight")
-def hook_on_a_parameter():
-    m = tagger()
-    m.head.weight.register_hook(lambda gradient: gradient.tril())
-    return m, lambda x: per_row(m.head(m.rnn(x)[0]), 1), cube()
