@@ -12,6 +12,7 @@ from tests.models.fast import FAST
 from tests.models.parts import as_matrix, build, jacobian_by_loop
 from tests.models.slow import SLOW
 from tests.oracle import assert_matches
+from tests.per_sample.quantities import check_tape
 
 # PyTorch's own remark, when vmap meets an operation that it must loop over.
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -25,32 +26,6 @@ def blocks(request, monkeypatch):
         monkeypatch.setattr(_terms, "_FEWEST_ROWS", 2)
         for module in _jacobian, bs.per_sample._tape:
             monkeypatch.setattr(module, "HELD_BYTES", 600)
-
-
-def check_tape(model, forward, tolerance=1e-10):
-    with bs.record(model) as tape:
-        losses = forward()
-    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    expected = dict(zip(named, jacobian_by_loop(losses, named.values()), strict=True))
-    matrix = as_matrix(expected.values())
-    norms = matrix.norm(dim=1)
-    scales = (norms.median().item() / norms).clamp(max=1)
-
-    def check(actual, expected):
-        values = expected.values() if isinstance(expected, dict) else [expected]
-        bound = tolerance * max(value.abs().max().item() for value in values)
-        torch.testing.assert_close(actual, expected, rtol=0, atol=bound, check_dtype=False)
-
-    gradients = tape.gradients(losses)
-    check(gradients, expected)
-    check(tape.norms(losses), norms)
-    check(tape.gramian(losses), matrix @ matrix.T)
-    check(tape.second_moment(losses), {n: g.square().mean(0) for n, g in expected.items()})
-    clipped = {name: torch.tensordot(scales, g, 1) for name, g in expected.items()}
-    check(tape.clipped_sum(losses, norms.median().item()), clipped)
-    assert [(n, g.dtype) for n, g in gradients.items()] == [(n, p.dtype) for n, p in named.items()]
-    assert len({g.untyped_storage().data_ptr() for g in gradients.values()}) == len(gradients)
-    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("case", FAST)

@@ -1,6 +1,7 @@
 """The general path: a backward pass through part of a graph, batched over the objectives."""
 
 import math
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -60,9 +61,9 @@ class Pullback:
         self.indices, self.count = members(parameters), len(graph.losses)
         nodes = [n for n in walk(s.edge[0] for s in seeds) if graph.reach.get(n, 0) & parameters]
         self.chunk_size = min(chunk_size or _chunk_size(nodes, graph.losses.device), self.count)
-        obstacles = [_UNBATCHABLE[kind] for kind in map(kind_of, nodes) if kind in _UNBATCHABLE]
-        if obstacles and chunk_size != 1 and self.count > 1:
-            self._stop_batching(f"it contains {obstacles[0]}")
+        obstacle = next(filter(None, map(_obstacle, nodes)), None)
+        if obstacle and chunk_size != 1 and self.count > 1:
+            self._stop_batching(f"it contains {obstacle}")
 
     @classmethod
     def from_losses(cls, graph: Graph, parameters: int, chunk_size: int | None) -> "Pullback":
@@ -81,7 +82,7 @@ class Pullback:
                     gradients = batched(self._cotangents(span))
                 except Exception as error:
                     self._single(span.start, targets)  # Raises again unless batching was at fault.
-                    self._stop_batching(f"vmap raised {str(error).splitlines()[0]!r}")
+                    self._stop_batching(f"vmap raised {textwrap.shorten(str(error), 150)!r}")
                 else:
                     yield span, gradients
                     continue
@@ -128,7 +129,7 @@ class Pullback:
         edges: Sequence[Edge], cotangents: Sequence[Tensor] | None, targets: Sequence[Tensor]
     ) -> list[Tensor]:
         return [
-            torch.zeros_like(target) if gradient is None else gradient.to_dense()
+            torch.zeros_like(target) if gradient is None else _dense(gradient)
             for gradient, target in zip(pull(edges, cotangents, targets), targets, strict=True)
         ]
 
@@ -149,6 +150,16 @@ def pull(
         return [None] * len(targets)
     outputs = [GradientEdge(*edge) for edge in edges]
     return torch.autograd.grad(outputs, targets, cotangents, retain_graph=True, allow_unused=True)
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    return gradient.to_dense() if gradient.is_sparse else gradient  # It has no batching rule.
+
+
+def _obstacle(node: Node) -> str | None:
+    if kind_of(node) == "Embedding" and _torch_private.saved(node, "sparse"):
+        return "an embedding with sparse=True"
+    return _UNBATCHABLE.get(kind_of(node))
 
 
 def _chunk_size(nodes: Sequence[Node], device: torch.device) -> int:
