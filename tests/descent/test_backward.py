@@ -9,7 +9,7 @@ from torch import nn
 
 import backsweep as bs
 from backsweep.descent import Mean, UPGrad, backward
-from tests.models.parts import as_matrix, jacobian_by_loop, parts, per_row
+from tests.models.parts import as_matrix, descend_by_loop, grads, jacobian_by_loop, parts, per_row
 from tests.oracle import CELLS, assert_matches, loop, make_layer
 
 
@@ -26,16 +26,6 @@ def x(device):
 
 def tasks(model, features):
     return [(3 * head(features)).sin().mean() for head in model.heads]
-
-
-def grads(module):
-    return [parameter.grad for parameter in module.parameters()]
-
-
-def descend_by_loop(losses, parameters, weighting):
-    rows = jacobian_by_loop(losses, list(parameters))
-    weights = weighting(as_matrix(rows) @ as_matrix(rows).T)
-    return weights, [torch.tensordot(weights, block, 1) for block in rows]
 
 
 def test_known_update_is_added_to_grad(device):

@@ -39,6 +39,16 @@ def as_matrix(jacobian):
     return torch.cat([rows.reshape(len(rows), -1) for rows in jacobian], 1)
 
 
+def descend_by_loop(losses, parameters, weighting):
+    rows = jacobian_by_loop(losses, list(parameters))
+    weights = weighting(as_matrix(rows) @ as_matrix(rows).T)
+    return weights, [torch.tensordot(weights, block, 1) for block in rows]
+
+
+def grads(module):
+    return [parameter.grad for parameter in module.parameters()]
+
+
 def parts(**members):
     model = nn.Module()
     for name, member in members.items():

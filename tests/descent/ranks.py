@@ -1,0 +1,188 @@
+"""What each of two ranks runs. A scenario asserts that its step is that of the whole batch."""
+
+import copy
+import datetime
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import backsweep as bs
+from backsweep.descent import PCGrad, UPGrad, backward
+from tests.models.parts import descend_by_loop, grads, per_row
+from tests.oracle import assert_matches, loop
+
+SCENARIOS = {}
+
+
+def scenario(**variants):
+    def register(function):
+        for name, arguments in (variants or {"": ()}).items():
+            SCENARIOS[f"{function.__name__} {name}".strip()] = function, arguments
+        return function
+
+    return register
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.rnn = nn.Embedding(30, 40), bs.nn.GRU(40, 30, batch_first=True)
+        self.heads = nn.ModuleList(nn.Linear(30, 2) for _ in range(3))
+
+    def forward(self, words, oracle=False):
+        """Return the features, and the losses as [tasks, samples]."""
+        x = self.table(words)
+        features = loop(self.rnn, x.transpose(0, 1))[1] if oracle else self.rnn(x)[1]
+        return features, torch.stack([(4 * head(features[0])).sin().sum(1) for head in self.heads])
+
+
+def start(sizes, device):
+    """Return the model, the whole batch, and this rank's shard."""
+    torch.manual_seed(0)
+    words = torch.randint(30, (sum(sizes), 3), device=device)
+    return Model().to(device, torch.float64), words, words.split(sizes)[dist.get_rank()]
+
+
+@scenario(even=([3, 3], True), uneven=([5, 1], True), empty=([0, 4], True), untaped=([2, 3], False))
+def per_sample(sizes, taped, device):
+    model, words, shard = start(sizes, device)
+    wrapped, optimiser = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        expected = descend_by_loop(model(words, True)[1].sum(0), model.parameters(), UPGrad())
+        optimiser.zero_grad()
+        with bs.record(wrapped) as tape:
+            losses = wrapped(shard)[1].sum(0)
+        options = {"tape": tape} if taped else {"per_sample": True}
+        weights = backward(losses, wrapped.parameters(), UPGrad(), **options)
+        assert_matches((weights, grads(model)), expected)
+        optimiser.step()
+
+
+@scenario(
+    even=([3, 3], {}),
+    uneven=([5, 1], {}),
+    unused=([2, 2], {"find_unused_parameters": True}),
+    bucket_views=([2, 2], {"gradient_as_bucket_view": True}),
+)
+def per_task_between_ordinary_steps(sizes, options, device):
+    model, words, shard = start(sizes, device)
+    twin, wrapped = copy.deepcopy(model), DistributedDataParallel(model, **options)
+    expected = descend_by_loop(twin(words, True)[1].mean(1), twin.parameters(), UPGrad())
+    (twin(words)[1].sum() / 2).backward()
+    size = None if len(set(sizes)) == 1 else len(shard)
+    for _ in range(3):
+        model.zero_grad()
+        losses = wrapped(shard)[1].mean(1)
+        weights = backward(losses, wrapped.parameters(), UPGrad(), shard_size=size)
+        assert_matches((weights, grads(model)), expected)
+        model.zero_grad()
+        wrapped(shard)[1].sum().backward()
+        assert_matches(grads(model), grads(twin))
+
+
+@scenario(listed=(True,), unlisted=(False,))
+def heads(listed, device):
+    model, words, shard = start([1, 4], device)
+    trunk = [*model.table.parameters(), *model.rnn.parameters()]
+    whole = model(words, True)[1].mean(1)
+    expected = descend_by_loop(whole, trunk, UPGrad())
+    own = torch.autograd.grad(whole.sum(), list(model.heads.parameters()))
+    wrapped = DistributedDataParallel(model)
+    features, losses = wrapped(shard)
+    params = model.parameters() if listed else trunk
+    options = {"features": features, "shard_size": len(shard)}
+    weights = backward(list(losses.mean(1)), params, UPGrad(), **options)
+    assert_matches((weights, [p.grad for p in trunk]), expected)
+    assert_matches(grads(model.heads), own)
+
+
+@scenario()
+def a_head_that_one_rank_uses(device):
+    model, words, shard = start([2, 3], device)
+    whole = model(words, True)[1]
+    used = list(model.parameters())[:-2]
+    expected = descend_by_loop(torch.cat([whole[0, :2], whole[1, 2:]]), used, UPGrad())
+    with bs.record(model) as tape:
+        features, _ = model(shard)
+        losses = (4 * model.heads[dist.get_rank()](features[0])).sin().sum(1)
+    weights = backward(losses, model.parameters(), UPGrad(), tape=tape)
+    assert_matches((weights, [p.grad for p in used]), expected)
+    assert grads(model.heads[2]) == [None, None]
+
+
+@scenario()
+def a_random_weighting_is_drawn_once(device):
+    model, words, shard = start([4, 4], device)
+    weightings = [PCGrad(torch.Generator().manual_seed(seed)) for seed in (0, dist.get_rank())]
+    expected = descend_by_loop(model(words, True)[1].sum(0), model.parameters(), weightings[0])
+    weights = backward(model(shard)[1].sum(0), model.parameters(), weightings[1], per_sample=True)
+    assert_matches((weights, grads(model)), expected)
+
+
+@scenario()
+def a_step_of_one_rank_alone(device):
+    model, _, shard = start([2, 3], device)
+    alone = dist.new_group([0])
+    for options in {"distributed": False}, {"group": alone}:
+        if dist.get_rank() == 0:
+            model.zero_grad()
+            expected = descend_by_loop(model(shard, True)[1].mean(1), model.parameters(), UPGrad())
+            weights = backward(model(shard)[1].mean(1), model.parameters(), UPGrad(), **options)
+            assert_matches((weights, grads(model)), expected)
+
+
+@scenario(taped=(True,), untaped=(False,))
+def overflow_on_one_rank_skips_the_step_on_both(taped, device):
+    model, _, shard = start([2, 2], device)
+    optimiser = torch.optim.SGD(model.float().parameters(), 1)
+    before, scaler = copy.deepcopy(model.state_dict()), torch.amp.GradScaler(device.type)
+    with bs.record(model) as tape:
+        losses = per_row(model(shard)[0][0]) * (1e36 if dist.get_rank() else 1)
+    backward(scaler.scale(losses), model.parameters(), UPGrad(), tape=tape if taped else None)
+    scaler.step(optimiser)
+    assert_matches(model.state_dict(), before, 0)
+
+
+@scenario()
+def bad_input_on_one_rank_raises_on_both(device):
+    model, _, shard = start([2, 3], device)
+    is_bad, parameters = dist.get_rank() == 1, list(model.parameters())
+    losses = model(shard)[1].mean(1)
+    for bad, message in [
+        ({"losses": losses / 0}, "not finite"),
+        ({"losses": losses[:2]}, r"\[3, 2\] losses"),
+        ({"params": parameters[1:]}, "different params"),
+        ({"shard_size": 3}, "on all or on none"),
+        ({"weighting": lambda gramian: gramian}, "shape"),
+    ]:
+        call = {"losses": losses, "params": parameters, "weighting": UPGrad()}
+        with pytest.raises((ValueError, RuntimeError), match=message):
+            backward(**call | bad if is_bad else call)
+    assert grads(model) == [None] * len(parameters)
+
+
+def main(rank, folder, device):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
+    for name, (function, arguments) in SCENARIOS.items():
+        report = folder / f"{name} {rank}"
+        try:
+            function(*arguments, device)
+        except BaseException:
+            report.write_text(traceback.format_exc(), encoding="utf-8")
+            raise
+        report.write_text("passed", encoding="utf-8")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]), torch.device(sys.argv[3]))
