@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from backsweep.cli._info import describe, versions
-from benchmarks import accelerator, layers
+from benchmarks import accelerator, descent, layers, per_sample
 from benchmarks.failures import reported_failures
 from benchmarks.tables import Table
 
@@ -42,6 +42,8 @@ def main() -> int:
         return table
 
     suites = [training, layers.other_uses, layers.memory, layers.scaling]
+    suites += [per_sample.gradients, per_sample.reductions]
+    suites += [descent.per_sample_steps, descent.per_task_steps, descent.weights]
     if device.type != "cpu":
         suites = [reported_failures, accelerator.other_modes, accelerator.training_by_size, *suites]
     torch.manual_seed(0)

@@ -94,7 +94,7 @@ def _per_sample(ours: nn.Module, theirs: nn.Module, x: Tensor) -> tuple[Job, dic
     if importlib.util.find_spec("opacus"):
         from benchmarks.opacus_layers import per_sample_job
 
-        peers["Opacus"] = per_sample_job(theirs, x)
+        peers["Opacus"] = per_sample_job(theirs, x, lambda layer, x: layer(x)[0].square())
     return lambda: func.vmap(loss, (None, 1))(weights, x)["weight_hh_l0"], peers
 
 

@@ -1,12 +1,13 @@
-"""The same training step as a jitted `lax.scan`, with the input projection hoisted out of it."""
+"""The same layer as a jitted `lax.scan`, with the input projection hoisted out of it."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from jax.nn import sigmoid
+from torch import Tensor, nn
 
 from benchmarks.measures import Job
 from benchmarks.workloads import Workload, assert_agree
@@ -24,18 +25,28 @@ def _cell(mode: str, from_x: Any, from_h: Any, h: Any, c: Any) -> tuple[Any, Any
     return jnp.tanh(from_x + from_h), c
 
 
+def _loss(mode: str, weights: list[Any], x: Any) -> Any:
+    weight_ih, weight_hh, bias_ih, bias_hh = weights
+
+    def step(state: tuple[Any, Any], from_x: Any) -> tuple[Any, Any]:
+        state = _cell(mode, from_x, state[0] @ weight_hh.T + bias_hh, *state)
+        return state, state[0]
+
+    zeros = jnp.zeros((*x.shape[1:-1], weight_hh.shape[1]))
+    return jnp.square(jax.lax.scan(step, (zeros, zeros), x @ weight_ih.T + bias_ih)[1]).sum()
+
+
+def _job(gradient: Any, layer: nn.RNNBase, x: Tensor) -> Job:
+    *weights, batch = (jnp.asarray(t.detach().numpy()) for t in (*layer.parameters(), x))
+    jitted = jax.jit(gradient)
+    return lambda: torch.from_dlpack(jax.block_until_ready(jitted(weights, batch))[1])
+
+
 def training_job(work: Workload) -> Job:
-    def loss(weights: list[Any], x: Any) -> Any:
-        weight_ih, weight_hh, bias_ih, bias_hh = weights
+    job = _job(jax.grad(functools.partial(_loss, work.layer.mode)), work.layer, work.x)
+    assert_agree(job(), work.theirs())
+    return job
 
-        def step(state: tuple[Any, Any], from_x: Any) -> tuple[Any, Any]:
-            state = _cell(work.layer.mode, from_x, state[0] @ weight_hh.T + bias_hh, *state)
-            return state, state[0]
 
-        zeros = jnp.zeros((x.shape[1], weight_hh.shape[1]))
-        return jnp.square(jax.lax.scan(step, (zeros, zeros), x @ weight_ih.T + bias_ih)[1]).sum()
-
-    *weights, x = (jnp.asarray(t.detach().numpy()) for t in (*work.layer.parameters(), work.x))
-    gradient = jax.jit(jax.grad(loss))
-    assert_agree(torch.from_numpy(np.array(gradient(weights, x)[1])), work.theirs())
-    return lambda: jax.block_until_ready(gradient(weights, x))
+def per_sample_job(layer: nn.RNNBase, x: Tensor) -> Job:
+    return _job(jax.vmap(jax.grad(functools.partial(_loss, layer.mode)), (None, 1)), layer, x)

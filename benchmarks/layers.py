@@ -8,14 +8,7 @@ import torch
 
 from benchmarks.measures import Ratio, large_matmul, milliseconds, peak_bytes, ratio, seconds
 from benchmarks.tables import Table
-from benchmarks.workloads import CELLS, Shape, training_operations, workload
-
-SHAPES = [
-    Shape(16, 200, 16, 32),
-    Shape(32, 100, 32, 64),
-    Shape(64, 100, 64, 128),
-    Shape(64, 100, 128, 256),
-]
+from benchmarks.workloads import CELLS, SHAPES, Shape, training_operations, workload
 
 OTHER_USES: list[tuple[str, Shape, dict[str, Any]]] = [
     ("hidden 512", Shape(64, 100, 128, 512), {}),

@@ -1,19 +1,29 @@
 """Per-sample gradients from Opacus's own recurrent layers."""
 
-import opacus.layers
+from collections.abc import Callable
+
+import opacus
+from opacus.validators import ModuleValidator
 from torch import Tensor, nn
 
 from benchmarks.measures import Job
 
 
-def per_sample_job(layer: nn.RNNBase, x: Tensor) -> Job:
-    twin = getattr(opacus.layers, f"DP{type(layer).__name__}")(layer.input_size, layer.hidden_size)
-    twin.load_state_dict(layer.state_dict())
-    model = opacus.GradSampleModule(twin.to(x.device), loss_reduction="sum")
+def per_sample_job(
+    model: nn.Module, x: Tensor, losses: Callable[[nn.Module, Tensor], Tensor]
+) -> Job:
+    if isinstance(model, nn.RNNBase):
+        kind = getattr(opacus.layers, f"DP{type(model).__name__}")
+        twin = layer = kind(model.input_size, model.hidden_size)
+        twin.load_state_dict(model.state_dict())
+    else:
+        twin = ModuleValidator.fix(model)
+        layer = twin.rnn
+    wrapped = opacus.GradSampleModule(twin.to(x.device), batch_first=False, loss_reduction="sum")
 
     def run() -> Tensor:
-        model.zero_grad(set_to_none=True)
-        model(x)[0].square().sum().backward()
-        return twin.weight_hh_l0.grad_sample
+        wrapped.zero_grad(set_to_none=True)
+        losses(wrapped, x).sum().backward()
+        return layer.weight_hh_l0.grad_sample
 
     return run

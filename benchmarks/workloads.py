@@ -23,6 +23,14 @@ class Shape(NamedTuple):
         return ", ".join(map(str, self))
 
 
+SHAPES = [
+    Shape(16, 200, 16, 32),
+    Shape(32, 100, 32, 64),
+    Shape(64, 100, 64, 128),
+    Shape(64, 100, 128, 256),
+]
+
+
 class Workload(NamedTuple):
     layer: nn.RNNBase
     x: Tensor
