@@ -15,7 +15,7 @@ from benchmarks.tables import Table
 from benchmarks.workloads import SHAPES, assert_agree
 
 TASKS = 2, 4, 8, 16
-OBJECTIVES = 8, 32, 128, 256
+OBJECTIVES = 8, 32, 128
 COLUMNS = ["TorchJD", "backsweep", "speed-up"]
 
 if HAS_TORCHJD := bool(importlib.util.find_spec("torchjd")):

@@ -1,5 +1,6 @@
 """Per-sample gradients from Opacus's own recurrent layers."""
 
+import warnings
 from collections.abc import Callable
 
 import opacus
@@ -23,7 +24,8 @@ def per_sample_job(
 
     def run() -> Tensor:
         wrapped.zero_grad(set_to_none=True)
-        losses(wrapped, x).sum().backward()
+        with warnings.catch_warnings(action="ignore"):  # of its own hooks
+            losses(wrapped, x).sum().backward()
         return layer.weight_hh_l0.grad_sample
 
     return run

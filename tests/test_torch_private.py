@@ -1,6 +1,7 @@
 """What the library assumes of each private PyTorch API."""
 
 import contextlib
+import weakref
 
 import pytest
 import torch
@@ -165,3 +166,69 @@ def test_flatten_for_cudnn(monkeypatch, device):
     assert len({tensor.untyped_storage().data_ptr() for tensor in (*copies, *weights)}) == 21
     torch.testing.assert_close(copies, weights)
     torch.testing.assert_close(torch.autograd.grad(copies, weights, weights), weights)
+
+
+def test_outputs_of_and_saved(device):
+    x = torch.randn(2, 3, device=device, requires_grad=True)
+    node = x.max(1).values.grad_fn
+    (output,) = private.outputs_of(node)
+    assert (list(output.shape), output.dtype, output.device) == ([2], x.dtype, x.device)
+    assert not output.is_nested_tensor
+    assert private.saved(node, "dim") == 1
+    kept = private.saved(x.sin().grad_fn, "self")
+    assert torch.equal(kept, x)
+    assert not kept.requires_grad
+
+
+def test_function_of():
+    x = torch.ones(2, requires_grad=True)
+    results = Square.apply(x), x * x
+    assert [private.function_of(result.grad_fn) for result in results] == [Square, None]
+
+
+class Keeping(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, None, b)
+        return a * b
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        a, _, b = ctx.saved_tensors
+        return b * cotangent, a * cotangent
+
+
+@pytest.mark.parametrize("multiply", [torch.mul, Keeping.apply])
+def test_free_saved(multiply):
+    x, other = torch.ones((), requires_grad=True), torch.ones(())
+    result, storage = multiply(x, other), weakref.ref(other.untyped_storage())
+    del other
+    assert storage() is not None
+    for _ in range(2):
+        private.free_saved(result.grad_fn, "the message")
+    assert storage() is None
+    with pytest.raises(RuntimeError, match="the message"):
+        result.backward()
+
+
+def test_serial_number():
+    x = torch.ones((), requires_grad=True)
+    before, node, after = private.serial_number(), x.sin().grad_fn, private.serial_number()
+    assert before == private.serial_number(node) < after
+
+
+def test_version():
+    x = torch.ones(2)
+    before = private.version(x)
+    x.add(1)
+    assert private.version(x) == before
+    x[1:].add_(1)
+    assert private.version(x) > before
+
+
+def test_has_gradient_hooks():
+    x = torch.ones((), requires_grad=True)
+    assert not private.has_gradient_hooks(x)
+    with x.register_hook(print):
+        assert private.has_gradient_hooks(x)
+    assert not private.has_gradient_hooks(x)

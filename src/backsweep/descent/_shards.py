@@ -31,7 +31,7 @@ def tokens_of(jacobian: Jacobian) -> list[Tokens | None]:
     for index in range(len(jacobian.parameters)):
         term = jacobian.terms.get(index)
         if isinstance(term, Factored):
-            tokens.append(Tokens(type(term), len(term.left)))
+            tokens.append(Tokens(Lookup if isinstance(term, Lookup) else Outer, len(term.left)))
         else:
             tokens.append(None if term or index in pulled else Tokens(None, 0))
     return tokens

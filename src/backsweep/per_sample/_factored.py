@@ -6,6 +6,7 @@ over pairs of their tokens of `(a . a') (x . x')`, which is cheaper when samples
 
 import functools
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Self
 
 import torch
@@ -61,7 +62,7 @@ class Outer(Factored):
         return (left * scale).T @ right if self.rows < self.columns else left.T @ (right * scale)
 
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
-        if self.owners.length * (self.rows + self.columns) >= self.rows * self.columns:
+        if not self._has_few_tokens:
             return super().squared_norms(dtype)
         pieces = (
             (left @ left.mT).mul_(right @ right.mT).sum((1, 2))
@@ -88,6 +89,10 @@ class Outer(Factored):
             pieces.append(pairs.view(-1, length, count, length).sum((1, 3)))
         return torch.cat(pieces)
 
+    @property
+    def _has_few_tokens(self) -> bool:
+        return self.owners.length * (self.rows + self.columns) < self.rows * self.columns
+
     def _whole(self, dtype: torch.dtype) -> list[Tensor]:
         return [self.owners.gather(factor).to(dtype) for factor in (self.left, self.right)]
 
@@ -106,6 +111,36 @@ class Outer(Factored):
             span = slice(chosen.start + place.start, chosen.start + place.stop)
             left, right = (self.owners.gather(factor, span).to(dtype) for factor in factors)
             yield place, left, right
+
+
+class CompiledOuter(Outer):
+    """A weight of a layer that ran on the CPU kernels, which can form its products too."""
+
+    def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
+        if (cpu := self._kernels(out.dtype)) is None:
+            super().fill(out, samples, rows)
+        else:
+            for place, left, right in self._factors(out.dtype, samples, rows):
+                cpu.outer_products(left, right, out[place])
+
+    def squared_norms(self, dtype: torch.dtype) -> Tensor:
+        if self._has_few_tokens or (cpu := self._kernels(dtype)) is None:
+            return super().squared_norms(dtype)
+        return torch.cat([cpu.outer_norms(left, right) for _, left, right in self._factors(dtype)])
+
+    def squares(self, dtype: torch.dtype) -> Tensor:
+        if (cpu := self._kernels(dtype)) is None:
+            return super().squares(dtype)
+        total = self.right.new_zeros(self.shape, dtype=dtype)
+        for _, left, right in self._factors(dtype):
+            total += cpu.outer_squares(left, right)
+        return total
+
+    def _kernels(self, dtype: torch.dtype) -> ModuleType | None:
+        from backsweep.kernels import cpu  # Numba is slow to import.
+
+        serves = dtype.itemsize >= 4 and self.owners.length in cpu.OUTER_TOKENS
+        return cpu if serves else None
 
 
 class Lookup(Factored):
@@ -165,5 +200,5 @@ def add_terms(terms: Sequence[Term]) -> Term:
     parts = [term for term in terms if not isinstance(term, Factored)]
     for kind in Outer, Lookup:
         if alike := [term for term in terms if isinstance(term, kind)]:
-            parts.append(kind.joined(alike))  # type: ignore[arg-type]
+            parts.append(type(alike[0]).joined(alike))  # type: ignore[arg-type]
     return parts[0] if len(parts) == 1 else Sum(parts)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from backsweep.kernels import STATES, Drive, Inputs, Trajectory, hidden_side, input_side, send
-from backsweep.per_sample._factored import Outer
+from backsweep.per_sample._factored import CompiledOuter, Outer
 from backsweep.per_sample._graph import Graph
 from backsweep.per_sample._owners import Owners
 from backsweep.per_sample._ownership import Cotangents, common_factors, project, random_matrix
@@ -63,18 +63,17 @@ class Sweep(Site):
         adjoint = self._adjoint or sweep.adjoint(self.cotangents)
         assert adjoint.z is not None
         z, owners = adjoint.z, Owners(self._for_tokens(of_token), count)
+        outer = (CompiledOuter if sweep.is_compiled_for_cpu else Outer).of
         sums = functools.cache(lambda: owners.sum(z))
 
         def term(name: str) -> Term:
             if name == "weight_hr":
                 assert adjoint.y is not None
-                return Outer.of(adjoint.y, sweep.unprojected(), owners)
+                return outer(adjoint.y, sweep.unprojected(), owners)
             side, x = (
                 (input_side, sweep.inputs.x) if "ih" in name else (hidden_side, sweep.result.h)
             )
-            return (
-                Dense(side(cell, sums())) if "bias" in name else Outer.of(side(cell, z), x, owners)
-            )
+            return Dense(side(cell, sums())) if "bias" in name else outer(side(cell, z), x, owners)
 
         return {slot: term(name) for slot, name in self.names.items()}
 

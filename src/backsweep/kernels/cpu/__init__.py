@@ -11,10 +11,22 @@ from backsweep.kernels._reference import scan
 from backsweep.kernels._threads import thread_count
 from backsweep.kernels.cpu import _steps
 from backsweep.kernels.cpu._launch import launch
+from backsweep.kernels.cpu._outer import OUTER_TOKENS, outer_norms, outer_products, outer_squares
 from backsweep.kernels.cpu._partition import waits_for_weights
 from backsweep.kernels.cpu._target import describe_cpu, host_target
 
-__all__ = ["adjoint", "describe_cpu", "forward", "host_target", "scan", "tangent"]
+__all__ = [
+    "OUTER_TOKENS",
+    "adjoint",
+    "describe_cpu",
+    "forward",
+    "host_target",
+    "outer_norms",
+    "outer_products",
+    "outer_squares",
+    "scan",
+    "tangent",
+]
 
 
 def forward(cell: Cell, reverse: bool, schedule: Schedule, inputs: Inputs, out: Trajectory) -> None:

@@ -55,6 +55,13 @@ CALL = _record(
 # One matrix to pack.
 PACKING = _record("matrix group_stride stride packed width depth panels")
 
+# Per-sample products of two factors, each [samples, tokens, width].
+_FACTOR = _record("address sample_stride token_stride width")
+OUTER = _record(
+    "result out samples tokens groups bands tasks",
+    *((name, _FACTOR, ()) for name in ("left", "right", "scratch")),
+)
+
 TABLE_OFFSET = CALL.itemsize - 8 * MAX_OPERANDS * MAX_ROWS
 
 SELECTION = _record("size", ("indices", np.int64, (GROUP + 1, MAX_ROWS)))

@@ -31,7 +31,13 @@ PARALLEL_FOR = ctypes.cast(_torch_cpu.torch_parallel_for, ctypes.c_void_p).value
 # Calling one releases the GIL.
 Routine = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
+_parallel_for = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(PARALLEL_FOR)
+
 _routines: list[Any] = []  # Their addresses stay in use for the life of the process.
+
+
+def run_on_threads(routine: int, tasks: int, context: int) -> None:
+    _parallel_for(0, tasks, 1, routine, context)
 
 
 def compile_routine(name: str, function: Callable[[int, int, Any], None]) -> int:

@@ -1,0 +1,179 @@
+"""Each sample's weight gradient, `left[s].T @ right[s]`, and the sums of its squares.
+
+A sample's tokens lie a whole batch apart, which BLAS reads badly. Here they are copied together, a
+tile of the gradient is formed in registers, and the reductions never write the gradient out.
+"""
+
+import functools
+from array import array
+from typing import Any
+
+from llvmlite import ir
+from numba import carray, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from torch import Tensor
+
+from backsweep.kernels._threads import thread_count
+from backsweep.kernels.cpu._layout import OUTER
+from backsweep.kernels.cpu._matmul import panel_width
+from backsweep.kernels.cpu._native import compile_routine, run_on_threads
+from backsweep.kernels.cpu._target import Target, host_target
+from backsweep.kernels.cpu._vector import INDEX, Vector, VectorUnit
+
+# With fewer tokens a tile has too little to do; with more, its copies leave the cache.
+OUTER_TOKENS = range(4, 1025)
+
+_PRODUCTS, _SQUARES, _NORMS = range(3)
+_HEIGHT = 6  # of a tile
+_BAND = 240  # rows that are copied together: whole tiles and vectors, and no power of two
+
+
+def outer_products(left: Tensor, right: Tensor, out: Tensor) -> None:
+    """Write the gradients into `out`, contiguous [S, R, C], from [S, T, R] and [S, T, C]."""
+    _launch(_PRODUCTS, left, right, out, len(left))
+
+
+def outer_squares(left: Tensor, right: Tensor) -> Tensor:
+    """Return the sum over samples of the squared gradient, [R, C]."""
+    groups = min(len(left), -(-4 * thread_count() // _bands(left)))
+    out = left.new_zeros(groups, left.shape[2], right.shape[2])
+    _launch(_SQUARES, left, right, out, groups)
+    return out.sum(0)
+
+
+def outer_norms(left: Tensor, right: Tensor) -> Tensor:
+    """Return the squared norm of each gradient, [S]."""
+    out = left.new_zeros(len(left), _bands(left), host_target().vector_bytes // left.itemsize)
+    _launch(_NORMS, left, right, out, len(left))
+    return out.sum((1, 2))
+
+
+def _bands(left: Tensor) -> int:
+    return -(-left.shape[2] // _BAND)
+
+
+def _launch(result: int, left: Tensor, right: Tensor, out: Tensor, groups: int) -> None:
+    """Run an item for each band of rows and group of samples."""
+    left, right = (t if t.stride(2) == 1 else t.contiguous() for t in (left, right))
+    target, itemsize, bands = host_target(), left.itemsize, _bands(left)
+    tasks = min(thread_count(), groups * bands)
+    scratch = left.new_empty(tasks, left.shape[1], _BAND + panel_width(target, itemsize))
+    factors = [
+        word
+        for t in (left, right, scratch)
+        for word in (t.data_ptr(), t.stride(0) * itemsize, t.stride(1) * itemsize, t.shape[2])
+    ]
+    counts = *left.shape[:2], groups, bands, tasks
+    record = array("q", [result, out.data_ptr(), *counts, *factors])
+    run_on_threads(_routine(target, itemsize), tasks, record.buffer_info()[0])
+
+
+def _emit_tile(unit: VectorUnit, vectors: int, masked: bool, arguments: list[ir.Value]) -> None:
+    builder = unit.builder
+    result, band, panel, tokens, out, pitch, rows, columns = arguments
+    starts = [INDEX(vector * unit.lanes) for vector in range(vectors)]
+    zero = unit.constant(0)
+    slots = [
+        [cgutils.alloca_once_value(builder, zero.value) for _ in starts] for _ in range(_HEIGHT)
+    ]
+    with cgutils.for_range(builder, tokens) as loop:
+        line = builder.mul(loop.index, INDEX(vectors * unit.lanes))
+        factors = [unit.load(unit.pointer(panel, builder.add(line, start))) for start in starts]
+        line = builder.mul(loop.index, INDEX(_BAND))
+        for row, totals in enumerate(slots):
+            element = unit.broadcast(unit.pointer(band, builder.add(line, INDEX(row))))
+            for factor, total in zip(factors, totals, strict=True):
+                builder.store(element.fma(factor, Vector(unit, builder.load(total))).value, total)
+    sums = [[Vector(unit, builder.load(total)) for total in totals] for totals in slots]
+    masks = [unit.first_lanes(builder.sub(columns, s)) if masked else None for s in starts]
+
+    for kind in _PRODUCTS, _SQUARES, _NORMS:
+        with builder.if_then(builder.icmp_signed("==", result, INDEX(kind))):
+            for row, values in enumerate(sums):
+                with builder.if_then(builder.icmp_signed("<", INDEX(row), rows)):
+                    if kind == _NORMS:
+                        place = unit.pointer(out, INDEX(0))
+                        squares = functools.reduce(lambda s, v: v.fma(v, s), values, zero)
+                        unit.store(unit.load(place) + squares, place)
+                        continue
+                    for value, start, mask in zip(values, starts, masks, strict=True):
+                        place = unit.pointer(
+                            out, builder.add(builder.mul(pitch, INDEX(row)), start)
+                        )
+                        if kind == _SQUARES:
+                            value = value.fma(value, unit.load(place, mask))
+                        unit.store(value, place, mask)
+
+
+@intrinsic(prefer_literal=True)
+def _tile(typing_context: Any, itemsize: Any, lanes: Any, most: Any, at: Any) -> Any:
+    """`at` is (result, band, panel, tokens, out, the pitch of out, rows, columns)."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        unit = VectorUnit(builder, itemsize.literal_value, lanes.literal_value)
+        values, widest = cgutils.unpack_tuple(builder, arguments[-1]), most.literal_value
+        columns = values[-1]
+        is_whole = builder.icmp_signed("==", columns, INDEX(widest * unit.lanes))
+        with builder.if_else(is_whole) as (whole, edge):
+            with whole:
+                _emit_tile(unit, widest, False, values)
+            with edge:
+                last = builder.udiv(builder.sub(columns, INDEX(1)), INDEX(unit.lanes))
+                for vector in range(widest):
+                    with builder.if_then(builder.icmp_signed("==", last, INDEX(vector))):
+                        _emit_tile(unit, vector + 1, True, values)
+
+    return types.void(itemsize, lanes, most, types.UniTuple(types.int64, len(at))), generate
+
+
+@intrinsic(prefer_literal=True)
+def _copy(typing_context: Any, itemsize: Any, lanes: Any, at: Any) -> Any:
+    """`at` is (target, source, count). Zeros fill the last vector."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        unit = VectorUnit(builder, itemsize.literal_value, lanes.literal_value)
+        target, source, count = cgutils.unpack_tuple(builder, arguments[-1])
+        with cgutils.for_range_slice(builder, INDEX(0), count, INDEX(unit.lanes)) as (start, _):
+            mask = unit.first_lanes(builder.sub(count, start))
+            unit.store(unit.load(unit.pointer(source, start), mask), unit.pointer(target, start))
+
+    return types.void(itemsize, lanes, types.UniTuple(types.int64, 3)), generate
+
+
+@functools.cache
+def _routine(target: Target, itemsize: int) -> int:
+    """Return the routine that runs a range of an OUTER's tasks."""
+    lanes, vectors = target.vector_bytes // itemsize, target.tile_vectors
+    width = lanes * vectors
+
+    def run_tasks(begin: int, end: int, context: Any) -> None:
+        job = carray(context, 1, OUTER)[0]
+        left, right, tokens, items = job.left, job.right, job.tokens, job.groups * job.bands
+        band = job.scratch.address + begin * job.scratch.sample_stride
+        panel = band + tokens * _BAND * itemsize
+        height = -(-left.width // (job.bands * _HEIGHT)) * _HEIGHT
+        for item in range(items * begin // job.tasks, items * end // job.tasks):
+            group, top = item // job.bands, item % job.bands * height
+            rows = min(height, left.width - top)
+            first, last = job.samples * group // job.groups, job.samples * (group + 1) // job.groups
+            for sample in range(first, last):
+                source = left.address + sample * left.sample_stride + top * itemsize
+                for t in range(tokens):
+                    line = band + t * _BAND * itemsize, source + t * left.token_stride, rows
+                    _copy(itemsize, lanes, line)
+                for column in range(0, right.width, width):
+                    columns = min(width, right.width - column)
+                    pitch = -(-columns // lanes) * lanes * itemsize
+                    source = right.address + sample * right.sample_stride + column * itemsize
+                    for t in range(tokens):
+                        line = panel + t * pitch, source + t * right.token_stride, columns
+                        _copy(itemsize, lanes, line)
+                    for row in range(0, rows, _HEIGHT):
+                        place = (group * left.width + top + row) * right.width + column
+                        out = job.out + itemsize * (item * lanes if job.result == _NORMS else place)
+                        factors = job.result, band + row * itemsize, panel, tokens
+                        at = (*factors, out, right.width, rows - row, columns)
+                        _tile(itemsize, lanes, vectors, at)
+
+    return compile_routine(f"outer_{vectors}x{lanes}x{itemsize}", run_tasks)
