@@ -166,4 +166,6 @@ def _chunk_size(nodes: Sequence[Node], device: torch.device) -> int:
     """Return how many objectives to take at once, judged by the largest cotangent."""
     outputs = (output for node in nodes for output in _torch_private.outputs_of(node))
     largest = max((math.prod(o.shape) for o in outputs if not o.is_nested_tensor), default=1)
+    if device.type == "cpu" and 2 * largest > block_numbers(device):
+        return 1  # One keeps the cores busy, and more would leave the cache.
     return max(8 * block_numbers(device) // max(largest, 1), 1)
