@@ -1,4 +1,4 @@
-"""The GPU's benchmarks and their driver work, shown at sizes that any device can take."""
+"""The benchmarks and the GPU's driver work, shown at sizes that any device can take."""
 
 import re
 import subprocess
@@ -8,8 +8,9 @@ import time
 import pytest
 import torch
 
-from benchmarks import accelerator
+from benchmarks import accelerator, descent, per_sample
 from benchmarks.failures import reported_failures
+from benchmarks.workloads import Shape
 from scripts import check_gpu
 
 
@@ -24,6 +25,21 @@ def test_peers_agree_and_fill_the_table(suite, rows, monkeypatch, device):
     monkeypatch.setattr(accelerator, "seconds", lambda _, *jobs, rounds: [[1, 2]] * len(jobs))
     table = suite(device)
     assert [len(row) for row in table.rows] == [len(table.columns)] * rows
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "suite",
+    [per_sample.gradients, descent.per_sample_steps, descent.per_task_steps, descent.weights],
+)
+def test_peers_agree_on_each_sample_and_task(suite, monkeypatch, device):
+    module = sys.modules[suite.__module__]
+    monkeypatch.setattr(module, "SHAPES", [Shape(3, 4, 2, 5)] * 3)
+    monkeypatch.setattr(module, "seconds", lambda _, *jobs, rounds: [[1, 2]] * len(jobs))
+    monkeypatch.setattr(descent, "TASKS", [2])
+    monkeypatch.setattr(descent, "OBJECTIVES", [4])
+    table = suite(device)
+    assert {len(row) for row in table.rows} == {len(table.columns)}
 
 
 def test_record_of_reported_failures(device):

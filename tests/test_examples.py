@@ -1,0 +1,49 @@
+"""The examples run as their pages say, and learn."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+pytestmark = pytest.mark.cpu_only
+
+
+def run(name, *arguments, folder, launcher=()):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    if "PYTHONPATH" in environment:
+        paths = environment["PYTHONPATH"].split(os.pathsep)
+        environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).resolve()) for path in paths)
+    command = [sys.executable, *launcher, EXAMPLES / name, *arguments]
+    return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+
+
+def last_number(label, report):
+    return float(re.search(rf"^{label}.* (\S+)$", report, re.MULTILINE)[1])
+
+
+def test_multi_target(tmp_path):
+    pytest.importorskip("matplotlib")
+    report = run("multi_target.py", "--steps=80", "--seeds=1", folder=tmp_path)
+    assert last_number("training, last, UPGrad", report) < 0.85  # A constant has 1.
+    assert last_number("series opposes, UPGrad", report) > 0
+    assert last_number("update opposes, UPGrad", report) == 0
+    assert (tmp_path / "multi_target.png").stat().st_size
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_several_processes_give_the_result_of_one(tmp_path):
+    def error(processes):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        torchrun = f"-m torch.distributed.run --nproc-per-node={processes} --master-port={port}"
+        report = run("several_processes.py", folder=tmp_path, launcher=torchrun.split())
+        return last_number("mean squared error", report)
+
+    assert error(2) == pytest.approx(error(1), abs=2e-4)  # It prints four decimals.
