@@ -1,11 +1,13 @@
 """What the library assumes of each private PyTorch API."""
 
 import contextlib
+import warnings
 import weakref
 
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from backsweep import _torch_private as private
@@ -232,3 +234,53 @@ def test_has_gradient_hooks():
     with x.register_hook(print):
         assert private.has_gradient_hooks(x)
     assert not private.has_gradient_hooks(x)
+
+
+def test_runs_plainly():
+    seen, x = [], torch.ones(1)
+
+    def look(x):
+        seen.append(private.runs_plainly())
+        return x * 2
+
+    torch.vmap(look)(x)
+    make_fx(look)(x)
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.trace(look, x, check_trace=False)
+    with forward_ad.dual_level():
+        look(x)
+    checkpoint(look, x, use_reentrant=False)
+    look(x)
+    assert seen == [False] * 5 + [True]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_is_checkpointing(reentrant):
+    seen = []
+
+    def look(x):
+        seen.append(private.is_checkpointing())
+        return x.sin()
+
+    with torch.autograd.graph.save_on_cpu():
+        x = look(torch.ones((), requires_grad=True))
+    checkpoint(look, x, use_reentrant=reentrant).backward()
+    assert seen == [False, not reentrant, True]
+
+
+def test_tree_map():
+    assert private.tree_map(str, {"a": [1, (None,)]}) == {"a": ["1", ("None",)]}
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_has_hooks(kind):
+    module, modules = torch.nn.Linear(1, 1), torch.nn.modules.module
+    for owner, name in (module, f"register_{kind}_hook"), (modules, f"register_module_{kind}_hook"):
+        with getattr(owner, name)(print):
+            assert private.has_hooks(module)
+        assert not private.has_hooks(module)
+
+
+def test_own_members():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    assert private.own_parameters(private.own_modules(model)["0"])["bias"] is model[0].bias

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -14,6 +14,8 @@ from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.backends.cudnn.rnn import get_cudnn_mode
+from torch.nn.modules import module as modules
+from torch.utils import _pytree
 
 _FLAT_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
 
@@ -45,6 +47,26 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and not (
         torch._C._functorch.is_functorch_wrapped_tensor(tensor) or is_legacy_batched(tensor)
     )
+
+
+def runs_plainly() -> bool:
+    """Whether operations simply run: no compiler, tracer, transform or checkpoint is watching."""
+    return not (
+        torch.compiler.is_compiling()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or has_saved_tensor_hooks()
+    )
+
+
+def is_checkpointing() -> bool:
+    """Whether this is a run that a checkpoint will repeat, or the repeat itself."""
+    if torch.compiler.is_compiling():
+        return False
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return in_backward() if hooks is None else hooks[0].__module__ == "torch.utils.checkpoint"
 
 
 def in_backward() -> bool:
@@ -123,6 +145,16 @@ def function_of(node: Node) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def starts_static_graph(node: Node) -> bool:
+    """Whether running `node` would be the pass that a DDP with `static_graph` learns from."""
+    model = node.ddp_weakref() if type(node).__name__ == "_DDPSinkBackward" else None  # type: ignore[attr-defined]
+    return bool(
+        model is not None
+        and model.static_graph
+        and not model._static_graph_delay_allreduce_enqueued
+    )
+
+
 def free_saved(node: Node, message: str) -> None:
     """Drop the tensors that `node` keeps. Reading them afterwards raises `message`."""
 
@@ -168,6 +200,34 @@ def expose_legacy_axis(tensor: Tensor, level: int) -> Tensor:
 def hide_legacy_axis(tensor: Tensor, level: int) -> Tensor:
     """Undo `expose_legacy_axis`."""
     return torch._add_batch_dim(tensor, 0, level)
+
+
+def tree_map(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Map over the leaves of tuples, lists and dicts. None is a leaf."""
+    return _pytree.tree_map(function, first, *others)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` runs any hook."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or modules._global_forward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_backward_hooks
+        or modules._global_backward_pre_hooks
+    )
+
+
+def own_parameters(module: nn.Module) -> Mapping[str, Any]:
+    """Return the parameters by name, ten times faster than attributes give them."""
+    return module._parameters
+
+
+def own_modules(module: nn.Module) -> Mapping[str, Any]:
+    return module._modules
 
 
 def transplant(source: nn.Module, cls: type[nn.Module]) -> nn.Module:

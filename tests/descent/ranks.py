@@ -87,6 +87,25 @@ def per_task_between_ordinary_steps(sizes, options, device):
         assert_matches(grads(model), grads(twin))
 
 
+@scenario()
+def static_graph(device):
+    model, words, shard = start([2, 2], device)
+    twin, wrapped = copy.deepcopy(model), DistributedDataParallel(model, static_graph=True)
+    expected = descend_by_loop(twin(words, True)[1].mean(1), twin.parameters(), UPGrad())[1]
+    (twin(words)[1].mean(1).sum()).backward()
+    losses = wrapped(shard)[1].mean(1)
+    with pytest.raises(ValueError, match="static_graph"):
+        backward(losses, wrapped.parameters(), UPGrad())
+    for _ in range(2):
+        losses.sum().backward()
+        assert_matches(grads(model), grads(twin))
+        model.zero_grad()
+        backward(wrapped(shard)[1].mean(1), wrapped.parameters(), UPGrad())
+        assert_matches(grads(model), expected)
+        model.zero_grad()
+        losses = wrapped(shard)[1].mean(1)
+
+
 @scenario(listed=(True,), unlisted=(False,))
 def heads(listed, device):
     model, words, shard = start([1, 4], device)

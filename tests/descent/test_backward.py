@@ -237,3 +237,9 @@ def test_bad_input_leaves_grad_and_graph(arguments, message, model, x):
         backward(**call | arguments(model, losses))
     assert_matches(grads(model), before, 0)
     sum(losses).backward()
+
+
+@pytest.mark.parametrize("function", [bs.descent.jacobian, bs.descent.gramian])
+def test_parameters_of_another_model(function, model, x):
+    with pytest.raises(ValueError, match="none of params"):
+        function(tasks(model, model.rnn(x)[0]), torch.nn.Linear(2, 2).parameters())

@@ -12,6 +12,8 @@ from backsweep.per_sample import check_parameters
 Params: TypeAlias = Tensor | Iterable[Tensor]
 WeightingFunction: TypeAlias = Callable[[Tensor], Tensor]
 
+UNUSED = "The losses use none of params. Pass the parameters of the model that computed them."
+
 
 def read_params(params: Params) -> list[Tensor]:
     """Return `params` as a list, with any that are frozen or repeated."""

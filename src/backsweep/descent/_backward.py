@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from backsweep.descent._arguments import (
+    UNUSED,
     Params,
     WeightingFunction,
     check_shard_size,
@@ -27,6 +28,7 @@ from backsweep.per_sample import (
     check_gramian_size,
     check_samples_are_local,
     differentiating,
+    eagerly,
     gramian_of,
     read_losses,
 )
@@ -41,6 +43,7 @@ class _Call(NamedTuple):
     shard_size: float | None
 
 
+@eagerly
 def backward(
     losses: Losses,
     params: Params,
@@ -125,7 +128,8 @@ def backward(
             for _, update in updates:
                 team.add(update.mul_(share) if share else update.zero_())
         step.apply(updates, retain_graph)
-    return weights.to(step.jacobian.dtype)
+    narrow = weights.to(step.jacobian.dtype)
+    return weights if narrow.isinf().any() else narrow  # A tiny gradient can have a huge weight.
 
 
 def _count_objectives(calls: Sequence[_Call]) -> int:
@@ -156,9 +160,7 @@ def _count_objectives(calls: Sequence[_Call]) -> int:
 
 def _check_reports(reports: Sequence[Report]) -> None:
     if not any(any(report.shared) for report in reports):
-        raise ValueError(
-            "The losses use none of params. Pass the parameters of the model that computed them."
-        )
+        raise ValueError(UNUSED)
     if any(report.extras != reports[0].extras for report in reports):
         raise ValueError(
             "The ranks' losses use different heads, which cannot be matched up. "

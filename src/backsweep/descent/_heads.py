@@ -12,6 +12,7 @@ from backsweep.per_sample import (
     Graph,
     Pullback,
     Seed,
+    kind_of,
     leaf_of,
     pull,
     separate_losses,
@@ -29,6 +30,12 @@ class Heads:
         root = torch.autograd.graph.get_gradient_edge(losses)[:2]
         above = {} if root in self.features else walk([root[0]], stop=self.features)
         below = walk(node for node, _ in self.features)
+        if any(node in above and kind_of(node) == "CompiledFunction" for node, _ in self.features):
+            raise ValueError(
+                "features comes from a compiled function whose other results the losses use, so "
+                "its heads cannot be told from its trunk. Compile the two apart, or run the "
+                "forward pass inside `with bs.record(model):`."
+            )
         if above and not any(edge in self.features for edges in above.values() for edge in edges):
             raise ValueError(
                 "The losses were not computed from features. Pass the very tensor that the heads "

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from backsweep.descent._arguments import Params, read_params, trainable
+from backsweep.descent._arguments import UNUSED, Params, read_params, trainable
 from backsweep.per_sample import (
     Graph,
     Jacobian,
@@ -13,10 +13,12 @@ from backsweep.per_sample import (
     check_chunk_size,
     check_gramian_size,
     differentiating,
+    eagerly,
     read_losses,
 )
 
 
+@eagerly
 def jacobian(losses: Losses, params: Params, chunk_size: int | None = None) -> list[Tensor]:
     """Return the gradient of each of m losses: for each of `params`, a tensor [m, *shape].
 
@@ -38,6 +40,7 @@ def jacobian(losses: Losses, params: Params, chunk_size: int | None = None) -> l
         ]
 
 
+@eagerly
 def gramian(losses: Losses, params: Params, chunk_size: int | None = None) -> Tensor:
     """Return `J @ J.T`, [m, m], in at least float32. The arguments are those of `jacobian`."""
     values, parameters = read_losses(losses), trainable(read_params(params))
@@ -51,6 +54,7 @@ def gramian(losses: Losses, params: Params, chunk_size: int | None = None) -> Te
 def _whole(losses: Tensor, parameters: Sequence[Tensor], chunk_size: int | None) -> Jacobian:
     check_chunk_size(chunk_size)
     graph, result = Graph(losses, parameters), Jacobian(len(losses), parameters, losses.device)
-    if graph.used:
-        result.pullbacks.append(Pullback.from_losses(graph, graph.used, chunk_size))
+    if not graph.used:
+        raise ValueError(UNUSED)
+    result.pullbacks.append(Pullback.from_losses(graph, graph.used, chunk_size))
     return result

@@ -3,6 +3,7 @@
 docs/architecture.md explains the method.
 """
 
+from backsweep.per_sample._eager import eagerly
 from backsweep.per_sample._factored import Factored, Lookup, Outer
 from backsweep.per_sample._graph import (
     Edge,
@@ -51,6 +52,7 @@ __all__ = [
     "check_parameters",
     "check_samples_are_local",
     "differentiating",
+    "eagerly",
     "gramian_of",
     "kind_of",
     "leaf_of",

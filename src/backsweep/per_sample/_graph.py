@@ -21,6 +21,11 @@ _FREED = (
     "The graph of these losses has been freed: trying to backward through the graph a second time. "
     "Pass retain_graph=True to the earlier backward call, or run the forward pass again."
 )
+_DONATED = (
+    "The model was compiled for a single backward pass, which overwrites what the next would need. "
+    "Run the forward pass inside `with bs.record(model):`, or set "
+    "torch._functorch.config.donated_buffer = False before compiling."
+)
 
 
 def walk(roots: Iterable[Node], stop: Collection[Edge] = ()) -> dict[Node, Edges]:
@@ -59,6 +64,19 @@ def members(parameters: int) -> list[int]:
     return [index for index, bit in enumerate(reversed(f"{parameters:b}")) if bit == "1"]
 
 
+def _check_node(node: Node) -> None:
+    if kind_of(node) == "CheckpointFunction":
+        raise ValueError(
+            "The losses pass through a reentrant checkpoint, which hides the parameters "
+            "inside it. Call checkpoint with use_reentrant=False."
+        )
+    if _torch_private.starts_static_graph(node):
+        raise ValueError(
+            "DDP with static_graph=True would learn from this pass, and then stop averaging "
+            "gradients. Take one ordinary backward pass first, or leave static_graph out."
+        )
+
+
 class Graph:
     """The nodes that lead from `losses` to any of `parameters`, whose None entries are skipped."""
 
@@ -74,11 +92,7 @@ class Graph:
             if parameter is not None and (maker := parameter.grad_fn) is not None:
                 self.reach[maker] = self.reach.get(maker, 0) | 1 << index
         for node, edges in walk([self.root[0]]).items():
-            if kind_of(node) == "CheckpointFunction":
-                raise ValueError(
-                    "The losses pass through a reentrant checkpoint, which hides the parameters "
-                    "inside it. Call checkpoint with use_reentrant=False."
-                )
+            _check_node(node)
             reach = self.reach.get(node, 0)
             if not edges and (key := id(leaf_of(node))) in indices:
                 self.leaves[node], reach = indices[key], 1 << indices[key]
@@ -139,4 +153,6 @@ def differentiating(device: torch.device) -> Iterator[None]:
     except RuntimeError as error:
         if "Trying to backward through the graph a second time" in str(error):
             raise RuntimeError(_FREED) from None
+        if "non-empty donated buffers" in str(error):
+            raise RuntimeError(_DONATED) from None
         raise

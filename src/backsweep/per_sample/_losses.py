@@ -53,6 +53,7 @@ def read_losses(losses: Losses, *, allow_empty: bool = False, allow_scaled: bool
         raise ValueError(
             f"losses is not finite in {len(rows)} of {len(values)} rows: losses[{rows[0]}] is "
             f"{values[rows[0]].item()}. Check the input of those rows, or skip this batch."
+            + (" With a GradScaler, scale the losses last of all." if allow_scaled else "")
         )
     return values
 

@@ -9,6 +9,11 @@ from torch import Tensor
 NOBODY = -1
 
 
+def by_owner(values: Tensor, owners: Tensor) -> Tensor:
+    """Return each owner's entry of `values` [count], and zero for NOBODY."""
+    return torch.cat([values, values.new_zeros(1)])[owners]
+
+
 class Owners:
     """
     Args:
@@ -72,5 +77,7 @@ class Owners:
         return sums.index_add_(0, self.of_token + 1, values.to(dtype))[1:]
 
     def spread(self, weights: Tensor) -> Tensor:
-        """Turn `weights` [count] into one for each token, [N]."""
-        return torch.cat([weights, weights.new_zeros(1)])[self.of_token]
+        """Turn `weights` [count] into one for each token, [N], as `gather` assigns them."""
+        if self._axis == 0:
+            return weights.repeat_interleave(self.length)
+        return weights.repeat(self.length) if self.is_grid else by_owner(weights, self.of_token)

@@ -6,7 +6,8 @@ each multiplied by a code of its own. A token that only sample i reaches has its
 multiplied by exactly the code of i. A token that several reach matches no code.
 
 Codes are signed powers of two, which commute with rounding, so the test is sharp in any precision.
-A large code could drown a small one, so a second pass has them in the opposite order.
+A large code could drown a small one, so a second pass has them in the opposite order. A large
+gradient could drown a small one too, so if they differ much, a last pass makes them equal.
 """
 
 import abc
@@ -22,11 +23,12 @@ from torch.autograd.graph import GradientEdge, Node
 
 from backsweep import _torch_private
 from backsweep.per_sample._graph import Graph
-from backsweep.per_sample._owners import NOBODY
+from backsweep.per_sample._owners import NOBODY, by_owner
 
 Cotangents: TypeAlias = Sequence[Tensor | None]
 
 _LEVELS = 64  # powers of two, which leaves float32 room for cotangents up to 1e19
+_UNEQUAL = 64  # the ratio of two samples' cotangents at which one might hide the other
 _SKETCH = 4  # numbers that stand for a token
 
 
@@ -130,16 +132,25 @@ class Survey:
         self._tolerance = max((2 if p.bits < 32 else 64) * p.eps for p in precisions)
         levels = _LEVELS if all(p.max > 2.0**127 for p in precisions) else 1
         self._codes = _codes(len(graph.losses), levels, graph.losses.device)
-        self._watches = watches
+        self._watches, self._count = watches, len(graph.losses)
         for watch in watches:
             watch.begin(self._tolerance)
         with _observing(graph, watches) as run:
             for codes in self._codes.table:
                 run(codes.to(graph.losses.dtype, copy=True))
+            found = {watch: self._decode(watch) for watch in watches}
+            self._owners = {watch: owners for watch, owners in found.items() if owners is not None}
+            headroom = min(p.max for p in precisions) ** 0.625 if levels > 1 else 1
+            if (equalisers := self._equalisers(headroom, graph.losses.device)) is not None:
+                run(equalisers.to(graph.losses.dtype, copy=True))
+                self._owners = {w: o for w, o in self._owners.items() if self._holds(w, equalisers)}
 
     def owners(self, watch: Watch) -> Tensor | None:
         """Return the sample of each token that `watch` saw, or None if samples share any."""
-        if len(watch.sketches) != len(self._codes.table) or not watch.is_intact:
+        return self._owners.get(watch) if watch.is_intact else None
+
+    def _decode(self, watch: Watch) -> Tensor | None:
+        if len(watch.sketches) != len(self._codes.table):
             return None
         sketches = torch.stack(watch.sketches)
         plain, coded = sketches[0], sketches[1:]
@@ -152,6 +163,32 @@ class Survey:
         if not (matched.all() or (matched | self._negligible(sketches)).all()):
             return None
         return owners.masked_fill_(~matched | (sizes == 0), NOBODY)
+
+    def _equalisers(self, headroom: float, device: torch.device) -> Tensor | None:
+        """Return powers of two that give all samples cotangents of one size, if they need any."""
+        if headroom == 1 or not self._owners:
+            return None
+        owners = torch.cat([owners.to(device) for owners in self._owners.values()])
+        sizes = torch.cat([watch.sketches[0].abs().sum(1).to(device) for watch in self._owners])
+        scales = sizes.new_zeros(self._count + 1).scatter_reduce_(0, owners + 1, sizes, "amax")[1:]
+        smallest, largest = torch.stack(scales.aminmax()).tolist()
+        if not _UNEQUAL * smallest < largest < math.inf:
+            return None
+        return (scales.max() / scales).clamp_(max=headroom).log2_().round_().exp2_()
+
+    def _holds(self, watch: Watch, codes: Tensor) -> bool:
+        """Whether the last pass, which had `codes`, agrees with the owners found before it."""
+        plain, coded = watch.sketches[0], watch.sketches[-1]
+        expected = plain * by_owner(codes.to(plain), self._owners[watch]).unsqueeze(1)
+        errors, sizes = (coded - expected).abs_().sum(1), expected.abs_().sum(1)
+        allowed = sizes * self._tolerance + torch.finfo(plain.dtype).eps * sizes.max()
+        underflowed = (plain.abs().amax(1) <= self._underflow(plain.dtype)) & errors.isfinite()
+        return bool(((errors <= allowed) | underflowed).all())
+
+    def _underflow(self, dtype: torch.dtype) -> float:
+        """Return the size below which a cotangent may have lost digits on its way."""
+        precision = torch.finfo(dtype)
+        return float(min(precision.tiny * 1e8, precision.eps * self.largest))
 
     @functools.cached_property
     def largest(self) -> float:
@@ -168,9 +205,8 @@ class Survey:
         hidden = (coded.sqrt() * mirrored.sqrt()).amax(0) / 2.0 ** ((self._codes.levels - 1) / 2)
         if self.largest == math.inf:
             return torch.zeros_like(plain, dtype=torch.bool)
-        precision = torch.finfo(sketches.dtype)
-        underflow = min(precision.tiny * 1e8, precision.eps * self.largest)
-        return plain.maximum(hidden) <= max(precision.eps * float(plain.max()), underflow)
+        noise = torch.finfo(sketches.dtype).eps * float(plain.max())
+        return plain.maximum(hidden) <= max(noise, self._underflow(sketches.dtype))
 
 
 @contextlib.contextmanager

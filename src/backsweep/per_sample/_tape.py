@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from backsweep import _torch_private
 from backsweep.kernels import without_vendor
+from backsweep.per_sample._eager import uncompiled
 from backsweep.per_sample._graph import Graph, differentiating, kind_of
 from backsweep.per_sample._jacobian import HELD_BYTES, Jacobian
 from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses
@@ -102,11 +103,10 @@ def record(model: nn.Module, *, chunk_size: int | None = None) -> Iterator[Tape]
     if not isinstance(model, nn.Module):
         raise TypeError(f"record takes an nn.Module, but got a {type(model).__name__}.")
     check_chunk_size(chunk_size)
-    tape = Tape(model, chunk_size)
     with contextlib.ExitStack() as stack:
         stack.enter_context(without_vendor())
-        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and it is slow to load.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(uncompiled())
+        tape = Tape(model, chunk_size)
         try:
             yield tape
         finally:

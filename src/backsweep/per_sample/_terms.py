@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from backsweep.kernels import prefer_huge_pages
+from backsweep.per_sample._owners import by_owner
 
 ALL = slice(None)
 _FEWEST_ROWS = 64  # in a block for all samples, each of which reads a whole factor again
@@ -124,7 +125,7 @@ class Masked(Term):
         out.copy_(self.values[rows]).masked_fill_(self.owners[rows] != indices, 0)
 
     def weighted(self, weights: Tensor) -> Tensor:
-        return self.values * torch.cat([weights, weights.new_zeros(1)])[self.owners]
+        return self.values * by_owner(weights, self.owners)
 
 
 class Sum(Term):

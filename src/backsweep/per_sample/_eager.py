@@ -1,0 +1,45 @@
+"""Keeping `torch.compile` out of the code that reads autograd's graph."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _may_be_compiled() -> bool:
+    """Whether anything has been compiled. The compiler takes seconds to import."""
+    return "torch._dynamo" in sys.modules
+
+
+def uncompiled() -> contextlib.AbstractContextManager[object]:
+    """Have compiled functions run eagerly."""
+    if not _may_be_compiled():
+        return contextlib.nullcontext()
+    if not torch.compiler.is_compiling():
+        with contextlib.suppress(RuntimeError):  # raised between two graphs of a compiled function
+            return torch.compiler.set_stance("force_eager")
+    raise RuntimeError(
+        "bs.record cannot run inside a compiled function, whose graph it cannot read. "
+        "Decorate the function that records with torch.compiler.disable."
+    )
+
+
+def eagerly(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """`torch.compiler.disable`, put off until the compiler is in use."""
+    disabled: list[Callable[_P, _T]] = []
+
+    @functools.wraps(function)
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        if not _may_be_compiled():
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return run
