@@ -3,8 +3,20 @@
 from backsweep import descent, nn
 from backsweep.kernels import backend
 from backsweep.nn._conversion import convert, revert
+from backsweep.nn._streams import detach, keep, reset
 from backsweep.per_sample import Tape, record
 
 __version__ = "0.1.0"
 
-__all__ = ["Tape", "backend", "convert", "descent", "nn", "record", "revert"]
+__all__ = [
+    "Tape",
+    "backend",
+    "convert",
+    "descent",
+    "detach",
+    "keep",
+    "nn",
+    "record",
+    "reset",
+    "revert",
+]

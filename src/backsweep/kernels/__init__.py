@@ -28,6 +28,7 @@ from backsweep.kernels._selection import (
     backend,
     choose_route,
     load_kernels,
+    requested_backend,
     without_vendor,
 )
 from backsweep.kernels._support import cudnn_serves, triton_obstacle
@@ -60,6 +61,7 @@ __all__ = [
     "load_kernels",
     "prefer_huge_pages",
     "rebuild_trajectory",
+    "requested_backend",
     "send",
     "split_ports",
     "thread_count",

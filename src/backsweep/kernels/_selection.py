@@ -64,6 +64,10 @@ def without_vendor() -> Iterator[None]:
         _request.vendor_allowed = previous
 
 
+def requested_backend() -> str:
+    return _request.name
+
+
 class Route(NamedTuple):
     """How a layer is to run."""
 

@@ -1,8 +1,12 @@
-"""Recurrent layers that replace those of `torch.nn`."""
+"""Recurrent layers and cells that replace those of `torch.nn`, and layers that carry state."""
 
+from backsweep.nn._cells import GRUCell, LSTMCell, RNNCell
 from backsweep.nn._layers import GRU, LSTM, RNN
+from backsweep.nn._recurrence import Recurrence
+from backsweep.nn._stateful import Stateful
 
-__all__ = ["GRU", "LSTM", "RNN"]
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell", "Recurrence", "Stateful"]
 
 # Pickles name the public path, so that saved models outlive any move of the private one.
-GRU.__module__ = LSTM.__module__ = RNN.__module__ = __name__
+for _name in __all__:
+    globals()[_name].__module__ = __name__

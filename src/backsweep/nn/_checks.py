@@ -25,6 +25,11 @@ def check_not_exporting(input: object) -> None:
         refuse_export()
 
 
+def check_nonlinearity(nonlinearity: str) -> None:
+    if nonlinearity not in ("tanh", "relu"):
+        raise ValueError(f"nonlinearity must be 'tanh' or 'relu', but it is {nonlinearity!r}.")
+
+
 def check_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but it is of type {type(value).__name__}.")

@@ -8,17 +8,25 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from backsweep._torch_private import transplant
+from backsweep.nn._cells import GRUCell, LSTMCell, RNNCell
 from backsweep.nn._layers import GRU, LSTM, RNN
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Counterparts: TypeAlias = Mapping[type[nn.Module], type[nn.Module]]
 
-_OURS: _Counterparts = {nn.RNN: RNN, nn.LSTM: LSTM, nn.GRU: GRU}
+_OURS: _Counterparts = {
+    nn.RNN: RNN,
+    nn.LSTM: LSTM,
+    nn.GRU: GRU,
+    nn.RNNCell: RNNCell,
+    nn.LSTMCell: LSTMCell,
+    nn.GRUCell: GRUCell,
+}
 _TORCH: _Counterparts = {ours: theirs for theirs, ours in _OURS.items()}
 
 
 def convert(model: _Model) -> _Model:
-    """Replace every `torch.nn` RNN, LSTM and GRU inside `model`, in place.
+    """Replace every `torch.nn` RNN, LSTM and GRU inside `model`, and their cells, in place.
 
     ```python
     model = bs.convert(model)
@@ -29,13 +37,13 @@ def convert(model: _Model) -> _Model:
     `forward`, or anything else but a constructor, is left alone with a warning.
 
     Returns:
-        `model`, or the new layer if `model` is itself one of the three.
+        `model`, or the new layer if `model` is itself one of those.
     """
     return cast(_Model, _swap_all(model, _OURS))
 
 
 def revert(model: _Model) -> _Model:
-    """Undo `convert`: replace every backsweep layer inside `model` with that of `torch.nn`.
+    """Undo `convert`: replace every backsweep layer and cell inside `model` with torch's.
 
     Those take no `lengths=` or `reset=`, and do not broadcast `hx`.
 

@@ -18,6 +18,7 @@ from backsweep.kernels import CELLS
 from backsweep.nn._checks import (
     DTYPES,
     check_like_weight,
+    check_nonlinearity,
     check_not_exporting,
     check_tensor,
     refuse_export,
@@ -232,8 +233,7 @@ class RNN(_SingleState):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if nonlinearity not in ("tanh", "relu"):
-            raise ValueError(f"nonlinearity must be 'tanh' or 'relu', but it is {nonlinearity!r}.")
+        check_nonlinearity(nonlinearity)
         options = num_layers, bias, batch_first, dropout, bidirectional
         mode = f"RNN_{nonlinearity.upper()}"
         super().__init__(mode, input_size, hidden_size, *options, 0, device, dtype)

@@ -73,7 +73,7 @@ def read_sequences(
             f"input has shape {list(input.shape)}, but must have 3 dimensions, [{axes}, features], "
             "or 2 for a single sequence, [steps, features]."
         )
-    _check_size(input, input_size)
+    check_size(input, input_size)
     batched = input.ndim == 3
 
     def time_major(tensor: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ def read_sequences(
         # The kernels skip padding, but weight gradients multiply it by zero, and NaN survives that.
         tokens = torch.where(live.unsqueeze(1), tokens, 0)
     if reset is not None:
-        flags = time_major(_read_reset(reset, input)).flatten()
+        flags = time_major(read_reset(reset, input.shape[:-1], input.device)).flatten()
     schedule = Schedule(live, flags, None)
     return Sequences(tokens, schedule, steps, batch, batched, batch_first, lengths=counts)
 
@@ -102,25 +102,32 @@ def _read_packed(
     input_size: int,
 ) -> Sequences:
     data, batch_sizes, order, _ = input
-    if lengths is not None:
-        raise ValueError(
-            "A PackedSequence has its own lengths. Leave lengths= out, or pad the input."
-        )
     if data.ndim != 2 or batch_sizes.ndim != 1 or not len(batch_sizes):
         raise ValueError(
             f"The PackedSequence has data of shape {list(data.shape)} and batch_sizes of shape "
             f"{list(batch_sizes.shape)}, but they must have 2 dimensions and 1. "
             "Pack sequences of shape [steps, features]."
         )
-    _check_size(data, input_size)
+    check_size(data, input_size)
+    flags = read_packed_reset(input, lengths, reset)
+    batch = int(batch_sizes[0]) if order is None else len(order)
+    schedule = Schedule(None, flags, batch_sizes.long())
+    return Sequences(data, schedule, len(batch_sizes), batch, packed=input)
+
+
+def read_packed_reset(
+    input: PackedSequence, lengths: Lengths | None, reset: Tensor | PackedSequence | None
+) -> Tensor | None:
+    """Check the options that come with packed input, and return a flag for each token."""
+    if lengths is not None:
+        raise ValueError(
+            "A PackedSequence has its own lengths. Leave lengths= out, or pad the input."
+        )
     if isinstance(reset, PackedSequence):
         if not _packed_alike(input, reset):
             raise ValueError("reset is packed differently from input. Pack both with one lengths.")
         reset = reset.data
-    flags = None if reset is None else _read_reset(reset, data)
-    batch = int(batch_sizes[0]) if order is None else len(order)
-    schedule = Schedule(None, flags, batch_sizes.long())
-    return Sequences(data, schedule, len(batch_sizes), batch, packed=input)
+    return None if reset is None else read_reset(reset, input.data.shape[:1], input.data.device)
 
 
 def _packed_alike(first: PackedSequence, second: PackedSequence) -> bool:
@@ -131,7 +138,7 @@ def _packed_alike(first: PackedSequence, second: PackedSequence) -> bool:
     return torch.equal(first.batch_sizes, second.batch_sizes) and order(first) == order(second)
 
 
-def _check_size(input: Tensor, input_size: int) -> None:
+def check_size(input: Tensor, input_size: int) -> None:
     if input.shape[-1] != input_size:
         raise ValueError(
             f"input has {input.shape[-1]} features (shape {list(input.shape)}), but the layer has "
@@ -144,15 +151,15 @@ def _check_size(input: Tensor, input_size: int) -> None:
         )
 
 
-def _read_reset(reset: object, input: Tensor) -> Tensor:
+def read_reset(reset: object, shape: torch.Size, device: torch.device) -> Tensor:
     flags = check_tensor("reset", reset)
     if flags.dtype != torch.bool:
         raise ValueError(
             f"reset has dtype {flags.dtype}, but must hold booleans. Pass reset.bool()."
         )
-    if flags.shape != input.shape[:-1]:
+    if flags.shape != shape:
         raise ValueError(
             f"reset has shape {list(flags.shape)}, but must be laid out like the input without its "
-            f"feature axis: {list(input.shape[:-1])}."
+            f"feature axis: {list(shape)}."
         )
-    return flags.to(input.device)
+    return flags.to(device)

@@ -13,6 +13,7 @@ from backsweep.kernels.cpu import _steps
 from backsweep.kernels.cpu._launch import launch
 from backsweep.kernels.cpu._outer import OUTER_TOKENS, outer_norms, outer_products, outer_squares
 from backsweep.kernels.cpu._partition import waits_for_weights
+from backsweep.kernels.cpu._streaming import streaming_step
 from backsweep.kernels.cpu._target import describe_cpu, host_target
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "outer_products",
     "outer_squares",
     "scan",
+    "streaming_step",
     "tangent",
 ]
 

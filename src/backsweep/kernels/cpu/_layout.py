@@ -62,6 +62,10 @@ OUTER = _record(
     *((name, _FACTOR, ()) for name in ("left", "right", "scratch")),
 )
 
+# One step of a stack. Each layer's weights follow it, and then `y`, `h_n` and `c_n`.
+STEP = _record("pointwise gates carries layers inputs units outputs rows x h_0 c_0")
+STEP_WEIGHTS = 5
+
 TABLE_OFFSET = CALL.itemsize - 8 * MAX_OPERANDS * MAX_ROWS
 
 SELECTION = _record("size", ("indices", np.int64, (GROUP + 1, MAX_ROWS)))

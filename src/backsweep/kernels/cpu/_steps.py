@@ -60,13 +60,17 @@ def _advance(
         program.multiply(state.m, weights.weight_hr, state.h, transposed=True)
 
 
-def forward(program: Program, cell: Cell, units: int, schedule: Any, inputs: Any, out: Any) -> None:
+def forward_pointwise(cell: Cell) -> Pointwise:
     def step(bias_ih: Blocks, bias_hh: Blocks, from_x: Blocks, from_h: Blocks, c: Blocks) -> Any:
         z = cell.combine(_sum(from_x, bias_ih), _sum(from_h, bias_hh))
         m, *c_out = cell.step([*z, *c])
         return z, c, [m], c_out
 
-    function = Pointwise(f"step_{cell.name}", (*[cell.gates] * 4, cell.carries), step)
+    return Pointwise(f"step_{cell.name}", (*[cell.gates] * 4, cell.carries), step)
+
+
+def forward(program: Program, cell: Cell, units: int, schedule: Any, inputs: Any, out: Any) -> None:
+    function = forward_pointwise(cell)
     state = _State(program, cell, units, schedule, inputs)
     state.connect((inputs.h_0, inputs.c_0), (out.h_n, out.c_n), [out.y, out.z, out.h, out.c])
     from_x = inputs.x  # without a weight, it has been projected already

@@ -1,0 +1,159 @@
+"""`RNNCell`, `LSTMCell` and `GRUCell`: one step, in operations that every gradient mode has."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.types import Device
+
+from backsweep import _torch_private
+from backsweep.kernels import CELLS
+from backsweep.nn._checks import check_like_weight, check_nonlinearity, check_tensor
+from backsweep.nn._sequences import check_size
+from backsweep.nn._swept import Weights
+
+# On a CPU these are the same operations, called from C++. On a GPU they lack forward mode.
+_NATIVE = {"GRU": torch.gru_cell, "RNN_TANH": torch.rnn_tanh_cell, "RNN_RELU": torch.rnn_relu_cell}
+
+
+def cell_step(mode: str, weights: Weights, x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    """Return the next `h`, with `c` for an LSTM. Each tensor is [B, features]."""
+    is_lstm = mode == "LSTM"
+    if x.is_cpu and weights.weight_hr is None and _torch_private.runs_plainly():
+        if is_lstm:
+            return list(torch.lstm_cell(x, list(state), *weights[:4]))
+        return [_NATIVE[mode](x, state[0], *weights[:4])]
+    cell = CELLS[mode]
+    from_x = functional.linear(x, weights.weight_ih, weights.bias_ih).chunk(cell.gates, -1)
+    from_h = functional.linear(state[0], weights.weight_hh, weights.bias_hh).chunk(cell.gates, -1)
+    h, *c = cell.step(cell.combine(from_x, from_h) + ([state[-1]] if cell.carries else []))
+    h = h if weights.weight_hr is None else functional.linear(h, weights.weight_hr)
+    return [h, *c] if is_lstm else [h]
+
+
+def mode_of(cell: nn.RNNCellBase) -> str:
+    """Return the kind of one of our cells or of torch's, as a layer's `mode`."""
+    if isinstance(cell, RNNCell | nn.RNNCell):
+        return f"RNN_{cell.nonlinearity.upper()}"
+    return "LSTM" if isinstance(cell, LSTMCell | nn.LSTMCell) else "GRU"
+
+
+def read_weights(cell: nn.RNNCellBase) -> Weights:
+    """Read each weight once, since a parametrisation computes it anew every time."""
+    weights = Weights(cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+    gates = CELLS[mode_of(cell)].gates * cell.hidden_size
+    shapes = (gates, cell.input_size), (gates, cell.hidden_size), (gates,), (gates,)
+    for name, weight, shape in zip(weights._fields, weights, shapes, strict=False):
+        if weight is not None:
+            check_like_weight(name, weight, weights.weight_ih)
+            if weight.shape != shape:
+                raise ValueError(
+                    f"{name} has shape {list(weight.shape)}, but this cell needs {list(shape)}. "
+                    "To change a size, build a new cell."
+                )
+    return weights
+
+
+def read_state(cell: nn.RNNCellBase, hx: object, rows: Sequence[int], like: Tensor) -> list[Tensor]:
+    """Return the parts of `hx`, each expanded to [*rows, H]; none if it is None."""
+    is_lstm, shape = mode_of(cell) == "LSTM", (*rows, cell.hidden_size)
+    if hx is None:
+        return []
+    if is_lstm and not (isinstance(hx, tuple | list) and len(hx) == 2):
+        raise TypeError("An LSTM has two states. Pass hx=(h_0, c_0), or None for zeros.")
+    parts = [check_tensor("hx", part) for part in (hx if is_lstm else [hx])]  # type: ignore[attr-defined]
+    for part in parts:
+        check_like_weight("hx", part, like)
+        if part.shape != shape and not (rows and part.shape in (shape[1:], (1, shape[1]))):
+            raise ValueError(
+                f"hx has shape {list(part.shape)}, but this cell and input need {list(shape)}. "
+                "Pass hx=None to start from zeros."
+            )
+    return [part if part.shape == shape else part.expand(shape) for part in parts]
+
+
+def _run(cell: nn.RNNCellBase, input: Tensor, hx: object) -> list[Tensor]:
+    if check_tensor("input", input).ndim not in (1, 2):
+        raise ValueError(
+            f"input has shape {list(input.shape)}, but a cell takes one step: [batch, features] or "
+            "[features]. For a sequence, use bs.nn.Recurrence(cell)."
+        )
+    check_size(input, cell.input_size)
+    weights = Weights(cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+    check_like_weight("input", input, weights.weight_ih)
+    rows = input.shape[:-1]
+    state = read_state(cell, hx, rows, weights.weight_ih)
+    state = state or [input.new_zeros(*rows, cell.hidden_size)] * 2
+    if rows:
+        return cell_step(mode_of(cell), weights, input, state)
+    return [s[0] for s in cell_step(mode_of(cell), weights, input[None], [s[None] for s in state])]
+
+
+class RNNCell(nn.RNNCellBase):
+    """`torch.nn.RNNCell`, differentiable in every mode on every device."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_nonlinearity(nonlinearity)
+        super().__init__(input_size, hidden_size, bias, 1, device, dtype)
+        self.nonlinearity = nonlinearity
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        """Return the next `h`. The arguments are those of `LSTMCell.forward`, with one state."""
+        return _run(self, input, hx)[0]
+
+
+class GRUCell(nn.RNNCellBase):
+    """`torch.nn.GRUCell`, differentiable in every mode on every device."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, 3, device, dtype)
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        """Return the next `h`. The arguments are those of `LSTMCell.forward`, with one state."""
+        return _run(self, input, hx)[0]
+
+
+class LSTMCell(nn.RNNCellBase):
+    """`torch.nn.LSTMCell`, differentiable in every mode on every device."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, 4, device, dtype)
+
+    def forward(
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the next `(h, c)`.
+
+        Args:
+            input: [B, I], or [I].
+            hx: `(h, c)`, each [B, H]; zeros by default. A state without a batch axis, or with a
+                batch of 1, is shared by every row.
+        """
+        h, c = _run(self, input, hx)
+        return h, c
+
+
+STANDARD_CELLS = RNNCell, LSTMCell, GRUCell, nn.RNNCell, nn.LSTMCell, nn.GRUCell

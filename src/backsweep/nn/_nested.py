@@ -1,0 +1,68 @@
+"""State that is nested in tuples, lists, dicts, named tuples and dataclasses, and its rows."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backsweep._torch_private import tree_map
+
+_CONSTANTS = type(None), bool, int, float, str
+
+
+def map_tensors(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Apply `function` to the corresponding tensors of structures that are otherwise equal."""
+
+    def visit(value: Any, *rest: Any) -> Any:
+        if isinstance(value, Tensor) and all(isinstance(other, Tensor) for other in rest):
+            return function(value, *rest)
+        if dataclasses.is_dataclass(value):
+            result = copy.copy(value)
+            for field in dataclasses.fields(value):
+                members = (getattr(each, field.name) for each in (value, *rest))
+                object.__setattr__(result, field.name, map_tensors(function, *members))
+            return result
+        if not isinstance(value, (Tensor, *_CONSTANTS)):
+            raise TypeError(
+                f"Found a {type(value).__name__} where tensors were expected. Nest them in tuples, "
+                "lists, dicts, named tuples or dataclasses."
+            )
+        if any(type(other) is not type(value) or other != value for other in rest):
+            raise ValueError(
+                "The state holds a value that changes and is not always a tensor, so rows cannot "
+                "be ended or reset one by one. Make it a tensor with a row for each sequence."
+            )
+        return value
+
+    return tree_map(visit, first, *others)
+
+
+def tensors_of(structure: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, structure)
+    return found
+
+
+def check_rows(tensor: Tensor, batch: int, axis: int) -> Tensor:
+    if tensor.ndim <= axis or tensor.shape[axis] != batch:
+        raise ValueError(
+            f"The cell's state or output holds a tensor of shape {list(tensor.shape)}, but the "
+            f"batch is {batch}. To end, reset or keep single rows, each needs the batch first."
+        )
+    return tensor
+
+
+def where_rows(rows: Tensor, chosen: Any, others: Any, axis: int = 0) -> Any:
+    """Take the `rows`, booleans [B], from `chosen` and the rest from `others`. None is zeros."""
+
+    def pick(first: Tensor, second: Tensor | None = None) -> Tensor:
+        mask = rows.to(first.device).view(-1, *[1] * (first.ndim - axis - 1))
+        second = first.new_zeros(()) if second is None else check_rows(second, len(rows), axis)
+        return torch.where(mask, check_rows(first, len(rows), axis), second)
+
+    if chosen is None:
+        return None if others is None else where_rows(~rows, others, None, axis)
+    return map_tensors(pick, chosen, *([] if others is None else [others]))

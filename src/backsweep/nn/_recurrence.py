@@ -1,0 +1,155 @@
+"""`Recurrence`: any cell, run over time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from backsweep import _torch_private
+from backsweep.nn._cells import STANDARD_CELLS, mode_of, read_state, read_weights
+from backsweep.nn._checks import DTYPES, check_like_weight
+from backsweep.nn._layers import Recurrent
+from backsweep.nn._lengths import Lengths
+from backsweep.nn._nested import map_tensors, tensors_of, where_rows
+from backsweep.nn._sequences import read_sequences
+from backsweep.nn._stack import run_stack
+from backsweep.nn._timeline import Timeline, steps_with_any
+
+
+class Recurrence(nn.Module):
+    """A layer that runs `cell` over time, in every gradient mode, with `lengths=` and `reset=`.
+
+    ```python
+    out, state = bs.nn.Recurrence(MyCell())(x, lengths=lengths)
+    ```
+
+    Args:
+        cell: `cell(x_t, state) -> (y_t, state)`, where `state` is None at the start. Each of them
+            may be tensors nested in tuples, lists, dicts and dataclasses. An `RNNCell`, `GRUCell`
+            or `LSTMCell` is taken as it is, and runs as fast as the layer of its kind.
+        batch_first: whether the input and the output are [B, T, ...], not [T, B, ...].
+    """
+
+    def __init__(self, cell: Callable[[Any, Any], Any], batch_first: bool = False) -> None:
+        super().__init__()
+        if not callable(cell) or isinstance(cell, type | Recurrent | nn.RNNBase | Recurrence):
+            found = f"the class {cell.__name__}" if isinstance(cell, type) else type(cell).__name__
+            raise TypeError(
+                f"Recurrence takes a cell, which computes one step, but got {found}. "
+                "Pass a module or a function: cell(x_t, state) -> (y_t, state)."
+            )
+        self.cell, self.batch_first = cell, batch_first
+
+    def extra_repr(self) -> str:
+        return "batch_first=True" if self.batch_first else ""
+
+    def forward(
+        self,
+        input: Any,
+        hx: Any = None,
+        *,
+        lengths: Lengths | None = None,
+        reset: Tensor | PackedSequence | None = None,
+    ) -> tuple[Any, Any]:
+        """Return the output at every step, laid out like `input`, and the final state.
+
+        Args:
+            input: [T, B, ...], or [B, T, ...] with `batch_first`, or a `PackedSequence`.
+            hx: the state to start from.
+            lengths: [B] integers from 0 to T. Padding never reaches the cell, and its output is
+                zero. A row of length zero keeps its `hx`, or gets zeros if that is None.
+            reset: booleans over the steps and the batch. At each marked step, the row goes on as
+                if its state were None. For this the cell runs twice at that step.
+        """
+        cell = self.cell
+        if isinstance(cell, STANDARD_CELLS):
+            if _is_unchanged(cell):
+                return self._sweep(cell, input, hx, lengths, reset)
+            if isinstance(input, Tensor) and input.ndim == 2:
+                raise ValueError(
+                    "A cell with hooks or its own forward needs batched input. Add a batch axis."
+                )
+        timeline = Timeline(input, lengths, reset, self.batch_first)
+        if not timeline.steps:
+            raise ValueError("input has no steps, so the cell's output is unknown. Skip this call.")
+        output, state = self._loop(timeline, hx)
+        return timeline.write(output), state
+
+    def _sweep(
+        self, cell: nn.RNNCellBase, input: Any, hx: Any, lengths: Lengths | None, reset: Any
+    ) -> tuple[Any, Any]:
+        weights = read_weights(cell)
+        sequences = read_sequences(input, lengths, reset, cell.input_size, self.batch_first)
+        check_like_weight("input", sequences.tokens, weights.weight_ih)
+        rows = [sequences.batch] if sequences.batched else []
+        initial = [
+            sequences.read_state("hx", part.unsqueeze(0), 1, cell.hidden_size)
+            for part in read_state(cell, hx, rows, weights.weight_ih)
+        ]
+        output, *final = run_stack(self, mode_of(cell), sequences, [weights], initial, 1, 0.0)
+        state = tuple(sequences.write_state(part).squeeze(0) for part in final)
+        return sequences.write_output(output), state if len(state) > 1 else state[0]
+
+    def _loop(self, timeline: Timeline, hx: Any) -> tuple[Any, Any]:
+        x, live, reset = timeline.x, timeline.live, timeline.reset
+        if live is not None:
+            x = map_tensors(lambda tensor: _without_padding(tensor, live), x)
+        state, outputs, any_reset = hx, [], steps_with_any(reset, timeline.steps)
+        for step, tensors in enumerate(zip(*(t.unbind() for t in tensors_of(x)), strict=True)):
+            x_t = _filled(x, tensors)
+            if reset is None or state is None or not any_reset[step]:
+                y, new = self._call(x_t, state)
+            else:
+                started = self._call(x_t, None)
+                # A zero cotangent times a state that has overflowed would not be zero.
+                safe = where_rows(reset[step], map_tensors(Tensor.detach, started[1]), state)
+                y, new = where_rows(reset[step], started, self._call(x_t, safe))
+            state = new if live is None or state is None else where_rows(live[step], new, state)
+            outputs.append(y if live is None else where_rows(live[step], y, None))
+        if live is not None and hx is None:
+            state = where_rows(live[0], state, None)
+        return map_tensors(lambda *steps: torch.stack(steps), *outputs), state
+
+    def _call(self, x: Any, state: Any) -> tuple[Any, Any]:
+        result = self.cell(x, state)
+        if isinstance(self.cell, nn.RNNCellBase):  # These return their state alone.
+            if isinstance(result, Tensor):
+                return result, result
+            if mode_of(self.cell) == "LSTM" and isinstance(result[-1], Tensor):
+                return result[0], result
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(
+                f"The cell returned a {type(result).__name__}, but must return a pair, "
+                "(y_t, state). If they are the same tensor, return it twice."
+            )
+        return result[0], result[1]
+
+
+def _is_unchanged(cell: nn.RNNCellBase) -> bool:
+    """Whether calling `cell` does only what a sweep does, in a way that sweeps serve."""
+    return (
+        any(type(cell).forward is standard.forward for standard in STANDARD_CELLS)
+        and "forward" not in vars(cell)
+        and not _torch_private.has_hooks(cell)
+        and not (_torch_private.is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined]
+        and all(parameter.dtype in DTYPES for parameter in cell.parameters())
+    )
+
+
+def _filled(structure: Any, tensors: tuple[Tensor, ...]) -> Any:
+    if isinstance(structure, Tensor):
+        return tensors[0]
+    remaining = list(tensors)
+    return map_tensors(lambda _: remaining.pop(0), structure)
+
+
+def _without_padding(x: Tensor, live: Tensor) -> Tensor:
+    """Put real steps in place of the padding: even zeros can make a cell's gradient NaN."""
+    if not live.shape[1]:
+        return x
+    live = live.reshape(*live.shape, *[1] * (x.ndim - 2))
+    first = torch.where(live[0], x[0].detach(), x.new_full((), x.is_floating_point()))
+    borrowed = first.index_select(0, live[0].flatten().int().argmax(0, keepdim=True))
+    return torch.where(live, x, torch.where(live[0], first, borrowed))

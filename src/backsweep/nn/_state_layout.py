@@ -1,0 +1,64 @@
+"""How the state of each kind of layer is laid out."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from backsweep.nn._cells import STANDARD_CELLS, mode_of
+from backsweep.nn._layers import Recurrent
+from backsweep.nn._recurrence import Recurrence
+
+
+def check_layer(layer: object) -> None:
+    if not isinstance(layer, Recurrent | Recurrence | nn.RNNBase):
+        raise TypeError(
+            f"Stateful takes an RNN, GRU, LSTM or Recurrence, but got a {type(layer).__name__}. "
+            "Wrap a cell in bs.nn.Recurrence first."
+        )
+    if getattr(layer, "bidirectional", False):
+        raise ValueError(
+            "Stateful cannot wrap a layer with bidirectional=True: the backward direction would "
+            "need the chunks that have not come yet. Pass bidirectional=False."
+        )
+
+
+def batch_axis(layer: nn.Module) -> int:
+    return 0 if isinstance(layer, Recurrence) else 1
+
+
+def row_shapes(layer: Any) -> list[tuple[int, ...]] | None:
+    """Return the shapes of one row's state, unless the cell is the user's own."""
+    if not isinstance(layer, Recurrence):
+        widths = layer.proj_size or layer.hidden_size, layer.hidden_size
+        return [(layer.num_layers, width) for width in widths[: 1 + (layer.mode == "LSTM")]]
+    cell = layer.cell
+    if isinstance(cell, STANDARD_CELLS):
+        return [(cell.hidden_size,)] * (1 + (mode_of(cell) == "LSTM"))
+    return None
+
+
+def zero_row(layer: nn.Module) -> Any:
+    if (shapes := row_shapes(layer)) is None:
+        raise ValueError(
+            "learn_initial=True needs the shape of the cell's state. Pass its first value as "
+            "initial=, without the batch axis."
+        )
+    zeros = tuple(next(layer.parameters()).new_zeros(shape) for shape in shapes)
+    return zeros if len(zeros) > 1 else zeros[0]
+
+
+def read_state(layer: nn.Module, name: str, state: Any, rows: list[int]) -> Any:
+    """Check a state from the user. `rows` holds its batch size, if it has a batch axis."""
+    if (shapes := row_shapes(layer)) is None:
+        return state
+    axis = batch_axis(layer)
+    expected = [[*shape[:axis], *rows, *shape[axis:]] for shape in shapes]
+    parts = list(state) if isinstance(state, tuple | list) else [state]
+    found = [list(part.shape) if isinstance(part, Tensor) else part for part in parts]
+    if found != expected:
+        axes = ["layers"] * axis + ["batch"] * len(rows) + ["features"]
+        raise ValueError(
+            f"{name} is {' and '.join(map(str, found))}, but this layer needs tensors of shape "
+            f"{' and '.join(map(str, expected))} ({', '.join(axes)})."
+        )
+    return tuple(parts) if len(parts) > 1 else parts[0]

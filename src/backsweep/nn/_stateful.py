@@ -1,0 +1,251 @@
+"""`Stateful`: a layer that carries its state from one call to the next."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from backsweep import _torch_private
+from backsweep.nn._lengths import Lengths, read_lengths
+from backsweep.nn._nested import check_rows, map_tensors, tensors_of, where_rows
+from backsweep.nn._recurrence import Recurrence
+from backsweep.nn._restarts import run_from_nothing, run_in_pieces
+from backsweep.nn._state_layout import batch_axis, check_layer, read_state, row_shapes, zero_row
+from backsweep.nn._stepping import quick_step
+from backsweep.nn._timeline import Timeline, sizes_of
+from backsweep.recurrence import autocast_dtype
+
+
+@dataclasses.dataclass
+class Live:
+    """What a `Stateful` carries."""
+
+    state: Any = None
+    batch: int | None = None
+    # Booleans [B]: the rows that have taken no step since their reset. Their start is read at
+    # their next step, as an optimiser may have moved it by then.
+    fresh: Tensor | None = None
+
+
+class Stateful(nn.Module):
+    """Wrap a recurrent layer so that row i of each call continues row i of the one before.
+
+    ```python
+    model = nn.Sequential(bs.nn.Stateful(bs.nn.GRU(16, 8)), nn.Linear(8, 1))
+    for chunk in sequence.split(20):
+        model(chunk).square().mean().backward()
+    bs.reset(model)
+    ```
+
+    After `bs.reset` any batch size works. Until then another one is an error; see `bs.keep`.
+
+    Args:
+        layer: an `RNN`, `GRU`, `LSTM` or `Recurrence`, which is not bidirectional.
+        learn_initial: make the state that rows start from a parameter.
+        detach: stop gradients between calls, which is truncated backpropagation. With False they
+            go back to the last `bs.reset` or `bs.detach`.
+        initial: the state that rows start from, without its batch axis. By default it is zeros,
+            or None for a cell of your own.
+    """
+
+    layer: Any
+
+    def __init__(
+        self,
+        layer: nn.Module,
+        learn_initial: bool = False,
+        detach: bool = True,
+        *,
+        initial: Any = None,
+    ) -> None:
+        super().__init__()
+        check_layer(layer)
+        self.layer, self.learn_initial, self.detach = layer, learn_initial, detach
+        self._live = Live()
+        if initial is not None:
+            initial = read_state(layer, "initial", initial, [])
+        elif learn_initial:
+            initial = zero_row(layer)
+        self._initial_form = map_tensors(lambda _: torch.empty(0, device="cpu"), initial)
+        for index, tensor in enumerate(tensors_of(initial)):
+            value, learns = tensor.detach().clone(), learn_initial and tensor.is_floating_point()
+            setattr(self, f"initial_{index}", (nn.Parameter if learns else nn.Buffer)(value))
+
+    @property
+    def state(self) -> Any:
+        """The state that the next call starts from, as the layer returns it; None after a reset.
+
+        A state that is assigned keeps its graph for the next call.
+        """
+        return self._live.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        if state is None:
+            self._live = Live()
+            return
+        axis = batch_axis(self.layer)
+        batch = next((t.shape[axis] for t in tensors_of(state) if t.ndim > axis), None)
+        state = read_state(self.layer, "state", state, [1 if batch is None else batch])
+        self._live = Live(state, batch)
+
+    def forward(
+        self,
+        input: Any,
+        *,
+        lengths: Lengths | None = None,
+        reset: Tensor | PackedSequence | None = None,
+    ) -> Any:
+        """Return the layer's output, and keep its state. Unbatched input is a batch of 1.
+
+        Args:
+            lengths: as for the layer. A row's next call goes on from its last real step.
+            reset: as for the layer, except that rows go back to the initial state.
+        """
+        batch_first = self.layer.batch_first
+        if isinstance(input, Tensor) and input.ndim == 2 and row_shapes(self.layer):
+            axis = 0 if batch_first else 1
+            lengths = None if lengths is None else read_lengths(lengths, 1, False)
+            reset = reset.unsqueeze(axis) if isinstance(reset, Tensor) else reset
+            return self.forward(input.unsqueeze(axis), lengths=lengths, reset=reset).squeeze(axis)
+        steps, batch = sizes_of(input, batch_first)
+        state, fresh = self._entering(batch), self._live.fresh
+        has_initial, is_cell = self._initial_form is not None, isinstance(self.layer, Recurrence)
+        timeline = functools.partial(Timeline, input, lengths, reset, batch_first)
+        if has_initial and reset is not None and steps:
+            output, state = run_in_pieces(self.layer, timeline(), state, self._start(batch))
+        elif is_cell and fresh is not None and not has_initial and steps:
+            output, state = run_from_nothing(self.layer, timeline(), state, fresh)
+        else:
+            options = {"lengths": lengths, "reset": reset}
+            given = {name: value for name, value in options.items() if value is not None}
+            output, state = self.layer(input, state, **given)
+
+        idle = None  # the rows that are still fresh
+        was_fresh = (has_initial or is_cell) and (fresh is not None or self._live.state is None)
+        if was_fresh and (lengths is not None or not steps):
+            idle = read_lengths([0] * batch if lengths is None else lengths, batch, True) == 0
+            idle = idle if fresh is None else idle.to(fresh.device) & fresh
+        self._store(state, batch, idle)
+        return output
+
+    def step(self, input: Any) -> Any:
+        """Take one time step: [B, I] to [B, H], or [I] to [H]."""
+        live, layer = self._live, _torch_private.own_modules(self)["layer"]
+        is_tensor = isinstance(input, Tensor)
+        if is_tensor and input.ndim == 2:
+            batch = input.shape[0]
+            is_plain = batch == live.batch and live.fresh is None and not torch.is_grad_enabled()
+            state = live.state if is_plain else self._entering(batch)
+            if result := quick_step(layer, input, state):
+                if is_plain:
+                    live.state = result[1]
+                else:
+                    self._store(result[1], batch, None)
+                return result[0]
+        elif is_tensor and row_shapes(self.layer):
+            if input.ndim != 1:
+                raise ValueError(
+                    f"input has shape {list(input.shape)}, but step takes one time step, "
+                    "[batch, features]. For a sequence, call the module itself."
+                )
+            return self.step(input.unsqueeze(0)).squeeze(0)
+        time = 1 if layer.batch_first else 0
+        output = self.forward(map_tensors(lambda tensor: tensor.unsqueeze(time), input))
+        return map_tensors(lambda tensor: tensor.squeeze(time), output)
+
+    def extra_repr(self) -> str:
+        return f"learn_initial={self.learn_initial}, detach={self.detach}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "state":  # nn.Module would take a Parameter as its own.
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A graph can be neither copied nor pickled, and a pickle must name no private class.
+        live = map_tensors(Tensor.detach, vars(self._live))
+        return super().__getstate__() | {"_live": live}  # type: ignore[no-any-return]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_live": Live(**state["_live"])})
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        moved = map_tensors(fn, self._live)
+        super()._apply(fn, recurse)
+        self._live = moved
+        return self
+
+    def _start(self, batch: int) -> Any:
+        """Return the initial state of `batch` rows, or None if there is only the layer's own."""
+        names, axis = (f"initial_{index}" for index in itertools.count()), batch_axis(self.layer)
+
+        def rows(_: Tensor) -> Tensor:
+            row: Tensor = getattr(self, next(names))
+            return row.unsqueeze(axis).expand(*row.shape[:axis], batch, *row.shape[axis:]).clone()
+
+        return None if self._initial_form is None else map_tensors(rows, self._initial_form)
+
+    def _entering(self, batch: int) -> Any:
+        """Return the state that a call on `batch` rows starts from."""
+        live = self._live
+        if _torch_private.is_checkpointing():
+            raise RuntimeError(
+                "A Stateful cannot run inside a checkpoint, whose second run would start from the "
+                "state that the first left. Checkpoint its layer, and pass the state yourself."
+            )
+        if live.state is None:
+            return self._start(batch)
+        if live.batch not in (batch, None):
+            raise ValueError(
+                f"The input has a batch of {batch}, but the state from earlier calls has "
+                f"{live.batch}. Call bs.reset(model) to start new sequences, or "
+                "bs.keep(model, rows) to go on with some of these."
+            )
+        state = live.state
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            state = map_tensors(lambda t: t.clone() if t.is_inference() else t, state)
+        if self._initial_form is None:
+            return state
+        if live.fresh is not None:
+            return where_rows(live.fresh, self._start(batch), state, batch_axis(self.layer))
+        if self.learn_initial and torch.is_grad_enabled():  # DDP wants every gradient, every time.
+            nobody = torch.zeros(batch, dtype=torch.bool, device=tensors_of(state)[0].device)
+            return where_rows(nobody, self._start(batch), state, batch_axis(self.layer))
+        return state
+
+    def _store(self, state: Any, batch: int, fresh: Tensor | None) -> None:
+        if self.detach:
+            state = map_tensors(Tensor.detach, state)
+        if not row_shapes(self.layer):
+            state = map_tensors(Tensor.clone, state)  # It may hold input that the caller reuses.
+        elif autocast_dtype(tensors_of(state)[0].device):
+            dtype = next(self.layer.parameters()).dtype  # The next call may be outside autocast.
+            state = map_tensors(lambda tensor: tensor.to(dtype), state)
+        live = self._live
+        live.state, live.batch, live.fresh = state, batch, fresh
+
+    def _with_rows_reset(self, rows: Tensor) -> Live:
+        """Return the live state after a reset of `rows`, which are booleans [B]."""
+        live = self._live
+        start = map_tensors(Tensor.detach, self._start(len(rows)))
+        state = where_rows(rows, start, live.state, batch_axis(self.layer))
+        if start is None and not isinstance(self.layer, Recurrence):
+            return Live(state, live.batch)
+        fresh = rows if live.fresh is None else rows | live.fresh.to(rows.device)
+        return Live(state, live.batch, fresh)
+
+    def _with_rows_kept(self, rows: Tensor, batch: int) -> Live:
+        """Return the live state of `rows`, which are indices."""
+        live, axis = self._live, batch_axis(self.layer)
+        state = map_tensors(
+            lambda t: check_rows(t, batch, axis).index_select(axis, rows.to(t.device)),
+            live.state,
+        )
+        return Live(state, len(rows), map_tensors(lambda t: t[rows.to(t.device)], live.fresh))

@@ -1,0 +1,123 @@
+"""One time step of a layer, without the fixed cost of a sweep.
+
+Each way returns None for a call that it does not serve, and leaves errors to the layer.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from backsweep import _torch_private
+from backsweep.kernels import CELLS, requested_backend
+from backsweep.nn._cells import cell_step
+from backsweep.nn._layers import GRU, LSTM, RNN, Recurrent
+from backsweep.nn._swept import Weights
+from backsweep.recurrence import autocast_dtype
+
+_LAYERS, _PLAIN, _DTYPES = (LSTM, GRU, RNN), (nn.Parameter, Tensor), (torch.float32, torch.float64)
+_KERNEL_BYTES = 2**20  # of weights, times rows; past this a matrix product is faster
+
+
+def quick_step(layer: Any, x: Any, state: Any) -> tuple[Tensor, Any] | None:
+    """Return the output [B, P] and the next state. `state` is None or has the batch of `x`."""
+    if (
+        type(layer) not in _LAYERS
+        or type(x) is not Tensor
+        or x.dtype not in _DTYPES
+        or x.shape[1:] != (layer.input_size,)
+        or not _torch_private.runs_plainly()
+        or _torch_private.has_hooks(layer)
+        or requested_backend() != "auto"
+    ):
+        return None
+    drops = layer.training and layer.dropout
+    if x.is_cpu and not (state is None or drops or torch.is_grad_enabled()):
+        result = None if torch.is_autocast_enabled("cpu") else _in_kernel(layer, x, state)
+        if result:
+            return result
+    return None if autocast_dtype(x.device) else _in_cells(layer, x, state)
+
+
+class _Kernel(NamedTuple):
+    run: Callable[..., None]
+    weights: Sequence[tuple[str, tuple[int, ...]]]  # five for each layer; () if absent
+    most_rows: int
+
+
+@functools.lru_cache(256)
+def _kernel(mode: str, dtype: torch.dtype, bias: bool, *sizes: int) -> _Kernel:
+    from backsweep.kernels import cpu  # Numba is slow to import.
+
+    layers, inputs, units, projection = sizes
+    gates, outputs = CELLS[mode].gates * units, projection or units
+    others = [(gates,) if bias else ()] * 2 + [(outputs, units) if projection else ()]
+    weights = [
+        (f"{name}_l{layer}", shape)
+        for layer in range(layers)
+        for name, shape in zip(
+            Weights._fields,
+            [(gates, outputs if layer else inputs), (gates, outputs), *others],
+            strict=True,
+        )
+    ]
+    size = sum(math.prod(shape) for _, shape in weights) * dtype.itemsize
+    run = cpu.streaming_step(CELLS[mode], dtype.itemsize, layers, inputs, units, outputs)
+    return _Kernel(run, weights, _KERNEL_BYTES // size)
+
+
+def _in_kernel(layer: Recurrent, x: Tensor, state: Any) -> tuple[Tensor, Any] | None:
+    dtype, (rows, inputs), layers, units = x.dtype, x.shape, layer.num_layers, layer.hidden_size
+    kernel = _kernel(layer.mode, dtype, layer.bias, layers, inputs, units, layer.proj_size)
+    if rows > kernel.most_rows:
+        return None
+    x, outputs, is_lstm = x.contiguous(), layer.proj_size or units, layer.mode == "LSTM"
+    h, c = state if is_lstm else (state, None)
+    parameters, addresses = _torch_private.own_parameters(layer), []
+    operands: list[tuple[Any, tuple[int, ...]]]
+    operands = [(h, (layers, rows, outputs)), (c, (layers, rows, units) if is_lstm else ())]
+    for tensor, shape in operands + [(parameters.get(name), s) for name, s in kernel.weights]:
+        if not shape:
+            addresses.append(0)
+        elif (
+            type(tensor) in _PLAIN
+            and tensor.dtype is dtype
+            and tensor.shape == shape
+            and tensor.is_cpu
+            and tensor.is_contiguous()
+        ):
+            addresses.append(tensor.data_ptr())
+        else:
+            return None
+    y, h = x.new_empty((rows, outputs)), torch.empty_like(h)
+    c = None if c is None else torch.empty_like(c)
+    results = y.data_ptr(), h.data_ptr(), 0 if c is None else c.data_ptr()
+    kernel.run(rows, x.data_ptr(), *addresses, *results)
+    return y, (h, c) if is_lstm else h
+
+
+def _in_cells(layer: Recurrent, x: Tensor, state: Any) -> tuple[Tensor, Any] | None:
+    is_lstm, rows = layer.mode == "LSTM", len(x)
+    if state is None:
+        widths = (layer.proj_size or layer.hidden_size, layer.hidden_size)[: 1 + is_lstm]
+        parts = [x.new_zeros(layer.num_layers, rows, width) for width in widths]
+    else:
+        parts = list(state) if is_lstm else [state]
+    stack = [Weights(**_named(layer, names)) for names in layer._all_weights]
+    if any(t.dtype != x.dtype or t.device != x.device for t in (stack[0].weight_ih, *parts)):
+        return None
+    states: list[list[Tensor]] = []
+    for weights, *entering in zip(stack, *(part.unbind() for part in parts), strict=True):
+        x = functional.dropout(x, layer.dropout, layer.training) if states else x
+        states.append(cell_step(layer.mode, weights, x, entering))
+        x = states[-1][0]
+    new = tuple(torch.stack(part) for part in zip(*states, strict=True))
+    return x.clone(), new if is_lstm else new[0]  # The caller may change the output in place.
+
+
+def _named(layer: Recurrent, names: list[str]) -> dict[str, Tensor]:
+    return {name.rpartition("_l")[0]: getattr(layer, name) for name in names}

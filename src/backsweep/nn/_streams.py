@@ -1,0 +1,119 @@
+"""`reset`, `detach` and `keep`, for every `Stateful` inside a model."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from backsweep.nn._nested import map_tensors
+from backsweep.nn._stateful import Live, Stateful
+
+Rows: TypeAlias = Tensor | Sequence[int] | Sequence[bool] | slice
+
+
+def reset(model: nn.Module, rows: Rows | int | None = None) -> None:
+    """Put every `Stateful` inside `model` back to its initial state.
+
+    Args:
+        rows: indices or a mask, to reset those rows only. Without it, any batch size may follow.
+    """
+    if rows is None:
+        for layer in _layers(model):
+            layer.state = None
+        return
+    changes = []
+    for layer in _running(model):
+        indices = _read_rows(rows, batch := _batch(layer))
+        mask = indices.new_zeros(batch, dtype=torch.bool).index_fill_(0, indices, True)
+        changes.append((layer, layer._with_rows_reset(mask)))
+    for layer, live in changes:
+        layer._live = live
+
+
+def detach(model: nn.Module) -> None:
+    """Cut the graph at the state of every `Stateful` inside `model`, and keep its values."""
+    for layer in _running(model):
+        layer._live.state = map_tensors(Tensor.detach, layer.state)
+
+
+def keep(model: nn.Module, rows: Rows) -> None:
+    """Let only `rows` go on, in every `Stateful` inside `model`. Their graph is kept.
+
+    ```python
+    bs.keep(model, range(len(short_batch)))
+    ```
+
+    Args:
+        rows: a mask, or indices in the order wanted. They may repeat, as in beam search.
+    """
+    if isinstance(rows, int) or getattr(rows, "ndim", 1) == 0:
+        raise TypeError(
+            f"rows is the single number {rows}. Pass range({rows}) for that many rows, or "
+            f"[{rows}] for that one."
+        )
+    changes = [
+        (layer, layer._with_rows_kept(_read_rows(rows, _batch(layer)), _batch(layer)))
+        for layer in _running(model)
+    ]
+    for layer, live in changes:
+        layer._live = live
+
+
+@contextlib.contextmanager
+def state_set_aside(model: nn.Module) -> Iterator[None]:
+    """Reset `model` for the block, and give it its live state back afterwards."""
+    saved = [(layer, layer._live) for layer in _layers(model)]
+    for layer, _ in saved:
+        layer._live = Live()
+    try:
+        yield
+    finally:
+        for layer, live in saved:
+            layer._live = live
+
+
+def _layers(model: nn.Module) -> list[Stateful]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but it is a {type(model).__name__}.")
+    return [module for module in model.modules() if isinstance(module, Stateful)]
+
+
+def _running(model: nn.Module) -> list[Stateful]:
+    return [layer for layer in _layers(model) if layer.state is not None]
+
+
+def _batch(layer: Stateful) -> int:
+    if layer._live.batch is None:
+        raise ValueError("The state has no tensor with a batch axis. Call bs.reset(model).")
+    return layer._live.batch
+
+
+def _read_rows(rows: Rows | int, batch: int) -> Tensor:
+    """Return indices from 0 to `batch`."""
+    if isinstance(rows, slice):
+        rows = range(batch)[rows]
+    try:
+        given = torch.as_tensor(rows)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            "rows must be indices or a mask: a tensor, list, range or slice."
+        ) from error
+    if given.dtype == torch.bool:
+        if given.shape != (batch,):
+            raise ValueError(
+                f"rows is a mask of shape {list(given.shape)}, but the state has a batch of "
+                f"{batch}. Pass one boolean for each row."
+            )
+        return given.nonzero().view(-1)
+    is_integer = given.dtype in (torch.int64, torch.int32, torch.int16) or not given.numel()
+    if given.ndim > 1 or not is_integer:
+        raise ValueError(
+            f"rows has dtype {given.dtype} and shape {list(given.shape)}, but must be one "
+            "dimension of indices or booleans. Pass rows.long(), or rows.bool() for a mask."
+        )
+    indices = given.reshape(-1).long()
+    if len(outside := indices[(indices < -batch) | (indices >= batch)]):
+        raise IndexError(f"rows holds {int(outside[0])}, but the state has a batch of {batch}.")
+    return torch.where(indices < 0, indices + batch, indices)

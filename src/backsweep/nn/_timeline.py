@@ -1,0 +1,84 @@
+"""Sequences of any kind of step, brought to a padded, time-first layout and back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from backsweep import _torch_private
+from backsweep.nn._lengths import Lengths, live_steps, read_lengths
+from backsweep.nn._nested import map_tensors, tensors_of
+from backsweep.nn._sequences import read_packed_reset, read_reset
+
+
+def sizes_of(input: Any, batch_first: bool) -> tuple[int, int]:
+    """Return the steps and the batch of `input`."""
+    if isinstance(input, PackedSequence):
+        return len(input.batch_sizes), int(input.batch_sizes[0])
+    shapes = [t.shape for t in ([input] if isinstance(input, Tensor) else tensors_of(input))]
+    if not shapes or any(len(shape) < 2 or shape[:2] != shapes[0][:2] for shape in shapes):
+        axes = "batch, steps" if batch_first else "steps, batch"
+        found = ", ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(
+            f"input has {f'shape {found}' if shapes else 'no tensor'}, but must be [{axes}, ...], "
+            "or several such tensors with the same steps and batch."
+        )
+    first, second = shapes[0][:2]
+    return (second, first) if batch_first else (first, second)
+
+
+def swap_axes(structure: Any, batch_first: bool) -> Any:
+    """Go from time-first to the layout that `batch_first` names, or back."""
+    return map_tensors(lambda t: t.transpose(0, 1), structure) if batch_first else structure
+
+
+def steps_with_any(flags: Tensor | None, steps: int) -> list[bool]:
+    """Return which steps may have a flag set. That is all of them if values cannot be read."""
+    if flags is None or not _torch_private.runs_plainly() or flags.is_meta:
+        return [True] * steps
+    return flags.any(1).tolist()
+
+
+class Timeline:
+    """`x` [T, B, ...], with `live` and `reset`, which are booleans [T, B] or None."""
+
+    def __init__(
+        self,
+        input: Any,
+        lengths: Lengths | None,
+        reset: Tensor | PackedSequence | None,
+        batch_first: bool,
+    ) -> None:
+        self.steps, self.batch = sizes_of(input, batch_first)
+        self._batch_first = batch_first
+        self._packed: PackedSequence | None = None
+        self.live: Tensor | None = None
+        self.reset: Tensor | None = None
+        if isinstance(input, PackedSequence):
+            self._unpack(input, read_packed_reset(input, lengths, reset))
+            return
+        first = tensors_of(input)[0]
+        self.x, self.device = swap_axes(input, batch_first), first.device
+        if lengths is not None:
+            self.live = live_steps(read_lengths(lengths, self.batch, True), self.steps, self.device)
+        if reset is not None:
+            self.reset = swap_axes(read_reset(reset, first.shape[:2], self.device), batch_first)
+
+    def write(self, output: Any) -> Any:
+        """Return `output`, [T, B, ...], in the layout of the input."""
+        if self._packed is None:
+            return swap_axes(output, self._batch_first)
+        layout, places = self._packed[1:], self._places
+        return map_tensors(lambda t: PackedSequence(t.flatten(0, 1)[places], *layout), output)
+
+    def _unpack(self, input: PackedSequence, reset: Tensor | None) -> None:
+        self._packed, self.device = input, input.data.device
+        sizes = input.batch_sizes.to(self.device).unsqueeze(1)
+        rows = torch.arange(self.batch, device=self.device)
+        ranks = rows if input.unsorted_indices is None else input.unsorted_indices
+        order = rows if input.sorted_indices is None else input.sorted_indices
+        steps = torch.arange(self.steps, device=self.device).unsqueeze(1)
+        self.live, self._places = ranks < sizes, (steps * self.batch + order)[rows < sizes]
+        tokens = torch.where(self.live, sizes.cumsum(0) - sizes + ranks, 0)
+        self.x, self.reset = input.data[tokens], None if reset is None else reset[tokens]
