@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from backsweep.cli._info import describe, versions
-from benchmarks import accelerator, descent, layers, per_sample
+from benchmarks import accelerator, continual, descent, layers, per_sample, streaming
 from benchmarks.failures import reported_failures
 from benchmarks.tables import Table
 
@@ -44,6 +44,7 @@ def main() -> int:
     suites = [training, layers.other_uses, layers.memory, layers.scaling]
     suites += [per_sample.gradients, per_sample.reductions]
     suites += [descent.per_sample_steps, descent.per_task_steps, descent.weights]
+    suites += [continual.fisher, streaming.steps]
     if device.type != "cpu":
         suites = [reported_failures, accelerator.other_modes, accelerator.training_by_size, *suites]
     torch.manual_seed(0)

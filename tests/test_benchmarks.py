@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from benchmarks import accelerator, descent, per_sample
+from benchmarks import accelerator, continual, descent, per_sample, streaming
 from benchmarks.failures import reported_failures
 from benchmarks.workloads import Shape
 from scripts import check_gpu
@@ -30,12 +30,20 @@ def test_peers_agree_and_fill_the_table(suite, rows, monkeypatch, device):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "suite",
-    [per_sample.gradients, descent.per_sample_steps, descent.per_task_steps, descent.weights],
+    [
+        per_sample.gradients,
+        descent.per_sample_steps,
+        descent.per_task_steps,
+        descent.weights,
+        continual.fisher,
+        streaming.steps,
+    ],
 )
-def test_peers_agree_on_each_sample_and_task(suite, monkeypatch, device):
+def test_peers_agree_at_a_small_size(suite, monkeypatch, device):
     module = sys.modules[suite.__module__]
-    monkeypatch.setattr(module, "SHAPES", [Shape(3, 4, 2, 5)] * 3)
-    monkeypatch.setattr(module, "seconds", lambda _, *jobs, rounds: [[1, 2]] * len(jobs))
+    monkeypatch.setattr(module, "SHAPES", [Shape(3, 4, 2, 5)] * 3, raising=False)
+    monkeypatch.setattr(module, "peak_bytes", lambda device, job: 1, raising=False)
+    monkeypatch.setattr(module, "seconds", lambda _, *jobs, **options: [[1, 2]] * len(jobs))
     monkeypatch.setattr(descent, "TASKS", [2])
     monkeypatch.setattr(descent, "OBJECTIVES", [4])
     table = suite(device)

@@ -26,3 +26,29 @@ def test_call_is_right(call, cell, device):
     layer, x = example(cell, device)
     layer = bs.convert(layer)
     assert_matches(CALLS[call](layer, x), CALLS[call](Looped(layer), x), 1e-4)
+
+
+@pytest.mark.parametrize("learn_initial", [False, True])
+@pytest.mark.parametrize("cell", ["RNN", "GRU", "LSTM"])
+def test_training_after_a_reset(cell, learn_initial, device):
+    """As reported to Flux: single steps, then reset, train, reset, train."""
+    layer = getattr(bs.nn, cell)(16, 8)
+    rnn = bs.nn.Stateful(layer, learn_initial, detach=False)
+    head = torch.nn.Sequential(torch.nn.Linear(8, 1), torch.nn.Sigmoid())
+    model = torch.nn.Sequential(rnn, head).to(device)
+    x, y = torch.rand(20, 10, 16, device=device), torch.rand(20, 10, 1, device=device)
+    optimiser, parameters = torch.optim.SGD(model.parameters(), 0.5), list(model.parameters())
+
+    def loss():
+        return (torch.stack([head(rnn.step(x_t)) for x_t in x]) - y).square().mean()
+
+    loss()
+    for _ in range(2):
+        bs.reset(model)
+        optimiser.zero_grad()
+        loss().backward()
+        states = [initial[:, None].expand(1, 10, 8) for initial in rnn.parameters(recurse=False)]
+        logits = loop(layer, x, states)[0] @ head[0].weight.double().T + head[0].bias
+        expected = torch.autograd.grad((logits.sigmoid() - y).square().mean(), parameters)
+        assert_matches([parameter.grad for parameter in parameters], expected, 1e-6)
+        optimiser.step()

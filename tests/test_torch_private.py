@@ -284,3 +284,18 @@ def test_has_hooks(kind):
 def test_own_members():
     model = torch.nn.Sequential(torch.nn.Linear(1, 1))
     assert private.own_parameters(private.own_modules(model)["0"])["bias"] is model[0].bias
+
+
+def test_will_accumulate():
+    x, seen = torch.ones((), requires_grad=True), []
+    (y := x * 2).register_hook(lambda _: seen.append(private.will_accumulate(x)))
+    torch.autograd.grad(y, x, retain_graph=True)
+    y.backward()
+    assert seen == [False, True]
+
+
+def test_compiled_modules():
+    model = torch.nn.Linear(1, 1, bias=False)
+    compiled = torch.compile(model, backend="eager")
+    assert private.before_compiling(compiled) is private.before_compiling(model) is model
+    assert list(map(private.uncompiled_name, compiled.state_dict())) == ["weight"]

@@ -1,6 +1,6 @@
 """Every gradient, through time: recurrent layers whose derivatives work in every mode."""
 
-from backsweep import descent, nn
+from backsweep import continual, descent, nn
 from backsweep.kernels import backend
 from backsweep.nn._conversion import convert, revert
 from backsweep.nn._streams import detach, keep, reset
@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Tape",
     "backend",
+    "continual",
     "convert",
     "descent",
     "detach",

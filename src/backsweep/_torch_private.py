@@ -121,6 +121,14 @@ def will_execute(node: Node) -> bool:
         return True
 
 
+def will_accumulate(leaf: Tensor) -> bool:
+    """Whether the running backward pass adds to `leaf.grad`, as `autograd.grad` does not."""
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)
+    except RuntimeError:  # raised for a leaf that autograd.grad asks about
+        return False
+
+
 class Output(Protocol):
     """A result of the operation that made a node."""
 
@@ -228,6 +236,16 @@ def own_parameters(module: nn.Module) -> Mapping[str, Any]:
 
 def own_modules(module: nn.Module) -> Mapping[str, Any]:
     return module._modules
+
+
+def before_compiling(model: nn.Module) -> nn.Module:
+    """Return the module that `torch.compile` was given, if `model` is what it returned."""
+    return own_modules(model).get("_orig_mod", model)  # type: ignore[no-any-return]
+
+
+def uncompiled_name(name: str) -> str:
+    """Return the name that a parameter had before any of its modules was compiled."""
+    return name.replace("_orig_mod.", "")
 
 
 def transplant(source: nn.Module, cls: type[nn.Module]) -> nn.Module:

@@ -1,11 +1,6 @@
 """What each of two ranks runs. A scenario asserts that its step is that of the whole batch."""
 
 import copy
-import datetime
-import os
-import sys
-import traceback
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,17 +12,9 @@ import backsweep as bs
 from backsweep.descent import PCGrad, UPGrad, backward
 from tests.models.parts import descend_by_loop, grads, per_row
 from tests.oracle import assert_matches, loop
+from tests.ranks import Scenarios
 
-SCENARIOS = {}
-
-
-def scenario(**variants):
-    def register(function):
-        for name, arguments in (variants or {"": ()}).items():
-            SCENARIOS[f"{function.__name__} {name}".strip()] = function, arguments
-        return function
-
-    return register
+scenario = Scenarios()
 
 
 class Model(nn.Module):
@@ -187,21 +174,5 @@ def bad_input_on_one_rank_raises_on_both(device):
     assert grads(model) == [None] * len(parameters)
 
 
-def main(rank, folder, device):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
-    for name, (function, arguments) in SCENARIOS.items():
-        report = folder / f"{name} {rank}"
-        try:
-            function(*arguments, device)
-        except BaseException:
-            report.write_text(traceback.format_exc(), encoding="utf-8")
-            raise
-        report.write_text("passed", encoding="utf-8")
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]), torch.device(sys.argv[3]))
+    scenario.main()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from backsweep._team import Team
 from backsweep.descent._arguments import (
     UNUSED,
     Params,
@@ -18,7 +19,6 @@ from backsweep.descent._arguments import (
 )
 from backsweep.descent._shards import averaged, concatenated
 from backsweep.descent._step import Report, Step
-from backsweep.descent._team import Team
 from backsweep.descent._weighting import Weighting
 from backsweep.per_sample import (
     Losses,

@@ -5,6 +5,7 @@ docs/architecture.md explains the method.
 
 from backsweep.per_sample._eager import eagerly
 from backsweep.per_sample._factored import Factored, Lookup, Outer
+from backsweep.per_sample._folded import folded_jacobians, paired
 from backsweep.per_sample._graph import (
     Edge,
     Graph,
@@ -53,10 +54,12 @@ __all__ = [
     "check_samples_are_local",
     "differentiating",
     "eagerly",
+    "folded_jacobians",
     "gramian_of",
     "kind_of",
     "leaf_of",
     "members",
+    "paired",
     "pull",
     "read_losses",
     "record",

@@ -23,7 +23,7 @@ def uncompiled() -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
     if not torch.compiler.is_compiling():
         with contextlib.suppress(RuntimeError):  # raised between two graphs of a compiled function
-            return torch.compiler.set_stance("force_eager")
+            return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
     raise RuntimeError(
         "bs.record cannot run inside a compiled function, whose graph it cannot read. "
         "Decorate the function that records with torch.compiler.disable."

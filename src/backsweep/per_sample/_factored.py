@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from backsweep.per_sample._owners import NOBODY, Owners
-from backsweep.per_sample._terms import ALL, Sum, Term, block_numbers, spans
+from backsweep.per_sample._terms import ALL, Sum, Term, block_numbers, raised, spans
 
 
 class Factored(Term):
@@ -70,10 +70,10 @@ class Outer(Factored):
         )
         return torch.cat(list(pieces)).clamp_(min=0)
 
-    def squares(self, dtype: torch.dtype) -> Tensor:
+    def powers(self, dtype: torch.dtype, power: int) -> Tensor:
         if self.owners.length > 1:
-            return super().squares(dtype)
-        left, right = (factor.flatten(0, 1).square() for factor in self._whole(dtype))
+            return super().powers(dtype, power)
+        left, right = (raised(factor.flatten(0, 1), power) for factor in self._whole(dtype))
         return left.T @ right
 
     def gramian(self, dtype: torch.dtype) -> Tensor:
@@ -128,9 +128,9 @@ class CompiledOuter(Outer):
             return super().squared_norms(dtype)
         return torch.cat([cpu.outer_norms(left, right) for _, left, right in self._factors(dtype)])
 
-    def squares(self, dtype: torch.dtype) -> Tensor:
-        if (cpu := self._kernels(dtype)) is None:
-            return super().squares(dtype)
+    def powers(self, dtype: torch.dtype, power: int) -> Tensor:
+        if power != 2 or (cpu := self._kernels(dtype)) is None:
+            return super().powers(dtype, power)
         total = self.right.new_zeros(self.shape, dtype=dtype)
         for _, left, right in self._factors(dtype):
             total += cpu.outer_squares(left, right)
@@ -174,10 +174,10 @@ class Lookup(Factored):
         squares = values.to(dtype).square().sum(1)
         return squares.new_zeros(self.count).index_add_(0, sample, squares)
 
-    def squares(self, dtype: torch.dtype) -> Tensor:
+    def powers(self, dtype: torch.dtype, power: int) -> Tensor:
         _, row, values = self._entries
-        squares = values.to(dtype).square()
-        return squares.new_zeros(self.shape).index_add_(0, row, squares)
+        values = raised(values.to(dtype), power)
+        return values.new_zeros(self.shape).index_add_(0, row, values)
 
     def gramian(self, dtype: torch.dtype) -> Tensor:
         sample, row, values = self._entries

@@ -52,12 +52,17 @@ class Jacobian:
         squares = squared(self.dtype)
         return (squares if _is_in_range(squares, squares) else squared(torch.float64)).sqrt_()
 
+    def powers(self, power: int) -> Iterator[tuple[int, Tensor]]:
+        """Yield a parameter's index, and `Term.powers` of some samples, in at least float32."""
+        for index, _, term in self._pieces():
+            dtype = torch.promote_types(self.parameters[index].dtype, torch.float32)
+            yield index, term.powers(dtype, power).view(term.shape)
+
     def second_moment(self) -> list[Tensor]:
         """Return the mean squared gradient of each parameter, in at least float32."""
         totals: dict[int, Tensor] = {}
         dtypes = [torch.promote_types(p.dtype, torch.float32) for p in self.parameters]
-        for index, _, term in self._pieces():
-            squares = term.squares(dtypes[index]).view(term.shape)
+        for index, squares in self.powers(2):
             totals[index] = totals[index].add_(squares) if index in totals else squares
         return [
             totals[i].div_(self.count) if i in totals else torch.zeros_like(p, dtype=dtypes[i])

@@ -8,9 +8,11 @@
 3. Otherwise a batched backward pass starts at the losses.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +21,7 @@ from torch.utils.checkpoint import GraphExecGroup
 
 from backsweep import _torch_private
 from backsweep.per_sample._factored import Outer, add_terms
-from backsweep.per_sample._graph import Edge, Graph, kind_of, members, output_of
+from backsweep.per_sample._graph import Edge, Graph, kind_of, leaf_of, members, output_of
 from backsweep.per_sample._jacobian import Jacobian
 from backsweep.per_sample._ownership import Cotangents, Survey, Watch
 from backsweep.per_sample._pullback import Pullback, Seed, warn_once
@@ -59,43 +61,53 @@ class _Meeting(Watch):
         ]
 
 
+class Cover(NamedTuple):
+    """How far the sites serve the parameters."""
+
+    owned: dict[Site, Tensor | None]  # each token's sample; None if no cotangent arrives
+    cut: set[tuple[Node, int]]  # the sites' edges that no path crosses two of
+    remaining: int  # the parameters that they do not serve
+    shared: list[Node]  # the sites whose activations samples share
+
+
 class Planner:
-    """Fill `jacobian` from `graph`, whose losses are one for each sample.
+    """Fill a Jacobian from `graph`, whose losses are one for each sample.
 
     Args:
-        name_of: gives a parameter's name, for warnings.
+        name_of: gives the name of the parameter at an index, for warnings.
         stop_at_overflow: raise `Overflow`, instead of going on to a slow and non-finite result.
     """
 
     def __init__(
         self,
         graph: Graph,
-        jacobian: Jacobian,
-        name_of: Callable[[Tensor], str],
+        name_of: Callable[[int], str],
         chunk_size: int | None,
         stop_at_overflow: bool,
     ) -> None:
-        self.graph, self.jacobian, self.count = graph, jacobian, jacobian.count
+        self.graph, self.count = graph, len(graph.losses)
         self.name_of, self.chunk_size, self.stop_at_overflow = name_of, chunk_size, stop_at_overflow
         self.coupled = 0  # the parameters upstream of activations that samples share
         self.coupling = _COUPLED
 
-    def run(self) -> None:
+    def fill(self, jacobian: Jacobian) -> None:
         graph = self.graph
         if self.count == 1:
-            self.jacobian.pullbacks.append(Pullback.from_losses(graph, graph.used, 1))
+            jacobian.pullbacks.append(Pullback.from_losses(graph, graph.used, 1))
             return
-        sites = self._find_sites()
-        remaining = self._use_sites(sites)
+        cover = self.find_cover()
+        self.use_cover(cover, jacobian)
+        remaining = cover.remaining
         if remaining & ~self.coupled:
-            sweeps = [site for site in sites if isinstance(site, Sweep)]
-            remaining &= ~self._use_meetings(remaining & ~self.coupled, sweeps)
+            sweeps = [site for site in self._sites if isinstance(site, Sweep)]
+            remaining &= ~self._use_meetings(remaining & ~self.coupled, sweeps, jacobian)
         if remaining:
             reason = self.coupling if remaining & self.coupled else "no one-sweep rule applies"
             self._warn(remaining, "from the losses", reason)
-            self.jacobian.pullbacks.append(Pullback.from_losses(graph, remaining, self.chunk_size))
+            jacobian.pullbacks.append(Pullback.from_losses(graph, remaining, self.chunk_size))
 
-    def _find_sites(self) -> list[Site]:
+    @functools.cached_property
+    def _sites(self) -> list[Site]:
         graph, sites = self.graph, []
         activations: set[Node | None] = set()
         with GraphExecGroup():  # A checkpoint is recomputed once for all that is read.
@@ -107,11 +119,10 @@ class Planner:
                     activations.add(node)
         return sites
 
-    def _use_sites(self, sites: Sequence[Site]) -> int:
-        """Serve the parameters that the sites cover, and return the others."""
-        graph = self.graph
+    def find_cover(self) -> Cover:
+        graph, sites = self.graph, self._sites
         if not sites:
-            return graph.used
+            return Cover({}, set(), graph.used, [])
         survey, owned, shared = Survey(graph, sites), {}, []
         for site in sites:
             if (owners := survey.owners(site)) is not None or not site.sketches:
@@ -133,9 +144,13 @@ class Planner:
             if graph.edges[site.node][slot][0] not in activations
         }
         remaining = graph.reached_around(cut)
-        for index in graph.leaves.values():  # A hook is owed each sample's gradient.
-            remaining |= _torch_private.has_gradient_hooks(self.jacobian.parameters[index]) << index
+        for node, index in graph.leaves.items():  # A hook is owed each sample's gradient.
+            remaining |= _torch_private.has_gradient_hooks(leaf_of(node)) << index  # type: ignore[arg-type]
+        return Cover(owned, cut, remaining, shared)
 
+    def use_cover(self, cover: Cover, jacobian: Jacobian) -> None:
+        """Serve the parameters that the sites cover, from the cotangents that they now hold."""
+        graph, (owned, cut, remaining, shared) = self.graph, cover
         terms: defaultdict[Edge, list[Term]] = defaultdict(list)
         for site, owners in owned.items():
             edges = {slot: graph.edges[site.node][slot] for slot in site.slots}
@@ -150,11 +165,10 @@ class Planner:
                         edge, term = _past_aliases(edges[slot], term)  # type: ignore[arg-type]
                         terms[edge].append(term)
         seeds = [Seed(edge, add_terms(parts)) for edge, parts in terms.items()]
-        self._use_seeds(seeds, ~remaining, graph.downstream_of(shared) if shared else ())
-        return remaining
+        self._use_seeds(seeds, ~remaining, graph.downstream_of(shared) if shared else (), jacobian)
 
     def _use_seeds(
-        self, seeds: Sequence[Seed], covered: int, slow: Collection[Node | None]
+        self, seeds: Sequence[Seed], covered: int, slow: Collection[Node | None], jacobian: Jacobian
     ) -> None:
         """Make terms of the seeds at parameters, and pullbacks of those that lead to the same."""
         groups: dict[int, list[Seed]] = {}
@@ -166,13 +180,13 @@ class Planner:
         for parameters, group in groups.items():
             (node, _), term = group[0]
             if len(group) == 1 and node in self.graph.leaves:
-                self.jacobian.terms[self.graph.leaves[node]] = term
+                jacobian.terms[self.graph.leaves[node]] = term
                 continue
             if any(seed.edge[0] in slow for seed in group):
                 self._warn(parameters, "through part of the model", self.coupling)
-            self.jacobian.pullbacks.append(Pullback(self.graph, group, parameters, self.chunk_size))
+            jacobian.pullbacks.append(Pullback(self.graph, group, parameters, self.chunk_size))
 
-    def _use_meetings(self, parameters: int, sweeps: Sequence[Sweep]) -> int:
+    def _use_meetings(self, parameters: int, sweeps: Sequence[Sweep], jacobian: Jacobian) -> int:
         """Serve those of `parameters` whose paths meet nearby, and return them."""
         graph, dominators = self.graph, self.graph.dominators()
         meetings: dict[Node, _Meeting] = {}
@@ -198,7 +212,7 @@ class Planner:
                     break
         for meeting, group in served.items():
             seeds = meeting.seeds(owners[meeting], self.count)  # type: ignore[arg-type]
-            self.jacobian.pullbacks.append(Pullback(graph, seeds, group, self.chunk_size))
+            jacobian.pullbacks.append(Pullback(graph, seeds, group, self.chunk_size))
         if served:
             kinds = ", ".join(sorted({kind_of(meeting.node) for meeting in served}))
             self._warn(
@@ -209,7 +223,7 @@ class Planner:
         return sum(served.values())
 
     def _warn(self, parameters: int, where: str, reason: str) -> None:
-        names = [self.name_of(self.jacobian.parameters[index]) for index in members(parameters)]
+        names = [self.name_of(index) for index in members(parameters)]
         listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
         warn_once(
             self.graph,

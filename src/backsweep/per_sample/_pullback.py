@@ -1,10 +1,11 @@
 """The general path: a backward pass through part of a graph, batched over the objectives."""
 
+import functools
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,6 +43,38 @@ class Seed(NamedTuple):
     term: Term
 
 
+class Batching:
+    """Takes `count` passes through `nodes`, `chunk_size` at a time for as long as that works."""
+
+    message = (
+        "backsweep is running one backward pass for each loss, which is slow, because the graph "
+        "cannot be batched: {}. To accept that in silence, pass chunk_size=1."
+    )
+
+    def __init__(self, graph: Graph, nodes: Sequence[Node], chunk_size: int, count: int) -> None:
+        self.graph, self.chunk_size = graph, min(chunk_size, count)
+        if self.chunk_size > 1 and (obstacle := next(filter(None, map(_obstacle, nodes)), None)):
+            self._stop(f"it contains {obstacle}")
+
+    def attempt(self, function: Callable[[Any], Any], stack: Any, alone: Callable[[], Any]) -> Any:
+        """Return `function` mapped over `stack`, or None if the passes must go one at a time.
+
+        Args:
+            alone: runs one pass, to learn whether batching was at fault for an error.
+        """
+        if self.chunk_size > 1:
+            try:
+                return torch.vmap(function)(stack)
+            except Exception as error:
+                alone()
+                self._stop(f"vmap raised {textwrap.shorten(str(error), 150)!r}")
+        return None
+
+    def _stop(self, reason: str) -> None:
+        self.chunk_size = 1
+        warn_once(self.graph, self.message.format(reason))
+
+
 class Pullback:
     """The gradients that `seeds` give to the set `parameters`.
 
@@ -60,10 +93,8 @@ class Pullback:
         self.graph, self.seeds, self.separate = graph, seeds, separate
         self.indices, self.count = members(parameters), len(graph.losses)
         nodes = [n for n in walk(s.edge[0] for s in seeds) if graph.reach.get(n, 0) & parameters]
-        self.chunk_size = min(chunk_size or _chunk_size(nodes, graph.losses.device), self.count)
-        obstacle = next(filter(None, map(_obstacle, nodes)), None)
-        if obstacle and chunk_size != 1 and self.count > 1:
-            self._stop_batching(f"it contains {obstacle}")
+        chunk_size = chunk_size or _chunk_size(nodes, graph.losses.device)
+        self._batching = Batching(graph, nodes, chunk_size, self.count)
 
     @classmethod
     def from_losses(cls, graph: Graph, parameters: int, chunk_size: int | None) -> "Pullback":
@@ -75,15 +106,11 @@ class Pullback:
     def chunks(self, indices: Sequence[int]) -> Iterator[tuple[slice, Sequence[Tensor]]]:
         """Yield some objectives, and their gradients of the parameters at `indices`."""
         targets = self._targets(indices)
-        for span in spans(self.count, self.chunk_size):
-            if self.chunk_size > 1:
-                try:
-                    batched = torch.vmap(lambda c: self._pull(self._edges, c, targets))
-                    gradients = batched(self._cotangents(span))
-                except Exception as error:
-                    self._single(span.start, targets)  # Raises again unless batching was at fault.
-                    self._stop_batching(f"vmap raised {textwrap.shorten(str(error), 150)!r}")
-                else:
+        function = functools.partial(self._pull, self._edges, targets=targets)
+        for span in spans(self.count, self._batching.chunk_size):
+            if self._batching.chunk_size > 1:
+                alone = functools.partial(self._single, span.start, targets)
+                if gradients := self._batching.attempt(function, self._cotangents(span), alone):
                     yield span, gradients
                     continue
             for row in range(self.count)[span]:
@@ -133,14 +160,6 @@ class Pullback:
             for gradient, target in zip(pull(edges, cotangents, targets), targets, strict=True)
         ]
 
-    def _stop_batching(self, reason: str) -> None:
-        self.chunk_size = 1
-        warn_once(
-            self.graph,
-            "backsweep is running one backward pass for each loss, which is slow, because the "
-            f"graph cannot be batched: {reason}. To accept that in silence, pass chunk_size=1.",
-        )
-
 
 def pull(
     edges: Sequence[Edge], cotangents: Sequence[Tensor] | None, targets: Sequence[Tensor]
@@ -162,10 +181,14 @@ def _obstacle(node: Node) -> str | None:
     return _UNBATCHABLE.get(kind_of(node))
 
 
-def _chunk_size(nodes: Sequence[Node], device: torch.device) -> int:
-    """Return how many objectives to take at once, judged by the largest cotangent."""
+def largest_cotangent(nodes: Sequence[Node]) -> int:
     outputs = (output for node in nodes for output in _torch_private.outputs_of(node))
-    largest = max((math.prod(o.shape) for o in outputs if not o.is_nested_tensor), default=1)
+    return max([1, *(math.prod(output.shape) for output in outputs if not output.is_nested_tensor)])
+
+
+def _chunk_size(nodes: Sequence[Node], device: torch.device) -> int:
+    """Return how many objectives to take at once."""
+    largest = largest_cotangent(nodes)
     if device.type == "cpu" and 2 * largest > block_numbers(device):
         return 1  # One keeps the cores busy, and more would leave the cache.
-    return max(8 * block_numbers(device) // max(largest, 1), 1)
+    return max(8 * block_numbers(device) // largest, 1)

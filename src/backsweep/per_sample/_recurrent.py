@@ -77,6 +77,20 @@ class Sweep(Site):
 
         return {slot: term(name) for slot, name in self.names.items()}
 
+    def passing(self) -> contextlib.AbstractContextManager[object]:
+        def backward(cotangents: Cotangents, wanted: Inputs) -> Cotangents:
+            self._adjoint = self.sweep.adjoint(cotangents)
+            return self.sweep.gradients(self._adjoint, wanted)
+
+        self._adjoint = None
+        return self.sweep.replaced_by(backward)
+
+    def hold(self, cotangents: Cotangents) -> dict[int, Tensor]:
+        return super().hold(self._adjoint or self.sweep.adjoint(cotangents))
+
+    def restore(self, held: dict[int, Tensor]) -> None:
+        self._adjoint = Drive._make(held.get(place) for place in range(len(Drive._fields)))
+
     def _backward(self, cotangents: Cotangents, wanted: Inputs) -> Cotangents:
         passes = len(self.sketches)
         self.observe(cotangents)

@@ -6,6 +6,7 @@ operations, not modules, so functional calls and subclasses have them too.
 """
 
 import abc
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Collection
@@ -38,6 +39,18 @@ class Site(Watch):
     @abc.abstractmethod
     def terms(self, of_token: Tensor, count: int) -> dict[int, Term]:
         """Return a term for each of `slots`, given the owner of each row of the sketch."""
+
+    def passing(self) -> contextlib.AbstractContextManager[object]:
+        """Surround a pass whose cotangents will be given to `hold`."""
+        return contextlib.nullcontext()
+
+    def hold(self, cotangents: Cotangents) -> dict[int, Tensor]:
+        """Return what `terms` needs of a pass, in a form that vmap can return."""
+        return {place: tensor for place, tensor in enumerate(cotangents) if tensor is not None}
+
+    def restore(self, held: dict[int, Tensor]) -> None:
+        """Make `terms` give those of the pass that `hold` saw."""
+        self.cotangents = [held.get(place) for place in range(len(self.cotangents))]
 
 
 class _BuiltIn(Site):

@@ -121,16 +121,23 @@ def sample_jacobian(
     stop_at_overflow: bool = False,
 ) -> Jacobian:
     """Return the Jacobian of the losses of `graph`, one for each sample, that `tape` recorded."""
+    jacobian = Jacobian(len(graph.losses), parameters, graph.losses.device)
+    planner_for(tape, graph, chunk_size, stop_at_overflow).fill(jacobian)
+    return jacobian
 
-    def name_of(parameter: Tensor) -> str:
+
+def planner_for(
+    tape: Tape, graph: Graph, chunk_size: int | None = None, stop_at_overflow: bool = False
+) -> Planner:
+    def name_of(index: int) -> str:
+        parameter = graph.parameters[index]
+        assert parameter is not None
         names = (name for name, p in tape._model.named_parameters() if p is parameter)
         return next(names, f"a parameter of shape {list(parameter.shape)}")
 
     _check_recorded(tape, graph)
     check_samples_are_local(graph)
-    jacobian = Jacobian(len(graph.losses), parameters, graph.losses.device)
-    Planner(graph, jacobian, name_of, chunk_size or tape._chunk_size, stop_at_overflow).run()
-    return jacobian
+    return Planner(graph, name_of, chunk_size or tape._chunk_size, stop_at_overflow)
 
 
 def check_chunk_size(chunk_size: object) -> None:

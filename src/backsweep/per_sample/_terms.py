@@ -33,6 +33,10 @@ def size_of(span: slice, total: int) -> int:
     return len(range(total)[span])
 
 
+def raised(values: Tensor, power: int, out: Tensor | None = None) -> Tensor:
+    return (torch.abs if power == 1 else torch.square)(values, out=out)
+
+
 class Term(abc.ABC):
     # Whether a few rows for all samples cost less than the whole.
     splits_rows = True
@@ -56,11 +60,11 @@ class Term(abc.ABC):
         """Return [count]."""
         return torch.cat([block.square_().sum(1) for _, block in self._by_samples(dtype)])
 
-    def squares(self, dtype: torch.dtype) -> Tensor:
-        """Return the sum over samples of the squared gradient, [R, C]."""
+    def powers(self, dtype: torch.dtype, power: int) -> Tensor:
+        """Return the sum over samples of the gradient's magnitude (1) or square (2), [R, C]."""
         total = torch.zeros(self.rows * self.columns, dtype=dtype, device=self.device)
         for _, block in self._by_samples(dtype):
-            total += block.square_().sum(0)
+            total += raised(block, power, out=block).sum(0)
         return total.view(self.rows, self.columns)
 
     def gramian(self, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""The processes that take one step together. A team of one communicates nothing."""
+"""The processes that make one call together. A team of one communicates nothing."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ class Team:
         if distributed and dist.is_available() and dist.is_initialized():
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
             if self.rank < 0:
-                raise ValueError("This process is not in group. Call backward on its members only.")
+                raise ValueError("This process is not in group. Make the call on its members only.")
 
     def share(self, work: Callable[[], T]) -> list[T]:
         """Return what `work` returns on each rank. If it raises on any, it raises on all."""
@@ -30,7 +30,9 @@ class Team:
         results, errors = zip(*self._exchange(outcome), strict=True)
         for rank, message in enumerate(errors):
             if message is not None:
-                raise RuntimeError(f"Rank {rank} could not take this step, so none did. {message}")
+                raise RuntimeError(
+                    f"Rank {rank} could not complete this call, so none did. {message}"
+                )
         return list(results)
 
     def add(self, tensor: Tensor) -> Tensor:

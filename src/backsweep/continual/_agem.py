@@ -1,0 +1,180 @@
+"""A-GEM. Chaudhry et al., "Efficient Lifelong Learning with A-GEM", 2019."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backsweep._team import Team
+from backsweep.continual._checkpoint import check_checkpoint, header
+from backsweep.continual._evaluation import Forward, check_loader, predict, undisturbed, unwrapped
+from backsweep.continual._importance import check_count
+from backsweep.continual._likelihoods import LossFunction, observed, read_likelihood
+from backsweep.continual._reservoir import Reservoir
+from backsweep.nn._nested import map_tensors
+from backsweep.per_sample import eagerly
+
+
+class AGEM:
+    """Remember some samples of earlier tasks, and take no step that raises their mean loss.
+
+    ```python
+    loss.backward()
+    agem.project()
+    optimiser.step()
+    ```
+
+    Args:
+        capacity: the most samples to remember. Every sample so far is equally likely to be one.
+        batch_size: how many of them each projection uses.
+        likelihood, forward, batch_dim: as for `fisher`; they give the loss of remembered samples,
+            whose batches are on the CPU.
+        batch_dims: the axis of the samples in each item of a batch, such as `(1, 0)` for
+            time-first inputs and their labels. It is 0 for any that are left out.
+        distributed, group: as for `fisher`. Each rank has a memory of its own.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        capacity: int = 1000,
+        batch_size: int = 256,
+        *,
+        likelihood: str | LossFunction = "categorical",
+        forward: Forward | None = None,
+        batch_dim: int = 0,
+        batch_dims: Sequence[int] = (),
+        distributed: bool = True,
+        group: "torch.distributed.ProcessGroup | None" = None,
+    ) -> None:
+        unwrapped(model)
+        read_likelihood(likelihood)
+        check_count("capacity", capacity)
+        check_count("batch_size", batch_size)
+        for dim in batch_dim, *batch_dims:
+            check_count("A batch axis", dim, 0)
+        self.model, self.batch_size = model, int(batch_size)
+        self._likelihood, self._forward, self._batch_dim = likelihood, forward, batch_dim
+        self._distributed, self._group = distributed, group
+        self._memory = Reservoir(int(capacity), tuple(map(int, batch_dims)))
+
+    def __len__(self) -> int:
+        """Return the number of samples in memory."""
+        return len(self._memory.rows)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def consolidate(self, loader: Iterable[Any]) -> None:
+        """Offer a task's samples to the memory. If it raises, nothing has changed."""
+        self._memory.add(self._checked(loader))
+
+    @eagerly
+    def project(self) -> bool:
+        """Remove from `.grad` what opposes the memory's gradient, and return whether any did.
+
+        The memory's gradient is taken in eval mode, and leaves no trace on the model.
+        """
+        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        team, reference = Team(self._distributed, self._group), {}
+
+        def differentiate() -> list[int]:
+            if all(parameter.grad is None for parameter in parameters):
+                raise RuntimeError("No parameter has a .grad. Call project() after backward().")
+            reference.update(self._reference(parameters))
+            return list(reference)
+
+        used = sorted({index for indices in team.share(differentiate) for index in indices})
+        pairs = []
+        for index in used:
+            parameter = parameters[index]
+            gradient = reference.get(index, _widened(torch.zeros_like(parameter))).contiguous()
+            pairs.append((parameter, team.add(gradient) if team.size > 1 else gradient))
+        return _project(pairs)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the memory and its random state, with `capacity` and `batch_size`."""
+        memory = self._memory
+        return header("AGEM", self.model) | {
+            "capacity": memory.capacity,
+            "batch_size": self.batch_size,
+            "batch_dims": list(memory.batch_dims),
+            "seen": memory.seen,
+            "rows": list(memory.rows),
+            "generator": memory.generator.get_state(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned. If it raises, nothing has changed."""
+        check_checkpoint(state, "AGEM", self.model, self.state_dict())
+        generator = torch.Generator().set_state(state["generator"].cpu())
+        memory, rows = self._memory, map_tensors(Tensor.cpu, list(state["rows"]))
+        memory.capacity, memory.batch_dims = state["capacity"], tuple(state["batch_dims"])
+        memory.rows, memory.seen, memory.generator = rows, state["seen"], generator
+        self.batch_size = state["batch_size"]
+
+    def _checked(self, loader: Iterable[Any]) -> Iterable[Any]:
+        """Yield the batches. One that has no loss would make every later projection fail."""
+        check_loader(loader)
+        model = unwrapped(self.model)
+        for batch in loader:
+            with undisturbed(model):
+                if self._memory.size_of(batch):
+                    self._losses(model, batch)
+            yield batch
+
+    def _losses(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        likelihood = read_likelihood(self._likelihood)
+        output, slope = observed(likelihood, *predict(model, batch, self._forward), self._batch_dim)
+        if (output.isnan() | ~slope.isfinite()).any():
+            raise ValueError(
+                "The loss of a sample for the memory is not finite. Look for NaN or infinity in "
+                "the data and the parameters."
+            )
+        return output, slope
+
+    def _reference(self, parameters: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Return the gradient of the summed loss of some remembered samples, by index."""
+        totals: dict[int, Tensor] = {}
+        model = unwrapped(self.model)
+        with undisturbed(model):
+            for batch in self._memory.sample(self.batch_size):
+                output, slope = self._losses(model, batch)
+                if not output.requires_grad:  # All that it uses has been frozen.
+                    continue
+                found = torch.autograd.grad(output, parameters, slope, allow_unused=True)
+                for index, gradient in enumerate(found):
+                    if gradient is not None:
+                        totals[index] = _widened(gradient) + totals.get(index, 0)
+        return totals
+
+
+def _widened(gradient: Tensor) -> Tensor:
+    return gradient.to_dense().to(torch.promote_types(gradient.dtype, torch.float32))
+
+
+@torch.no_grad()
+def _project(pairs: Sequence[tuple[Tensor, Tensor]]) -> bool:
+    """Project each parameter's `.grad`, given its reference gradient."""
+    if not pairs:
+        return False
+    device = pairs[0][1].device
+    largest = float(torch.stack([r.abs().max().to(device) for _, r in pairs if r.numel()]).max())
+    if not math.isfinite(largest):
+        raise ValueError("The memory's gradient is not finite. Skip this step.")
+    pairs = [(p, r / (largest or 1)) for p, r in pairs]  # Its square must not underflow.
+    square = float(sum(r.square().sum().to(device) for _, r in pairs))
+    product = float(
+        sum((_widened(p.grad) * r).sum().to(device) for p, r in pairs if p.grad is not None)
+    )
+    if not -math.inf < product < 0:  # An overflow stays as it is, for a GradScaler to see.
+        return False
+    for parameter, reference in pairs:
+        change = (reference * (-product / square)).to(parameter.grad_dtype or parameter.dtype)
+        if parameter.grad is None:
+            parameter.grad = torch.empty_like(parameter, dtype=change.dtype).copy_(change)
+        else:
+            parameter.grad += change.to_sparse(1) if parameter.grad.is_sparse else change
+    return True

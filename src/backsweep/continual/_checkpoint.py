@@ -1,0 +1,46 @@
+"""The format of `state_dict`, which holds only what `torch.load(weights_only=True)` reads.
+
+Format 1 is a dict with "format", "method" (the class's name), "shapes" (of the model's parameters,
+by name), and the method's own entries.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from backsweep.continual._evaluation import named_parameters
+
+FORMAT = 1
+
+
+def header(method: str, model: nn.Module) -> dict[str, Any]:
+    shapes = {name: list(parameter.shape) for name, parameter in named_parameters(model).items()}
+    return {"format": FORMAT, "method": method, "shapes": shapes}
+
+
+def check_checkpoint(state: Any, method: str, model: nn.Module, entries: Iterable[str]) -> None:
+    if not (isinstance(state, Mapping) and "format" in state and "method" in state):
+        raise ValueError(
+            f"This is not a checkpoint of {method}. Pass what its state_dict() returned; the "
+            "model's weights are saved and loaded apart from it."
+        )
+    if state["format"] != FORMAT:
+        raise ValueError(
+            f"The checkpoint has format {state['format']!r}, but this release reads format "
+            f"{FORMAT}. Upgrade backsweep."
+        )
+    if state["method"] != method:
+        raise ValueError(f"The checkpoint is of {state['method']}. Load it there, not in {method}.")
+    if missing := [entry for entry in ("shapes", *entries) if entry not in state]:
+        raise ValueError(f"The checkpoint lacks {missing[0]!r}. Pass all that state_dict() gave.")
+    shapes = header(method, model)["shapes"]
+    for name, saved in state["shapes"].items():
+        shape = shapes.get(name)
+        # A head may have gained rows since. Any other difference is another model.
+        if shape is None or shape[1:] != list(saved[1:]) or shape[:1] < list(saved[:1]):
+            found = "no such parameter" if shape is None else f"shape {shape}"
+            raise ValueError(
+                f"The checkpoint is from another model: it has {name} of shape {list(saved)}, but "
+                f"this one has {found}. Build the model as it was saved, load, and then change it."
+            )

@@ -1,0 +1,97 @@
+"""Running a model in eval mode on a loader's batches, and leaving no trace on it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from backsweep import _torch_private
+from backsweep.nn._streams import reset, state_set_aside
+
+Forward: TypeAlias = Callable[[Any, Any], tuple[Any, ...]]
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside DDP, whose forward pass would wait for the other ranks."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but it is a {type(model).__name__}.")
+    model = _torch_private.before_compiling(model)
+    is_wrapper = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    return unwrapped(model.module) if is_wrapper else model  # type: ignore[arg-type]
+
+
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters, by the names that they have without DDP or `torch.compile`."""
+    return {_torch_private.uncompiled_name(n): p for n, p in unwrapped(model).named_parameters()}
+
+
+@contextlib.contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """Put `model` in eval mode with grad on, and then restore its modes, buffers and live state."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = [(m, *named) for m in modes for named in m.named_buffers("", False, False)]
+    had_cudnn = torch.backends.cudnn.enabled
+    with torch.inference_mode(False), torch.enable_grad(), state_set_aside(model):
+        try:
+            # Copies take the buffers' places: writing values back would spoil a pending graph.
+            copy_of = functools.cache(Tensor.clone)
+            for module, name, buffer in buffers:
+                setattr(module, name, copy_of(buffer))
+            model.eval()
+            if any(isinstance(module, nn.RNNBase) for module in modes):
+                torch.backends.cudnn.enabled = False  # It has no backward pass in eval mode.
+            yield
+        finally:
+            torch.backends.cudnn.enabled = had_cudnn
+            for module, training in modes.items():  # Parents come first.
+                if module.training != training:
+                    module.train(training)
+            for module, name, buffer in buffers:
+                setattr(module, name, buffer)
+
+
+def check_loader(loader: Iterable[Any]) -> None:
+    items = loader if isinstance(loader, tuple | list) else ()
+    is_batch = len({(item.ndim, item.dtype) for item in items if isinstance(item, Tensor)}) > 1
+    iterates = isinstance(loader, Iterable) and not isinstance(loader, Tensor | str)
+    if is_batch or not iterates:
+        raise TypeError(
+            f"loader is a {type(loader).__name__}, but must yield batches. Pass a DataLoader, or "
+            "[(inputs, target)] for one batch."
+        )
+
+
+def check_not_empty(samples: int) -> None:
+    if not samples:
+        raise ValueError(
+            "loader is empty: it gave no samples. An iterator may have been used up, or "
+            "drop_last=True may have dropped the only batch."
+        )
+
+
+def predict(model: nn.Module, batch: Any, forward: Forward | None) -> tuple[Any, Any, Any]:
+    """Return the output, target and mask of a batch, whose sequences start from a reset."""
+    reset(model)
+    if forward is not None:
+        result = forward(model, batch)
+        if not (isinstance(result, tuple | list) and len(result) in (2, 3)):
+            raise TypeError("forward must return (output, target) or (output, target, mask).")
+        return result[0], result[1], result[2] if len(result) == 3 else None
+    if isinstance(batch, Tensor | PackedSequence):
+        batch = (batch,)
+    if not (isinstance(batch, tuple | list) and batch):
+        raise TypeError(
+            f"loader gave a {type(batch).__name__}, not (inputs, target, ...). Pass forward=, a "
+            "function from (model, batch) to (output, target)."
+        )
+    inputs, target = batch[0], batch[1] if len(batch) > 1 else None
+    device = next((parameter.device for parameter in model.parameters()), None)
+    is_movable = isinstance(inputs, Tensor | PackedSequence)
+    output = model(inputs.to(device) if is_movable else inputs)
+    if isinstance(target, Tensor) and isinstance(output, Tensor):
+        target = target.to(output.device)
+    return output, target, None

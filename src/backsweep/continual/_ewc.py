@@ -1,0 +1,80 @@
+"""Penalties whose importance comes from a pass over the task's data.
+
+Online EWC is from Schwarz et al., "Progress & Compress", 2018.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from backsweep.continual._fisher import check_options, fisher, mas
+from backsweep.continual._likelihoods import LossFunction
+from backsweep.continual._penalty import Penalty
+
+
+class _Measured(Penalty):
+    _measure: ClassVar[Callable[..., dict[str, Tensor]]]
+
+    def __init__(
+        self, model: nn.Module, strength: float, decay: float | None, options: dict[str, Any]
+    ) -> None:
+        super().__init__(model, strength, decay)
+        inspect.signature(type(self)._measure).bind(model, (), **options)  # Fail before training.
+        check_options(**options)
+        self._options = options
+
+    def consolidate(self, loader: Iterable[Any], **options: Any) -> None:
+        """Anchor the model as it is now, for the task in `loader`.
+
+        `options` replace the constructor's for this call. If it raises, nothing has changed.
+        """
+        list(self._matched())  # Fail before the pass.
+        task = type(self)._measure(self.model, loader, **self._options | options)
+        self._absorb({id(p): task[name] for name, p in self.model.named_parameters()})
+
+
+class EWC(_Measured):
+    """Elastic weight consolidation: a penalty whose importance is the Fisher.
+
+    ```python
+    ewc = bs.continual.EWC(model, strength=100.0)
+    ewc.consolidate(loader)  # after each task
+    loss = task_loss + ewc.penalty()
+    ```
+
+    Args:
+        decay: with None, each task keeps its own anchor. A number from 0 to 1 makes it online EWC:
+            the earlier importance is multiplied by it, and the anchor is the latest.
+        kind, likelihood, options: as for `fisher`.
+    """
+
+    _METHOD, _measure = "EWC", fisher
+
+    def __init__(
+        self,
+        model: nn.Module,
+        strength: float = 100.0,
+        decay: float | None = None,
+        kind: str = "auto",
+        likelihood: str | LossFunction = "categorical",
+        **options: Any,
+    ) -> None:
+        super().__init__(model, strength, decay, {"kind": kind, "likelihood": likelihood} | options)
+
+
+class MAS(_Measured):
+    """Memory aware synapses: a penalty whose importance is that of `mas`, and needs no labels.
+
+    Args:
+        decay: as for `EWC`. By default importance adds up, and the anchor is the latest.
+        options: as for `mas`.
+    """
+
+    _METHOD, _measure = "MAS", mas
+
+    def __init__(
+        self, model: nn.Module, strength: float = 1.0, decay: float | None = 1.0, **options: Any
+    ) -> None:
+        super().__init__(model, strength, decay, options)

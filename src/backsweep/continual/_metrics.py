@@ -1,0 +1,147 @@
+"""How much was learned, kept and carried over.
+
+Lopez-Paz and Ranzato, "Gradient Episodic Memory for Continual Learning", 2017. Forgetting is from
+Chaudhry et al., "Riemannian Walk for Incremental Learning", 2018.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from backsweep.continual._evaluation import (
+    Forward,
+    check_loader,
+    check_not_empty,
+    predict,
+    undisturbed,
+    unwrapped,
+)
+from backsweep.continual._likelihoods import Categorical
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+def accuracy(model: nn.Module, loader: Iterable[Any], *, forward: Forward | None = None) -> float:
+    """Return the share of labels that the model predicts, on this process alone.
+
+    The model is run and left as by `fisher`, and padding does not count.
+    """
+    check_loader(loader)
+    model, right, total = unwrapped(model), 0, 0
+    with undisturbed(model), torch.no_grad():
+        for batch in loader:
+            output, labels, mask = Categorical().read(*predict(model, batch, forward), 0)
+            if labels is None:
+                raise ValueError("The batch has no target. Have the loader yield (inputs, target).")
+            labels = labels.argmax(-1) if labels.is_floating_point() else labels
+            right += int(((output.argmax(-1) == labels) & mask & ~output.isnan().any(-1)).sum())
+            total += int(mask.sum())
+    check_not_empty(total)
+    return right / total
+
+
+class AccuracyMatrix:
+    """Entry `[i, j]` is the accuracy on task j after training on task i. Any score will do.
+
+    ```python
+    matrix = bs.continual.AccuracyMatrix()
+    matrix.append(bs.continual.accuracy(model, loader) for loader in tests)  # after each task
+    ```
+
+    Args:
+        rows: those known already.
+        baseline: each task's accuracy before any training, which forward transfer needs.
+    """
+
+    def __init__(
+        self, rows: Iterable[Iterable[float]] = (), baseline: Iterable[float] | None = None
+    ) -> None:
+        self.baseline = None if baseline is None else [float(score) for score in baseline]
+        self._rows: list[list[float]] = []
+        for row in rows:
+            self.append(row)
+
+    def append(self, accuracies: Iterable[float]) -> None:
+        """Add the row for the task just trained. It may leave out the tasks still to come."""
+        row, trained = [float(score) for score in accuracies], len(self._rows) + 1
+        if len(row) < trained or not torch.tensor(row[:trained]).isfinite().all():
+            raise ValueError(
+                f"After task {trained} a row needs a finite accuracy for each of the first "
+                f"{trained} tasks, but it is {row}."
+            )
+        self._rows.append(row)
+
+    @property
+    def values(self) -> Tensor:
+        """[tasks trained, tasks] in float64, with NaN for what was left out."""
+        width = max(map(len, self._rows), default=0)
+        rows = [row + [torch.nan] * (width - len(row)) for row in self._rows]
+        return torch.tensor(rows, dtype=torch.float64, device="cpu").view(len(rows), width)
+
+    def average_accuracy(self) -> float:
+        """Return the latest accuracy, as a mean over the tasks trained."""
+        return float(self._square()[-1].mean())
+
+    def forgetting(self) -> float:
+        """Return the mean fall of an earlier task, from its best since it was trained to now."""
+        square = self._square()
+        return _mean([square[j:-1, j].max() - square[-1, j] for j in range(len(square) - 1)])
+
+    def backward_transfer(self) -> float:
+        """Return the mean gain of an earlier task, from just after its training to now."""
+        square = self._square()
+        return _mean((square[-1] - square.diagonal())[:-1])
+
+    def forward_transfer(self) -> float:
+        """Return the mean gain of a later task over its baseline, just before its training."""
+        before = self._square().diagonal(1)
+        if len(self.baseline or ()) <= len(before) or before.isnan().any():
+            raise ValueError(
+                "Forward transfer needs each task's accuracy before any training, as baseline=, "
+                "and rows that include the next task."
+            )
+        return _mean(before - before.new_tensor(self.baseline)[1 : len(before) + 1])
+
+    def plot(self, axes: "Axes | None" = None) -> "Figure":
+        """Draw the matrix, on `axes` or on a new figure, and return the figure."""
+        self._square()
+        try:
+            from matplotlib.figure import Figure
+        except ImportError as error:
+            raise ImportError("Plots need matplotlib. Install backsweep[plot].") from error
+        values = self.values
+        axes = axes or Figure((4, 3.5), layout="constrained").add_subplot()
+        known = values[values.isfinite()]
+        low, high = min(float(known.min()), 0), max(float(known.max()), 1)
+        extent = 0.5, values.shape[1] + 0.5, len(values) + 0.5, 0.5
+        image = axes.imshow(values.numpy(), "Blues", vmin=low, vmax=high, extent=extent)
+        if values.shape[1] > 10:  # The numbers would not fit.
+            axes.figure.colorbar(image, ax=axes)
+        else:
+            for row, column in values.isfinite().nonzero().tolist():
+                score = float(values[row, column])
+                colour = "white" if score > 0.4 * low + 0.6 * high else "black"
+                axes.text(
+                    column + 1, row + 1, f"{score:.2f}", color=colour, ha="center", va="center"
+                )
+        axes.set(xlabel="tested on task", ylabel="after task")
+        axes.locator_params(integer=True, min_n_ticks=1)
+        return axes.get_figure(root=True)  # type: ignore[return-value]
+
+    def __repr__(self) -> str:
+        return f"AccuracyMatrix({self._rows}, baseline={self.baseline})"
+
+    def _square(self) -> Tensor:
+        if not self._rows:
+            raise ValueError("The matrix is empty. Append a row after each task.")
+        return self.values[:, : len(self._rows)]
+
+
+def _mean(values: Iterable[Any]) -> float:
+    """With one task there is nothing to forget or transfer, which counts as zero."""
+    numbers = [float(value) for value in values]
+    return sum(numbers) / max(len(numbers), 1)

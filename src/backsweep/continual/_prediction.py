@@ -1,0 +1,107 @@
+"""A batch's output, target and mask, checked and brought to one layout."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+
+IGNORED = -100  # the label of padding, as in torch's losses
+
+
+class Prediction(NamedTuple):
+    """P positions for each of B samples, each with C classes, or with C = 1 for other outputs."""
+
+    output: Tensor  # [B, P, C], in at least float32, and zero where masked
+    target: Tensor | None  # like the output, or labels [B, P]
+    mask: Tensor  # [B, P], true where a position counts
+
+    def first(self, samples: int | None) -> "Prediction":
+        target = None if self.target is None else self.target[:samples]
+        return Prediction(self.output[:samples], target, self.mask[:samples])
+
+
+def read_prediction(
+    output: Any, target: Any, mask: Any, batch_dim: int, has_classes: bool
+) -> Prediction:
+    if isinstance(output, PackedSequence):
+        output, target, mask = _padded(output, target, mask)
+        batch_dim = 0
+    _check_output(output, batch_dim, has_classes)
+    output = output.to(torch.promote_types(output.dtype, torch.float32))
+    positions = output.shape[: output.ndim - has_classes]
+    mask = _read_mask(mask, positions, output.device)
+    target = None if target is None else _read_target(target, output, has_classes)
+    if has_classes and target is not None and target.shape == positions:
+        mask = mask & (target != IGNORED)
+
+    def rows(tensor: Tensor, *width: int) -> Tensor:
+        live = mask.view(*mask.shape, *[1] * (tensor.ndim - mask.ndim))
+        moved = torch.where(live, tensor, tensor.new_zeros(())).movedim(batch_dim, 0)
+        return moved.reshape(len(moved), moved.shape[1 : len(positions)].numel(), *width)
+
+    width = output.shape[-1] if has_classes else 1
+    if target is not None:
+        target = rows(target, width) if target.shape == output.shape else rows(target)
+    return Prediction(rows(output, width), target, rows(mask))
+
+
+def _padded(output: PackedSequence, target: Any, mask: Any) -> tuple[Tensor, Any, Tensor]:
+    if mask is not None or not (target is None or isinstance(target, PackedSequence)):
+        raise ValueError("The output is packed. Pack the target alike, and return no mask.")
+    padded, lengths = pad_packed_sequence(output, batch_first=True)
+    target = target and pad_packed_sequence(target, batch_first=True)[0]
+    return padded, target, torch.arange(padded.shape[1], device="cpu") < lengths.unsqueeze(1)
+
+
+def _check_output(output: Any, batch_dim: int, has_classes: bool) -> None:
+    if not (isinstance(output, Tensor) and output.is_floating_point()):
+        found = f"{output.dtype} tensor" if isinstance(output, Tensor) else type(output).__name__
+        raise TypeError(
+            f"The model's output is a {found}, but must be one floating-point tensor. Pass "
+            "forward=, a function from (model, batch) to (output, target)."
+        )
+    if has_classes and (output.ndim < batch_dim + 2 or output.shape[-1] < 2):
+        raise ValueError(
+            f"The output has shape {list(output.shape)}, but a categorical likelihood needs the "
+            f"batch on axis {batch_dim} and two or more classes on the last. For one logit pass "
+            "likelihood='bernoulli', and for regression likelihood='gaussian'."
+        )
+    if output.ndim <= batch_dim:
+        raise ValueError(
+            f"The output has shape {list(output.shape)}, with no batch on axis {batch_dim}. "
+            "Return the predictions, not a reduced loss, and check batch_dim."
+        )
+
+
+def _read_mask(mask: Any, positions: torch.Size, device: torch.device) -> Tensor:
+    if mask is None:
+        return torch.ones(positions, dtype=torch.bool, device=device)
+    if not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
+        raise TypeError("mask must be a tensor of booleans, true where the output counts.")
+    if mask.shape != positions[: mask.ndim]:
+        raise ValueError(
+            f"mask has shape {list(mask.shape)}, but must have the first axes of {list(positions)}."
+        )
+    trailing = [1] * (len(positions) - mask.ndim)
+    return mask.to(device).reshape(*mask.shape, *trailing).expand(positions).contiguous()
+
+
+def _read_target(target: object, output: Tensor, has_classes: bool) -> Tensor:
+    if not isinstance(target, Tensor):
+        raise TypeError(f"The target is a {type(target).__name__}, but must be a tensor or None.")
+    target = target.detach().to(output.device)
+    if target.shape == output.shape:
+        return target.to(output.dtype)
+    if target.shape == output.shape[:-1]:
+        if has_classes and not target.is_floating_point():
+            return target.long()
+        if output.shape[-1] == 1:
+            return target.to(output.dtype).unsqueeze(-1)
+    needed = f"of shape {list(output.shape)}"
+    if has_classes:
+        needed = f"integer labels of shape {list(output.shape[:-1])}, or probabilities {needed}"
+    raise ValueError(
+        f"The target is {target.dtype} of shape {list(target.shape)}, but for this output and "
+        f"likelihood it must be {needed}. Check likelihood=; classes are on the last axis."
+    )

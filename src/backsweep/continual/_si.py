@@ -1,0 +1,163 @@
+"""Zenke, Poole and Ganguli, "Continual Learning Through Synaptic Intelligence", 2017.
+
+A parameter's share in the fall of the task's loss is the sum, over steps, of minus the task's
+gradient times the step that was taken. The penalty's gradient is known, so it can be left out.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backsweep import _torch_private
+from backsweep.continual._evaluation import named_parameters
+from backsweep.continual._penalty import Penalty, check_number, corner, grown, snapshot
+
+_LARGEST_WEIGHT = 64  # that the penalty may have in a loss before it is taken for a loss scale
+
+
+class SI(Penalty):
+    """Synaptic intelligence: a penalty whose importance is gathered during training.
+
+    ```python
+    (task_loss + si.penalty()).backward()
+    optimiser.step()
+    si.update()
+    ```
+
+    Create it once the model has the weights that training starts from.
+
+    Args:
+        damping: added to a parameter's squared movement, which divides its importance.
+        decay: as for `EWC`. By default importance adds up, and the anchor is the latest.
+
+    Attributes:
+        path: by parameter name, its share so far in the fall of this task's loss.
+    """
+
+    _METHOD = "SI"
+    _NUMBERS = *Penalty._NUMBERS, "damping", "_steps"
+    _TABLES = *Penalty._TABLES, "path", "_start", "_previous"
+    _gradients: dict[str, Tensor] | None  # the task's, once this step has been observed
+
+    def __init__(
+        self,
+        model: nn.Module,
+        strength: float = 1.0,
+        damping: float = 0.1,
+        decay: float | None = 1.0,
+    ) -> None:
+        super().__init__(model, strength, decay)
+        self.damping = check_number("damping", damping)
+        self._begin_task()
+
+    def penalty(self) -> Tensor:
+        """As for `EWC`."""
+        self._follow()
+        result = super().penalty()
+        if result.requires_grad:
+            held = [p for _, p in self._matched() if p.requires_grad]
+            result.register_hook(functools.partial(self._on_backward, held))
+        return result
+
+    @torch.no_grad()
+    def observe(self, loss_scale: float | None = None) -> None:
+        """Take the task's gradient from `.grad` now. Call it before you clip or project `.grad`.
+
+        Args:
+            loss_scale: a `GradScaler`'s scale for this step, once it has been taken out of `.grad`.
+        """
+        weight = float(self._weight or 0) / (loss_scale or 1)
+        if self._weight is None and self._was_differentiated:
+            raise RuntimeError(
+                "SI cannot tell the penalty's share of .grad, because it did not get there by an "
+                "ordinary backward pass. Call si.penalty().backward() apart from the rest."
+            )
+        if loss_scale is None and abs(weight) > _LARGEST_WEIGHT:
+            raise ValueError(
+                f"The penalty had a weight of {weight:g} in the loss. With a GradScaler, pass "
+                "loss_scale=scaler.get_scale() before scaler.update(); else pass loss_scale=1."
+            )
+        parameters = self._follow()
+        dense = {name: p.grad.to_dense() for name, p in parameters.items() if p.grad is not None}
+        if not dense:
+            raise RuntimeError("No parameter has a .grad. Call si.update() before zero_grad().")
+        gradients = {name: g.to(self.path[name], copy=True) for name, g in dense.items()}
+        for name, _ in self._matched() if weight else ():
+            if name in gradients:
+                anchor = self.anchor[name]
+                pull = self.importance[name] * (corner(self._previous[name], anchor) - anchor)
+                corner(gradients[name], anchor).sub_(pull, alpha=weight * self.strength)
+        self._gradients = gradients
+
+    @torch.no_grad()
+    def update(self, loss_scale: float | None = None) -> None:
+        """Account for the optimiser's last step. Call it after each, before `zero_grad`.
+
+        Args:
+            loss_scale: as for `observe`, unless that was called.
+        """
+        if self._gradients is None:
+            self.observe(loss_scale)
+        assert self._gradients is not None
+        for name, parameter in self._follow().items():
+            if name in self._gradients:
+                step = parameter - self._previous[name]
+                # A step that was skipped for an overflow counts for nothing.
+                self.path[name] -= torch.where(step == 0, 0, self._gradients[name] * step)
+            self._previous[name].copy_(parameter)
+        self._steps += 1
+        self._begin_step()
+
+    def consolidate(self, loader: Iterable[Any] | None = None) -> None:
+        """End a task. A negative `path` counts as zero. `loader` is not needed, and is not read."""
+        if not self._steps:
+            raise RuntimeError("SI has seen no step. Call si.update() after each optimiser step.")
+        task = {}
+        for name, parameter in self._follow().items():
+            moved, path = (parameter.detach() - self._start[name]).square(), self.path[name]
+            room = moved + self.damping
+            task[id(parameter)] = torch.where(room == 0, 0, path.clamp(min=0) / room)
+        self._absorb(task)
+        self._begin_task()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._begin_step()
+
+    def _begin_task(self) -> None:
+        self.path: dict[str, Tensor] = {}
+        self._start: dict[str, Tensor] = {}
+        self._previous: dict[str, Tensor] = {}
+        self._steps = 0
+        self._begin_step()
+        self._follow()
+
+    def _begin_step(self) -> None:
+        self._weight: Tensor | None = None  # of the penalty's gradient in `.grad`
+        self._was_differentiated = False
+        self._gradients = None
+
+    def _on_backward(self, held: list[nn.Parameter], weight: Tensor) -> None:
+        self._was_differentiated = True
+        if _torch_private.will_accumulate(held[0]):
+            is_new = self._weight is None or held[0].grad is None
+            self._weight = weight.detach() + (0 if is_new else self._weight)  # type: ignore[operator]
+
+    @torch.inference_mode(False)
+    def _follow(self) -> dict[str, nn.Parameter]:
+        """Return the trainable parameters, having made room for any that are new or have moved."""
+        parameters = {n: p for n, p in named_parameters(self.model).items() if p.requires_grad}
+        for name, parameter in parameters.items():
+            path = self.path.get(name)
+            if path is None or (path.shape, path.device) != (parameter.shape, parameter.device):
+                has_grown = path is not None and corner(parameter, path).shape == path.shape
+                now = snapshot(parameter)
+                blanks = torch.zeros_like(now), now, now.clone()
+                for table, blank in zip(
+                    (self.path, self._start, self._previous), blanks, strict=True
+                ):
+                    table[name] = grown(table[name] if has_grown else None, blank)
+        return parameters

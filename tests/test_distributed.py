@@ -1,0 +1,12 @@
+"""Two ranks get what one process gets on all the data."""
+
+import importlib
+
+import pytest
+import torch
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+@pytest.mark.parametrize("module", ["tests.descent.ranks", "tests.continual.ranks"])
+def test_every_scenario_passes_on_both_ranks(module, tmp_path, device):
+    importlib.import_module(module).scenario.check(module, tmp_path, device)
