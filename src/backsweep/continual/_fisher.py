@@ -75,7 +75,7 @@ def fisher(
         result = predict(model, batch, forward)
         if kind == "empirical" or not isinstance(family, Likelihood):
             output, slope = observed(family, *result, batch_dim)
-            return Cotangents.single(output[:wanted], slope[:wanted])
+            return Cotangents.single(*(t[:wanted] if wanted else t for t in (output, slope)))
         return _expected(family, family.read(*result, batch_dim).first(wanted), kind, generator)
 
     return mean_power(model, loader, measure, 2, max_samples, progress, Team(distributed, group))

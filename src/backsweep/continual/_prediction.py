@@ -34,10 +34,13 @@ def read_prediction(
     target = None if target is None else _read_target(target, output, has_classes)
     if has_classes and target is not None and target.shape == positions:
         mask = mask & (target != IGNORED)
+    has_padding = not mask.all()
 
     def rows(tensor: Tensor, *width: int) -> Tensor:
-        live = mask.view(*mask.shape, *[1] * (tensor.ndim - mask.ndim))
-        moved = torch.where(live, tensor, tensor.new_zeros(())).movedim(batch_dim, 0)
+        if has_padding:
+            live = mask.view(*mask.shape, *[1] * (tensor.ndim - mask.ndim))
+            tensor = torch.where(live, tensor, tensor.new_zeros(()))
+        moved = tensor.movedim(batch_dim, 0) if batch_dim else tensor
         return moved.reshape(len(moved), moved.shape[1 : len(positions)].numel(), *width)
 
     width = output.shape[-1] if has_classes else 1
