@@ -20,8 +20,8 @@ METHODS = {
     "plain": lambda model: None,
     "EWC": lambda model: EWC(model, strength=100, kind="sampled"),
     "online EWC": lambda model: EWC(model, strength=100, decay=0.9, kind="sampled"),
-    "MAS": lambda model: MAS(model, strength=0.1),
-    "SI": lambda model: SI(model, strength=1),
+    "MAS": lambda model: MAS(model, strength=1),
+    "SI": lambda model: SI(model, strength=100),
     "A-GEM": lambda model: AGEM(model, capacity=500, batch_size=64),
 }
 

@@ -61,6 +61,7 @@ def use_everything(model, weightings, methods, x, y):
             bs.descent.backward(losses, parameters, weighting, tape=tape, retain_graph=True)
         )
     (losses.mean() + sum(methods[name].penalty() for name in ("EWC", "MAS", "SI"))).backward()
+    methods["SI"].observe()
     methods["AGEM"].project()
     results.append([gradient.clone() for gradient in grads(model)])
     torch.optim.SGD(parameters, 0.01).step()

@@ -299,3 +299,10 @@ def test_compiled_modules():
     compiled = torch.compile(model, backend="eager")
     assert private.before_compiling(compiled) is private.before_compiling(model) is model
     assert list(map(private.uncompiled_name, compiled.state_dict())) == ["weight"]
+
+
+def test_after_backward():
+    x, seen = torch.ones((), requires_grad=True), []
+    (y := x * 2).register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [2]

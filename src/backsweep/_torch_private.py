@@ -129,6 +129,12 @@ def will_accumulate(leaf: Tensor) -> bool:
         return False
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward pass ends, after DDP has written `.grad`."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
 class Output(Protocol):
     """A result of the operation that made a node."""
 
@@ -240,7 +246,7 @@ def own_modules(module: nn.Module) -> Mapping[str, Any]:
 
 def before_compiling(model: nn.Module) -> nn.Module:
     """Return the module that `torch.compile` was given, if `model` is what it returned."""
-    return own_modules(model).get("_orig_mod", model)  # type: ignore[no-any-return]
+    return dict(model.named_children()).get("_orig_mod", model)
 
 
 def uncompiled_name(name: str) -> str:

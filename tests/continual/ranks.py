@@ -49,8 +49,8 @@ def importance(sizes, device):
 def cap_and_one_rank_alone(device):
     model, (words, _), _ = start([3, 3], device)
     outputs, mine = model(words, oracle=True), slice(dist.get_rank(), None, 2)
-    for cap in 1, 3:
-        expected = fisher_by_loop(model, outputs[:cap])
+    for cap in 1, 2, 9:
+        expected = fisher_by_loop(model, outputs[: 2 * cap])
         assert_matches(fisher(model, [words[mine]], max_samples=cap), expected)
     alone = fisher(model, [words[mine]], distributed=False)
     assert_matches(alone, fisher_by_loop(model, outputs[mine]))

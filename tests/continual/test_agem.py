@@ -1,5 +1,7 @@
 """A-GEM and its memory."""
 
+from collections import UserDict
+
 import pytest
 import torch
 from torch import nn
@@ -53,7 +55,7 @@ def test_every_sample_is_equally_likely(device):
         agem = AGEM(model, capacity=5)
         agem.consolidate(loader[:1])
         agem.consolidate(loader[1:])
-        kept = [int(x) for x, _ in agem.state_dict()["rows"]]
+        kept = [int(x) for _, (x, _) in agem.state_dict()["rows"]]
         assert len(set(kept)) == len(agem) == 5
         counts[kept] += 1
     assert (counts - 75).abs().max() < 30  # four deviations
@@ -75,6 +77,27 @@ def test_time_first_batches_in_a_dict_and_live_state(device):
     assert model[0].state is state
 
 
+def test_replayed_batches_keep_their_extras_and_never_mix_tasks(device):
+    model, seen = nn.Linear(1, 2).to(device), []
+
+    def forward(model, batch):
+        seen.append(batch)
+        return model(batch["x"].to(device)), batch["y"]
+
+    agem = AGEM(model, forward=forward)
+    for task in range(2):
+        x, names = torch.arange(3.0).view(3, 1) + 3 * task, [str(3 * task + i) for i in range(3)]
+        with torch.inference_mode():
+            batch = {"names": names, "y": torch.full((3,), task), "split": "train", "extra": None}
+            agem.consolidate(UserDict(batch, x=x + 0) for _ in range(1))
+    seen.clear()
+    model(x.to(device)).sum().backward()
+    agem.project()
+    assert sorted(batch["y"].tolist() for batch in seen) == [[0] * 3, [1] * 3]
+    for batch in seen:
+        assert (batch["names"], batch["split"]) == ([str(int(x)) for x in batch["x"]], "train")
+
+
 def test_no_memory_and_an_overflow_change_nothing(device):
     model, x = nn.Linear(1, 2).to(device), torch.ones(1, 1, device=device)
     agem = AGEM(model)
@@ -94,7 +117,7 @@ def test_no_memory_and_an_overflow_change_nothing(device):
         ((torch.ones(3, 1), torch.ones(2).long()), "batch_dims="),
         ((torch.ones(1, 1), torch.tensor([2])), "out of range"),
         ((torch.full((1, 1), torch.nan), torch.tensor([0])), "not finite"),
-        ((torch.ones(1, 1), ["cat"]), "holds a str"),
+        ((torch.ones(1, 1), object()), "holds a object"),
     ],
 )
 def test_a_bad_batch_leaves_the_memory(batch, message, device):

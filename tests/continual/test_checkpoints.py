@@ -3,6 +3,7 @@
 import io
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -87,6 +88,14 @@ def test_stored_format_1(name, device):
     assert_matches(resume(saved, device), saved["end"])
 
 
+def test_numpy_numbers(device):
+    ewc, file = EWC(make_model(device)), io.BytesIO()
+    ewc.strength = np.float64(2)
+    torch.save(ewc.state_dict(), file)
+    file.seek(0)
+    assert torch.load(file, weights_only=True)["strength"] == 2
+
+
 @pytest.mark.parametrize("name", METHODS)
 def test_into_a_model_whose_head_has_grown(name, device):
     state, model = broken_run(name, device)["method"], make_model(device, classes=4)
@@ -105,6 +114,7 @@ def test_a_foreign_checkpoint_changes_nothing(name, device):
         (METHODS[name](make_model(device, hidden=2)).state_dict(), "another model"),
         (METHODS[name](make_model(device, classes=3)).state_dict(), "another model"),
         (METHODS[name](nn.Linear(2, 2)).state_dict(), "no such parameter"),
+        (METHODS[name](nn.Sequential(nn.Identity(), nn.Linear(3, 1))).state_dict(), "another"),
         (model.state_dict(), "not a checkpoint"),
         (state | {"format": 2}, "Upgrade"),
         (state | {"method": "other"}, "is of other"),

@@ -274,6 +274,13 @@ def test_progress(model, data, capsys):
     assert "100%" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("kind", ["sampled", "exact"])
+@pytest.mark.parametrize("layout", [lambda y: y.transpose(0, 1), lambda y: y.flatten(0, 1)])
+def test_steps_are_not_taken_for_samples(layout, kind, data, device):
+    with pytest.raises(ValueError, match="batch_dim=1"):
+        fisher(Tagger().to(device), data[:1], kind, forward=lambda m, x: (layout(m(x)), None))
+
+
 def through(function):
     return {"forward": lambda model, batch: (function(model(batch[0])), batch[1])}
 
@@ -300,6 +307,7 @@ def through(function):
         (None, {"max_samples": 0}, "max_samples"),
         (None, through(lambda y: y[:, :1]), "bernoulli"),
         (None, through(lambda y: y.softmax(1)), "needs logits"),
+        (None, through(lambda y: y.sigmoid()[:, 0]) | {"likelihood": "bernoulli"}, "needs logits"),
         (None, through(lambda y: (y, y)), "one floating-point tensor"),
         (None, through(torch.Tensor.detach), "does not require grad"),
         (None, through(lambda y: y * torch.nan), "not finite"),

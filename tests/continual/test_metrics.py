@@ -47,3 +47,6 @@ def test_accuracy_counts_labels_and_not_batches_or_padding(device):
     model = nn.Dropout(1.0)
     assert accuracy(model, loader) == 4 / 5
     assert model.training
+    assert (
+        accuracy(model, [(torch.tensor([[2.0], [-1.0], [1.0]]), torch.tensor([1, 0, 0]))]) == 2 / 3
+    )

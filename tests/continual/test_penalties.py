@@ -180,7 +180,17 @@ def test_si_leaves_the_penalty_out_of_the_path(device):
     assert si.importance["w"] == before
 
 
-LOOPS = "plain", "weighted", "logged", "accumulated", "clipped", "scaled", "grown", "retried"
+LOOPS = (
+    "plain",
+    "weighted",
+    "logged",
+    "accumulated",
+    "clipped",
+    "scaled",
+    "grown",
+    "retried",
+    "loaded",
+)
 
 
 @pytest.mark.parametrize("style", LOOPS)
@@ -190,6 +200,8 @@ def test_si_path_in_any_training_loop(style, model, device):
     si.consolidate()
     if style == "grown":
         grow(model)
+    if style == "loaded":
+        wander(model)
     ((x, y),), optimiser = task(model), torch.optim.Adam(model.parameters(), 0.05)
     scaler = torch.amp.GradScaler(device.type, enabled=style == "scaled")
     expected = [torch.zeros_like(parameter) for parameter in model.parameters()]
@@ -219,6 +231,23 @@ def test_si_path_in_any_training_loop(style, model, device):
         ):
             total -= slope * (new.detach() - old)
     assert_matches(list(si.path.values()), expected)
+
+
+def test_si_warns_when_grad_has_been_changed(model):
+    si, ((x, _),) = SI(model), task(model)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1, 0.9, nesterov=True, foreach=True)
+    (model(x).sum() + si.penalty()).backward()
+    optimiser.step()
+    with pytest.warns(UserWarning, match="si.observe"):
+        si.update()
+
+
+def test_si_keeps_what_is_frozen_at_the_end_of_a_task(model):
+    si = SI(model)
+    train(model, si, task(model))
+    model[0].requires_grad_(False)
+    si.consolidate()
+    assert si.importance["0.weight"].any()
 
 
 def test_si_refuses_what_it_would_get_wrong(model):

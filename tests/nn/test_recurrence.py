@@ -133,6 +133,15 @@ def test_standard_cells_as_they_are(kind, library, hooked, device):
     assert bool(calls) == hooked
 
 
+def test_an_lstm_cell_built_on_torchs_base(device):
+    class Own(nn.RNNCellBase):
+        def forward(self, x, hx):
+            return nn.LSTMCell.forward(self, x, hx)
+
+    cell, x = Own(2, 3, True, 4, device, torch.float64), sequence(device, 2, 2)
+    assert_matches(bs.nn.Recurrence(cell)(x)[1], cell(x[1], cell(x[0], None)))
+
+
 def test_a_subclass_keeps_its_forward(device):
     class Halved(bs.nn.GRUCell):
         def forward(self, input, hx=None):
@@ -148,6 +157,7 @@ def test_a_subclass_keeps_its_forward(device):
         (lambda x, state: x, {}, "must return a pair"),
         (lambda x, state: (x, (state or 0) + 1), {"lengths": [1, 2]}, "Make it a tensor"),
         (lambda x, state: (x, x.sum()), {"lengths": [1, 2]}, "batch first"),
+        (lambda x, s: (x, x[:, :1] if s is None else s.repeat(1, 2)), {"lengths": [1, 2]}, "fixed"),
         (lambda x, state: (x, object()), {"lengths": [1, 2]}, "Nest them"),
         (lambda x, state: (x, x), {"lengths": [1, 4]}, "lengths holds 4"),
         (lambda x, state: (x, x), {"reset": torch.ones(2, 3).bool()}, "reset has shape"),

@@ -3,6 +3,7 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -96,7 +97,7 @@ def test_any_history_equals_each_stream_alone(kind, learn, batch_first, device, 
             bs.reset(rnn)
             streams = [[] for _ in rows]
         elif action == "rows":
-            bs.reset(rnn, rows)
+            bs.reset(rnn, sorted(set(rows)))
             streams = [[] if row in rows else stream for row, stream in enumerate(streams)]
         else:
             bs.keep(rnn, rows)
@@ -174,6 +175,39 @@ def test_the_input_buffer_may_be_reused(device):
     delay = bs.nn.Stateful(bs.nn.Recurrence(lambda x, last: (x * 0 if last is None else last, x)))
     buffer = torch.empty(1, 1, device=device)
     assert [delay.step(buffer.fill_(value)).item() for value in (1, 2, 3)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("learn", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_rollout_can_be_replayed_from_its_state(kind, learn, device):
+    (rnn, _), x = make_stateful(kind, device, learn), sequence(device, 2, 3)
+    rnn(x)
+    bs.reset(rnn, [1])
+    saved, first = rnn.state, rnn(x)
+    rnn.state = saved
+    assert_matches(*([y, *gradients([y], rnn.parameters())] for y in (rnn(x), first)))
+
+
+def test_what_would_lose_or_misshape_the_state_is_refused():
+    rnn, x = bs.nn.Stateful(nn.GRU(2, 3)), torch.ones(2, 2, 2)
+    with pytest.raises(RuntimeError, match="cannot be exported"):
+        torch.export.export(rnn, (x,))
+    with pytest.raises(TypeError, match=r"bs\.convert"):
+        rnn(x, lengths=[1, 2])
+    assert rnn.state is None
+    adding = bs.nn.Recurrence(lambda x, state: (x, x + state))
+    with pytest.raises(ValueError, match="without the batch axis"):
+        bs.nn.Stateful(adding, initial=torch.zeros(1, 2))(x)
+
+
+def test_own_cell_after_autocast(device):
+    linear = nn.Linear(2, 2, device=device)
+    layer = bs.nn.Recurrence(lambda x, state: (linear(x if state is None else state),) * 2)
+    layer.linear = linear
+    rnn, x = bs.nn.Stateful(layer), torch.ones(1, 2, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        first = rnn.step(x)
+    assert_matches(rnn.step(x), linear(first.float()))
 
 
 def test_an_assigned_state_gets_its_gradient(device):
@@ -254,7 +288,9 @@ def test_a_checkpoint_is_refused(reentrant, device):
     assert grads(rnn) == [None] * 8
 
 
-@pytest.mark.parametrize("rows", [[0, -1], range(0, 3, 2), slice(0, 3, 2), [True, False, True]])
+@pytest.mark.parametrize(
+    "rows", [[0, -1], range(0, 3, 2), slice(0, 3, 2), [True, False, True], np.array([2, 0])[::-1]]
+)
 def test_ways_to_name_rows(rows, device):
     rnn = bs.nn.Stateful(bs.nn.Recurrence(cell := Averaging().to(device, torch.float64)))
     rnn(x := sequence(device, 2, 3))
@@ -271,6 +307,7 @@ def test_ways_to_name_rows(rows, device):
         (bs.reset, [True] * 3, "one boolean for each row"),
         (bs.reset, [0.0], "rows.long"),
         (bs.reset, torch.ones(3, dtype=torch.uint8), "rows.bool"),
+        (bs.reset, [0, 0, 1], "looks like a mask"),
         (bs.keep, "all", "indices or a mask"),
     ],
 )

@@ -30,7 +30,7 @@ class AGEM:
         capacity: the most samples to remember. Every sample so far is equally likely to be one.
         batch_size: how many of them each projection uses.
         likelihood, forward, batch_dim: as for `fisher`; they give the loss of remembered samples,
-            whose batches are on the CPU.
+            whose batches are on the CPU and never mix tasks.
         batch_dims: the axis of the samples in each item of a batch, such as `(1, 0)` for
             time-first inputs and their labels. It is 0 for any that are left out.
         distributed, group: as for `fisher`. Each rank has a memory of its own.
@@ -69,7 +69,8 @@ class AGEM:
 
     def consolidate(self, loader: Iterable[Any]) -> None:
         """Offer a task's samples to the memory. If it raises, nothing has changed."""
-        self._memory.add(self._checked(loader))
+        with torch.inference_mode(False):
+            self._memory.add(self._checked(loader))
 
     @eagerly
     def project(self) -> bool:
@@ -99,9 +100,10 @@ class AGEM:
         memory = self._memory
         return header("AGEM", self.model) | {
             "capacity": memory.capacity,
-            "batch_size": self.batch_size,
+            "batch_size": int(self.batch_size),
             "batch_dims": list(memory.batch_dims),
             "seen": memory.seen,
+            "tasks": memory.tasks,
             "rows": list(memory.rows),
             "generator": memory.generator.get_state(),
         }
@@ -113,7 +115,7 @@ class AGEM:
         memory, rows = self._memory, map_tensors(Tensor.cpu, list(state["rows"]))
         memory.capacity, memory.batch_dims = state["capacity"], tuple(state["batch_dims"])
         memory.rows, memory.seen, memory.generator = rows, state["seen"], generator
-        self.batch_size = state["batch_size"]
+        memory.tasks, self.batch_size = state["tasks"], state["batch_size"]
 
     def _checked(self, loader: Iterable[Any]) -> Iterable[Any]:
         """Yield the batches. One that has no loss would make every later projection fail."""

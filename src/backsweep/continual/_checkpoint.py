@@ -35,10 +35,13 @@ def check_checkpoint(state: Any, method: str, model: nn.Module, entries: Iterabl
     if missing := [entry for entry in ("shapes", *entries) if entry not in state]:
         raise ValueError(f"The checkpoint lacks {missing[0]!r}. Pass all that state_dict() gave.")
     shapes = header(method, model)["shapes"]
+    has_additions = bool(shapes.keys() - state["shapes"].keys())
     for name, saved in state["shapes"].items():
         shape = shapes.get(name)
-        # A head may have gained rows since. Any other difference is another model.
-        if shape is None or shape[1:] != list(saved[1:]) or shape[:1] < list(saved[:1]):
+        # A head may have gained rows, or heads may have been added. Both at once is what a deeper
+        # model looks like.
+        has_grown = shape is not None and shape[1:] == saved[1:] and shape[:1] > saved[:1]
+        if shape != saved and (has_additions or not has_grown):
             found = "no such parameter" if shape is None else f"shape {shape}"
             raise ValueError(
                 f"The checkpoint is from another model: it has {name} of shape {list(saved)}, but "

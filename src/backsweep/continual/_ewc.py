@@ -32,7 +32,8 @@ class _Measured(Penalty):
         """
         list(self._matched())  # Fail before the pass.
         task = type(self)._measure(self.model, loader, **self._options | options)
-        self._absorb({id(p): task[name] for name, p in self.model.named_parameters()})
+        named = self.model.named_parameters()
+        self._absorb({id(p): task[name] for name, p in named if p.requires_grad})
 
 
 class EWC(_Measured):

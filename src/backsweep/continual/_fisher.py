@@ -61,7 +61,7 @@ def fisher(
         forward: a function from `(model, batch)` to `(output, target)`, or to
             `(output, target, mask)` with booleans that are true where the output counts.
         batch_dim: the axis of the samples in the output, the target and the mask.
-        max_samples: stop after this many, counted over all ranks.
+        max_samples: stop after this many, on each rank.
         generator: draws the sampled targets; by default PyTorch's own on the CPU.
         progress: whether to show a bar; by default, in a terminal or notebook.
         distributed: if `torch.distributed` is initialised, take the mean over the samples of all

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from backsweep._team import Team
 from backsweep.continual._evaluation import check_loader, check_not_empty, undisturbed, unwrapped
 from backsweep.per_sample import (
+    STOPS,
     Graph,
     Overflow,
+    StepsAsSamples,
     Tape,
     check_parameters,
     differentiating,
@@ -70,12 +72,10 @@ def mean_power(
         check_parameters(parameters)
         if not parameters:
             raise ValueError("The model has no parameter that requires grad. Unfreeze some.")
-        wanted, samples = None, 0
-        if max_samples is not None:  # A DistributedSampler deals samples out in this way.
-            wanted = len(range(team.rank, max_samples, team.size))
+        wanted, samples = max_samples, 0
         with undisturbed(inner), _progress_bar(progress if team.rank == 0 else False) as bar:
             task = bar.add_task("Importance", total=wanted or _length(loader))
-            for batch in loader if wanted != 0 else ():
+            for batch in loader:
                 with record(inner) as tape:
                     cotangents = measure(inner, batch, wanted and wanted - samples)
                 if size := len(cotangents.output):
@@ -115,7 +115,7 @@ def _add(
         try:
             if mask is None or count == 1:
                 graph = Graph(paired(output, first), parameters)
-                jacobians = iter([sample_jacobian(tape, graph, parameters, None, True)])
+                jacobians = iter([sample_jacobian(tape, graph, parameters, stops=STOPS)])
             else:
                 jacobians = folded_jacobians(tape, output, mask, count, some, parameters)
             for jacobian in jacobians:
@@ -123,6 +123,12 @@ def _add(
                     sums[index] += piece
         except Overflow:
             _refuse("A gradient, and so the importance,")
+        except StepsAsSamples:
+            raise ValueError(
+                f"The output has {len(output)} rows on its batch axis, but they are a recurrent "
+                "layer's time steps, not its samples. For a time-first output pass batch_dim=1, "
+                "and do not flatten the batch and time together."
+            ) from None
 
 
 def _refuse(subject: str) -> NoReturn:

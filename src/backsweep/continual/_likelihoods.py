@@ -16,6 +16,17 @@ from backsweep.per_sample import kind_of
 
 LossFunction: TypeAlias = Callable[[Any, Any], Tensor]
 
+_RESHAPES = {
+    "View",
+    "UnsafeView",
+    "Squeeze",
+    "Unsqueeze",
+    "Transpose",
+    "Permute",
+    "Select",
+    "Slice",
+}
+
 
 class Likelihood(abc.ABC):
     has_classes = False
@@ -23,6 +34,8 @@ class Likelihood(abc.ABC):
 
     def read(self, output: Any, target: Any, mask: Any, batch_dim: int) -> Prediction:
         node = getattr(output, "grad_fn", None)
+        while node is not None and kind_of(node) in _RESHAPES:
+            node = node.next_functions[0][0]
         if node is not None and self.link and kind_of(node) == self.link:
             raise ValueError(
                 f"The output comes from a {self.link.lower()}, but this likelihood needs logits. "

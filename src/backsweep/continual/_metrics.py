@@ -28,13 +28,18 @@ if TYPE_CHECKING:
 def accuracy(model: nn.Module, loader: Iterable[Any], *, forward: Forward | None = None) -> float:
     """Return the share of labels that the model predicts, on this process alone.
 
-    The model is run and left as by `fisher`, and padding does not count.
+    The output is logits with the classes last, or one logit for each binary label. The model is
+    run and left as by `fisher`, and padding does not count.
     """
     check_loader(loader)
     model, right, total = unwrapped(model), 0, 0
     with undisturbed(model), torch.no_grad():
         for batch in loader:
-            output, labels, mask = Categorical().read(*predict(model, batch, forward), 0)
+            output, labels, mask = predict(model, batch, forward)
+            if _is_binary(output, labels):
+                logit = output.reshape(labels.shape)
+                output, labels = torch.stack([torch.zeros_like(logit), logit], -1), labels.long()
+            output, labels, mask = Categorical().read(output, labels, mask, 0)
             if labels is None:
                 raise ValueError("The batch has no target. Have the loader yield (inputs, target).")
             labels = labels.argmax(-1) if labels.is_floating_point() else labels
@@ -42,6 +47,12 @@ def accuracy(model: nn.Module, loader: Iterable[Any], *, forward: Forward | None
             total += int(mask.sum())
     check_not_empty(total)
     return right / total
+
+
+def _is_binary(output: object, labels: object) -> bool:
+    if not (isinstance(output, Tensor) and isinstance(labels, Tensor)):
+        return False
+    return output.numel() == labels.numel() and (output.ndim == 1 or output.shape[-1] == 1)
 
 
 class AccuracyMatrix:

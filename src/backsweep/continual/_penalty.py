@@ -75,7 +75,8 @@ class Penalty:
             for name, p in self._matched()
         ]
         if not terms:
-            return next(self.model.parameters(), torch.zeros(())).new_zeros(())
+            like = next(self.model.parameters(), torch.zeros(()))
+            return torch.zeros((), dtype=like.dtype, device=like.device)
         return torch.stack([term.to(terms[0].device) for term in terms]).sum() * (self.strength / 2)
 
     def forget(self, name: str) -> None:
@@ -90,7 +91,7 @@ class Penalty:
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of what has been learned, with `strength` and `decay`."""
         state = header(self._METHOD, self.model)
-        state |= {name.lstrip("_"): getattr(self, name) for name in self._NUMBERS}
+        state |= {name.lstrip("_"): _plain(getattr(self, name)) for name in self._NUMBERS}
         return state | {name.lstrip("_"): _copied(getattr(self, name)) for name in self._TABLES}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -127,7 +128,7 @@ class Penalty:
         """Add a task, given its importance for the id of each parameter."""
         known, importance, anchor, offset = dict(self._matched()), {}, {}, {}
         for name, parameter in named_parameters(self.model).items():
-            if not (parameter.requires_grad or name in known):
+            if not (id(parameter) in task or name in known):
                 continue
             now = anchor[name] = snapshot(parameter)
             old = grown(self.importance.get(name), torch.zeros_like(now))
@@ -142,6 +143,11 @@ class Penalty:
         tables = {"importance": importance, "anchor": anchor, "_offset": offset}
         _check_finite(tables, "Training has diverged. Go back to an earlier checkpoint.")
         vars(self).update(tables, tasks=self.tasks + 1)
+
+
+def _plain(number: Any) -> float | None:
+    """NumPy's numbers do not load with `weights_only=True`."""
+    return number if number is None or type(number) is int else float(number)
 
 
 def _copied(table: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ gradient times the step that was taken. The penalty's gradient is known, so it c
 """
 
 import functools
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,8 +27,6 @@ class SI(Penalty):
     optimiser.step()
     si.update()
     ```
-
-    Create it once the model has the weights that training starts from.
 
     Args:
         damping: added to a parameter's squared movement, which divides its importance.
@@ -57,9 +56,10 @@ class SI(Penalty):
         """As for `EWC`."""
         self._follow()
         result = super().penalty()
-        if result.requires_grad:
+        if torch.is_grad_enabled():  # Its backward pass tells what `.grad` holds, and when.
             held = [p for _, p in self._matched() if p.requires_grad]
-            result.register_hook(functools.partial(self._on_backward, held))
+            result = result if result.requires_grad else result.requires_grad_().clone()
+            result.register_hook(functools.partial(self._on_backward, held[:1]))
         return result
 
     @torch.no_grad()
@@ -70,7 +70,7 @@ class SI(Penalty):
             loss_scale: a `GradScaler`'s scale for this step, once it has been taken out of `.grad`.
         """
         weight = float(self._weight or 0) / (loss_scale or 1)
-        if self._weight is None and self._was_differentiated:
+        if self._weight is None and self._was_differentiated and self.tasks:
             raise RuntimeError(
                 "SI cannot tell the penalty's share of .grad, because it did not get there by an "
                 "ordinary backward pass. Call si.penalty().backward() apart from the rest."
@@ -100,6 +100,8 @@ class SI(Penalty):
             loss_scale: as for `observe`, unless that was called.
         """
         if self._gradients is None:
+            if loss_scale is None and self._versions not in (None, self._grad_versions()):
+                self._warn_of_change()
             self.observe(loss_scale)
         assert self._gradients is not None
         for name, parameter in self._follow().items():
@@ -138,18 +140,45 @@ class SI(Penalty):
     def _begin_step(self) -> None:
         self._weight: Tensor | None = None  # of the penalty's gradient in `.grad`
         self._was_differentiated = False
+        self._versions: list[int] | None = None  # of each `.grad`, as the backward pass left it
         self._gradients = None
 
     def _on_backward(self, held: list[nn.Parameter], weight: Tensor) -> None:
+        if not self._was_differentiated:
+            self._catch_up()
         self._was_differentiated = True
-        if _torch_private.will_accumulate(held[0]):
-            is_new = self._weight is None or held[0].grad is None
+        if all(map(_torch_private.will_accumulate, held)) and _torch_private.is_plain(weight):
+            is_new = self._weight is None or all(parameter.grad is None for parameter in held)
             self._weight = weight.detach() + (0 if is_new else self._weight)  # type: ignore[operator]
+            _torch_private.after_backward(lambda: setattr(self, "_versions", self._grad_versions()))
+
+    @torch.no_grad()
+    def _catch_up(self) -> None:
+        """Weights that were loaded or drawn anew since the last step have not taken one."""
+        for name, parameter in self._follow().items():
+            self._previous[name].copy_(parameter)
+            if not self._steps:
+                self._start[name].copy_(parameter)
+
+    def _grad_versions(self) -> list[int]:
+        return [
+            _torch_private.version(p.grad) for p in self.model.parameters() if p.grad is not None
+        ]
+
+    def _warn_of_change(self) -> None:
+        if self._grad_versions() and abs(float(self._weight or 0)) <= _LARGEST_WEIGHT:
+            warnings.warn(
+                ".grad has changed since the penalty's backward pass, as clipping and some "
+                "optimisers make it, so SI may misread the task's gradient. Call si.observe() "
+                "after the last backward pass of each step.",
+                stacklevel=4,
+            )
 
     @torch.inference_mode(False)
     def _follow(self) -> dict[str, nn.Parameter]:
-        """Return the trainable parameters, having made room for any that are new or have moved."""
-        parameters = {n: p for n, p in named_parameters(self.model).items() if p.requires_grad}
+        """Return the parameters that this task trains, with room for any that are new or moved."""
+        named = named_parameters(self.model).items()
+        parameters = {name: p for name, p in named if p.requires_grad or name in self.path}
         for name, parameter in parameters.items():
             path = self.path.get(name)
             if path is None or (path.shape, path.device) != (parameter.shape, parameter.device):

@@ -57,7 +57,9 @@ class Step:
         graph, heads, overflowed = self.graph, self.heads, False
         if graph and tape:
             try:
-                self.jacobian = sample_jacobian(tape, graph, self.parameters, chunk_size, True)
+                self.jacobian = sample_jacobian(
+                    tape, graph, self.parameters, chunk_size, [Overflow]
+                )
                 self.jacobian.hold(HELD_BYTES)
             except Overflow:
                 overflowed = True

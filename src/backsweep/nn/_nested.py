@@ -37,7 +37,14 @@ def map_tensors(function: Callable[..., Any], first: Any, *others: Any) -> Any:
             )
         return value
 
-    return tree_map(visit, first, *others)
+    try:
+        return tree_map(visit, first, *others)
+    except ValueError as error:
+        if str(error).startswith("Node "):
+            error.add_note(
+                "The state must be nested in the same way at every step, and in initial=."
+            )
+        raise
 
 
 def tensors_of(structure: Any) -> list[Tensor]:
@@ -59,6 +66,12 @@ def where_rows(rows: Tensor, chosen: Any, others: Any, axis: int = 0) -> Any:
     """Take the `rows`, booleans [B], from `chosen` and the rest from `others`. None is zeros."""
 
     def pick(first: Tensor, second: Tensor | None = None) -> Tensor:
+        if second is not None and second.shape != first.shape:
+            raise ValueError(
+                f"The state holds a tensor of shape {list(first.shape)} at one time and "
+                f"{list(second.shape)} at another, so its rows cannot end or restart one by one. "
+                "Keep its shape fixed, and give initial= without the batch axis."
+            )
         mask = rows.to(first.device).view(-1, *[1] * (first.ndim - axis - 1))
         second = first.new_zeros(()) if second is None else check_rows(second, len(rows), axis)
         return torch.where(mask, check_rows(first, len(rows), axis), second)

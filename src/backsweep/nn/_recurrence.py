@@ -117,7 +117,10 @@ class Recurrence(nn.Module):
         if isinstance(self.cell, nn.RNNCellBase):  # These return their state alone.
             if isinstance(result, Tensor):
                 return result, result
-            if mode_of(self.cell) == "LSTM" and isinstance(result[-1], Tensor):
+            if (
+                isinstance(result[-1], Tensor)
+                and len(self.cell.weight_hh) == 4 * self.cell.hidden_size
+            ):
                 return result[0], result
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.weak import WeakIdKeyDictionary
 
 from backsweep import _torch_private
 from backsweep.nn._lengths import Lengths, read_lengths
@@ -30,6 +31,10 @@ class Live:
     # Booleans [B]: the rows that have taken no step since their reset. Their start is read at
     # their next step, as an optimiser may have moved it by then.
     fresh: Tensor | None = None
+
+
+# By the first tensor of a state that was handed out, its fresh rows, in case it is assigned back.
+_fresh_rows = WeakIdKeyDictionary()
 
 
 class Stateful(nn.Module):
@@ -82,7 +87,10 @@ class Stateful(nn.Module):
 
         A state that is assigned keeps its graph for the next call.
         """
-        return self._live.state
+        live = self._live
+        if live.fresh is not None:
+            _fresh_rows.update(dict.fromkeys(tensors_of(live.state)[:1], live.fresh))
+        return live.state
 
     @state.setter
     def state(self, state: Any) -> None:
@@ -92,7 +100,7 @@ class Stateful(nn.Module):
         axis = batch_axis(self.layer)
         batch = next((t.shape[axis] for t in tensors_of(state) if t.ndim > axis), None)
         state = read_state(self.layer, "state", state, [1 if batch is None else batch])
-        self._live = Live(state, batch)
+        self._live = Live(state, batch, next(map(_fresh_rows.get, tensors_of(state)), None))
 
     def forward(
         self,
@@ -113,6 +121,8 @@ class Stateful(nn.Module):
             lengths = None if lengths is None else read_lengths(lengths, 1, False)
             reset = reset.unsqueeze(axis) if isinstance(reset, Tensor) else reset
             return self.forward(input.unsqueeze(axis), lengths=lengths, reset=reset).squeeze(axis)
+        if isinstance(self.layer, nn.RNNBase) and not (lengths is None and reset is None):
+            raise TypeError("torch.nn's layers take no lengths= or reset=. Call bs.convert(model).")
         steps, batch = sizes_of(input, batch_first)
         state, fresh = self._entering(batch), self._live.fresh
         has_initial, is_cell = self._initial_form is not None, isinstance(self.layer, Recurrence)
@@ -195,6 +205,11 @@ class Stateful(nn.Module):
     def _entering(self, batch: int) -> Any:
         """Return the state that a call on `batch` rows starts from."""
         live = self._live
+        if _torch_private.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+            raise RuntimeError(
+                "A Stateful cannot be exported or traced, as the program would not carry its "
+                "state. Export its layer, with the state as an input and an output."
+            )
         if _torch_private.is_checkpointing():
             raise RuntimeError(
                 "A Stateful cannot run inside a checkpoint, whose second run would start from the "
@@ -225,11 +240,16 @@ class Stateful(nn.Module):
             state = map_tensors(Tensor.detach, state)
         if not row_shapes(self.layer):
             state = map_tensors(Tensor.clone, state)  # It may hold input that the caller reuses.
-        elif autocast_dtype(tensors_of(state)[0].device):
-            dtype = next(self.layer.parameters()).dtype  # The next call may be outside autocast.
-            state = map_tensors(lambda tensor: tensor.to(dtype), state)
-        live = self._live
+            if self._live.state is None and self._initial_form is not None:
+                map_tensors(_check_same_shape, self._start(batch), state)
+        state, live = map_tensors(self._out_of_autocast, state), self._live
         live.state, live.batch, live.fresh = state, batch, fresh
+
+    def _out_of_autocast(self, tensor: Tensor) -> Tensor:
+        """The next call may be outside it."""
+        if tensor.dtype != autocast_dtype(tensor.device):
+            return tensor
+        return tensor.to(next(self.layer.parameters(), tensor).dtype)
 
     def _with_rows_reset(self, rows: Tensor) -> Live:
         """Return the live state after a reset of `rows`, which are booleans [B]."""
@@ -249,3 +269,11 @@ class Stateful(nn.Module):
             live.state,
         )
         return Live(state, len(rows), map_tensors(lambda t: t[rows.to(t.device)], live.fresh))
+
+
+def _check_same_shape(start: Tensor, later: Tensor) -> None:
+    if start.shape != later.shape:
+        raise ValueError(
+            f"initial= gave the cell a tensor of shape {list(start.shape)}, but it returned "
+            f"{list(later.shape)}. Give the state of one row, without the batch axis."
+        )

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +27,11 @@ def reset(model: nn.Module, rows: Rows | int | None = None) -> None:
     changes = []
     for layer in _running(model):
         indices = _read_rows(rows, batch := _batch(layer))
+        if len(indices) == batch > len(indices.unique()) and indices.max() <= 1:
+            raise ValueError(
+                "rows has an integer, 0 or 1, for each row, so it looks like a mask but would be "
+                "read as indices. Pass rows.bool(), or each index once."
+            )
         mask = indices.new_zeros(batch, dtype=torch.bool).index_fill_(0, indices, True)
         changes.append((layer, layer._with_rows_reset(mask)))
     for layer, live in changes:
@@ -95,7 +101,7 @@ def _read_rows(rows: Rows | int, batch: int) -> Tensor:
     if isinstance(rows, slice):
         rows = range(batch)[rows]
     try:
-        given = torch.as_tensor(rows)
+        given = torch.as_tensor(rows.copy() if isinstance(rows, np.ndarray) else rows)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             "rows must be indices or a mask: a tensor, list, range or slice."

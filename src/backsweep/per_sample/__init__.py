@@ -18,7 +18,7 @@ from backsweep.per_sample._graph import (
 from backsweep.per_sample._jacobian import HELD_BYTES, Jacobian, gramian_of
 from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses, separate_losses
 from backsweep.per_sample._owners import NOBODY, Owners
-from backsweep.per_sample._plan import Overflow
+from backsweep.per_sample._plan import STOPS, Overflow, StepsAsSamples
 from backsweep.per_sample._pullback import Pullback, Seed, pull
 from backsweep.per_sample._tape import (
     Tape,
@@ -34,6 +34,7 @@ __all__ = [
     "ALL",
     "HELD_BYTES",
     "NOBODY",
+    "STOPS",
     "Dense",
     "Edge",
     "Factored",
@@ -46,6 +47,7 @@ __all__ = [
     "Owners",
     "Pullback",
     "Seed",
+    "StepsAsSamples",
     "Tape",
     "Term",
     "check_chunk_size",

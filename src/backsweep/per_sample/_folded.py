@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge
 from backsweep import _torch_private
 from backsweep.per_sample._graph import Graph
 from backsweep.per_sample._jacobian import HELD_BYTES, Jacobian
+from backsweep.per_sample._plan import STOPS
 from backsweep.per_sample._pullback import Batching, largest_cotangent
 from backsweep.per_sample._sites import Site
 from backsweep.per_sample._tape import Tape, planner_for, sample_jacobian
@@ -51,12 +52,12 @@ def folded_jacobians(
     """
     probe = torch.randn(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     graph = Graph(paired(output, probe.to(output) * mask), parameters)
-    planner = planner_for(tape, graph, stop_at_overflow=True)
+    planner = planner_for(tape, graph, stops=STOPS)
     cover = planner.find_cover()
     if cover.remaining:
         for index in range(count):
             losses = paired(output, cotangents(slice(index, index + 1))[0])
-            yield sample_jacobian(tape, Graph(losses, parameters), parameters, None, True)
+            yield sample_jacobian(tape, Graph(losses, parameters), parameters, stops=STOPS)
         return
     sites = [site for site, owners in cover.owned.items() if owners is not None]
     size = largest_cotangent(list(graph.edges)) * output.itemsize

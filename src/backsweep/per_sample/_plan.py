@@ -41,6 +41,13 @@ class Overflow(Exception):
     """A cotangent is not finite, so that no owner can be found for it."""
 
 
+class StepsAsSamples(Exception):
+    """There is a loss for each step or token of a recurrent layer, not for each of its rows."""
+
+
+STOPS = Overflow, StepsAsSamples
+
+
 class _Meeting(Watch):
     """Any node. Nothing is known of its layout, so each element is a token."""
 
@@ -75,7 +82,7 @@ class Planner:
 
     Args:
         name_of: gives the name of the parameter at an index, for warnings.
-        stop_at_overflow: raise `Overflow`, instead of going on to a slow and non-finite result.
+        stops: those of `STOPS` to raise, instead of going on to a slow result.
     """
 
     def __init__(
@@ -83,10 +90,10 @@ class Planner:
         graph: Graph,
         name_of: Callable[[int], str],
         chunk_size: int | None,
-        stop_at_overflow: bool,
+        stops: Collection[type[Exception]],
     ) -> None:
         self.graph, self.count = graph, len(graph.losses)
-        self.name_of, self.chunk_size, self.stop_at_overflow = name_of, chunk_size, stop_at_overflow
+        self.name_of, self.chunk_size, self.stops = name_of, chunk_size, stops
         self.coupled = 0  # the parameters upstream of activations that samples share
         self.coupling = _COUPLED
 
@@ -131,9 +138,15 @@ class Planner:
                 shared.append(site.node)
                 self.coupled |= graph.reach[site.node]
         if len(owned) < len(sites) and survey.largest == math.inf:
-            if self.stop_at_overflow:
+            if Overflow in self.stops:
                 raise Overflow
             self.coupling = "some gradients are not finite"
+        elif any(
+            isinstance(s, Sweep) and s.node in shared and s.counts_steps(self.count) for s in sites
+        ):
+            if StepsAsSamples in self.stops:
+                raise StepsAsSamples
+            self.coupling = "the losses are for a recurrent layer's steps, not its samples"
 
         # With no such edge upstream of another, no path crosses two and is counted twice.
         activations = graph.downstream_of([site.node for site in owned])

@@ -77,6 +77,11 @@ class Sweep(Site):
 
         return {slot: term(name) for slot, name in self.names.items()}
 
+    def counts_steps(self, count: int) -> bool:
+        """Whether `count` is the number of steps or of tokens, and not that of rows."""
+        tokens, batch = len(self.sweep.inputs.x), self.sweep.batch
+        return count != batch and tokens in (count, count * batch)
+
     def passing(self) -> contextlib.AbstractContextManager[object]:
         def backward(cotangents: Cotangents, wanted: Inputs) -> Cotangents:
             self._adjoint = self.sweep.adjoint(cotangents)

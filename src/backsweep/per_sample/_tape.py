@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -118,16 +118,16 @@ def sample_jacobian(
     graph: Graph,
     parameters: Sequence[Tensor],
     chunk_size: int | None = None,
-    stop_at_overflow: bool = False,
+    stops: Collection[type[Exception]] = (),
 ) -> Jacobian:
     """Return the Jacobian of the losses of `graph`, one for each sample, that `tape` recorded."""
     jacobian = Jacobian(len(graph.losses), parameters, graph.losses.device)
-    planner_for(tape, graph, chunk_size, stop_at_overflow).fill(jacobian)
+    planner_for(tape, graph, chunk_size, stops).fill(jacobian)
     return jacobian
 
 
 def planner_for(
-    tape: Tape, graph: Graph, chunk_size: int | None = None, stop_at_overflow: bool = False
+    tape: Tape, graph: Graph, chunk_size: int | None = None, stops: Collection[type[Exception]] = ()
 ) -> Planner:
     def name_of(index: int) -> str:
         parameter = graph.parameters[index]
@@ -137,7 +137,7 @@ def planner_for(
 
     _check_recorded(tape, graph)
     check_samples_are_local(graph)
-    return Planner(graph, name_of, chunk_size or tape._chunk_size, stop_at_overflow)
+    return Planner(graph, name_of, chunk_size or tape._chunk_size, stops)
 
 
 def check_chunk_size(chunk_size: object) -> None:
