@@ -1,6 +1,5 @@
 """State that is nested in tuples, lists, dicts, named tuples and dataclasses, and its rows."""
 
-import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +19,7 @@ def map_tensors(function: Callable[..., Any], first: Any, *others: Any) -> Any:
         if isinstance(value, Tensor) and all(isinstance(other, Tensor) for other in rest):
             return function(value, *rest)
         if dataclasses.is_dataclass(value):
-            result = copy.copy(value)
+            result = object.__new__(type(value))  # Its constructor may check or derive fields.
             for field in dataclasses.fields(value):
                 members = (getattr(each, field.name) for each in (value, *rest))
                 object.__setattr__(result, field.name, map_tensors(function, *members))
