@@ -79,13 +79,14 @@ def main() -> None:
     options = parser.parse_args()
 
     pixels, labels = map(torch.tensor, mnist_data())
+    pixels = ((pixels - pixels.mean()) / pixels.std()).float()
     figure = Figure((9, 6), layout="constrained")
     print(f"{'':12}{'seeds':>20}{'forgetting':>12}{'forward':>10}{'accuracy':>10}")
     for place, name in enumerate(options.methods, 1):
         runs = []
         for seed in range(options.seeds):
             torch.manual_seed(seed)
-            runs.append(learn(name, *make_tasks(pixels.float() / 255, labels), options.epochs))
+            runs.append(learn(name, *make_tasks(pixels, labels), options.epochs))
         baseline = torch.tensor([run.baseline for run in runs]).mean(0)
         mean = AccuracyMatrix(torch.stack([run.values for run in runs]).mean(0), baseline)
         seeds = " ".join(f"{run.average_accuracy():.2f}" for run in runs)
