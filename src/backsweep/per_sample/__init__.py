@@ -3,7 +3,7 @@
 docs/architecture.md explains the method.
 """
 
-from backsweep.per_sample._eager import eagerly
+from backsweep._eager import eagerly
 from backsweep.per_sample._factored import Factored, Lookup, Outer
 from backsweep.per_sample._folded import folded_jacobians, paired
 from backsweep.per_sample._graph import (

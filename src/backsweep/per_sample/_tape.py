@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from backsweep import _torch_private
+from backsweep._eager import uncompiled
 from backsweep.kernels import without_vendor
-from backsweep.per_sample._eager import uncompiled
 from backsweep.per_sample._graph import Graph, differentiating, kind_of
 from backsweep.per_sample._jacobian import HELD_BYTES, Jacobian
 from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses
