@@ -4,11 +4,13 @@ import ctypes
 import gc
 import re
 import statistics
+import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from backsweep.cli._timing import time_in_turns
 
@@ -61,6 +63,48 @@ def peak_bytes(device: torch.device, job: Job) -> int:
     before = _resident("VmRSS")
     job()
     return _resident("VmHWM") - before
+
+
+class _LiveTensors(TorchDispatchMode):
+    """Counts the bytes of every storage that an operation makes, for as long as it lives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        for each in result if isinstance(result, tuple | list) else [result]:
+            if (
+                isinstance(each, torch.Tensor)
+                and (storage := each.untyped_storage()) not in self._known
+            ):
+                self._known.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def live_bytes(device: torch.device, job: Job) -> int:
+    """Return the peak of `job`'s own tensors, for jobs too small for `peak_bytes` on a CPU."""
+    if device.type == "cuda":
+        return peak_bytes(device, job)
+    with _LiveTensors() as tensors:
+        job()
+    return tensors.peak
+
+
+def retained_bytes(job: Job) -> int:
+    """Return the resident memory that a second run of `job` leaves behind. This needs Linux."""
+    job()
+    before = _resident("VmRSS")
+    job()
+    return _resident("VmRSS") - before
 
 
 def _resident(name: str) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import backsweep as bs
-from benchmarks.measures import peak_bytes, ratio, seconds
+from benchmarks.measures import ratio, retained_bytes, seconds
 from benchmarks.tables import Table
 from benchmarks.workloads import CELLS, assert_agree
 
@@ -16,7 +16,7 @@ INPUTS, HIDDEN, STEPS, LONG = 32, 64, 100, 100_000
 def steps(device: torch.device) -> Table:
     caption = (
         f"Microseconds a step, with input {INPUTS} and hidden {HIDDEN}. Training includes the "
-        f"backward pass through {STEPS} steps. Memory is the KiB that {LONG:,} steps add."
+        f"backward pass through {STEPS} steps. Memory is the KiB that {LONG:,} more steps add."
     )
     columns = ["layer", "use", "batch", "torch.nn cell", "Stateful.step", "speed-up", "memory"]
     table = Table("Single steps", caption, columns)
@@ -33,7 +33,7 @@ def steps(device: torch.device) -> Table:
             times, memory = seconds(device, *jobs), ""
             if (kind, batch) == ("LSTM", 1) and device.type == "cpu":
                 long = functools.partial(_stream, rnn, x * (LONG // STEPS))
-                memory = str(peak_bytes(device, long) // 1024)
+                memory = str(retained_bytes(long) // 1024)
         each = (f"{1e6 * sorted(of_job)[len(of_job) // 2] / STEPS:.1f}" for of_job in times)
         table.rows.append([kind, use, str(batch), *each, str(ratio(*times)), memory])
     return table

@@ -43,6 +43,7 @@ def test_peers_agree_at_a_small_size(suite, monkeypatch, device):
     module = sys.modules[suite.__module__]
     monkeypatch.setattr(module, "SHAPES", [Shape(3, 4, 2, 5)] * 3, raising=False)
     monkeypatch.setattr(module, "peak_bytes", lambda device, job: 1, raising=False)
+    monkeypatch.setattr(module, "retained_bytes", lambda job: 1, raising=False)
     monkeypatch.setattr(module, "seconds", lambda _, *jobs, **options: [[1, 2]] * len(jobs))
     monkeypatch.setattr(descent, "TASKS", [2])
     monkeypatch.setattr(descent, "OBJECTIVES", [4])
