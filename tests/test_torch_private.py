@@ -154,6 +154,14 @@ def test_in_backward_and_has_saved_tensor_hooks_find_a_recomputation():
     assert seen == [(False, False), (True, False), (True, True)]
 
 
+def test_keeps_graph():
+    seen, x = [], torch.ones((), requires_grad=True)
+    y = on_backward(lambda ctx, cotangent: seen.append(private.keeps_graph()))(x, x)
+    y.backward(retain_graph=True)
+    y.backward()
+    assert seen == [True, False]
+
+
 def test_assert_on_device():
     private.assert_on_device(torch.tensor(True), "unseen")
     with pytest.raises(RuntimeError, match="the message"):

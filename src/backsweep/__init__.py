@@ -1,6 +1,6 @@
 """Every gradient, through time: recurrent layers whose derivatives work in every mode."""
 
-from backsweep import continual, descent, nn
+from backsweep import continual, descent, nn, ode
 from backsweep.kernels import backend
 from backsweep.nn._conversion import convert, revert
 from backsweep.nn._streams import detach, keep, reset
@@ -17,6 +17,7 @@ __all__ = [
     "detach",
     "keep",
     "nn",
+    "ode",
     "record",
     "reset",
     "revert",

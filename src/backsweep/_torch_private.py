@@ -74,6 +74,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph` set."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def has_saved_tensor_hooks() -> bool:
     """Whether saved tensors go through hooks, as they do inside a checkpoint."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

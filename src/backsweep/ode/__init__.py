@@ -1,0 +1,45 @@
+"""Differential equations with events, for a batch, differentiable in everything."""
+
+from backsweep.ode._callbacks import (
+    ContinuousCallback,
+    DiscreteCallback,
+    PeriodicCallback,
+    PresetTimeCallback,
+)
+from backsweep.ode._odeint import odeint, odeint_adjoint, odeint_event
+from backsweep.ode._sensitivities import (
+    Backprop,
+    BacksolveAdjoint,
+    DiscreteAdjoint,
+    InterpolatingAdjoint,
+)
+from backsweep.ode._solution import Events, Solution, SolveError, Stats, Status
+from backsweep.ode._solve import solve
+from backsweep.ode._solvers import RK4, Bosh3, Dopri5, Euler, Heun, Kvaerno5, Tsit5
+
+__all__ = [
+    "RK4",
+    "Backprop",
+    "BacksolveAdjoint",
+    "Bosh3",
+    "ContinuousCallback",
+    "DiscreteAdjoint",
+    "DiscreteCallback",
+    "Dopri5",
+    "Euler",
+    "Events",
+    "Heun",
+    "InterpolatingAdjoint",
+    "Kvaerno5",
+    "PeriodicCallback",
+    "PresetTimeCallback",
+    "Solution",
+    "SolveError",
+    "Stats",
+    "Status",
+    "Tsit5",
+    "odeint",
+    "odeint_adjoint",
+    "odeint_event",
+    "solve",
+]

@@ -1,0 +1,165 @@
+"""A finished solve as one autograd node, whose backward pass is an adjoint's sweep."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from backsweep import _torch_private
+from backsweep.ode._captures import Puller
+from backsweep.ode._problem import Problem
+from backsweep.ode._replay import Rest, tables_of
+from backsweep.ode._solution import SolveError
+from backsweep.ode._sweep import Record, Sweep
+from backsweep.ode._system import Function
+from backsweep.ode._trail import CHANGED
+from backsweep.ode._trajectory import Outputs
+
+Adjoint: TypeAlias = Callable[[Sweep], list[Tensor]]
+_Pullback: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+FIRST_ORDER = (
+    "Adjoints give first derivatives in reverse mode only. For {}, pass "
+    "sensitivity=bs.ode.Backprop()."
+)
+
+
+def attach(adjoint: Adjoint, record: Record, u0: Tensor) -> Outputs:
+    """Return the record's outputs, with `adjoint` as their backward pass."""
+    problem = record.problem
+    t0 = problem.clock.start[:, 0].expand(len(u0))
+    tables = [table for table in tables_of(problem).values() if table.requires_grad]
+    precision, expected = same_autocast(u0.device), _fingerprint(record)
+
+    def pullback(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.enable_grad(), precision():
+            if not expected.matches(_fingerprint(record)):
+                raise SolveError(CHANGED)
+            return adjoint(Sweep(record, Outputs(*cotangents)))
+
+    inputs = t0, u0, *tables, *record.captured
+    return Outputs(*_Solve.apply(record, pullback, *inputs))
+
+
+def same_autocast(device: torch.device) -> Callable[[], torch.autocast]:
+    """Return a maker of today's autocast mode, without the cache, which hides weights from us."""
+    kind = device.type
+    dtype, is_enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    return functools.partial(torch.autocast, kind, dtype, is_enabled, cache_enabled=False)
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, record: Record, pullback: _Pullback, *inputs: Tensor) -> Any:
+        ctx.pullback = pullback
+        ctx.save_for_backward(inputs[0].new_empty(0), *record.captured)
+        return tuple(output.clone() for output in record.outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(FIRST_ORDER.format("create_graph=True and second derivatives"))
+        _ = ctx.saved_tensors  # It raises if they were changed in place, or freed.
+        gradients = _without_legacy_batch(functools.partial(_Sweep.apply, ctx.pullback), cotangents)
+        if not _torch_private.keeps_graph():
+            del ctx.pullback
+        return None, None, *gradients
+
+
+class _Sweep(torch.autograd.Function):
+    """Takes any batch of cotangents out of `vmap`, so that they share one sweep."""
+
+    @staticmethod
+    def forward(pullback: _Pullback, *cotangents: Tensor) -> Any:
+        return tuple(each.detach() for each in pullback([each.detach() for each in cotangents]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Any:
+        raise RuntimeError(FIRST_ORDER.format("forward mode"))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[int | None], pullback: Any, *cotangents: Tensor) -> Any:
+        sweep = functools.partial(_Sweep.apply, pullback)
+        results = _fold(sweep, cotangents, in_dims[1:], info.batch_size)
+        return results, (0,) * len(results)
+
+
+def _fold(
+    sweep: Callable[..., Any], cotangents: Sequence[Tensor], dims: Sequence[int | None], size: int
+) -> tuple[Tensor, ...]:
+    """Sweep once for all `size` slices along `dims`. The results have that axis first."""
+    mapped = [
+        each.unsqueeze(-1).expand(*each.shape, size) if dim is None else each.movedim(dim, -1)
+        for each, dim in zip(cotangents, dims, strict=True)
+    ]
+    tail = Outputs(*mapped).t.shape[1:]  # An inner vmap may have added an axis already.
+    results = sweep(*(each.flatten(-len(tail)) for each in mapped))
+    return tuple(each.unflatten(-1, tail).movedim(-1, 0) for each in results)
+
+
+def _without_legacy_batch(
+    sweep: Callable[..., Any], cotangents: Sequence[Tensor], level: int = 1
+) -> Sequence[Tensor]:
+    """Serve `is_grads_batched` and `vectorize=True`, whose vmap knows nothing of `_Sweep.vmap`."""
+    if not any(map(_torch_private.is_legacy_batched, cotangents)):
+        return sweep(*cotangents)  # type: ignore[no-any-return]
+
+    def next_level(*merged: Tensor) -> Sequence[Tensor]:
+        return _without_legacy_batch(sweep, merged, level + 1)
+
+    stacks = [_torch_private.expose_legacy_axis(each, level) for each in cotangents]
+    if not (size := max(map(len, stacks))):
+        return next_level(*cotangents)
+    exposed = [
+        stack if len(stack) else each for each, stack in zip(cotangents, stacks, strict=True)
+    ]
+    results = _fold(next_level, exposed, [0 if len(stack) else None for stack in stacks], size)
+    return [_torch_private.hide_legacy_axis(each, level) for each in results]
+
+
+class _Fingerprint(NamedTuple):
+    """What each function reads, returns and has for a derivative, at the start of the solve.
+
+    The sweeps compare values all along the way, but equal values can hide another derivative.
+    """
+
+    reads: list[set[int]]
+    sums: Tensor  # [n, 2]: of each tensor's entries, and of their sizes
+    eps: float
+
+    def matches(self, other: "_Fingerprint") -> bool:
+        if self.reads != other.reads:
+            return False
+        return not ((self.sums - other.sums).abs() > 256 * self.eps * self.sums[:, 1:]).any()
+
+
+def probes(problem: Problem, t: Tensor, u: Tensor) -> list[tuple[Function, list[Tensor]]]:
+    """Return every function that gradients pass through, and arguments to try it with."""
+    calls = [(problem.system.field, [t, u])]
+    for rank, rule in enumerate(problem.system.rules):
+        if rule.condition is not None and rank < problem.system.watched:
+            calls.append((rule.condition, [t, u]))
+        values = [problem.values[rank].detach()] if rank in problem.values else []
+        if rule.affect is not None and all(table.shape[1] for table in values):
+            calls.append((rule.affect, [t, u, *(table[:, 0] for table in values)]))
+    return calls
+
+
+def _fingerprint(record: Record) -> _Fingerprint:
+    puller, reads, sums = Puller(record.captured, ()), [], []
+    t, u = Rest.near(record.start)
+    for function, arguments in probes(record.problem, t, u.requires_grad_()):
+        result = puller.call(function, *arguments)
+        reads.append(puller.reached_by(result))
+        weights = torch.arange(result.numel(), device=u.device).cos().view(result.shape)
+        of_u, of_captured = puller.pull([(result, weights.to(result))], [u])
+        for each in (result.detach() * weights, *of_u, *of_captured):
+            sums += [each.sum().real.to(t), torch.linalg.vector_norm(each, 1).to(t)]
+    eps = max(torch.finfo(each.dtype).eps for each in (u, *record.captured))
+    return _Fingerprint(reads, torch.stack(sums).view(-1, 2), min(eps, 1e-6))

@@ -1,0 +1,204 @@
+"""The adjoint equation, solved backwards through each sample's own saves and events.
+
+Their order is the one that the forward pass recorded; times are never compared again. The state
+along the way comes from a `Route`.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._adjoint_step import adjoint_step, control_for
+from backsweep.ode._controller import next_step, smallest_step
+from backsweep.ode._crossings import crossing_rates
+from backsweep.ode._host import first_row, largest
+from backsweep.ode._jumps import Fired, apply_affects, event_offset
+from backsweep.ode._problem import Cursor
+from backsweep.ode._replay import SAVES, STOPS
+from backsweep.ode._routes import Route
+from backsweep.ode._rows import add_at, select, take, take_one
+from backsweep.ode._runge_kutta import stage_times
+from backsweep.ode._solution import SolveError
+from backsweep.ode._sweep import Sweep
+from backsweep.ode._trail import CHANGED, differs
+
+_MORE_STEPS = 10  # The backward pass may try this many times `max_steps`, and more for the saves.
+_CAUTION = 2  # One row's rejected step costs the whole batch, so aim this far below the tolerance.
+
+
+def continuous_adjoint(routes: Callable[[Sweep], Iterator[Route]], sweep: Sweep) -> list[Tensor]:
+    walker = _Walker(sweep)
+    for route in routes(sweep):
+        walker.follow(route)
+    return walker.finish(route)
+
+
+class _Walker:
+    """Each row's place, and its cotangents there.
+
+    `of_t` is the cotangent of a time that was not given or solved for, but inherited: it goes back
+    to the last stop or event, or to `t0`.
+    """
+
+    def __init__(self, sweep: Sweep) -> None:
+        self.sweep, self.problem, end = sweep, sweep.problem, sweep.record.end
+        self.t, self.saved, self.events = end.t, end.saved, end.events
+        self.h = torch.maximum(end.h, 1e-3 * (end.t - sweep.record.start.t))
+        self.of_u, self.of_t = sweep.cotangents.u, sweep.cotangents.t
+        self.changed = torch.zeros_like(end.active)
+        self.tries = _MORE_STEPS * (self.problem.max_steps + self.problem.saves.at.shape[1])
+        self.control = control_for(self.problem)
+        if sweep.is_timed:
+            self.of_t = self.of_t + self._along_field(self.of_u, end.t, end.u)
+            self._anchor(end.anchor)
+
+    def follow(self, route: Route) -> None:
+        """Go back to the start of `route`."""
+        rules = len(self.problem.system.rules)
+        while True:
+            target, is_save, rank = self._next_stop(route.start)
+            is_there = self.t <= target
+            rank = torch.where(is_there, rank, rules)
+            stuck = ~is_there & ((self.h < smallest_step(self.t)) | (self.tries < 0))
+            due = [rank == each for each in range(rules)]
+            has_steps, has_saves, is_lost, *are_due = largest(
+                ~is_there, is_there & is_save, stuck | route.has_drifted, *due
+            )
+            if is_lost:
+                self._give_up(route, stuck)
+            elif has_saves:
+                self._add_saves(route, is_there & is_save)
+            elif any(are_due):
+                self._jump(route, rank, {each: False for each, due in enumerate(are_due) if due})
+            elif has_steps:
+                self._step(route, target)
+                self._add_saves(route, (self.t <= target) & is_save)
+            else:
+                return
+
+    def finish(self, route: Route) -> list[Tensor]:
+        start = self.sweep.record.start
+        route.meet(start.active, start.u)
+        has_drifted, has_changed = largest(route.has_drifted, self.changed)
+        if has_drifted:
+            self._give_up(route, route.has_drifted)
+        if has_changed:
+            raise SolveError(CHANGED)
+        if self.sweep.is_timed:
+            self.of_t = self.of_t - self._along_field(self.of_u, start.t, start.u)
+        return self.sweep.gradients(self.of_t, self.of_u)
+
+    def _next_stop(self, floor: Cursor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return its time, whether it is a save, and its callback's rank if it is an event."""
+        record, rules = self.sweep.record, len(self.problem.system.rules)
+        target, saved, rank = floor.t, floor.saved, torch.full_like(self.events, rules)
+        if record.notes.rank.shape[1]:
+            has_event = self.events > floor.events
+            last = (self.events - 1) * has_event
+            target = torch.where(has_event, take_one(record.outputs.times, last), target)
+            saved = torch.where(has_event, take_one(record.notes.saved, last), saved)
+            rank = torch.where(has_event, take_one(record.notes.rank, last), rank)
+        is_save = self.saved > saved
+        if self.problem.saves.at.shape[1]:
+            time = take_one(self.problem.saves.at, (self.saved - 1) * is_save)
+            target = torch.where(is_save, torch.maximum(time, target), target)
+        return target, is_save, torch.where(is_save, rules, rank)
+
+    def _step(self, route: Route, target: Tensor) -> None:
+        sweep, method = self.sweep, self.problem.method
+        # A row without a cotangent, such as one that failed, has nothing to integrate.
+        is_skipped = ~self.of_u.flatten(1).any(1) & (self.t > target)
+        t = torch.where(is_skipped, target, self.t)
+        route.skip(is_skipped)
+        t_to = torch.maximum(t - self.h, route.horizon(t))
+        t_to = torch.where(t_to - target < 0.01 * self.h, target, t_to).minimum(t)
+        times = stage_times(method, t, t_to).T.contiguous()
+        states, state_ratio = route.states(t, t_to, target, times)
+        step = adjoint_step(sweep, self.control, self.of_u, t - t_to, times, states)
+        ratio = step.ratio if state_ratio is None else torch.maximum(step.ratio, state_ratio)
+        is_kept = (ratio <= 1).all()
+        h = next_step(method.tableau.order, _CAUTION * ratio, t - t_to, self.h)
+        self.h = torch.where(is_kept, h, torch.minimum(h, self.h))
+        self.h, self.tries = self.h.clamp(max=self.problem.max_step), self.tries - 1
+        self.t = torch.where(is_kept, t_to, t)
+        self.of_u = torch.where(is_kept, step.adjoint, self.of_u)
+        totals = zip(step.integrals, sweep.of_captured, strict=True)
+        sweep.of_captured = [torch.where(is_kept, *pair) for pair in totals]
+        route.keep(is_kept)
+
+    def _add_saves(self, route: Route, rows: Tensor) -> None:
+        sweep, times = self.sweep, self.problem.saves.at
+        if not times.shape[1]:
+            return
+        slot = (self.saved - 1) * rows
+        cotangent = select(rows, take_one(sweep.cotangents.ys, slot), 0.0)
+        y = take_one(sweep.record.outputs.ys, slot)
+        if SAVES in sweep.of_tables:
+            rate = self._along_field(cotangent, torch.where(rows, take_one(times, slot), self.t), y)
+            add_at(sweep.of_tables[SAVES], slot.unsqueeze(1), rate.unsqueeze(1))
+        route.meet(rows, y)
+        self.of_u, self.saved = self.of_u + cotangent, self.saved - rows.long()
+
+    def _jump(self, route: Route, rank: Tensor, fired: Fired) -> None:
+        """Pull back through an event that may be delayed: the old field then runs for longer, the
+        affect sees a later time and state, and the new field has less time."""
+        sweep, system, rest = self.sweep, self.problem.system, self.sweep.rest
+        outputs, given, notes = sweep.record.outputs, sweep.cotangents, sweep.record.notes
+        rows = rank < len(system.rules)
+        last = (self.events - 1) * rows
+        time = torch.where(rows, take_one(outputs.times, last), rest.t)
+        before, after = (
+            select(rows, take_one(x, last), rest.u) for x in (outputs.before, outputs.after)
+        )
+        slot = take_one(notes.slot, last)
+        slots = {
+            each: (slot * (rank == each)).unsqueeze(1) for each in fired if each in sweep.tables
+        }
+        read = {
+            each: take(sweep.tables[each].detach(), own).requires_grad_(each in sweep.of_tables)
+            for each, own in slots.items()
+        }
+        leaves = [before.detach().requires_grad_(), torch.zeros_like(time, requires_grad=True)]
+        t, u, of_t = time, leaves[0], self.of_t + take_one(given.times, last)
+        if sweep.is_timed:
+            slope = self.problem.frozen.field(time, before).nan_to_num(0, 0, 0)
+
+            def path(delay: Tensor) -> tuple[Tensor, Tensor]:
+                return time + delay, leaves[0] + delay.to(slope.dtype).unsqueeze(1) * slope
+
+            rate = crossing_rates(system, fired, rank, path, torch.zeros_like(time))
+            rate = rate * (take_one(notes.rate, last) != 0)
+            t, u = path(event_offset(system, fired, rank, path, leaves[1], rate, order=1))
+            of_t = of_t - self._along_field(self.of_u, time, after)
+        values = {each: entries.squeeze(1) for each, entries in read.items()}
+        result = apply_affects(system, fired, rank, t, u, values)
+        self.changed |= differs(result.detach(), after)
+
+        of_after = self.of_u + take_one(given.after, last)
+        pairs = (result, of_after), (u, take_one(given.before, last)), (t, of_t)
+        masked = [(output, select(rows, cotangent, 0.0)) for output, cotangent in pairs]
+        of_u, of_t = sweep.pull(masked, leaves, read, slots)
+        self.of_u, self.of_t = select(rows, of_u, self.of_u), select(rows, of_t, self.of_t)
+        self._anchor(torch.where(rows, take_one(notes.anchor, last), -1))
+        self.events = self.events - rows.long()
+        route.meet(rows, after, before)
+
+    def _anchor(self, stop: Tensor) -> None:
+        """Hand the time's cotangent to `stop`, in the rows that have one."""
+        if STOPS in self.sweep.of_tables:
+            share = select(stop >= 0, self.of_t, 0.0).unsqueeze(1)
+            add_at(self.sweep.of_tables[STOPS], stop.clamp(min=0).unsqueeze(1), share)
+        self.of_t = select(stop < 0, self.of_t, 0.0)
+
+    def _along_field(self, cotangent: Tensor, t: Tensor, u: Tensor) -> Tensor:
+        slope = self.problem.frozen.field(t, u).nan_to_num(0, 0, 0)
+        return torch.einsum("bd...,bd->b...", cotangent.double(), slope.double())
+
+    def _give_up(self, route: Route, stuck: Tensor) -> NoReturn:
+        time = self.problem.clock.orient(self.t.unsqueeze(1))[:, 0]
+        row, t = first_row(stuck | route.has_drifted, time)
+        raise SolveError(
+            f"The backward pass failed for sample {row} at t = {t:.9g}. {route.advice}"
+        )

@@ -1,0 +1,152 @@
+"""Where the continuous callbacks' conditions cross zero inside a step.
+
+The state is never nudged. Each condition has a logical side instead. One that is at zero, to within
+a band of rounding error, has the side that it is heading for, until it leaves that band.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._derivatives import row_gradients
+from backsweep.ode._root_finding import Bracket, tighten
+from backsweep.ode._rows import take, take_one
+from backsweep.ode._system import System
+
+Path: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]  # offsets in time [B] to t and u
+
+_SAMPLES = 8  # in each step, and one more where a condition comes nearest to zero
+_RADIANS = 0.7  # how far an oscillating condition may turn between samples
+
+
+class Sides(NamedTuple):
+    """The conditions at one point, each [B, C] in float64."""
+
+    value: Tensor
+    side: Tensor  # 1, -1, or 0 if it is not known yet
+    band: Tensor  # positive while the condition is at zero
+
+
+class Scan(NamedTuple):
+    armed: Tensor  # [B, C]: the conditions that fire within the bracket
+    bracket: Bracket  # the first interval in which any does
+    near: Sides
+    end: Sides
+    growth: Tensor  # [B]: how much longer a step could be and still be sampled well
+    undefined: Tensor  # [B, C]: the conditions that were NaN
+
+
+def scan(
+    conditions: Callable[[Tensor], Tensor], start: Sides, directions: Tensor, length: Tensor
+) -> Scan:
+    """Sample a step of `length` [B]. `conditions` maps offsets [B] to values [B, C]."""
+    grid = torch.linspace(0, 1, _SAMPLES + 1, dtype=length.dtype, device=length.device)
+    offsets = length.unsqueeze(1) * grid
+    values = torch.stack([start.value, *map(conditions, offsets[:, 1:].unbind(1))], 1)
+    roughness = values.diff(3, 1).abs().amax(1) / (values.abs().amax(1) + 1e3 * start.band)
+    growth = _RADIANS / roughness.nan_to_num(0, 0).amax(1) ** (1 / 3)
+
+    dip = length * _likeliest_dip(values)
+    offsets, order = torch.cat([offsets, dip.unsqueeze(1)], 1).sort(dim=1, stable=True)
+    values = take(torch.cat([values, conditions(dip).unsqueeze(1)], 1), order)
+
+    side, band = start.side.unsqueeze(1), start.band.unsqueeze(1)
+    has_left = ((values[:, 1:].abs() > band) | (band == 0)).cumsum(1) > 0
+    sides = torch.cat([side, torch.where(has_left, values[:, 1:].sign(), side)], 1)
+    bands = torch.cat([band, torch.where(has_left, 0, band)], 1)
+    before = sides[:, :-1]
+    fires = (before != 0) & (sides[:, 1:] != before) & (before != directions)
+    first = fires.any(2).int().argmax(1)
+
+    armed = take_one(fires, first) & (length > 0).unsqueeze(1)
+    near = Sides(*(take_one(each, first) for each in (values, sides, bands)))
+    at_zero = (armed & (near.band > 0)).any(1)
+    bracket = Bracket(
+        take_one(offsets, first),
+        take_one(offsets, first + 1),
+        torch.where(
+            at_zero, torch.nan, _margin(near.value, near, armed, at_zero).clamp(min=1e-300)
+        ),
+        _margin(take_one(values, first + 1), near, armed, at_zero),
+    )
+    end = Sides(values[:, -1], sides[:, -1], bands[:, -1])
+    return Scan(armed, bracket, near, end, growth, values.isnan().any(1))
+
+
+def _likeliest_dip(values: Tensor) -> Tensor:
+    """Return the fraction of the step, [B], at which a parabola through three samples first passes
+    zero unseen, or else comes nearest to it."""
+    left, middle, right = values[:, :-2], values[:, 1:-1], values[:, 2:]
+    bend = left - 2 * middle + right
+    shift = (left - right) / (2 * bend)
+    depth = 1 - (left - right) * shift / (4 * middle)
+    number = torch.arange(1, _SAMPLES, device=values.device).unsqueeze(1)
+    is_dip = (shift.abs() < 1) & (middle * bend > 0)
+    score = torch.where(is_dip, torch.where(depth > 0, depth, number - _SAMPLES), torch.inf)
+    places = torch.where(is_dip, number + shift, 0.5).flatten(1)
+    return take_one(places, score.flatten(1).argmin(1)) / _SAMPLES
+
+
+def _margin(values: Tensor, near: Sides, armed: Tensor, at_zero: Tensor) -> Tensor:
+    """Return how far the first of the armed conditions is from firing, [B]."""
+    margins = near.side * values - near.band * at_zero.unsqueeze(1)
+    return torch.where(armed, margins, torch.inf).amin(1)
+
+
+def narrow(
+    conditions: Callable[[Tensor], Tensor], found: Scan, bracket: Bracket, tolerance: Tensor
+) -> tuple[Bracket, Tensor]:
+    """Return a tighter bracket, and the conditions, [B, C], that tie at its root."""
+
+    def margin(offset: Tensor, at_zero: Tensor) -> Tensor:
+        return _margin(conditions(offset), found.near, found.armed, at_zero)
+
+    bracket = tighten(margin, bracket, tolerance)
+    here, beyond = (
+        found.near.side * conditions(offset) <= found.near.band
+        for offset in (bracket.far, bracket.far + 4 * tolerance)
+    )
+    return bracket, found.armed & (here | beyond)
+
+
+def sides_at_root(found: Scan, values: Tensor) -> Sides:
+    """Return the sides at a point of the bracket at which no armed condition has passed zero."""
+    has_left = (values.abs() > found.near.band) | (found.near.band == 0)
+    side = torch.where(has_left & ~found.armed, values.sign(), found.near.side)
+    return Sides(values, side, torch.where(has_left, 0, found.near.band))
+
+
+def read_sides(
+    system: System, t: Tensor, u: Tensor, slope: Tensor, old: Sides, tied: Tensor
+) -> Sides:
+    """Return the sides after a jump from `old`, at which the `tied` conditions had their root."""
+    columns = []
+    for rule in system.rules[: system.watched]:
+        assert rule.condition is not None
+        value, by_t, by_u = row_gradients(rule.condition, t, u)
+        size = (by_u * u).abs().sum(1) + (by_t * t).abs()
+        columns.append(torch.stack([value.double(), by_t + (by_u * slope).sum(1), size]))
+    value, rate, size = torch.stack(columns, 2).unbind()
+    noise = 4 * torch.finfo(u.dtype).eps * size.nan_to_num(0, 0) + 1e-300
+    band = torch.maximum(noise + torch.where(tied, 2 * old.value.abs(), 0), old.band)
+
+    was_at_zero = tied | (old.band > 0)
+    is_at_zero = (value.abs() <= band) & (was_at_zero | (value != old.value))
+    heading = torch.where(rate.abs() > 0, rate.sign(), old.side * was_at_zero)
+    side = torch.where(value == old.value, old.side, value.sign())
+    return Sides(value, torch.where(is_at_zero, heading, side), torch.where(is_at_zero, band, 0))
+
+
+def crossing_rates(
+    system: System, ranks: Iterable[int], rank: Tensor, path: Path, offset: Tensor
+) -> Tensor:
+    """Return how fast the condition of each row's `rank` changes along `path`; 0 if it has none."""
+    rates = torch.zeros_like(offset)
+    for each in ranks:
+        condition = system.rules[each].condition
+        if each < system.watched and condition is not None:
+            _, rate = row_gradients(lambda x, g=condition: g(*path(x)), offset)
+            rates = torch.where(rank == each, rate, rates)
+    return rates.nan_to_num(0, 0, 0)

@@ -1,0 +1,54 @@
+"""The error for a sample that failed."""
+
+from typing import NoReturn
+
+from backsweep.ode._host import first_row, largest
+from backsweep.ode._problem import Cursor, Problem
+from backsweep.ode._solution import SolveError, Status
+
+_CAUSES = {
+    Status.STEP_UNDERFLOW: (
+        "the step size shrank to nothing",
+        "The solution may blow up there. If it does not, loosen rtol and atol, or use float64.",
+    ),
+    Status.NOT_FINITE: (
+        "the state, the field or a callback is not finite",
+        "Check u0, the parameters, and the domain of each function. With a fixed step, shorten dt.",
+    ),
+    Status.TOO_MANY_STEPS: (
+        "it took more than max_steps={problem.max_steps} steps",
+        "If the problem is stiff, use solver=bs.ode.Kvaerno5(). Otherwise raise max_steps.",
+    ),
+    Status.TOO_MANY_EVENTS: (
+        "it had more than max_events={problem.max_events} events",
+        "Raise max_events if that many are meant.",
+    ),
+    Status.EVENTS_PILE_UP: (
+        "its events pile up, with no time between them",
+        "Let the affect switch to a resting mode below some speed, or end the solve earlier.",
+    ),
+    Status.FLAT_CROSSING: (
+        "a condition crossed zero with a slope of zero, so that the event's time has no gradient",
+        "Make the condition smooth, use DiscreteCallback, or solve under torch.no_grad().",
+    ),
+    Status.NEVER_ENDS: (
+        "t1 is infinite, and no terminal event came",
+        "Check the condition and its direction, or give a finite t1.",
+    ),
+}
+
+
+def raise_failure(problem: Problem, end: Cursor) -> NoReturn:
+    failed = end.status != Status.OK
+    time = problem.clock.orient(end.t.unsqueeze(1))[:, 0]
+    row, t, code, blame = first_row(failed, time, end.status, end.blame)
+    [others] = largest(failed.cumsum(0) - 1)
+    cause, remedy = _CAUSES[Status(int(code))]
+    place = (
+        f", its last callback being {problem.system.rules[int(blame)].name}" if blame >= 0 else ""
+    )
+    also = f" So far {others} more failed too." if others else ""
+    raise SolveError(
+        f"Sample {row} failed at t = {t:.9g}{place}: {cause.format(problem=problem)}.{also} "
+        f"{remedy} To go on with the other samples, pass throw=False and read sol.status."
+    )

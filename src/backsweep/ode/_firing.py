@@ -1,0 +1,187 @@
+"""The second half of a move: find the roots, choose each row's callback, and apply it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._attempt import Attempt, conditions_along
+from backsweep.ode._crossings import Sides, crossing_rates, narrow, read_sides, sides_at_root
+from backsweep.ode._problem import Cursor, Firing, Problem, Watch
+from backsweep.ode._root_finding import Bracket
+from backsweep.ode._rows import select, take_one
+from backsweep.ode._solution import Status
+
+# Two roots of one condition pile up if they are nearer than this share of the time so far.
+_COLLAPSED = 1e-10
+
+
+class Roots(NamedTuple):
+    bracket: Bracket
+    found: Tensor  # [B]
+    unsettled: Tensor  # [B]: the rows whose bracket is still wide
+    tied: Tensor  # [B, C]
+    offset: Tensor  # [B]; 0 in the rows without one
+
+
+def find_roots(problem: Problem, watch: Watch, attempt: Attempt) -> Roots:
+    assert attempt.found is not None
+    piece, crosses = attempt.piece, attempt.found.armed.any(1)
+    pairs = zip(watch.bracket, attempt.found.bracket, strict=True)
+    bracket = Bracket(*(torch.where(watch.resumes, *pair) for pair in pairs))
+    tolerance = problem.root_slack(attempt.found.bracket.far) / 4 + 1e-16 * piece.t.abs()
+    bracket, tied = narrow(conditions_along(problem, piece), attempt.found, bracket, tolerance)
+    found = crosses & bracket.is_tight(tolerance)
+    offset = torch.where(found, bracket.root.minimum(piece.h), 0)
+    return Roots(bracket, found, crosses & ~found, tied & found.unsqueeze(1), offset)
+
+
+def fail(cursor: Cursor, rows: Tensor, status: Tensor | int, blame: Tensor | None = None) -> Cursor:
+    return cursor._replace(
+        active=cursor.active & ~rows,
+        status=torch.where(rows, status, cursor.status),
+        blame=cursor.blame if blame is None else torch.where(rows, blame, cursor.blame),
+    )
+
+
+def fire(
+    problem: Problem,
+    cursor: Cursor,
+    attempt: Attempt,
+    moved: Tensor,
+    arrived: Tensor,
+    roots: Roots | None,
+    candidates: list[int],
+    most_events: int,
+) -> tuple[Cursor, Firing, Tensor]:
+    """Apply one callback to each row of `cursor` that has one due.
+
+    Returns:
+        The cursor after it, what was done, and the rows that are done with their stop.
+    """
+    none, t, before = len(problem.system.rules), cursor.t, cursor.u
+    cursor, rank = _choose(problem, cursor, attempt, moved, arrived, candidates)
+    passed = arrived & (rank >= attempt.goal.rank)
+    slot = take_one(problem.stops.slot, cursor.stop)
+
+    after = before
+    for each in candidates:
+        if (affect := problem.frozen.rules[each].affect) is not None:
+            values = [problem.values[each]] if each in problem.values else []
+            own = [take_one(table, torch.where(rank == each, slot, 0)) for table in values]
+            after = select(rank == each, affect(t, before, *own), after)
+
+    status = torch.where(after.isfinite().all(1), Status.OK, Status.NOT_FINITE)
+    status = torch.where(cursor.events < problem.max_events, status, Status.TOO_MANY_EVENTS)
+    if roots is not None:
+        cursor, piles_up = _note_gaps(problem, cursor, roots)
+        status = torch.where(piles_up, Status.EVENTS_PILE_UP, status)
+    failed = (rank < none) & (status != Status.OK)
+    cursor = fail(cursor, failed, status, rank)
+    rank = torch.where(failed, none, rank)
+    fired = rank < none
+    after = select(fired, after, before)
+
+    nothing = torch.zeros_like(t)
+    firing = Firing(
+        candidates,
+        rank,
+        slot,
+        offset=None,
+        located=nothing.bool(),
+        rate=nothing,
+        is_flat=nothing.bool(),
+        anchor=cursor.anchor,
+        before=before,
+        most_events=most_events + 1,
+    )
+    cursor = cursor._replace(
+        u=after,
+        slope=None,
+        anchor=torch.where(fired, -1, cursor.anchor),
+        events=cursor.events + fired,
+        closing=cursor.closing | problem.terminal[rank],
+        blame=torch.where(fired, rank, cursor.blame),
+    )
+    if cursor.watch is not None:
+        cursor, firing = _watch_after(problem, cursor, cursor.watch, attempt, roots, firing)
+    return cursor, firing, passed
+
+
+def _choose(
+    problem: Problem,
+    cursor: Cursor,
+    attempt: Attempt,
+    moved: Tensor,
+    arrived: Tensor,
+    candidates: list[int],
+) -> tuple[Cursor, Tensor]:
+    """Return each row's first callback that is due and wants to fire, and strike it off."""
+    rules = problem.frozen.rules
+    ranks = torch.arange(len(rules), device=moved.device)
+    due = arrived.unsqueeze(1) & (ranks == attempt.goal.rank.unsqueeze(1))
+    if cursor.pending is not None:
+        turn = attempt.goal.turn(cursor.t, cursor.closing, len(rules)).unsqueeze(1)
+        due = due | (cursor.pending & (ranks < turn) & moved.unsqueeze(1))
+    rank = torch.full_like(cursor.stop, len(rules))
+    for each in reversed(candidates):
+        wants, condition = due[:, each], rules[each].condition
+        if each >= problem.system.watched and condition is not None:
+            wants = wants & condition(cursor.t, cursor.u)
+        rank = torch.where(wants, each, rank)
+    if cursor.pending is not None:
+        cursor = cursor._replace(pending=cursor.pending & ~(due & (ranks <= rank.unsqueeze(1))))
+    return cursor, rank
+
+
+def _note_gaps(problem: Problem, cursor: Cursor, roots: Roots) -> tuple[Cursor, Tensor]:
+    """Keep the steps as short as the time between roots, and return where that has collapsed."""
+    assert cursor.watch is not None
+    t, fired_at = cursor.t.unsqueeze(1), cursor.watch.fired_at
+    gap = torch.where(roots.tied, t - fired_at, torch.inf).amin(1)
+    least = _COLLAPSED * (t - problem.clock.start.detach()) + 1e-15 * t.abs()
+    piles_up = roots.found & ((gap <= least.squeeze(1)) | roots.bracket.near_value.isnan())
+    watch = cursor.watch._replace(fired_at=torch.where(roots.tied, t, fired_at))
+    h = torch.minimum(cursor.h, 3 * gap) if problem.is_adaptive else cursor.h
+    return cursor._replace(watch=watch, h=h), piles_up
+
+
+def _watch_after(
+    problem: Problem,
+    cursor: Cursor,
+    watch: Watch,
+    attempt: Attempt,
+    roots: Roots | None,
+    firing: Firing,
+) -> tuple[Cursor, Firing]:
+    """Find the rate of each crossing, and read the conditions again after the affects."""
+    system, piece, rank = problem.system, attempt.piece, firing.rank
+    values = problem.frozen.conditions(cursor.t, firing.before).double()
+    old, tied = watch.sides._replace(value=values), torch.zeros_like(values, dtype=torch.bool)
+    found, offset = firing.located, firing.rate
+    if roots is not None and attempt.found is not None:
+        found, offset, tied = roots.found, roots.offset, roots.tied
+        old = choose_sides(found, sides_at_root(attempt.found, values), old)
+
+    # A condition that waited decides its own time only if the affects before it left it at zero.
+    is_continuous = rank < system.watched
+    waited = is_continuous & attempt.held & (take_one(old.band, rank * is_continuous) > 0)
+
+    def path(offset: Tensor) -> tuple[Tensor, Tensor]:
+        return piece.t + offset, piece.at_one(problem.method, offset)
+
+    rate = crossing_rates(system, firing.candidates, rank, path, offset) * (found | waited)
+    is_flat = found & is_continuous & (rate == 0)
+    firing = firing._replace(offset=offset, located=found | waited, rate=rate, is_flat=is_flat)
+
+    slope = problem.frozen.field(cursor.t, cursor.u)
+    new = read_sides(system, cursor.t, cursor.u, slope, old, tied)
+    # A condition without a slope, such as a sign, cannot say where it is heading.
+    is_blind = tied & is_flat.unsqueeze(1)
+    new = Sides(new.value, new.side * ~is_blind, torch.where(is_blind, 0, new.band))
+    sides = choose_sides(rank < len(system.rules), new, choose_sides(found, old, watch.sides))
+    return cursor._replace(slope=slope, watch=watch._replace(sides=sides)), firing
+
+
+def choose_sides(rows: Tensor, chosen: Sides, others: Sides) -> Sides:
+    return Sides(*(select(rows, *pair) for pair in zip(chosen, others, strict=True)))

@@ -1,0 +1,43 @@
+"""The only way in which a solve reads its tensors, so that each synchronisation is in plain view.
+
+Every decision of the host is of the form "does any row need this?". Under `vmap` it is taken over
+the mapped axis too, and masks do the rest.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backsweep import _torch_private
+
+
+class _Unmapped(torch.autograd.Function):
+    @staticmethod
+    def forward(values: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int], values: Tensor) -> tuple[Tensor, None]:
+        return _Unmapped.apply(values.amax(in_dims[0])), None
+
+
+def largest(*columns: Tensor) -> list[Any]:
+    """Return the largest value in each of `columns`, which are [B] and have no gradient."""
+    values = torch.stack(columns).amax(1)
+    if _torch_private.in_func_transform():
+        return [value.item() for value in _Unmapped.apply(values)]
+    return values.tolist()
+
+
+def first_row(rows: Tensor, *columns: Tensor) -> list[Any]:
+    """Return the index of the first of `rows`, booleans [B], and each column's value there."""
+    index = torch.arange(len(rows), device=rows.device)
+    first = rows & (rows.cumsum(0) == 1)
+    values = (torch.where(first, each.detach().double(), -torch.inf) for each in (index, *columns))
+    row, *found = largest(*values)
+    return [int(row), *found]

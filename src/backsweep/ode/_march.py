@@ -1,0 +1,201 @@
+"""The solver's loop. It makes every decision and no graph, with one host synchronisation a move."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._attempt import Attempt, attempt_step
+from backsweep.ode._controller import first_step, smallest_step
+from backsweep.ode._crossings import Sides, read_sides
+from backsweep.ode._firing import Roots, choose_sides, fail, find_roots, fire
+from backsweep.ode._host import largest
+from backsweep.ode._problem import Cursor, Move, Problem, Watch
+from backsweep.ode._root_finding import Bracket
+from backsweep.ode._rows import select, take_one
+from backsweep.ode._solution import Status
+
+
+def begin(problem: Problem, u: Tensor) -> Cursor:
+    system, t = problem.system, problem.clock.start.detach()[:, 0].expand(len(u))
+    lent = u.clone()
+    slope = problem.frozen.field(t, lent)
+    if largest(((lent != u) & ~u.isnan()).any(1))[0]:
+        raise ValueError("f changed its argument u in place. It must be pure: work on u.clone().")
+
+    h = torch.full_like(t, problem.first_step or problem.max_step)
+    if problem.is_adaptive and problem.first_step is None:
+        room = (problem.clock.end.detach()[:, 0] - t).clamp(max=problem.max_step)
+        order, field = problem.method.tableau.order, problem.frozen.field
+        h = first_step(field, order, problem.tolerance, t, u, slope, room)
+
+    zero, no = torch.zeros_like(t, dtype=torch.int64), torch.zeros_like(t, dtype=torch.bool)
+    pending = watch = None
+    if problem.follows_steps is not None:
+        pending = no.unsqueeze(1).expand(-1, len(system.rules))
+    if system.watched:
+        blank = t.new_zeros(len(t), system.watched)
+        problem.frozen.conditions(t, u)  # so that what they capture is seen
+        sides = read_sides(system, t, u, slope, Sides(blank + torch.nan, blank, blank), blank > 0)
+        watch = Watch(sides, blank - torch.inf, no, Bracket(t, t, t, t))
+    h = h.clamp(max=problem.max_step)
+    cursor = Cursor(
+        0, t, u, slope, h, zero, zero - 1, zero, zero, pending, no, ~no, zero, zero - 1, watch
+    )
+    return fail(cursor, ~(u.isfinite() & slope.isfinite()).all(1), Status.NOT_FINITE)
+
+
+def march(problem: Problem, cursor: Cursor) -> Iterator[Move]:
+    while True:
+        move = advance(problem, cursor)
+        yield move
+        if move.is_last:
+            return
+        cursor = move.end
+
+
+def advance(problem: Problem, start: Cursor) -> Move:
+    first = problem.frozen.field(start.t, start.u) if start.slope is None else start.slope
+    start = start._replace(slope=first)
+    attempt = attempt_step(problem, start, first)
+    moved, arrived = attempt.accepted, attempt.accepted & attempt.to_stop
+    saved = _saved_after(problem, start, attempt)
+    at_end = start.stop == problem.stops.last
+
+    stuck = start.active & (attempt.h < smallest_step(start.t))
+    goes_on = start.active
+    if not problem.saves.right:  # A save on the right of the end takes one more move.
+        goes_on = goes_on & ~(arrived & at_end)
+    saves = saved - start.saved
+    crosses = torch.zeros_like(moved) if attempt.found is None else attempt.found.armed.any(1)
+    rows = ~moved, stuck, start.status, goes_on, crosses, saves, saves * (attempt.piece.h == 0)
+    some_stayed, is_stuck, has_failed, more, has_roots, most_saves, instant_saves, events, *due = (
+        largest(*rows, start.events, *_due(problem, start, attempt, arrived).unbind(1))
+    )
+
+    roots = firing = None
+    if has_roots and start.watch is not None:
+        roots = find_roots(problem, start.watch, attempt)
+        moved, arrived = moved & ~roots.unsettled, arrived & ~crosses
+    end, passed = _land(problem, start, attempt, moved, arrived, saved, roots), arrived
+    if candidates := [rank for rank, is_due in enumerate(due) if is_due]:
+        end, firing, passed = fire(problem, end, attempt, moved, arrived, roots, candidates, events)
+    end = _pass_stops(problem, end, passed, at_end)
+
+    if is_stuck:
+        end = _give_up(end, attempt, stuck & end.active)
+    is_last = not (more or candidates) or bool(problem.throw and (is_stuck or has_failed))
+    if end.moves >= problem.max_steps:
+        end, is_last = fail(end, end.active, Status.TOO_MANY_STEPS), True
+    return Move(
+        start, end, attempt.t_step, attempt.to_stop, moved, not (some_stayed or has_roots),
+        most_saves, instant_saves, firing, attempt.piece, is_last,
+    )  # fmt: skip
+
+
+def _saved_after(problem: Problem, start: Cursor, attempt: Attempt) -> Tensor:
+    """Return how many saves each row has made by the end of its step."""
+    t = attempt.t_step
+    if problem.follows_steps is None:
+        slack = attempt.goal.slack * (attempt.to_stop | attempt.held)
+    else:
+        slack = problem.slack(t)
+    if problem.saves.right:
+        is_over = start.closing if start.pending is None else start.closing & ~start.pending.any(1)
+        slack = torch.where(is_over, slack, -slack)
+    return torch.where(attempt.accepted, _count_saves(problem, t + slack, start), start.saved)
+
+
+def _count_saves(problem: Problem, horizon: Tensor, start: Cursor) -> Tensor:
+    count = torch.searchsorted(problem.saves.at, horizon.unsqueeze(1), right=True)
+    return torch.maximum(count.squeeze(1), start.saved)
+
+
+def _due(problem: Problem, start: Cursor, attempt: Attempt, arrived: Tensor) -> Tensor:
+    """Return the callbacks that may fire in this move, [B, rules]."""
+    rules = len(problem.system.rules)
+    ranks = torch.arange(rules, device=arrived.device)
+    due = arrived.unsqueeze(1) & (ranks == attempt.goal.rank.unsqueeze(1))
+    if start.pending is None:
+        return due
+    crossing = None if attempt.found is None else attempt.found.armed
+    waiting = _waiting(problem, start.pending, attempt.accepted & (attempt.piece.h > 0), crossing)
+    return due | (waiting & start.active.unsqueeze(1))
+
+
+def _waiting(problem: Problem, pending: Tensor, stepped: Tensor, crossing: Tensor | None) -> Tensor:
+    assert problem.follows_steps is not None
+    pending = pending | (stepped.unsqueeze(1) & problem.follows_steps)
+    if crossing is None:
+        return pending
+    return pending | torch.nn.functional.pad(crossing, (0, pending.shape[1] - crossing.shape[1]))
+
+
+def _land(
+    problem: Problem,
+    start: Cursor,
+    attempt: Attempt,
+    moved: Tensor,
+    arrived: Tensor,
+    saved: Tensor,
+    roots: Roots | None,
+) -> Cursor:
+    """Return the cursor at the end of each row's step, or at its root, before any callback."""
+    t, u, h, piece = attempt.t_step, attempt.stages.end, attempt.h, attempt.piece
+    if roots is not None:
+        t = torch.where(roots.found, torch.minimum(start.t + roots.offset, t), t)
+        u = select(roots.found, piece.at_one(problem.method, roots.offset), u)
+        h = torch.where(roots.unsettled, start.h, h)
+        slack = (problem.slack(t) + problem.root_slack(piece.h)) * (
+            -1 if problem.saves.right else 1
+        )
+        saved = torch.where(
+            roots.found, _count_saves(problem, t + slack, start).minimum(saved), saved
+        )
+        saved = torch.where(moved, saved, start.saved)
+
+    slope, pending, watch = None, start.pending, start.watch
+    if problem.method.tableau.ends_on_last_stage and start.slope is not None:
+        slope = select(moved, attempt.stages.last, start.slope)
+    if pending is not None:
+        stepped = moved & (piece.h > 0)
+        pending = _waiting(problem, pending, stepped, roots and roots.tied)
+        if watch is not None and attempt.found is not None:
+            watch = watch._replace(
+                sides=choose_sides(stepped, attempt.found.end, watch.sides),
+                resumes=roots.unsettled if roots else torch.zeros_like(moved),
+                bracket=roots.bracket if roots else watch.bracket,
+            )
+    return start._replace(
+        moves=start.moves + 1,
+        t=torch.where(moved, t, start.t),
+        u=select(moved, u, start.u),
+        slope=slope,
+        h=h,
+        anchor=torch.where(arrived, start.stop, start.anchor),
+        saved=saved,
+        pending=pending,
+        watch=watch,
+    )
+
+
+def _pass_stops(problem: Problem, cursor: Cursor, passed: Tensor, at_end: Tensor) -> Cursor:
+    """Go on to the next stop, and end the rows that have nothing left to do."""
+    closing = is_over = cursor.closing | (passed & at_end)
+    if cursor.pending is not None:
+        is_over = is_over & ~cursor.pending.any(1)
+    if problem.saves.right:
+        reached = _count_saves(problem, cursor.t + problem.slack(cursor.t), cursor)
+        is_over = is_over & (reached == cursor.saved)
+    stop = cursor.stop + (passed & ~at_end)
+    return cursor._replace(stop=stop, closing=closing, active=cursor.active & ~is_over)
+
+
+def _give_up(cursor: Cursor, attempt: Attempt, rows: Tensor) -> Cursor:
+    status = torch.where(attempt.is_finite, Status.STEP_UNDERFLOW, Status.NOT_FINITE)
+    blame = cursor.blame
+    if attempt.found is not None:
+        undefined = attempt.found.undefined
+        rank = undefined.int().argmax(1)
+        blame = torch.where(take_one(undefined, rank), rank, blame)
+    return fail(cursor, rows, status, blame)

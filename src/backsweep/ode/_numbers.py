@@ -1,0 +1,42 @@
+"""Reading the numbers that users pass."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def positive(value: Any, name: str) -> float:
+    """Return a setting, which has no gradient, as a float."""
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise ValueError(f"{name} is a setting, and gets no gradient. Pass {name}.detach().")
+    is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)
+    if not (is_number and value > 0):
+        raise ValueError(f"{name} must be a positive number, but is {value!r}.")
+    return float(value)
+
+
+def count(value: Any, name: str, least: int, most: int) -> int:
+    if not (isinstance(value, numbers.Real) and least <= float(value) <= most and value % 1 == 0):
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
+    return int(float(value))
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """Like `torch.as_tensor`, but floats keep their precision and a list's tensors their graphs."""
+    try:
+        if isinstance(value, list | tuple | range):
+            if all(isinstance(each, int) for each in value):
+                return torch.tensor(value)
+            if all(isinstance(each, float | int) for each in value):
+                return torch.tensor(value, dtype=torch.float64)
+            parts = [as_tensor(each, name) for each in value]
+            device = max((part.device for part in parts), key=lambda each: each.type != "cpu")
+            return torch.stack(torch.broadcast_tensors(*(part.to(device) for part in parts)))
+        return torch.as_tensor(value, dtype=torch.float64 if type(value) is float else None)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"{name} must be a number, a tensor, or a list of them with one shape. Fill the unused "
+            f"slots of uneven lists with NaN. ({error})"
+        ) from None

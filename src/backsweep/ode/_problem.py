@@ -1,0 +1,133 @@
+"""What a solve is given, where it stands, and what it did in one move.
+
+A move is one try at a step for every row, and then at most one callback for each. Whatever else is
+due at that time follows in moves of length zero. A tie so needs no derivative rule of its own.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._controller import Tolerance
+from backsweep.ode._crossings import Sides
+from backsweep.ode._root_finding import Bracket
+from backsweep.ode._runge_kutta import Method, Piece, Stages, explicit_step
+from backsweep.ode._stiff import implicit_step
+from backsweep.ode._system import System
+from backsweep.ode._timetable import Clock, Saves, Stops
+
+
+@dataclass(frozen=True)
+class Problem:
+    system: System
+    frozen: System  # the same, returning no graph
+    method: Method
+    tolerance: Tolerance
+    clock: Clock
+    stops: Stops
+    saves: Saves
+    values: dict[int, Tensor]  # [B, K, ...], by rank
+    directions: Tensor  # [C], of the continuous callbacks
+    terminal: Tensor  # booleans by rank, and one for no callback
+    follows_steps: Tensor | None  # booleans by rank, if any rule can wait for its turn
+    first_step: float | None
+    max_step: float  # the very step of a solver without error control
+    max_steps: int
+    max_events: int
+    throw: bool
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.method.tableau.error is not None
+
+    def step(
+        self,
+        t: Tensor,
+        t_end: Tensor,
+        u: Tensor,
+        first: Tensor,
+        order: int = 0,
+        end_only: bool = False,
+    ) -> Stages:
+        """Take one step, with derivatives up to `order`."""
+        if self.method.tableau.diagonal:
+            fields = self.system.field, self.frozen.field
+            return implicit_step(self.method, *fields, t, t_end, u, first, order)
+        field = (self.system if order else self.frozen).field
+        return explicit_step(self.method, field, t, t_end, u, first, end_only)
+
+    def slack(self, t: Tensor) -> Tensor:
+        return self.clock.slack(t.unsqueeze(1)).squeeze(1)
+
+    def root_slack(self, h: Tensor) -> Tensor:
+        """Return how much rounding may move a root that lies in a step of `h`."""
+        return h * (4 * torch.finfo(self.clock.layout.dtype).eps)
+
+
+class Watch(NamedTuple):
+    """What the continuous callbacks remember."""
+
+    sides: Sides
+    fired_at: Tensor  # [B, C]
+    resumes: Tensor  # [B]: the rows that repeat their step, to go on tightening `bracket`
+    bracket: Bracket
+
+
+class Cursor(NamedTuple):
+    """All that the rest of a solve depends on. Tensors are [B] unless they say otherwise."""
+
+    moves: int
+    t: Tensor
+    u: Tensor  # [B, D]
+    slope: Tensor | None  # [B, D], if it is known
+    h: Tensor
+    stop: Tensor  # the next one
+    anchor: Tensor  # the last stop, if no event has come since; else -1
+    saved: Tensor
+    events: Tensor
+    pending: Tensor | None  # [B, rules]: due now, and waiting for their turn
+    closing: Tensor  # at the end, with only ties left to do
+    active: Tensor
+    status: Tensor
+    blame: Tensor  # the rank of the callback behind a failure, or of the last to fire; else -1
+    watch: Watch | None
+
+
+class Firing(NamedTuple):
+    """The callbacks of a move."""
+
+    candidates: list[int]  # the ranks that may have fired
+    rank: Tensor  # the number of rules in rows where none did
+    slot: Tensor  # in the rule's values
+    offset: Tensor | None  # from the start of the step, in the `located` rows
+    located: Tensor  # the rows that ended at a root
+    rate: Tensor  # of the condition, in the rows whose time it decides; else 0
+    is_flat: Tensor  # the rows that crossed at a rate of zero
+    anchor: Tensor
+    before: Tensor  # [B, D]
+    most_events: int  # in any row after this move, or one more
+
+
+class Move(NamedTuple):
+    start: Cursor
+    end: Cursor
+    t_step: Tensor  # where the step ended, which is past any root
+    to_stop: Tensor
+    moved: Tensor  # the rows whose step was accepted
+    all_moved: bool
+    saves: int  # no row made more
+    instant_saves: int  # nor more in a step of length zero
+    firing: Firing | None
+    piece: Piece | None
+    is_last: bool
+
+    def save_slots(self, size: int) -> tuple[Tensor, Tensor]:
+        """Return the slots, [B, saves], and which of them are the move's."""
+        slots = self.start.saved.unsqueeze(1) + torch.arange(self.saves, device=self.moved.device)
+        return slots.clamp(max=size - 1), slots < self.end.saved.unsqueeze(1)
+
+    def event_slots(self) -> tuple[Tensor, Tensor]:
+        """Return the slot in the log, [B, 1], and whether the row fired."""
+        return self.start.events.unsqueeze(1), (self.end.events > self.start.events).unsqueeze(1)

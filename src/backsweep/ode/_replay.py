@@ -1,0 +1,134 @@
+"""A recorded move as a differentiable function, with every decision and step size frozen.
+
+Rows that did not move are given a state at which the field is known to be sound, so that nothing
+from a rejected step or a failed sample can reach a gradient.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._implicit import pin
+from backsweep.ode._jumps import Fired, apply_affects, event_offset, which_fired
+from backsweep.ode._problem import Cursor, Move, Problem
+from backsweep.ode._rows import select
+from backsweep.ode._runge_kutta import Piece
+
+# The keys of the tables that moves read. A callback's values have its rank.
+STOPS, SAVES = -2, -1
+
+
+def tables_of(problem: Problem) -> dict[int, Tensor]:
+    return {STOPS: problem.stops.given, SAVES: problem.saves.given, **problem.values}
+
+
+class Script(NamedTuple):
+    """A move, and what is needed to replay it."""
+
+    move: Move
+    fired: Fired
+    slots: dict[int, Tensor]  # [B, n], of the tables that it reads
+    saving: Tensor | None  # which slots of `SAVES` are its own
+
+
+def scripts_for(problem: Problem, moves: Sequence[Move]) -> list[Script]:
+    firings = [(move.firing.rank, move.firing.candidates) for move in moves if move.firing]
+    fired_in, scripts = iter(which_fired(firings)), []
+    for move in moves:
+        slots, saving = {STOPS: move.start.stop.unsqueeze(1)}, None
+        if move.saves:
+            slots[SAVES], saving = move.save_slots(problem.saves.at.shape[1])
+        fired = next(fired_in) if move.firing else {}
+        if move.firing:
+            for rank in fired.keys() & problem.values.keys():
+                slots[rank] = (move.firing.slot * (move.firing.rank == rank)).unsqueeze(1)
+        scripts.append(Script(move, fired, slots, saving))
+    return scripts
+
+
+class Rest(NamedTuple):
+    """Where idle rows wait: at their own start, or at another row's if theirs is not finite."""
+
+    t: Tensor
+    u: Tensor
+
+    @classmethod
+    def near(cls, start: Cursor) -> "Rest":
+        own = torch.arange(len(start.t), device=start.t.device)
+        source = torch.where(start.active, own, start.active.int().argmax())
+        return cls(start.t[source], start.u[source])
+
+
+class Replayed(NamedTuple):
+    t: Tensor
+    u: Tensor
+    before: Tensor  # the state before any affect
+    ys: Tensor | None
+
+
+def replay(
+    problem: Problem,
+    script: Script,
+    rest: Rest,
+    t: Tensor,
+    u: Tensor,
+    read: Mapping[int, Tensor],
+    order: int,
+) -> Replayed:
+    """Repeat a move from `t` and `u`, with derivatives up to `order`.
+
+    Args:
+        read: the tables' entries at the script's slots. Without `STOPS`, times are constants.
+    """
+    move, firing, system = script.move, script.move.firing, problem.system
+    is_timed = STOPS in read
+    t_from, u_from, t_to = t, u, move.t_step
+    if not move.all_moved:
+        t_from, u_from = torch.where(move.moved, t, rest.t), select(move.moved, u, rest.u)
+        t_to = torch.where(move.moved, t_to, rest.t)
+    if is_timed:
+        t_to = pin(t_to, torch.where(move.to_stop & move.moved, read[STOPS].squeeze(1), t_from))
+
+    offset = None if firing is None else firing.offset
+    end_only = script.saving is None and offset is None
+    first = system.field(t_from, u_from)
+    stages = problem.step(t_from, t_to, u_from, first, order, end_only)
+    u_to, ys = stages.end, None
+    if not end_only:
+        piece = Piece.spanning(t_from, t_to, u_from, stages)
+    if script.saving is not None:
+        offsets = torch.where(script.saving, read[SAVES] - t_from.unsqueeze(1), 0)
+        ys = piece.at(problem.method, offsets)
+        if order > 1 and move.instant_saves:
+            ys = _with_curvature(problem, piece, offsets, ys, move.instant_saves, order)
+
+    if firing is not None and offset is not None:
+
+        def path(offset: Tensor) -> tuple[Tensor, Tensor]:
+            return t_from + offset, piece.at_one(problem.method, offset)
+
+        offset = event_offset(system, script.fired, firing.rank, path, offset, firing.rate, order)
+        t_root, u_root = path(offset)
+        t_to, u_to = torch.where(firing.located, t_root, t_to), select(firing.located, u_root, u_to)
+
+    t = pin(move.end.t, torch.where(move.moved, t_to, t)) if is_timed else move.end.t
+    u = before = u_to if move.all_moved else select(move.moved, u_to, u)
+    if firing is not None:
+        values = {rank: each.squeeze(1) for rank, each in read.items() if rank >= 0}
+        u = apply_affects(system, script.fired, firing.rank, t, before, values)
+    return Replayed(t, u, before, ys)
+
+
+def _with_curvature(
+    problem: Problem, piece: Piece, offsets: Tensor, ys: Tensor, count: int, order: int
+) -> Tensor:
+    """Give a step of its own to each save in a piece of length zero, which has only a tangent."""
+    instant, first = piece.h == 0, piece.slopes[:, 0]
+    columns = list(ys.unbind(1))
+    for slot in range(count):
+        t_end = piece.t + offsets[:, slot] * instant
+        stepped = problem.step(piece.t, t_end, piece.u, first, order, end_only=True).end
+        columns[slot] = select(instant, stepped, columns[slot])
+    return torch.stack(columns, 1)

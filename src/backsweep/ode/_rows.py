@@ -1,0 +1,68 @@
+"""Tables with a row for each sample, [B, N, ...], of which each sample uses its own slots."""
+
+import torch
+from torch import Tensor
+
+
+def select(rows: Tensor, chosen: Tensor, others: Tensor | float) -> Tensor:
+    """`torch.where`, with `rows` along the leading axes of `chosen`."""
+    return torch.where(rows.view(*rows.shape, *[1] * (chosen.ndim - rows.ndim)), chosen, others)
+
+
+def _spread(slots: Tensor, trailing: torch.Size) -> Tensor:
+    if not trailing:
+        return slots
+    return slots.view(*slots.shape, *[1] * len(trailing)).expand(*slots.shape, *trailing)
+
+
+def take(table: Tensor, slots: Tensor) -> Tensor:
+    """Return [B, n, ...] for `slots` [B, n]."""
+    return table.gather(1, _spread(slots, table.shape[2:]))
+
+
+def take_one(table: Tensor, slot: Tensor) -> Tensor:
+    """Return [B, ...] for `slot` [B]."""
+    return take(table, slot.unsqueeze(1)).squeeze(1)
+
+
+def take_where(table: Tensor, slots: Tensor, mask: Tensor) -> Tensor:
+    """`take`, with zeros where `mask` is false. There the slot need not exist."""
+    return select(mask, take(table, slots * mask), 0.0)
+
+
+def add_at(table: Tensor, slots: Tensor, values: Tensor) -> None:
+    """The transpose of `take`."""
+    table.scatter_add_(1, _spread(slots, values.shape[2:]), values)
+
+
+class Ledger:
+    """A table [B, N, width] that is filled a few slots at a time, and is zero elsewhere.
+
+    Args:
+        like: gives the batch, dtype and device.
+        deferred: write everything at the end, in one operation that autograd and `vmap` can follow.
+    """
+
+    def __init__(self, like: Tensor, width: int, deferred: bool) -> None:
+        self._table = like.new_zeros(len(like), 1, width)  # Slot 0 takes what is masked out.
+        self._entries: list[tuple[Tensor, Tensor]] | None = [] if deferred else None
+
+    def write(self, slots: Tensor, mask: Tensor, values: Tensor, size: int) -> None:
+        """Put `values` [B, n, width] at `slots` [B, n], all below `size`, where `mask` is true."""
+        index = _spread((slots + 1) * mask, values.shape[2:])
+        if self._entries is not None:
+            self._entries.append((index, values))
+            return
+        if size >= self._table.shape[1]:
+            self._table = self._padded(max(size, 2 * self._table.shape[1]))
+        self._table.scatter_(1, index, values)
+
+    def read(self, size: int) -> Tensor:
+        table = self._padded(size)
+        if self._entries:
+            index, values = (torch.cat(parts, 1) for parts in zip(*self._entries, strict=True))
+            table = table.scatter(1, index, values)
+        return table[:, 1:]
+
+    def _padded(self, size: int) -> Tensor:
+        return torch.nn.functional.pad(self._table, (0, 0, 0, size + 1 - self._table.shape[1]))

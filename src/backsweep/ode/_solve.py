@@ -1,0 +1,79 @@
+"""The entry point."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from torch import Tensor
+
+from backsweep._eager import eagerly
+from backsweep.ode._callbacks import Callback
+from backsweep.ode._integration import integrate
+from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
+from backsweep.ode._setup import set_up
+from backsweep.ode._solution import Solution
+from backsweep.ode._solvers import Solver, Tsit5
+from backsweep.ode._state import Layout
+
+_SOLVER, _SENSITIVITY = Tsit5(), DiscreteAdjoint()
+
+
+@eagerly
+def solve(
+    f: Callable[[Tensor, Any], Any],
+    u0: Any,
+    span: Any,
+    *,
+    saveat: Any = None,
+    save_side: Literal["left", "right"] = "left",
+    callbacks: Sequence[Callback] | Callback = (),
+    solver: Solver = _SOLVER,
+    sensitivity: Sensitivity = _SENSITIVITY,
+    rtol: Any = 1e-5,
+    atol: Any = 1e-7,
+    first_step: float | None = None,
+    max_step: float | None = None,
+    max_steps: int | None = None,
+    max_events: int | None = None,
+    throw: bool = True,
+    compile: bool = False,
+) -> Solution:
+    """Solve `du/dt = f(t, u)` for a batch, each sample with its own steps and events.
+
+    Gradients reach `u0`, all times and values, and every tensor that `f` or a callback captures.
+
+    Args:
+        f: gets the whole batch, with `t` of shape [B] in the state's dtype. It must be pure, and
+            treat rows independently.
+        u0: [B, ...], or a tuple, list or dict of such tensors; float32 or float64.
+        span: `(t0, t1)`, each a scalar or [B]. `t1` may be below `t0`, or infinite if a callback is
+            terminal.
+        saveat: [T] or [T, B], in order from `t0` to `t1`. NaN is an unused slot. By default, `t1`.
+        save_side: whether a save at the time of a callback comes before it or after.
+        rtol, atol: numbers, or tensors that broadcast to `u0`, nested as it is.
+        max_steps: the most steps that a sample may try. By default, 20,000 more than its callbacks'
+            times, `dt` and `max_step` call for.
+        max_events: the most events of a sample. By default, 10,000 more than are scheduled.
+        throw: whether a sample's failure raises `SolveError`. If not, it shows in `status`.
+        compile: a request, which `stats.compiled` answers. No solve can be compiled yet.
+    """
+    layout = Layout(u0)
+    problem = set_up(
+        f,
+        layout,
+        span,
+        saveat=saveat,
+        solver=solver,
+        rtol=rtol,
+        atol=atol,
+        save_side=save_side,
+        callbacks=callbacks,
+        first_step=first_step,
+        max_step=max_step,
+        max_steps=max_steps,
+        max_events=max_events,
+        throw=throw,
+    )
+    if compile:
+        warnings.warn("This release cannot compile a solve, so it runs eagerly.", stacklevel=3)
+    return integrate(problem, layout.flatten(u0, "u0"), sensitivity)

@@ -1,0 +1,99 @@
+"""A user's nested state, and the matrix [B, D] that the solver works on."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backsweep._torch_private import tree_map
+
+
+class Layout:
+    """The nesting, shapes, dtype and device of `u0`."""
+
+    def __init__(self, u0: Any) -> None:
+        leaves: list[Any] = []
+        tree_map(leaves.append, u0)
+        _check_leaves(leaves)
+        self.batch, self.dtype, self.device = len(leaves[0]), leaves[0].dtype, leaves[0].device
+        self._shapes = [leaf.shape for leaf in leaves]
+        self.sizes = [math.prod(shape[1:]) for shape in self._shapes]
+        self._nesting = tree_map(lambda _: 0, u0)
+        self._is_matrix = isinstance(u0, Tensor) and u0.ndim == 2
+
+    def nest(self, flat: Tensor) -> Any:
+        """Turn [..., B, D] into the user's structure."""
+        if self._is_matrix:
+            return flat
+        parts = zip(flat.split(self.sizes, -1), self._shapes, strict=True)
+        # Copies, since autograd forbids changing the results of a split in place.
+        leaves = iter([part.reshape(*flat.shape[:-1], *shape[1:]).clone() for part, shape in parts])
+        return tree_map(lambda _: next(leaves), self._nesting)
+
+    def flatten(self, state: Any, source: str) -> Tensor:
+        """Return `state`, which `source` gave, as [B, D] in the dtype of `u0`."""
+        if self._is_matrix:
+            return self._checked(state, self._shapes[0], source)
+        pairs = zip(self._leaves(state, source), self._shapes, self.sizes, strict=True)
+        parts = [
+            self._checked(leaf, shape, source).reshape(self.batch, size)
+            for leaf, shape, size in pairs
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+    def spread(self, value: Any, name: str) -> Tensor:
+        """Return [B, D] from one value for the whole state, or one for each of its tensors."""
+        nested = isinstance(value, tuple | list | dict) and not isinstance(self._nesting, int)
+        leaves = self._leaves(value, name) if nested else [value] * len(self._shapes)
+        try:
+            parts = [
+                torch.as_tensor(leaf, dtype=self.dtype, device=self.device).expand(shape)
+                for leaf, shape in zip(leaves, self._shapes, strict=True)
+            ]
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"{name} must be a number, or broadcast to u0. ({error})") from None
+        return torch.cat([part.reshape(self.batch, -1) for part in parts], 1)
+
+    def _leaves(self, state: Any, source: str) -> list[Any]:
+        leaves: list[Any] = []
+        try:
+            tree_map(lambda _, leaf: leaves.append(leaf), self._nesting, state)
+        except ValueError as error:
+            raise ValueError(f"What {source} gives must be nested as u0 is. ({error})") from None
+        return leaves
+
+    def _checked(self, leaf: Any, shape: torch.Size, source: str) -> Tensor:
+        if not isinstance(leaf, Tensor) or leaf.is_complex():
+            kind = "complex tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
+            raise TypeError(
+                f"{source} returned a {kind} where a real tensor of shape {list(shape)} is needed. "
+                "It must return its result, nested as u0 is."
+            )
+        if leaf.shape != shape:
+            raise ValueError(
+                f"{source} returned shape {list(leaf.shape)} for a state of shape {list(shape)}. "
+                "They must be equal. t, and any per-sample value, has the batch first: to combine "
+                "one of shape [B] with a state [B, D], write t[:, None]."
+            )
+        return leaf if leaf.dtype == self.dtype else leaf.to(self.dtype)
+
+
+def _check_leaves(leaves: list[Any]) -> None:
+    if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
+        raise TypeError("u0 must be a tensor [B, ...], or a tuple, list or dict of such tensors.")
+    shapes = [list(leaf.shape) for leaf in leaves]
+    if not all(shapes) or len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(
+            f"Every tensor in u0 needs the same batch as its first axis, but the shapes are "
+            f"{shapes}. For a single sample, pass u0[None]."
+        )
+    if not any(leaf.numel() for leaf in leaves):
+        raise ValueError(f"u0 is empty: its shapes are {shapes}. There is nothing to solve.")
+    kinds = {(leaf.dtype, leaf.device) for leaf in leaves}
+    if len(kinds) > 1 or leaves[0].dtype not in (torch.float32, torch.float64):
+        found = ", ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
+        raise TypeError(
+            f"u0 must be all float32 or all float64, on one device, but has {found}. Convert it "
+            "with .float() or torch.view_as_real. For 16-bit speed, use torch.autocast."
+        )

@@ -1,0 +1,203 @@
+"""Each sample's span, stops and save times, checked, ordered, and in solver time.
+
+Times that differ by the rounding of the dtype they came in are tied. Ties are settled here, once.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._callbacks import PeriodicCallback
+from backsweep.ode._host import first_row, largest
+from backsweep.ode._numbers import as_tensor
+from backsweep.ode._rows import select, take
+from backsweep.ode._state import Layout
+from backsweep.ode._system import Rule
+
+MOST_STOPS = 10**7  # for each sample
+FOREVER = 1e30  # stands for an infinite t1
+
+
+class Clock:
+    """The span. It reads all other times, and remembers the coarsest dtype among them."""
+
+    def __init__(self, span: Any, layout: Layout) -> None:
+        self.layout, self.eps = layout, torch.finfo(torch.float64).eps
+        try:
+            t0, t1 = span
+        except (TypeError, ValueError):
+            raise TypeError(
+                "The span must be a pair (t0, t1). Give the times to save as saveat=."
+            ) from None
+        t0, t1 = torch.broadcast_tensors(self.read_one(t0, "t0"), self.read_one(t1, "t1"))
+        unusable = ~t0.isfinite() | t1.isnan()
+        is_unusable, reverses, self.is_endless = largest(unusable, t1 < t0, t1.isinf())
+        if is_unusable:
+            raise ValueError("t0 must be finite and t1 must not be NaN, for every sample.")
+        self.direction = 1 - 2 * (t1 < t0).double() if reverses else None
+        t1 = t1.nan_to_num(0, FOREVER, -FOREVER) if self.is_endless else t1
+        self.start, self.end = (self.orient(t.unsqueeze(1)) for t in (t0, t1))  # [B or 1, 1]
+
+    def read_one(self, value: Any, name: str) -> Tensor:
+        """Return a scalar or [B] as [B or 1]."""
+        time = self._read(value, name)
+        if time.shape not in ((), (1,), (self.layout.batch,)):
+            raise ValueError(
+                f"{name} must be a scalar, or have a value for each of the {self.layout.batch} "
+                f"samples, but has shape {list(time.shape)}."
+            )
+        return time.reshape(-1)
+
+    def read_many(self, value: Any, name: str) -> Tensor:
+        """Return [N] or [N, B] as [B or 1, N], in solver time."""
+        times = self._read(value, name)
+        if times.shape[1:] not in ((), (1,), (self.layout.batch,)):
+            raise ValueError(
+                f"{name} must have shape [N], or [N, {self.layout.batch}] with a column for each "
+                f"sample, but has shape {list(times.shape)}. Time comes first."
+            )
+        return self.orient(times.T if times.ndim == 2 else times.reshape(1, times.numel()))
+
+    def orient(self, times: Tensor) -> Tensor:
+        """Turn the user's times [B or 1, N] into solver time, or back."""
+        return times if self.direction is None else times * self.direction.unsqueeze(1)
+
+    def slack(self, times: Tensor) -> Tensor:
+        """Return how near another time must be to tie with each of `times`, [B or 1, N]."""
+        scale = torch.maximum(times.detach().abs(), self.start.detach().abs())
+        return (2 * self.eps * scale).nan_to_num(0, 0) + 1e-300
+
+    def covers(self, times: Tensor) -> Tensor:
+        slack = self.slack(times)
+        return (times + slack >= self.start) & (times - slack <= self.end)
+
+    def _read(self, value: Any, name: str) -> Tensor:
+        times = as_tensor(value, name)
+        if times.is_complex() or (times.is_floating_point() and times.itemsize < 4):
+            raise TypeError(f"{name} is {times.dtype}, but times must be float32 or float64.")
+        listed = [each for each in value if hasattr(each, "dtype")] if type(value) is list else []
+        for each in (times, *map(torch.as_tensor, listed)):
+            if each.is_floating_point() and each.numel():
+                self.eps = max(self.eps, torch.finfo(each.dtype).eps)
+        return times.to(self.layout.device, torch.float64, copy=True)
+
+
+class Stops(NamedTuple):
+    """Where steps must end, [B, N], in the order of firing. Slot `last` is the end of the span."""
+
+    given: Tensor  # differentiable
+    at: Tensor  # the same, but never decreasing
+    rank: Tensor  # the rule that is due; the number of rules for none
+    slot: Tensor  # its place in that rule's times
+    last: Tensor  # [B]
+
+
+class Saves(NamedTuple):
+    """The save times, [B, T], with the unused slots last."""
+
+    given: Tensor  # differentiable
+    at: Tensor  # the same, but infinite where unused
+    places: Tensor | None  # where each of the user's slots went, if any moved
+    right: bool
+
+
+def read_schedules(
+    clock: Clock, rules: Sequence[Rule]
+) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    """Return by rank the rules' times, [B or 1, K], and their values, [B, K, ...]."""
+    times, values = {}, {}
+    for rank, rule in enumerate(rules):
+        if isinstance(rule.callback, PeriodicCallback):
+            times[rank] = _periodic_times(clock, rule.callback.period, f"The period of {rule.name}")
+        elif (given := getattr(rule.callback, "times", None)) is not None:
+            times[rank] = clock.read_many(given, f"The times of {rule.name}")
+            if getattr(rule.callback, "values", None) is not None:
+                values[rank] = _read_values(rule, times[rank], clock.layout)
+    return times, values
+
+
+def _periodic_times(clock: Clock, value: Any, name: str) -> Tensor:
+    period = clock.read_one(value, name).unsqueeze(1)
+    if largest(~(period[:, 0] > 0) | period[:, 0].isinf())[0]:
+        raise ValueError(f"{name} must be positive and finite, also in reverse time.")
+    [periods] = largest(((clock.end - clock.start) / period).detach()[:, 0])
+    if periods > MOST_STOPS:
+        raise ValueError(
+            f"{name} fits {periods:.3g} times into the span, and the limit is {MOST_STOPS:,}. "
+            "Lengthen it, or shorten the span."
+        )
+    return clock.start + period * torch.arange(1, math.floor(periods) + 2, device=period.device)
+
+
+def _read_values(rule: Rule, times: Tensor, layout: Layout) -> Tensor:
+    name, callback = f"The values of {rule.name}", rule.callback
+    values = as_tensor(getattr(callback, "values", None), name).to(layout.device)
+    slots = as_tensor(getattr(callback, "times", None), name).shape
+    if values.shape[: len(slots)] != slots:
+        raise ValueError(
+            f"{name} have shape {list(values.shape)}, which must begin with that of its times, "
+            f"{list(slots)}. For a value for each sample, give the times as [K, B] too."
+        )
+    values = values.to(layout.dtype) if values.is_floating_point() else values
+    values = values.reshape(times.shape[1], math.prod(slots[1:]), *values.shape[len(slots) :])
+    values = values.transpose(0, 1).expand(layout.batch, -1, *values.shape[2:])
+    return select(~times.isnan().expand(layout.batch, -1), values, values.new_zeros(()))
+
+
+def merge_stops(clock: Clock, schedules: dict[int, Tensor], rules: int) -> Stops:
+    """Merge `schedules`, by rank. Those of rank `rules` only end a step."""
+    parts = [*sorted(schedules.items()), (rules, clock.end)]
+    rows = max(len(times) for _, times in parts)
+    given = torch.cat([times.expand(rows, -1) for _, times in parts], 1)
+    slots = [torch.arange(times.shape[1], device=given.device) for _, times in parts]
+    ranks = [torch.full_like(slot, rank) for slot, (rank, _) in zip(slots, parts, strict=True)]
+
+    used = clock.covers(given)
+    start, end = clock.start.detach(), clock.end.detach()
+    at = torch.where(used, given.detach(), end).clamp(start, end)
+    ordered, order = at.sort(dim=1)
+    begins_tie = ordered.diff(dim=1, prepend=ordered[:, :1]) > clock.slack(ordered)
+    tie = take(begins_tie.cumsum(1), order.argsort(1))
+    order = torch.where(used, tie, given.shape[1]).argsort(dim=1, stable=True)
+    tables = (
+        take(torch.where(used, given, 0), order),
+        take(at, order).cummax(1).values,
+        torch.cat(ranks)[order],
+        torch.cat(slots)[order],
+    )
+    batch = clock.layout.batch
+    given, at, rank, slot = (table.expand(batch, -1) for table in tables)
+    return Stops(given, at, rank, slot, last=(used.sum(1) - 1).expand(batch))
+
+
+def order_saves(clock: Clock, times: Tensor, side: str) -> Saves:
+    """Check `times`, [B or 1, T], and move the unused slots to the end."""
+    if side not in ("left", "right"):
+        raise ValueError(f"save_side must be 'left' or 'right', not {side!r}.")
+    batch = clock.layout.batch
+    times = times.expand(max(len(times), len(clock.start)), -1)
+    unused = times.isnan()
+    outside = ~(clock.covers(times) | unused)
+    ahead = torch.where(unused, -torch.inf, times.detach())
+    unsorted = ahead.cummax(1).values > times
+    is_outside, is_unsorted, has_gaps = largest(outside.any(1), unsorted.any(1), unused.any(1))
+    if is_outside or is_unsorted:
+        wrong = outside if is_outside else unsorted
+        slot = wrong.int().argmax(1)
+        value = take(clock.orient(times), slot.unsqueeze(1))[:, 0]
+        row, index, time = first_row(wrong.any(1), slot, value)
+        fault = "lies outside the span" if is_outside else "is out of order"
+        raise ValueError(
+            f"saveat[{index:.0f}] = {time:.9g} {fault} for sample {row}. Save times must run in "
+            "order from t0 to t1. Mark the slots that a sample does not use with NaN."
+        )
+    places = None
+    if has_gaps:
+        order = unused.int().argsort(dim=1, stable=True)
+        times, places = take(times, order), order.argsort(1).expand(batch, -1)
+    at = times.detach().nan_to_num(torch.inf, torch.inf).expand(batch, -1).contiguous()
+    given = torch.where(times.isfinite(), times, 0).expand(batch, -1)
+    return Saves(given, at, places, side == "right")

@@ -1,0 +1,72 @@
+"""What the backward pass is left of the moves: all of them, or checkpoints to solve again from."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._host import largest
+from backsweep.ode._march import march
+from backsweep.ode._problem import Cursor, Move, Problem
+from backsweep.ode._solution import SolveError
+
+CHANGED = (
+    "f or a callback gave another result when the solve was repeated for its gradient. They must "
+    "be deterministic, so turn dropout off. And nothing that they read may change before the "
+    "backward pass: call it first, or pass sensitivity=bs.ode.Backprop(), which keeps its graph."
+)
+
+
+def differs(value: Tensor, expected: Tensor) -> Tensor:
+    """Return the rows, [B], in which two results [B, D] differ by more than rounding."""
+    allowed = expected.abs().amax(1) * (64 * torch.finfo(expected.dtype).eps)
+    return ~((value - expected).abs().amax(1) <= allowed) & allowed.isfinite()
+
+
+def refuse_changes(rows: Tensor) -> None:
+    if largest(rows)[0]:
+        raise SolveError(CHANGED)
+
+
+class Trail:
+    """Moves go in, and come out in runs, the last run first.
+
+    Args:
+        limit: the most checkpoints, and the longest run. With None every move is kept.
+        with_pieces: whether the moves keep their polynomials.
+        stride: the moves between checkpoints at first; by default, `limit`.
+    """
+
+    def __init__(self, limit: int | None, with_pieces: bool, stride: int | None = None) -> None:
+        self._limit, self._with_pieces = limit and max(limit, 2), with_pieces
+        self._moves: list[Move] = []
+        self.checkpoints: list[Cursor] = []
+        self._stride, self._count = stride or self._limit or 1, 0
+
+    def add(self, move: Move) -> None:
+        self._end = move.end
+        if self._limit is None:
+            self._moves.append(move if self._with_pieces else move._replace(piece=None))
+        elif self._count % self._stride == 0:
+            self.checkpoints.append(move.start)
+            if len(self.checkpoints) > self._limit:
+                self.checkpoints, self._stride = self.checkpoints[::2], 2 * self._stride
+        self._count += 1
+
+    def runs(self, problem: Problem) -> Iterator[list[Move]]:
+        if self._limit is None:
+            yield self._moves
+            return
+        for start, end in reversed([*itertools.pairwise([*self.checkpoints, self._end])]):
+            length = end.moves - start.moves
+            inner = Trail(self._limit if length > self._limit else None, self._with_pieces)
+            for move in itertools.islice(march(problem, start), length):
+                inner.add(move)
+            found = inner._end
+            refuse_changes(
+                differs(found.u, end.u)
+                | differs(found.t.unsqueeze(1), end.t.unsqueeze(1))
+                | (found.events != end.events)
+            )
+            yield from inner.runs(problem)

@@ -1,0 +1,90 @@
+"""The results of a solve, gathered move by move."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from backsweep import _torch_private
+from backsweep.ode._problem import Cursor, Move, Problem
+from backsweep.ode._rows import Ledger, take
+
+
+class Outputs(NamedTuple):
+    """What is differentiable in a solution, or its cotangents."""
+
+    ys: Tensor  # [B, T, D]
+    t: Tensor  # [B]
+    u: Tensor  # [B, D]
+    times: Tensor  # [B, E], of the events
+    before: Tensor  # [B, E, D]
+    after: Tensor  # [B, E, D]
+
+
+class Notes(NamedTuple):
+    """The rest of the event log, [B, E]. All but the last two are as in `Firing`."""
+
+    rank: Tensor
+    slot: Tensor
+    anchor: Tensor
+    is_flat: Tensor
+    saved: Tensor  # how many saves came before
+    rate: Tensor
+
+
+class Collector:
+    """Builds `Outputs`. If `deferred`, autograd and `vmap` can follow it."""
+
+    def __init__(self, problem: Problem, start: Cursor, deferred: bool) -> None:
+        self._saves, width = problem.saves.at.shape[1], start.u.shape[1]
+        self._ys, self._before, self._after = (Ledger(start.u, width, deferred) for _ in range(3))
+        self._times = Ledger(start.t, 1, deferred)
+
+    def add_saves(self, slots: Tensor, mask: Tensor, ys: Tensor) -> None:
+        self._ys.write(slots, mask, ys, self._saves)
+
+    def add_event(self, move: Move, t: Tensor, before: Tensor, after: Tensor) -> None:
+        assert move.firing is not None
+        place = move.event_slots()
+        for ledger, value in (
+            (self._times, t[:, None]),
+            (self._before, before),
+            (self._after, after),
+        ):
+            ledger.write(*place, value.unsqueeze(1), move.firing.most_events)
+
+    def outputs(self, t: Tensor, u: Tensor, events: int) -> Outputs:
+        times, before, after = (
+            each.read(events) for each in (self._times, self._before, self._after)
+        )
+        return Outputs(self._ys.read(self._saves), t, u, times.squeeze(2), before, after)
+
+
+class Trajectory:
+    """The values of a solve, without a graph."""
+
+    def __init__(self, problem: Problem, start: Cursor) -> None:
+        self.start = self.end = start
+        self.accepted = self.rejected = torch.zeros_like(start.saved)
+        deferred = _torch_private.in_func_transform()
+        self._problem, self._collector = problem, Collector(problem, start, deferred)
+        self._notes = Ledger(start.t, len(Notes._fields), deferred)
+
+    def add(self, move: Move) -> None:
+        self.end, saves, firing = move.end, self._problem.saves.at, move.firing
+        self.accepted = self.accepted + (move.end.t > move.start.t)
+        self.rejected = self.rejected + (move.start.active > move.moved)
+        if move.saves and move.piece is not None:
+            slots, mask = move.save_slots(saves.shape[1])
+            offsets = take(saves, slots) - move.start.t.unsqueeze(1)
+            self._collector.add_saves(slots, mask, move.piece.at(self._problem.method, offsets))
+        if firing is not None:
+            self._collector.add_event(move, move.end.t, firing.before, move.end.u)
+            notes = firing.rank, firing.slot, firing.anchor, firing.is_flat, move.end.saved
+            row = torch.stack([*notes, firing.rate], 1).unsqueeze(1)
+            self._notes.write(*move.event_slots(), row, firing.most_events)
+
+    def read(self, events: int) -> tuple[Outputs, Notes]:
+        *whole, rate = self._notes.read(events).unbind(2)
+        notes = Notes._make([*(column.long() for column in whole), rate])
+        return self._collector.outputs(self.end.t, self.end.u, events), notes
