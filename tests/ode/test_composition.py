@@ -95,6 +95,7 @@ def test_jacobian_descent(model, x):
     assert_close([torch.cat([p.grad.flatten() for p in model.parameters()])], [weights @ rows])
 
 
+@pytest.mark.filterwarnings("ignore:backsweep is taking the per-sample")
 def test_per_sample_gradients_and_ewc(model, x):
     labels = torch.arange(3, device=x.device)
 
@@ -112,6 +113,32 @@ def test_per_sample_gradients_and_ewc(model, x):
         for parameter in model.parameters():
             parameter += 1
     assert ewc.penalty().item() == approx(sum(g.square().sum().item() for g in expected) / 3, 1e-5)
+
+
+def test_per_sample_gradients_of_a_network_take_one_sweep(x):
+    """Any slower path would warn, and so fail."""
+    field = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3)).to(x)
+
+    def losses(x):
+        halve = ode.PresetTimeCallback([0.5], lambda t, u: u / 2)
+        return ode.solve(lambda t, u: field(u), x, (0, 1), callbacks=halve).u_final.square().sum(1)
+
+    with bs.record(field) as tape:
+        recorded = losses(x)
+    rows = [torch.autograd.grad(losses(row[None]), list(field.parameters())) for row in x]
+    assert_close(tape.gradients(recorded).values(), map(torch.stack, zip(*rows, strict=True)))
+
+
+@pytest.mark.parametrize("sensitivity", [ode.InterpolatingAdjoint(), ode.BacksolveAdjoint()])
+@pytest.mark.parametrize("rtol", [1e-3, 1e-5, 1e-8])
+def test_close_saves_keep_the_tolerance(rtol, sensitivity, tensor):
+    """Between close saves, the backward pass changes its method."""
+    rate, times = tensor([0.5, 1.5]), torch.linspace(0, 3, 120).to(tensor(0.0))
+    options = {"saveat": times, "sensitivity": sensitivity, "rtol": rtol, "atol": rtol / 100}
+    sol = ode.solve(lambda t, y: rate * y * (2 * t).cos(), 1 + 0 * rate, (0, 3), **options)
+    exact = (rate * (2 * times[:, None]).sin() / 2).exp()
+    found, expected = (torch.autograd.grad(ys.square().sum(), rate)[0] for ys in (sol.ys, exact))
+    torch.testing.assert_close(found, expected, rtol=20 * rtol, atol=0)
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e12])

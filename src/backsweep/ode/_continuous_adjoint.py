@@ -2,6 +2,9 @@
 
 Their order is the one that the forward pass recorded; times are never compared again. The state
 along the way comes from a `Route`.
+
+Every save ends a step. Where saves lie so close that a method of order 3 meets the tolerance from
+one to the next, that is used, for 4 stages in place of 7.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,7 +13,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from backsweep.ode._adjoint_step import adjoint_step, control_for
+from backsweep.ode._adjoint_step import Linearisation, adjoint_step, control_for
 from backsweep.ode._controller import next_step, smallest_step
 from backsweep.ode._crossings import crossing_rates
 from backsweep.ode._host import first_row, largest
@@ -19,13 +22,15 @@ from backsweep.ode._problem import Cursor
 from backsweep.ode._replay import SAVES, STOPS
 from backsweep.ode._routes import Route
 from backsweep.ode._rows import add_at, select, take, take_one
-from backsweep.ode._runge_kutta import stage_times
+from backsweep.ode._runge_kutta import method_for, stage_times
 from backsweep.ode._solution import SolveError
 from backsweep.ode._sweep import Sweep
+from backsweep.ode._tableaus import BOSH3
 from backsweep.ode._trail import CHANGED, differs
 
 _MORE_STEPS = 10  # The backward pass may try this many times `max_steps`, and more for the saves.
 _CAUTION = 2  # One row's rejected step costs the whole batch, so aim this far below the tolerance.
+_HOPE = 1.05  # by which the cheap method's reach grows in each step without it
 
 
 def continuous_adjoint(routes: Callable[[Sweep], Iterator[Route]], sweep: Sweep) -> list[Tensor]:
@@ -49,7 +54,13 @@ class _Walker:
         self.of_u, self.of_t = sweep.cotangents.u, sweep.cotangents.t
         self.changed = torch.zeros_like(end.active)
         self.tries = _MORE_STEPS * (self.problem.max_steps + self.problem.saves.at.shape[1])
-        self.control = control_for(self.problem)
+        method = self.problem.method
+        self.control = control_for(sweep, method)
+        self.cheap_control = control_for(sweep, method_for(BOSH3, end.u.dtype, end.u.device))
+        is_costly = method.tableau.order > BOSH3.order and not method.tableau.diagonal
+        self.reach = self.h * is_costly  # the step that the cheap method could take
+        self.here: Linearisation | None = None
+        self.is_here = torch.zeros_like(end.active)  # the rows that are where `here` was made
         if sweep.is_timed:
             self.of_t = self.of_t + self._along_field(self.of_u, end.t, end.u)
             self._anchor(end.anchor)
@@ -63,8 +74,10 @@ class _Walker:
             rank = torch.where(is_there, rank, rules)
             stuck = ~is_there & ((self.h < smallest_step(self.t)) | (self.tries < 0))
             due = [rank == each for each in range(rules)]
-            has_steps, has_saves, is_lost, *are_due = largest(
-                ~is_there, is_there & is_save, stuck | route.has_drifted, *due
+            is_far = self.t - target > torch.minimum(self.reach, self.h)
+            rows = ~is_there, is_far, ~(is_there | self.is_here), is_there & is_save
+            has_steps, has_far, has_left, has_saves, is_lost, *are_due = largest(
+                *rows, stuck | route.has_drifted, *due
             )
             if is_lost:
                 self._give_up(route, stuck)
@@ -73,7 +86,8 @@ class _Walker:
             elif any(are_due):
                 self._jump(route, rank, {each: False for each, due in enumerate(are_due) if due})
             elif has_steps:
-                self._step(route, target)
+                self.here = None if has_left else self.here
+                self._step(route, target, is_cheap=not has_far)
                 self._add_saves(route, (self.t <= target) & is_save)
             else:
                 return
@@ -106,22 +120,24 @@ class _Walker:
             target = torch.where(is_save, torch.maximum(time, target), target)
         return target, is_save, torch.where(is_save, rules, rank)
 
-    def _step(self, route: Route, target: Tensor) -> None:
-        sweep, method = self.sweep, self.problem.method
+    def _step(self, route: Route, target: Tensor, is_cheap: bool) -> None:
+        sweep, control = self.sweep, self.cheap_control if is_cheap else self.control
         # A row without a cotangent, such as one that failed, has nothing to integrate.
         is_skipped = ~self.of_u.flatten(1).any(1) & (self.t > target)
         t = torch.where(is_skipped, target, self.t)
         route.skip(is_skipped)
         t_to = torch.maximum(t - self.h, route.horizon(t))
         t_to = torch.where(t_to - target < 0.01 * self.h, target, t_to).minimum(t)
-        times = stage_times(method, t, t_to).T.contiguous()
+        times = stage_times(control.method, t, t_to).T.contiguous()
         states, state_ratio = route.states(t, t_to, target, times)
-        step = adjoint_step(sweep, self.control, self.of_u, t - t_to, times, states)
+        step = adjoint_step(sweep, control, self.of_u, t - t_to, times, states, self.here)
         ratio = step.ratio if state_ratio is None else torch.maximum(step.ratio, state_ratio)
         is_kept = (ratio <= 1).all()
-        h = next_step(method.tableau.order, _CAUTION * ratio, t - t_to, self.h)
-        self.h = torch.where(is_kept, h, torch.minimum(h, self.h))
-        self.h, self.tries = self.h.clamp(max=self.problem.max_step), self.tries - 1
+        wanted = self.reach if is_cheap else self.h
+        h = next_step(control.method.tableau.order, _CAUTION * ratio, t - t_to, wanted)
+        h = torch.where(is_kept, h, torch.minimum(h, wanted)).clamp(max=self.problem.max_step)
+        self.h, self.reach = (self.h, h) if is_cheap else (h, torch.minimum(_HOPE * self.reach, h))
+        self.here, self.is_here, self.tries = step.end, is_kept & (t_to < t), self.tries - 1
         self.t = torch.where(is_kept, t_to, t)
         self.of_u = torch.where(is_kept, step.adjoint, self.of_u)
         totals = zip(step.integrals, sweep.of_captured, strict=True)
@@ -182,7 +198,7 @@ class _Walker:
         of_u, of_t = sweep.pull(masked, leaves, read, slots)
         self.of_u, self.of_t = select(rows, of_u, self.of_u), select(rows, of_t, self.of_t)
         self._anchor(torch.where(rows, take_one(notes.anchor, last), -1))
-        self.events = self.events - rows.long()
+        self.events, self.is_here = self.events - rows.long(), self.is_here & ~rows
         route.meet(rows, after, before)
 
     def _anchor(self, stop: Tensor) -> None:

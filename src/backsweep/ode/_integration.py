@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch_private
+from backsweep._recording import is_recording
 from backsweep.ode._adjoint import FIRST_ORDER, Adjoint, attach, probes, same_autocast
 from backsweep.ode._backprop import backprop
 from backsweep.ode._captures import HIDDEN, Captures
@@ -89,7 +90,8 @@ def _choose(
             f"bs.ode.InterpolatingAdjoint(), not {sensitivity!r}."
         )
     # The default has the very derivative of Backprop, and no promise about memory to keep.
-    if isinstance(sensitivity, Backprop) or (is_transformed and sensitivity == DiscreteAdjoint()):
+    needs_graph = is_transformed or is_recording.get()
+    if isinstance(sensitivity, Backprop) or (needs_graph and sensitivity == DiscreteAdjoint()):
         return None, Trail(None, with_pieces=False)
     if is_transformed:
         raise RuntimeError(FIRST_ORDER.format("forward mode and torch.func transforms"))

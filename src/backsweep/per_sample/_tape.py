@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from backsweep import _torch_private
 from backsweep._eager import uncompiled
+from backsweep._recording import recording
 from backsweep.kernels import without_vendor
 from backsweep.per_sample._graph import Graph, differentiating, kind_of
 from backsweep.per_sample._jacobian import HELD_BYTES, Jacobian
@@ -106,6 +107,7 @@ def record(model: nn.Module, *, chunk_size: int | None = None) -> Iterator[Tape]
     with contextlib.ExitStack() as stack:
         stack.enter_context(without_vendor())
         stack.enter_context(uncompiled())
+        stack.enter_context(recording())
         tape = Tape(model, chunk_size)
         try:
             yield tape
