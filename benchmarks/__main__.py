@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from backsweep.cli._info import describe, versions
-from benchmarks import accelerator, continual, descent, layers, per_sample, streaming
+from benchmarks import accelerator, continual, descent, layers, ode, per_sample, streaming
 from benchmarks.failures import reported_failures
 from benchmarks.tables import Table
 
@@ -18,6 +18,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--output", type=Path, default=Path("docs/results"), help="a folder")
+    parser.add_argument("--only", metavar="MODULE", help="print one module's tables, such as ode")
     options = parser.parse_args()
     device, folder = options.device, options.output
     folder.mkdir(parents=True, exist_ok=True)
@@ -45,18 +46,26 @@ def main() -> int:
     suites += [per_sample.gradients, per_sample.reductions]
     suites += [descent.per_sample_steps, descent.per_task_steps, descent.weights]
     suites += [continual.fisher, streaming.steps]
+    if importlib.util.find_spec("torchdiffeq"):
+        suites += [ode.neural, ode.balls]
+    suites += [ode.memory]
     if device.type != "cpu":
         suites = [reported_failures, accelerator.other_modes, accelerator.training_by_size, *suites]
-    torch.manual_seed(0)
+    if options.only:
+        suites = [suite for suite in suites if suite.__module__ == f"benchmarks.{options.only}"]
+        if not suites:
+            parser.error(f"--only: no tables come from a module named {options.only}.")
     failed = False
     for suite in suites:
+        torch.manual_seed(0)
         try:
             sections.append(suite(device).markdown())
         except Exception:  # The other suites still count.
             sections.append(f"## {suite.__name__} failed\n\n```\n{traceback.format_exc()}```")
             failed = True
         print(sections[-1], end="\n\n", flush=True)
-        page.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+        if not options.only:
+            page.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
     return int(failed)
 
 

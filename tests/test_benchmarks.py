@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from benchmarks import accelerator, continual, descent, per_sample, streaming
+from benchmarks import accelerator, continual, descent, ode, per_sample, streaming
 from benchmarks.failures import reported_failures
 from benchmarks.workloads import Shape
 from scripts import check_gpu
@@ -47,6 +47,18 @@ def test_peers_agree_at_a_small_size(suite, monkeypatch, device):
     monkeypatch.setattr(module, "seconds", lambda _, *jobs, **options: [[1, 2]] * len(jobs))
     monkeypatch.setattr(descent, "TASKS", [2])
     monkeypatch.setattr(descent, "OBJECTIVES", [4])
+    table = suite(device)
+    assert {len(row) for row in table.rows} == {len(table.columns)}
+
+
+@pytest.mark.parametrize("suite", [ode.neural, ode.balls, ode.memory])
+def test_solvers_agree_at_a_small_size(suite, monkeypatch, device):
+    if suite is not ode.memory:
+        pytest.importorskip("torchdiffeq")
+    sizes = {"SIZES": [(1, 3), (2, 3)], "END": 2, "SAVES": 4, "BALLS": 2, "STEPS": (4, 8)}
+    for name, value in sizes.items():
+        monkeypatch.setattr(ode, name, value)
+    monkeypatch.setattr(ode, "seconds", lambda _, *jobs, rounds: [[1, 2]] * len(jobs))
     table = suite(device)
     assert {len(row) for row in table.rows} == {len(table.columns)}
 
