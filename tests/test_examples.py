@@ -54,9 +54,26 @@ def test_streaming(tmp_path):
     assert last_number("GRU", report) < last_number("last quarter", report)
 
 
+def test_phenobarbital(tmp_path):
+    pytest.importorskip("matplotlib")
+    report = run("phenobarbital.py", "--steps=10", folder=tmp_path)
+    constants, network = ([*map(float, line.split()[-4:])] for line in report.splitlines()[1:])
+    assert constants[:2] == pytest.approx([0.00470, 0.984], rel=0.1)  # NONMEM's
+    assert network[2] < constants[2]
+    assert (tmp_path / "phenobarbital.png").stat().st_size
+
+
+def test_bouncing_ball(tmp_path):
+    pytest.importorskip("matplotlib")
+    report = run("bouncing_ball.py", folder=tmp_path)
+    assert last_number("learned", report) == pytest.approx(0.8, abs=2e-3)
+    assert (tmp_path / "bouncing_ball.png").stat().st_size
+
+
 def test_ewc_keeps_the_earlier_digits(tmp_path):
     pytest.importorskip("mlxtend")
-    report = run("permuted_mnist.py", "--methods", "plain", "EWC", "--seeds", "1", folder=tmp_path)
+    options = "--methods", "plain", "EWC", "--seeds", "1", "--epochs", "8"
+    report = run("permuted_mnist.py", *options, folder=tmp_path)
     rows = {line.split()[0]: line.split() for line in report.splitlines()[1:]}
     forgetting = {name: float(row[-3]) for name, row in rows.items()}
     assert forgetting["EWC"] < forgetting["plain"] - 0.15
