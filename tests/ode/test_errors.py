@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -125,6 +126,7 @@ def test_empty_schedules_and_saves(sensitivity, tensor):
         ({"saveat": torch.zeros(2, 5)}, "Time comes first"),
         ({"saveat": [[0.1, 0.2, 0.3], [0.4, 0.5]]}, "NaN"),
         ({"saveat": torch.zeros(2).half()}, "float32 or float64"),
+        ({"callbacks": ode.PresetTimeCallback([0, 1], same, (torch.ones(2),) * 2)}, "torch.stack"),
         ({"save_side": "both"}, "'left' or 'right'"),
         ({"solver": "tsit5"}, r"Tsit5\(\)"),
         ({"solver": ode.Tsit5}, r"Tsit5\(\)"),
@@ -163,6 +165,12 @@ def test_bad_arguments(options, message):
 def test_bad_settings(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_reversed_numpy_times(tensor):
+    times = np.linspace(0, 1, 3)[::-1]
+    sol = ode.solve(lambda t, u: 1 + 0 * u, tensor([1.0]), (1, 0), saveat=times)
+    assert sol.ys[:, 0].tolist() == pytest.approx([1, 0.5, 0])
 
 
 def test_request_to_compile_is_answered(tensor):

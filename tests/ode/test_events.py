@@ -213,7 +213,7 @@ def test_discrete_callback_after_each_step(sensitivity, tensor):
     options = {"callbacks": [cut], "sensitivity": sensitivity, **TIGHT}
     sol = ode.solve(lambda t, y: y, y0, (t0, 0.9), **options)
     assert sol.events.valid.tolist() == [[True, False]]
-    time = sol.events.times[0, 0].detach() + t0  # The steps move with the start.
+    time = sol.events.times[0, 0].detach()  # The controller's choices are frozen.
     assert math.log(2) < time < 0.9
     first = (share * y0[0] * (time - t0).exp() + time / 9) * (0.9 - time).exp()
     expected = first + y0[1] * (0.9 - t0).exp()
@@ -269,3 +269,29 @@ def test_nonmem_predictions_for_every_infant_at_once(device):
     torch.testing.assert_close(
         (sol.ys / volume)[sol.valid], predicted[sol.valid], rtol=1e-4, atol=0
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_affect_sees_the_threshold_reached(dtype, device):
+    """Each sample is a layer of neurons, and the affect finds out which of them spiked."""
+    drive = 1.5 + torch.rand(50, 3, dtype=dtype, device=device)
+    spike = ode.ContinuousCallback(lambda t, u: u.amax(1) - 1, lambda t, u: u * (u < 1), 1)
+    sol = ode.solve(lambda t, u: drive - u, 0 * drive, (0, 2), callbacks=spike, rtol=1e-6)
+    since = 2 % (drive / (drive - 1)).log()
+    torch.testing.assert_close(sol.u_final, drive * (1 - (-since).exp()), rtol=0, atol=1e-4)
+
+
+def test_float32_period_long_after_zero(tensor):
+    count = ode.PeriodicCallback(tensor(60.0, False).float(), lambda t, u: u + 1)
+    options = {"callbacks": count, "saveat": [1.7e9 + t for t in (90, 200, 2950)]}
+    sol = ode.solve(lambda t, u: 0 * u, tensor([0.0]), (1.7e9, 1.7e9 + 3600), **options)
+    assert [*sol.ys[:, 0].tolist(), sol.u_final.item()] == [1, 3, 49, 60]
+
+
+def test_periodic_doses_until_a_threshold(tensor):
+    dose = ode.PeriodicCallback(1, lambda t, u: u + 1)
+    options = {"callbacks": [dose, ode.ContinuousCallback(lambda t, u: u - 6.5, terminal=True)]}
+    sol = ode.solve(lambda t, u: 1 + 0 * u, tensor([0.0]), (0, math.inf), **options)
+    assert sol.t_final.item() == approx(3.5)
+    with pytest.raises(ode.SolveError, match="max_events=5"):
+        ode.solve(lambda t, u: 0 * u, tensor([0.0]), (0, math.inf), max_events=5, **options)

@@ -95,11 +95,27 @@ def test_options_and_a_single_time(tensor):
     seen, y0 = [], tensor([1.0])
     options = {"first_step": 0.01, "max_step": 0.1, "step_t": tensor([0.123], False)}
     ode.odeint(lambda t, y: seen.append(t.item()) or -y, y0, tensor([0.0, 1.0]), options=options)
-    assert {0.01, 0.123} <= set(seen)
+    assert {0.01, 0.123} <= {round(each, 14) for each in seen}
     assert torch.tensor(sorted(seen)).diff().max() < 0.1
     assert torch.equal(ode.odeint(lambda t, y: -y, y0, tensor([2.0])), y0[None])
     with pytest.raises(ode.SolveError, match="3 steps"):
         ode.odeint(lambda t, y: -y, y0, tensor([0.0, 9.0]), options={"max_num_steps": 3})
+
+
+def test_step_limit_counts_for_each_time_and_tolerances_may_be_lists(tensor):
+    t, y0 = tensor([*range(21)], False), (tensor([0.0]), tensor([1.0]))
+    options = {"options": {"max_num_steps": 50}, "rtol": [1e-8, 1e-8], "atol": [1e-9, 1e-9]}
+    sines, _ = ode.odeint(lambda t, y: (y[1], -y[0]), y0, t, **options)
+    torch.testing.assert_close(sines[:, 0], t.sin(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("heading", [1, -1])
+def test_entry_that_starts_at_zero_hides_no_other(heading, tensor):
+    def entries(t, y):
+        return torch.stack([heading * y, y - 2])
+
+    time, _ = ode.odeint_event(lambda t, y: 1 + 0 * y, tensor(0.0), 0, event_fn=entries)
+    assert time.item() == approx(2)
 
 
 def test_default_tolerances_in_float32(device):
@@ -115,6 +131,7 @@ def test_default_tolerances_in_float32(device):
         ({"method": "dopri8"}, "method='dopri8' is not supported. Choose one of dopri5"),
         ({"options": {"norm": abs}}, r"options\['norm'\] is not supported"),
         ({"method": "rk4", "options": {"perturb": True}}, r"options\['perturb'\]"),
+        ({"func": lambda t, y: y.sum()}, r"y0's shape, \[1\], but gave \[\]"),
         ({"adjoint_method": "rk4"}, "adjoint_method='rk4'"),
         ({"adjoint_options": {"step_size": 1}}, r"adjoint_options\['step_size'\]"),
         ({"method": "rk4", "event_fn": lambda t, y: y}, "step_size"),
@@ -122,4 +139,6 @@ def test_default_tolerances_in_float32(device):
 )
 def test_what_is_not_supported_is_named(options, message, tensor):
     with pytest.raises(ValueError, match=message):
-        ode.odeint_adjoint(lambda t, y: -y, tensor([1.0]), tensor([0.0, 1.0]), **options)
+        ode.odeint_adjoint(
+            **{"func": lambda t, y: -y} | options, y0=tensor([1.0]), t=tensor([0, 1])
+        )

@@ -50,6 +50,8 @@ def test_gradient_is_that_of_the_steps_taken(solver, tensor):
                 lambda t, u: u[:, 0] - level * t, lambda t, u: u.flip(1) + t[:, None]
             ),
         ]
+        if not hasattr(solver, "dt"):  # Freeze the steps for finite differences too.
+            callbacks.append(ode.PresetTimeCallback([n / 10 for n in range(10)], lambda t, u: u))
         sol = ode.solve(
             lambda t, u: -rate * u.flip(1) * t[:, None].cos(),
             u0,

@@ -10,7 +10,7 @@ from backsweep.ode._controller import next_step
 from backsweep.ode._crossings import Scan, scan
 from backsweep.ode._problem import Cursor, Problem
 from backsweep.ode._rows import take_one
-from backsweep.ode._runge_kutta import Piece, Stages
+from backsweep.ode._runge_kutta import Interval, Piece, Stages
 
 
 class Goal(NamedTuple):
@@ -28,6 +28,7 @@ class Goal(NamedTuple):
 class Attempt(NamedTuple):
     goal: Goal
     t_step: Tensor
+    t_last: Tensor
     to_stop: Tensor
     held: Tensor  # the rows that stayed where they were
     stages: Stages
@@ -47,10 +48,14 @@ def attempt_step(problem: Problem, cursor: Cursor, first: Tensor) -> Attempt:
         turn = goal.turn(t, cursor.closing, rules).unsqueeze(1)
         held = held | (cursor.pending & (torch.arange(rules, device=t.device) < turn)).any(1)
     # The stretch leaves no sliver to a step that divides the span but for rounding.
-    to_stop = (torch.add(t + goal.slack, cursor.h, alpha=1 + 1e-6) >= at) & ~held
+    stretch = torch.minimum(goal.slack, 0.05 * cursor.h)  # It must not undo a rejection.
+    to_stop = (torch.add(t + stretch, cursor.h, alpha=1 + 1e-6) >= at) & ~held
     t_step = torch.where(held, t, torch.where(to_stop, at, t + cursor.h))
-    stages = problem.step(t, t_step, u, first)
-    piece = Piece.spanning(t, t_step, u, stages)
+    t_last = torch.minimum(t_step, take_one(problem.stops.before, cursor.stop))
+    t_last = torch.where(held, cursor.t_slope, torch.maximum(t_last, cursor.t_slope))
+    interval = Interval(t_step - t, cursor.t_slope, t_last)
+    stages = problem.step(interval, u, first)
+    piece = Piece.spanning(t, interval.h, u, stages)
 
     ratio = problem.tolerance.ratio(stages.error, u, stages.end)
     found = None
@@ -72,7 +77,10 @@ def attempt_step(problem: Problem, cursor: Cursor, first: Tensor) -> Attempt:
         h = torch.where(accepted, cursor.h, 0)
     if found is not None:
         found = found._replace(armed=found.armed & accepted.unsqueeze(1))
-    return Attempt(goal, t_step, to_stop, held, stages, piece, ratio.isfinite(), accepted, h, found)
+    is_finite = ratio.isfinite()
+    return Attempt(
+        goal, t_step, t_last, to_stop, held, stages, piece, is_finite, accepted, h, found
+    )
 
 
 def conditions_along(problem: Problem, piece: Piece) -> Callable[[Tensor], Tensor]:

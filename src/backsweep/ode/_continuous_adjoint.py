@@ -18,11 +18,11 @@ from backsweep.ode._controller import next_step, smallest_step
 from backsweep.ode._crossings import crossing_rates
 from backsweep.ode._host import first_row, largest
 from backsweep.ode._jumps import Fired, apply_affects, event_offset
-from backsweep.ode._problem import Cursor
+from backsweep.ode._problem import LAST_EVENT, Cursor
 from backsweep.ode._replay import SAVES, STOPS
-from backsweep.ode._routes import Route
+from backsweep.ode._routes import Route, inside
 from backsweep.ode._rows import add_at, select, take, take_one
-from backsweep.ode._runge_kutta import method_for, stage_times
+from backsweep.ode._runge_kutta import Interval, method_for
 from backsweep.ode._solution import SolveError
 from backsweep.ode._sweep import Sweep
 from backsweep.ode._tableaus import BOSH3
@@ -43,8 +43,8 @@ def continuous_adjoint(routes: Callable[[Sweep], Iterator[Route]], sweep: Sweep)
 class _Walker:
     """Each row's place, and its cotangents there.
 
-    `of_t` is the cotangent of a time that was not given or solved for, but inherited: it goes back
-    to the last stop or event, or to `t0`.
+    `of_t` is the cotangent of a time that was not given or solved for, but inherited from a stop or
+    an event at the same instant, or from `t0`.
     """
 
     def __init__(self, sweep: Sweep) -> None:
@@ -62,7 +62,7 @@ class _Walker:
         self.here: Linearisation | None = None
         self.is_here = torch.zeros_like(end.active)  # the rows that are where `here` was made
         if sweep.is_timed:
-            self.of_t = self.of_t + self._along_field(self.of_u, end.t, end.u)
+            self.of_t = self.of_t + self._along_field(self.of_u, end.t_slope, end.u)
             self._anchor(end.anchor)
 
     def follow(self, route: Route) -> None:
@@ -128,8 +128,9 @@ class _Walker:
         route.skip(is_skipped)
         t_to = torch.maximum(t - self.h, route.horizon(t))
         t_to = torch.where(t_to - target < 0.01 * self.h, target, t_to).minimum(t)
-        times = stage_times(control.method, t, t_to).T.contiguous()
+        times = Interval(t_to - t, t, t_to).stage_times(control.method).T.contiguous()
         states, state_ratio = route.states(t, t_to, target, times)
+        times = inside(self.problem, t, t_to).stage_times(control.method).T
         step = adjoint_step(sweep, control, self.of_u, t - t_to, times, states, self.here)
         ratio = step.ratio if state_ratio is None else torch.maximum(step.ratio, state_ratio)
         is_kept = (ratio <= 1).all()
@@ -179,7 +180,11 @@ class _Walker:
         leaves = [before.detach().requires_grad_(), torch.zeros_like(time, requires_grad=True)]
         t, u, of_t = time, leaves[0], self.of_t + take_one(given.times, last)
         if sweep.is_timed:
-            slope = self.problem.frozen.field(time, before).nan_to_num(0, 0, 0)
+            t_before, t_after = (
+                torch.where(rows, take_one(x, last), rest.t)
+                for x in (notes.t_before, notes.t_after)
+            )
+            slope = self.problem.frozen.field(t_before, before).nan_to_num(0, 0, 0)
 
             def path(delay: Tensor) -> tuple[Tensor, Tensor]:
                 return time + delay, leaves[0] + delay.to(slope.dtype).unsqueeze(1) * slope
@@ -187,7 +192,7 @@ class _Walker:
             rate = crossing_rates(system, fired, rank, path, torch.zeros_like(time))
             rate = rate * (take_one(notes.rate, last) != 0)
             t, u = path(event_offset(system, fired, rank, path, leaves[1], rate, order=1))
-            of_t = of_t - self._along_field(self.of_u, time, after)
+            of_t = of_t - self._along_field(self.of_u, t_after, after)
         values = {each: entries.squeeze(1) for each, entries in read.items()}
         result = apply_affects(system, fired, rank, t, u, values)
         self.changed |= differs(result.detach(), after)
@@ -197,7 +202,7 @@ class _Walker:
         masked = [(output, select(rows, cotangent, 0.0)) for output, cotangent in pairs]
         of_u, of_t = sweep.pull(masked, leaves, read, slots)
         self.of_u, self.of_t = select(rows, of_u, self.of_u), select(rows, of_t, self.of_t)
-        self._anchor(torch.where(rows, take_one(notes.anchor, last), -1))
+        self._anchor(torch.where(rows, take_one(notes.anchor, last), LAST_EVENT))
         self.events, self.is_here = self.events - rows.long(), self.is_here & ~rows
         route.meet(rows, after, before)
 
@@ -206,7 +211,7 @@ class _Walker:
         if STOPS in self.sweep.of_tables:
             share = select(stop >= 0, self.of_t, 0.0).unsqueeze(1)
             add_at(self.sweep.of_tables[STOPS], stop.clamp(min=0).unsqueeze(1), share)
-        self.of_t = select(stop < 0, self.of_t, 0.0)
+        self.of_t = select(stop == LAST_EVENT, self.of_t, 0.0)
 
     def _along_field(self, cotangent: Tensor, t: Tensor, u: Tensor) -> Tensor:
         slope = self.problem.frozen.field(t, u).nan_to_num(0, 0, 0)

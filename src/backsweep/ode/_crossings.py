@@ -112,7 +112,7 @@ def narrow(
 
 
 def sides_at_root(found: Scan, values: Tensor) -> Sides:
-    """Return the sides at a point of the bracket at which no armed condition has passed zero."""
+    """Return the sides at the root, but with the armed conditions still on their old ones."""
     has_left = (values.abs() > found.near.band) | (found.near.band == 0)
     side = torch.where(has_left & ~found.armed, values.sign(), found.near.side)
     return Sides(values, side, torch.where(has_left, 0, found.near.band))

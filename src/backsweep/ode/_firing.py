@@ -7,7 +7,7 @@ from torch import Tensor
 
 from backsweep.ode._attempt import Attempt, conditions_along
 from backsweep.ode._crossings import Sides, crossing_rates, narrow, read_sides, sides_at_root
-from backsweep.ode._problem import Cursor, Firing, Problem, Watch
+from backsweep.ode._problem import LAST_EVENT, Cursor, Firing, Problem, Watch
 from backsweep.ode._root_finding import Bracket
 from backsweep.ode._rows import select, take_one
 from backsweep.ode._solution import Status
@@ -32,7 +32,8 @@ def find_roots(problem: Problem, watch: Watch, attempt: Attempt) -> Roots:
     tolerance = problem.root_slack(attempt.found.bracket.far) / 4 + 1e-16 * piece.t.abs()
     bracket, tied = narrow(conditions_along(problem, piece), attempt.found, bracket, tolerance)
     found = crosses & bracket.is_tight(tolerance)
-    offset = torch.where(found, bracket.root.minimum(piece.h), 0)
+    # At the far end the condition has reached zero, as an affect that tests it again expects.
+    offset = torch.where(found, bracket.far.minimum(piece.h), 0)
     return Roots(bracket, found, crosses & ~found, tied & found.unsqueeze(1), offset)
 
 
@@ -98,7 +99,7 @@ def fire(
     cursor = cursor._replace(
         u=after,
         slope=None,
-        anchor=torch.where(fired, -1, cursor.anchor),
+        anchor=torch.where(fired, LAST_EVENT, cursor.anchor),
         events=cursor.events + fired,
         closing=cursor.closing | problem.terminal[rank],
         blame=torch.where(fired, rank, cursor.blame),
@@ -174,7 +175,7 @@ def _watch_after(
     is_flat = found & is_continuous & (rate == 0)
     firing = firing._replace(offset=offset, located=found | waited, rate=rate, is_flat=is_flat)
 
-    slope = problem.frozen.field(cursor.t, cursor.u)
+    slope = problem.frozen.field(cursor.t_slope, cursor.u)
     new = read_sides(system, cursor.t, cursor.u, slope, old, tied)
     # A condition without a slope, such as a sign, cannot say where it is heading.
     is_blind = tied & is_flat.unsqueeze(1)

@@ -10,7 +10,7 @@ from backsweep.ode._controller import first_step, smallest_step
 from backsweep.ode._crossings import Sides, read_sides
 from backsweep.ode._firing import Roots, choose_sides, fail, find_roots, fire
 from backsweep.ode._host import largest
-from backsweep.ode._problem import Cursor, Move, Problem, Watch
+from backsweep.ode._problem import LAST_EVENT, NOTHING, Cursor, Move, Problem, Watch
 from backsweep.ode._root_finding import Bracket
 from backsweep.ode._rows import select, take_one
 from backsweep.ode._solution import Status
@@ -40,8 +40,10 @@ def begin(problem: Problem, u: Tensor) -> Cursor:
         watch = Watch(sides, blank - torch.inf, no, Bracket(t, t, t, t))
     h = h.clamp(max=problem.max_step)
     cursor = Cursor(
-        0, t, u, slope, h, zero, zero - 1, zero, zero, pending, no, ~no, zero, zero - 1, watch
-    )
+        moves=0, t=t, u=u, slope=slope, t_slope=t, h=h, stop=zero, anchor=zero + LAST_EVENT,
+        saved=zero, events=zero, pending=pending, closing=no, active=~no, status=zero,
+        blame=zero - 1, watch=watch,
+    )  # fmt: skip
     return fail(cursor, ~(u.isfinite() & slope.isfinite()).all(1), Status.NOT_FINITE)
 
 
@@ -55,7 +57,7 @@ def march(problem: Problem, cursor: Cursor) -> Iterator[Move]:
 
 
 def advance(problem: Problem, start: Cursor) -> Move:
-    first = problem.frozen.field(start.t, start.u) if start.slope is None else start.slope
+    first = problem.frozen.field(start.t_slope, start.u) if start.slope is None else start.slope
     start = start._replace(slope=first)
     attempt = attempt_step(problem, start, first)
     moved, arrived = attempt.accepted, attempt.accepted & attempt.to_stop
@@ -68,16 +70,19 @@ def advance(problem: Problem, start: Cursor) -> Move:
         goes_on = goes_on & ~(arrived & at_end)
     saves = saved - start.saved
     crosses = torch.zeros_like(moved) if attempt.found is None else attempt.found.armed.any(1)
-    rows = ~moved, stuck, start.status, goes_on, crosses, saves, saves * (attempt.piece.h == 0)
-    some_stayed, is_stuck, has_failed, more, has_roots, most_saves, instant_saves, events, *due = (
-        largest(*rows, start.events, *_due(problem, start, attempt, arrived).unbind(1))
-    )
+    flags = ~moved, arrived, stuck, start.status, goes_on, crosses
+    counts = saves, saves * (attempt.piece.h == 0), start.events
+    answers = largest(*flags, *counts, *_due(problem, start, attempt, arrived).unbind(1))
+    some_stayed, some_arrived, is_stuck, has_failed, more, has_roots = answers[: len(flags)]
+    most_saves, instant_saves, events, *due = answers[len(flags) :]
 
     roots = firing = None
     if has_roots and start.watch is not None:
         roots = find_roots(problem, start.watch, attempt)
         moved, arrived = moved & ~roots.unsettled, arrived & ~crosses
     end, passed = _land(problem, start, attempt, moved, arrived, saved, roots), arrived
+    if some_arrived:
+        end = _cross_stop(problem, end, arrived)
     if candidates := [rank for rank, is_due in enumerate(due) if is_due]:
         end, firing, passed = fire(problem, end, attempt, moved, arrived, roots, candidates, events)
     end = _pass_stops(problem, end, passed, at_end)
@@ -88,8 +93,8 @@ def advance(problem: Problem, start: Cursor) -> Move:
     if end.moves >= problem.max_steps:
         end, is_last = fail(end, end.active, Status.TOO_MANY_STEPS), True
     return Move(
-        start, end, attempt.t_step, attempt.to_stop, moved, not (some_stayed or has_roots),
-        most_saves, instant_saves, firing, attempt.piece, is_last,
+        start, end, attempt.t_step, attempt.t_last, attempt.to_stop, moved,
+        not (some_stayed or has_roots), most_saves, instant_saves, firing, attempt.piece, is_last,
     )  # fmt: skip
 
 
@@ -154,11 +159,11 @@ def _land(
         )
         saved = torch.where(moved, saved, start.saved)
 
-    slope, pending, watch = None, start.pending, start.watch
+    slope, pending, watch, stepped = None, start.pending, start.watch, moved & (piece.h > 0)
+    t_slope = attempt.t_last if roots is None else torch.where(roots.found, t, attempt.t_last)
     if problem.method.tableau.ends_on_last_stage and start.slope is not None:
         slope = select(moved, attempt.stages.last, start.slope)
     if pending is not None:
-        stepped = moved & (piece.h > 0)
         pending = _waiting(problem, pending, stepped, roots and roots.tied)
         if watch is not None and attempt.found is not None:
             watch = watch._replace(
@@ -171,11 +176,22 @@ def _land(
         t=torch.where(moved, t, start.t),
         u=select(moved, u, start.u),
         slope=slope,
+        t_slope=torch.where(moved, t_slope, start.t_slope),
         h=h,
-        anchor=torch.where(arrived, start.stop, start.anchor),
+        anchor=torch.where(stepped, NOTHING, start.anchor),
         saved=saved,
         pending=pending,
         watch=watch,
+    )
+
+
+def _cross_stop(problem: Problem, cursor: Cursor, arrived: Tensor) -> Cursor:
+    """Have the rows that arrived read the field anew, on the far side of their stop."""
+    after = torch.maximum(take_one(problem.stops.after, cursor.stop), cursor.t_slope)
+    return cursor._replace(
+        slope=None,
+        t_slope=torch.where(arrived, after, cursor.t_slope),
+        anchor=torch.where(arrived, cursor.stop, cursor.anchor),
     )
 
 

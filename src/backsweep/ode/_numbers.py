@@ -3,6 +3,7 @@
 import numbers
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,6 +35,8 @@ def as_tensor(value: Any, name: str) -> Tensor:
             parts = [as_tensor(each, name) for each in value]
             device = max((part.device for part in parts), key=lambda each: each.type != "cpu")
             return torch.stack(torch.broadcast_tensors(*(part.to(device) for part in parts)))
+        if isinstance(value, np.ndarray):  # Torch takes none that is reversed or read-only.
+            value = value.copy()
         return torch.as_tensor(value, dtype=torch.float64 if type(value) is float else None)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(

@@ -1,5 +1,6 @@
 """torchdiffeq's three functions: a scalar `t`, and steps that the whole state shares."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +12,10 @@ from backsweep._eager import eagerly
 from backsweep.ode import _tableaus
 from backsweep.ode._callbacks import ContinuousCallback
 from backsweep.ode._integration import integrate
+from backsweep.ode._numbers import as_tensor
 from backsweep.ode._sensitivities import Backprop, InterpolatingAdjoint, Sensitivity
 from backsweep.ode._setup import set_up
+from backsweep.ode._solution import SolveError
 from backsweep.ode._solvers import Bosh3, Dopri5, FixedStep, Kvaerno5, Tsit5
 from backsweep.ode._state import Layout
 
@@ -31,6 +34,10 @@ _FIXED_SOLVERS = {
 }
 _OPTIONS = {"first_step": "first_step", "max_step": "max_step", "max_num_steps": "max_steps"}
 _HOOKS = "callback_step", "callback_accept_step", "callback_reject_step"
+_OTHER_NAMES = (
+    "Those are bs.ode.solve's arguments. Here the solver is method=, such as 'kvaerno5', and "
+    "max_steps is options={'max_num_steps': ...}."
+)
 
 
 @eagerly
@@ -101,7 +108,8 @@ def odeint_event(
     states. Tensors that only `event_fn` captures get their gradients too."""
     if odeint_interface not in (odeint, odeint_adjoint):
         raise ValueError("odeint_interface must be bs.ode.odeint or bs.ode.odeint_adjoint.")
-    t0 = torch.as_tensor(t0).reshape(())
+    t0 = as_tensor(t0, "t0").reshape(())
+    t0 = t0 if t0.is_floating_point() else t0.double()
     t = torch.stack([t0, torch.full_like(t0, -math.inf if reverse_time else math.inf)])
     return odeint_interface(func, y0, t, event_fn=event_fn, **kwargs)
 
@@ -123,6 +131,8 @@ def _settings(
         known = [*_OPTIONS, "step_t", "jump_t"]
         settings = {_OPTIONS[name]: options[name] for name in _OPTIONS if name in options}
         settings["solver"] = _ADAPTIVE[method]
+        if settings.get("max_steps") is not None:  # There it counts from each of the times `t`.
+            settings["max_steps"] = min(settings["max_steps"] * max(len(t) - 1, 1), 2**31)
         if given := [options[name] for name in known[-2:] if options.get(name) is not None]:
             settings["stops"] = torch.cat([torch.as_tensor(each).reshape(-1) for each in given])
     elif method in _FIXED:
@@ -142,6 +152,21 @@ def _settings(
             f"{', '.join(known)}."
         )
     return settings
+
+
+def _first_zero(
+    entries: Callable[[Tensor, Any], Tensor], start: Tensor
+) -> list[ContinuousCallback]:
+    """End the solve when any of `entries` reaches zero. Any that start there are watched apart."""
+    signs = start.sign()
+
+    def least(chosen: Tensor, signs: Tensor | int) -> ContinuousCallback:
+        return ContinuousCallback(
+            lambda t, u: (entries(t, u).flatten() * signs)[chosen].min()[None], terminal=True
+        )
+
+    apart, others = (signs == 0).nonzero(), signs.nonzero()
+    return [*(least(each, 1) for each in apart), *([least(others, signs)] if len(others) else [])]
 
 
 def _integrate(
@@ -173,21 +198,20 @@ def _integrate(
         return function(time[0], each(lambda y: y[0], u))
 
     def field(time: Tensor, u: Any) -> Any:
-        return each(lambda y: y[None], on_row(func, time, u))
+        slope = on_row(func, time, u)
+        if not is_tuple and getattr(slope, "shape", None) != y0.shape:
+            found = list(slope.shape) if isinstance(slope, Tensor) else type(slope).__name__
+            raise ValueError(f"func must return y0's shape, {list(y0.shape)}, but gave {found}.")
+        return each(lambda y: y[None], slope)
 
     u0 = each(lambda y: y[None], y0)
     layout, span, callbacks = Layout(u0), (t[0], t[-1]), []
     if event_fn is not None:
         if len(t) != 2:
             raise ValueError(f"With event_fn, t must have 2 entries, but has {len(t)}.")
-        # With every entry made positive at the start, the least is the first to reach zero.
-        signs = event_fn(t[0].to(layout.device, layout.dtype), y0).detach().sign()
-
-        def condition(time: Tensor, u: Any) -> Tensor:
-            return (on_row(event_fn, time, u) * torch.where(signs == 0, 1, signs)).min()[None]  # type: ignore[no-any-return]
-
+        start = event_fn(t[0].to(layout.device, layout.dtype), y0)
+        callbacks = _first_zero(functools.partial(on_row, event_fn), start.detach().flatten())
         span = t[0], math.inf * (t[1] - t[0]).detach().sign()
-        callbacks = [ContinuousCallback(condition, terminal=True)]
 
     settings = _settings(method, options or {}, t, event_fn is not None)
     problem = set_up(
@@ -196,11 +220,15 @@ def _integrate(
         span,
         saveat=t if event_fn is None else t[:1],
         callbacks=callbacks,
-        rtol=rtol,
-        atol=atol,
+        rtol=tuple(rtol) if is_tuple and isinstance(rtol, list) else rtol,
+        atol=tuple(atol) if is_tuple and isinstance(atol, list) else atol,
         **settings,
     )
-    solution = integrate(problem, layout.flatten(u0, "y0"), sensitivity)
+    try:
+        solution = integrate(problem, layout.flatten(u0, "y0"), sensitivity)
+    except SolveError as error:
+        error.add_note(_OTHER_NAMES)
+        raise
     if event_fn is None:
         return each(lambda ys: ys.squeeze(1), solution.ys)
     ends = zip(y0, solution.u_final, strict=True) if is_tuple else [(y0, solution.u_final)]

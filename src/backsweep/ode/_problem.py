@@ -13,10 +13,12 @@ from torch import Tensor
 from backsweep.ode._controller import Tolerance
 from backsweep.ode._crossings import Sides
 from backsweep.ode._root_finding import Bracket
-from backsweep.ode._runge_kutta import Method, Piece, Stages, explicit_step
+from backsweep.ode._runge_kutta import Interval, Method, Piece, Stages, explicit_step
 from backsweep.ode._stiff import implicit_step
 from backsweep.ode._system import System
 from backsweep.ode._timetable import Clock, Saves, Stops
+
+LAST_EVENT, NOTHING = -1, -2  # Before any event, the first stands for t0.
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,7 @@ class Problem:
 
     def step(
         self,
-        t: Tensor,
-        t_end: Tensor,
+        interval: Interval,
         u: Tensor,
         first: Tensor,
         order: int = 0,
@@ -54,9 +55,9 @@ class Problem:
         """Take one step, with derivatives up to `order`."""
         if self.method.tableau.diagonal:
             fields = self.system.field, self.frozen.field
-            return implicit_step(self.method, *fields, t, t_end, u, first, order)
+            return implicit_step(self.method, *fields, interval, u, first, order)
         field = (self.system if order else self.frozen).field
-        return explicit_step(self.method, field, t, t_end, u, first, end_only)
+        return explicit_step(self.method, field, interval, u, first, end_only)
 
     def slack(self, t: Tensor) -> Tensor:
         return self.clock.slack(t.unsqueeze(1)).squeeze(1)
@@ -82,9 +83,10 @@ class Cursor(NamedTuple):
     t: Tensor
     u: Tensor  # [B, D]
     slope: Tensor | None  # [B, D], if it is known
+    t_slope: Tensor  # when the field is read for it: `t`, or a hair to one side of a stop
     h: Tensor
     stop: Tensor  # the next one
-    anchor: Tensor  # the last stop, if no event has come since; else -1
+    anchor: Tensor  # what `t` moves with: a stop, `LAST_EVENT` or `NOTHING`
     saved: Tensor
     events: Tensor
     pending: Tensor | None  # [B, rules]: due now, and waiting for their turn
@@ -114,6 +116,7 @@ class Move(NamedTuple):
     start: Cursor
     end: Cursor
     t_step: Tensor  # where the step ended, which is past any root
+    t_last: Tensor  # when its last stage read the field
     to_stop: Tensor
     moved: Tensor  # the rows whose step was accepted
     all_moved: bool

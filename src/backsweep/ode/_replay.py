@@ -1,4 +1,7 @@
-"""A recorded move as a differentiable function, with every decision and step size frozen.
+"""A recorded move as a differentiable function, with every decision frozen.
+
+An adaptive step ends at a frozen time, so that the steps stay around any jump in the field. A fixed
+step keeps its length.
 
 Rows that did not move are given a state at which the field is known to be sound, so that nothing
 from a rejected step or a failed sample can reach a gradient.
@@ -14,7 +17,7 @@ from backsweep.ode._implicit import pin
 from backsweep.ode._jumps import Fired, apply_affects, event_offset, which_fired
 from backsweep.ode._problem import Cursor, Move, Problem
 from backsweep.ode._rows import select
-from backsweep.ode._runge_kutta import Piece
+from backsweep.ode._runge_kutta import Interval, Piece
 
 # The keys of the tables that moves read. A callback's values have its rank.
 STOPS, SAVES = -2, -1
@@ -84,25 +87,31 @@ def replay(
     """
     move, firing, system = script.move, script.move.firing, problem.system
     is_timed = STOPS in read
-    t_from, u_from, t_to = t, u, move.t_step
+    times, u_from = [t, move.t_step, move.start.t_slope, move.t_last], u
     if not move.all_moved:
-        t_from, u_from = torch.where(move.moved, t, rest.t), select(move.moved, u, rest.u)
-        t_to = torch.where(move.moved, t_to, rest.t)
+        times = [torch.where(move.moved, each, rest.t) for each in times]
+        u_from = select(move.moved, u, rest.u)
+    t_from, t_to, t_first, t_last = times
     if is_timed:
-        t_to = pin(t_to, torch.where(move.to_stop & move.moved, read[STOPS].squeeze(1), t_from))
+        source = torch.where(t_to == t_from, t_from, 0) if problem.is_adaptive else t_from
+        source = torch.where(move.to_stop & move.moved, read[STOPS].squeeze(1), source)
+        t_to, t_first, t_last = pin(t_to, source), pin(t_first, t_from), pin(t_last, source)
+    interval = Interval(t_to - t_from, t_first, t_last)
 
     offset = None if firing is None else firing.offset
     end_only = script.saving is None and offset is None
-    first = system.field(t_from, u_from)
-    stages = problem.step(t_from, t_to, u_from, first, order, end_only)
+    first = system.field(t_first, u_from)
+    stages = problem.step(interval, u_from, first, order, end_only)
     u_to, ys = stages.end, None
     if not end_only:
-        piece = Piece.spanning(t_from, t_to, u_from, stages)
+        piece = Piece.spanning(t_from, interval.h, u_from, stages)
     if script.saving is not None:
         offsets = torch.where(script.saving, read[SAVES] - t_from.unsqueeze(1), 0)
         ys = piece.at(problem.method, offsets)
         if order > 1 and move.instant_saves:
-            ys = _with_curvature(problem, piece, offsets, ys, move.instant_saves, order)
+            ys = _with_curvature(
+                problem, piece._replace(t=t_first), offsets, ys, move.instant_saves, order
+            )
 
     if firing is not None and offset is not None:
 
@@ -128,7 +137,9 @@ def _with_curvature(
     instant, first = piece.h == 0, piece.slopes[:, 0]
     columns = list(ys.unbind(1))
     for slot in range(count):
-        t_end = piece.t + offsets[:, slot] * instant
-        stepped = problem.step(piece.t, t_end, piece.u, first, order, end_only=True).end
+        h = offsets[:, slot] * instant
+        stepped = problem.step(
+            Interval(h, piece.t, piece.t + h), piece.u, first, order, end_only=True
+        ).end
         columns[slot] = select(instant, stepped, columns[slot])
     return torch.stack(columns, 1)

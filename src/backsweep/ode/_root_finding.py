@@ -23,11 +23,6 @@ class Bracket(NamedTuple):
     def is_tight(self, tolerance: Tensor) -> Tensor:
         return (self.far - self.near <= 2 * tolerance) | (self.far_value == 0)
 
-    @property
-    def root(self) -> Tensor:
-        """The last point that has not passed zero."""
-        return torch.where(self.far_value == 0, self.far, self.near)
-
 
 def tighten(
     function: Callable[[Tensor, Tensor], Tensor], bracket: Bracket, tolerance: Tensor

@@ -5,15 +5,24 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from backsweep.ode._derivatives import row_jacobians
 from backsweep.ode._problem import Cursor, Move, Problem
 from backsweep.ode._rows import select, take, take_one
-from backsweep.ode._runge_kutta import Piece, interpolate
+from backsweep.ode._runge_kutta import Interval, Piece, interpolate
 from backsweep.ode._sweep import Sweep
 from backsweep.ode._trail import differs, refuse_changes
 
 _PIECES = 3  # A backward step spans no more forward steps, so that it cannot miss what they saw.
 _DRIFT = 200  # tolerances
 _MOST_DRIFT = 0.05  # of the state
+_HOPELESS = 100  # the logarithm of a growth of errors that no precision survives
+
+
+def inside(problem: Problem, t: Tensor, t_to: Tensor) -> Interval:
+    """Return the step back from `t`, which reads the field at neither end."""
+    h, hair = t_to - t, problem.clock.hair
+    middle = torch.add(t, h, alpha=0.5)
+    return Interval(h, (t - hair(t)).maximum(middle), (t_to + hair(t_to)).minimum(middle))
 
 
 class Route:
@@ -26,7 +35,7 @@ class Route:
         self.has_drifted = changed = torch.zeros_like(start.active)
         for each in samples:
             if each.slope is not None:
-                slope = problem.frozen.field(each.t, each.u)
+                slope = problem.frozen.field(each.t_slope, each.u)
                 changed = changed | (differs(slope, each.slope) & each.active)
         refuse_changes(changed)
 
@@ -102,10 +111,17 @@ class _Backsolved(Route):
         self, t: Tensor, t_to: Tensor, target: Tensor, times: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         problem, u, moves = self.problem, self._u, t_to < t
-        stages = problem.step(t, t_to, u, problem.frozen.field(t, u))
+        interval = inside(problem, t, t_to)
+        stages = problem.step(interval, u, problem.frozen.field(interval.first, u))
+        if problem.method.tableau.diagonal:  # It would crawl for long before any drift showed.
+            jacobians = row_jacobians(lambda x: problem.system.field(interval.first, x), u)
+            growth = -jacobians.diagonal(0, 1, 2).mean(1) * (t - target)
+            self.has_drifted = self.has_drifted | (moves & (growth > _HOPELESS))
         self._next = select(moves, stages.end, u)
         ratio = torch.where(moves, problem.tolerance.ratio(stages.error, u, stages.end), 0)
-        return Piece.spanning(t, t_to, u, stages).at(problem.method, times - t[:, None]), ratio
+        return Piece.spanning(t, interval.h, u, stages).at(
+            problem.method, times - t[:, None]
+        ), ratio
 
     def keep(self, is_kept: Tensor) -> None:
         self._u = torch.where(is_kept, self._next, self._u)

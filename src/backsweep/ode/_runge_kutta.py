@@ -74,23 +74,29 @@ def run_stages(
     return Stages(state if ends_on_last_stage else u + sums[-2], sums[-1], slopes, last)
 
 
-def stage_times(method: Method, t: Tensor, t_end: Tensor) -> Tensor:
-    """Return [s, B]. A stage at either end of the step has exactly that time."""
-    return torch.lerp(t, t_end, method.nodes)
+class Interval(NamedTuple):
+    """A step of each row. The field's times may lie a hair inside it, in case the field jumps."""
+
+    h: Tensor
+    first: Tensor
+    last: Tensor
+
+    def stage_times(self, method: Method) -> Tensor:
+        """Return [s, B]. A stage at either end has exactly that time."""
+        return torch.lerp(self.first, self.last, method.nodes)
 
 
 def explicit_step(
     method: Method,
     field: Function,
-    t: Tensor,
-    t_end: Tensor,
+    interval: Interval,
     u: Tensor,
     first: Tensor,
     end_only: bool = False,
 ) -> Stages:
-    times = stage_times(method, t, t_end).unbind()
+    times = interval.stage_times(method).unbind()
     return run_stages(
-        method, t_end - t, u, first, lambda i, state: field(times[i], state), end_only
+        method, interval.h, u, first, lambda i, state: field(times[i], state), end_only
     )
 
 
@@ -103,8 +109,8 @@ class Piece(NamedTuple):
     slopes: Tensor  # [B, s, D]
 
     @classmethod
-    def spanning(cls, t: Tensor, t_end: Tensor, u: Tensor, stages: Stages) -> "Piece":
-        return cls(t, t_end - t, u, torch.stack(stages.slopes, 1))
+    def spanning(cls, t: Tensor, h: Tensor, u: Tensor, stages: Stages) -> "Piece":
+        return cls(t, h, u, torch.stack(stages.slopes, 1))
 
     def at(self, method: Method, offsets: Tensor) -> Tensor:
         """Return the states at `t + offsets`: [B, n, D] for offsets [B, n]."""

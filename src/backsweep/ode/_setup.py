@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep.ode._callbacks import Callback, ContinuousCallback
+from backsweep.ode._callbacks import Callback, ContinuousCallback, PeriodicCallback
 from backsweep.ode._controller import Tolerance
 from backsweep.ode._host import largest
 from backsweep.ode._numbers import count, positive
@@ -55,7 +55,12 @@ def set_up(
             "t1 may be infinite only with a ContinuousCallback that has terminal=True."
         )
 
-    schedules, values = read_schedules(clock, rules)
+    if max_events is not None:
+        max_events = count(max_events, "max_events", 0, _MOST)
+    elif clock.is_endless and any(isinstance(rule.callback, PeriodicCallback) for rule in rules):
+        max_events = EVENTS
+    # An endless schedule needs just enough periods to meet that limit.
+    schedules, values = read_schedules(clock, rules, endless_periods=max_events or 0)
     if stops is not None:
         schedules[len(rules)] = clock.read_many(stops, "The times to step to")
     save_times = clock.end if saveat is None else clock.read_many(saveat, "saveat")
@@ -89,7 +94,7 @@ def set_up(
         first_step=None if first_step is None else positive(first_step, "first_step"),
         max_step=longest,
         max_steps=max_steps,
-        max_events=count(max_events, "max_events", 0, _MOST),
+        max_events=max_events,
         throw=throw,
     )
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from backsweep.ode._derivatives import row_jacobians
 from backsweep.ode._implicit import differentiable_root
-from backsweep.ode._runge_kutta import Method, Piece, Stages, run_stages, stage_times
+from backsweep.ode._runge_kutta import Interval, Method, Piece, Stages, run_stages
 from backsweep.ode._system import Function
 
 LARGEST_STATE = 4096  # numbers in a sample
@@ -33,14 +33,13 @@ def implicit_step(
     method: Method,
     field: Function,
     frozen: Function,
-    t: Tensor,
-    t_end: Tensor,
+    interval: Interval,
     u: Tensor,
     first: Tensor,
     order: int,
 ) -> Stages:
     """Step, with derivatives up to `order`. `frozen` is `field` without a graph."""
-    times, h = stage_times(method, t, t_end).unbind(), t_end - t
+    times, t, h = interval.stage_times(method).unbind(), interval.first, interval.h
     gamma_h = (method.tableau.diagonal * h).to(u.dtype).unsqueeze(1)
     scale = gamma_h.detach()
 
@@ -68,7 +67,7 @@ def implicit_step(
     if order:
         return stages
     # The embedded pair is blind to a stiff component between the ends: test the polynomial there.
-    piece, near = Piece.spanning(t, t_end, u, stages), 0.3 * h
+    piece, near = Piece.spanning(t, h, u, stages), 0.3 * h
     powers = enumerate(reversed(method.dense))
     weights = torch.stack([(n + 1) * 0.3**n * row for n, row in powers]).sum(0).to(u.dtype)
     defect = (weights[:, None] * piece.slopes).sum(1) - frozen(t + near, piece.at_one(method, near))

@@ -25,7 +25,7 @@ class Clock:
     """The span. It reads all other times, and remembers the coarsest dtype among them."""
 
     def __init__(self, span: Any, layout: Layout) -> None:
-        self.layout, self.eps = layout, torch.finfo(torch.float64).eps
+        self.layout, self.eps, self.period_eps = layout, torch.finfo(torch.float64).eps, 0.0
         try:
             t0, t1 = span
         except (TypeError, ValueError):
@@ -68,7 +68,21 @@ class Clock:
     def slack(self, times: Tensor) -> Tensor:
         """Return how near another time must be to tie with each of `times`, [B or 1, N]."""
         scale = torch.maximum(times.detach().abs(), self.start.detach().abs())
-        return (2 * self.eps * scale).nan_to_num(0, 0) + 1e-300
+        rounding = self.eps * scale
+        if self.period_eps:
+            rounding = rounding + self.period_eps * (times - self.start).detach().abs()
+        return (2 * rounding).nan_to_num(0, 0) + 1e-300
+
+    def hair(self, times: Tensor) -> Tensor:
+        """Return the least change in `times` that is sure to show in the state's dtype."""
+        info = torch.finfo(self.layout.dtype)
+        return info.eps * times.abs() + info.tiny
+
+    def read_period(self, value: Any, name: str) -> Tensor:
+        """Like `read_one`, but its rounding counts only on the time since `t0`."""
+        eps, period = self.eps, self.read_one(value, name)
+        self.eps, self.period_eps = eps, max(self.period_eps, self.eps)
+        return period
 
     def covers(self, times: Tensor) -> Tensor:
         slack = self.slack(times)
@@ -92,6 +106,8 @@ class Stops(NamedTuple):
     at: Tensor  # the same, but never decreasing
     rank: Tensor  # the rule that is due; the number of rules for none
     slot: Tensor  # its place in that rule's times
+    before: Tensor  # when the field is read on arriving
+    after: Tensor  # and on leaving: it changes sides at the last stop of a tie
     last: Tensor  # [B]
 
 
@@ -105,13 +121,14 @@ class Saves(NamedTuple):
 
 
 def read_schedules(
-    clock: Clock, rules: Sequence[Rule]
+    clock: Clock, rules: Sequence[Rule], endless_periods: int
 ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
     """Return by rank the rules' times, [B or 1, K], and their values, [B, K, ...]."""
     times, values = {}, {}
     for rank, rule in enumerate(rules):
         if isinstance(rule.callback, PeriodicCallback):
-            times[rank] = _periodic_times(clock, rule.callback.period, f"The period of {rule.name}")
+            name = f"The period of {rule.name}"
+            times[rank] = _periodic_times(clock, rule.callback.period, name, endless_periods)
         elif (given := getattr(rule.callback, "times", None)) is not None:
             times[rank] = clock.read_many(given, f"The times of {rule.name}")
             if getattr(rule.callback, "values", None) is not None:
@@ -119,11 +136,12 @@ def read_schedules(
     return times, values
 
 
-def _periodic_times(clock: Clock, value: Any, name: str) -> Tensor:
-    period = clock.read_one(value, name).unsqueeze(1)
+def _periodic_times(clock: Clock, value: Any, name: str, endless_periods: int) -> Tensor:
+    period = clock.read_period(value, name).unsqueeze(1)
     if largest(~(period[:, 0] > 0) | period[:, 0].isinf())[0]:
         raise ValueError(f"{name} must be positive and finite, also in reverse time.")
-    [periods] = largest(((clock.end - clock.start) / period).detach()[:, 0])
+    counts = torch.where(clock.end < FOREVER, (clock.end - clock.start) / period, endless_periods)
+    [periods] = largest(counts.detach()[:, 0])
     if periods > MOST_STOPS:
         raise ValueError(
             f"{name} fits {periods:.3g} times into the span, and the limit is {MOST_STOPS:,}. "
@@ -134,7 +152,13 @@ def _periodic_times(clock: Clock, value: Any, name: str) -> Tensor:
 
 def _read_values(rule: Rule, times: Tensor, layout: Layout) -> Tensor:
     name, callback = f"The values of {rule.name}", rule.callback
-    values = as_tensor(getattr(callback, "values", None), name).to(layout.device)
+    given = getattr(callback, "values", None)
+    if isinstance(given, tuple) and any(getattr(each, "ndim", 0) for each in given):
+        raise TypeError(
+            f"{name} must be one tensor, but are a tuple. To give the affect several, pass "
+            "torch.stack(values, dim=-1)."
+        )
+    values = as_tensor(given, name).to(layout.device)
     slots = as_tensor(getattr(callback, "times", None), name).shape
     if values.shape[: len(slots)] != slots:
         raise ValueError(
@@ -162,15 +186,24 @@ def merge_stops(clock: Clock, schedules: dict[int, Tensor], rules: int) -> Stops
     begins_tie = ordered.diff(dim=1, prepend=ordered[:, :1]) > clock.slack(ordered)
     tie = take(begins_tie.cumsum(1), order.argsort(1))
     order = torch.where(used, tie, given.shape[1]).argsort(dim=1, stable=True)
-    tables = (
-        take(torch.where(used, given, 0), order),
-        take(at, order).cummax(1).values,
-        torch.cat(ranks)[order],
-        torch.cat(slots)[order],
-    )
+    at, last = take(at, order).cummax(1).values, used.sum(1) - 1
+    given = take(torch.where(used, given, 0), order)
+    sides = _sides(clock, at, take(tie, order), ordered, last)
+    tables = given, at, torch.cat(ranks)[order], torch.cat(slots)[order], *sides
     batch = clock.layout.batch
-    given, at, rank, slot = (table.expand(batch, -1) for table in tables)
-    return Stops(given, at, rank, slot, last=(used.sum(1) - 1).expand(batch))
+    return Stops._make([*(table.expand(batch, -1) for table in tables), last.expand(batch)])
+
+
+def _sides(
+    clock: Clock, at: Tensor, tie: Tensor, ordered: Tensor, last: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the stops' `before` and `after`, inside the span. `ordered` has their sorted times."""
+    is_in_use = torch.arange(at.shape[1], device=at.device) <= last.unsqueeze(1)
+    tie = torch.where(is_in_use, tie, tie.amax(1, keepdim=True)).cummax(1).values
+    earliest = take(ordered, torch.searchsorted(tie, tie))
+    before = torch.maximum(earliest - clock.hair(earliest), clock.start.detach())
+    ends_tie = tie.diff(dim=1, append=tie[:, -1:]) > 0
+    return before, torch.where(ends_tie, at + clock.hair(at), before)
 
 
 def order_saves(clock: Clock, times: Tensor, side: str) -> Saves:

@@ -22,7 +22,7 @@ class Outputs(NamedTuple):
 
 
 class Notes(NamedTuple):
-    """The rest of the event log, [B, E]. All but the last two are as in `Firing`."""
+    """The rest of the event log, [B, E]. Those without a comment are as in `Firing`."""
 
     rank: Tensor
     slot: Tensor
@@ -30,6 +30,8 @@ class Notes(NamedTuple):
     is_flat: Tensor
     saved: Tensor  # how many saves came before
     rate: Tensor
+    t_before: Tensor  # when the field was last read before it
+    t_after: Tensor  # and first after it
 
 
 class Collector:
@@ -81,10 +83,11 @@ class Trajectory:
         if firing is not None:
             self._collector.add_event(move, move.end.t, firing.before, move.end.u)
             notes = firing.rank, firing.slot, firing.anchor, firing.is_flat, move.end.saved
-            row = torch.stack([*notes, firing.rate], 1).unsqueeze(1)
+            t_before = torch.minimum(move.t_last, move.end.t_slope)
+            row = torch.stack([*notes, firing.rate, t_before, move.end.t_slope], 1).unsqueeze(1)
             self._notes.write(*move.event_slots(), row, firing.most_events)
 
     def read(self, events: int) -> tuple[Outputs, Notes]:
-        *whole, rate = self._notes.read(events).unbind(2)
-        notes = Notes._make([*(column.long() for column in whole), rate])
+        *whole, rate, t_before, t_after = self._notes.read(events).unbind(2)
+        notes = Notes._make([*(column.long() for column in whole), rate, t_before, t_after])
         return self._collector.outputs(self.end.t, self.end.u, events), notes
