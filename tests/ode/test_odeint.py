@@ -138,7 +138,6 @@ def test_default_tolerances_in_float32(device):
     ],
 )
 def test_what_is_not_supported_is_named(options, message, tensor):
+    arguments = {"func": lambda t, y: -y, "y0": tensor([1.0]), "t": tensor([0.0, 1.0])}
     with pytest.raises(ValueError, match=message):
-        ode.odeint_adjoint(
-            **{"func": lambda t, y: -y} | options, y0=tensor([1.0]), t=tensor([0, 1])
-        )
+        ode.odeint_adjoint(**arguments | options)
