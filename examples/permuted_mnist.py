@@ -20,8 +20,8 @@ METHODS = {
     "plain": lambda model: None,
     "EWC": lambda model: EWC(model, strength=100, kind="sampled"),
     "online EWC": lambda model: EWC(model, strength=100, decay=0.9, kind="sampled"),
-    "MAS": lambda model: MAS(model, strength=1),
-    "SI": lambda model: SI(model, strength=100),
+    "MAS": lambda model: MAS(model, strength=0.03),
+    "SI": lambda model: SI(model, strength=3),
     "A-GEM": lambda model: AGEM(model, capacity=500, batch_size=64),
 }
 
@@ -73,7 +73,7 @@ def learn(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=16)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("permuted_mnist.png"))
     options = parser.parse_args()
@@ -91,7 +91,7 @@ def main() -> None:
         mean = AccuracyMatrix(torch.stack([run.values for run in runs]).mean(0), baseline)
         seeds = " ".join(f"{run.average_accuracy():.2f}" for run in runs)
         scores = f"{mean.forgetting():12.2f}{mean.forward_transfer():10.2f}"
-        print(f"{name:12}{seeds:>20}{scores}{mean.average_accuracy():10.2f}", flush=True)
+        print(f"{name:12}{seeds:>20}{scores}{mean.average_accuracy():10.3f}", flush=True)
         mean.plot(figure.add_subplot(2, 3, place, title=f"{name}: {mean.average_accuracy():.2f}"))
     figure.savefig(options.plot, dpi=90)
 
