@@ -46,7 +46,8 @@ def test_awkward_widths(target, dtype, monkeypatch):
 @pytest.mark.parametrize("tokens", [0, 1, 1024])
 def test_awkward_batches(tokens, samples, count, threads):
     threads(count)
-    check(factor(samples, tokens, 250), factor(samples, tokens, 9))
+    # Whole numbers, so that long sums are exact in any order, the oracle's BLAS included.
+    check(*(factor(samples, tokens, width).mul_(256).round_() for width in (250, 9)))
 
 
 def test_any_strides():
