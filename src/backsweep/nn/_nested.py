@@ -18,7 +18,8 @@ def map_tensors(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     def visit(value: Any, *rest: Any) -> Any:
         if isinstance(value, Tensor) and all(isinstance(other, Tensor) for other in rest):
             return function(value, *rest)
-        if dataclasses.is_dataclass(value):
+        # Constants come first, since the compiler of torch 2.11 cannot ask them this.
+        if not isinstance(value, _CONSTANTS) and dataclasses.is_dataclass(value):
             result = object.__new__(type(value))  # Its constructor may check or derive fields.
             for field in dataclasses.fields(value):
                 members = (getattr(each, field.name) for each in (value, *rest))
