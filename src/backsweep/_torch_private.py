@@ -16,6 +16,7 @@ from torch.autograd.graph import Node
 from torch.backends.cudnn.rnn import get_cudnn_mode
 from torch.nn.modules import module as modules
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _FLAT_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
 
@@ -49,16 +50,20 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def runs_plainly() -> bool:
-    """Whether operations simply run: no compiler, tracer, transform or checkpoint is watching."""
-    return not (
+def is_intercepted() -> bool:
+    """Whether a compiler, a tracer or a transform sees the operations that run."""
+    return bool(
         torch.compiler.is_compiling()
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
-        or has_saved_tensor_hooks()
     )
+
+
+def runs_plainly() -> bool:
+    """Whether operations simply run: nothing intercepts them, and no checkpoint is watching."""
+    return not (is_intercepted() or has_saved_tensor_hooks())
 
 
 def is_checkpointing() -> bool:
@@ -224,6 +229,39 @@ def hide_legacy_axis(tensor: Tensor, level: int) -> Tensor:
 def tree_map(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """Map over the leaves of tuples, lists and dicts. None is a leaf."""
     return _pytree.tree_map(function, first, *others)
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every ATen operation, below autograd, without importing the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def make_wrapper(cls: type[Tensor], like: Tensor, dtype: torch.dtype) -> Any:
+    """Return a `cls` with no data of its own, laid out as `like` is."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=like.device
+    )
+
+
+def is_mutating(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
+
+
+def argument_names(operation: Any) -> list[str]:
+    return [argument.name for argument in operation._schema.arguments]
+
+
+def decomposition_of(operation: Any) -> Callable[..., Any] | None:
+    """Return `operation` in terms of others, if torch knows how."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(operation)
 
 
 def has_hooks(module: nn.Module) -> bool:

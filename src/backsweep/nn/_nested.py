@@ -1,7 +1,7 @@
 """State that is nested in tuples, lists, dicts, named tuples and dataclasses, and its rows."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +51,14 @@ def tensors_of(structure: Any) -> list[Tensor]:
     found: list[Tensor] = []
     map_tensors(found.append, structure)
     return found
+
+
+def filled(structure: Any, tensors: Sequence[Tensor]) -> Any:
+    """Return `structure` with `tensors` in place of its own, and any that are left over unused."""
+    if isinstance(structure, Tensor):
+        return tensors[0]
+    remaining = list(tensors)
+    return map_tensors(lambda _: remaining.pop(0), structure)
 
 
 def check_rows(tensor: Tensor, batch: int, axis: int) -> Tensor:

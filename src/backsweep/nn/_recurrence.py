@@ -1,5 +1,6 @@
 """`Recurrence`: any cell, run over time."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +9,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch_private
+from backsweep.fusion import Unsupported
 from backsweep.nn._cells import STANDARD_CELLS, mode_of, read_state, read_weights
 from backsweep.nn._checks import DTYPES, check_like_weight
+from backsweep.nn._compiled_cell import run_compiled
 from backsweep.nn._layers import Recurrent
 from backsweep.nn._lengths import Lengths
-from backsweep.nn._nested import map_tensors, tensors_of, where_rows
+from backsweep.nn._nested import filled, map_tensors, tensors_of, where_rows
 from backsweep.nn._sequences import read_sequences
 from backsweep.nn._stack import run_stack
 from backsweep.nn._timeline import Timeline, steps_with_any
@@ -30,9 +33,15 @@ class Recurrence(nn.Module):
             may be tensors nested in tuples, lists, dicts and dataclasses. An `RNNCell`, `GRUCell`
             or `LSTMCell` is taken as it is, and runs as fast as the layer of its kind.
         batch_first: whether the input and the output are [B, T, ...], not [T, B, ...].
+        compile: run the loop and its gradient as kernels. A cell that cannot be compiled runs as a
+            Python loop, with a warning that says why.
     """
 
-    def __init__(self, cell: Callable[[Any, Any], Any], batch_first: bool = False) -> None:
+    compiles = False  # for layers that were pickled without it
+
+    def __init__(
+        self, cell: Callable[[Any, Any], Any], batch_first: bool = False, *, compile: bool = False
+    ) -> None:
         super().__init__()
         if not callable(cell) or isinstance(cell, type | Recurrent | nn.RNNBase | Recurrence):
             found = f"the class {cell.__name__}" if isinstance(cell, type) else type(cell).__name__
@@ -40,10 +49,11 @@ class Recurrence(nn.Module):
                 f"Recurrence takes a cell, which computes one step, but got {found}. "
                 "Pass a module or a function: cell(x_t, state) -> (y_t, state)."
             )
-        self.cell, self.batch_first = cell, batch_first
+        self.cell, self.batch_first, self.compiles = cell, batch_first, compile
 
     def extra_repr(self) -> str:
-        return "batch_first=True" if self.batch_first else ""
+        options = {"batch_first": self.batch_first, "compile": self.compiles}
+        return ", ".join(f"{name}=True" for name, is_set in options.items() if is_set)
 
     def forward(
         self,
@@ -96,21 +106,45 @@ class Recurrence(nn.Module):
         x, live, reset = timeline.x, timeline.live, timeline.reset
         if live is not None:
             x = map_tensors(lambda tensor: _without_padding(tensor, live), x)
-        state, outputs, any_reset = hx, [], steps_with_any(reset, timeline.steps)
-        for step, tensors in enumerate(zip(*(t.unbind() for t in tensors_of(x)), strict=True)):
-            x_t = _filled(x, tensors)
-            if reset is None or state is None or not any_reset[step]:
-                y, new = self._call(x_t, state)
-            else:
-                started = self._call(x_t, None)
-                # A zero cotangent times a state that has overflowed would not be zero.
-                safe = where_rows(reset[step], map_tensors(Tensor.detach, started[1]), state)
-                y, new = where_rows(reset[step], started, self._call(x_t, safe))
-            state = new if live is None or state is None else where_rows(live[step], new, state)
-            outputs.append(y if live is None else where_rows(live[step], y, None))
+        any_reset = steps_with_any(reset, timeline.steps)
+        compiles = self.compiles and timeline.steps > 1 and not torch.compiler.is_compiling()
+        state, outputs, obstacle = hx, [], None
+        if compiles:  # The first step is apart, since it decides what the state is.
+            first = map_tensors(lambda tensor: tensor[0], (x, live, reset))
+            y, state = self._step(state, *first)
+            outputs.append(y)
+            try:
+                rest = x, live, reset if any(any_reset[1:]) else None
+                output, state = run_compiled(self._step, rest, y, state)
+            except Unsupported as error:
+                obstacle = str(error)
+        if obstacle or not compiles:
+            steps = list(enumerate(zip(*(t.unbind() for t in tensors_of(x)), strict=True)))
+            for step, tensors in steps[len(outputs) :]:
+                is_live = None if live is None else live[step]
+                restarts = reset[step] if reset is not None and any_reset[step] else None
+                y, state = self._step(state, filled(x, tensors), is_live, restarts)
+                outputs.append(y)
+            output = map_tensors(lambda *steps: torch.stack(steps), *outputs)
+        if obstacle:
+            warnings.warn(f"This cell ran as a Python loop, because {obstacle}.", stacklevel=2)
         if live is not None and hx is None:
             state = where_rows(live[0], state, None)
-        return map_tensors(lambda *steps: torch.stack(steps), *outputs), state
+        return output, state
+
+    def _step(
+        self, state: Any, x: Any, live: Tensor | None, reset: Tensor | None
+    ) -> tuple[Any, Any]:
+        if reset is None or state is None:
+            y, new = self._call(x, state)
+        else:
+            started = self._call(x, None)
+            # A zero cotangent times a state that has overflowed would not be zero.
+            safe = where_rows(reset, map_tensors(Tensor.detach, started[1]), state)
+            y, new = where_rows(reset, started, self._call(x, safe))
+        if live is None:
+            return y, new
+        return where_rows(live, y, None), new if state is None else where_rows(live, new, state)
 
     def _call(self, x: Any, state: Any) -> tuple[Any, Any]:
         result = self.cell(x, state)
@@ -139,13 +173,6 @@ def _is_unchanged(cell: nn.RNNCellBase) -> bool:
         and not (_torch_private.is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined]
         and all(parameter.dtype in DTYPES for parameter in cell.parameters())
     )
-
-
-def _filled(structure: Any, tensors: tuple[Tensor, ...]) -> Any:
-    if isinstance(structure, Tensor):
-        return tensors[0]
-    remaining = list(tensors)
-    return map_tensors(lambda _: remaining.pop(0), structure)
 
 
 def _without_padding(x: Tensor, live: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A finished solve as one autograd node, whose backward pass is an adjoint's sweep."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -39,8 +40,20 @@ def attach(adjoint: Adjoint, record: Record, u0: Tensor) -> Outputs:
                 raise SolveError(CHANGED)
             return adjoint(Sweep(record, Outputs(*cotangents)))
 
-    inputs = t0, u0, *tables, *record.captured
-    return Outputs(*_Solve.apply(record, pullback, *inputs))
+    outputs = Outputs(*(output.clone() for output in record.outputs))
+    return as_node(outputs, pullback, [t0, u0, *tables, *record.captured], record.captured)
+
+
+def as_node(
+    outputs: Outputs, pullback: _Pullback, inputs: Sequence[Tensor], reread: Sequence[Tensor]
+) -> Outputs:
+    """Make `outputs` depend on `inputs`.
+
+    Args:
+        pullback: gets and gives a last axis more, if the cotangents come in a batch.
+        reread: what must not change before it runs.
+    """
+    return Outputs(*_Solve.apply((outputs, pullback, reread), *inputs))
 
 
 def same_autocast(device: torch.device) -> Callable[[], torch.autocast]:
@@ -50,12 +63,19 @@ def same_autocast(device: torch.device) -> Callable[[], torch.autocast]:
     return functools.partial(torch.autocast, kind, dtype, is_enabled, cache_enabled=False)
 
 
+def own_saved_tensors() -> contextlib.AbstractContextManager[object]:
+    """Hide our passing graphs from a checkpoint or an offloader around the solve."""
+    if not _torch_private.has_saved_tensor_hooks():
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
 class _Solve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, record: Record, pullback: _Pullback, *inputs: Tensor) -> Any:
-        ctx.pullback = pullback
-        ctx.save_for_backward(inputs[0].new_empty(0), *record.captured)
-        return tuple(output.clone() for output in record.outputs)
+    def forward(ctx: Any, parts: Any, *inputs: Tensor) -> Any:
+        outputs, ctx.pullback, reread = parts
+        ctx.save_for_backward(inputs[0].new_empty(0), *reread)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
@@ -65,7 +85,7 @@ class _Solve(torch.autograd.Function):
         gradients = _without_legacy_batch(functools.partial(_Sweep.apply, ctx.pullback), cotangents)
         if not _torch_private.keeps_graph():
             del ctx.pullback
-        return None, None, *gradients
+        return None, *gradients
 
 
 class _Sweep(torch.autograd.Function):

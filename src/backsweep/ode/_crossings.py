@@ -12,7 +12,7 @@ from torch import Tensor
 
 from backsweep.ode._derivatives import row_gradients
 from backsweep.ode._root_finding import Bracket, tighten
-from backsweep.ode._rows import take, take_one
+from backsweep.ode._rows import select, take_one
 from backsweep.ode._system import System
 
 Path: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]  # offsets in time [B] to t and u
@@ -49,8 +49,8 @@ def scan(
     growth = _RADIANS / roughness.nan_to_num(0, 0).amax(1) ** (1 / 3)
 
     dip = length * _likeliest_dip(values)
-    offsets, order = torch.cat([offsets, dip.unsqueeze(1)], 1).sort(dim=1, stable=True)
-    values = take(torch.cat([values, conditions(dip).unsqueeze(1)], 1), order)
+    place = (offsets <= dip.unsqueeze(1)).sum(1, keepdim=True)
+    offsets, values = _insert(offsets, place, dip), _insert(values, place, conditions(dip))
 
     side, band = start.side.unsqueeze(1), start.band.unsqueeze(1)
     has_left = ((values[:, 1:].abs() > band) | (band == 0)).cumsum(1) > 0
@@ -73,6 +73,13 @@ def scan(
     )
     end = Sides(values[:, -1], sides[:, -1], bands[:, -1])
     return Scan(armed, bracket, near, end, growth, values.isnan().any(1))
+
+
+def _insert(samples: Tensor, place: Tensor, new: Tensor) -> Tensor:
+    """Return `samples` [B, n, ...] with `new` at each row's `place`, [B, 1]."""
+    slots, new = torch.arange(samples.shape[1] + 1, device=place.device), new.unsqueeze(1)
+    later = select(slots > place, torch.cat([new, samples], 1), new)
+    return select(slots < place, torch.cat([samples, new], 1), later)
 
 
 def _likeliest_dip(values: Tensor) -> Tensor:

@@ -3,8 +3,9 @@
 from typing import NoReturn
 
 from backsweep.ode._host import first_row, largest
-from backsweep.ode._problem import Cursor, Problem
+from backsweep.ode._problem import Problem
 from backsweep.ode._solution import SolveError, Status
+from backsweep.ode._trajectory import Ending
 
 _CAUSES = {
     Status.STEP_UNDERFLOW: (
@@ -38,7 +39,7 @@ _CAUSES = {
 }
 
 
-def raise_failure(problem: Problem, end: Cursor) -> NoReturn:
+def raise_failure(problem: Problem, end: Ending) -> NoReturn:
     failed = end.status != Status.OK
     time = problem.clock.orient(end.t.unsqueeze(1))[:, 0]
     row, t, code, blame = first_row(failed, time, end.status, end.blame)

@@ -101,7 +101,7 @@ def fire(
         slope=None,
         anchor=torch.where(fired, LAST_EVENT, cursor.anchor),
         events=cursor.events + fired,
-        closing=cursor.closing | problem.terminal[rank],
+        closing=cursor.closing | take_one(problem.terminal.expand(len(rank), -1), rank),
         blame=torch.where(fired, rank, cursor.blame),
     )
     if cursor.watch is not None:

@@ -56,8 +56,9 @@ def event_offset(
     conditions = {}
     for each, everywhere in fired.items():
         if each < system.watched and (condition := system.rules[each].condition) is not None:
+            is_safe = everywhere or system.skips_idle_rows
             conditions[each] = (
-                condition if everywhere else _only_for(condition, rank == each, *path(offset))
+                condition if is_safe else _only_for(condition, rank == each, *path(offset))
             )
     if not conditions:
         return offset
@@ -82,5 +83,6 @@ def apply_affects(
             if everywhere:
                 return affect(*inputs)
             rows = rank == each
-            after = select(rows, _only_for(affect, rows, *inputs)(*inputs), after)
+            guarded = affect if system.skips_idle_rows else _only_for(affect, rows, *inputs)
+            after = select(rows, guarded(*inputs), after)
     return after

@@ -1,6 +1,7 @@
 """The solver's loop. It makes every decision and no graph, with one host synchronisation a move."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,20 +11,25 @@ from backsweep.ode._controller import first_step, smallest_step
 from backsweep.ode._crossings import Sides, read_sides
 from backsweep.ode._firing import Roots, choose_sides, fail, find_roots, fire
 from backsweep.ode._host import largest
-from backsweep.ode._problem import LAST_EVENT, NOTHING, Cursor, Move, Problem, Watch
+from backsweep.ode._problem import LAST_EVENT, NOTHING, Cursor, Firing, Move, Problem, Watch
 from backsweep.ode._root_finding import Bracket
 from backsweep.ode._rows import select, take_one
 from backsweep.ode._solution import Status
 
 
 def begin(problem: Problem, u: Tensor) -> Cursor:
-    system, t = problem.system, problem.clock.start.detach()[:, 0].expand(len(u))
-    lent = u.clone()
+    t, lent = problem.clock.start.detach()[:, 0].expand(len(u)), u.clone()
     slope = problem.frozen.field(t, lent)
     if largest(((lent != u) & ~u.isnan()).any(1))[0]:
         raise ValueError("f changed its argument u in place. It must be pure: work on u.clone().")
+    return first_cursor(problem, t, u, slope)
 
-    h = torch.full_like(t, problem.first_step or problem.max_step)
+
+def first_cursor(problem: Problem, t: Tensor, u: Tensor, slope: Tensor) -> Cursor:
+    system = problem.system
+    h = torch.zeros_like(t) + (
+        problem.max_step if problem.first_step is None else problem.first_step
+    )
     if problem.is_adaptive and problem.first_step is None:
         room = (problem.clock.end.detach()[:, 0] - t).clamp(max=problem.max_step)
         order, field = problem.method.tableau.order, problem.frozen.field
@@ -56,39 +62,42 @@ def march(problem: Problem, cursor: Cursor) -> Iterator[Move]:
         cursor = move.end
 
 
-def advance(problem: Problem, start: Cursor) -> Move:
-    first = problem.frozen.field(start.t_slope, start.u) if start.slope is None else start.slope
-    start = start._replace(slope=first)
-    attempt = attempt_step(problem, start, first)
-    moved, arrived = attempt.accepted, attempt.accepted & attempt.to_stop
-    saved = _saved_after(problem, start, attempt)
-    at_end = start.stop == problem.stops.last
+class Outlook(NamedTuple):
+    """A try at a step, and what each row would need after it."""
 
-    stuck = start.active & (attempt.h < smallest_step(start.t))
+    attempt: Attempt
+    saved: Tensor
+    arrived: Tensor
+    crosses: Tensor
+    stuck: Tensor
+    due: Tensor  # [B, rules]
+
+
+class Needs(NamedTuple):
+    """What any row needs. Doing more than that changes nothing."""
+
+    has_roots: bool
+    some_arrived: bool
+    is_stuck: bool
+    candidates: list[int]  # the ranks that are due
+
+
+def advance(problem: Problem, start: Cursor) -> Move:
+    start = with_slope(problem, start)
+    outlook = attempt, saved, arrived, crosses, stuck, due = look_ahead(problem, start)
     goes_on = start.active
     if not problem.saves.right:  # A save on the right of the end takes one more move.
-        goes_on = goes_on & ~(arrived & at_end)
+        goes_on = goes_on & ~(arrived & (start.stop == problem.stops.last))
     saves = saved - start.saved
-    crosses = torch.zeros_like(moved) if attempt.found is None else attempt.found.armed.any(1)
-    flags = ~moved, arrived, stuck, start.status, goes_on, crosses
+    flags = ~attempt.accepted, arrived, stuck, start.status, goes_on, crosses
     counts = saves, saves * (attempt.piece.h == 0), start.events
-    answers = largest(*flags, *counts, *_due(problem, start, attempt, arrived).unbind(1))
+    answers = largest(*flags, *counts, *due.unbind(1))
     some_stayed, some_arrived, is_stuck, has_failed, more, has_roots = answers[: len(flags)]
-    most_saves, instant_saves, events, *due = answers[len(flags) :]
+    most_saves, instant_saves, events, *are_due = answers[len(flags) :]
 
-    roots = firing = None
-    if has_roots and start.watch is not None:
-        roots = find_roots(problem, start.watch, attempt)
-        moved, arrived = moved & ~roots.unsettled, arrived & ~crosses
-    end, passed = _land(problem, start, attempt, moved, arrived, saved, roots), arrived
-    if some_arrived:
-        end = _cross_stop(problem, end, arrived)
-    if candidates := [rank for rank, is_due in enumerate(due) if is_due]:
-        end, firing, passed = fire(problem, end, attempt, moved, arrived, roots, candidates, events)
-    end = _pass_stops(problem, end, passed, at_end)
-
-    if is_stuck:
-        end = _give_up(end, attempt, stuck & end.active)
+    candidates = [rank for rank, is_due in enumerate(are_due) if is_due]
+    needs = Needs(has_roots, some_arrived, is_stuck, candidates)
+    end, moved, firing = conclude(problem, start, outlook, needs, events)
     is_last = not (more or candidates) or bool(problem.throw and (is_stuck or has_failed))
     if end.moves >= problem.max_steps:
         end, is_last = fail(end, end.active, Status.TOO_MANY_STEPS), True
@@ -96,6 +105,48 @@ def advance(problem: Problem, start: Cursor) -> Move:
         start, end, attempt.t_step, attempt.t_last, attempt.to_stop, moved,
         not (some_stayed or has_roots), most_saves, instant_saves, firing, attempt.piece, is_last,
     )  # fmt: skip
+
+
+def with_slope(problem: Problem, cursor: Cursor) -> Cursor:
+    if cursor.slope is not None:
+        return cursor
+    return cursor._replace(slope=problem.frozen.field(cursor.t_slope, cursor.u))
+
+
+def look_ahead(problem: Problem, start: Cursor) -> Outlook:
+    assert start.slope is not None
+    attempt = attempt_step(problem, start, start.slope)
+    arrived = attempt.accepted & attempt.to_stop
+    return Outlook(
+        attempt,
+        _saved_after(problem, start, attempt),
+        arrived,
+        torch.zeros_like(arrived) if attempt.found is None else attempt.found.armed.any(1),
+        start.active & (attempt.h < smallest_step(start.t)),
+        _due(problem, start, attempt, arrived),
+    )
+
+
+def conclude(
+    problem: Problem, start: Cursor, outlook: Outlook, needs: Needs, most_events: int
+) -> tuple[Cursor, Tensor, Firing | None]:
+    """Return the cursor after the move, the rows whose step stands, and the callbacks."""
+    attempt, arrived, moved = outlook.attempt, outlook.arrived, outlook.attempt.accepted
+    roots = firing = None
+    if needs.has_roots and start.watch is not None:
+        roots = find_roots(problem, start.watch, attempt)
+        moved, arrived = moved & ~roots.unsettled, arrived & ~outlook.crosses
+    end, passed = _land(problem, start, attempt, moved, arrived, outlook.saved, roots), arrived
+    if needs.some_arrived:
+        end = _cross_stop(problem, end, arrived)
+    if needs.candidates:
+        end, firing, passed = fire(
+            problem, end, attempt, moved, arrived, roots, needs.candidates, most_events
+        )
+    end = _pass_stops(problem, end, passed, start.stop == problem.stops.last)
+    if needs.is_stuck:
+        end = _give_up(end, attempt, outlook.stuck & end.active)
+    return end, moved, firing
 
 
 def _saved_after(problem: Problem, start: Cursor, attempt: Attempt) -> Tensor:
@@ -108,12 +159,9 @@ def _saved_after(problem: Problem, start: Cursor, attempt: Attempt) -> Tensor:
     if problem.saves.right:
         is_over = start.closing if start.pending is None else start.closing & ~start.pending.any(1)
         slack = torch.where(is_over, slack, -slack)
-    return torch.where(attempt.accepted, _count_saves(problem, t + slack, start), start.saved)
-
-
-def _count_saves(problem: Problem, horizon: Tensor, start: Cursor) -> Tensor:
-    count = torch.searchsorted(problem.saves.at, horizon.unsqueeze(1), right=True)
-    return torch.maximum(count.squeeze(1), start.saved)
+    return problem.saves.count_until(
+        torch.where(attempt.accepted, t + slack, -torch.inf), start.saved
+    )
 
 
 def _due(problem: Problem, start: Cursor, attempt: Attempt, arrived: Tensor) -> Tensor:
@@ -154,9 +202,8 @@ def _land(
         slack = (problem.slack(t) + problem.root_slack(piece.h)) * (
             -1 if problem.saves.right else 1
         )
-        saved = torch.where(
-            roots.found, _count_saves(problem, t + slack, start).minimum(saved), saved
-        )
+        until_root = problem.saves.count_until(t + slack, start.saved)
+        saved = torch.where(roots.found, until_root.minimum(saved), saved)
         saved = torch.where(moved, saved, start.saved)
 
     slope, pending, watch, stepped = None, start.pending, start.watch, moved & (piece.h > 0)
@@ -201,7 +248,7 @@ def _pass_stops(problem: Problem, cursor: Cursor, passed: Tensor, at_end: Tensor
     if cursor.pending is not None:
         is_over = is_over & ~cursor.pending.any(1)
     if problem.saves.right:
-        reached = _count_saves(problem, cursor.t + problem.slack(cursor.t), cursor)
+        reached = problem.saves.count_until(cursor.t + problem.slack(cursor.t), cursor.saved)
         is_over = is_over & (reached == cursor.saved)
     stop = cursor.stop + (passed & ~at_end)
     return cursor._replace(stop=stop, closing=closing, active=cursor.active & ~is_over)

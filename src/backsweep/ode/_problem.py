@@ -23,6 +23,7 @@ LAST_EVENT, NOTHING = -1, -2  # Before any event, the first stands for t0.
 
 @dataclass(frozen=True)
 class Problem:
+    given: System  # in the user's time
     system: System
     frozen: System  # the same, returning no graph
     method: Method

@@ -93,9 +93,8 @@ def replay(
         u_from = select(move.moved, u, rest.u)
     t_from, t_to, t_first, t_last = times
     if is_timed:
-        source = torch.where(t_to == t_from, t_from, 0) if problem.is_adaptive else t_from
-        source = torch.where(move.to_stop & move.moved, read[STOPS].squeeze(1), source)
-        t_to, t_first, t_last = pin(t_to, source), pin(t_first, t_from), pin(t_last, source)
+        stop = move.to_stop & move.moved, read[STOPS].squeeze(1)
+        t_to, t_first, t_last = pin_times(problem, times, *stop)
     interval = Interval(t_to - t_from, t_first, t_last)
 
     offset = None if firing is None else firing.offset
@@ -114,13 +113,8 @@ def replay(
             )
 
     if firing is not None and offset is not None:
-
-        def path(offset: Tensor) -> tuple[Tensor, Tensor]:
-            return t_from + offset, piece.at_one(problem.method, offset)
-
-        offset = event_offset(system, script.fired, firing.rank, path, offset, firing.rate, order)
-        t_root, u_root = path(offset)
-        t_to, u_to = torch.where(firing.located, t_root, t_to), select(firing.located, u_root, u_to)
+        root = Root(firing.rank, offset, firing.rate, firing.located)
+        t_to, u_to = end_at_root(problem, script.fired, root, piece, t_to, u_to, order)
 
     t = pin(move.end.t, torch.where(move.moved, t_to, t)) if is_timed else move.end.t
     u = before = u_to if move.all_moved else select(move.moved, u_to, u)
@@ -128,6 +122,42 @@ def replay(
         values = {rank: each.squeeze(1) for rank, each in read.items() if rank >= 0}
         u = apply_affects(system, script.fired, firing.rank, t, before, values)
     return Replayed(t, u, before, ys)
+
+
+def pin_times(
+    problem: Problem, times: Sequence[Tensor], to_stop: Tensor, stop: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Have a step's end, and its first and last reading of the field, move as they should.
+
+    Args:
+        times: the step's start, and then those three.
+    """
+    t_from, t_to, t_first, t_last = times
+    source = torch.where(t_to == t_from, t_from, 0) if problem.is_adaptive else t_from
+    source = torch.where(to_stop, stop, source)
+    return pin(t_to, source), pin(t_first, t_from), pin(t_last, source)
+
+
+class Root(NamedTuple):
+    """As in `Firing`."""
+
+    rank: Tensor
+    offset: Tensor
+    rate: Tensor
+    located: Tensor
+
+
+def end_at_root(
+    problem: Problem, fired: Fired, root: Root, piece: Piece, t: Tensor, u: Tensor, order: int
+) -> tuple[Tensor, Tensor]:
+    """Return the end of a step, `t` and `u`, or the root in the rows that have one."""
+
+    def path(offset: Tensor) -> tuple[Tensor, Tensor]:
+        return piece.t + offset, piece.at_one(problem.method, offset)
+
+    offset = event_offset(problem.system, fired, root.rank, path, root.offset, root.rate, order)
+    t_root, u_root = path(offset)
+    return torch.where(root.located, t_root, t), select(root.located, u_root, u)
 
 
 def _with_curvature(

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from backsweep.fusion import Table
+
 
 def select(rows: Tensor, chosen: Tensor, others: Tensor | float) -> Tensor:
     """`torch.where`, with `rows` along the leading axes of `chosen`."""
@@ -20,8 +22,10 @@ def take(table: Tensor, slots: Tensor) -> Tensor:
     return table.gather(1, _spread(slots, table.shape[2:]))
 
 
-def take_one(table: Tensor, slot: Tensor) -> Tensor:
+def take_one(table: Tensor | Table, slot: Tensor) -> Tensor:
     """Return [B, ...] for `slot` [B]."""
+    if not isinstance(table, Tensor):
+        return table.load(slot)
     return take(table, slot.unsqueeze(1)).squeeze(1)
 
 

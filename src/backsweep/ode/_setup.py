@@ -46,7 +46,8 @@ def set_up(
         raise TypeError(f"f must be a function of (t, u), but is a {type(f).__name__}.")
     _check_solver(solver, layout)
     clock = Clock(span, layout)
-    system = build_system(f, _listed(callbacks), layout, clock.direction)
+    given = build_system(f, _listed(callbacks), layout)
+    system = given.oriented(clock.direction, layout.dtype)
     rules = system.rules
     watched = [rule.callback for rule in rules if isinstance(rule.callback, ContinuousCallback)]
     terminal = [each.terminal for each in watched] + [False] * (len(rules) - len(watched) + 1)
@@ -80,6 +81,7 @@ def set_up(
 
     device = layout.device
     return Problem(
+        given=given,
         system=system,
         frozen=system.through(detached_call),
         method=method_for(solver._tableau, layout.dtype, device),

@@ -7,7 +7,9 @@ from typing import Any, Literal
 from torch import Tensor
 
 from backsweep._eager import eagerly
+from backsweep.fusion import Unsupported
 from backsweep.ode._callbacks import Callback
+from backsweep.ode._compiled import integrate_compiled
 from backsweep.ode._integration import integrate
 from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
 from backsweep.ode._setup import set_up
@@ -55,7 +57,8 @@ def solve(
             times, `dt` and `max_step` call for.
         max_events: the most events of a sample. By default, 10,000 more than are scheduled.
         throw: whether a sample's failure raises `SolveError`. If not, it shows in `status`.
-        compile: a request, which `stats.compiled` answers. No solve can be compiled yet.
+        compile: run the whole solve and its gradient as kernels. What cannot be compiled runs
+            eagerly, with a warning that says why. `stats.compiled` tells which ran.
     """
     layout = Layout(u0)
     problem = set_up(
@@ -74,6 +77,13 @@ def solve(
         max_events=max_events,
         throw=throw,
     )
+    u, obstacle = layout.flatten(u0, "u0"), None
     if compile:
-        warnings.warn("This release cannot compile a solve, so it runs eagerly.", stacklevel=3)
-    return integrate(problem, layout.flatten(u0, "u0"), sensitivity)
+        try:
+            return integrate_compiled(problem, u, sensitivity)
+        except Unsupported as error:
+            obstacle = str(error)
+    solution = integrate(problem, u, sensitivity)
+    if obstacle:  # Only now, so that a fault in the user's code is reported as itself.
+        warnings.warn(f"This solve ran eagerly, because {obstacle}.", stacklevel=3)
+    return solution

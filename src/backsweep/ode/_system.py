@@ -40,6 +40,7 @@ class System:
     field: Function
     rules: Sequence[Rule]
     watched: int  # how many of the rules, from the first, are continuous
+    skips_idle_rows: bool = False  # whether a zero cotangent gives zero gradients, even with NaN
 
     def conditions(self, t: Tensor, u: Tensor) -> Tensor:
         """Return the continuous callbacks' conditions, [B, watched]."""
@@ -53,7 +54,15 @@ class System:
             return function and functools.partial(call, function)
 
         rules = [r._replace(condition=wrap(r.condition), affect=wrap(r.affect)) for r in self.rules]
-        return System(functools.partial(call, self.field), rules, self.watched)
+        return dataclasses.replace(self, field=functools.partial(call, self.field), rules=rules)
+
+    def oriented(self, direction: Tensor | None, dtype: torch.dtype) -> "System":
+        """Go from the user's time to solver time. `direction` is 1 or -1 for each row, or None."""
+        if direction is None:
+            return self
+        system = self.through(lambda function, t, *rest: function(t * direction, *rest))
+        signs = direction.to(dtype).unsqueeze(1)
+        return dataclasses.replace(system, field=lambda t, u: system.field(t, u) * signs)
 
 
 def detached_call(function: Function, *arguments: Tensor) -> Tensor:
@@ -62,21 +71,16 @@ def detached_call(function: Function, *arguments: Tensor) -> Tensor:
 
 
 def build_system(
-    f: Callable[[Tensor, Any], Any],
-    callbacks: Sequence[Callback],
-    layout: Layout,
-    direction: Tensor | None,
+    f: Callable[[Tensor, Any], Any], callbacks: Sequence[Callback], layout: Layout
 ) -> System:
-    """Wrap the user's functions. `direction` is 1 or -1 for each row, or None for all forwards."""
+    """Wrap the user's functions. They still take the user's time."""
     dtype = layout.dtype
-    signs = None if direction is None else direction.to(dtype).unsqueeze(1)
 
     def clock(t: Tensor) -> Tensor:
-        return (t if direction is None else t * direction).to(dtype, copy=True)
+        return t.to(dtype, copy=True)
 
     def field(t: Tensor, u: Tensor) -> Tensor:
-        slope = layout.flatten(f(clock(t), layout.nest(u)), "f")
-        return slope if signs is None else slope * signs
+        return layout.flatten(f(clock(t), layout.nest(u)), "f")
 
     def rule(index: int, callback: Any) -> Rule:
         name = Rule(index, callback, None, None).name

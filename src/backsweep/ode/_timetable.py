@@ -25,7 +25,8 @@ class Clock:
     """The span. It reads all other times, and remembers the coarsest dtype among them."""
 
     def __init__(self, span: Any, layout: Layout) -> None:
-        self.layout, self.eps, self.period_eps = layout, torch.finfo(torch.float64).eps, 0.0
+        self.layout, self.eps = layout, torch.finfo(torch.float64).eps
+        self.period_eps: float | None = None
         try:
             t0, t1 = span
         except (TypeError, ValueError):
@@ -69,7 +70,7 @@ class Clock:
         """Return how near another time must be to tie with each of `times`, [B or 1, N]."""
         scale = torch.maximum(times.detach().abs(), self.start.detach().abs())
         rounding = self.eps * scale
-        if self.period_eps:
+        if self.period_eps is not None:
             rounding = rounding + self.period_eps * (times - self.start).detach().abs()
         return (2 * rounding).nan_to_num(0, 0) + 1e-300
 
@@ -81,7 +82,7 @@ class Clock:
     def read_period(self, value: Any, name: str) -> Tensor:
         """Like `read_one`, but its rounding counts only on the time since `t0`."""
         eps, period = self.eps, self.read_one(value, name)
-        self.eps, self.period_eps = eps, max(self.period_eps, self.eps)
+        self.eps, self.period_eps = eps, max(self.period_eps or 0, self.eps)
         return period
 
     def covers(self, times: Tensor) -> Tensor:
@@ -118,6 +119,11 @@ class Saves(NamedTuple):
     at: Tensor  # the same, but infinite where unused
     places: Tensor | None  # where each of the user's slots went, if any moved
     right: bool
+
+    def count_until(self, horizon: Tensor, least: Tensor) -> Tensor:
+        """Return how many of each row's times are at most `horizon`, or `least` if that is more."""
+        count = torch.searchsorted(self.at, horizon.unsqueeze(1), right=True)
+        return torch.maximum(count.squeeze(1), least)
 
 
 def read_schedules(

@@ -34,6 +34,24 @@ class Notes(NamedTuple):
     t_after: Tensor  # and first after it
 
 
+class Ending(NamedTuple):
+    """The rest of a solution: parts of the last `Cursor`, and of `Notes`."""
+
+    t: Tensor
+    status: Tensor
+    blame: Tensor
+    saved: Tensor
+    events: Tensor
+    rank: Tensor
+    is_flat: Tensor
+    rate: Tensor
+
+    @classmethod
+    def of(cls, end: Cursor, notes: Notes) -> "Ending":
+        counts = end.status, end.blame, end.saved, end.events
+        return cls(end.t, *counts, notes.rank, notes.is_flat, notes.rate)
+
+
 class Collector:
     """Builds `Outputs`. If `deferred`, autograd and `vmap` can follow it."""
 

@@ -11,13 +11,20 @@ from backsweep.kernels._reference import scan
 from backsweep.kernels._threads import thread_count
 from backsweep.kernels.cpu import _steps
 from backsweep.kernels.cpu._launch import launch
+from backsweep.kernels.cpu._native import TORCH_CPU, run_on_threads
 from backsweep.kernels.cpu._outer import OUTER_TOKENS, outer_norms, outer_products, outer_squares
 from backsweep.kernels.cpu._partition import waits_for_weights
 from backsweep.kernels.cpu._streaming import streaming_step
 from backsweep.kernels.cpu._target import describe_cpu, host_target
+from backsweep.kernels.cpu._tile import sum_tile
+from backsweep.kernels.cpu._vector import INDEX, Vector, VectorUnit
 
 __all__ = [
+    "INDEX",
     "OUTER_TOKENS",
+    "TORCH_CPU",
+    "Vector",
+    "VectorUnit",
     "adjoint",
     "describe_cpu",
     "forward",
@@ -25,8 +32,10 @@ __all__ = [
     "outer_norms",
     "outer_products",
     "outer_squares",
+    "run_on_threads",
     "scan",
     "streaming_step",
+    "sum_tile",
     "tangent",
 ]
 

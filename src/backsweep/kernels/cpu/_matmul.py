@@ -19,6 +19,7 @@ from backsweep.kernels.cpu._intrinsics import address_of
 from backsweep.kernels.cpu._layout import CACHE_LINE, CALL, MAX_ROWS, TABLE_OFFSET
 from backsweep.kernels.cpu._native import compile_routine
 from backsweep.kernels.cpu._target import Target
+from backsweep.kernels.cpu._tile import sum_tile
 from backsweep.kernels.cpu._vector import INDEX, Vector, VectorUnit
 
 _TILE_ROWS = 6
@@ -43,28 +44,23 @@ def _emit_tile(
         for panel in range(panels)
         for vector in range(vectors)
     ]
-    sums = [[cgutils.alloca_once(builder, unit.type) for _ in columns] for _ in range(height)]
-    for row in sums:
-        for total in row:
-            builder.store(unit.constant(0).value, total)
 
-    with cgutils.for_range(builder, depth) as loop:
+    def load_factors(k: ir.Value) -> list[Vector]:
         for address, pace in zip(ahead[::2], ahead[1::2], strict=True):
-            unit.prefetch(builder.add(address, builder.mul(loop.index, pace)))
+            unit.prefetch(builder.add(address, builder.mul(k, pace)))
         factors = []
         for panel, lane in columns:
-            line = builder.add(builder.mul(panel, depth), loop.index)
+            line = builder.add(builder.mul(panel, depth), k)
             offset = builder.add(builder.mul(line, INDEX(width)), lane)
             factors.append(unit.load(unit.pointer(weights, offset)))
-        for source, row in zip(sources, sums, strict=True):
-            element = unit.broadcast(unit.pointer(source, loop.index))
-            for factor, total in zip(factors, row, strict=True):
-                builder.store(element.fma(factor, Vector(unit, builder.load(total))).value, total)
+        return factors
 
+    shape = height, len(columns), depth
+    sums = sum_tile(unit, *shape, load_factors, lambda k, row: unit.pointer(sources[row], k))
     for product, row in zip(products, sums, strict=True):
         for (panel, lane), total in zip(columns, row, strict=True):
             offset = builder.add(builder.mul(panel, INDEX(width)), lane)
-            unit.store(Vector(unit, builder.load(total)), unit.pointer(product, offset))
+            unit.store(total, unit.pointer(product, offset))
 
 
 @intrinsic(prefer_literal=True)

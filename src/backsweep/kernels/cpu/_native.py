@@ -23,10 +23,10 @@ from backsweep.kernels.cpu._target import describe_cpu
 _SIGNATURE = types.void(types.int64, types.int64, types.voidptr)
 _LIBRARIES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 
-_torch_cpu = ctypes.CDLL(
+TORCH_CPU = ctypes.CDLL(
     str(Path(torch.__file__).with_name("lib") / _LIBRARIES.get(sys.platform, "libtorch_cpu.so"))
 )
-PARALLEL_FOR = ctypes.cast(_torch_cpu.torch_parallel_for, ctypes.c_void_p).value or 0
+PARALLEL_FOR = ctypes.cast(TORCH_CPU.torch_parallel_for, ctypes.c_void_p).value or 0
 
 # Calling one releases the GIL.
 Routine = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)

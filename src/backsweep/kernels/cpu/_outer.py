@@ -19,6 +19,7 @@ from backsweep.kernels.cpu._layout import OUTER
 from backsweep.kernels.cpu._matmul import panel_width
 from backsweep.kernels.cpu._native import compile_routine, run_on_threads
 from backsweep.kernels.cpu._target import Target, host_target
+from backsweep.kernels.cpu._tile import sum_tile
 from backsweep.kernels.cpu._vector import INDEX, Vector, VectorUnit
 
 # With fewer tokens a tile has too little to do; with more, its copies leave the cache.
@@ -74,18 +75,15 @@ def _emit_tile(unit: VectorUnit, vectors: int, masked: bool, arguments: list[ir.
     result, band, panel, tokens, out, pitch, rows, columns = arguments
     starts = [INDEX(vector * unit.lanes) for vector in range(vectors)]
     zero = unit.constant(0)
-    slots = [
-        [cgutils.alloca_once_value(builder, zero.value) for _ in starts] for _ in range(_HEIGHT)
-    ]
-    with cgutils.for_range(builder, tokens) as loop:
-        line = builder.mul(loop.index, INDEX(vectors * unit.lanes))
-        factors = [unit.load(unit.pointer(panel, builder.add(line, start))) for start in starts]
-        line = builder.mul(loop.index, INDEX(_BAND))
-        for row, totals in enumerate(slots):
-            element = unit.broadcast(unit.pointer(band, builder.add(line, INDEX(row))))
-            for factor, total in zip(factors, totals, strict=True):
-                builder.store(element.fma(factor, Vector(unit, builder.load(total))).value, total)
-    sums = [[Vector(unit, builder.load(total)) for total in totals] for totals in slots]
+
+    def load_factors(token: ir.Value) -> list[Vector]:
+        line = builder.mul(token, INDEX(vectors * unit.lanes))
+        return [unit.load(unit.pointer(panel, builder.add(line, start))) for start in starts]
+
+    def element(token: ir.Value, row: int) -> ir.Value:
+        return unit.pointer(band, builder.add(builder.mul(token, INDEX(_BAND)), INDEX(row)))
+
+    sums = sum_tile(unit, _HEIGHT, vectors, tokens, load_factors, element)
     masks = [unit.first_lanes(builder.sub(columns, s)) if masked else None for s in starts]
 
     for kind in _PRODUCTS, _SQUARES, _NORMS:

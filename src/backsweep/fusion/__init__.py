@@ -1,0 +1,30 @@
+"""Private. Small torch functions, and the loops around them, as kernels.
+
+`trace` records one call of a user's function, and finds the graph of one row of its batch. A driver
+is a loop around such functions, written in torch against a `Machine`. `launch` runs it: on a CPU it
+is lowered to a program on scalars and compiled, and on CUDA it is captured as graphs.
+"""
+
+from backsweep.fusion._bound import Bound, leaf, pull_back
+from backsweep.fusion._function import Function, trace
+from backsweep.fusion._graph import Unsupported
+from backsweep.fusion._job import Job
+from backsweep.fusion._launch import launch, prepare
+from backsweep.fusion._machine import Machine, Table, only
+from backsweep.fusion._scan import scan
+
+__all__ = [
+    "Bound",
+    "Function",
+    "Job",
+    "Machine",
+    "Table",
+    "Unsupported",
+    "launch",
+    "leaf",
+    "only",
+    "prepare",
+    "pull_back",
+    "scan",
+    "trace",
+]

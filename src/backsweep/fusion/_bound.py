@@ -1,0 +1,124 @@
+"""A traced function as a driver sees it: differentiable, and adding up its captures' gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backsweep.fusion._graph import Graph
+from backsweep.fusion._machine import Machine, Table, Weight
+
+
+def pull_back(pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return the gradients of `inputs` from outputs and their cotangents, with zeros for none."""
+    pairs = [pair for pair in pairs if pair[0].requires_grad]
+    wanted = [each for each in inputs if each.requires_grad]
+    found: dict[int, Tensor | None] = {}
+    if pairs and wanted:
+        outputs, cotangents = zip(*pairs, strict=True)
+        gradients = torch.autograd.grad(outputs, wanted, cotangents, allow_unused=True)
+        found = dict(zip(map(id, wanted), gradients, strict=True))
+    return [torch.zeros_like(x) if (g := found.get(id(x))) is None else g for x in inputs]
+
+
+def leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
+
+
+class Bound:
+    """Rows whose cotangent is zero add nothing to any gradient, even if their values are NaN.
+
+    Args:
+        totals: where the gradient of each argument goes, if it is wanted.
+        trained: whether that of each weight is.
+    """
+
+    def __init__(
+        self,
+        machine: Machine,
+        graph: Graph,
+        arguments: Sequence[Table],
+        weights: Sequence[Weight],
+        totals: Sequence[Table | None],
+        trained: Sequence[bool],
+    ) -> None:
+        self._machine, self._graph, self._weights, self._trained = machine, graph, weights, trained
+        self._arguments, self._totals = [table.load() for table in arguments], totals
+        self._sums = {
+            place: machine.variable(torch.zeros_like(self._arguments[place]))
+            for place, total in enumerate(totals)
+            if total is not None
+        }
+        self.rows = machine.variable(machine.full(True, torch.bool))  # No other row's counts.
+        self._forward, self._backward = map(machine.routine, (self._evaluate, self._differentiate))
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """Return the results, each [B, n]."""
+        # The last input makes autograd call us even if only the captures want a gradient.
+        anchor = torch.empty(0, requires_grad=True)
+        return _Call.apply(self._forward, self.pull, *inputs, anchor)  # type: ignore[no-any-return]
+
+    def pull(self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return the gradients of `inputs`, and add to those of the captures."""
+        rows = torch.cat([each != 0 for each in cotangents], 1).any(1) & self.rows.get()
+        gradients = self._machine.variable([torch.zeros_like(each) for each in inputs])
+        self._machine.shortcut(
+            rows, lambda: gradients.set(list(self._backward(rows, *inputs, *cotangents)))
+        )
+        return gradients.get()
+
+    def finish(self) -> None:
+        for place, total in enumerate(self._totals):
+            if total is not None:
+                total.store(self._sums[place].get().double(), add=True)
+
+    def _evaluate(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return self._graph(inputs, self._arguments, lambda x, at: self._weights[at].multiply(x))
+
+    def _differentiate(self, rows: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
+        def masked(value: Tensor) -> Tensor:
+            return torch.where(rows.view(-1, *[1] * (value.ndim - 1)), value, value.new_zeros(()))
+
+        def multiply(x: Tensor, place: int) -> Tensor:
+            mask = masked if self._trained[place] else None
+            return _Multiply.apply(self._weights[place], mask, x, anchor)  # type: ignore[no-any-return]
+
+        split, anchor = len(tensors) - len(self._graph.outputs), torch.empty(0, requires_grad=True)
+        with torch.enable_grad():
+            inputs = [leaf(each) for each in tensors[:split]]
+            arguments = [
+                leaf(each) if place in self._sums else each
+                for place, each in enumerate(self._arguments)
+            ]
+            pairs = zip(self._graph(inputs, arguments, multiply), tensors[split:], strict=True)
+            found = pull_back(list(pairs), [*inputs, *arguments, anchor])
+        for place, total in self._sums.items():
+            total.add(masked(found[split + place]))
+        return [masked(each) for each in found[:split]]
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Any, pull: Any, *inputs: Tensor) -> Any:
+        ctx.pull, ctx.inputs = pull, [each.detach() for each in inputs[:-1]]
+        return tuple(each.clone() for each in forward(*ctx.inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        return None, None, *ctx.pull(ctx.inputs, cotangents), None
+
+
+class _Multiply(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, weight: Weight, mask: Callable[[Tensor], Tensor] | None, x: Tensor, anchor: Tensor
+    ) -> Tensor:
+        ctx.weight, ctx.mask, ctx.x = weight, mask, x.detach()
+        return weight.multiply(x)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        if ctx.mask is not None:
+            ctx.weight.add_gradient(ctx.mask(cotangent), ctx.mask(ctx.x))
+        return None, None, ctx.weight.multiply(cotangent, transposed=True), None

@@ -1,0 +1,101 @@
+"""A user's function as a graph, and the tensors that it reads today."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from backsweep import _torch_private
+from backsweep.fusion._graph import Graph, Unsupported
+from backsweep.fusion._origins import NUMBERS
+from backsweep.fusion._recorder import Recorder, Transcript
+from backsweep.fusion._rows import Translation, translate
+
+_T = TypeVar("_T")
+
+
+class Function(NamedTuple):
+    graph: Graph
+    arguments: Sequence[Tensor]  # [B or 1, n]
+    weights: Sequence[Tensor]  # [m, k]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.arguments, *self.weights]
+
+    def reading(self, tensors: Sequence[Tensor]) -> "Function":
+        """Return the function with other `tensors`."""
+        return Function(self.graph, tensors[: len(self.arguments)], tensors[len(self.arguments) :])
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        """Run in plain torch. The results are [B, n]."""
+        return self.graph(inputs, self.arguments, lambda x, place: x @ self.weights[place].T)
+
+
+def trace(function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Function:
+    """Call `function` once. Its inputs and results have the batch first.
+
+    Raises:
+        Unsupported: if it is not a pure function of each row, or uses what has no kernel.
+    """
+    if _torch_private.is_intercepted():
+        raise Unsupported("it runs under a torch.func transform, forward mode or a tracer")
+    with _differentiable():
+        leaves = [each.detach().clone(memory_format=torch.contiguous_format) for each in inputs]
+        for leaf in leaves:
+            leaf.requires_grad = leaf.is_floating_point()
+        recorder = Recorder(function, leaves)
+    translation = _translated(recorder.transcript)
+    if isinstance(translation, str):
+        raise Unsupported(translation)
+
+    device, captures = inputs[0].device, recorder.captures
+    arguments = [
+        torch.tensor([recorder.numbers], dtype=torch.float64, device=device)
+        if recipe.capture == NUMBERS
+        else recipe.apply(captures[recipe.capture]).to(device)
+        for recipe in translation.recipes
+    ]
+    weights = [captures[at].T if flips else captures[at] for at, flips in translation.weights]
+    return Function(translation.graph, arguments, weights)
+
+
+@functools.lru_cache(256)
+def _translated(transcript: Transcript) -> Translation | str:
+    try:
+        return outside_modes(translate, transcript)
+    except Unsupported as obstacle:
+        return str(obstacle)
+
+
+def outside_modes(function: Callable[..., _T], *arguments: Any) -> _T:
+    """Call on a new thread, which has none of the caller's modes, hooks and default device."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()
+
+
+@contextlib.contextmanager
+def _differentiable() -> Iterator[None]:
+    """Have autograd on, so that a transcript shows what is detached in any caller's mode."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.enable_grad(), _WithoutInferenceTensors():
+            yield
+    else:
+        with torch.enable_grad():
+            yield
+
+
+class _WithoutInferenceTensors(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def savable(value: Any) -> Any:
+            return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
+
+        args, kwargs = _torch_private.tree_map(savable, (args, kwargs or {}))
+        return function(*args, **kwargs)

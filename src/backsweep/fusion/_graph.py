@@ -1,0 +1,111 @@
+"""What a function does to one row, whatever the batch. Torch can run it and differentiate it."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+
+class Unsupported(Exception):
+    """Why something cannot be compiled, as a clause that follows "because"."""
+
+
+class Run(NamedTuple):
+    """Evenly spaced columns of a node."""
+
+    node: int
+    is_detached: bool
+    start: int
+    step: int
+    length: int
+
+    def read(self, values: Sequence[Tensor]) -> Tensor:
+        value = values[self.node].detach() if self.is_detached else values[self.node]
+        low, high = sorted([self.start, self.start + self.step * (self.length - 1)])
+        part = value[:, low : high + 1 : abs(self.step) or 1]
+        return part.flip(1) if self.step < 0 else part.expand(-1, self.length)
+
+
+class Operand(NamedTuple):
+    runs: tuple[Run, ...]
+    shape: tuple[int, ...]  # without the batch
+    dtype: torch.dtype
+
+    def read(self, values: Sequence[Tensor]) -> Tensor:
+        parts = [run.read(values).to(self.dtype) for run in self.runs]
+        return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).unflatten(1, self.shape)
+
+
+class Input(NamedTuple):
+    place: int
+
+
+class Argument(NamedTuple):
+    """What does not depend on the inputs: shared by the rows, or each row's own."""
+
+    place: int
+
+
+class Zero(NamedTuple):
+    pass
+
+
+class Apply(NamedTuple):
+    operation: str  # in `torch.ops.aten`
+    arguments: tuple[Any, ...]
+    keywords: tuple[tuple[str, Any], ...]
+
+
+class Product(NamedTuple):
+    """`operand @ weight.T`, for an operand [groups, k] and a weight [m, k] that the rows share."""
+
+    operand: Operand
+    weight: int
+
+
+Node: TypeAlias = Input | Argument | Zero | Apply | Product
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Each node's value is a matrix [B, n]."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[Operand, ...]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()
+
+    def __call__(
+        self,
+        inputs: Sequence[Tensor],
+        arguments: Sequence[Tensor],
+        multiply: Callable[[Tensor, int], Tensor],
+    ) -> list[Tensor]:
+        """Evaluate on `inputs` [B, ...] and `arguments` [B or 1, n]."""
+        values: list[Tensor] = []
+        batch = len(inputs[0])
+
+        def read(value: Any) -> Any:
+            return value.read(values) if isinstance(value, Operand) else value
+
+        for node in self.nodes:
+            match node:
+                case Input(place):
+                    value = inputs[place]
+                case Argument(place):
+                    value = arguments[place].expand(batch, -1)
+                case Zero():
+                    value = inputs[0].new_zeros(batch, 1)
+                case Product(operand, weight):
+                    value = multiply(read(operand), weight)
+                case Apply(operation, positional, keywords):
+                    named = {name: read(each) for name, each in keywords}
+                    value = getattr(torch.ops.aten, operation)(*map(read, positional), **named)
+            values.append((value if isinstance(value, Tensor) else value[0]).reshape(batch, -1))
+        return [output.read(values) for output in self.outputs]

@@ -1,0 +1,195 @@
+"""A step function, run over time as one kernel and one autograd node."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backsweep import _torch_private
+from backsweep.fusion._bound import Bound
+from backsweep.fusion._function import Function
+from backsweep.fusion._job import Job
+from backsweep.fusion._launch import launch, prepare
+from backsweep.fusion._machine import Machine, Table
+
+
+def scan(step: Function, xs: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
+    """Run `step(*x_t, *state) -> (*y_t, *state)` on `xs` [T, B, ...] from `state` [B, ...].
+
+    Returns:
+        Each `y`, [T, B, n], and each part of the last state, [B, n].
+    """
+    flat = [x.reshape(*x.shape[:2], -1) for x in xs] + [s.reshape(len(s), -1) for s in state]
+    tensors = *flat, *step.tensors
+    keeps = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    return list(_Scan.apply(step, len(xs), len(state), keeps, *tensors))
+
+
+def _numbered(name: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {f"{name}{place}": each for place, each in enumerate(tensors)}
+
+
+def _listed(name: str, tables: Mapping[str, Table]) -> list[Table]:
+    return [table for key, table in tables.items() if key.rstrip("0123456789") == name]
+
+
+def _over_time(**groups: Sequence[Tensor]) -> dict[str, Tensor]:
+    named = (_numbered(name, tensors) for name, tensors in groups.items())
+    return {name: tensor.transpose(0, 1) for group in named for name, tensor in group.items()}
+
+
+def _forward(
+    machine: Machine, _: None, tables: Mapping[str, Table], functions: Sequence[Bound]
+) -> None:
+    steps, ys = tables["steps"].load(), _listed("y", tables)
+    time = machine.variable(torch.zeros_like(steps))
+    state = machine.variable([table.load() for table in _listed("first", tables)])
+
+    def advance() -> None:
+        t, before = time.get(), state.get()
+        results = functions[0](*(table.load(t) for table in _listed("x", tables)), *before)
+        written = zip((*_listed("state", tables), *ys), (*before, *results), strict=False)
+        for table, value in written:
+            table.store(value.detach(), t)
+        state.set(list(results[len(ys) :]))
+        time.set(t + 1)
+
+    machine.loop(lambda: time.get() < steps, advance)
+    for table, value in zip(_listed("last", tables), state.get(), strict=True):
+        table.store(value)
+
+
+def _backward(
+    machine: Machine, _: None, tables: Mapping[str, Table], functions: Sequence[Bound]
+) -> None:
+    time, of_xs = machine.variable(tables["steps"].load()), _listed("of_x", tables)
+    of_state = machine.variable([table.load() for table in _listed("of_last", tables)])
+
+    def retreat() -> None:
+        t = time.get() - 1
+        inputs = [table.load(t) for name in ("x", "state") for table in _listed(name, tables)]
+        of_ys = [table.load(t) for table in _listed("of_y", tables)]
+        gradients = functions[0].pull(inputs, [*of_ys, *of_state.get()])
+        for table, gradient in zip(of_xs, gradients, strict=False):
+            table.store(gradient, t)
+        of_state.set(list(gradients[len(of_xs) :]))
+        time.set(t)
+
+    machine.loop(lambda: time.get() > 0, retreat)
+    for table, value in zip(_listed("of_first", tables), of_state.get(), strict=True):
+        table.store(value)
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, step: Function, n_x: int, n_state: int, keeps: bool, *given: Tensor
+    ) -> Any:
+        xs, first, step = (
+            given[:n_x],
+            given[n_x : n_x + n_state],
+            step.reading(given[n_x + n_state :]),
+        )
+        steps, batch = xs[0].shape[:2]
+        outputs = step.graph.outputs[: len(step.graph.outputs) - n_state]
+        ys = [xs[0].new_empty(steps, batch, math.prod(y.shape), dtype=y.dtype) for y in outputs]
+        states = [each.new_empty(steps * keeps, *each.shape) for each in first]
+        last = [each.new_empty(each.shape) for each in first]
+        is_single = any(each.dtype == torch.float32 for each in (*ys, *last))
+        rows = {"steps": xs[0].new_full((1,), steps, dtype=torch.int64)}
+        job = Job(
+            "a cell", _forward, None, batch, torch.float32 if is_single else torch.float64,
+            rows | _numbered("first", first) | _numbered("last", last),
+            _over_time(x=xs, state=states, y=ys), [step],
+        )  # fmt: skip
+        ctx.counts, ctx.graph, ctx.arguments = (n_x, n_state), step.graph, len(step.arguments)
+        ctx.job = job._replace(rows=rows, tables={}, functions=[])
+        if keeps:  # What cannot be differentiated must be refused while the caller can fall back.
+            prepare(_backward_job(ctx, given, states, [*ys, *last], xs, first))
+        launch(job)
+        ctx.save_for_backward(*given, *states)
+        ctx.mark_non_differentiable(*(t for t in (*ys, *last) if not t.is_floating_point()))
+        return *ys, *last
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        (n_x, n_state), needs, saved = ctx.counts, ctx.needs_input_grad[4:], ctx.saved_tensors
+        given, states = saved[: len(needs)], saved[len(needs) :]
+        is_plain = all(map(_torch_private.is_plain, cotangents))
+        if torch.is_grad_enabled() or _torch_private.is_intercepted() or not is_plain:
+            return None, None, None, None, *_through_torch(ctx, given, cotangents)
+        xs, first = given[:n_x], given[n_x : n_x + n_state]
+        of_xs = [x.new_empty(len(x) * n, *x.shape[1:]) for x, n in zip(xs, needs, strict=False)]
+        of_first = [each.new_empty(each.shape) for each in first]
+        captured = iter(launch(_backward_job(ctx, given, states, cotangents, of_xs, of_first)))
+        found = *of_xs, *of_first, *(n and next(captured) for n in needs[n_x + n_state :])
+        return (
+            None,
+            None,
+            None,
+            None,
+            *(g if n else None for g, n in zip(found, needs, strict=True)),
+        )
+
+
+def _step_of(ctx: Any, given: Sequence[Tensor]) -> Function:
+    captured = given[sum(ctx.counts) :]
+    return Function(ctx.graph, captured[: ctx.arguments], captured[ctx.arguments :])
+
+
+def _backward_job(
+    ctx: Any,
+    given: Sequence[Tensor],
+    states: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
+    of_xs: Sequence[Tensor],
+    of_first: Sequence[Tensor],
+) -> Job:
+    (n_x, n_state), job = ctx.counts, ctx.job
+    of_ys, of_last = (
+        cotangents[: len(cotangents) - n_state],
+        cotangents[len(cotangents) - n_state :],
+    )
+    return job._replace(  # type: ignore[no-any-return]
+        title="a cell's gradient",
+        driver=_backward,
+        rows=job.rows | _numbered("of_last", of_last) | _numbered("of_first", of_first),
+        tables=_over_time(x=given[:n_x], state=states, of_y=of_ys, of_x=of_xs),
+        functions=[_step_of(ctx, given)],
+        wanted=[ctx.needs_input_grad[4 + n_x + n_state :]],
+    )
+
+
+def _through_torch(
+    ctx: Any, given: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """Repeat the loop under autograd, for the modes that the kernel lacks."""
+    warnings.warn(
+        "A compiled cell's backward pass runs as a Python loop for create_graph=True and for "
+        "batched cotangents.",
+        stacklevel=1,
+    )
+    (n_x, n_state), needs, keeps = ctx.counts, ctx.needs_input_grad[4:], torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One input may be computed from another. Only its direct use counts here.
+        given = [each.view_as(each) for each in given]
+        step, state, steps = _step_of(ctx, given), given[n_x : n_x + n_state], []
+        for x in zip(*(each.unbind() for each in given[:n_x]), strict=True):
+            results = step(*x, *state)
+            steps.append(results[: len(results) - n_state])
+            state = results[len(results) - n_state :]
+        outputs = [*map(torch.stack, zip(*steps, strict=True)), *state]
+    used = [place for place, output in enumerate(outputs) if output.requires_grad]
+    found = iter(
+        torch.autograd.grad(
+            [outputs[place] for place in used],
+            [each for each, need in zip(given, needs, strict=True) if need],
+            [cotangents[place] for place in used],
+            create_graph=keeps,
+            allow_unused=True,
+        )
+    )
+    return [next(found) if need else None for need in needs]

@@ -1,0 +1,202 @@
+"""A program as LLVM code, with a row of the batch in each vector lane."""
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from backsweep.fusion import _program
+from backsweep.fusion._program import Block, Load, Map, Outer, Store
+from backsweep.fusion.cpu import _products
+from backsweep.fusion.cpu._arithmetic import compute, constant, scalar_type
+from backsweep.fusion.cpu._frame import BYTES, ROUTINE, Frame, Header, read_words
+from backsweep.fusion.cpu._plan import Fused, Item, Plan, is_uniform
+from backsweep.kernels.cpu import INDEX, VectorUnit
+
+ENTRY = "run_tasks"
+
+
+def emit_module(plan: Plan) -> ir.Module:
+    """Its `ENTRY` is a routine for PyTorch's thread pool. `plan.frame_bytes` is final after it."""
+    module, program = ir.Module(), plan.program
+    functions = [ir.Function(module, ROUTINE, f"routine{n}") for n in range(len(program.routines))]
+    halts = ir.IntType(1)
+    functions[0] = ir.Function(module, ir.FunctionType(halts, ROUTINE.args), "run_group")
+    sums: dict[int, _products.Sums] = {}
+    for function in functions:
+        function.linkage = "internal"
+        function.args[0].add_attribute("noalias")
+        function.attributes.add("noinline")
+    for function, routine in zip(functions[1:], program.routines[1:], strict=True):
+        emitter = _Emitter(plan, function, functions, sums)
+        emitter.block(routine)
+        emitter.builder.ret_void()
+    _Emitter(plan, functions[0], functions, sums).group(program.routines[0])
+    _emit_entry(plan, functions[0])
+    return module
+
+
+def _emit_entry(plan: Plan, run_group: ir.Function) -> None:
+    """Tasks take the groups in turn, so that a hard part of the batch is shared."""
+    kind = ir.FunctionType(ir.VoidType(), [INDEX, INDEX, BYTES])
+    function = ir.Function(run_group.module, kind, ENTRY)
+    builder, lanes = ir.IRBuilder(function.append_basic_block()), INDEX(plan.lanes)
+    begin, end, context = function.args
+    header = Header(*read_words(builder, context, 0, len(Header._fields)))
+    with cgutils.for_range_slice(builder, begin, end, INDEX(1)) as (task, _):
+        frame = builder.add(header.frames, builder.mul(task, INDEX(plan.frame_bytes)))
+        rows = builder.mul(task, lanes), header.batch, builder.mul(header.tasks, lanes)
+        done = function.append_basic_block()
+        with cgutils.for_range_slice(builder, *rows) as (first, _):
+            left = builder.sub(header.batch, first)
+            count = builder.select(builder.icmp_signed("<", left, lanes), left, lanes)
+            arguments = builder.inttoptr(frame, BYTES), context, task, first, count
+            with builder.if_then(builder.call(run_group, arguments)):
+                builder.branch(done)
+        builder.branch(done)
+        builder.position_at_end(done)
+    builder.ret_void()
+
+
+class _Emitter(Frame):
+    def __init__(
+        self,
+        plan: Plan,
+        function: ir.Function,
+        functions: list[ir.Function],
+        sums: dict[int, _products.Sums],
+    ) -> None:
+        super().__init__(plan, function)
+        self._functions, self._sums = functions, sums
+        self._registers: dict[int, ir.Value] = {}
+        self._real = VectorUnit(self.builder, 4, self.lanes).first_lanes(self.rows)
+
+    def group(self, block: Block) -> None:
+        """Emit the work on one group of rows. It returns whether to halt."""
+        program = self.plan.program
+        for slot, value in program.constants.items():
+            self._write(slot, constant(value, program.dtypes[slot], self.lanes))
+        for sums in self._sums.values():
+            _products.emit_clear(self, sums)
+        self.block(block)
+        for number, sums in self._sums.items():
+            _products.emit_flush(self, number, sums)
+        self.builder.ret(cgutils.false_bit)
+
+    def block(self, block: Block) -> None:
+        for item in self.plan.items(block):
+            self._item(item)
+
+    def _item(self, item: Item) -> None:
+        builder = self.builder
+        match item:
+            case Map():
+                columns = zip(*(each.tolist() for each in item.operands), strict=True)
+                for slot, operands in zip(item.results.tolist(), columns, strict=True):
+                    self._write(slot, self._compute(item, list(map(self._read, operands))))
+            case Fused():
+                self._loop(item.maps)
+            case _program.Multiply():
+                _products.emit_product(self, item)
+            case Outer():
+                if item.table not in self._sums:
+                    self._sums[item.table] = _products.reserve_sums(self, item)
+                _products.emit_outer(self, item, self._sums[item.table])
+            case Load() | Store():
+                self._transfer(item)
+            case _program.Call():
+                builder.call(self._functions[item.routine], builder.function.args)
+            case _program.When():
+                with builder.if_else(self._any(item.rows)) as branches:
+                    for branch, block in zip(branches, (item.body, item.otherwise), strict=True):
+                        with branch:
+                            self.block(block)
+            case _program.Loop():
+                test = builder.append_basic_block()
+                builder.branch(test)
+                builder.position_at_end(test)
+                self.block(item.test)
+                with builder.if_then(self._any(item.rows)):
+                    self.block(item.body)
+                    builder.branch(test)
+            case _program.Halt():
+                with builder.if_then(self._any(item.rows)):
+                    builder.ret(cgutils.true_bit)
+
+    def _any(self, slot: int) -> ir.Value:
+        bits = ir.IntType(self.lanes)
+        flags = self.builder.bitcast(self.builder.and_(self._read(slot), self._real), bits)
+        return self.builder.icmp_unsigned("!=", flags, bits(0))
+
+    def _read(self, slot: int) -> ir.Value:
+        program = self.plan.program
+        if slot in self._registers:
+            return self._registers[slot]
+        if slot in program.constants:
+            return constant(program.constants[slot], program.dtypes[slot], self.lanes)
+        assert self.plan.offsets[slot] >= 0
+        return self.load(INDEX(int(self.plan.offsets[slot])), program.dtypes[slot])
+
+    def _write(self, slot: int, value: ir.Value) -> None:
+        if slot not in self.plan.program.variables:
+            self._registers[slot] = value
+        if (offset := int(self.plan.offsets[slot])) >= 0:
+            self.store(value, INDEX(offset), self.plan.program.dtypes[slot])
+
+    def _compute(self, statement: Map, operands: list[ir.Value]) -> ir.Value:
+        dtypes = self.dtype(statement.operands[-1]), self.dtype(statement.results)
+        return compute(self.builder, statement.operation, operands, *dtypes)
+
+    def _loop(self, maps: list[Map]) -> None:
+        values = {
+            operand.tobytes(): self._read(int(operand[0]))
+            for statement in maps
+            for operand in statement.operands
+            if is_uniform(operand)
+        }
+        with cgutils.for_range(self.builder, INDEX(len(maps[0].results))) as loop:
+            for statement in maps:
+                for operand in statement.operands:
+                    if operand.tobytes() not in values:
+                        place = self.places(operand)(loop.index)
+                        values[operand.tobytes()] = self.load(place, self.dtype(operand))
+                operands = [values[operand.tobytes()] for operand in statement.operands]
+                results = statement.results
+                values[results.tobytes()] = value = self._compute(statement, operands)
+                if self.plan.offsets[results[0]] >= 0:
+                    self.store(value, self.places(results)(loop.index), self.dtype(results))
+
+    def _transfer(self, statement: Load | Store) -> None:
+        """Copy between a table and the frame, a row at a time, since each has its own slot."""
+        builder, table = self.builder, self.table(statement.table)
+        slots = statement.results if isinstance(statement, Load) else statement.operand
+        dtype, places, count = self.dtype(slots), self.places(slots), INDEX(len(slots))
+        if isinstance(statement, Load):
+            with cgutils.for_range(builder, count) as element:
+                self.store(constant(0, dtype, self.lanes), places(element.index), dtype)
+        start = builder.inttoptr(table.address, scalar_type(dtype).as_pointer())
+        with cgutils.for_range(builder, self.rows) as lane:
+            slot = INDEX(0)
+            if statement.slot is not None:
+                own = INDEX(int(self.plan.offsets[statement.slot]))
+                slot = builder.load(
+                    self.lane(own, self.plan.program.dtypes[statement.slot], lane.index)
+                )
+            row = builder.add(self.first_row, lane.index)
+            terms = (
+                (self.task, table.task_stride),
+                (row, table.row_stride),
+                (slot, table.slot_stride),
+            )
+            first = self.affine(0, *terms)
+            exists = builder.icmp_unsigned("<", slot, table.slots)
+            with builder.if_then(exists), cgutils.for_range(builder, count) as element:
+                far = builder.gep(
+                    start, [self.affine(first, (element.index, table.element_stride))]
+                )
+                near = self.lane(places(element.index), dtype, lane.index)
+                if isinstance(statement, Load):
+                    builder.store(builder.load(far), near)
+                else:
+                    value = builder.load(near)
+                    builder.store(
+                        builder.fadd(builder.load(far), value) if statement.add else value, far
+                    )

@@ -1,0 +1,51 @@
+"""The steps of a `Recurrence` after its first, as one kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backsweep import fusion
+from backsweep._recording import is_recording
+from backsweep.fusion import Unsupported
+from backsweep.nn._nested import filled, map_tensors, tensors_of
+
+
+def run_compiled(
+    step: Callable[..., tuple[Any, Any]], inputs: tuple[Any, ...], y: Any, state: Any
+) -> tuple[Any, Any]:
+    """Return the outputs of all steps and the last state, or raise `Unsupported`.
+
+    Args:
+        step: `step(state, *inputs at one time) -> (y, state)`.
+        inputs: nested tensors [T, B, ...].
+        y, state: the results of the first step.
+    """
+    if is_recording.get() and torch.is_grad_enabled():
+        raise Unsupported("bs.record needs its graph")
+    xs, ys, parts = [x[1:] for x in tensors_of(inputs)], tensors_of(y), tensors_of(state)
+    if not all(each.numel() for each in (*xs, *ys, *parts)) or not (ys or parts):
+        raise Unsupported("its input, output or state is empty")
+    if any(each.shape[:1] != xs[0].shape[1:2] for each in (*ys, *parts)):
+        raise Unsupported("its output or state holds a tensor without the batch as its first axis")
+
+    def flat_step(*tensors: Tensor) -> list[Tensor]:
+        result = step(filled(state, tensors[len(xs) :]), *filled(inputs, tensors))
+        if _outline(result) != _outline((y, state)):
+            raise Unsupported("its output or state changes in shape, dtype or a Python value")
+        return tensors_of(result)
+
+    function = fusion.trace(flat_step, *(x[0] for x in xs), *parts)
+    results = fusion.scan(function, xs, parts)
+    outputs = [
+        torch.cat([first.unsqueeze(0), rest.view(-1, *first.shape)])
+        for first, rest in zip(ys, results, strict=False)
+    ]
+    last = [new.view(old.shape) for old, new in zip(parts, results[len(ys) :], strict=True)]
+    return filled(y, outputs), filled(state, last)
+
+
+def _outline(structure: Any) -> str:
+    """As text, since equal dicts may differ in their order."""
+    return repr(map_tensors(lambda tensor: (tensor.shape, tensor.dtype), structure))

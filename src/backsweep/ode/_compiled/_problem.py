@@ -1,0 +1,169 @@
+"""A `Problem`, taken apart into what decides a kernel and what it reads, and put together inside."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from backsweep.fusion import Bound, Machine, Table
+from backsweep.ode._controller import Tolerance
+from backsweep.ode._problem import Problem
+from backsweep.ode._runge_kutta import method_for
+from backsweep.ode._state import Layout
+from backsweep.ode._system import Function, Rule, System, detached_call
+from backsweep.ode._tableaus import Tableau
+from backsweep.ode._timetable import Clock, Stops
+
+_STOP_TABLES = "at", "rank", "slot", "before", "after"
+
+
+class Form(NamedTuple):
+    """All that decides the code, besides the user's functions."""
+
+    tableau: Tableau
+    dtype: torch.dtype
+    sizes: tuple[int, ...]
+    rules: tuple[tuple[bool, bool], ...]  # whether each has a condition, and an affect
+    watched: int
+    saves_right: bool
+    has_first_step: bool
+
+
+class Numbers(NamedTuple):
+    eps: Any
+    period_eps: Any
+    first_step: Any
+    max_step: Any
+    max_steps: Any
+    max_events: Any
+    throw: Any
+    saves: Any
+
+
+class Step(NamedTuple):
+    """What the backward pass needs of an accepted step, besides its first state."""
+
+    t: Tensor
+    t_step: Tensor
+    t_first: Tensor
+    t_last: Tensor
+    t_end: Tensor
+    to_stop: Tensor
+    stop: Tensor
+    saved: Tensor
+    saved_after: Tensor
+    event: Tensor
+    rank: Tensor
+    slot: Tensor
+    offset: Tensor
+    rate: Tensor
+    located: Tensor
+
+
+def take_apart(problem: Problem) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the rows and the tables of a job."""
+    clock, stops = problem.clock, problem.stops
+    numbers = Numbers(
+        clock.eps, clock.period_eps or 0, problem.first_step or 0, problem.max_step,
+        problem.max_steps, problem.max_events, bool(problem.throw), problem.saves.at.shape[1],
+    )  # fmt: skip
+    start = clock.start.detach()
+    rows = {
+        "numbers": start.new_tensor([numbers]),
+        "start": start,
+        "end": clock.end.detach(),
+        "direction": start.new_ones(1) if clock.direction is None else clock.direction,
+        "last": stops.last,
+        "rtol": problem.tolerance.rtol,
+        "atol": problem.tolerance.atol,
+        "terminal": problem.terminal[None],
+    }
+    if problem.system.watched:
+        rows["directions"] = problem.directions[None]
+    if problem.follows_steps is not None:
+        rows["follows_steps"] = problem.follows_steps[None]
+    tables = {name: getattr(stops, name) for name in _STOP_TABLES} | {"saves": problem.saves.at}
+    for rank, values in problem.values.items():
+        tables[f"values{rank}"] = flat_entries(values.detach())
+    return rows, tables
+
+
+def flat_entries(table: Tensor) -> Tensor:
+    return table.flatten(2) if table.ndim > 2 else table
+
+
+class _Saves(NamedTuple):
+    machine: Machine
+    at: Table
+    size: Tensor
+    right: bool
+
+    def count_until(self, horizon: Tensor, least: Tensor) -> Tensor:
+        """A scan, since a step has few saves, and each of them costs more than this."""
+        count, goes_on = self.machine.variable(least), self.machine.variable(least > 0)
+
+        def has_more() -> Tensor:
+            slot = count.get()
+            goes_on.set((slot < self.size) & (self.at.load(slot) <= horizon))
+            return goes_on.get()
+
+        self.machine.loop(has_more, lambda: count.add(goes_on.get()))
+        return count.get()
+
+
+def put_together(
+    machine: Machine, form: Form, tables: Mapping[str, Table], functions: Sequence[Bound]
+) -> Problem:
+    """Return a problem whose numbers are tensors [B], and whose tables are the machine's."""
+    numbers = Numbers(*tables["numbers"].load().unbind(1))
+    clock: Any = object.__new__(Clock)
+    clock.layout = object.__new__(Layout)
+    clock.layout.dtype, clock.start, clock.end = (
+        form.dtype,
+        tables["start"].load(),
+        tables["end"].load(),
+    )
+    clock.eps, clock.period_eps = numbers.eps.unsqueeze(1), numbers.period_eps.unsqueeze(1)
+
+    given = _system(form, functions)
+    system = given.oriented(tables["direction"].load(), form.dtype)
+    stops: Any = {name: tables[name] for name in _STOP_TABLES}
+    values: Any = {int(name[6:]): each for name, each in tables.items() if name[:6] == "values"}
+    saves: Any = _Saves(machine, tables["saves"], numbers.saves, form.saves_right)
+    shared: Any = {
+        name: tables[name].load()[0] if name in tables else None
+        for name in ("directions", "terminal", "follows_steps")
+    }
+    return Problem(
+        given=given,
+        system=system,
+        frozen=system.through(detached_call),
+        method=method_for(form.tableau, form.dtype, machine.device),
+        tolerance=Tolerance(tables["rtol"].load(), tables["atol"].load(), form.sizes),
+        clock=clock,
+        stops=Stops(given=stops["at"], last=tables["last"].load(), **stops),
+        saves=saves,
+        values=values,
+        first_step=numbers.first_step if form.has_first_step else None,
+        max_step=numbers.max_step,
+        max_steps=numbers.max_steps,
+        max_events=numbers.max_events,
+        throw=numbers.throw != 0,
+        **shared,
+    )
+
+
+def _system(form: Form, functions: Sequence[Bound]) -> System:
+    remaining = iter(functions)
+
+    def take(is_condition: bool) -> Function:
+        function = next(remaining)
+        return lambda *inputs: function(*inputs)[0][:, 0] if is_condition else function(*inputs)[0]
+
+    field, callback = take(False), Any
+    rules = [
+        Rule(rank, callback, take(True) if tests else None, take(False) if acts else None)
+        for rank, (tests, acts) in enumerate(form.rules)
+    ]
+    return System(field, rules, form.watched, skips_idle_rows=True)

@@ -1,0 +1,61 @@
+"""From where each row ended to a `Solution`, or to an error."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._failures import raise_failure
+from backsweep.ode._host import largest
+from backsweep.ode._problem import Problem
+from backsweep.ode._rows import select, take, take_one
+from backsweep.ode._solution import Events, Solution, Stats, Status
+from backsweep.ode._timetable import FOREVER
+from backsweep.ode._trajectory import Ending, Outputs
+
+
+def judge(problem: Problem, end: Ending, outputs: Outputs, has_gradients: bool) -> Ending:
+    """Add the failures that show only at the end, and raise any if the user wants that."""
+    if problem.clock.is_endless:
+        end = end._replace(status=torch.where(end.t >= FOREVER, Status.NEVER_ENDS, end.status))
+    if has_gradients and problem.system.watched and end.is_flat.shape[1]:
+        is_flat, first = end.is_flat.any(1), end.is_flat.argmax(1)
+        end = end._replace(
+            status=torch.where(is_flat, Status.FLAT_CROSSING, end.status),
+            blame=torch.where(is_flat, take_one(end.rank, first), end.blame),
+            t=torch.where(is_flat, take_one(outputs.times, first), end.t),
+        )
+    if problem.throw and largest(end.status)[0]:
+        raise_failure(problem, end)
+    return end
+
+
+def present(problem: Problem, end: Ending, outputs: Outputs, stats: Stats) -> Solution:
+    """Put time first, in the user's direction, and nest the states."""
+    clock, device = problem.clock, end.t.device
+
+    def nest(states: Tensor) -> Any:
+        return clock.layout.nest(states.transpose(0, 1).contiguous())
+
+    ys, places = outputs.ys, problem.saves.places
+    slots = torch.arange(ys.shape[1], device=device) if places is None else places
+    valid = slots < end.saved.unsqueeze(1)
+    fired = torch.arange(end.rank.shape[1], device=device) < end.events.unsqueeze(1)
+    indices = torch.tensor([*(rule.place for rule in problem.system.rules), -1], device=device)
+    events = Events(
+        times=clock.orient(outputs.times).T.contiguous(),
+        before=nest(outputs.before),
+        after=nest(outputs.after),
+        callback=select(fired, indices[end.rank], -1).T.contiguous(),
+        valid=fired.T.contiguous(),
+        rate=end.rate.abs().T.contiguous(),
+    )
+    return Solution(
+        ys=nest(ys if places is None else take(ys, places)),
+        valid=valid.T.contiguous(),
+        t_final=clock.orient(outputs.t.unsqueeze(1))[:, 0].contiguous(),
+        u_final=clock.layout.nest(outputs.u),
+        events=events,
+        status=end.status.clone(),
+        stats=stats,
+    )
