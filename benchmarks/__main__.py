@@ -2,14 +2,16 @@
 
 import argparse
 import importlib.util
+import os
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
 import torch
 
 from backsweep.cli._info import describe, versions
-from benchmarks import accelerator, continual, descent, layers, ode, per_sample, streaming
+from benchmarks import accelerator, compiled, continual, descent, layers, ode, per_sample, streaming
 from benchmarks.failures import reported_failures
 from benchmarks.tables import Table
 
@@ -42,6 +44,12 @@ def main() -> int:
             )
         return table
 
+    def against_diffrax(device: torch.device) -> Table:
+        table = compiled.against_diffrax(device)
+        compiled.work_precision(device, folder / "work_precision.png")
+        return table
+
+    against_diffrax.__module__ = compiled.__name__
     suites = [training, layers.other_uses, layers.memory, layers.scaling]
     suites += [per_sample.gradients, per_sample.reductions]
     suites += [descent.per_sample_steps, descent.per_task_steps, descent.weights]
@@ -49,6 +57,11 @@ def main() -> int:
     if importlib.util.find_spec("torchdiffeq"):
         suites += [ode.neural, ode.balls]
     suites += [ode.memory]
+    if device.type == "cpu" and importlib.util.find_spec("diffrax"):
+        suites += [against_diffrax]
+    if importlib.util.find_spec("matplotlib"):  # The example imports it.
+        suites += [compiled.against_eager]
+    suites += [compiled.scaling]
     if device.type != "cpu":
         suites = [reported_failures, accelerator.other_modes, accelerator.training_by_size, *suites]
     if options.only:
@@ -69,4 +82,6 @@ def main() -> int:
     return int(failed)
 
 
-sys.exit(main())
+with tempfile.TemporaryDirectory() as cache:
+    os.environ["BACKSWEEP_CACHE_DIR"] = cache  # so that first calls do compile
+    sys.exit(main())

@@ -1,5 +1,6 @@
-"""The benchmarks' solves as jitted diffrax, each returning a flat gradient."""
+"""The benchmarks' solves as jitted diffrax: functions from `rtol` to a flat gradient."""
 
+from collections.abc import Callable
 from typing import Any
 
 import diffrax
@@ -9,48 +10,49 @@ import optimistix
 import torch
 from torch import Tensor, nn
 
-from benchmarks.measures import Job
 
-_MOST_STEPS = 64  # for one call. Fewer make diffrax faster, and its checkpoints hold them all.
-
-
-def _solve(field: Any, t0: Any, t1: Any, u: Any, tolerances: dict, **options: Any) -> Any:
+def _solve(field: Any, t0: Any, t1: Any, u: Any, rtol: Any, most_steps: int, **options: Any) -> Any:
+    """A small `most_steps`, with a checkpoint for each, is diffrax's fastest setting."""
     return diffrax.diffeqsolve(
         diffrax.ODETerm(field), diffrax.Tsit5(), t0, t1, None, u,
-        stepsize_controller=diffrax.PIDController(**tolerances), max_steps=_MOST_STEPS,
-        adjoint=diffrax.RecursiveCheckpointAdjoint(_MOST_STEPS // 4), **options,
+        stepsize_controller=diffrax.PIDController(rtol, rtol / 10), max_steps=most_steps,
+        adjoint=diffrax.RecursiveCheckpointAdjoint(most_steps), **options,
     )  # fmt: skip
 
 
-def _job(loss: Any, *tensors: Tensor) -> Job:
+def _gradient_of(loss: Any, *tensors: Tensor) -> Callable[[float], Tensor]:
     arrays = [jnp.asarray(each.detach().numpy()) for each in tensors]
-    gradient = jax.jit(lambda x: jnp.concatenate([each.ravel() for each in jax.grad(loss)(x)]))
-    return lambda: torch.from_dlpack(jax.block_until_ready(gradient(arrays)))
+
+    @jax.jit
+    def gradient(given: list[Any], rtol: Any) -> Any:
+        return jnp.concatenate([each.ravel() for each in jax.grad(loss)(given, rtol)])
+
+    return lambda rtol: torch.from_dlpack(jax.block_until_ready(gradient(arrays, rtol)))
 
 
-def neural_job(
-    network: nn.Module, u0: Tensor, times: Tensor, end: int, tolerances: dict, is_mapped: bool
-) -> Job:
+def neural(
+    network: nn.Module, u0: Tensor, times: Tensor, end: int, is_mapped: bool, most_steps: int = 8
+) -> Callable[[float], Tensor]:
     """diffrax has no jumps, so this scans over the spans between them.
 
     Args:
         is_mapped: whether each sample has its own steps, under `vmap`, or all share theirs.
     """
-    spans = (times.ceil() - 1).clamp(min=0).long()
-    counts = spans.bincount()
-    saves = (torch.arange(end) + 1.0).unsqueeze(1).repeat(1, int(counts.max()))
+    counts = (times.ceil() - 1).clamp(min=0).long().bincount()
+    saves = torch.arange(1, end + 1).to(times).unsqueeze(1).repeat(1, int(counts.max()))
     is_used = torch.arange(saves.shape[1]) < counts.unsqueeze(1)
     saves[is_used] = times
     saves, is_used, starts = (jnp.asarray(each.numpy()) for each in (saves, is_used, u0))
 
-    def loss(weights: list[Any]) -> Any:
+    def loss(weights: list[Any], rtol: Any) -> Any:
         def field(t: Any, u: Any, _: None) -> Any:
             u = jnp.tanh(u @ weights[0].T + weights[1])
             return jnp.tanh(u @ weights[2].T + weights[3]) @ weights[4].T + weights[5]
 
         def span(u: Any, given: Any) -> Any:
             t0, ts, mask = given
-            ys = _solve(field, t0, t0 + 1, u, tolerances, saveat=diffrax.SaveAt(ts=ts, t1=True)).ys
+            saveat = diffrax.SaveAt(ts=ts, t1=True)
+            ys = _solve(field, t0, t0 + 1, u, rtol, most_steps, saveat=saveat).ys
             return ys[-1] / 2 + 1, jnp.square(ys[:-1]).reshape(len(ts), -1).sum(1) @ mask
 
         def total(u: Any) -> Any:
@@ -58,28 +60,28 @@ def neural_job(
 
         return (jax.vmap(total) if is_mapped else total)(starts).sum() / (len(times) * starts.size)
 
-    return _job(loss, *network.parameters())
+    return _gradient_of(loss, *network.parameters())
 
 
-def balls_job(
-    heights: Tensor, restitution: Tensor, end: float, flights: int, tolerances: dict
-) -> Job:
+def balls(
+    heights: Tensor, restitution: Tensor, end: float, flights: int
+) -> Callable[[float], Tensor]:
     """diffrax's events end a solve, so this scans over as many flights as any ball has."""
     floor = diffrax.Event(lambda t, y, args, **_: y[0], optimistix.Newton(1e-5, 1e-5), False)
 
     def fall(t: Any, u: Any, _: None) -> Any:
         return jnp.stack([u[1], -9.81])
 
-    def final_height(height: Any, restitution: Any) -> Any:
+    def final_height(height: Any, restitution: Any, rtol: Any) -> Any:
         def flight(state: Any, _: None) -> Any:
-            sol = _solve(fall, state[0], end, state[1], tolerances, event=floor, throw=False)
+            sol = _solve(fall, state[0], end, state[1], rtol, 16, event=floor, throw=False)
             # Without this lift, it finds the same bounce again.
             bounced = jnp.stack([1e-6, -restitution * sol.ys[-1, 1]])
             return (sol.ts[-1], jnp.where(sol.event_mask, bounced, sol.ys[-1])), None
 
         return jax.lax.scan(flight, (0.0, jnp.stack([height, 0.0])), length=flights)[0][1][0]
 
-    def loss(given: list[Any]) -> Any:
-        return jnp.square(jax.vmap(final_height, (0, None))(*given)).sum()
+    def loss(given: list[Any], rtol: Any) -> Any:
+        return jnp.square(jax.vmap(final_height, (0, None, None))(*given, rtol)).sum()
 
-    return _job(loss, heights, restitution)
+    return _gradient_of(loss, heights, restitution)

@@ -44,7 +44,7 @@ def _gradient(ys: Tensor, field: Field) -> Tensor:
     return nn.utils.parameters_to_vector(gradients)
 
 
-def _ours(field: Field, u0: Tensor, times: Tensor, **options: object) -> Tensor:
+def our_neural(field: Field, u0: Tensor, times: Tensor, **options: object) -> Tensor:
     callbacks = [ode.PresetTimeCallback(range(1, END), _jump)]
     sol = ode.solve(field, u0, (0, END), saveat=times, callbacks=callbacks, **TOLERANCES | options)
     return _gradient(sol.ys, field)
@@ -77,7 +77,7 @@ def neural(device: torch.device) -> Table:
         precise = copy.deepcopy(field).double(), u0.double(), times.double()
         exact = _theirs(odeint, *precise, rtol=1e-10, atol=1e-11)
         ours = [
-            functools.partial(_ours, field, u0, times, sensitivity=s)
+            functools.partial(our_neural, field, u0, times, sensitivity=s)
             for s in SENSITIVITIES.values()
         ]
         peers = [
@@ -108,13 +108,13 @@ def _fall(t: Tensor, u: Tensor) -> Tensor:
     return torch.stack([u[..., 1], torch.full_like(u[..., 1], -9.81)], -1)
 
 
-def _our_balls(heights: Tensor, restitution: Tensor, end: float) -> Tensor:
+def our_balls(heights: Tensor, restitution: Tensor, end: float, **options: object) -> Tensor:
     def bounce(t: Tensor, u: Tensor) -> Tensor:
         return torch.stack([u[:, 0], -restitution * u[:, 1]], 1)
 
     floor = ode.ContinuousCallback(lambda t, u: u[:, 0], bounce, direction=-1)
     u0 = torch.stack([heights, 0 * heights], 1)
-    return ode.solve(_fall, u0, (0, end), callbacks=[floor], **TOLERANCES).u_final[:, 0]
+    return ode.solve(_fall, u0, (0, end), callbacks=[floor], **TOLERANCES | options).u_final[:, 0]
 
 
 def _their_balls(heights: Tensor, restitution: Tensor, end: float) -> Tensor:
@@ -133,7 +133,7 @@ def _their_balls(heights: Tensor, restitution: Tensor, end: float) -> Tensor:
     return torch.stack(finals)
 
 
-def _exact_balls(heights: Tensor, restitution: Tensor, end: float) -> Tensor:
+def exact_balls(heights: Tensor, restitution: Tensor, end: float) -> Tensor:
     heights, restitution, g = heights.double(), restitution.double(), 9.81
     hit = (2 * heights / g).sqrt()
     y, speed = heights - g * end**2 / 2, g * hit
@@ -143,18 +143,20 @@ def _exact_balls(heights: Tensor, restitution: Tensor, end: float) -> Tensor:
     return y
 
 
+def ball_gradient(simulate: Callable, heights: Tensor, restitution: Tensor) -> Tensor:
+    loss = simulate(heights, restitution, 4.0).square().sum()
+    return nn.utils.parameters_to_vector(torch.autograd.grad(loss, (heights, restitution)))
+
+
 def balls(device: torch.device) -> Table:
     caption = f"{BALLS} balls from heights 2 to 10, for 4 seconds, in float32, with gradients."
     table = Table("Bouncing balls", caption, ["", "ms", "gradient's error", "speed-up"])
     heights = torch.linspace(2, 10, BALLS, device=device, requires_grad=True)
     restitution = torch.tensor(0.8, device=device, requires_grad=True)
 
-    def gradient(simulate: Callable) -> Tensor:
-        loss = simulate(heights, restitution, 4.0).square().sum()
-        return nn.utils.parameters_to_vector(torch.autograd.grad(loss, (heights, restitution)))
-
-    exact = gradient(_exact_balls)
-    jobs = [functools.partial(gradient, each) for each in (_their_balls, _our_balls)]
+    gradient = functools.partial(ball_gradient, heights=heights, restitution=restitution)
+    exact = gradient(exact_balls)
+    jobs = [functools.partial(gradient, each) for each in (_their_balls, our_balls)]
     took = seconds(device, *jobs, rounds=5)
     for name, job, own in zip(["torchdiffeq's loop", "backsweep"], jobs, took, strict=True):
         error = (job() - exact).norm() / exact.norm()
@@ -172,7 +174,7 @@ def memory(device: torch.device) -> Table:
         "Memory of a solve", caption, ["sensitivity", *(f"{n} steps" for n in STEPS), "growth"]
     )
     field, u0 = Field(width).to(device), torch.randn(batch, 4, device=device)
-    job = functools.partial(_ours, field, u0, torch.linspace(0, END, SAVES, device=device))
+    job = functools.partial(our_neural, field, u0, torch.linspace(0, END, SAVES, device=device))
     for name, each in SENSITIVITIES.items():
         jobs = (functools.partial(job, sensitivity=each, max_step=END / n) for n in STEPS)
         few, many = (live_bytes(device, job) / 2**20 for job in jobs)

@@ -1,4 +1,4 @@
-"""The headline figure."""
+"""The figures."""
 
 from pathlib import Path
 
@@ -22,4 +22,20 @@ def plot_speedups(speedups: dict[str, dict[Shape, Ratio]], path: Path) -> None:
     panels[0].invert_yaxis()
     panels[0].set_ylabel("batch, steps, input, hidden")
     figure.supxlabel("speed-up over torch.nn, forward and backward", fontsize="medium")
+    figure.savefig(path, dpi=110)
+
+
+def plot_work_precision(
+    panels: dict[str, dict[str, list[tuple[float, float]]]], path: Path
+) -> None:
+    """Each curve is a list of (error, milliseconds)."""
+    figure = Figure((9, 3.2), layout="constrained")
+    for axes, (title, curves) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        for name, points in curves.items():
+            axes.loglog(*zip(*points, strict=True), "o-", label=name, markersize=4)
+        axes.set(title=title)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.supxlabel("relative error of the gradient", fontsize="medium")
+    figure.supylabel("ms for a loss and its gradient", fontsize="medium")
     figure.savefig(path, dpi=110)

@@ -38,8 +38,9 @@ def read_infants() -> Infants:
 class Compartment(nn.Module):
     """The concentration falls at clearance / volume, times the exponential of a network."""
 
-    def __init__(self) -> None:
+    def __init__(self, compiles: bool = True) -> None:
         super().__init__()
+        self.compiles = compiles
         self.logs = nn.Parameter(torch.tensor([0.01, 0.5]).log())  # L/h and L, for each kg
         self.network = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1, bias=False))
         nn.init.zeros_(self.network[-1].weight)
@@ -57,7 +58,9 @@ class Compartment(nn.Module):
             values=infants.dose,
         )
         span = 0, infants.hours.nan_to_num().amax(0)
-        return bs.ode.solve(field, 0 * weight, span, saveat=hours, callbacks=[doses]).ys
+        return bs.ode.solve(
+            field, 0 * weight, span, saveat=hours, callbacks=[doses], compile=self.compiles
+        ).ys
 
     def errors(self, infants: Infants) -> Tensor:
         """Return the logarithm of each predicted concentration over the measured one."""

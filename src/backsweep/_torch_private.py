@@ -66,6 +66,10 @@ def runs_plainly() -> bool:
     return not (is_intercepted() or has_saved_tensor_hooks())
 
 
+def is_autocasting() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
 def is_checkpointing() -> bool:
     """Whether this is a run that a checkpoint will repeat, or the repeat itself."""
     if torch.compiler.is_compiling():

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ from backsweep.fusion._graph import Graph, Unsupported
 from backsweep.fusion._origins import NUMBERS
 from backsweep.fusion._recorder import Recorder, Transcript
 from backsweep.fusion._rows import Translation, translate
+from backsweep.fusion._script import Script, Writer
 
 _T = TypeVar("_T")
 
@@ -22,7 +23,7 @@ _T = TypeVar("_T")
 class Function(NamedTuple):
     graph: Graph
     arguments: Sequence[Tensor]  # [B or 1, n]
-    weights: Sequence[Tensor]  # [m, k]
+    weights: Sequence[Tensor]  # [k, m]
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -34,35 +35,55 @@ class Function(NamedTuple):
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         """Run in plain torch. The results are [B, n]."""
-        return self.graph(inputs, self.arguments, lambda x, place: x @ self.weights[place].T)
+        return self.graph(inputs, self.arguments, lambda x, place: x @ self.weights[place])
 
 
-def trace(function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Function:
-    """Call `function` once. Its inputs and results have the batch first.
+def trace(function: Callable[..., Sequence[Tensor]], site: object, *inputs: Tensor) -> Function:
+    """Call `function`, whose inputs and results have the batch first.
+
+    Args:
+        site: the user's own function or module behind it, as a hint to where it was seen before.
 
     Raises:
         Unsupported: if it is not a pure function of each row, or uses what has no kernel.
     """
     if _torch_private.is_intercepted():
         raise Unsupported("it runs under a torch.func transform, forward mode or a tracer")
+    device = inputs[0].device
+    kinds = ((each.shape, each.dtype) for each in inputs)
+    shelf = _shelf(getattr(site, "__code__", type(site)), device, torch.get_default_dtype(), *kinds)
     with _differentiable():
-        leaves = [each.detach().clone(memory_format=torch.contiguous_format) for each in inputs]
-        for leaf in leaves:
-            leaf.requires_grad = leaf.is_floating_point()
-        recorder = Recorder(function, leaves)
-    translation = _translated(recorder.transcript)
-    if isinstance(translation, str):
-        raise Unsupported(translation)
+        script, translation, numbers = shelf[0]
+        if (captures := script and script.rehearse(function)) is None:
+            captures, shelf[0] = _record(function, inputs)
+            _, translation, numbers = shelf[0]
 
-    device, captures = inputs[0].device, recorder.captures
     arguments = [
-        torch.tensor([recorder.numbers], dtype=torch.float64, device=device)
-        if recipe.capture == NUMBERS
-        else recipe.apply(captures[recipe.capture]).to(device)
+        numbers if recipe.capture == NUMBERS else recipe.apply(captures[recipe.capture]).to(device)
         for recipe in translation.recipes
     ]
     weights = [captures[at].T if flips else captures[at] for at, flips in translation.weights]
     return Function(translation.graph, arguments, weights)
+
+
+def _record(
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
+) -> tuple[list[Tensor], tuple[Script | None, Translation, Tensor]]:
+    leaves = [each.detach().clone(memory_format=torch.contiguous_format) for each in inputs]
+    for leaf in leaves:
+        leaf.requires_grad = leaf.is_floating_point()
+    writer = Writer(recorder := Recorder())
+    translation = _translated(recorder.record(functools.partial(writer.run, function), leaves))
+    if isinstance(translation, str):
+        raise Unsupported(translation)
+    numbers = leaves[0].new_tensor([recorder.numbers], dtype=torch.float64)
+    return recorder.captures, (writer.finish(), translation, numbers)
+
+
+@functools.lru_cache(256)
+def _shelf(*key: Hashable) -> list[tuple[Script | None, Any, Any]]:
+    """Return a place for the last recording at a site."""
+    return [(None, None, None)]
 
 
 @functools.lru_cache(256)

@@ -61,7 +61,7 @@ class Apply(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`operand @ weight.T`, for an operand [groups, k] and a weight [m, k] that the rows share."""
+    """`operand @ weight`, for an operand [groups, k] and a weight [k, m] that the rows share."""
 
     operand: Operand
     weight: int

@@ -17,7 +17,7 @@ from backsweep.fusion._symbols import Symbol, emit, lift, slots_of, symbol
 def lower(job: Job) -> Program:
     """Tables are numbered as `job.bind` meets them.
 
-    A weight takes three numbers: for itself, its transpose and its gradient.
+    A weight takes three numbers: for its transpose, itself and its transpose's gradient.
     """
     machine = _Lowering()
     job.drive(machine, *job.bind(machine))
@@ -54,7 +54,7 @@ class _Weight(Weight):
         self._program, self._numbers, self._shape = program, numbers, shape
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
-        program, groups, width = self._program, x.shape[1], self._shape[transposed]
+        program, groups, width = self._program, x.shape[1], self._shape[not transposed]
         results = program.allocate(groups * width, x.dtype)
         lines = _slots(program, x, x.dtype).reshape(groups, -1)
         for products, line in zip(results.reshape(groups, -1), lines, strict=True):

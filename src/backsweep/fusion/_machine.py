@@ -33,15 +33,15 @@ class Table(abc.ABC):
 
 
 class Weight(abc.ABC):
-    """A matrix [m, k] that all rows share."""
+    """A matrix [k, m] that all rows share."""
 
     @abc.abstractmethod
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
-        """Return `x @ weight.T`, or else `x @ weight`, for `x` [B, groups, :]."""
+        """Return `x @ weight`, or else `x @ weight.T`, for `x` [B, groups, :]."""
 
     @abc.abstractmethod
     def add_gradient(self, cotangent: Tensor, x: Tensor) -> None:
-        """Add up the outer products of `cotangent` [B, groups, m] and `x` [B, groups, k]."""
+        """Add up the outer products of `x` [B, groups, k] and `cotangent` [B, groups, m]."""
 
 
 class Machine(abc.ABC):

@@ -44,10 +44,10 @@ class _Weight(Weight):
         self.gradient = torch.zeros_like(self._weight if is_trained else self._weight[:0])
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
-        return x @ (self._weight if transposed else self._weight.T)
+        return x @ (self._weight.T if transposed else self._weight)
 
     def add_gradient(self, cotangent: Tensor, x: Tensor) -> None:
-        self.gradient.addmm_(cotangent.flatten(0, 1).T, x.flatten(0, 1))
+        self.gradient.addmm_(x.flatten(0, 1).T, cotangent.flatten(0, 1))
 
 
 class Plain(Machine):

@@ -105,7 +105,7 @@ def traits_of(operation: Any) -> _Traits:
     )
 
 
-def _address(tensor: Tensor) -> int:
+def address_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
@@ -120,24 +120,30 @@ def _tensors_in(values: Any) -> list[Tensor]:
 
 
 class Recorder(_torch_private.DispatchMode):
-    """Call `function`, and keep its `transcript`, `captures` and `numbers`.
+    """Watches one call.
 
-    Args:
-        inputs: contiguous leaves, which require a gradient if they can.
+    Attributes:
+        constants: the addresses of the storages that were made from no tensor's values.
+        unscriptable: counts writes, and reads of values that do not depend on the inputs.
     """
 
-    def __init__(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.captures: list[Tensor] = []
         self.numbers: list[float] = []
-        self._inputs, self._steps = inputs, list[Step]()
+        self.constants, self.unscriptable = set[int](), 0
+        self._steps: list[Step] = []
         self._storages: dict[int, int] = {}  # the numbers of those that depend on the inputs
         self._made: dict[int, Tensor] = {}  # kept alive, so that no address is used twice
         self._captured: set[int] = set()
         self._detached: set[int] = set()
         self._obstacle: str | None = None
 
-        given = tuple(map(self._define, inputs))
+    def record(
+        self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
+    ) -> Transcript:
+        """`inputs` are contiguous leaves, which require a gradient if they can."""
+        self._inputs, given = inputs, tuple(map(self._define, inputs))
         try:
             with _Lookout(self), self:
                 results = function(*inputs)
@@ -149,7 +155,7 @@ class Recorder(_torch_private.DispatchMode):
         self._check_graph(results)
         if self._obstacle:
             raise Unsupported(self._obstacle)
-        self.transcript = Transcript(given, tuple(self._steps), outputs)
+        return Transcript(given, tuple(self._steps), outputs)
 
     def refuse(self, obstacle: str) -> None:
         """Note the first obstacle. Raising could be caught by the function, or cut it short."""
@@ -157,13 +163,13 @@ class Recorder(_torch_private.DispatchMode):
 
     def depends(self, tensor: Tensor) -> bool:
         if _torch_private.is_plain(tensor) and tensor.layout == torch.strided:
-            return _address(tensor) in self._storages
+            return address_of(tensor) in self._storages
         self.refuse("it uses a sparse tensor, a tensor subclass or a torch.func transform")
         return False
 
     def note_detached(self, tensor: Tensor) -> None:
         if self.depends(tensor):
-            self._detached.add(_address(tensor))
+            self._detached.add(address_of(tensor))
 
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -178,12 +184,16 @@ class Recorder(_torch_private.DispatchMode):
                 self.refuse("it calls requires_grad_ on a tensor that it detached")
         if self._obstacle or traits.is_view:
             return operation(*args, **kwargs)
+        is_constant = traits.reads_shape_only or not tensors
+        self.unscriptable += traits.writes or not (dependent or is_constant)
         if traits.writes:
             self._prepare_write(traits.name, tensors[0], bool(dependent), "out" in kwargs)
         if not dependent or traits.reads_shape_only:
             result = operation(*args, **kwargs)
             if not traits.writes and isinstance(result, Tensor) and result.layout == torch.strided:
-                self._made[_address(result)] = result
+                self._made[address_of(result)] = result
+                if is_constant:
+                    self.constants.add(address_of(result))
             return result
 
         arguments = tuple(self._argument(traits, args, place) for place in range(len(args)))
@@ -199,7 +209,7 @@ class Recorder(_torch_private.DispatchMode):
         return any(tensor is each for each in self._inputs)
 
     def _prepare_write(self, name: str, target: Tensor, is_dependent: bool, has_out: bool) -> None:
-        address = _address(target)
+        address = address_of(target)
         if has_out:
             self.refuse(f"it passes out= to {name}")
         elif address in self._captured or self._storages.get(address, 2**31) < len(self._inputs):
@@ -219,14 +229,14 @@ class Recorder(_torch_private.DispatchMode):
             )
 
     def _define(self, tensor: Tensor) -> View:
-        if address := _address(tensor):
+        if address := address_of(tensor):
             self._made[address] = tensor
             self._storages.setdefault(address, len(self._storages))
         return self._view(tensor)
 
     def _view(self, tensor: Tensor) -> View:
         place = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-        storage = self._storages.get(_address(tensor), -1)
+        storage = self._storages.get(address_of(tensor), -1)
         return View(storage, *place, tensor.dtype, tensor.requires_grad)
 
     def _argument(self, traits: _Traits, args: Sequence[Any], place: int) -> Any:
@@ -245,6 +255,7 @@ class Recorder(_torch_private.DispatchMode):
             return tuple(map(self._indices, value))
         if value is None or self.depends(value):
             return self._describe(value)
+        self.unscriptable += 1
         return Indices(tuple(value.flatten().tolist()), value.shape, value.dtype)
 
     def _describe(self, value: Any) -> Any:
@@ -252,7 +263,7 @@ class Recorder(_torch_private.DispatchMode):
             if self.depends(value):
                 return self._view(value)
             if not self._obstacle and value.numel():
-                self._captured.add(_address(value))
+                self._captured.add(address_of(value))
             self.captures.append(value)
             return Capture(len(self.captures) - 1, value.shape, value.dtype)
         if isinstance(value, list | tuple):
@@ -289,6 +300,7 @@ class _Lookout(TorchFunctionMode):
         if function in _DETACHERS:
             self._recorder.note_detached(args[0])
         elif function in _WATCHED:
+            self._recorder.unscriptable += 1
             read = [*args, *kwargs.values()]
             if function in _CONSTRUCTORS:
                 read = [each for each in read if isinstance(each, list | tuple)]

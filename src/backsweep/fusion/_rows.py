@@ -259,10 +259,10 @@ class _Translator:
         *added, left, right = (each for each in given.values() if isinstance(each, _Value))
         is_matrices = left.origins.ndim == right.origins.ndim == 2
         if is_matrices and right.capture is not None and left.capture is None:
-            origins = self._times_weight(left, right.capture, True, right.origins.shape[1])
+            origins = self._times_weight(left, right.capture, False, right.origins.shape[1])
         elif is_matrices and left.capture is not None and right.capture is None:
             transposed = right.moved(right.origins.T)
-            origins = self._times_weight(transposed, left.capture, False, len(left.origins)).T
+            origins = self._times_weight(transposed, left.capture, True, len(left.origins)).T
         else:
             if right.origins.ndim > 1:
                 left = left.moved(left.origins.unsqueeze(-2))

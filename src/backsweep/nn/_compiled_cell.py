@@ -13,7 +13,7 @@ from backsweep.nn._nested import filled, map_tensors, tensors_of
 
 
 def run_compiled(
-    step: Callable[..., tuple[Any, Any]], inputs: tuple[Any, ...], y: Any, state: Any
+    cell: object, step: Callable[..., tuple[Any, Any]], inputs: tuple[Any, ...], y: Any, state: Any
 ) -> tuple[Any, Any]:
     """Return the outputs of all steps and the last state, or raise `Unsupported`.
 
@@ -36,7 +36,7 @@ def run_compiled(
             raise Unsupported("its output or state changes in shape, dtype or a Python value")
         return tensors_of(result)
 
-    function = fusion.trace(flat_step, *(x[0] for x in xs), *parts)
+    function = fusion.trace(flat_step, cell, *(x[0] for x in xs), *parts)
     results = fusion.scan(function, xs, parts)
     outputs = [
         torch.cat([first.unsqueeze(0), rest.view(-1, *first.shape)])

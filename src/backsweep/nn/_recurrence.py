@@ -115,7 +115,7 @@ class Recurrence(nn.Module):
             outputs.append(y)
             try:
                 rest = x, live, reset if any(any_reset[1:]) else None
-                output, state = run_compiled(self._step, rest, y, state)
+                output, state = run_compiled(self.cell, self._step, rest, y, state)
             except Unsupported as error:
                 obstacle = str(error)
         if obstacle or not compiles:

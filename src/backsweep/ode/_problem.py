@@ -31,6 +31,7 @@ class Problem:
     clock: Clock
     stops: Stops
     saves: Saves
+    schedules: dict[int, Tensor]  # [B or 1, K], by rank
     values: dict[int, Tensor]  # [B, K, ...], by rank
     directions: Tensor  # [C], of the continuous callbacks
     terminal: Tensor  # booleans by rank, and one for no callback

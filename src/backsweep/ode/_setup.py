@@ -17,7 +17,14 @@ from backsweep.ode._solvers import FixedStep, Solver
 from backsweep.ode._state import Layout
 from backsweep.ode._stiff import LARGEST_JACOBIANS, LARGEST_STATE
 from backsweep.ode._system import build_system, detached_call
-from backsweep.ode._timetable import MOST_STOPS, Clock, merge_stops, order_saves, read_schedules
+from backsweep.ode._timetable import (
+    MOST_STOPS,
+    Clock,
+    merge_stops,
+    order_saves,
+    read_schedules,
+    read_values,
+)
 
 # The default limits, on top of the steps and events that the arguments themselves call for.
 STEPS, EVENTS = 20_000, 10_000
@@ -46,7 +53,7 @@ def set_up(
         raise TypeError(f"f must be a function of (t, u), but is a {type(f).__name__}.")
     _check_solver(solver, layout)
     clock = Clock(span, layout)
-    given = build_system(f, _listed(callbacks), layout)
+    given = build_system(f, list_callbacks(callbacks), layout)
     system = given.oriented(clock.direction, layout.dtype)
     rules = system.rules
     watched = [rule.callback for rule in rules if isinstance(rule.callback, ContinuousCallback)]
@@ -61,7 +68,8 @@ def set_up(
     elif clock.is_endless and any(isinstance(rule.callback, PeriodicCallback) for rule in rules):
         max_events = EVENTS
     # An endless schedule needs just enough periods to meet that limit.
-    schedules, values = read_schedules(clock, rules, endless_periods=max_events or 0)
+    schedules = read_schedules(clock, rules, endless_periods=max_events or 0)
+    values = read_values(rules, schedules, layout)
     if stops is not None:
         schedules[len(rules)] = clock.read_many(stops, "The times to step to")
     save_times = clock.end if saveat is None else clock.read_many(saveat, "saveat")
@@ -89,6 +97,7 @@ def set_up(
         clock=clock,
         stops=merged,
         saves=order_saves(clock, save_times, save_side),
+        schedules=schedules,
         values=values,
         directions=torch.tensor([each.direction or 2 for each in watched], device=device),
         terminal=torch.tensor(terminal, dtype=torch.bool, device=device),
@@ -101,7 +110,7 @@ def set_up(
     )
 
 
-def _listed(callbacks: Any) -> list[Callback]:
+def list_callbacks(callbacks: Any) -> list[Callback]:
     listed = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
     for each in listed:
         if not isinstance(each, Callback):

@@ -9,7 +9,7 @@ from torch import Tensor
 from backsweep._eager import eagerly
 from backsweep.fusion import Unsupported
 from backsweep.ode._callbacks import Callback
-from backsweep.ode._compiled import integrate_compiled
+from backsweep.ode._compiled import integrate_compiled, recall_or_set_up
 from backsweep.ode._integration import integrate
 from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
 from backsweep.ode._setup import set_up
@@ -61,7 +61,7 @@ def solve(
             eagerly, with a warning that says why. `stats.compiled` tells which ran.
     """
     layout = Layout(u0)
-    problem = set_up(
+    problem = (recall_or_set_up if compile else set_up)(
         f,
         layout,
         span,
@@ -80,7 +80,7 @@ def solve(
     u, obstacle = layout.flatten(u0, "u0"), None
     if compile:
         try:
-            return integrate_compiled(problem, u, sensitivity)
+            return integrate_compiled(f, problem, u, sensitivity)
         except Unsupported as error:
             obstacle = str(error)
     solution = integrate(problem, u, sensitivity)

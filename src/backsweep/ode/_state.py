@@ -1,6 +1,7 @@
 """A user's nested state, and the matrix [B, D] that the solver works on."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -14,13 +15,15 @@ class Layout:
 
     def __init__(self, u0: Any) -> None:
         leaves: list[Any] = []
-        tree_map(leaves.append, u0)
+        self._nesting = tree_map(lambda leaf: leaves.append(leaf) or 0, u0)  # type: ignore[func-returns-value]
         _check_leaves(leaves)
         self.batch, self.dtype, self.device = len(leaves[0]), leaves[0].dtype, leaves[0].device
         self._shapes = [leaf.shape for leaf in leaves]
         self.sizes = [math.prod(shape[1:]) for shape in self._shapes]
-        self._nesting = tree_map(lambda _: 0, u0)
         self._is_matrix = isinstance(u0, Tensor) and u0.ndim == 2
+
+    def signature(self) -> Hashable:
+        return repr(self._nesting), tuple(self._shapes), self.dtype, self.device
 
     def nest(self, flat: Tensor) -> Any:
         """Turn [..., B, D] into the user's structure."""

@@ -58,9 +58,13 @@ class System:
 
     def oriented(self, direction: Tensor | None, dtype: torch.dtype) -> "System":
         """Go from the user's time to solver time. `direction` is 1 or -1 for each row, or None."""
+
+        def clock(t: Tensor) -> Tensor:
+            return (t if direction is None else t * direction).to(dtype, copy=True)
+
+        system = self.through(lambda function, t, *rest: function(clock(t), *rest))
         if direction is None:
-            return self
-        system = self.through(lambda function, t, *rest: function(t * direction, *rest))
+            return system
         signs = direction.to(dtype).unsqueeze(1)
         return dataclasses.replace(system, field=lambda t, u: system.field(t, u) * signs)
 
@@ -73,27 +77,24 @@ def detached_call(function: Function, *arguments: Tensor) -> Tensor:
 def build_system(
     f: Callable[[Tensor, Any], Any], callbacks: Sequence[Callback], layout: Layout
 ) -> System:
-    """Wrap the user's functions. They still take the user's time."""
+    """Wrap the user's functions. They take the user's time, in the state's dtype."""
     dtype = layout.dtype
 
-    def clock(t: Tensor) -> Tensor:
-        return t.to(dtype, copy=True)
-
     def field(t: Tensor, u: Tensor) -> Tensor:
-        return layout.flatten(f(clock(t), layout.nest(u)), "f")
+        return layout.flatten(f(t, layout.nest(u)), "f")
 
     def rule(index: int, callback: Any) -> Rule:
         name = Rule(index, callback, None, None).name
         is_continuous = isinstance(callback, ContinuousCallback)
 
         def condition(t: Tensor, u: Tensor) -> Tensor:
-            value = callback.condition(clock(t), layout.nest(u))
+            value = callback.condition(t, layout.nest(u))
             _check_condition(value, name, layout.batch, is_continuous)
             return value.reshape(-1).to(dtype if is_continuous else torch.bool)  # type: ignore[no-any-return]
 
         def affect(t: Tensor, u: Tensor, *values: Tensor) -> Tensor:
             # It gets a copy, which it is free to change in place.
-            result = callback.affect(clock(t), layout.nest(u.clone()), *values)
+            result = callback.affect(t, layout.nest(u.clone()), *values)
             return layout.flatten(result, f"The affect of {name}")
 
         has_condition = hasattr(callback, "condition")

@@ -126,20 +126,27 @@ class Saves(NamedTuple):
         return torch.maximum(count.squeeze(1), least)
 
 
-def read_schedules(
-    clock: Clock, rules: Sequence[Rule], endless_periods: int
-) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
-    """Return by rank the rules' times, [B or 1, K], and their values, [B, K, ...]."""
-    times, values = {}, {}
+def read_schedules(clock: Clock, rules: Sequence[Rule], endless_periods: int) -> dict[int, Tensor]:
+    """Return by rank the rules' times, [B or 1, K]."""
+    times = {}
     for rank, rule in enumerate(rules):
         if isinstance(rule.callback, PeriodicCallback):
             name = f"The period of {rule.name}"
             times[rank] = _periodic_times(clock, rule.callback.period, name, endless_periods)
         elif (given := getattr(rule.callback, "times", None)) is not None:
             times[rank] = clock.read_many(given, f"The times of {rule.name}")
-            if getattr(rule.callback, "values", None) is not None:
-                values[rank] = _read_values(rule, times[rank], clock.layout)
-    return times, values
+    return times
+
+
+def read_values(
+    rules: Sequence[Rule], schedules: dict[int, Tensor], layout: Layout
+) -> dict[int, Tensor]:
+    """Return by rank the rules' values, [B, K, ...]."""
+    return {
+        rank: _read_values(rule, schedules[rank], layout)
+        for rank, rule in enumerate(rules)
+        if getattr(rule.callback, "values", None) is not None
+    }
 
 
 def _periodic_times(clock: Clock, value: Any, name: str, endless_periods: int) -> Tensor:

@@ -49,7 +49,7 @@ class _Context:
         self.gradients.append(functools.partial(total.sum, 0))
 
     def weight(self, weight: Tensor, is_trained: bool) -> Any:
-        self._alive += (layouts := [weight.contiguous(), weight.T.contiguous()])
+        self._alive += (layouts := [weight.T.contiguous(), weight.contiguous()])
         for layout in layouts:
             self.words += layout.data_ptr(), 0, 0, 0, 0, 0
         if not is_trained:
@@ -60,7 +60,7 @@ class _Context:
 
         def read() -> Tensor:
             gradient = total.sum(0)[:, : max(rows, columns)]
-            gradient = gradient.T if rows > columns else gradient
+            gradient = gradient if rows < columns else gradient.T
             return torch.empty_like(weight).copy_(gradient)
 
         self.gradients.append(read)

@@ -26,12 +26,12 @@ _DEFAULT = DiscreteAdjoint()
 _LARGEST_STATE = 4096
 
 
-def integrate_compiled(problem: Problem, u0: Tensor, sensitivity: Any) -> Solution:
+def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any) -> Solution:
     """Raises `Unsupported` before it has done anything that shows."""
     _check_options(problem, u0, sensitivity)
     layout, t0 = problem.clock.layout, problem.clock.start[:, 0].expand(len(u0))
     with own_saved_tensors():
-        functions, rules = _trace_all(problem, t0, u0)
+        functions, rules = _trace_all(f, problem, t0, u0)
     given = {key: table for key, table in tables_of(problem).items() if table.requires_grad}
     captured = [tensor for function in functions for tensor in function.tensors]
     inputs = [t0, u0, *given.values(), *(each for each in captured if each.requires_grad)]
@@ -75,25 +75,38 @@ def _check_options(problem: Problem, u0: Tensor, sensitivity: Any) -> None:
 
 
 def _trace_all(
-    problem: Problem, t: Tensor, u: Tensor
+    f: object, problem: Problem, t: Tensor, u: Tensor
 ) -> tuple[list[fusion.Function], tuple[tuple[bool, bool], ...]]:
     """Return the field and each rule's condition and affect, and which of those the rules have."""
-    t, functions, rules = problem.clock.orient(t.unsqueeze(1))[:, 0], [], []
+    t, functions, rules = (
+        (t if problem.clock.direction is None else t * problem.clock.direction).to(u.dtype),
+        [],
+        [],
+    )
 
-    def trace(name: str, function: Function, *values: Tensor) -> None:
+    def trace(name: str, site: object, function: Function, *values: Tensor) -> None:
         try:
-            functions.append(fusion.trace(lambda *inputs: [function(*inputs)], t, u, *values))
+            functions.append(fusion.trace(lambda *inputs: [function(*inputs)], site, t, u, *values))
         except Unsupported as obstacle:
             raise Unsupported(f"{name} cannot be compiled: {obstacle}") from None
 
-    trace("f", problem.given.field)
+    trace("f", f, problem.given.field)
     for rank, rule in enumerate(problem.given.rules):
         values = [problem.values[rank]] if rank in problem.values else []
         affect = rule.affect if all(table.shape[1] for table in values) else None
         if rule.condition is not None:
-            trace(f"the condition of {rule.name}", rule.condition)
+            trace(
+                f"the condition of {rule.name}",
+                getattr(rule.callback, "condition", None),
+                rule.condition,
+            )
         if affect is not None:
-            trace(f"the affect of {rule.name}", affect, *(table[:, 0] for table in values))
+            trace(
+                f"the affect of {rule.name}",
+                rule.callback.affect,
+                affect,
+                *(table[:, 0] for table in values),
+            )
         rules.append((rule.condition is not None, affect is not None))
     return functions, tuple(rules)
 

@@ -144,6 +144,7 @@ def put_together(
         clock=clock,
         stops=Stops(given=stops["at"], last=tables["last"].load(), **stops),
         saves=saves,
+        schedules={},
         values=values,
         first_step=numbers.first_step if form.has_first_step else None,
         max_step=numbers.max_step,

@@ -1,0 +1,180 @@
+"""`compile=True` beside jitted diffrax, and beside our own eager paths."""
+
+import copy
+import functools
+import runpy
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import backsweep as bs
+from benchmarks import ode
+from benchmarks.cells import LayerNormGRU, PeepholeLSTM
+from benchmarks.measures import Job, milliseconds, ratio, seconds
+from benchmarks.tables import Table
+from benchmarks.workloads import Shape
+
+BALLS, FLIGHTS = 1024, 7
+CELL_SHAPE = Shape(32, 100, 32, 64)
+BATCHES = 100, 1_000, 10_000, 100_000
+_RTOLS = 1e-2, 1e-3, 1e-4, 1e-5
+
+Gradient = Callable[[float], Tensor]  # of rtol
+
+
+def _error(gradient: Tensor, exact: Tensor) -> float:
+    return float((gradient - exact).norm() / exact.norm())
+
+
+def _first_call(job: Job) -> str:
+    start = time.perf_counter()
+    job()
+    return f"{time.perf_counter() - start:.1f}"
+
+
+def _matched(
+    device: torch.device, exact: Tensor, ours: Gradient, *peers: Gradient
+) -> tuple[list[str], float]:
+    """Time each at its loosest tolerance that is as accurate as the worst of all at the tightest."""
+    compiling = [_first_call(functools.partial(each, _RTOLS[-1])) for each in (ours, *peers)]
+    errors = [{rtol: _error(each(rtol), exact) for rtol in _RTOLS} for each in (ours, *peers)]
+    target = max(each[_RTOLS[-1]] for each in errors)
+    assert target < 1e-3, errors
+    rtols = [next(rtol for rtol in _RTOLS if each[rtol] <= target) for each in errors]
+    took = seconds(device, *map(functools.partial, (ours, *peers), rtols))
+    best = min(range(1, len(took)), key=lambda place: statistics.median(took[place]))
+    speedup, cells = ratio(took[best], took[0]), []
+    for place in 0, best:
+        rtol = rtols[place]
+        cells += (
+            milliseconds(took[place]),
+            f"{rtol:.0e}",
+            f"{errors[place][rtol]:.0e}",
+            compiling[place],
+        )
+    return [*cells, str(speedup)], speedup.median
+
+
+def _ours(field: ode.Field, u0: Tensor, times: Tensor, compile: bool = True) -> Gradient:
+    return lambda rtol: ode.our_neural(field, u0, times, rtol=rtol, atol=rtol / 10, compile=compile)
+
+
+def _neural_problem(batch: int, width: int) -> tuple[ode.Field, Tensor, Tensor]:
+    return ode.Field(width), torch.randn(batch, 4), torch.linspace(0, ode.END, ode.SAVES)
+
+
+def _in_float64(field: ode.Field, u0: Tensor, times: Tensor) -> tuple[ode.Field, Tensor, Tensor]:
+    return copy.deepcopy(field).double(), u0.double(), times.double()
+
+
+def against_diffrax(device: torch.device) -> Table:
+    from benchmarks import diffrax_solves
+
+    caption = (
+        "A loss and its gradient in float32, at matched error. The networks are those of the "
+        f"neural ODE with jumps. The {BALLS:,} balls fall from heights 2 to 10, for 4 seconds."
+    )
+    measures = ["ms", "rtol", "error", "first call, s"]
+    columns = ["problem", *measures, *(f"diffrax's {each}" for each in measures), "speed-up"]
+    table, speedups = Table("Compiled solves and diffrax", caption, columns), []
+    for batch, width in ode.SIZES:
+        problem = _neural_problem(batch, width)
+        exact = _ours(*_in_float64(*problem), compile=False)(1e-10)
+        peers = (diffrax_solves.neural(*problem, ode.END, is_mapped) for is_mapped in (False, True))
+        cells, speedup = _matched(device, exact, _ours(*problem), *peers)
+        table.rows.append([f"batch {batch}, W = {width}", *cells])
+        speedups.append(speedup)
+    table.rows.append(["geometric mean", *[""] * 8, f"{statistics.geometric_mean(speedups):.2f}"])
+
+    inputs = torch.linspace(2, 10, BALLS, requires_grad=True), torch.tensor(0.8, requires_grad=True)
+
+    def our_balls(rtol: float) -> Tensor:
+        options = {"rtol": rtol, "atol": rtol / 10, "compile": True}
+        return ode.ball_gradient(functools.partial(ode.our_balls, **options), *inputs)
+
+    exact, peer = (
+        ode.ball_gradient(ode.exact_balls, *inputs),
+        diffrax_solves.balls(*inputs, 4.0, FLIGHTS),
+    )
+    table.rows.append([f"{BALLS:,} balls", *_matched(device, exact, our_balls, peer)[0]])
+    return table
+
+
+def work_precision(device: torch.device, path: Path) -> None:
+    import jax
+
+    from benchmarks import diffrax_solves
+    from benchmarks.plot import plot_work_precision
+
+    rtols, panels = [10.0**-power for power in range(3, 11)], {}
+    with jax.enable_x64(True):
+        for batch, width in ode.SIZES:
+            problem = _in_float64(*_neural_problem(batch, width))
+            exact = _ours(*problem, compile=False)(1e-13)
+            solvers = {
+                "backsweep, compiled": _ours(*problem),
+                "backsweep, eager": _ours(*problem, compile=False),
+                "diffrax, jitted": diffrax_solves.neural(*problem, ode.END, False, most_steps=32),
+            }
+            curves = panels[f"batch {batch}, W = {width}"] = {name: [] for name in solvers}
+            for rtol in rtols:
+                jobs = [functools.partial(each, rtol) for each in solvers.values()]
+                errors = [_error(job(), exact) for job in jobs]
+                for name, error, took in zip(
+                    solvers, errors, seconds(device, *jobs, rounds=3), strict=True
+                ):
+                    curves[name].append((error, 1e3 * statistics.median(took)))
+    plot_work_precision(panels, path)
+
+
+def _gradient(loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+    return torch.cat([each.flatten() for each in torch.autograd.grad(loss, parameters)])
+
+
+def against_eager(device: torch.device) -> Table:
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "phenobarbital.py"))
+    batch, steps, inputs, hidden = CELL_SHAPE
+    caption = (
+        "Milliseconds for a loss and its gradient. Phenobarbital is the example's model with its "
+        f"network, on all 59 infants. The cells run at batch {batch}, {steps} steps, {inputs} "
+        f"inputs and {hidden} units."
+    )
+    columns = ["job", "eager", "compiled", "first call, s", "speed-up"]
+    table, model = Table("Compiled and eager", caption, columns), example["Compartment"]().to(device)
+    infants = example["Infants"](*(each.to(device) for each in example["read_infants"]()))
+    x = torch.randn(steps, batch, inputs, device=device)
+
+    def dosing(compile: bool) -> Tensor:
+        model.compiles = compile
+        return _gradient(model.errors(infants).square().mean(), list(model.parameters()))
+
+    def recurring(cell: nn.Module, compile: bool) -> Tensor:
+        output, _ = bs.nn.Recurrence(cell, compile=compile)(x)
+        return _gradient(output.square().sum(), list(cell.parameters()))
+
+    jobs = {"phenobarbital": dosing}
+    for name, cell in ("layer-norm GRU", LayerNormGRU), ("peephole LSTM", PeepholeLSTM):
+        jobs[name] = functools.partial(recurring, cell(inputs, hidden).to(device))
+    for name, job in jobs.items():
+        eager, compiled = (functools.partial(job, compile) for compile in (False, True))
+        compiling = _first_call(compiled)
+        assert _error(compiled(), eager()) < 1e-3
+        took = seconds(device, eager, compiled, rounds=9)
+        table.rows.append([name, *map(milliseconds, took), compiling, str(ratio(*took))])
+    return table
+
+
+def scaling(device: torch.device) -> Table:
+    caption = "The neural ODE with jumps at W = 16: a loss and its gradient."
+    table = Table("Compiled solves by batch", caption, ["batch", "ms", "µs a trajectory"])
+    field, _, times = (each.to(device) for each in _neural_problem(1, 16))
+    solvers = (_ours(field, torch.randn(batch, 4, device=device), times) for batch in BATCHES)
+    took = seconds(device, *(functools.partial(each, 1e-5) for each in solvers), rounds=3)
+    for batch, own in zip(BATCHES, took, strict=True):
+        each = 1e6 * statistics.median(own) / batch
+        table.rows.append([f"{batch:,}", milliseconds(own), f"{each:.1f}"])
+    return table

@@ -1,0 +1,87 @@
+"""`set_up`, remembered for constant times: it takes longer than a small compiled solve."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backsweep import _torch_private
+from backsweep.ode._problem import Problem
+from backsweep.ode._setup import list_callbacks, set_up
+from backsweep.ode._solvers import Solver
+from backsweep.ode._state import Layout
+from backsweep.ode._system import System, build_system, detached_call
+from backsweep.ode._timetable import read_values
+
+# Past these, the solve itself outlasts its set-up, and the tables are too large to keep.
+_MOST_NUMBERS, _MOST_ENTRIES = 2**14, 2**18
+_TIMES = torch.float32, torch.float64, torch.int64
+_SCHEDULING = "times", "period", "direction", "terminal"
+
+
+class _Varies(Exception):
+    pass
+
+
+def recall_or_set_up(
+    f: Callable[[Tensor, Any], Any], layout: Layout, span: Any, *, callbacks: Any, **options: Any
+) -> Problem:
+    callbacks = list_callbacks(callbacks)
+    scheduling = [[getattr(each, name, None) for name in _SCHEDULING] for each in callbacks]
+    try:
+        if _torch_private.is_intercepted() or not callable(f):
+            raise _Varies
+        shelf = _shelf(
+            _by_value([span, scheduling, *options.values()]),
+            tuple(map(type, callbacks)),
+            layout.signature(),
+            torch.is_inference_mode_enabled(),
+        )
+    except _Varies:
+        shelf = []
+    if shelf:
+        given, clock = build_system(f, callbacks, layout), copy.copy(shelf[0].clock)
+        clock.layout, system = layout, given.oriented(clock.direction, layout.dtype)
+        values = read_values(given.rules, shelf[0].schedules, layout)
+        return _with(shelf[0], given, system, values, clock=clock)
+
+    problem = set_up(f, layout, span, callbacks=callbacks, **options)
+    if (
+        max(problem.stops.at.numel(), problem.saves.at.numel(), problem.tolerance.rtol.numel())
+        <= _MOST_ENTRIES
+    ):
+        blank = System(torch.add, [], 0)  # The user's model must not be kept alive.
+        shelf.append(_with(problem, blank, blank, {}))
+    return problem
+
+
+def _with(
+    problem: Problem, given: System, system: System, values: dict[int, Tensor], **more: Any
+) -> Problem:
+    frozen = system.through(detached_call)
+    return dataclasses.replace(
+        problem, given=given, system=system, frozen=frozen, values=values, **more
+    )
+
+
+@functools.lru_cache(16)
+def _shelf(*key: Hashable) -> list[Problem]:
+    return []
+
+
+def _by_value(value: Any) -> Hashable:
+    kind = type(value)
+    if kind in (list, tuple) and len(value) <= _MOST_NUMBERS:
+        return kind, *map(_by_value, value)
+    if value is None or kind in (bool, int, str, range) or isinstance(value, Solver):
+        return kind, value
+    if kind is float:
+        return value.hex()
+    is_known = kind is Tensor and value.is_cpu and not value.requires_grad
+    if is_known and value.numel() <= _MOST_NUMBERS and value.dtype in _TIMES:
+        return value.dtype, value.shape, value.numpy(force=True).tobytes()
+    raise _Varies
