@@ -39,7 +39,7 @@ def _first_call(job: Job) -> str:
 def _matched(
     device: torch.device, exact: Tensor, ours: Gradient, *peers: Gradient
 ) -> tuple[list[str], float]:
-    """Time each at its loosest tolerance that is as accurate as the worst of all at the tightest."""
+    """Time each at its loosest tolerance that is as accurate as the worst at the tightest."""
     compiling = [_first_call(functools.partial(each, _RTOLS[-1])) for each in (ours, *peers)]
     errors = [{rtol: _error(each(rtol), exact) for rtol in _RTOLS} for each in (ours, *peers)]
     target = max(each[_RTOLS[-1]] for each in errors)
@@ -144,7 +144,10 @@ def against_eager(device: torch.device) -> Table:
         f"inputs and {hidden} units."
     )
     columns = ["job", "eager", "compiled", "first call, s", "speed-up"]
-    table, model = Table("Compiled and eager", caption, columns), example["Compartment"]().to(device)
+    table, model = (
+        Table("Compiled and eager", caption, columns),
+        example["Compartment"]().to(device),
+    )
     infants = example["Infants"](*(each.to(device) for each in example["read_infants"]()))
     x = torch.randn(steps, batch, inputs, device=device)
 

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import backsweep as bs
 from backsweep.kernels import triton_obstacle
+from tests import cuda_graphs
 
 settings.register_profile(
     "seeded",
@@ -38,11 +39,24 @@ def pytest_collection_modifyitems(config, items):
             if item.get_closest_marker("many_launches"):
                 return False
             item.add_marker("interpreted")
+        path, sensitivity = map(item.callspec.params.get, ("either_path", "sensitivity"))
+        if path == "compiled" and isinstance(sensitivity, str) and sensitivity != "discrete":
+            return False
         only = {name for name in ("cpu", "cuda") if item.get_closest_marker(f"{name}_only")}
         only |= {config.getoption("--device"), backend} & {"cpu", "cuda"}
         return only <= {device}
 
     items[:] = filter(applies, items)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_folder(tmp_path_factory):
+    """Keep compiled kernels out of the user's cache. The workers of one run share theirs."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "kernels"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BACKSWEEP_CACHE_DIR", str(folder))
+        yield folder
 
 
 @pytest.fixture(params=DEVICES, autouse=True)
@@ -69,6 +83,15 @@ def few_programs(backend, device, monkeypatch):
         from backsweep.kernels.triton._variants import ARITHMETICS
 
         monkeypatch.setitem(ARITHMETICS, "float64", ARITHMETICS["float64"]._replace(rows=128))
+
+
+@pytest.fixture(params=["native", "imitated graphs"])
+def machine(request, device, monkeypatch):
+    """Run compiled loops as the device does, and on a CPU also as CUDA would."""
+    if request.param != "native":
+        if device.type != "cpu":
+            pytest.skip("The real ones run here.")
+        cuda_graphs.imitate(monkeypatch)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from benchmarks import accelerator, continual, descent, ode, per_sample, streaming
+from benchmarks import accelerator, compiled, continual, descent, ode, per_sample, streaming
 from benchmarks.failures import reported_failures
 from benchmarks.workloads import Shape
 from scripts import check_gpu
@@ -60,6 +60,14 @@ def test_solvers_agree_at_a_small_size(suite, monkeypatch, device):
         monkeypatch.setattr(ode, name, value)
     monkeypatch.setattr(ode, "seconds", lambda _, *jobs, rounds: [[1, 2]] * len(jobs))
     table = suite(device)
+    assert {len(row) for row in table.rows} == {len(table.columns)}
+
+
+def test_compiled_jobs_agree_at_a_small_size(monkeypatch, device):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(compiled, "CELL_SHAPE", Shape(2, 3, 2, 4))
+    monkeypatch.setattr(compiled, "seconds", lambda _, *jobs, rounds: [[1, 2]] * len(jobs))
+    table = compiled.against_eager(device)
     assert {len(row) for row in table.rows} == {len(table.columns)}
 
 

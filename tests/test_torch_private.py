@@ -314,3 +314,36 @@ def test_after_backward():
     (y := x * 2).register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.item())))
     y.backward()
     assert seen == [2]
+
+
+def test_dispatch_mode_sees_operations_and_their_schemas():
+    class Watcher(private.DispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.append((private.argument_names(operation), private.is_mutating(operation)))
+            return operation(*args)
+
+    x, seen = torch.ones(1), []
+    assert not private.is_intercepted()
+    with Watcher():
+        x.sin().mul_(x)
+        assert private.is_intercepted()
+    assert seen == [(["self"], False), (["self", "other"], True)]
+
+
+def test_wrapper_and_decomposition():
+    class Names(torch.Tensor):
+        __torch_function__ = private.NO_TORCH_FUNCTION
+
+        @classmethod
+        def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+            return private.decomposition_of(operation)(torch.zeros(1))
+
+    wrapper = private.make_wrapper(Names, torch.ones(4, 3).T[1:], torch.float64)
+    assert (wrapper.shape, wrapper.stride(), wrapper.dtype) == ((2, 4), (1, 3), torch.float64)
+    assert torch.ops.aten.hardsigmoid.default(wrapper) == 0.5
+
+
+def test_is_autocasting():
+    with torch.autocast("cpu"):
+        assert private.is_autocasting()
+    assert not private.is_autocasting()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from backsweep import ode
+from backsweep import _torch_private, ode
 
 SENSITIVITIES = {
     "discrete": ode.DiscreteAdjoint(),
@@ -26,3 +26,21 @@ def tensor(device):
         return torch.tensor(values, dtype=torch.float64, device=device, requires_grad=grad)
 
     return make
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def either_path(request, monkeypatch):
+    """Run a test as it is written, and again with every solve compiled that can be."""
+    solve = ode.solve
+
+    def compiled(*arguments, **options):
+        is_stiff = isinstance(options.get("solver"), ode.Kvaerno5)
+        is_default = options.get("sensitivity", ode.DiscreteAdjoint()) == ode.DiscreteAdjoint()
+        can = is_default and not (is_stiff or _torch_private.is_intercepted())
+        sol = solve(*arguments, **options, compile=can)
+        assert sol.stats.compiled == can
+        return sol
+
+    if request.param == "compiled":
+        monkeypatch.setattr(ode, "solve", compiled)
+    return request.param

@@ -7,6 +7,8 @@ import torch
 from backsweep import ode
 from tests.ode.test_faults import TIGHT, approx, climb, decay, fall, floor, grad
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 Status = ode.Status
 
 
@@ -171,8 +173,3 @@ def test_reversed_numpy_times(tensor):
     times = np.linspace(0, 1, 3)[::-1]
     sol = ode.solve(lambda t, u: 1 + 0 * u, tensor([1.0]), (1, 0), saveat=times)
     assert sol.ys[:, 0].tolist() == pytest.approx([1, 0.5, 0])
-
-
-def test_request_to_compile_is_answered(tensor):
-    with pytest.warns(UserWarning, match="runs eagerly"):
-        assert not ode.solve(decay, tensor([1.0]), (0, 1), compile=True).stats.compiled

@@ -9,6 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 from backsweep import ode
 from tests.ode.test_faults import TIGHT, approx, climb, decay, fall, floor, grad
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 def ball_at(t, height, restitution):
     """Return the height of a dropped ball, and its number of bounces, in closed form."""

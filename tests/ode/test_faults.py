@@ -8,6 +8,8 @@ from torch import nn
 
 from backsweep import ode
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 TIGHT = {"rtol": 1e-9, "atol": 1e-12}
 
 

@@ -54,7 +54,9 @@ class Model:
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-def test_loss_and_gradient(case, sensitivity, tensor):
+def test_loss_and_gradient(case, sensitivity, either_path, tensor):
+    if case["stiff"] and either_path == "compiled":
+        pytest.skip("The stiff solver has no kernel.")
     model = Model(case, tensor)
     sol = ode.solve(
         model.field,

@@ -30,8 +30,8 @@ def in_span(saves, t0, t1):
     return [next(used) if each else math.nan for each in is_used]
 
 
-@settings(max_examples=60)
-@given(SAMPLES, st.sampled_from(["left", "right"]), st.sampled_from(list(SENSITIVITIES)))
+@settings(max_examples=70)
+@given(SAMPLES, st.sampled_from(["left", "right"]), st.sampled_from([*SENSITIVITIES, "compiled"]))
 def test_values_and_every_gradient(device, samples, side, sensitivity):
     columns = zip(*((a, b, d, in_span(s, a, b)) for a, b, d, s in samples), strict=True)
     t0, t1, times, saves = (
@@ -40,7 +40,8 @@ def test_values_and_every_gradient(device, samples, side, sensitivity):
     )
     u0, rate, amounts = (torch.rand_like(each).requires_grad_() for each in (t0, t0, times))
     doses = ode.PresetTimeCallback(times, lambda t, u, dose: u + dose, amounts)
-    options = {"save_side": side, "sensitivity": SENSITIVITIES[sensitivity], "rtol": 1e-8}
+    options = {"save_side": side, "rtol": 1e-8, "compile": sensitivity == "compiled"}
+    options["sensitivity"] = SENSITIVITIES.get(sensitivity, ode.DiscreteAdjoint())
     sol = ode.solve(lambda t, u: -rate * u, u0, (t0, t1), saveat=saves, callbacks=doses, **options)
     assert torch.equal(sol.valid, saves.isfinite())
 

@@ -8,6 +8,8 @@ import torch
 from backsweep import ode
 from tests.ode.test_faults import approx
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 TIGHT = {"rtol": 1e-8, "atol": 1e-10}
 
 

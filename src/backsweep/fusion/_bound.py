@@ -51,7 +51,8 @@ class Bound:
             if total is not None
         }
         self.rows = machine.variable(machine.full(True, torch.bool))  # No other row's counts.
-        self._forward, self._backward = map(machine.routine, (self._evaluate, self._differentiate))
+        self._forward = machine.routine(self._evaluate)
+        self._backward = machine.routine(self._differentiate)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Return the results, each [B, n]."""

@@ -104,7 +104,7 @@ def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     result, *others = x.split(1, dim)
     for place, other in enumerate(others, 1):
         result = torch.where(index == place, other, result)
-    return result.expand(index.shape).clone()
+    return result.expand(index.shape).clone()  # type: ignore[no-any-return]
 
 
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -59,7 +59,7 @@ def trace(function: Callable[..., Sequence[Tensor]], site: object, *inputs: Tens
             _, translation, numbers = shelf[0]
 
     arguments = [
-        numbers if recipe.capture == NUMBERS else recipe.apply(captures[recipe.capture]).to(device)
+        numbers if recipe.capture == NUMBERS else recipe.apply(captures[recipe.capture], device)
         for recipe in translation.recipes
     ]
     weights = [captures[at].T if flips else captures[at] for at, flips in translation.weights]
@@ -81,7 +81,7 @@ def _record(
 
 
 @functools.lru_cache(256)
-def _shelf(*key: Hashable) -> list[tuple[Script | None, Any, Any]]:
+def _shelf(*key: object) -> list[tuple[Script | None, Any, Any]]:
     """Return a place for the last recording at a site."""
     return [(None, None, None)]
 

@@ -37,7 +37,7 @@ class Operand(NamedTuple):
 
     def read(self, values: Sequence[Tensor]) -> Tensor:
         parts = [run.read(values).to(self.dtype) for run in self.runs]
-        return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).unflatten(1, self.shape)
+        return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).reshape(-1, *self.shape)
 
 
 class Input(NamedTuple):

@@ -29,6 +29,7 @@ class Job(NamedTuple):
         rows: [B or 1] or [B or 1, n].
         tables: [B or 1, N] or [B or 1, N, n]. A kernel serves every B and N.
         wanted: for each function, which of its `tensors` get a gradient.
+        key: stands for `signature`, for a caller that launches several jobs of one form.
     """
 
     title: str
@@ -40,17 +41,22 @@ class Job(NamedTuple):
     tables: Mapping[str, Tensor]
     functions: Sequence[Function]
     wanted: Sequence[Sequence[bool]] | None = None
+    key: Hashable = None
 
     @property
     def device(self) -> torch.device:
         return next(iter(self.rows.values())).device
+
+    def with_more(self, rows: Mapping[str, Tensor], tables: Mapping[str, Tensor]) -> "Job":
+        return self._replace(rows={**self.rows, **rows}, tables={**self.tables, **tables})
 
     def wanted_of(self, place: int) -> Sequence[bool]:
         return self.wanted[place] if self.wanted else [False] * len(self.functions[place].tensors)
 
     def signature(self) -> Hashable:
         """Return all that decides the code."""
-        return (
+        return self.key or (
+            self.device.type,
             self.driver.__module__,
             self.driver.__qualname__,
             self.settings,

@@ -25,7 +25,9 @@ class Recipe(NamedTuple):
     rows: int
     places: Tensor | None  # None for all of it, in order
 
-    def apply(self, capture: Tensor) -> Tensor:
+    def apply(self, capture: Tensor, device: torch.device) -> Tensor:
+        if capture.device != device:  # Torch lets a scalar stay on the CPU.
+            capture = capture.to(device)
         if self.places is None:
             return capture.reshape(self.rows, -1)
         return capture.reshape(-1)[self.places.to(capture.device)]
@@ -45,10 +47,10 @@ class Layout(NamedTuple):
 
     def by_row(self, flat: Tensor) -> Tensor:
         """Turn [N, ...] into [B, N / B, ...]."""
-        return flat.unflatten(0, (-1, self.batch, self.inner)).transpose(0, 1).flatten(1, 2)
+        return torch.unflatten(flat, 0, (-1, self.batch, self.inner)).transpose(0, 1).flatten(1, 2)
 
     def flat(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(1, (-1, self.inner)).transpose(0, 1).flatten(0, 2)
+        return torch.unflatten(rows, 1, (-1, self.inner)).transpose(0, 1).flatten(0, 2)
 
 
 class Builder:

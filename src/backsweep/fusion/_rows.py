@@ -171,6 +171,7 @@ class _Translator:
         indices = given.get("indices", [given.get("index")])
         if any(isinstance(index, _Value) for index in indices):
             raise Unsupported("has an index or a mask that the inputs decide; write torch.where")
+        given.pop("memory_format", None)
         if given.get("accumulate") or given.get("value"):
             raise Unsupported("has no kernel with these options")
 
@@ -179,9 +180,8 @@ class _Translator:
                 return list(map(origins, value))
             return value.origins if isinstance(value, _Value) else value
 
-        return (
-            operation(*map(origins, given.values())) if name != "clone" else given["self"].origins
-        )  # type: ignore[no-any-return]
+        moved: Tensor = operation(*map(origins, given.values()))
+        return moved
 
     def _cast(self, value: _Value, dtype: torch.dtype) -> Tensor:
         """Origins are read in the dtype of their reader, so a cast must leave a node behind."""

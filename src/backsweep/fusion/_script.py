@@ -66,7 +66,7 @@ class _Reader(TorchFunctionMode):
             for each in values
         )
 
-    def describe(self, value: Any) -> Hashable:
+    def describe(self, value: Any) -> Any:
         kind = type(value)
         if (number := self.numbers.get(id(value))) is not None:
             return number
@@ -78,7 +78,7 @@ class _Reader(TorchFunctionMode):
         if kind in (tuple, list, torch.Size):
             return kind, *map(self.describe, value)
         if kind is float:
-            return value.hex()  # type: ignore[no-any-return]
+            return value.hex()
         if kind is slice:
             return kind, self.describe((value.start, value.stop, value.step))
         raise _Departure

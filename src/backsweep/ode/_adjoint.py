@@ -82,9 +82,11 @@ class _Solve(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError(FIRST_ORDER.format("create_graph=True and second derivatives"))
         _ = ctx.saved_tensors  # It raises if they were changed in place, or freed.
-        is_mapped = _torch_private.is_intercepted()
-        sweep = functools.partial(_Sweep.apply if is_mapped else _Sweep.forward, ctx.pullback)
-        gradients = _without_legacy_batch(sweep, cotangents)
+        if _torch_private.is_intercepted() or not all(map(_torch_private.is_plain, cotangents)):
+            sweep = functools.partial(_Sweep.apply, ctx.pullback)
+            gradients = _without_legacy_batch(sweep, cotangents)
+        else:
+            gradients = ctx.pullback(cotangents)
         if not _torch_private.keeps_graph():
             del ctx.pullback
         return None, *gradients

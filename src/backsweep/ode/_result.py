@@ -8,7 +8,7 @@ from torch import Tensor
 from backsweep.ode._failures import raise_failure
 from backsweep.ode._host import largest
 from backsweep.ode._problem import Problem
-from backsweep.ode._rows import select, take, take_one
+from backsweep.ode._rows import take, take_one
 from backsweep.ode._solution import Events, Solution, Stats, Status
 from backsweep.ode._timetable import FOREVER
 from backsweep.ode._trajectory import Ending, Outputs
@@ -38,22 +38,21 @@ def present(problem: Problem, end: Ending, outputs: Outputs, stats: Stats) -> So
         return clock.layout.nest(states.transpose(0, 1).contiguous())
 
     ys, places = outputs.ys, problem.saves.places
-    slots = torch.arange(ys.shape[1], device=device) if places is None else places
-    valid = slots < end.saved.unsqueeze(1)
-    fired = torch.arange(end.rank.shape[1], device=device) < end.events.unsqueeze(1)
+    slots = torch.arange(ys.shape[1], device=device)[:, None] if places is None else places.T
+    fired = torch.arange(end.rank.shape[1], device=device)[:, None] < end.events
     indices = torch.tensor([*(rule.place for rule in problem.system.rules), -1], device=device)
     events = Events(
         times=clock.orient(outputs.times).T.contiguous(),
         before=nest(outputs.before),
         after=nest(outputs.after),
-        callback=select(fired, indices[end.rank], -1).T.contiguous(),
-        valid=fired.T.contiguous(),
+        callback=torch.where(fired, indices[end.rank.T], -1).contiguous(),
+        valid=fired,
         rate=end.rate.abs().T.contiguous(),
     )
     return Solution(
         ys=nest(ys if places is None else take(ys, places)),
-        valid=valid.T.contiguous(),
-        t_final=clock.orient(outputs.t.unsqueeze(1))[:, 0].contiguous(),
+        valid=(slots < end.saved).contiguous(),
+        t_final=outputs.t if clock.direction is None else outputs.t * clock.direction,
         u_final=clock.layout.nest(outputs.u),
         events=events,
         status=end.status.clone(),

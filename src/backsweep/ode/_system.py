@@ -53,8 +53,10 @@ class System:
         def wrap(function: Function | None) -> Function | None:
             return function and functools.partial(call, function)
 
-        rules = [r._replace(condition=wrap(r.condition), affect=wrap(r.affect)) for r in self.rules]
-        return dataclasses.replace(self, field=functools.partial(call, self.field), rules=rules)
+        rules = [Rule(r.place, r.callback, wrap(r.condition), wrap(r.affect)) for r in self.rules]
+        return System(
+            functools.partial(call, self.field), rules, self.watched, self.skips_idle_rows
+        )
 
     def oriented(self, direction: Tensor | None, dtype: torch.dtype) -> "System":
         """Go from the user's time to solver time. `direction` is 1 or -1 for each row, or None."""

@@ -50,7 +50,7 @@ class Frame:
         self._base, self._context, self.task, self.first_row, self.rows = function.args
 
     def dtype(self, slots: Slots) -> torch.dtype:
-        return self.plan.program.dtypes[slots[0]]
+        return self.plan.program.dtypes[int(slots[0])]
 
     def table(self, number: int) -> Descriptor:
         size = len(Descriptor._fields)

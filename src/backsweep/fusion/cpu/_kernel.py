@@ -42,15 +42,14 @@ _kernels: dict[Hashable, Kernel | str] = {}
 
 
 def kernel_for(job: Job) -> Kernel:
-    signature = job.signature()
-    if signature not in _kernels:
+    if (kernel := _kernels.get(signature := job.signature())) is None:
         with global_compiler_lock:
-            if signature not in _kernels:
-                try:
-                    _kernels[signature] = _build(job, signature)
-                except Unsupported as obstacle:
-                    _kernels[signature] = str(obstacle)
-    if isinstance(kernel := _kernels[signature], str):
+            try:
+                kernel = _kernels.get(signature) or _build(job, signature)
+            except Unsupported as obstacle:
+                kernel = str(obstacle)
+            _kernels[signature] = kernel
+    if isinstance(kernel, str):
         raise Unsupported(kernel)
     return kernel
 

@@ -27,6 +27,10 @@ def launch(job: Job) -> list[Tensor]:
     return [read() for read in context.gradients]
 
 
+def _summed(total: Tensor) -> Tensor:
+    return total if len(total) == 1 else total.sum(0, keepdim=True)
+
+
 class _Context:
     """Writes down a `Descriptor` for each table."""
 
@@ -44,11 +48,13 @@ class _Context:
         if len(argument) > 1:
             total = argument.new_zeros(argument.shape, dtype=torch.float64)
             self.gradients.append(lambda: total)
-            return self.table(total, False)
-        total = self._for_each_task(argument, argument.shape)
-        self.gradients.append(functools.partial(total.sum, 0))
+            self.table(total, False)
+        else:
+            total = self._for_each_task(argument, argument.shape[1:])
+            self.gradients.append(functools.partial(_summed, total))
 
     def weight(self, weight: Tensor, is_trained: bool) -> Any:
+        weight = weight.detach()
         self._alive += (layouts := [weight.T.contiguous(), weight.contiguous()])
         for layout in layouts:
             self.words += layout.data_ptr(), 0, 0, 0, 0, 0
@@ -59,9 +65,8 @@ class _Context:
         total = self._for_each_task(weight, padded_shape(rows, columns, self._lanes))
 
         def read() -> Tensor:
-            gradient = total.sum(0)[:, : max(rows, columns)]
-            gradient = gradient if rows < columns else gradient.T
-            return torch.empty_like(weight).copy_(gradient)
+            strides = (total.shape[2], 1) if rows < columns else (1, total.shape[2])
+            return torch.empty_like(weight).copy_(_summed(total).as_strided(weight.shape, strides))
 
         self.gradients.append(read)
 

@@ -1,4 +1,4 @@
-"""Products with a shared weight, and its gradient, in the register tiles of the recurrent kernels."""
+"""Products with a shared weight, and its gradient, in the recurrent kernels' register tiles."""
 
 import functools
 from collections.abc import Callable

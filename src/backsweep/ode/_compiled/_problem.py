@@ -1,4 +1,4 @@
-"""A `Problem`, taken apart into what decides a kernel and what it reads, and put together inside."""
+"""A `Problem`, taken apart into a kernel's form and its tables, and put together inside it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -162,7 +162,8 @@ def _system(form: Form, functions: Sequence[Bound]) -> System:
         function = next(remaining)
         return lambda *inputs: function(*inputs)[0][:, 0] if is_condition else function(*inputs)[0]
 
-    field, callback = take(False), Any
+    field = take(False)
+    callback: Any = None  # A driver has no use for it.
     rules = [
         Rule(rank, callback, take(True) if tests else None, take(False) if acts else None)
         for rank, (tests, acts) in enumerate(form.rules)

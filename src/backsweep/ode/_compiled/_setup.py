@@ -73,7 +73,7 @@ def _shelf(*key: Hashable) -> list[Problem]:
     return []
 
 
-def _by_value(value: Any) -> Hashable:
+def _by_value(value: Any) -> Any:
     kind = type(value)
     if kind in (list, tuple) and len(value) <= _MOST_NUMBERS:
         return kind, *map(_by_value, value)
