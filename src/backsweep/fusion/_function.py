@@ -51,7 +51,8 @@ def trace(function: Callable[..., Sequence[Tensor]], site: object, *inputs: Tens
         raise Unsupported("it runs under a torch.func transform, forward mode or a tracer")
     device = inputs[0].device
     kinds = ((each.shape, each.dtype) for each in inputs)
-    shelf = _shelf(getattr(site, "__code__", type(site)), device, torch.get_default_dtype(), *kinds)
+    code: Any = getattr(site, "__code__", None) or type(site)
+    shelf = _shelf(code, device, torch.get_default_dtype(), *kinds)
     with _differentiable():
         script, translation, numbers = shelf[0]
         if (captures := script and script.rehearse(function)) is None:
