@@ -1,6 +1,7 @@
 """Every gradient, through time: recurrent layers whose derivatives work in every mode."""
 
 from backsweep import continual, descent, nn, ode
+from backsweep.diagnosis import Report, Result, check
 from backsweep.kernels import backend
 from backsweep.nn._conversion import convert, revert
 from backsweep.nn._streams import detach, keep, reset
@@ -9,8 +10,11 @@ from backsweep.per_sample import Tape, record
 __version__ = "0.1.0"
 
 __all__ = [
+    "Report",
+    "Result",
     "Tape",
     "backend",
+    "check",
     "continual",
     "convert",
     "descent",

@@ -7,6 +7,7 @@ import torch
 from rich.console import Console
 
 from backsweep import __version__
+from backsweep.cli._check import run_check
 from backsweep.cli._demo import run_demo
 from backsweep.cli._info import print_info
 
@@ -22,6 +23,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "demo", help="train an LSTM on real data, then time each gradient mode beside torch.nn"
     )
     demo.add_argument("--device", type=_device, default="cpu", help="default: %(default)s")
+    check = commands.add_parser("check", help="try every gradient mode on your own model")
+    check.add_argument(
+        "target", metavar="file.py:factory", help="or module:factory; it returns (model, inputs)"
+    )
+    check.add_argument("--json", action="store_true", help="print JSON, not a table")
     commands.add_parser("info", help="show versions, devices and the back end in use")
     options = parser.parse_args(arguments)
 
@@ -29,6 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "demo":
             return 0 if run_demo(console, options.device) else 1
+        if options.command == "check":
+            return run_check(console, options.target, options.json)
         if options.command == "info":
             print_info(console)
         else:

@@ -181,7 +181,7 @@ def _fingerprint(record: Record) -> _Fingerprint:
     for function, arguments in probes(record.problem, t, u.requires_grad_()):
         result = puller.call(function, *arguments)
         reads.append(puller.reached_by(result))
-        weights = torch.arange(result.numel(), device=u.device).cos().view(result.shape)
+        weights = torch.arange(result.numel(), dtype=u.dtype, device=u.device).cos().view_as(result)
         of_u, of_captured = puller.pull([(result, weights.to(result))], [u])
         for each in (result.detach() * weights, *of_u, *of_captured):
             sums += [each.sum().real.to(t), torch.linalg.vector_norm(each, 1).to(t)]

@@ -1,0 +1,153 @@
+"""Which module a failure lies in, and what to do about it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from backsweep import _torch_private
+from backsweep.diagnosis import _modes
+from backsweep.diagnosis._attempt import attempt
+from backsweep.diagnosis._batches import find_batch
+from backsweep.diagnosis._inputs import Inputs
+from backsweep.diagnosis._modes import Mode
+from backsweep.diagnosis._scratch import scratch
+from backsweep.diagnosis._trial import Subject, WrongValues, nodes_behind, prepare
+from backsweep.nn._conversion import convert
+
+CONVERT = "Call model = bs.convert(model). On a copy, that made this mode pass here."
+
+_BY_MESSAGE = {
+    "use_reentrant": "Pass use_reentrant=False to checkpoint.",
+    "through the graph a second time": "State from the last call still holds its graph. Detach it "
+    "between calls, or keep it in bs.nn.Stateful.",
+    "inplace operation": "Replace the in-place operation, or clone its tensor first.",
+    "same device": "Make tensors with device=x.device, and register those that last as buffers.",
+    "setup_context": "Give the custom autograd function a setup_context method and a vmap rule, or "
+    "take per-sample gradients with bs.record.",
+}
+_BY_MODE = {
+    _modes.REPEATED.name: "Do not change saved tensors, or the incoming gradient, in backward.",
+    _modes.BATCHED.name: "Write the backward pass in torch operations that read no values, or run "
+    "one backward pass for each objective, as bs.descent does by itself.",
+    _modes.DOUBLE.name: "Write the backward pass in differentiable torch operations, on tensors "
+    "from ctx.save_for_backward and without once_differentiable.",
+    _modes.FORWARD.name: "Give a custom autograd function a jvp method, or use plain torch "
+    "operations.",
+    _modes.PER_SAMPLE.name: "Take per-sample gradients with bs.record, which does not need vmap.",
+    _modes.BATCHES.name: "Take the batch size from each call's input, and keep no tensor of that "
+    "size between calls. For state that must last, use bs.nn.Stateful with bs.reset or bs.keep.",
+    _modes.RESET.name: "After a reset, build the state anew and expand it to the input's batch, or "
+    "keep it in bs.nn.Stateful.",
+    _modes.PRECISION.name: "Look for cancellation or overflow, or compute this module in float64.",
+    _modes.DEVICE.name: "Look for code that differs by device, and try with TF32 turned off.",
+}
+
+
+def calls_in(subject: Subject, training: bool) -> dict[str, Subject]:
+    """Return the modules that a forward pass calls, each with the arguments of its first call."""
+    calls: dict[str, Subject] = {}
+
+    def note(path: str, positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if path not in calls:
+            inputs = Inputs.of(positional, keywords)
+            inputs = inputs.map(lambda x: x.detach().clone().requires_grad_(x.requires_grad))
+            calls[path] = subject._replace(path=path, inputs=inputs)
+
+    def build(harness: nn.Module) -> None:
+        for path, module in harness.named_modules():
+            if path and not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_pre_hook(
+                    lambda _, *given, path=path: note(path, *given), with_kwargs=True, prepend=True
+                )
+
+    with contextlib.suppress(Exception), scratch(subject.harness):
+        build(subject.harness)  # The calls before an error still count.
+        with prepare(subject, training, in_float64=False):
+            pass
+    return calls
+
+
+def culprit(subject: Subject, mode: Mode, error: Exception) -> tuple[Subject, Exception]:
+    """Return the innermost module that fails alone in the same way, and its own error."""
+    with contextlib.suppress(Exception), prepare(subject, False, in_float64=False) as trial:
+        subject = subject._replace(batch=find_batch(trial).size)
+    calls = calls_in(subject, bool(mode.training))
+
+    def children(parent: str) -> Iterator[Subject]:
+        inside = [path for path in calls if path.startswith(f"{parent}.")]
+        return (calls[p] for p in inside if not any(p.startswith(f"{q}.") for q in inside))
+
+    while True:
+        tries = ((child, attempt(child, mode).error) for child in children(subject.path))
+        found = next(
+            ((child, own) for child, own in tries if own and type(own) is type(error)), None
+        )
+        if found is None:
+            return subject, error
+        subject, error = found
+
+
+def name_of(subject: Subject) -> str:
+    return f"{subject.path} ({type(subject.harness.get_submodule(subject.path)).__name__})"
+
+
+def cause_of(error: Exception) -> str:
+    if isinstance(error, WrongValues):
+        return str(error)
+    message = " ".join(str(error).split("\n\n")[0].split())
+    return f"{type(error).__name__}: {message[:400]}{'...' * (len(message) > 400)}"
+
+
+def conversion_helps(whole: Subject, mode: Mode, path: str) -> bool:
+    """Whether `bs.convert` replaces a layer at or under `path`, and `mode` then does not fail."""
+
+    def stock_layers() -> int:
+        modules = whole.harness.get_submodule(path).modules()
+        return sum(isinstance(each, nn.RNNBase | nn.RNNCellBase) for each in modules)
+
+    with scratch(whole.harness):
+        before = stock_layers()
+        convert(whole.harness)
+        return stock_layers() < before and attempt(whole, mode).error is None
+
+
+def fix_for(whole: Subject, part: Subject, mode: Mode, error: Exception) -> str:
+    if conversion_helps(whole, mode, part.path):
+        return CONVERT
+    for sign, fix in _BY_MESSAGE.items():
+        if sign in str(error):
+            return fix
+    if isinstance(part.harness.get_submodule(part.path), nn.RNNBase):
+        return replacement_for(part)
+    if mode.name in _BY_MODE:
+        return _BY_MODE[mode.name]
+    if custom := _custom_functions(part, bool(mode.training)):
+        return f"Correct the backward method of {custom}. torch.autograd.gradcheck tests it alone."
+    if isinstance(error, WrongValues):
+        return (
+            "Look in its forward for .detach(), .data, .item(), torch.tensor(x), no_grad or a "
+            "gradient hook. If the gradient is meant to be cut or changed there, all is well."
+        )
+    return "Run this module alone in this mode, under torch.autograd.detect_anomaly()."
+
+
+def replacement_for(layer: Subject) -> str:
+    kind = layer.harness.get_submodule(layer.path).mode.partition("_")[0]  # type: ignore[operator, union-attr]
+    return f"Use bs.nn.{kind} in its place, or derive it from that, and check again."
+
+
+def _custom_functions(subject: Subject, training: bool) -> str:
+    with contextlib.suppress(Exception), prepare(subject, training, in_float64=False) as trial:
+        functions = filter(None, map(_torch_private.function_of, nodes_behind(trial.terms())))
+        theirs = {f.__name__ for f in functions if not f.__module__.startswith("backsweep.")}
+        return " or ".join(sorted(theirs))
+    return ""
+
+
+def is_converted(whole: Subject, path: str) -> bool:
+    """Whether `bs.convert` replaces the layer at `path`. It leaves some subclasses alone."""
+    with scratch(whole.harness):
+        return not isinstance(convert(whole.harness).get_submodule(path), nn.RNNBase)

@@ -1,0 +1,148 @@
+"""The entry point."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from backsweep import _torch_private
+from backsweep._eager import eagerly, uncompiled
+from backsweep.diagnosis import _blame
+from backsweep.diagnosis._attempt import attempt
+from backsweep.diagnosis._inputs import Inputs
+from backsweep.diagnosis._modes import DEVICE, EVAL, MODES, PRECISION, TRAIN, Mode
+from backsweep.diagnosis._report import Report, Result
+from backsweep.diagnosis._scratch import own_random_numbers
+from backsweep.diagnosis._trial import Harness, Subject, prepare
+
+MOST_PARAMETERS = 200_000_000
+
+
+@eagerly
+def check(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
+    """Try every gradient mode on `model(*inputs, **keywords)`, on the CPU and on CUDA if present.
+
+    ```python
+    report = bs.check(model, x)
+    assert report.ok, report
+    ```
+
+    Values are compared with finite differences in float64. The model, its gradients and the random
+    state are left as they were, but no other thread may use the model meanwhile.
+
+    Args:
+        inputs: a small batch of random or real data, with three samples or more.
+
+    Raises:
+        ValueError: if the call itself fails, or returns nothing to differentiate.
+    """
+    _check_model(model)
+    harness, given = Harness(_torch_private.before_compiling(model)), Inputs.of(inputs, keywords)
+    tensors = (x for x in (*model.parameters(), *given.leaves) if isinstance(x, torch.Tensor))
+    home = Subject(harness, "model", given, next((x.device for x in tensors), torch.device("cpu")))
+    with (
+        own_random_numbers(),
+        warnings.catch_warnings(action="ignore"),
+        uncompiled(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        _check_call(home, model.training)
+        cpu = home._replace(device=torch.device("cpu"))
+        results = list(_results(cpu, PRECISION))
+        if torch.cuda.is_available():
+            gpu = home if home.device.type == "cuda" else home._replace(device=torch.device("cuda"))
+            results += _results(gpu, DEVICE)
+        else:
+            results.append(Result(DEVICE.name, "cuda", "not applicable", cause="there is no GPU"))
+            results += _predictions(cpu)
+    return Report(tuple(results))
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module, but it is a {type(model).__name__}. Wrap a function "
+            "in a module's forward."
+        )
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("The model has lazy parameters. Call it once before you check it.")
+    if any(each.is_meta for each in model.parameters()):
+        raise ValueError(
+            "The model is on the meta device, which has no values. Build it on the CPU."
+        )
+    if (count := sum(each.numel() for each in model.parameters())) > MOST_PARAMETERS:
+        raise ValueError(
+            f"The model has {count:,} parameters, and the limit is {MOST_PARAMETERS:,}, since it "
+            "is copied in float64. Check a narrower or shallower one of the same kind."
+        )
+
+
+def _check_call(subject: Subject, training: bool) -> None:
+    errors = []
+    for mode in training, not training:
+        try:
+            with prepare(subject, mode, in_float64=False) as trial:
+                outputs = trial.scales
+        except Exception as error:
+            errors.append(error)
+            continue
+        if outputs:
+            return
+        raise ValueError(
+            "The model returns no floating-point tensor, so it has no gradient to check."
+        )
+    raise ValueError(
+        f"model(*inputs) raised {_blame.cause_of(errors[0])} Pass inputs that the model takes, one "
+        "argument each."
+    ) from errors[0]
+
+
+def _results(subject: Subject, last: Mode) -> Iterator[Result]:
+    works: dict[str, bool] = {}
+    for mode in *MODES, last:
+        if mode.training is None:
+            mode = mode._replace(training=works[TRAIN.name])
+        if mode.name not in (TRAIN.name, EVAL.name) and not any(works.values()):
+            yield Result(
+                mode.name, subject.device.type, "not applicable", cause="backward comes first"
+            )
+            continue
+        result = _result(subject, mode)
+        if mode.name in (TRAIN.name, EVAL.name):
+            works[mode.name] = result.status == "passed" or "kink" in result.cause
+        yield result
+
+
+def _result(subject: Subject, mode: Mode) -> Result:
+    outcome, where = attempt(subject, mode), (mode.name, subject.device.type)
+    if outcome.error is None:
+        return Result(*where, "passed", cause=outcome.note)
+    if not outcome.is_failure:
+        return Result(*where, "not applicable", cause=str(outcome.error))
+    part, error = _blame.culprit(subject, mode, outcome.error)
+    fix = _blame.fix_for(subject, part, mode, error)
+    return Result(*where, "failed", _blame.name_of(part), _blame.cause_of(error), fix)
+
+
+def _predictions(subject: Subject) -> Iterator[Result]:
+    """List what cuDNN's recurrent layers are known to lack, if a gradient passes through one."""
+    if not any(isinstance(each, nn.RNNBase) for each in subject.harness.modules()):
+        return
+    layers = [
+        call
+        for path, call in _blame.calls_in(subject, training=False).items()
+        if isinstance(layer := subject.harness.get_submodule(path), nn.RNNBase)
+        and any(
+            getattr(x, "requires_grad", False) for x in (*layer.parameters(), *call.inputs.leaves)
+        )
+    ]
+    for mode in (each for each in MODES if each.on_cudnn and layers):
+        mode = mode._replace(training=mode.training is None)
+        stuck = [each for each in layers if not _blame.is_converted(subject, each.path)]
+        helps = not stuck and _blame.conversion_helps(subject, mode, subject.path)
+        fix = _blame.CONVERT if helps else _blame.replacement_for((stuck or layers)[0])
+        names = ", ".join(map(_blame.name_of, layers))
+        yield Result(mode.name, "cuda", "predicted", names, mode.on_cudnn, fix)

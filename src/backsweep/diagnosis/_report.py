@@ -1,0 +1,87 @@
+"""What `check` returns."""
+
+import dataclasses
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+_STYLES = {"passed": "green", "failed": "bold red", "predicted": "yellow", "not applicable": "dim"}
+
+
+@dataclass(frozen=True)
+class Result:
+    """One mode on one device.
+
+    Attributes:
+        status: "predicted" is a failure that the model would meet on a GPU, where there is none.
+        module: where a failure lies, such as `model.encoder.rnn (LSTM)`.
+        cause: of a failure; else why the mode does not apply, or what its pass rests on.
+    """
+
+    mode: str
+    device: str
+    status: Literal["passed", "failed", "predicted", "not applicable"]
+    module: str = ""
+    cause: str = ""
+    fix: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The results of `check`. It prints as a table, and is true if it is `ok`."""
+
+    results: tuple[Result, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing failed. Predictions do not count."""
+        return not self.failures
+
+    @property
+    def failures(self) -> list[Result]:
+        """The results that failed on this machine."""
+        return [each for each in self.results if each.status == "failed"]
+
+    @property
+    def predicted(self) -> list[Result]:
+        """The failures that cuDNN would add on a GPU."""
+        return [each for each in self.results if each.status == "predicted"]
+
+    def to_json(self) -> str:
+        """Return an object with `ok`, and the lists `failures`, `predicted` and `results`."""
+        lists = {"failures": self.failures, "predicted": self.predicted, "results": self.results}
+        rows = {name: list(map(dataclasses.asdict, each)) for name, each in lists.items()}
+        return json.dumps({"ok": self.ok, **rows}, indent=2)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        Console(file=text, width=100, color_system=None, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
+
+    def __rich_console__(self, console: Console, options: object) -> Iterator[RenderableType]:
+        table = Table("mode", "device", "result", "", box=box.SIMPLE_HEAD)
+        for each in self.results:
+            status = Text(each.status, _STYLES[each.status])
+            table.add_row(each.mode, each.device, status, Text(each.module or each.cause))
+        for column in table.columns[:3]:
+            column.no_wrap = True
+        yield table
+        for each in *self.failures, *self.predicted:
+            yield Text(f"{each.mode} on {each.device}: {each.status}", _STYLES[each.status])
+            details = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
+            for name in "module", "cause", "fix":
+                details.add_row(name, Text(getattr(each, name)))
+            yield from (details, "")
+        passed = sum(each.status == "passed" for each in self.results)
+        more = f", {len(self.predicted)} predicted to fail on a GPU" if self.predicted else ""
+        yield Text(f"{passed} passed, {len(self.failures)} failed{more}", "bold")

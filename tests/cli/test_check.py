@@ -1,0 +1,71 @@
+import json
+import sys
+
+import pytest
+
+from backsweep.cli import main
+
+pytestmark = pytest.mark.cpu_only
+
+SOURCE = """
+import torch
+print("importing, café")
+class Cut(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).detach()
+x = torch.randn(3, 2)
+def sound(): return torch.nn.Linear(2, 2), x
+def listed(): return torch.nn.Bilinear(2, 2, 1), (x, x + 1)
+def named(): return torch.nn.Linear(2, 2), {"input": x}
+def faulty(): return Cut(2, 2), x
+def raising(): return 1 / 0
+def alone(): return torch.nn.Linear(2, 2)
+def swapped(): return x, torch.nn.Linear(2, 2)
+def mismatched(): return torch.nn.Linear(5, 2), x
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    (tmp_path / "my models").mkdir()
+    (tmp_path / "my models" / "nets.py").write_text(SOURCE, "utf-8-sig", newline="\r\n")
+    (tmp_path / "checked_nets.py").write_text(SOURCE, "utf-8")
+    (tmp_path / "broken.py").write_text("def f(:")
+    (tmp_path / "exits.py").write_text("raise SystemExit(0)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+
+
+@pytest.mark.parametrize(
+    "target", ["my models/nets.py:sound", "checked_nets:listed", "checked_nets.py:named"]
+)
+def test_sound_model(target, capsys):
+    assert main(["check", target]) == 0
+    assert " passed, 0 failed" in capsys.readouterr().out
+
+
+def test_failure_as_json(capsys):
+    assert main(["check", "checked_nets.py:faulty", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["failures"][0]["module"] == "model (Cut)"
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("checked_nets.py", "expected file.py:factory"),
+        ("missing.py:sound", "there is no file missing.py"),
+        ("missing:sound", "No module named 'missing'"),
+        ("broken.py:f", "SyntaxError"),
+        ("exits.py:f", "SystemExit"),
+        ("checked_nets.py:x", "has no function x"),
+        ("checked_nets.py:raising", "ZeroDivisionError at checked_nets.py:12"),
+        ("checked_nets.py:alone", "but returned Linear"),
+        ("checked_nets.py:swapped", "but returned (Tensor, Linear)"),
+        ("checked_nets.py:mismatched", "model(*inputs) raised RuntimeError"),
+    ],
+)
+def test_unusable_target(target, message, capsys):
+    assert main(["check", target]) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, message in printed.err.splitlines()[-1]) == ("", True), printed.err
