@@ -73,6 +73,23 @@ def test_is_exporting():
     assert torch.compile(Flag(), backend="eager", fullgraph=True)(x) == 0
 
 
+def test_is_exporting_to_onnx_is_false_elsewhere():
+    assert private.is_exporting_to_onnx() is False
+
+
+def test_scan():
+    def step(total, x):
+        return total + x, total * x
+
+    class Sums(torch.nn.Module):
+        def forward(self, xs):
+            return private.scan(step, torch.ones(()), xs)
+
+    xs = torch.arange(3.0)
+    total, products = torch.export.export(Sums(), (xs,)).module()(xs)
+    assert (total, products.tolist()) == (4, [0, 1, 4])
+
+
 def test_apply_untransformed_sees_through_a_finished_transform():
     x, escaped = torch.tensor(3.0, requires_grad=True), []
     torch.func.grad(lambda x: (escaped.append(x), x.sin())[1])(x)

@@ -121,6 +121,21 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def is_exporting_to_onnx() -> bool:
+    """Whether the default ONNX exporter is running. Strict export hides the public flag."""
+    from torch.onnx._internal.exporter import _flags
+
+    return _flags._is_onnx_exporting
+
+
+def scan(step: Callable[[Any, Any], Any], state: Any, steps: Any) -> tuple[Any, Any]:
+    """Run `step(state, slice) -> (state, output)` along axis 0, as one node of an exported graph.
+
+    No result of `step` may alias another, or an argument.
+    """
+    return torch._higher_order_ops.scan(step, state, steps)
+
+
 def apply_untransformed(function: type[torch.autograd.Function], *arguments: Any) -> Any:
     """Do what `function.apply` does outside `torch.func`, less its slow search for defaults."""
     arguments = unwrap_dead_wrappers(arguments)

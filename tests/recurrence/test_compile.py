@@ -1,7 +1,5 @@
 """The layers under `torch.compile` and the other tracers."""
 
-import functools
-
 import pytest
 import torch
 from torch import func
@@ -139,19 +137,3 @@ def test_back_end_is_not_frozen_into_the_graph(device):
         with bs.backend(name):
             run(sequence(device, 4, 2))
         assert repr(name) in graphs[-1].code
-
-
-EXPORTERS = {
-    "export": torch.export.export,
-    "strict export": functools.partial(torch.export.export, strict=True),
-    "trace": torch.jit.trace,
-    "script": lambda model, _: torch.jit.script(model),
-    "fx": lambda model, _: torch.fx.symbolic_trace(model),
-}
-
-
-@pytest.mark.parametrize("exporter", EXPORTERS)
-def test_export_is_refused_with_the_remedy(exporter, device):
-    model = torch.nn.Sequential(make_layer("gru", 2, 3, device=device))
-    with pytest.raises(RuntimeError, match="revert"):
-        EXPORTERS[exporter](model, (sequence(device, 4, 2),))

@@ -65,12 +65,13 @@ def read_state(cell: nn.RNNCellBase, hx: object, rows: Sequence[int], like: Tens
     parts = [check_tensor("hx", part) for part in (hx if is_lstm else [hx])]  # type: ignore[attr-defined]
     for part in parts:
         check_like_weight("hx", part, like)
-        if part.shape != shape and not (rows and part.shape in (shape[1:], (1, shape[1]))):
+        # Ranks come first: comparing the batch with a width would constrain a dynamic batch.
+        if part.shape not in ((shape, (1, shape[-1])) if rows and part.ndim == 2 else [shape[-1:]]):
             raise ValueError(
                 f"hx has shape {list(part.shape)}, but this cell and input need {list(shape)}. "
                 "Pass hx=None to start from zeros."
             )
-    return [part if part.shape == shape else part.expand(shape) for part in parts]
+    return [p if p.ndim == len(shape) and p.shape == shape else p.expand(shape) for p in parts]
 
 
 def _run(cell: nn.RNNCellBase, input: Tensor, hx: object) -> list[Tensor]:

@@ -1,10 +1,12 @@
 """Checks that a layer's arguments share. The kernels check no bounds, so these come first."""
 
+import contextlib
+import warnings
+from collections.abc import Iterator
 from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 
 from backsweep._torch_private import is_exporting
 from backsweep.recurrence import autocast_dtype
@@ -12,17 +14,28 @@ from backsweep.recurrence import autocast_dtype
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
-def refuse_export() -> NoReturn:
+def refuse_scripting() -> NoReturn:
     raise RuntimeError(
-        "backsweep's layers do not support torch.export, torch.fx or TorchScript. "
-        "Pass bs.revert(model), which has the same weights in torch.nn's layers."
+        "backsweep's layers do not support torch.jit.script or torch.fx.symbolic_trace. Use "
+        "torch.export, or pass bs.revert(model), which has the same weights in torch.nn's layers."
     )
 
 
-def check_not_exporting(input: object) -> None:
-    """Refuse the tracers that would keep the kernel and drop its derivative rules."""
-    if is_exporting() or torch.jit.is_tracing() or isinstance(input, Proxy):  # type: ignore[attr-defined]
-        refuse_export()
+def is_exported() -> bool:
+    """Whether this call is being recorded as a program, by an exporter or `torch.jit.trace`."""
+    return is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def _without_tracer_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+        yield
+
+
+def checking_shapes() -> contextlib.AbstractContextManager[None]:
+    """Stop `torch.jit.trace` from warning of comparisons that only check the arguments."""
+    return _without_tracer_warnings() if torch.jit.is_tracing() else contextlib.nullcontext()  # type: ignore[attr-defined]
 
 
 def check_nonlinearity(nonlinearity: str) -> None:
@@ -47,6 +60,12 @@ def check_like_weight(name: str, tensor: Tensor, weight: Tensor) -> None:
         raise ValueError(
             f"{name} is on {tensor.device}, but the layer is on {weight.device}. "
             f"Call .to('{weight.device}') on it, or .to('{tensor.device}') on the layer."
+        )
+    if hasattr(weight, "placements") and not hasattr(tensor, "placements"):
+        raise TypeError(
+            "The layer's weights are still sharded, so this call has bypassed the module that "
+            "fully_shard wraps. Call that module, or for a method such as Stateful.step, first "
+            "call torch.distributed.fsdp.register_fsdp_forward_method(module, 'step')."
         )
     if tensor.dtype == weight.dtype:
         return

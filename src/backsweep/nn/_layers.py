@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
@@ -19,12 +20,14 @@ from backsweep.nn._checks import (
     DTYPES,
     check_like_weight,
     check_nonlinearity,
-    check_not_exporting,
     check_tensor,
-    refuse_export,
+    checking_shapes,
+    is_exported,
+    refuse_scripting,
 )
-from backsweep.nn._lengths import Lengths
-from backsweep.nn._sequences import read_sequences
+from backsweep.nn._export import check_exportable, export_stack
+from backsweep.nn._lengths import Lengths, read_lengths
+from backsweep.nn._sequences import check_input, expand_state, read_sequences
 from backsweep.nn._stack import run_stack
 from backsweep.nn._swept import Weights
 
@@ -99,7 +102,7 @@ class Recurrent(nn.Module):
         return f"{self.input_size}, {self.hidden_size}{options}"
 
     def __prepare_scriptable__(self) -> NoReturn:
-        refuse_export()
+        refuse_scripting()
 
     @property
     def _directions(self) -> int:
@@ -174,7 +177,11 @@ class Recurrent(nn.Module):
         lengths: Lengths | None,
         reset: Tensor | PackedSequence | None,
     ) -> tuple[Any, list[Tensor]]:
-        check_not_exporting(input)
+        if isinstance(input, Proxy):
+            refuse_scripting()
+        if is_exported():
+            with checking_shapes():
+                return self._export(check_exportable(input, reset), states, lengths)
         if reset is not None and self.bidirectional:
             raise ValueError(
                 "reset= cannot be used with bidirectional=True: the backward direction has no "
@@ -193,6 +200,27 @@ class Recurrent(nn.Module):
             self, self.mode, sequences, weights, initial, self._directions, dropout
         )
         return sequences.write_output(output), [sequences.write_state(state) for state in final]
+
+    def _export(
+        self, input: Tensor, states: dict[str, Tensor], lengths: Lengths | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Do what `_run` does, in standard operations and with no condition on a dynamic size."""
+        weights = self._read_weights()
+        x = check_input(input, self.input_size, self.batch_first)
+        check_like_weight("input", x, weights[0].weight_ih)
+        batched, batch, initial = input.ndim == 3, x.shape[1], []
+        widths = self.proj_size or self.hidden_size, self.hidden_size
+        for (name, state), width in zip(states.items(), widths, strict=False):
+            check_like_weight(name, check_tensor(name, state), weights[0].weight_ih)
+            initial.append(expand_state(name, state, (len(weights), batch, width), batched))
+        counts = None if lengths is None else read_lengths(lengths, batch, batched)
+        dropout = self.dropout if self.training else 0.0
+        y, *final = export_stack(self.mode, x, weights, initial, counts, self._directions, dropout)
+        if not batched:
+            return y.squeeze(1), [state.squeeze(1) for state in final]
+        if self.batch_first:  # A later view of transposed strides would fix a batch of 1.
+            y = y.transpose(0, 1).clone(memory_format=torch.contiguous_format)
+        return y, final
 
 
 class _SingleState(Recurrent):

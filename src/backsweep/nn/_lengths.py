@@ -8,12 +8,18 @@ from torch import Tensor
 
 from backsweep import _torch_private
 from backsweep.kernels import is_capturing, send
+from backsweep.nn._checks import is_exported
 
 Lengths: TypeAlias = Tensor | Sequence[int] | int
 
 # An operator, because only there can values be read under vmap and torch.compile.
 _library = torch.library.Library("backsweep", "FRAGMENT")
 _library.define("live_steps(Tensor lengths, SymInt steps, Device device) -> Tensor")
+
+
+def _assert_in_range(lengths: Tensor, steps: int) -> None:
+    valid = ((lengths >= 0) & (lengths <= steps)).all()
+    _torch_private.assert_on_device(valid, "lengths must be from 0 to the number of steps")
 
 
 @torch.library.impl(_library, "live_steps", "CompositeExplicitAutograd")
@@ -24,8 +30,7 @@ def _live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
                 f"lengths is on {lengths.device}, which a CUDA graph cannot read. "
                 f"Pass a tensor on {device}, and update it in place between replays."
             )
-        valid = (lengths == lengths.clamp(0, steps)).all()
-        _torch_private.assert_on_device(valid, "lengths must be from 0 to the number of steps")
+        _assert_in_range(lengths, steps)
     elif lengths.numel():
         shortest, longest = torch.stack(torch.aminmax(lengths)).tolist()
         if shortest < 0 or longest > steps:
@@ -51,6 +56,10 @@ def live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
     """Return a mask [T, B] on `device`."""
     if lengths.is_meta and device.type != "meta":
         raise ValueError(f"lengths is on meta, so it has no values. Create it on {device}.")
+    if is_exported():  # The program must run without our operators.
+        lengths = lengths.to(device)
+        _assert_in_range(lengths, steps)
+        return torch.arange(steps, device=device).unsqueeze(1) < lengths
     live: Tensor = torch.ops.backsweep.live_steps(lengths, steps, device)
     return live.t()
 
@@ -58,6 +67,11 @@ def live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
 def read_lengths(lengths: Lengths, batch: int, batched: bool) -> Tensor:
     """Return `lengths` as [B] int64. `live_steps` checks the values."""
     if not isinstance(lengths, Tensor):
+        if is_exported():
+            raise RuntimeError(
+                "lengths is not a tensor, so export would fix its values in the program. "
+                "Pass it as a tensor that is an input of the model."
+            )
         try:
             lengths = torch.tensor(lengths, device="cpu")
         except (TypeError, ValueError, RuntimeError) as error:

@@ -81,8 +81,9 @@ def where_rows(rows: Tensor, chosen: Any, others: Any, axis: int = 0) -> Any:
                 "Keep its shape fixed, and give initial= without the batch axis."
             )
         mask = rows.to(first.device).view(-1, *[1] * (first.ndim - axis - 1))
-        second = first.new_zeros(()) if second is None else check_rows(second, len(rows), axis)
-        return torch.where(mask, check_rows(first, len(rows), axis), second)
+        batch = rows.shape[0]  # `len` would fix a dynamic batch.
+        second = first.new_zeros(()) if second is None else check_rows(second, batch, axis)
+        return torch.where(mask, check_rows(first, batch, axis), second)
 
     if chosen is None:
         return None if others is None else where_rows(~rows, others, None, axis)

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from backsweep import _torch_private
 from backsweep.fusion import Unsupported
 from backsweep.nn._cells import STANDARD_CELLS, mode_of, read_state, read_weights
-from backsweep.nn._checks import DTYPES, check_like_weight
+from backsweep.nn._checks import DTYPES, check_like_weight, is_exported
 from backsweep.nn._compiled_cell import run_compiled
 from backsweep.nn._layers import Recurrent
 from backsweep.nn._lengths import Lengths
@@ -107,7 +107,7 @@ class Recurrence(nn.Module):
         if live is not None:
             x = map_tensors(lambda tensor: _without_padding(tensor, live), x)
         any_reset = steps_with_any(reset, timeline.steps)
-        compiles = self.compiles and timeline.steps > 1 and not torch.compiler.is_compiling()
+        compiles = self.compiles and timeline.steps > 1 and not _is_traced()
         state, outputs, obstacle = hx, [], None
         if compiles:  # The first step is apart, since it decides what the state is.
             first = map_tensors(lambda tensor: tensor[0], (x, live, reset))
@@ -164,13 +164,17 @@ class Recurrence(nn.Module):
         return result[0], result[1]
 
 
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or is_exported()
+
+
 def _is_unchanged(cell: nn.RNNCellBase) -> bool:
     """Whether calling `cell` does only what a sweep does, in a way that sweeps serve."""
     return (
         any(type(cell).forward is standard.forward for standard in STANDARD_CELLS)
         and "forward" not in vars(cell)
         and not _torch_private.has_hooks(cell)
-        and not (_torch_private.is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined]
+        and not is_exported()
         and all(parameter.dtype in DTYPES for parameter in cell.parameters())
     )
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from backsweep._torch_private import is_exporting
 from backsweep.kernels import Schedule
 from backsweep.nn._checks import check_tensor
 from backsweep.nn._lengths import Lengths, live_steps, read_lengths
@@ -35,18 +36,7 @@ class Sequences(NamedTuple):
 
     def read_state(self, name: str, state: Tensor, layers: int, width: int) -> Tensor:
         """Return `state` as [layers, B, width], in the order of the kernels' rows."""
-        if state.shape == (layers, width):
-            return state.unsqueeze(1).expand(layers, self.batch, width)
-        if self.batched and state.shape == (layers, 1, width):
-            return state.expand(layers, self.batch, width)
-        if not self.batched or state.shape != (layers, self.batch, width):
-            expected = [layers, self.batch, width] if self.batched else [layers, width]
-            shared = f", or {[layers, width]} for one state that every row starts from"
-            raise ValueError(
-                f"{name} has shape {list(state.shape)}, but this layer and input need {expected}"
-                + (f" (layers * directions, batch, features){shared}. " if self.batched else ". ")
-                + "The state is never batch-first. Pass hx=None to start from zeros."
-            )
+        state = expand_state(name, state, (layers, self.batch, width), self.batched)
         if self.packed is None or self.packed.sorted_indices is None:
             return state
         return state.index_select(1, self.packed.sorted_indices)
@@ -66,22 +56,7 @@ def read_sequences(
 ) -> Sequences:
     if isinstance(input, PackedSequence):
         return _read_packed(input, lengths, reset, input_size)
-    check_tensor("input", input)
-    if input.ndim not in (2, 3):
-        axes = "batch, steps" if batch_first else "steps, batch"
-        raise ValueError(
-            f"input has shape {list(input.shape)}, but must have 3 dimensions, [{axes}, features], "
-            "or 2 for a single sequence, [steps, features]."
-        )
-    check_size(input, input_size)
-    batched = input.ndim == 3
-
-    def time_major(tensor: Tensor) -> Tensor:
-        if not batched:
-            return tensor.unsqueeze(1)
-        return tensor.transpose(0, 1) if batch_first else tensor
-
-    ordered = time_major(input)
+    ordered, batched = check_input(input, input_size, batch_first), input.ndim == 3
     (steps, batch, _), tokens = ordered.shape, ordered.flatten(0, 1)
     counts = live = flags = None
     if lengths is not None:
@@ -90,9 +65,45 @@ def read_sequences(
         # The kernels skip padding, but weight gradients multiply it by zero, and NaN survives that.
         tokens = torch.where(live.unsqueeze(1), tokens, 0)
     if reset is not None:
-        flags = time_major(read_reset(reset, input.shape[:-1], input.device)).flatten()
+        flags = read_reset(reset, input.shape[:-1], input.device)
+        flags = (flags.t() if batch_first else flags).flatten()
     schedule = Schedule(live, flags, None)
     return Sequences(tokens, schedule, steps, batch, batched, batch_first, lengths=counts)
+
+
+def check_input(input: Tensor, input_size: int, batch_first: bool) -> Tensor:
+    """Return `input` as [T, B, I]."""
+    check_tensor("input", input)
+    if input.ndim not in (2, 3):
+        axes = "batch, steps" if batch_first else "steps, batch"
+        raise ValueError(
+            f"input has shape {list(input.shape)}, but must have 3 dimensions, [{axes}, features], "
+            "or 2 for a single sequence, [steps, features]."
+        )
+    check_size(input, input_size)
+    if input.ndim == 2:
+        return input.unsqueeze(1)
+    return input.transpose(0, 1) if batch_first else input
+
+
+def expand_state(name: str, state: Tensor, shape: tuple[int, int, int], batched: bool) -> Tensor:
+    """Return `state` with `shape`, which is [layers, B, width]."""
+    layers, batch, width = shape
+    # A dynamic batch is compared with nothing but itself, or export would constrain it.
+    if state.ndim == 2 and state.shape == (layers, width):
+        return state.unsqueeze(1).expand(shape)
+    if batched and state.ndim == 3:
+        if not isinstance(state.shape[1], torch.SymInt) and state.shape == (layers, 1, width):
+            return state.expand(shape)
+        if state.shape == shape:
+            return state
+    expected = [layers, batch, width] if batched else [layers, width]
+    shared = f", or {[layers, width]} for one state that every row starts from"
+    raise ValueError(
+        f"{name} has shape {list(state.shape)}, but this layer and input need {expected}"
+        + (f" (layers * directions, batch, features){shared}. " if batched else ". ")
+        + "The state is never batch-first. Pass hx=None to start from zeros."
+    )
 
 
 def _read_packed(
@@ -144,7 +155,8 @@ def check_size(input: Tensor, input_size: int) -> None:
             f"input has {input.shape[-1]} features (shape {list(input.shape)}), but the layer has "
             f"input_size={input_size}. Put the features on the last axis, or change input_size."
         )
-    if input.numel() // input_size > MAX_TOKENS:
+    # The limit is the kernels', and would bound the dynamic sizes of an exported program.
+    if not is_exporting() and input.numel() // input_size > MAX_TOKENS:
         raise ValueError(
             f"input has shape {list(input.shape)}, but steps times batch may be at most "
             f"{MAX_TOKENS}. Split it, and pass the state from one call to the next."

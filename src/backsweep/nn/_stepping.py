@@ -110,6 +110,8 @@ def _in_cells(layer: Recurrent, x: Tensor, state: Any) -> tuple[Tensor, Any] | N
     stack = [Weights(**_named(layer, names)) for names in layer._all_weights]
     if any(t.dtype != x.dtype or t.device != x.device for t in (stack[0].weight_ih, *parts)):
         return None
+    if hasattr(stack[0].weight_ih, "placements"):  # sharded
+        return None
     states: list[list[Tensor]] = []
     for weights, *entering in zip(stack, *(part.unbind() for part in parts), strict=True):
         x = functional.dropout(x, layer.dropout, layer.training) if states else x

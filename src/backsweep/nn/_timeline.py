@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch_private
+from backsweep.nn._checks import is_exported
+from backsweep.nn._export import check_not_packed, is_dynamic
 from backsweep.nn._lengths import Lengths, live_steps, read_lengths
 from backsweep.nn._nested import map_tensors, tensors_of
 from backsweep.nn._sequences import read_packed_reset, read_reset
@@ -40,6 +42,14 @@ def steps_with_any(flags: Tensor | None, steps: int) -> list[bool]:
     return flags.any(1).tolist()
 
 
+def _check_fixed_length(steps: int) -> None:
+    if is_dynamic(steps):
+        raise RuntimeError(
+            "A Recurrence is exported as an unrolled loop, so its number of steps cannot be "
+            "dynamic. Make that axis static, export the cell alone, or use an RNN, GRU or LSTM."
+        )
+
+
 class Timeline:
     """`x` [T, B, ...], with `live` and `reset`, which are booleans [T, B] or None."""
 
@@ -50,7 +60,11 @@ class Timeline:
         reset: Tensor | PackedSequence | None,
         batch_first: bool,
     ) -> None:
+        if is_exported():
+            check_not_packed(input)
         self.steps, self.batch = sizes_of(input, batch_first)
+        if _torch_private.is_exporting():
+            _check_fixed_length(self.steps)
         self._batch_first = batch_first
         self._packed: PackedSequence | None = None
         self.live: Tensor | None = None
