@@ -9,13 +9,24 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxproce
 TRITON := $(VENV)/triton-3.9.0
 OLDEST_TRITON := $(VENV)/triton-3.6.0
 
-.PHONY: demo test triton-check lint bench wheel-check
+# Avalanche needs torchvision, and so another torch than constraints.txt has.
+AVALANCHE := $(VENV)/avalanche
+AVALANCHE_TESTS := tests/integrations/test_avalanche.py
+
+.PHONY: demo test integration-test avalanche-test triton-check lint bench wheel-check
 
 demo: $(VENV)/has-package
 	$(BIN)/backsweep demo
 
 test: $(VENV)/has-dev
 	$(PYTEST) -m "not interpreted and not compiled"
+
+integration-test: $(VENV)/has-integrations
+	$(PYTEST) -m "not interpreted and not compiled" \
+		$(filter-out $(AVALANCHE_TESTS),$(wildcard tests/integrations/test_*.py))
+
+avalanche-test: $(AVALANCHE)/has-avalanche
+	OMP_NUM_THREADS=1 $(AVALANCHE)/bin/pytest --quiet $(AVALANCHE_TESTS)
 
 # The GPU kernels without a GPU: run by the interpreter, and compiled for sm_80 and sm_90.
 triton-check: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
@@ -51,6 +62,12 @@ $(VENV)/has-package: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/has-dev $(VENV)/has-bench: $(VENV)/has-%: $(VENV)/has-package
+$(VENV)/has-dev $(VENV)/has-bench $(VENV)/has-integrations: $(VENV)/has-%: $(VENV)/has-package
 	$(INSTALL) --editable ".[$*]"
+	@touch $@
+
+$(AVALANCHE)/has-avalanche: pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv $(AVALANCHE)
+	$(AVALANCHE)/bin/python -m pip install --quiet --disable-pip-version-check --editable . \
+		torch==2.14.1 torchvision==0.29.1 avalanche-lib==0.6.0 hypothesis pytest
 	@touch $@

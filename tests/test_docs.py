@@ -1,24 +1,20 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and what it quotes is so."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from backsweep.kernels import TRITON_UNITS
-
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+from tests.manual import INTEGRATIONS, PAGES, ROOT, run_page
 
 pytestmark = pytest.mark.cpu_only
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
-    text, names = page.read_text(encoding="utf-8"), {}
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(compile(example, page.name, "exec"), names)
-    prose = re.sub(r"`+[^`]*`+", "", text)
+    if page.name not in INTEGRATIONS:
+        run_page(page)
+    prose = re.sub(r"`+[^`]*`+", "", page.read_text(encoding="utf-8"))
     for link in re.findall(r"]\((?!http)([^)#]+)", prose):
         assert (page.parent / link).exists()
 

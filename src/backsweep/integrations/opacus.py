@@ -1,0 +1,136 @@
+"""Private training of backsweep's layers with Opacus.
+
+Importing this module makes Opacus refuse, with the remedy, every backsweep module whose per-sample
+gradients it could not take.
+"""
+
+from typing import NoReturn, TypeVar
+
+from torch import nn
+
+from backsweep.integrations._hosts import import_hosts
+from backsweep.integrations._spread import (
+    Private,
+    PrivateGRU,
+    PrivateLSTM,
+    PrivateRNN,
+    Spread,
+    spread_gradients,
+)
+from backsweep.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, Recurrence, RNNCell, Stateful
+from backsweep.nn._layers import Recurrent
+
+__all__ = ["prepare", "restore"]
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+_PREPARED: dict[type, type] = {RNN: PrivateRNN, GRU: PrivateGRU, LSTM: PrivateLSTM}
+_CELLS = RNNCell, GRUCell, LSTMCell
+_TAPE = "or take the clipped gradients from bs.record(model), which serves any model."
+
+
+def prepare(model: _Model) -> _Model:
+    """Let Opacus take per-sample gradients of every backsweep RNN, LSTM and GRU in `model`.
+
+    ```python
+    model = prepare(bs.convert(model))
+    model, optimiser, loader = opacus.PrivacyEngine().make_private(module=model, ...)
+    ```
+
+    The layers change in place, and keep their parameters, hooks and `state_dict`. If this raises,
+    none has changed.
+
+    Returns:
+        `model`.
+    """
+    _check_model(model)
+    for path, module in model.named_modules():
+        if obstacle := _obstacle(module):
+            raise ValueError(f"{path or 'The model'} cannot be trained by Opacus. {obstacle}")
+        if hasattr(module, "autograd_grad_sample_hooks") and any(
+            type(inner) in _PREPARED for inner in module.modules()
+        ):
+            raise ValueError("Opacus has hooked the model already. Call prepare(model) before it.")
+    for module in model.modules():
+        if type(module) in _PREPARED:
+            module.__class__ = _PREPARED[type(module)]
+            vars(module)["_spread"] = Spread()
+    return model
+
+
+def restore(model: _Model) -> _Model:
+    """Undo `prepare`, as `bs.revert` and a pickle of the whole model need.
+
+    ```python
+    model = restore(private_model.to_standard_module())
+    ```
+
+    Returns:
+        `model`.
+    """
+    _check_model(model)
+    if any(hasattr(module, "autograd_grad_sample_hooks") for module in model.modules()):
+        raise ValueError("Opacus still hooks the model. Pass model.to_standard_module().")
+    plain = {prepared: cls for cls, prepared in _PREPARED.items()}
+    for module in model.modules():
+        if type(module) in plain:
+            module.__class__ = plain[type(module)]
+            del vars(module)["_spread"]
+    return model
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but it is a {type(model).__name__}.")
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    """Return why Opacus might get wrong gradients for `module` even after `prepare`."""
+    name = type(module).__name__
+    if not any(p.requires_grad for p in module.parameters()):
+        return None
+    if isinstance(module, (*_CELLS, Recurrence)):
+        return f"It cannot follow a {name} from step to step. Use bs.nn.RNN, GRU or LSTM, {_TAPE}"
+    if isinstance(module, Recurrent):
+        if type(module) in _PREPARED or type(module) in _PREPARED.values():
+            return None
+        return f"{name} is a subclass, or has a parametrisation. Use the plain layer, {_TAPE}"
+    own = _own_trainable(module)
+    if own and any(isinstance(m, (*_CELLS, Recurrent, Recurrence)) for m in module.modules()):
+        return (
+            f"{name} has a parameter of its own, {own[0]}, so Opacus would run it again as a "
+            "whole, with its first argument only and without its state. Move the parameter to a "
+            f"submodule, such as an nn.Embedding for an initial state, {_TAPE}"
+        )
+    return None
+
+
+def _own_trainable(module: nn.Module) -> list[str]:
+    return [name for name, p in module.named_parameters(recurse=False) if p.requires_grad]
+
+
+def _errors(module: nn.Module) -> list[Exception]:
+    if isinstance(module, Private):
+        reason = f"This Opacus hooks modules in an unknown way. Install opacus 1.6, {_TAPE}"
+    else:
+        reason = _obstacle(module) or (
+            "Opacus would not see the gradient of its final state. Call "
+            "backsweep.integrations.opacus.prepare(model) first."
+        )
+    return [ValueError(f"backsweep's {type(module).__name__} has no per-sample rule. {reason}")]
+
+
+def _refuse(module: nn.Module, *_: object) -> NoReturn:
+    raise _errors(module)[0]
+
+
+def _register() -> None:
+    (samplers,), (validators,) = map(import_hosts, ("opacus.grad_sample", "opacus.validators"))
+    unprepared = [*_PREPARED, *_CELLS, Stateful]
+    samplers.register_grad_sampler(Spread)(spread_gradients)
+    # A GradSampleModule that is built by hand runs no validator.
+    samplers.register_grad_sampler([*unprepared, *_PREPARED.values()])(_refuse)
+    validators.register_module_validator(unprepared)(_errors)
+
+
+_register()
