@@ -13,13 +13,36 @@ from backsweep.cli._vowels import load_vowels
 
 
 def test_demo_learns_and_every_mode_is_right(device, tmp_path):
-    command = [sys.executable, "-m", "backsweep", "demo", "--device", str(device)]
+    command = [sys.executable, "-m", "backsweep", "demo", "--device", str(device), "--plot"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert result.stderr == ""
     assert float(re.search(r"Test accuracy: (\S+)", result.stdout)[1]) >= 0.95
     assert "a last one of 14" in result.stdout
     for name in MODES:
         assert re.search(rf"{re.escape(name)} +(raises|\S+ ms) +\S+ ms", result.stdout)
+
+    def numbers(pattern):
+        return [float(each) for each in re.findall(pattern, result.stdout)]
+
+    mean, upgrad = numbers(r"raises the loss of (\d+)")
+    assert mean > upgrad == 0
+    plain, kept = numbers(r"(\S+) on the first task")
+    assert kept > plain + 0.15
+    assert min(numbers(r"(\S+) on the second")) > 0.8
+    assert numbers(r"fell from (\S+)")[0] > 3 * numbers(r"fell from \S+ to (\S+)")[0]
+    figures = sorted(path.name for path in (tmp_path / "backsweep-demo").iterdir())
+    assert figures == ["descent.png", "doses.png", "ewc.png"]
+
+
+def test_plot_says_at_once_what_it_lacks(capsys, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit, match="2"):
+        main(["demo", "--plot", str(tmp_path / "file")])
+    assert "Name another folder" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(SystemExit, match="2"):
+        main(["demo", "--plot", str(tmp_path)])
+    assert "pip install matplotlib" in capsys.readouterr().err
 
 
 def test_comparison_tells_wrong_values_from_right_ones(device):

@@ -1,61 +1,84 @@
 """`backsweep demo`."""
 
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
 import torch
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Column, Table
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
 
 from backsweep.cli._comparison import compare
 from backsweep.cli._info import describe
 from backsweep.cli._modes import MODES
-from backsweep.cli._vowels import SPEAKERS, SpeakerModel, Utterances, load_vowels
+from backsweep.cli._showcases import Showcase, dosed_ode, ewc, jacobian_descent, save_plot
+from backsweep.cli._vowels import BATCH, SPEAKERS, SpeakerModel, Utterances, load_vowels, train
 
-_BATCH, _EPOCHS, _LEARNING_RATE = 32, 30, 3e-3
+_EPOCHS = 30
 
 
-def run_demo(console: Console, device: torch.device) -> bool:
-    """Train and compare. Return whether every mode gave backsweep the right values."""
+def run_demo(console: Console, device: torch.device, folder: Path | None = None) -> bool:
+    """Return whether every mode gave backsweep the right values. Figures go in `folder`."""
     torch.manual_seed(0)
-    train, test = load_vowels(device)
-    model, count = SpeakerModel().to(device), len(train.lengths)
+    data, test = load_vowels(device)
+    model, count = SpeakerModel().to(device), len(data.lengths)
     console.print("Japanese Vowels: which of", SPEAKERS, "people is speaking?", style="bold")
     console.print("Data: Kudo, Toyama and Shimbo (1999), UCI repository, CC BY 4.0")
     console.print(
-        f"{count} utterances of {train.lengths.min()} to {train.lengths.max()} frames, "
-        f"in batches of {_BATCH} with a last one of {count % _BATCH}"
+        f"{count} utterances of {data.lengths.min()} to {data.lengths.max()} frames, "
+        f"in batches of {BATCH} with a last one of {count % BATCH}"
     )
     console.print(f"backsweep.nn.{model.lstm}")
     console.print(f"{device}: {describe(device)}\n")
 
     with console.status("Loading the kernels; the first run compiles them"):
-        model(train.frames[:1], train.lengths[:1]).sum().backward()
-    _train(console, model, train)
+        model(data.frames[:1], data.lengths[:1]).sum().backward()
+    _train(console, model, data)
     with torch.no_grad():
         right = int((model(test.frames, test.lengths).argmax(1) == test.speakers).sum())
     total = len(test.lengths)
     console.print(f"Test accuracy: {right / total:.3f} ({right} of {total})\n", style="bold")
-    return _print_modes(console, model.lstm, test.frames[:_BATCH])
+    all_right = _print_modes(console, model.lstm, test.frames[:BATCH])
+
+    torch.manual_seed(0)
+    sample = Utterances(*(each[:: total // BATCH][:BATCH] for each in test))
+    _show(console, "descent", lambda: jacobian_descent(model, sample), folder)
+    _show(console, "ewc", lambda: ewc(model, data, test), folder)
+    _show(console, "doses", lambda: dosed_ode(device), folder)
+    return all_right
 
 
-def _train(console: Console, model: SpeakerModel, train: Utterances) -> None:
-    loader = DataLoader(TensorDataset(*train), _BATCH, shuffle=True)
-    optimiser = torch.optim.Adam(model.parameters(), _LEARNING_RATE)
+def _train(console: Console, model: SpeakerModel, data: Utterances) -> None:
     columns = BarColumn(), MofNCompleteColumn(), "{task.description}", TimeElapsedColumn()
     with Progress("Epoch", *columns, console=console) as progress:
         task = progress.add_task("", total=_EPOCHS)
-        for _ in range(_EPOCHS):
-            total = 0.0
-            for frames, lengths, speakers in loader:
-                loss = functional.cross_entropy(model(frames, lengths), speakers)
-                optimiser.zero_grad()
-                loss.backward()
-                optimiser.step()
-                total += loss.item() * len(speakers)
-            progress.update(task, advance=1, description=f"loss {total / len(train.lengths):.4f}")
+        for loss in train(model, data, _EPOCHS):
+            progress.update(task, advance=1, description=f"loss {loss:.4f}")
+
+
+def _show(console: Console, name: str, make: Callable[[], Showcase], folder: Path | None) -> None:
+    with console.status(f"Running: {name}"), _without_notices():
+        showcase = make()
+    console.print(f"\n{showcase.title}", style="bold")
+    console.print(*showcase.lines, sep="\n")
+    if folder is not None:
+        save_plot(showcase, path := folder / f"{name}.png")
+        console.print(f"Saved {path}", soft_wrap=True)
+
+
+@contextlib.contextmanager
+def _without_notices() -> Iterator[None]:
+    """The spinner says what is going on, and a notice of compilation would tear it."""
+    logger, handler = logging.getLogger("backsweep"), logging.NullHandler()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def _print_modes(console: Console, layer: nn.Module, x: Tensor) -> bool:

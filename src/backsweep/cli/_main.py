@@ -1,7 +1,10 @@
 """Arguments and exit codes."""
 
 import argparse
+import importlib.util
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -20,9 +23,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"backsweep {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands")
     demo = commands.add_parser(
-        "demo", help="train an LSTM on real data, then time each gradient mode beside torch.nn"
+        "demo", help="time each gradient mode beside torch.nn; try Jacobian descent, EWC and an ODE"
     )
     demo.add_argument("--device", type=_device, default="cpu", help="default: %(default)s")
+    demo.add_argument(
+        "--plot",
+        nargs="?",
+        const="backsweep-demo",
+        type=_figure_folder,
+        metavar="FOLDER",
+        help="save figures there; default: %(const)s",
+    )
     check = commands.add_parser("check", help="try every gradient mode on your own model")
     check.add_argument(
         "target", metavar="file.py:factory", help="or module:factory; it returns (model, inputs)"
@@ -34,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     console = Console(highlight=False, markup=False)
     try:
         if options.command == "demo":
-            return 0 if run_demo(console, options.device) else 1
+            return 0 if run_demo(console, options.device, options.plot) else 1
         if options.command == "check":
             return run_check(console, options.target, options.json)
         if options.command == "info":
@@ -54,3 +65,17 @@ def _device(name: str) -> torch.device:
             f"{name!r} is not a device that works here. `backsweep info` lists those that do."
         ) from error
     return torch.device(name)
+
+
+def _figure_folder(name: str) -> Path:
+    if not importlib.util.find_spec("matplotlib"):
+        raise argparse.ArgumentTypeError("figures need matplotlib. Run `pip install matplotlib`.")
+    folder = Path(name).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise argparse.ArgumentTypeError(
+            f"cannot write in {name!r} ({error.strerror}). Name another folder."
+        ) from error
+    return folder

@@ -1,16 +1,20 @@
 """The Japanese Vowels data, and a model that names the speaker. data/README.md has the credit."""
 
+from collections.abc import Callable, Iterator
 from importlib import resources
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, TensorDataset
 
 from backsweep.nn import LSTM
 
 FEATURES, HIDDEN, SPEAKERS = 12, 64, 9
+BATCH, _LEARNING_RATE = 32, 3e-3
 
 
 class Utterances(NamedTuple):
@@ -44,3 +48,23 @@ class SpeakerModel(nn.Module):
         _, (h_n, _) = self.lstm(frames, lengths=lengths)
         logits: Tensor = self.head(torch.cat(h_n.unbind(), 1))
         return logits
+
+
+def batches_of(data: Utterances) -> DataLoader[tuple[Tensor, ...]]:
+    return DataLoader(TensorDataset(*data), BATCH, shuffle=True)
+
+
+def train(
+    model: SpeakerModel, data: Utterances, epochs: int, penalty: Callable[[], Tensor] | None = None
+) -> Iterator[float]:
+    """Yield the mean loss of each epoch."""
+    optimiser = torch.optim.Adam(model.parameters(), _LEARNING_RATE)
+    for _ in range(epochs):
+        total = 0.0
+        for frames, lengths, speakers in batches_of(data):
+            loss = functional.cross_entropy(model(frames, lengths), speakers)
+            optimiser.zero_grad()
+            (loss + penalty() if penalty else loss).backward()
+            optimiser.step()
+            total += loss.item() * len(speakers)
+        yield total / len(data.lengths)
