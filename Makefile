@@ -13,7 +13,7 @@ OLDEST_TRITON := $(VENV)/triton-3.6.0
 AVALANCHE := $(VENV)/avalanche
 AVALANCHE_TESTS := tests/integrations/test_avalanche.py
 
-.PHONY: demo test integration-test avalanche-test triton-check lint bench wheel-check
+.PHONY: demo test integration-test avalanche-test triton-check lint docs bench wheel-check
 
 demo: $(VENV)/has-package
 	$(BIN)/backsweep demo
@@ -39,6 +39,9 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/has-dev
+	$(BIN)/mkdocs build
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks

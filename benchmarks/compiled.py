@@ -110,15 +110,18 @@ def work_precision(device: torch.device, path: Path) -> None:
     from benchmarks import diffrax_solves
     from benchmarks.plot import plot_work_precision
 
-    rtols, panels = [10.0**-power for power in range(3, 11)], {}
+    rtols, panels = [10.0**-power for power in range(3, 10)], {}
     with jax.enable_x64(True):
         for batch, width in ode.SIZES:
             problem = _in_float64(*_neural_problem(batch, width))
+            with torch.no_grad():  # Otherwise the jumps set the steps, at any tolerance.
+                for parameter in problem[0].parameters():
+                    parameter *= 3
             exact = _ours(*problem, compile=False)(1e-13)
             solvers = {
                 "backsweep, compiled": _ours(*problem),
                 "backsweep, eager": _ours(*problem, compile=False),
-                "diffrax, jitted": diffrax_solves.neural(*problem, ode.END, False, most_steps=32),
+                "diffrax, jitted": diffrax_solves.neural(*problem, ode.END, False, most_steps=64),
             }
             curves = panels[f"batch {batch}, W = {width}"] = {name: [] for name in solvers}
             for rtol in rtols:

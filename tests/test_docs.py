@@ -1,11 +1,16 @@
 """The manual's examples run, and what it quotes is so."""
 
+import ast
+import json
 import re
+import shlex
+import subprocess
+import sys
 
 import pytest
 
 from backsweep.kernels import TRITON_UNITS
-from tests.manual import INTEGRATIONS, PAGES, ROOT, run_page
+from tests.manual import INTEGRATIONS, PAGES, ROOT, examples_in, run_page
 
 pytestmark = pytest.mark.cpu_only
 
@@ -17,6 +22,24 @@ def test_page(page):
     prose = re.sub(r"`+[^`]*`+", "", page.read_text(encoding="utf-8"))
     for link in re.findall(r"]\((?!http)([^)#]+)", prose):
         assert (page.parent / link).exists()
+
+
+def test_commands_that_check_a_model(tmp_path):
+    text = (ROOT / "docs" / "check.md").read_text(encoding="utf-8")
+    (tmp_path / "model.py").write_text("\n".join(examples_in(text)), encoding="utf-8")
+    command = shlex.split(re.findall(r"^backsweep check .*", text, re.MULTILINE)[-1])
+    output = subprocess.check_output([sys.executable, "-m", *command], cwd=tmp_path)
+    assert json.loads(output)["ok"]
+
+
+def test_quoted_messages_are_in_the_source():
+    text = (ROOT / "docs" / "errors.md").read_text(encoding="utf-8").split("## From backsweep")[1]
+    trees = (ast.parse(path.read_bytes()) for path in ROOT.glob("src/**/*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    strings = "\n".join(str(node.value) for node in nodes)
+    cells = re.findall(r"^\| (`.*?`) \|", text, re.MULTILINE)
+    assert len(cells) > 10
+    assert [each for each in re.findall("`(.*?)`", " ".join(cells)) if each not in strings] == []
 
 
 def test_table_of_back_ends_is_the_one_in_use():

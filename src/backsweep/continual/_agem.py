@@ -29,11 +29,12 @@ class AGEM:
     Args:
         capacity: the most samples to remember. Every sample so far is equally likely to be one.
         batch_size: how many of them each projection uses.
-        likelihood, forward, batch_dim: as for `fisher`; they give the loss of remembered samples,
-            whose batches are on the CPU and never mix tasks.
+        likelihood: as for `fisher`; it gives the loss of remembered samples.
+        forward: as for `fisher`. Its batches are on the CPU, and never mix tasks.
+        batch_dim: as for `fisher`.
         batch_dims: the axis of the samples in each item of a batch, such as `(1, 0)` for
             time-first inputs and their labels. It is 0 for any that are left out.
-        distributed, group: as for `fisher`. Each rank has a memory of its own.
+        distributed: as for `fisher`, with `group`. Each rank has a memory of its own.
     """
 
     def __init__(

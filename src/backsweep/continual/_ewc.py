@@ -48,7 +48,7 @@ class EWC(_Measured):
     Args:
         decay: with None, each task keeps its own anchor. A number from 0 to 1 makes it online EWC:
             the earlier importance is multiplied by it, and the anchor is the latest.
-        kind, likelihood, options: as for `fisher`.
+        kind: as for `fisher`, like `likelihood` and the other options.
     """
 
     _METHOD, _measure = "EWC", fisher

@@ -43,7 +43,7 @@ def _attempt(subject: Subject, mode: Mode) -> Outcome:
     if error is None or isinstance(error, WrongValues | NotApplicable):
         return Outcome(error)
     error = _run(subject, mode, in_float64=False, is_measured=True)
-    return Outcome(error, "to 5% only: it does not run in float64")
+    return Outcome(error, "to 5% only, as it raises in float64")
 
 
 def _run(

@@ -15,9 +15,7 @@ __all__ = ["PenaltyPlugin"]
 class PenaltyPlugin:
     """Add a method's penalty to the loss, and consolidate it after each experience.
 
-    ```python
-    strategy = Naive(..., plugins=[PenaltyPlugin(bs.continual.EWC(model, strength=100.0))])
-    ```
+    Give a strategy `plugins=[PenaltyPlugin(bs.continual.EWC(model))]`.
 
     Args:
         method: an `EWC`, `MAS` or `SI` of the strategy's model, with any of its own options.

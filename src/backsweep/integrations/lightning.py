@@ -18,10 +18,6 @@ _CALLBACKS = [host.Callback for host in import_hosts("lightning.pytorch", "pytor
 class ResetState(*_CALLBACKS):  # type: ignore[misc]
     """Reset and detach the state of every `Stateful` in the module.
 
-    ```python
-    trainer = lightning.Trainer(callbacks=[ResetState(every="epoch")])
-    ```
-
     The graph is cut after each training batch. Validation, the sanity check, testing and prediction
     start each loader from a reset, and give back the state that they found.
 

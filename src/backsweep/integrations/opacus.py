@@ -32,13 +32,8 @@ _TAPE = "or take the clipped gradients from bs.record(model), which serves any m
 def prepare(model: _Model) -> _Model:
     """Let Opacus take per-sample gradients of every backsweep RNN, LSTM and GRU in `model`.
 
-    ```python
-    model = prepare(bs.convert(model))
-    model, optimiser, loader = opacus.PrivacyEngine().make_private(module=model, ...)
-    ```
-
-    The layers change in place, and keep their parameters, hooks and `state_dict`. If this raises,
-    none has changed.
+    Call it before `make_private`. The layers change in place, and keep their parameters, hooks and
+    `state_dict`. If this raises, none has changed.
 
     Returns:
         `model`.
@@ -61,9 +56,8 @@ def prepare(model: _Model) -> _Model:
 def restore(model: _Model) -> _Model:
     """Undo `prepare`, as `bs.revert` and a pickle of the whole model need.
 
-    ```python
-    model = restore(private_model.to_standard_module())
-    ```
+    Args:
+        model: what Opacus's `to_standard_module()` returns.
 
     Returns:
         `model`.

@@ -52,7 +52,7 @@ def solve(
             terminal.
         saveat: [T] or [T, B], in order from `t0` to `t1`. NaN is an unused slot. By default, `t1`.
         save_side: whether a save at the time of a callback comes before it or after.
-        rtol, atol: numbers, or tensors that broadcast to `u0`, nested as it is.
+        rtol: a number, or tensors that broadcast to `u0`, nested as it is. So is `atol`.
         max_steps: the most steps that a sample may try. By default, 20,000 more than its callbacks'
             times, `dt` and `max_step` call for.
         max_events: the most events of a sample. By default, 10,000 more than are scheduled.

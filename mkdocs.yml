@@ -1,0 +1,75 @@
+site_name: backsweep
+site_description: Every gradient, through time
+site_dir: build/site
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+# A GPU run writes these.
+not_in_nav: results/cuda.md
+exclude_docs: "*.log"
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_"]
+            members_order: __all__
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_source: false
+            docstring_section_style: list
+            docstring_options: { warn_missing_types: false }
+
+nav:
+  - Start:
+      - index.md
+      - errors.md
+      - coming-from.md
+      - limits.md
+  - Guides:
+      - check.md
+      - layers.md
+      - gradients.md
+      - state.md
+      - per-sample.md
+      - descent.md
+      - continual.md
+      - ode.md
+      - compile.md
+      - distributed.md
+      - export.md
+      - integrations.md
+      - avalanche.md
+  - Reference:
+      - api/backsweep.md
+      - api/nn.md
+      - api/descent.md
+      - api/continual.md
+      - api/ode.md
+      - api/integrations.md
+  - Inside:
+      - backends.md
+      - architecture.md
+      - performance.md
+      - results/cpu.md
