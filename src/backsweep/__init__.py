@@ -1,4 +1,4 @@
-"""Every gradient, through time: recurrent layers whose derivatives work in every mode."""
+"""Every gradient, through time: layers and ODE solvers whose derivatives work in every mode."""
 
 from backsweep import continual, descent, nn, ode
 from backsweep.diagnosis import Report, Result, check

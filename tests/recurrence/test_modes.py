@@ -15,9 +15,15 @@ from tests.problems import SETTINGS, Problem, compare, make_problem
 pytestmark = pytest.mark.usefixtures("few_programs")
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize("mode", MODES)
+def table():
+    """Triton's slow interpreter takes each mode and cell in one of the settings, by turns."""
+    for names in itertools.product(*map(enumerate, (MODES, CELLS, SETTINGS))):
+        places, values = zip(*names, strict=True)
+        is_interpreted = sum(places) % len(SETTINGS) == 0
+        yield pytest.param(*values, marks=() if is_interpreted else pytest.mark.many_launches)
+
+
+@pytest.mark.parametrize(("mode", "cell", "setting"), list(table()))
 def test_mode(mode, cell, setting, backend, device):
     compare(mode, make_problem(cell, setting, device))
 

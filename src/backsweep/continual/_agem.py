@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backsweep._eager import eagerly
 from backsweep._team import Team
 from backsweep.continual._checkpoint import check_checkpoint, header
 from backsweep.continual._evaluation import Forward, check_loader, predict, undisturbed, unwrapped
@@ -14,7 +15,6 @@ from backsweep.continual._importance import check_count
 from backsweep.continual._likelihoods import LossFunction, observed, read_likelihood
 from backsweep.continual._reservoir import Reservoir
 from backsweep.nn._nested import map_tensors
-from backsweep.per_sample import eagerly
 
 
 class AGEM:

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backsweep._eager import eagerly
 from backsweep._team import Team
 from backsweep.continual._evaluation import Forward, predict
 from backsweep.continual._importance import Cotangents, check_count, mean_power
 from backsweep.continual._likelihoods import Likelihood, LossFunction, observed, read_likelihood
 from backsweep.continual._prediction import Prediction, read_prediction
-from backsweep.per_sample import eagerly
 
 AUTO_EXACT = 20  # outputs of a sample
 MAX_EXACT = 2**16

@@ -123,7 +123,7 @@ class AccuracyMatrix:
         try:
             from matplotlib.figure import Figure
         except ImportError as error:
-            raise ImportError("Plots need matplotlib. Install backsweep[plot].") from error
+            raise ImportError("Plots need matplotlib. Run `pip install matplotlib`.") from error
         values = self.values
         axes = axes or Figure((4, 3.5), layout="constrained").add_subplot()
         known = values[values.isfinite()]

@@ -67,13 +67,10 @@ class Penalty:
         It is zero before the first task is consolidated. Rows and parameters that were added after
         the last one are free.
         """
-        terms = [
-            (
-                self.importance[name] * (corner(p, self.anchor[name]) - self.anchor[name]).square()
-            ).sum()
-            + self._offset[name]
-            for name, p in self._matched()
-        ]
+        terms = []
+        for name, parameter in self._matched():
+            distance = corner(parameter, self.anchor[name]) - self.anchor[name]
+            terms.append((self.importance[name] * distance.square()).sum() + self._offset[name])
         if not terms:
             like = next(self.model.parameters(), torch.zeros(()))
             return torch.zeros((), dtype=like.dtype, device=like.device)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from backsweep._eager import eagerly
 from backsweep._team import Team
 from backsweep.descent._arguments import (
     UNUSED,
@@ -28,7 +29,6 @@ from backsweep.per_sample import (
     check_gramian_size,
     check_samples_are_local,
     differentiating,
-    eagerly,
     gramian_of,
     read_losses,
 )

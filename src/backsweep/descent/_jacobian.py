@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from backsweep._eager import eagerly
 from backsweep.descent._arguments import UNUSED, Params, read_params, trainable
 from backsweep.per_sample import (
     Graph,
@@ -13,7 +14,6 @@ from backsweep.per_sample import (
     check_chunk_size,
     check_gramian_size,
     differentiating,
-    eagerly,
     read_losses,
 )
 

@@ -104,9 +104,8 @@ def _interior_point(matrix: Tensor, linear: Tensor) -> Tensor:
         for _ in "predictor", "corrector":
             dx = _solve(factors, target / x - slack - residual)
             d_slack = (target - slack * dx) / x - slack
-            step = 1 / (-(dx / x).minimum(d_slack / slack).amin(1, keepdim=True) / 0.99).clamp(
-                min=1
-            )
+            steepest_fall = -(dx / x).minimum(d_slack / slack).amin(1, keepdim=True)
+            step = 1 / (steepest_fall / 0.99).clamp(min=1)
             moved = x + step * dx, slack + step * d_slack
             shrinkage = (moved[0] * moved[1]).mean(1, keepdim=True) / gap
             target = gap * shrinkage**3 - step * dx * d_slack

@@ -88,11 +88,8 @@ class _Scan(torch.autograd.Function):
     def forward(
         ctx: Any, step: Function, n_x: int, n_state: int, keeps: bool, *given: Tensor
     ) -> Any:
-        xs, first, step = (
-            given[:n_x],
-            given[n_x : n_x + n_state],
-            step.reading(given[n_x + n_state :]),
-        )
+        xs, first = given[:n_x], given[n_x : n_x + n_state]
+        step = step.reading(given[n_x + n_state :])
         steps, batch = xs[0].shape[:2]
         outputs = step.graph.outputs[: len(step.graph.outputs) - n_state]
         ys = [xs[0].new_empty(steps, batch, math.prod(y.shape), dtype=y.dtype) for y in outputs]
@@ -126,13 +123,8 @@ class _Scan(torch.autograd.Function):
         of_first = [each.new_empty(each.shape) for each in first]
         captured = iter(launch(_backward_job(ctx, given, states, cotangents, of_xs, of_first)))
         found = *of_xs, *of_first, *(n and next(captured) for n in needs[n_x + n_state :])
-        return (
-            None,
-            None,
-            None,
-            None,
-            *(g if n else None for g, n in zip(found, needs, strict=True)),
-        )
+        gradients = (g if n else None for g, n in zip(found, needs, strict=True))
+        return None, None, None, None, *gradients
 
 
 def _step_of(ctx: Any, given: Sequence[Tensor]) -> Function:
@@ -149,10 +141,8 @@ def _backward_job(
     of_first: Sequence[Tensor],
 ) -> Job:
     (n_x, n_state), job = ctx.counts, ctx.job
-    of_ys, of_last = (
-        cotangents[: len(cotangents) - n_state],
-        cotangents[len(cotangents) - n_state :],
-    )
+    n_y = len(cotangents) - n_state
+    of_ys, of_last = cotangents[:n_y], cotangents[n_y:]
     return job._replace(  # type: ignore[no-any-return]
         title="a cell's gradient",
         driver=_backward,

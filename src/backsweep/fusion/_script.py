@@ -40,17 +40,13 @@ class Script(NamedTuple):
             prompter.follow(None, results, None)
         except Exception:  # The recorder will meet a real fault again, and report it.
             return None
-        outsiders = prompter.outsiders
         if prompter.has_seen_writes():
             return None
-        return [
-            each
-            if isinstance(each, Tensor)
-            else outsiders[each[0]].T
-            if each[1]
-            else outsiders[each[0]]
-            for each in self.captures
-        ]
+
+        def outsider(place: int, is_transposed: bool) -> Tensor:
+            return prompter.outsiders[place].T if is_transposed else prompter.outsiders[place]
+
+        return [each if isinstance(each, Tensor) else outsider(*each) for each in self.captures]
 
 
 class _Reader(TorchFunctionMode):
@@ -161,9 +157,8 @@ class Writer(_Reader):
                 call = self.describe_call(function, args, kwargs)
                 self._lines.append((call, result if function in _QUERIES else self._number(result)))
                 self._explain_captures(first)
-                self._is_sound = unscriptable == self._recorder.unscriptable and _is_torchs(
-                    function
-                )
+                is_scriptable = unscriptable == self._recorder.unscriptable
+                self._is_sound = is_scriptable and _is_torchs(function)
             except _Departure:
                 self._is_sound = False
         return result

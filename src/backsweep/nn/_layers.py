@@ -170,6 +170,15 @@ class Recurrent(nn.Module):
             weights.append(Weights(**dict(zip(shapes, tensors[index], strict=True))))
         return weights
 
+    def _with_widths(
+        self, states: dict[str, Tensor], like: Tensor
+    ) -> list[tuple[str, Tensor, int]]:
+        """Check that the states can meet the weight `like`, and say how wide each must be."""
+        for name, state in states.items():
+            check_like_weight(name, check_tensor(name, state), like)
+        widths = self.proj_size or self.hidden_size, self.hidden_size
+        return list(zip(states, states.values(), widths, strict=False))
+
     def _run(
         self,
         input: Tensor | PackedSequence,
@@ -190,11 +199,10 @@ class Recurrent(nn.Module):
         weights = self._read_weights()
         sequences = read_sequences(input, lengths, reset, self.input_size, self.batch_first)
         check_like_weight("input", sequences.tokens, weights[0].weight_ih)
-        initial = []
-        widths = self.proj_size or self.hidden_size, self.hidden_size
-        for (name, state), width in zip(states.items(), widths, strict=False):
-            check_like_weight(name, check_tensor(name, state), weights[0].weight_ih)
-            initial.append(sequences.read_state(name, state, len(weights), width))
+        initial = [
+            sequences.read_state(name, state, len(weights), width)
+            for name, state, width in self._with_widths(states, weights[0].weight_ih)
+        ]
         dropout = self.dropout if self.training else 0.0
         output, *final = run_stack(
             self, self.mode, sequences, weights, initial, self._directions, dropout
@@ -208,11 +216,11 @@ class Recurrent(nn.Module):
         weights = self._read_weights()
         x = check_input(input, self.input_size, self.batch_first)
         check_like_weight("input", x, weights[0].weight_ih)
-        batched, batch, initial = input.ndim == 3, x.shape[1], []
-        widths = self.proj_size or self.hidden_size, self.hidden_size
-        for (name, state), width in zip(states.items(), widths, strict=False):
-            check_like_weight(name, check_tensor(name, state), weights[0].weight_ih)
-            initial.append(expand_state(name, state, (len(weights), batch, width), batched))
+        batched, batch = input.ndim == 3, x.shape[1]
+        initial = [
+            expand_state(name, state, (len(weights), batch, width), batched)
+            for name, state, width in self._with_widths(states, weights[0].weight_ih)
+        ]
         counts = None if lengths is None else read_lengths(lengths, batch, batched)
         dropout = self.dropout if self.training else 0.0
         y, *final = export_stack(self.mode, x, weights, initial, counts, self._directions, dropout)

@@ -199,9 +199,8 @@ def _land(
         t = torch.where(roots.found, torch.minimum(start.t + roots.offset, t), t)
         u = select(roots.found, piece.at_one(problem.method, roots.offset), u)
         h = torch.where(roots.unsettled, start.h, h)
-        slack = (problem.slack(t) + problem.root_slack(piece.h)) * (
-            -1 if problem.saves.right else 1
-        )
+        side = -1 if problem.saves.right else 1
+        slack = (problem.slack(t) + problem.root_slack(piece.h)) * side
         until_root = problem.saves.count_until(t + slack, start.saved)
         saved = torch.where(roots.found, until_root.minimum(saved), saved)
         saved = torch.where(moved, saved, start.saved)

@@ -119,9 +119,8 @@ class _Backsolved(Route):
             self.has_drifted = self.has_drifted | (moves & (growth > _HOPELESS))
         self._next = select(moves, stages.end, u)
         ratio = torch.where(moves, problem.tolerance.ratio(stages.error, u, stages.end), 0)
-        return Piece.spanning(t, interval.h, u, stages).at(
-            problem.method, times - t[:, None]
-        ), ratio
+        piece = Piece.spanning(t, interval.h, u, stages)
+        return piece.at(problem.method, times - t[:, None]), ratio
 
     def keep(self, is_kept: Tensor) -> None:
         self._u = torch.where(is_kept, self._next, self._u)

@@ -3,7 +3,6 @@
 docs/architecture.md explains the method.
 """
 
-from backsweep._eager import eagerly
 from backsweep.per_sample._factored import Factored, Lookup, Outer
 from backsweep.per_sample._folded import folded_jacobians, paired
 from backsweep.per_sample._graph import (
@@ -55,7 +54,6 @@ __all__ = [
     "check_parameters",
     "check_samples_are_local",
     "differentiating",
-    "eagerly",
     "folded_jacobians",
     "gramian_of",
     "kind_of",

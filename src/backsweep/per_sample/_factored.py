@@ -17,7 +17,8 @@ from backsweep.per_sample._terms import ALL, Sum, Term, block_numbers, raised, s
 
 
 class Factored(Term):
-    """
+    """A term that is kept as two factors for each token.
+
     Args:
         left: a row for each token, which picks among or mixes the gradient's rows.
         right: [N, C].

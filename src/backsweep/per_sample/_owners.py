@@ -15,7 +15,8 @@ def by_owner(values: Tensor, owners: Tensor) -> Tensor:
 
 
 class Owners:
-    """
+    """Groups tokens by their sample.
+
     Args:
         of_token: [N], a sample below `count`, or NOBODY for a token whose cotangent is zero.
     """

@@ -24,7 +24,8 @@ from backsweep.per_sample._terms import Dense, Term
 
 
 class Site(Watch):
-    """
+    """A watched node that has a one-sweep rule.
+
     Args:
         slots: the node's edges that the rule covers and that lead to a parameter.
     """

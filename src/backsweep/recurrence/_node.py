@@ -28,11 +28,8 @@ class SweepNode:
         self.schedule, self.inputs, self.result = FORWARD.split(tensors)
         self.has_groups = bool(FORWARD.group_shape(tensors[: len(FORWARD.ranks)]))
         self.cell, self.batch = CELLS[node.plan.cell], node.plan.batch
-        self.is_compiled_for_cpu = self.inputs.x.is_cpu and node.plan.backend in (
-            "auto",
-            "cpu",
-            "vendor",
-        )
+        is_forced_elsewhere = node.plan.backend in ("reference", "triton")
+        self.is_compiled_for_cpu = self.inputs.x.is_cpu and not is_forced_elsewhere
         fields = (*Schedule._fields, *Inputs._fields)
         # The place of each argument among the node's edges.
         self.slots = {fields[position]: slot for slot, position in enumerate(node.present)}

@@ -119,11 +119,8 @@ def put_together(
     numbers = Numbers(*tables["numbers"].load().unbind(1))
     clock: Any = object.__new__(Clock)
     clock.layout = object.__new__(Layout)
-    clock.layout.dtype, clock.start, clock.end = (
-        form.dtype,
-        tables["start"].load(),
-        tables["end"].load(),
-    )
+    clock.layout.dtype = form.dtype
+    clock.start, clock.end = tables["start"].load(), tables["end"].load()
     clock.eps, clock.period_eps = numbers.eps.unsqueeze(1), numbers.period_eps.unsqueeze(1)
 
     given = _system(form, functions)

@@ -50,10 +50,8 @@ def recall_or_set_up(
         return _with(shelf[0], given, system, values, clock=clock)
 
     problem = set_up(f, layout, span, callbacks=callbacks, **options)
-    if (
-        max(problem.stops.at.numel(), problem.saves.at.numel(), problem.tolerance.rtol.numel())
-        <= _MOST_ENTRIES
-    ):
+    tables = problem.stops.at, problem.saves.at, problem.tolerance.rtol
+    if max(map(Tensor.numel, tables)) <= _MOST_ENTRIES:
         blank = System(torch.add, [], 0)  # The user's model must not be kept alive.
         shelf.append(_with(problem, blank, blank, {}))
     return problem
