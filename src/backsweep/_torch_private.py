@@ -93,6 +93,13 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def own_saved_tensors() -> contextlib.AbstractContextManager[object]:
+    """Hide our passing graphs from a checkpoint or an offloader around the call."""
+    if not has_saved_tensor_hooks():
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Check `condition` without reading it on the host. On a GPU, a failure ends the context."""
     torch._assert_async(condition, message)

@@ -66,12 +66,22 @@ def _write_in_place(x):
     return y.mul_(2).tanh_()
 
 
+def _ramp(x):
+    return torch.linspace(1, 2, 6, dtype=x.dtype, device=x.device)
+
+
 FINITE_ONLY = {
     "in_place": _write_in_place,
     "softmax": lambda x: x.softmax(1) + x.log_softmax(-1) + x.logsumexp(1, keepdim=True),
     "norms": lambda x: x / x.norm(dim=1, keepdim=True) + F.normalize(x, p=1),
     "moments": lambda x: x * x.var(1, keepdim=True) + x.std(1, keepdim=True, correction=0),
     "extremes": lambda x: x * x.amax(1, keepdim=True) + x.min(1, keepdim=True).values,
+    "cumprod": lambda x: x.cumprod(1),
+    "argmax": lambda x: x * x.argmax(1, keepdim=True) + x.argmin(1, keepdim=True),
+    "glu": lambda x: F.glu(x).repeat(1, 2),
+    "cross": lambda x: torch.linalg.cross(x[:, :3], x[:, 3:]).repeat(1, 2),
+    "group_norm": lambda x: F.group_norm(x, 2, _ramp(x), -_ramp(x)),
+    "batch_norm": lambda x: F.batch_norm(x, -_ramp(x), _ramp(x), _ramp(x), _ramp(x) / 2),
     "prod": lambda x: x + x.prod(1, keepdim=True),
     "layer_norm": lambda x: F.layer_norm(x.view(-1, 2, 3), (3,)).flatten(1),
     "any": lambda x: x * (x > 1).any(1, keepdim=True),

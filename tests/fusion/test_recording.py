@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 
 from backsweep import fusion
 from backsweep.fusion import _function
@@ -63,7 +64,7 @@ OBSTACLES = {
     "mm, which mixes": lambda x: torch.ones_like(x) @ x,
     "sort, which has no kernel": lambda x: x.sort(1).values,
     "lgamma": torch.lgamma,
-    "random numbers": lambda x: torch.nn.functional.dropout(x),
+    "random numbers": lambda x: F.dropout(x),
     "__bool__": lambda x: x if x.sum() > 0 else -x,
     "item": swallowed,
     "tolist": lambda x: x * x.tolist()[0][0],
@@ -119,7 +120,27 @@ def test_no_change_goes_unseen(x, monkeypatch):
             y = x.sin()
         return y * x
 
+    def built_in_place(x):
+        matrix = x.new_zeros(3, 3, 3)
+        matrix[:, 0, 1] = scale * weight[0, 0]
+        return (matrix @ x.unsqueeze(2)).squeeze(2)
+
+    def built_apart(x):
+        matrix = torch.zeros(3, 3, dtype=x.dtype, device=x.device)
+        matrix[0, 1] = scale * weight[0, 0]
+        return torch.einsum("ij,bj->bi", matrix, x)
+
+    def full(number):
+        return torch.full((3,), number, dtype=x.dtype, device=x.device)
+
     versions = [
+        built_in_place,
+        built_apart,
+        lambda x: x * full(2.0).expand_as(x),
+        lambda x: x * full(3.0).expand_as(x),
+        lambda x: x * full(scale.item()).expand_as(x),
+        lambda x: torch.einsum("bi,i->bi", x, full(scale.item())),
+        lambda x: torch.cat(x.tensor_split(index[:1].cpu(), 1)[::-1], 1),
         lambda x: x @ weight,
         lambda x: x @ other,
         lambda x: x @ weight.T,
@@ -162,6 +183,44 @@ def test_no_change_goes_unseen(x, monkeypatch):
                     for each in results
                 )
                 torch.testing.assert_close(*gradients)
+
+
+def test_random_numbers_and_buffers_are_refused_before_they_change(x):
+    count, norm = x.new_zeros(()), torch.nn.BatchNorm1d(3).to(x)
+    effects = {
+        "random numbers": lambda: torch.rand(3, device=x.device),
+        "outlives the call": lambda: count.add_(1),
+        "outlives the call, by add_": lambda: norm(x.detach()),
+        "batch norm in train mode": lambda: F.batch_norm(x, count.expand(3), None, training=True),
+    }
+    for cause, effect in effects.items():
+        is_on = False
+
+        def function(x, effect=effect):
+            if is_on:  # noqa: B023
+                effect()
+            return x * 2
+
+        traced(function, x)  # so that the change must show in a rehearsal
+        is_on, before = True, torch.manual_seed(0).get_state()
+        with pytest.raises(fusion.Unsupported, match=cause):
+            traced(function, x)
+        assert (count, norm.num_batches_tracked) == (0, 0)
+        assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_grad_mode_is_the_callers_and_needs_no_other_kernel(mode, x):
+    def function(x):
+        return x.sigmoid() if torch.is_grad_enabled() else x.sign()
+
+    for current in torch.enable_grad, mode, torch.enable_grad, mode:
+        with current():
+            torch.testing.assert_close(traced(function, x)(x)[0], function(x))
+    layer = torch.nn.Linear(3, 3).to(x)
+    with mode():
+        without = traced(layer, x)
+    assert without.graph.digest == traced(layer, x).graph.digest
 
 
 def test_unchanged_function_is_not_recorded_again(x, monkeypatch):

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import backsweep as bs
 from benchmarks.cells import LayerNormGRU, PeepholeLSTM
@@ -100,6 +101,49 @@ def test_cell_that_cannot_be_compiled(cell, cause, x):
         found = bs.nn.Recurrence(cell, compile=True)(x)
     assert len(caught) == 1
     torch.testing.assert_close(found, bs.nn.Recurrence(cell)(x))
+
+
+def test_results_that_the_loss_does_not_reach_play_no_part(x):
+    head = torch.nn.Linear(2, 2).to(x)
+
+    def cell(x, state):
+        h = x if state is None else state["h"] / 2 + x
+        logged = {"log": (0 * h).log(), "head": head(h), "detached": h.detach()}
+        return logged | {"h": h}, {"h": h, "root": (0 * h).sqrt()}
+
+    def results(compile):
+        out, _ = bs.nn.Recurrence(cell, compile=compile)(x)
+        gradients = torch.autograd.grad(out["h"].sin().sum(), [x, head.weight], allow_unused=True)
+        return out["detached"].requires_grad, *gradients
+
+    found = results(True)
+    torch.testing.assert_close(found, results(False))
+    assert (found[0], found[2]) == (False, None)
+
+
+def test_first_call_inside_a_checkpoint(x):
+    cell = LayerNormGRU(2, 7).to(x)
+    layer, inputs = (
+        bs.nn.Recurrence(lambda *given: cell(*given), compile=True),
+        [x, *cell.parameters()],
+    )
+    output, state = checkpoint(layer, x, use_reentrant=False)
+    expected = with_gradients(row_by_row(cell, x), inputs)
+    torch.testing.assert_close(with_gradients([output, state], inputs), expected)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("kind", [torch.nn.GRUCell, torch.nn.LSTMCell, torch.nn.RNNCell])
+def test_torchs_cell_inside_ones_own(kind, x):
+    inner = kind(2, 3).to(x)
+
+    def cell(x, state):
+        state = inner(x, state)
+        return leaves(state)[0].sin(), state
+
+    (output, state), inputs = bs.nn.Recurrence(cell, compile=True)(x), [x, *inner.parameters()]
+    expected = with_gradients(row_by_row(cell, x), inputs)
+    torch.testing.assert_close(with_gradients([output, *leaves(state)], inputs), expected)
 
 
 def test_tokens_and_counters(device):

@@ -41,6 +41,8 @@ class Function(NamedTuple):
 def trace(function: Callable[..., Sequence[Tensor]], site: object, *inputs: Tensor) -> Function:
     """Call `function`, whose inputs and results have the batch first.
 
+    The graph has the right derivatives only if this call is in grad mode.
+
     Args:
         site: the user's own function or module behind it, as a hint to where it was seen before.
 
@@ -52,8 +54,8 @@ def trace(function: Callable[..., Sequence[Tensor]], site: object, *inputs: Tens
     device = inputs[0].device
     kinds = ((each.shape, each.dtype) for each in inputs)
     code: Any = getattr(site, "__code__", None) or type(site)
-    shelf = _shelf(code, device, torch.get_default_dtype(), *kinds)
-    with _differentiable():
+    shelf = _shelf(code, device, torch.get_default_dtype(), torch.is_grad_enabled(), *kinds)
+    with _outside_inference_mode(), _torch_private.own_saved_tensors():
         script, translation, numbers = shelf[0]
         if (captures := script and script.rehearse(function)) is None:
             captures, shelf[0] = _record(function, inputs)
@@ -72,7 +74,7 @@ def _record(
 ) -> tuple[list[Tensor], tuple[Script | None, Translation, Tensor]]:
     leaves = [each.detach().clone(memory_format=torch.contiguous_format) for each in inputs]
     for leaf in leaves:
-        leaf.requires_grad = leaf.is_floating_point()
+        leaf.requires_grad = leaf.is_floating_point() and torch.is_grad_enabled()
     writer = Writer(recorder := Recorder())
     translation = _translated(recorder.record(functools.partial(writer.run, function), leaves))
     if isinstance(translation, str):
@@ -102,14 +104,15 @@ def outside_modes(function: Callable[..., _T], *arguments: Any) -> _T:
 
 
 @contextlib.contextmanager
-def _differentiable() -> Iterator[None]:
-    """Have autograd on, so that a transcript shows what is detached in any caller's mode."""
-    if torch.is_inference_mode_enabled():
-        with torch.inference_mode(False), torch.enable_grad(), _WithoutInferenceTensors():
-            yield
-    else:
-        with torch.enable_grad():
-            yield
+def _outside_inference_mode() -> Iterator[None]:
+    """Keep the grad mode, on which a function may branch."""
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            has_grad = torch.is_grad_enabled()
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(has_grad))
+            stack.enter_context(_WithoutInferenceTensors())
+        yield
 
 
 class _WithoutInferenceTensors(TorchFunctionMode):

@@ -81,6 +81,29 @@ class Graph:
     def digest(self) -> str:
         return hashlib.sha256(repr(self).encode()).hexdigest()
 
+    @functools.cached_property
+    def sources(self) -> list[set[tuple[str, int]]]:
+        """What the gradient of each output reaches: a kind of tensor, and its place."""
+        reached: list[set[Any]] = []
+
+        def behind(*values: Any) -> set[Any]:
+            runs = (run for each in values if isinstance(each, Operand) for run in each.runs)
+            return set().union(*(reached[run.node] for run in runs if not run.is_detached))
+
+        for node in self.nodes:
+            match node:
+                case Product(operand, weight):
+                    reached.append(behind(operand) | {("weight", weight)})
+                case Apply(_, positional, keywords):
+                    reached.append(behind(*positional, *dict(keywords).values()))
+                case Input(place):
+                    reached.append({("input", place)})
+                case Argument(place):
+                    reached.append({("argument", place)})
+                case Zero():
+                    reached.append(set())
+        return list(map(behind, self.outputs))
+
     def __call__(
         self,
         inputs: Sequence[Tensor],
@@ -109,3 +132,12 @@ class Graph:
                     value = getattr(torch.ops.aten, operation)(*map(read, positional), **named)
             values.append((value if isinstance(value, Tensor) else value[0]).reshape(batch, -1))
         return [output.read(values) for output in self.outputs]
+
+
+@functools.lru_cache(256)
+def with_outputs_detached(graph: Graph, places: frozenset[int]) -> Graph:
+    outputs = list(graph.outputs)
+    for place in places:
+        runs = (run._replace(is_detached=True) for run in outputs[place].runs)
+        outputs[place] = outputs[place]._replace(runs=tuple(runs))
+    return Graph(graph.nodes, tuple(outputs)) if places else graph

@@ -7,7 +7,7 @@ through them are seen. Equal transcripts mean equal functions of the inputs, cap
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
 from backsweep import _torch_private
 from backsweep.fusion._graph import Unsupported
+from backsweep.fusion._rewrites import REWRITES
 
 
 class View(NamedTuple):
@@ -92,6 +93,7 @@ class _Traits(NamedTuple):
 def traits_of(operation: Any) -> _Traits:
     name = operation.overloadpacket.__name__
     is_view = operation.is_view or torch.Tag.inplace_view in operation.tags
+    is_view = is_view or name.startswith("unsafe_split")  # a view that autograd is not told of
     writes = _torch_private.is_mutating(operation) and not is_view
     name = name.removesuffix("_")
     return _Traits(
@@ -123,7 +125,7 @@ class Recorder(_torch_private.DispatchMode):
     """Watches one call.
 
     Attributes:
-        constants: the addresses of the storages that were made from no tensor's values.
+        constants: the addresses of the storages that were made from no tensor's values, in order.
         unscriptable: counts writes, and reads of values that do not depend on the inputs.
     """
 
@@ -131,18 +133,19 @@ class Recorder(_torch_private.DispatchMode):
         super().__init__()
         self.captures: list[Tensor] = []
         self.numbers: list[float] = []
-        self.constants, self.unscriptable = set[int](), 0
+        self.constants, self.unscriptable = list[int](), 0
         self._steps: list[Step] = []
         self._storages: dict[int, int] = {}  # the numbers of those that depend on the inputs
         self._made: dict[int, Tensor] = {}  # kept alive, so that no address is used twice
         self._captured: set[int] = set()
         self._detached: set[int] = set()
         self._obstacle: str | None = None
+        self._differentiates = torch.is_grad_enabled()
 
     def record(
         self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
     ) -> Transcript:
-        """`inputs` are contiguous leaves, which require a gradient if they can."""
+        """`inputs` are contiguous leaves. In grad mode they require a gradient if they can."""
         self._inputs, given = inputs, tuple(map(self._define, inputs))
         try:
             with _Lookout(self), self:
@@ -161,6 +164,11 @@ class Recorder(_torch_private.DispatchMode):
         """Note the first obstacle. Raising could be caught by the function, or cut it short."""
         self._obstacle = self._obstacle or obstacle
 
+    def _stop(self, obstacle: str) -> NoReturn:
+        """Refuse before an effect that the eager path, which comes next, would have again."""
+        self.refuse(obstacle)
+        raise Unsupported(self._obstacle)
+
     def depends(self, tensor: Tensor) -> bool:
         if _torch_private.is_plain(tensor) and tensor.layout == torch.strided:
             return address_of(tensor) in self._storages
@@ -176,12 +184,16 @@ class Recorder(_torch_private.DispatchMode):
     ) -> Any:
         kwargs, traits = kwargs or {}, traits_of(operation)
         if traits.is_random:
-            self.refuse(f"it draws random numbers, in {traits.name}")
+            self._stop(f"it draws random numbers, in {traits.name}")
         tensors = _tensors_in((*args, *kwargs.values()))
         dependent = [tensor for tensor in tensors if self.depends(tensor)]
         for tensor in dependent:
             if tensor.requires_grad and tensor.is_leaf and not self._is_input(tensor):
                 self.refuse("it calls requires_grad_ on a tensor that it detached")
+        if self._obstacle and traits.writes:
+            self._stop(self._obstacle)
+        if traits.name == "lift_fresh":  # what `torch.tensor` makes
+            self._made[address_of(args[0])] = args[0]
         if self._obstacle or traits.is_view:
             return operation(*args, **kwargs)
         is_constant = traits.reads_shape_only or not tensors
@@ -190,10 +202,10 @@ class Recorder(_torch_private.DispatchMode):
             self._prepare_write(traits.name, tensors[0], bool(dependent), "out" in kwargs)
         if not dependent or traits.reads_shape_only:
             result = operation(*args, **kwargs)
-            if not traits.writes and isinstance(result, Tensor) and result.layout == torch.strided:
-                self._made[address_of(result)] = result
-                if is_constant:
-                    self.constants.add(address_of(result))
+            for each in _tensors_in([] if traits.writes else [result]):
+                if each.layout == torch.strided:
+                    self._made[address_of(each)] = each
+                    self.constants += [address_of(each)] * is_constant
             return result
 
         arguments = tuple(self._argument(traits, args, place) for place in range(len(args)))
@@ -211,15 +223,15 @@ class Recorder(_torch_private.DispatchMode):
     def _prepare_write(self, name: str, target: Tensor, is_dependent: bool, has_out: bool) -> None:
         address = address_of(target)
         if has_out:
-            self.refuse(f"it passes out= to {name}")
-        elif address in self._captured or self._storages.get(address, 2**31) < len(self._inputs):
-            self.refuse(f"it changes an input or a captured tensor in place, by {name}_")
-        elif not is_dependent or not target.numel():
+            self._stop(f"it passes out= to {name}")
+        if address in self._captured or self._storages.get(address, 2**31) < len(self._inputs):
+            self._stop(f"it changes an input or a captured tensor in place, by {name}_")
+        if target.numel() and address not in self._made:
+            self._stop(f"it writes to a tensor that outlives the call, by {name}_")
+        if not is_dependent or not target.numel():
             return
-        elif address in self._detached or (target.requires_grad and not torch.is_grad_enabled()):
+        if address in self._detached or (target.requires_grad and not torch.is_grad_enabled()):
             self.refuse(f"it changes a tensor behind autograd's back, by {name}_")
-        elif address not in self._made:
-            self.refuse(f"it writes to a tensor that outlives the call, by {name}_")
         elif address not in self._storages:
             whole = self._made[address]
             with enable_reentrant_dispatch():  # type: ignore[no-untyped-call, unused-ignore]
@@ -237,7 +249,9 @@ class Recorder(_torch_private.DispatchMode):
     def _view(self, tensor: Tensor) -> View:
         place = tensor.shape, tensor.stride(), int(tensor.storage_offset())
         storage = self._storages.get(address_of(tensor), -1)
-        return View(storage, *place, tensor.dtype, tensor.requires_grad)
+        # Without gradients the flag is never read, so it is what lets one kernel serve both modes.
+        flows = tensor.requires_grad if self._differentiates else tensor.is_floating_point()
+        return View(storage, *place, tensor.dtype, flows)
 
     def _argument(self, traits: _Traits, args: Sequence[Any], place: int) -> Any:
         value = args[place]
@@ -306,4 +320,4 @@ class _Lookout(TorchFunctionMode):
                 read = [each for each in read if isinstance(each, list | tuple)]
             if any(map(self._recorder.depends, _tensors_in(read))):
                 self._recorder.refuse(f"it calls {function.__name__} on what its inputs decide")
-        return function(*args, **kwargs)
+        return REWRITES.get(function, function)(*args, **kwargs)

@@ -30,8 +30,8 @@ _MOVES |= {"select_backward", "slice_backward", "select_scatter", "slice_scatter
 _UNTAGGED_POINTWISE = {"log_sigmoid_forward", "_prelu_kernel", "hardswish", "floor_divide", "rsub"}
 _UNTAGGED_POINTWISE |= {"softplus_backward", "elu_backward", "leaky_relu_backward", "gelu"}
 _REDUCTIONS = {"sum", "mean", "prod", "amax", "amin", "any", "all", "logsumexp", "var", "std"}
-_REDUCTIONS |= {"linalg_vector_norm", "max", "min"}
-_ALONG_AXIS = {"_softmax", "_log_softmax", "cumsum"}
+_REDUCTIONS |= {"linalg_vector_norm", "max", "min", "argmax", "argmin"}
+_ALONG_AXIS = {"_softmax", "_log_softmax", "cumsum", "cumprod"}
 _PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"}
 
 

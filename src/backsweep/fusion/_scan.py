@@ -1,5 +1,6 @@
 """A step function, run over time as one kernel and one autograd node."""
 
+import functools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from torch import Tensor
 from backsweep import _torch_private
 from backsweep.fusion._bound import Bound
 from backsweep.fusion._function import Function
+from backsweep.fusion._graph import Graph, with_outputs_detached
 from backsweep.fusion._job import Job
 from backsweep.fusion._launch import launch, prepare
 from backsweep.fusion._machine import Machine, Table
@@ -83,6 +85,18 @@ def _backward(
         table.store(value)
 
 
+@functools.lru_cache(256)
+def _reach(graph: Graph, n_x: int, n_state: int, n_arguments: int) -> list[set[int]]:
+    """Return, for each result, the places of the tensors that its gradient reaches over time."""
+    offsets = {"input": 0, "argument": n_x + n_state, "weight": n_x + n_state + n_arguments}
+    reach = [{offsets[kind] + place for kind, place in each} for each in graph.sources]
+    for part, through in enumerate(reach[len(reach) - n_state :]):  # Warshall's closure
+        for places in reach:
+            if n_x + part in places:
+                places |= through
+    return reach
+
+
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -108,23 +122,44 @@ class _Scan(torch.autograd.Function):
             prepare(_backward_job(ctx, given, states, [*ys, *last], xs, first))
         launch(job)
         ctx.save_for_backward(*given, *states)
-        ctx.mark_non_differentiable(*(t for t in (*ys, *last) if not t.is_floating_point()))
+        ctx.set_materialize_grads(False)
+        ctx.layouts = [(each.shape, each.dtype) for each in (*ys, *last)]
+        ctx.reach, needs = _reach(step.graph, n_x, n_state, ctx.arguments), ctx.needs_input_grad[4:]
+        results = zip((*ys, *last), ctx.reach, strict=True)
+        ctx.mark_non_differentiable(*(t for t, at in results if not any(needs[p] for p in at)))
         return *ys, *last
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        (n_x, n_state), needs, saved = ctx.counts, ctx.needs_input_grad[4:], ctx.saved_tensors
-        given, states = saved[: len(needs)], saved[len(needs) :]
-        is_plain = all(map(_torch_private.is_plain, cotangents))
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        count, saved = len(ctx.needs_input_grad) - 4, ctx.saved_tensors
+        given, states = saved[:count], saved[count:]
+        is_plain = all(each is None or _torch_private.is_plain(each) for each in cotangents)
         if torch.is_grad_enabled() or _torch_private.is_intercepted() or not is_plain:
             return None, None, None, None, *_through_torch(ctx, given, cotangents)
-        xs, first = given[:n_x], given[n_x : n_x + n_state]
-        of_xs = [x.new_empty(len(x) * n, *x.shape[1:]) for x, n in zip(xs, needs, strict=False)]
-        of_first = [each.new_empty(each.shape) for each in first]
-        captured = iter(launch(_backward_job(ctx, given, states, cotangents, of_xs, of_first)))
-        found = *of_xs, *of_first, *(n and next(captured) for n in needs[n_x + n_state :])
-        gradients = (g if n else None for g, n in zip(found, needs, strict=True))
-        return None, None, None, None, *gradients
+        return None, None, None, None, *_in_kernel(ctx, given, states, cotangents)
+
+
+def _in_kernel(
+    ctx: Any, given: Sequence[Tensor], states: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """Results that the loss does not reach are left out, since zero times infinity is NaN."""
+    (n_x, n_state), needs = ctx.counts, ctx.needs_input_grad[4:]
+    used = {place for place, each in enumerate(cotangents) if each is not None}
+    reached, n_y = set().union(*(ctx.reach[place] for place in used)), len(cotangents) - n_state
+    used |= {n_y + part for part in range(n_state) if n_x + part in reached}
+    unused = frozenset(place for place, at in enumerate(ctx.reach) if at and place not in used)
+    filled = [
+        given[0].new_zeros((), dtype=dtype).expand(shape) if each is None else each
+        for each, (shape, dtype) in zip(cotangents, ctx.layouts, strict=True)
+    ]
+    xs, first = given[:n_x], given[n_x : n_x + n_state]
+    of_xs = [x.new_empty(len(x) * n, *x.shape[1:]) for x, n in zip(xs, needs, strict=False)]
+    of_first = [each.new_empty(each.shape) for each in first]
+    job = _backward_job(ctx, given, states, filled, of_xs, of_first)
+    step = job.functions[0]._replace(graph=with_outputs_detached(ctx.graph, unused))
+    captured = iter(launch(job._replace(functions=[step])))
+    found = *of_xs, *of_first, *(n and next(captured) for n in needs[n_x + n_state :])
+    return [each if needs[at] and at in reached else None for at, each in enumerate(found)]
 
 
 def _step_of(ctx: Any, given: Sequence[Tensor]) -> Function:
@@ -154,7 +189,7 @@ def _backward_job(
 
 
 def _through_torch(
-    ctx: Any, given: Sequence[Tensor], cotangents: Sequence[Tensor]
+    ctx: Any, given: Sequence[Tensor], cotangents: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """Repeat the loop under autograd, for the modes that the kernel lacks."""
     warnings.warn(
@@ -172,12 +207,15 @@ def _through_torch(
             steps.append(results[: len(results) - n_state])
             state = results[len(results) - n_state :]
         outputs = [*map(torch.stack, zip(*steps, strict=True)), *state]
-    used = [place for place, output in enumerate(outputs) if output.requires_grad]
+    pairs = zip(outputs, cotangents, strict=True)
+    used = [(output, each) for output, each in pairs if output.requires_grad and each is not None]
+    if not used:
+        return [None] * len(needs)
     found = iter(
         torch.autograd.grad(
-            [outputs[place] for place in used],
+            [output for output, _ in used],
             [each for each, need in zip(given, needs, strict=True) if need],
-            [cotangents[place] for place in used],
+            [cotangent for _, cotangent in used],
             create_graph=keeps,
             allow_unused=True,
         )

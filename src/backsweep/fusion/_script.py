@@ -1,8 +1,8 @@
 """A quick proof that a function still does what it did when it was last recorded.
 
 Recording costs more than a small solve. So its calls of torch are also written down, as a script.
-The next time the function runs on placeholders, and each call that involves one is compared with
-the script instead of being computed. Placeholders have no data: no use of them can go unnoticed.
+The next time the function runs on placeholders. Each call is compared with the script, and is
+computed only if it involves none. Placeholders have no data: no use of them can go unnoticed.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -37,7 +37,7 @@ class Script(NamedTuple):
         try:
             with prompter:
                 results = function(*self.inputs)
-            prompter.follow(None, results, None)
+            prompter.follow(prompter.describe_call, None, results, None)
         except Exception:  # The recorder will meet a real fault again, and report it.
             return None
         if prompter.has_seen_writes():
@@ -83,6 +83,12 @@ class _Reader(TorchFunctionMode):
         arguments = self.describe(args), self.describe([*kwargs.items()]) if kwargs else None
         return function, arguments, torch.is_grad_enabled(), _torch_private.is_autocasting()
 
+    def describe_aside(self, function: Any, args: Any, kwargs: Any) -> Hashable:
+        """Describe a call that is always computed, so that its tensors can be no captures."""
+        first, call = len(self.outsiders), self.describe_call(function, args, kwargs)
+        del self.outsiders[first:]
+        return call
+
 
 class _Prompter(_Reader):
     def __init__(self, script: Script) -> None:
@@ -94,13 +100,14 @@ class _Prompter(_Reader):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if self.is_involved(args) or (kwargs and self.is_involved(kwargs.values())):
-            return self.follow(function, args, kwargs)
+            return self.follow(self.describe_call, function, args, kwargs)
+        self.follow(self.describe_aside, function, args, kwargs)
         return function(*args, **kwargs or {})
 
-    def follow(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def follow(self, describe: Callable[..., Hashable], *call: Any) -> Any:
         had_departed, self._has_departed = self._has_departed, True
         expected, result = next(self._lines, (None, None))
-        if had_departed or expected != self.describe_call(function, args, kwargs):
+        if had_departed or expected != describe(*call):
             raise _Departure
         self._versions += map(_torch_private.version, self.outsiders[len(self._versions) :])
         self._has_departed = False
@@ -119,6 +126,7 @@ class Writer(_Reader):
         self._lines: list[tuple[Hashable, Any]] = []
         self._captures: list[Tensor | tuple[int, bool]] = []
         self._numbered: list[Tensor] = []
+        self._constants: set[int] = set()  # those whose every argument is in the script
 
     def run(self, function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Sequence[Tensor]:
         self._inputs = self._number(inputs)
@@ -149,18 +157,21 @@ class Writer(_Reader):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        first, unscriptable = len(self.outsiders), self._recorder.unscriptable
+        recorder, first = self._recorder, len(self.outsiders)
+        unscriptable, constants = recorder.unscriptable, len(recorder.constants)
         is_involved = self.is_involved((*args, *(kwargs or {}).values()))
         result = function(*args, **kwargs or {})
-        if is_involved and self._is_sound:
-            try:
+        try:
+            if self._is_sound and not is_involved:
+                self._lines.append((self.describe_aside(function, args, kwargs), None))
+            elif self._is_sound:
                 call = self.describe_call(function, args, kwargs)
                 self._lines.append((call, result if function in _QUERIES else self._number(result)))
+                self._constants.update(recorder.constants[constants:])
                 self._explain_captures(first)
-                is_scriptable = unscriptable == self._recorder.unscriptable
-                self._is_sound = is_scriptable and _is_torchs(function)
-            except _Departure:
-                self._is_sound = False
+                self._is_sound = unscriptable == recorder.unscriptable and _is_torchs(function)
+        except _Departure:
+            self._is_sound = False
         return result
 
     def _number(self, result: Any) -> Any:
@@ -174,7 +185,11 @@ class Writer(_Reader):
         return result
 
     def _explain_captures(self, first: int) -> None:
-        """Find each new capture among the outsiders from `first` on, or the constants."""
+        """Find each new capture among the outsiders from `first` on, or the constants.
+
+        Each of those outsiders must be captured: torch may have read any other's values unseen.
+        """
+        unread = set(range(first, len(self.outsiders)))
         for capture in self._recorder.captures[len(self._captures) :]:
             sources = [
                 (place, capture is not each)
@@ -183,10 +198,13 @@ class Writer(_Reader):
             ]
             if len(sources) == 1:
                 self._captures.append(sources[0])
-            elif not sources and address_of(capture) in self._recorder.constants:
+                unread.discard(sources[0][0])
+            elif not sources and address_of(capture) in self._constants:
                 self._captures.append(capture)
             else:
                 raise _Departure
+        if unread:
+            raise _Departure
 
 
 def _is_transpose(view: Tensor, matrix: Tensor) -> bool:

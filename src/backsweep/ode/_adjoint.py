@@ -1,6 +1,5 @@
 """A finished solve as one autograd node, whose backward pass is an adjoint's sweep."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -61,13 +60,6 @@ def same_autocast(device: torch.device) -> Callable[[], torch.autocast]:
     kind = device.type
     dtype, is_enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
     return functools.partial(torch.autocast, kind, dtype, is_enabled, cache_enabled=False)
-
-
-def own_saved_tensors() -> contextlib.AbstractContextManager[object]:
-    """Hide our passing graphs from a checkpoint or an offloader around the solve."""
-    if not _torch_private.has_saved_tensor_hooks():
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 class _Solve(torch.autograd.Function):

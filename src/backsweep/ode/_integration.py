@@ -9,11 +9,11 @@ from torch import Tensor
 
 from backsweep import _torch_private
 from backsweep._recording import is_recording
+from backsweep._torch_private import own_saved_tensors
 from backsweep.ode._adjoint import (
     FIRST_ORDER,
     Adjoint,
     attach,
-    own_saved_tensors,
     probes,
     same_autocast,
 )

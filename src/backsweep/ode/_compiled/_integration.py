@@ -7,8 +7,9 @@ from torch import Tensor
 
 from backsweep import fusion
 from backsweep._recording import is_recording
+from backsweep._torch_private import own_saved_tensors
 from backsweep.fusion import Job, Unsupported
-from backsweep.ode._adjoint import as_node, own_saved_tensors
+from backsweep.ode._adjoint import as_node
 from backsweep.ode._compiled._march import march
 from backsweep.ode._compiled._passes import Pullback, run_forward
 from backsweep.ode._compiled._problem import Form, take_apart
@@ -27,8 +28,7 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     """Raises `Unsupported` before it has done anything that shows."""
     _check_options(problem, u0, sensitivity)
     layout, t0 = problem.clock.layout, problem.clock.start[:, 0].expand(len(u0))
-    with own_saved_tensors():
-        functions, rules = _trace_all(f, problem, t0, u0)
+    functions, rules = _trace_all(f, problem, t0, u0)
     given = {key: table for key, table in tables_of(problem).items() if table.requires_grad}
     captured = [tensor for function in functions for tensor in function.tensors]
     inputs = [t0, u0, *given.values(), *(each for each in captured if each.requires_grad)]
@@ -82,7 +82,9 @@ def _trace_all(
         affect = rule.affect if all(table.shape[1] for table in values) else None
         if rule.condition is not None:
             site = getattr(rule.callback, "condition", None)
-            trace(f"the condition of {rule.name}", site, rule.condition)
+            # The solver itself differentiates a continuous condition.
+            with torch.set_grad_enabled(torch.is_grad_enabled() or rank < problem.given.watched):
+                trace(f"the condition of {rule.name}", site, rule.condition)
         if affect is not None:
             firsts = (table[:, 0] for table in values)
             trace(f"the affect of {rule.name}", rule.callback.affect, affect, *firsts)
