@@ -17,6 +17,7 @@ x = torch.randn(3, 2)
 def sound(): return torch.nn.Linear(2, 2), x
 def listed(): return torch.nn.Bilinear(2, 2, 1), (x, x + 1)
 def named(): return torch.nn.Linear(2, 2), {"input": x}
+def both(): return torch.nn.Bilinear(2, 2, 1), (x,), {"input2": x + 1}
 def faulty(): return Cut(2, 2), x
 def raising(): return 1 / 0
 def alone(): return torch.nn.Linear(2, 2)
@@ -30,6 +31,9 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "my models").mkdir()
     (tmp_path / "my models" / "nets.py").write_text(SOURCE, "utf-8-sig", newline="\r\n")
     (tmp_path / "checked_nets.py").write_text(SOURCE, "utf-8")
+    (package := tmp_path / "checked_package").mkdir()
+    (package / "__init__.py").write_text(SOURCE, "utf-8")
+    (package / "inner.py").write_text("import os; os.write(1, b'noise'); from . import both")
     (tmp_path / "broken.py").write_text("def f(:")
     (tmp_path / "exits.py").write_text("raise SystemExit(0)")
     monkeypatch.chdir(tmp_path)
@@ -50,6 +54,12 @@ def test_failure_as_json(capsys):
     assert json.loads(capsys.readouterr().out)["failures"][0]["module"] == "model (Cut)"
 
 
+@pytest.mark.parametrize(("name", "code"), [("both", 0), ("missing", 2)])
+def test_output_is_always_json(name, code, capfd):
+    assert main(["check", f"checked_package/inner.py:{name}", "--json"]) == code
+    assert json.loads(capfd.readouterr().out)["ok"] == (code == 0)
+
+
 @pytest.mark.parametrize(
     ("target", "message"),
     [
@@ -59,7 +69,7 @@ def test_failure_as_json(capsys):
         ("broken.py:f", "SyntaxError"),
         ("exits.py:f", "SystemExit"),
         ("checked_nets.py:x", "has no function x"),
-        ("checked_nets.py:raising", "ZeroDivisionError at checked_nets.py:12"),
+        ("checked_nets.py:raising", "ZeroDivisionError at checked_nets.py:13"),
         ("checked_nets.py:alone", "but returned Linear"),
         ("checked_nets.py:swapped", "but returned (Tensor, Linear)"),
         ("checked_nets.py:mismatched", "model(*inputs) raised RuntimeError"),

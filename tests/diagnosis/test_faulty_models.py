@@ -77,6 +77,8 @@ FAULTS = {
     "in eval only": (Part(lambda m, x: x if m.training else x.data), "backward in eval", "detach"),
     "wrong backward": (applying(lambda c, g: 1.01 * g * slope(c)), "backward in train", "Custom"),
     "NaN": (applying(lambda c, g: g * torch.nan), "backward in train", "Custom"),
+    "root": (Part(lambda _, x: torch.where(x > 0, x.sqrt(), 0)), "backward in train", "Clamp"),
+    "NaN output": (Part(lambda _, x: x.log()), "backward in train", "domain"),
     "in place": (Part(lambda _, x: x.exp().mul_(2)), "backward in train", "in-place"),
     "second pass": (applying(counting), "repeated", "saved tensors"),
     "kept graph": (Part(carrying), "repeated", "Stateful"),
@@ -89,6 +91,7 @@ FAULTS = {
     "flat backward": (applying(lambda c, g: g * slope(c).detach()), "double", "differentiable"),
     "wrong jvp": (applying(lambda c, g: 2 * g, lambda x: 2 * x), "forward", "jvp"),
     "fixed batch": (Part(lambda _, x: x.view(4, -1)), "shorter", "batch size"),
+    "fixed noise": (Part(lambda _, x: x + torch.randn(4, 5).to(x)), "shorter", "batch size"),
     "kept buffer": (Part(remembering), "shorter", "batch size"),
 }
 
@@ -109,6 +112,31 @@ def test_fault_is_found_and_placed(name):
     assert first.cause
     assert advice in first.fix, report
     assert "convert" not in str(report)
+
+
+def test_rows_that_are_silently_reshaped():
+    model = nn.Sequential(nn.Linear(3, 12), Part(lambda _, x: x.view(4, -1)))
+    [failure] = [r for r in bs.check(model, torch.randn(4, 3)).failures if r.device == "cpu"]
+    assert (failure.module, "[4, 9]" in failure.cause) == ("model.1 (Part)", True), failure
+
+
+def test_fault_behind_a_gate_that_starts_at_zero():
+    model = around(Part(lambda _, x: x * x.detach()))
+    nn.init.zeros_(model[2].weight)
+    first = bs.check(model, torch.randn(4, 3)).failures[0]
+    assert (first.mode, first.module) == ("backward in train mode", "model.1.1 (Part)")
+
+
+def test_fault_inside_a_field():
+    net = nn.Sequential(nn.Linear(5, 5), nn.Tanh())
+    part = Part(lambda m, x: bs.ode.solve(lambda t, u: m.net(u.detach()), x, (0, 1)).u_final)
+    part.net = net
+    assert bs.check(around(part), torch.randn(4, 3)).failures[0].module == "model.1.1 (Part)"
+
+
+def test_gap_in_pytorch_is_not_blamed_on_a_custom_function():
+    failures = bs.check(nn.EmbeddingBag(5, 3), torch.randint(5, (4, 2))).failures
+    assert "one of PyTorch's own" in failures[0].fix
 
 
 def test_fault_after_a_reset():

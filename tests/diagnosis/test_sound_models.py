@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_sequence
 
 import backsweep as bs
+from backsweep.diagnosis import _check
 
 
 class Wrapped(nn.Module):
@@ -46,6 +48,56 @@ def nested(layer, batch):
 
 def narrow(layer, x):
     return layer(x.float() + torch.ones(3, device=x.device)).float().sin()
+
+
+class RoughODE(nn.Module):
+    """Its step sizes change sharply with its weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(2, 16), nn.ReLU(), nn.Linear(16, 2))
+
+    def forward(self, u0):
+        return bs.ode.solve(lambda t, u: self.net(u), u0, (0, 3), compile=True).u_final
+
+
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Ball(nn.Module):
+    """Its network's small gradient is known only as well as the whole solution."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1))
+
+    def forward(self, u0):
+        def field(t, u):
+            return torch.cat([u[:, 1:], self.net(u) / 10 - 10], 1)
+
+        signs = u0.new_tensor([1, -0.8])
+        floor = bs.ode.ContinuousCallback(lambda t, u: u[:, 0], lambda t, u: u * signs, -1)
+        return bs.ode.solve(
+            field, u0.sin() / 2 + 3, (0, 1.3), callbacks=floor, compile=True
+        ).u_final
+
+
+def with_attributes():
+    model = Wrapped(lambda f, batch: f(batch.x), nn.Linear(3, 2))
+    model.config = Attributes(width=3)
+    return model, [Attributes(x=randn(4, 3))], []
+
+
+def sampling(encoder, decoder, x):
+    mean, spread = encoder(x).chunk(2, 1)
+    return decoder(F.gumbel_softmax(mean + spread.exp() * torch.randn_like(mean)))
+
+
+def masked_encoder():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
+    model = Wrapped(lambda f, x, mask: f(x, src_key_padding_mask=mask), encoder)
+    return model, [randn(3, 4, 4), torch.arange(4) >= torch.tensor([[4], [2], [3]])], []
 
 
 def randn(*shape):
@@ -107,6 +159,38 @@ SOUND = {
         [randn(3, 2)],
         ["double", "forward", "per-sample"],
     ),
+    "masked transformer": masked_encoder,
+    "16 bits": lambda: (
+        nn.TransformerEncoderLayer(8, 2, 8).bfloat16(),
+        [randn(5, 3, 8).bfloat16()],
+        ["against float64"],
+    ),
+    "sampling": lambda: (
+        Wrapped(sampling, nn.Linear(3, 4), nn.Linear(2, 3)),
+        [randn(4, 3)],
+        ["against float64"],
+    ),
+    "attributes": with_attributes,
+    "script": lambda: (
+        nn.Sequential(nn.Linear(3, 3), torch.jit.script(nn.Sequential(nn.Linear(3, 2), nn.Tanh()))),
+        [randn(4, 3)],
+        ["forward", "per-sample"],
+    ),
+    "functional padding": lambda: (
+        Wrapped(lambda f, i: F.embedding(i, f.weight, 0).sin(), nn.Linear(3, 4)),
+        [torch.tensor([[1, 0], [2, 0], [3, 1]])],
+        [],
+    ),
+    "root of data": lambda: (
+        Wrapped(lambda f, x: f(x.sqrt()), nn.Linear(3, 2)),
+        [torch.eye(3)],
+        ["double"],
+    ),
+    "additive mask": lambda: (
+        Wrapped(lambda f, x, mask: (f(x) - 1e9 * (1 - mask)).softmax(1), nn.Linear(3, 4)),
+        [randn(3, 3), torch.ones(3, 4).tril(1)],
+        [],
+    ),
     "casts": lambda: (Wrapped(narrow, nn.Linear(3, 2)), [randn(4, 3)], []),
     "own loss": lambda: (
         Wrapped(lambda f, x: f(x).square().mean(), nn.Linear(3, 2)),
@@ -115,7 +199,6 @@ SOUND = {
     ),
     "unbatched": lambda: (nn.Linear(3, 3), [randn(3)], ["per-sample", "shorter"]),
     "one sample": lambda: (nn.Linear(3, 2), [randn(1, 3)], []),
-    "spectral norm": lambda: (nn.utils.spectral_norm(nn.Linear(3, 2)), [randn(4, 3)], []),
 }
 
 
@@ -126,9 +209,34 @@ def test_no_false_alarm(name):
     assert report.ok, report
     assert not report.predicted
     others = [r.mode for r in report.results if r.status != "passed" and r.device == "cpu"]
-    expected = [*skipped, "backward after a reset"]
-    assert len(others) == len(expected), report
-    assert all(map(str.startswith, others, expected)), report
+    others.remove("backward after a reset")
+    assert len(others) == len(skipped), report
+    assert all(map(str.startswith, others, skipped)), report
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", [RoughODE, Ball])
+def test_adaptive_steps_raise_no_alarm(kind, seed, monkeypatch):
+    monkeypatch.setattr(_check, "MODES", _check.MODES[:2])  # The others take long, run eagerly.
+    torch.manual_seed(seed)
+    report = bs.check(kind(), randn(4, 2))
+    assert (report.ok, report.results[0].status) == (True, "passed"), report
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_norm_fails_only_where_pytorch_raises(norm):
+    failures = bs.check(norm(nn.Linear(3, 2)), randn(4, 3)).failures
+    assert [(r.mode, "Error: " in r.cause) for r in failures] == [("forward mode", True)] * len(
+        failures
+    )
+
+
+def test_gamma_samples_are_not_judged():
+    model = Wrapped(
+        lambda f, x: torch.distributions.Gamma(f(x).exp(), 1).rsample(), nn.Linear(3, 2)
+    )
+    first = bs.check(model, randn(4, 3)).results[0]
+    assert (first.status, "gamma" in first.cause) == ("not applicable", True)
 
 
 def test_nothing_is_left_changed(device):
@@ -166,6 +274,7 @@ def test_nothing_is_left_changed(device):
         (torch.sin, [], "torch.nn.Module"),
         (nn.Linear(2, 2), [torch.ones(3)], "raised RuntimeError: .*Pass inputs"),
         (nn.Identity(), [torch.arange(3)], "no floating-point"),
+        (nn.Linear(2, 2), [torch.ones(0, 2)], "not empty"),
         (nn.LazyLinear(2), [torch.ones(3)], "lazy"),
         (nn.Linear(2, 2, device="meta"), [torch.ones(2)], "meta"),
     ],

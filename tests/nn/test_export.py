@@ -125,6 +125,7 @@ def test_trace(case, device):
 REFUSED = {
     "reset= cannot": lambda layer, x: layer(x, reset=x[..., 0] > 0),
     "lengths is not a tensor": lambda layer, x: layer(x, lengths=[4, 2]),
+    "solve cannot": lambda _, x: (bs.ode.solve(lambda t, u: -u, x, (0, 1)).u_final, x),
     "PackedSequence cannot": lambda layer, x: layer(PackedSequence(x[0], torch.tensor([2]))),
 }
 

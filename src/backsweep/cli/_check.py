@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 import inspect
+import json
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -28,16 +30,31 @@ class _Unusable(Exception):
 def run_check(console: Console, target: str, as_json: bool) -> int:
     """Print the report on the model that `target` makes, and return the exit code."""
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # The model's prints would spoil the JSON.
+        with _output_to_stderr():
             report = _report_on(target)
     except _Unusable as error:
         print(f"backsweep check: {error}", file=sys.stderr)
+        if as_json:
+            print(json.dumps({"ok": False, "error": str(error)}))
         return _UNUSABLE
     if as_json:
         print(report.to_json())
     else:
         console.print(report)
     return 0 if report.ok else _FAILED
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """What the model or its libraries print would spoil the JSON."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _report_on(target: str) -> Report:
@@ -60,15 +77,18 @@ def _report_on(target: str) -> Report:
         return check(made[0], *inputs, **keywords)
     except ValueError as error:
         raise _Unusable(error) from None
+    except SystemExit:
+        raise _Unusable("the model called sys.exit.") from None
 
 
 def _arguments(model: nn.Module, *given: Any) -> tuple[Any, dict[str, Any]]:
     if len(given) == 1 and type(given[0]) in (tuple, list):
         return given[0], {}
-    if len(given) == 1 and isinstance(given[0], dict):
+    if isinstance(given[-1], dict):
+        positional, keywords = _arguments(model, *given[:-1])[0] if given[1:] else (), given[-1]
         with contextlib.suppress(TypeError, ValueError):  # Then the model takes the dict itself.
-            inspect.signature(model.forward).bind(**given[0])
-            return (), given[0]
+            inspect.signature(model.forward).bind(*positional, **keywords)
+            return positional, keywords
     return given, {}
 
 
@@ -81,8 +101,12 @@ def _load(source: str) -> ModuleType:
             return importlib.import_module(source)
     if not path.is_file():
         raise _Unusable(f"there is no file {source}.")
-    sys.path[:0] = str(path.resolve().parent), str(Path.cwd())
-    loader = SourceFileLoader("_checked", str(path))
+    folder, name = path.resolve().parent, "_checked"
+    sys.path[:0] = str(folder), str(Path.cwd())
+    while (folder / "__init__.py").is_file() and folder.name.isidentifier():  # for relative imports
+        folder, name = folder.parent, f"{folder.name}.{name}"
+    sys.path.append(str(folder))
+    loader = SourceFileLoader(name, str(path))
     spec = spec_from_loader(loader.name, loader)
     assert spec is not None
     module = sys.modules[loader.name] = module_from_spec(spec)

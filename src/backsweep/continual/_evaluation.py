@@ -91,7 +91,14 @@ def predict(model: nn.Module, batch: Any, forward: Forward | None) -> tuple[Any,
     inputs, target = batch[0], batch[1] if len(batch) > 1 else None
     device = next((parameter.device for parameter in model.parameters()), None)
     is_movable = isinstance(inputs, Tensor | PackedSequence)
-    output = model(inputs.to(device) if is_movable else inputs)
+    try:
+        output = model(inputs.to(device) if is_movable else inputs)
+    except TypeError as error:
+        error.add_note(
+            "The model was called as model(batch[0]). For any other call, pass forward=, a "
+            "function from (model, batch) to (output, target)."
+        )
+        raise
     if isinstance(target, Tensor) and isinstance(output, Tensor):
         target = target.to(output.device)
     return output, target, None

@@ -1,11 +1,15 @@
 """One mode on one subject, and what came of it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from backsweep.diagnosis._modes import Mode
-from backsweep.diagnosis._trial import NotApplicable, Subject, WrongValues, prepare
+from backsweep.diagnosis._trial import Subject, prepare
+from backsweep.diagnosis._verdicts import NotApplicable, WrongValues
 
 # Errors that state a known limit of a sound model.
 _LIMITS = {
@@ -13,6 +17,7 @@ _LIMITS = {
     "Expected more than 1 value per channel": "batch norm needs more than one sample",
     "data-dependent control flow": "it branches on values, which vmap forbids; use bs.record",
     ".item() on a Tensor": "it reads values, which vmap forbids; use bs.record",
+    "same randomness": "it samples from its activations, which vmap forbids; use bs.record",
     "dynamic shape": "shapes depend on values, which vmap forbids; use bs.record",
 }
 
@@ -26,34 +31,53 @@ class Outcome(NamedTuple):
         return not (self.error is None or isinstance(self.error, NotApplicable))
 
 
+@contextlib.contextmanager
+def _without_fast_path() -> Iterator[None]:
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+# PyTorch's fused attention lacks some modes: a sign of that, its switch, and how to say it.
+_SWITCHES = [
+    ("_nested_tensor_from_mask", _without_fast_path, "mha.set_fastpath_enabled(False)"),
+    ("scaled_dot_product", lambda: sdpa_kernel(SDPBackend.MATH), "sdpa_kernel(SDPBackend.MATH)"),
+]
+
+
 def attempt(subject: Subject, mode: Mode) -> Outcome:
-    outcome = _attempt(subject, mode)
-    if outcome.is_failure and "scaled_dot_product" in str(outcome.error):
-        with sdpa_kernel(SDPBackend.MATH):
-            outcome = _attempt(subject, mode)
-        return outcome._replace(note="only inside sdpa_kernel(SDPBackend.MATH)")
-    return outcome
+    outcome, used = _attempt(subject, mode), []
+    with contextlib.ExitStack() as stack:
+        for sign, switch, name in _SWITCHES:
+            if outcome.is_failure and sign in str(outcome.error):
+                stack.enter_context(switch())
+                outcome = _attempt(subject, mode)
+                used.append(name)
+    return outcome._replace(note=f"only with {' and '.join(used)}") if used else outcome
 
 
 def _attempt(subject: Subject, mode: Mode) -> Outcome:
-    error = _run(subject, mode, in_float64=False)
+    error = _run(subject, mode)
     if error is not None or not mode.is_run_twice:
         return Outcome(error)
-    error = _run(subject, mode, in_float64=True)
+    error = _run(subject, mode, in_float64=True, is_measured=True)
     if error is None or isinstance(error, WrongValues | NotApplicable):
         return Outcome(error)
-    error = _run(subject, mode, in_float64=False, is_measured=True)
+    error = _run(subject, mode, is_measured=True)
     return Outcome(error, "to 5% only, as it raises in float64")
 
 
 def _run(
-    subject: Subject, mode: Mode, in_float64: bool, is_measured: bool = False
+    subject: Subject, mode: Mode, in_float64: bool = False, is_measured: bool = False
 ) -> Exception | None:
     try:
-        with prepare(subject, bool(mode.training), in_float64) as trial:
+        with prepare(subject, bool(mode.training), in_float64, is_measured) as trial:
             if not (trial.variables and trial.scales):
                 raise NotApplicable("nothing here has a gradient")
-            mode.run(trial.but(is_measured=True) if is_measured else trial)
+            mode.run(trial)
     except Exception as error:
         limit = next((text for sign, text in _LIMITS.items() if sign in str(error)), None)
         return NotApplicable(limit) if limit else error.with_traceback(None)

@@ -14,7 +14,8 @@ from backsweep.diagnosis._batches import find_batch
 from backsweep.diagnosis._inputs import Inputs
 from backsweep.diagnosis._modes import Mode
 from backsweep.diagnosis._scratch import scratch
-from backsweep.diagnosis._trial import Subject, WrongValues, nodes_behind, prepare
+from backsweep.diagnosis._trial import Subject, nodes_behind, prepare
+from backsweep.diagnosis._verdicts import NaNOutput, NotFinite, WrongValues
 from backsweep.nn._conversion import convert
 
 CONVERT = "Call model = bs.convert(model). On a copy, that made this mode pass here."
@@ -25,9 +26,11 @@ _BY_MESSAGE = {
     "between calls, or keep it in bs.nn.Stateful.",
     "inplace operation": "Replace the in-place operation, or clone its tensor first.",
     "same device": "Make tensors with device=x.device, and register those that last as buffers.",
+    "_pack_padded_sequence": "Give one of backsweep's layers the padded input, with lengths=.",
     "setup_context": "Give the custom autograd function a setup_context method and a vmap rule, or "
     "take per-sample gradients with bs.record.",
 }
+_OF_OPERATIONS = _modes.BATCHED.name, _modes.DOUBLE.name, _modes.FORWARD.name
 _BY_MODE = {
     _modes.REPEATED.name: "Do not change saved tensors, or the incoming gradient, in backward.",
     _modes.BATCHED.name: "Write the backward pass in torch operations that read no values, or run "
@@ -65,16 +68,18 @@ def calls_in(subject: Subject, training: bool) -> dict[str, Subject]:
 
     with contextlib.suppress(Exception), scratch(subject.harness):
         build(subject.harness)  # The calls before an error still count.
-        with prepare(subject, training, in_float64=False):
+        with prepare(subject, training):
             pass
     return calls
 
 
 def culprit(subject: Subject, mode: Mode, error: Exception) -> tuple[Subject, Exception]:
     """Return the innermost module that fails alone in the same way, and its own error."""
-    with contextlib.suppress(Exception), prepare(subject, False, in_float64=False) as trial:
+    with contextlib.suppress(Exception), prepare(subject, False) as trial:
         subject = subject._replace(batch=find_batch(trial).size)
     calls = calls_in(subject, bool(mode.training))
+    if isinstance(error, NaNOutput):  # Where it starts, the gradient may still be finite.
+        mode = mode._replace(run=_modes.refuse_nan_output, is_run_twice=False)
 
     def children(parent: str) -> Iterator[Subject]:
         inside = [path for path in calls if path.startswith(f"{parent}.")]
@@ -98,7 +103,8 @@ def cause_of(error: Exception) -> str:
     if isinstance(error, WrongValues):
         return str(error)
     message = " ".join(str(error).split("\n\n")[0].split())
-    return f"{type(error).__name__}: {message[:400]}{'...' * (len(message) > 400)}"
+    ending = "..." if len(message) > 400 else "" if message.endswith((".", "?", "!")) else "."
+    return f"{type(error).__name__}: {message[:400]}{ending}"
 
 
 def conversion_helps(whole: Subject, mode: Mode, path: str) -> bool:
@@ -122,10 +128,23 @@ def fix_for(whole: Subject, part: Subject, mode: Mode, error: Exception) -> str:
             return fix
     if isinstance(part.harness.get_submodule(part.path), nn.RNNBase):
         return replacement_for(part)
+    if isinstance(error, NaNOutput):
+        return "Look for a parameter that is NaN, or a log, sqrt or division out of its domain."
+    custom = _custom_functions(part, bool(mode.training))
+    if mode.name in _OF_OPERATIONS and not custom:
+        return (
+            "It has no custom autograd function, so one of PyTorch's own lacks this mode or gets "
+            "it wrong. Write the module in simpler operations, or do without this mode."
+        )
     if mode.name in _BY_MODE:
         return _BY_MODE[mode.name]
-    if custom := _custom_functions(part, bool(mode.training)):
+    if custom:
         return f"Correct the backward method of {custom}. torch.autograd.gradcheck tests it alone."
+    if isinstance(error, NotFinite):
+        return (
+            "Look for sqrt, log, a norm or a division at zero, also on the side that a torch.where "
+            "discards. Clamp or mask its argument, not its result."
+        )
     if isinstance(error, WrongValues):
         return (
             "Look in its forward for .detach(), .data, .item(), torch.tensor(x), no_grad or a "
@@ -140,7 +159,7 @@ def replacement_for(layer: Subject) -> str:
 
 
 def _custom_functions(subject: Subject, training: bool) -> str:
-    with contextlib.suppress(Exception), prepare(subject, training, in_float64=False) as trial:
+    with contextlib.suppress(Exception), prepare(subject, training) as trial:
         functions = filter(None, map(_torch_private.function_of, nodes_behind(trial.terms())))
         theirs = {f.__name__ for f in functions if not f.__module__.startswith("backsweep.")}
         return " or ".join(sorted(theirs))

@@ -84,15 +84,16 @@ def _check_call(subject: Subject, training: bool) -> None:
     errors = []
     for mode in training, not training:
         try:
-            with prepare(subject, mode, in_float64=False) as trial:
-                outputs = trial.scales
+            with prepare(subject, mode) as trial:
+                outputs = sum(each.numel() for each in trial.outputs())
         except Exception as error:
             errors.append(error)
             continue
         if outputs:
             return
         raise ValueError(
-            "The model returns no floating-point tensor, so it has no gradient to check."
+            "The model returns no floating-point number, so it has no gradient to check. Pass a "
+            "batch that is not empty, to a model that returns logits or a loss."
         )
     raise ValueError(
         f"model(*inputs) raised {_blame.cause_of(errors[0])} Pass inputs that the model takes, one "
@@ -107,12 +108,12 @@ def _results(subject: Subject, last: Mode) -> Iterator[Result]:
             mode = mode._replace(training=works[TRAIN.name])
         if mode.name not in (TRAIN.name, EVAL.name) and not any(works.values()):
             yield Result(
-                mode.name, subject.device.type, "not applicable", cause="backward comes first"
+                mode.name, subject.device.type, "not applicable", cause="backward fails already"
             )
             continue
         result = _result(subject, mode)
         if mode.name in (TRAIN.name, EVAL.name):
-            works[mode.name] = result.status == "passed" or "kink" in result.cause
+            works[mode.name] = result.status == "passed" or result.cause.startswith("it runs")
         yield result
 
 

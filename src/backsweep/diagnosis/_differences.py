@@ -1,13 +1,14 @@
 """Derivatives against central differences, along random directions."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from backsweep.diagnosis._trial import NotApplicable, Trial, WrongValues
+from backsweep.diagnosis._trial import Trial
+from backsweep.diagnosis._verdicts import NotApplicable, WrongValues
 
 Direction: TypeAlias = dict[str, Tensor]
 Measure: TypeAlias = Callable[[Trial], Tensor]  # gives the terms of a sum
@@ -26,21 +27,8 @@ def directions(trial: Trial, groups: int) -> Iterator[Direction]:
     variables, names = trial.variables, list(trial.parameters)
     length, generator = -(-len(names) // groups) or 1, torch.Generator().manual_seed(0)
     runs = [names[start : start + length] for start in range(0, len(names), length)]
-    tables = [m for m in trial.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
     for run in [*runs, *([name] for name in variables if name not in names)]:
-        ways = {name: _random_like(variables[name].detach(), generator) for name in run}
-        for name, way in ways.items():
-            for table in tables:
-                if table.weight is variables[name]:
-                    way[_held_rows(table)] = 0
-        yield ways
-
-
-def _held_rows(table: nn.Embedding | nn.EmbeddingBag) -> slice | list[int]:
-    """Return the rows whose gradient is, by design, not the derivative."""
-    if table.max_norm is not None or table.scale_grad_by_freq:
-        return slice(None)
-    return [] if table.padding_idx is None else [table.padding_idx]
+        yield {name: _random_like(variables[name].detach(), generator) for name in run}
 
 
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
@@ -50,20 +38,16 @@ def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def claims_of(trial: Trial, gradients: Mapping[str, Tensor | None], groups: int) -> Iterator[Claim]:
-    """An input that no gradient reaches is taken to be data, unless it asked for one."""
-    given = zip(trial.inputs.names, trial.subject.inputs.leaves, strict=True)
-    optional = {name for name, leaf in given if not getattr(leaf, "requires_grad", False)}
+    """An input with no finite gradient is taken to be data, unless it asked for a gradient."""
     for direction in directions(trial, groups):
         products = [
             torch.where(way != 0, gradient.double() * way, 0).flatten()
             for name, way in direction.items()
             if (gradient := gradients[name]) is not None
         ]
-        if products:
-            terms = torch.cat(products)
+        terms = torch.cat(products) if products else torch.zeros(1)
+        if (products and terms.isfinite().all()) or not trial.data >= direction.keys():
             yield Claim(direction, float(terms.sum()), float(terms.norm()))
-        elif not optional >= direction.keys():
-            yield Claim(direction, 0, 0)
 
 
 def _shifted(trial: Trial, measure: Measure, direction: Direction, step: float) -> Tensor:
@@ -78,15 +62,31 @@ def _shifted(trial: Trial, measure: Measure, direction: Direction, step: float) 
         return measure(trial.with_leaves(leaves)).detach()
 
 
-def verify(trial: Trial, measure: Measure, claims: Iterator[Claim], what: str) -> None:
+class _Precision(NamedTuple):
+    """How far differences can be trusted."""
+
+    eps: float
+    steps: Sequence[float]  # The others are second opinions on the first.
+    tolerance: float  # of a derivative's own size
+    floor: float = 0  # of the largest derivative's
+    spread: float = 1  # the tolerances by which opinions may differ
+
+
+_FLOAT64 = _Precision(1e-16, (1e-6, 7e-6), 1e-3)
+_FLOAT32 = _Precision(1e-7, (3e-3, 2e-2), 5e-2)
+# An adaptive solver moves its steps too, which only a long difference averages out.
+_ADAPTIVE = _Precision(1e-16, (1e-6, 1e-3, 2e-2), 2e-2, floor=2e-3, spread=10)
+
+
+def verify(trial: Trial, measure: Measure, claims: Iterable[Claim], what: str) -> None:
     """Raise `WrongValues` if a claim about `measure` is false, except at a kink or a jump."""
-    if not trial.is_measured:
+    if trial.measuring is None:
         return
-    middle = _shifted(trial, measure, {}, 0)
-    eps, step, tolerance = (1e-16, 1e-6, 1e-3) if trial.widening else (1e-7, 3e-3, 5e-2)
-    if trial.widening and trial.widening.reads_values:  # An adaptive solver moves its steps too.
-        tolerance = 2e-2
-    noise = 200 * eps * float(middle.norm()) / step
+    claims, middle = list(claims), _shifted(trial, measure, {}, 0)
+    in_float64 = _ADAPTIVE if trial.measuring.reads_values else _FLOAT64
+    eps, (step, *other_steps), tolerance, floor, spread = in_float64 if trial.widening else _FLOAT32
+    largest = max((claim.size for claim in claims if math.isfinite(claim.size)), default=0)
+    noise = 200 * eps * float(middle.norm()) / step + floor * largest
 
     def estimate(direction: Direction, step: float) -> tuple[float, float]:
         """Return the slope, and how much it differs between the two sides."""
@@ -99,21 +99,23 @@ def verify(trial: Trial, measure: Measure, claims: Iterator[Claim], what: str) -
             return math.nan, math.nan
         return (ahead + behind) / 2, abs(ahead - behind)
 
-    wrong, tried, smooth = [], 0, 0
+    wrong, smooth = [], 0
     for direction, slope, size in claims:
         found, bend = estimate(direction, step)
         allowed = tolerance * max(abs(found), size if math.isfinite(size) else 0) + noise
-        tried, smooth = tried + 1, smooth + (bend <= allowed)
-        is_suspect = bend <= allowed and not abs(found - slope) <= allowed
-        if is_suspect and abs(estimate(direction, 7 * step)[0] - found) <= allowed:
-            wrong.append((next(iter(direction)), slope, found))
+        smooth += bend <= allowed
+        if bend <= allowed and not abs(found - slope) <= allowed:
+            doubts = [abs(estimate(direction, h)[0] - found) for h in other_steps]
+            is_settled = all(doubt <= spread * allowed for doubt in doubts)
+            if is_settled and not abs(found - slope) <= allowed + 2 * max(doubts):
+                wrong.append((next(iter(direction)), slope, found))
     if wrong:
         (name, slope, found), more = wrong[-1], len(wrong) - 1
         raise WrongValues(
             f"{what} in {name} is {slope:.4g} along a random direction, but finite differences "
-            f"give {found:.4g}." + f" So it is for {more} more." * bool(more)
+            f"give {found:.4g}." + f" They disagree in {more} more of those tried." * bool(more)
         )
-    if tried and not smooth:
+    if claims and not smooth:
         raise NotApplicable("it runs, but these inputs sit on a kink or a jump; pass random ones")
 
 

@@ -1,11 +1,12 @@
 """A model's arguments and results, however they are nested."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+
+from backsweep.diagnosis._scratch import copied
 
 
 def leaves_of(value: Any, path: str = "", depth: int = 8) -> Iterator[tuple[str, Any]]:
@@ -53,4 +54,5 @@ class Inputs(NamedTuple):
     def build(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return arguments that the model is free to change."""
         copies = (each.clone() if isinstance(each, Tensor) else [*each] for each in self.leaves)
-        return copy.deepcopy(self.given, dict(zip(map(id, self.originals), copies, strict=True)))
+        memo = dict(zip(map(id, self.originals), copies, strict=True))
+        return copied(self.given, memo)  # type: ignore[no-any-return]

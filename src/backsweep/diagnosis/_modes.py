@@ -9,7 +9,9 @@ from torch.autograd import forward_ad
 
 from backsweep.diagnosis._batches import find_batch
 from backsweep.diagnosis._differences import Claim, claims_of, compare, directions, verify
-from backsweep.diagnosis._trial import NotApplicable, Trial, dense, prepare, resets_of
+from backsweep.diagnosis._inputs import is_real
+from backsweep.diagnosis._trial import Trial, dense, prepare, resets_of
+from backsweep.diagnosis._verdicts import NaNOutput, NotApplicable, NotFinite, WrongValues
 
 _FINE, _COARSE = 32, 3  # groups of parameters, each with a direction of its own
 _SAMPLES = 3
@@ -18,7 +20,18 @@ _SAMPLES = 3
 def _backward(trial: Trial, groups: int = _FINE) -> None:
     with trial.aside():
         gradients = trial.backward(trial.terms().sum())
+    for name, gradient in gradients.items():
+        if not (gradient is None or name in trial.data or gradient.isfinite().all()):
+            refuse_nan_output(trial)
+            raise NotFinite(f"The gradient in {name} is not finite, though the output has no NaN.")
     verify(trial, Trial.terms, claims_of(trial, gradients, groups), "The gradient")
+
+
+def refuse_nan_output(trial: Trial) -> None:
+    if not any(is_real(each) and each.isnan().any() for each in trial.inputs.leaves):
+        with trial.aside():
+            if any(each.isnan().any() for each in trial.outputs()):
+                raise NaNOutput("The output has NaN, and so has the gradient.")
 
 
 def _repeated(trial: Trial) -> None:
@@ -78,7 +91,7 @@ def _forward(trial: Trial) -> None:
                 tangent = forward_ad.unpack_dual(trial.with_leaves(leaves).terms(duals).sum())[1]
             yield Claim(direction, 0 if tangent is None else float(tangent), size)
 
-    verify(trial, Trial.terms, iter(list(claims())), "The forward derivative")
+    verify(trial, Trial.terms, list(claims()), "The forward derivative")
 
 
 def _per_sample(trial: Trial) -> None:
@@ -106,12 +119,15 @@ def _per_sample(trial: Trial) -> None:
     stacked = {place: torch.stack([s.inputs.leaves[place] for s in samples]) for place in mapped}
     parameters = {name: parameter.detach() for name, parameter in trial.parameters.items()}
     found = torch.vmap(torch.func.grad(loss_of), (None, 0), randomness="same")(parameters, stacked)
-    for row, expected in enumerate(each):
+    # In fewer bits, rounding alone may flip a ReLU or move a solver's steps.
+    for row, expected in enumerate(each if trial.measuring else ()):
         compare({name: g[row] for name, g in found.items()}, expected, "vmap(grad)", 2e-2)
 
 
 def _other_batches(trial: Trial) -> None:
     batch = find_batch(trial)
+    if batch.misshapen:
+        raise WrongValues(batch.misshapen)
     # Batch norm needs two samples to train.
     sizes = [batch.size - 1] * (batch.size > 2 or (batch.size == 2 and not trial.module.training))
     for size in *sizes, batch.size + 2, batch.size:
@@ -149,7 +165,7 @@ def _against_cpu(trial: Trial) -> None:
             expected = {"the output": (terms := exact.terms()), **exact.backward(terms.sum())}
     except Exception:
         raise NotApplicable("the model does not run in float64 on the CPU") from None
-    compare(found, expected, "The result in float64 on the CPU", 5e-2)
+    compare(found, expected, "The result in float64 on the CPU", 0.1)
 
 
 class Mode(NamedTuple):

@@ -76,8 +76,11 @@ class Report:
         for column in table.columns[:3]:
             column.no_wrap = True
         yield table
+        alike: dict[Result, list[str]] = {}
         for each in *self.failures, *self.predicted:
-            yield Text(f"{each.mode} on {each.device}: {each.status}", _STYLES[each.status])
+            alike.setdefault(dataclasses.replace(each, mode=""), []).append(each.mode)
+        for each, modes in alike.items():
+            yield Text(f"{'; '.join(modes)} on {each.device}: {each.status}", _STYLES[each.status])
             details = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
             for name in "module", "cause", "fix":
                 details.add_row(name, Text(getattr(each, name)))

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,10 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-
-from backsweep._torch_private import tree_map
-
-_NARROW = torch.float32, torch.float16, torch.bfloat16
 
 
 @contextlib.contextmanager
@@ -24,8 +21,11 @@ def scratch(model: nn.Module) -> Iterator[None]:
     """
     modules = [each for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)]
     originals, memo = list(map(vars, modules)), {id(each): each for each in modules}
+    for script in (each for module in modules for each in module.children()):
+        if id(script) not in memo:
+            memo[id(script)] = _copied_script(script)
     with _CopyWithoutGraph():
-        copies = [{name: _copied(v, memo) for name, v in each.items()} for each in originals]
+        copies = [{name: copied(v, memo) for name, v in each.items()} for each in originals]
     try:
         for module, attributes in zip(modules, copies, strict=True):
             object.__setattr__(module, "__dict__", attributes)
@@ -35,13 +35,31 @@ def scratch(model: nn.Module) -> Iterator[None]:
             object.__setattr__(module, "__dict__", attributes)
 
 
-def _copied(value: Any, memo: dict[int, Any]) -> Any:
-    if isinstance(value, dict | set) and not value:  # Most are, and this is much quicker.
+def copied(value: Any, memo: dict[int, Any]) -> Any:
+    """`copy.deepcopy`, which shares what cannot be copied, such as a lock or an open file."""
+    if type(value) in (dict, OrderedDict, set) and not value:  # Most are, and this is much quicker.
         return memo.setdefault(id(value), value.copy())
+    known = len(memo)
     try:
         return copy.deepcopy(value, memo)
-    except TypeError:  # a lock, an open file or the like
-        return value
+    except Exception:
+        for unfinished in list(memo)[known:]:
+            if not isinstance(memo[unfinished], Tensor) and unfinished != id(memo):
+                del memo[unfinished]
+    with contextlib.suppress(Exception):
+        if isinstance(value, dict):
+            return type(value)({key: copied(each, memo) for key, each in value.items()})
+        if type(value) in (tuple, list):
+            return type(value)(copied(each, memo) for each in value)
+    return value
+
+
+def _copied_script(script: nn.Module) -> nn.Module:
+    """TorchScript's copies of parameters are not leaves."""
+    twin = copy.deepcopy(script)
+    for new, old in zip(twin.parameters(), script.parameters(), strict=True):
+        new.detach_().requires_grad_(old.requires_grad)
+    return twin
 
 
 class _CopyWithoutGraph(TorchFunctionMode):
@@ -80,33 +98,3 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(before)
-
-
-class InFloat64(TorchFunctionMode):
-    """Widens what a model makes, casts or captures in a narrower dtype."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.reads_values = False
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name = getattr(function, "__name__", "")
-        self.reads_values |= name in ("tolist", "item", "__bool__")
-        if name in ("float", "half", "bfloat16"):
-            return args[0].double()
-        keeps = int(_acts_on_the_very_tensor(name))
-        widened, keywords = tree_map(_widened, (args[keeps:], kwargs or {}))
-        return function(*args[:keeps], *widened, **keywords)
-
-
-def _acts_on_the_very_tensor(name: str) -> bool:
-    is_in_place = name.endswith("_") and not name.endswith("__")
-    return is_in_place or name.startswith(("__i", "__set", "__get__"))
-
-
-def _widened(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.double() if value.dtype in _NARROW else value
-    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value

@@ -11,18 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from backsweep.diagnosis._inputs import Inputs, is_real, leaves_of
-from backsweep.diagnosis._scratch import InFloat64, default_dtype, scratch, seed
+from backsweep.diagnosis._interventions import InFloat64, TrueDerivatives, make_measurable
+from backsweep.diagnosis._scratch import default_dtype, scratch, seed
 from backsweep.nn import Stateful
 
 _RESETS = "reset", "reset_state", "reset_states", "reset_hidden", "reset_hidden_state"
-
-
-class NotApplicable(Exception):
-    pass
-
-
-class WrongValues(Exception):
-    pass
 
 
 def resets_of(model: nn.Module) -> list[Callable[[], object]]:
@@ -67,7 +60,7 @@ class Trial:
 
     Attributes:
         widening: set in float64.
-        is_measured: whether finite differences are to be taken.
+        measuring: set if finite differences are to be taken.
         resets: whether each call starts with a reset.
         scales: the typical size of each output.
     """
@@ -75,7 +68,7 @@ class Trial:
     subject: Subject
     inputs: Inputs
     widening: InFloat64 | None
-    is_measured: bool
+    measuring: TrueDerivatives | None
     resets: bool = False
     scales: Sequence[float] = ()
 
@@ -94,6 +87,12 @@ class Trial:
         named = zip(self.inputs.names, self.inputs.leaves, strict=True)
         return self.parameters | {name: x for name, x in named if is_real(x) and x.requires_grad}
 
+    @property
+    def data(self) -> set[str]:
+        """Return the names of the inputs that were given without `requires_grad`."""
+        given = zip(self.inputs.names, self.subject.inputs.leaves, strict=True)
+        return {name for name, leaf in given if not getattr(leaf, "requires_grad", False)}
+
     def but(self, **changes: Any) -> "Trial":
         return dataclasses.replace(self, **changes)
 
@@ -105,7 +104,8 @@ class Trial:
     ) -> list[Tensor]:
         seed(draw)
         harness, arguments = self.subject.harness, (self.subject.path, self.resets, self.inputs)
-        with self.widening or contextlib.nullcontext():
+        nothing = contextlib.nullcontext()
+        with self.widening or nothing, self.measuring or nothing:
             if parameters:
                 result = torch.func.functional_call(harness, dict(parameters), arguments)
             else:
@@ -175,7 +175,9 @@ def _leaves_behind(tensor: Tensor) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def prepare(subject: Subject, training: bool, in_float64: bool) -> Iterator[Trial]:
+def prepare(
+    subject: Subject, training: bool, in_float64: bool = False, is_measured: bool = False
+) -> Iterator[Trial]:
     """Yield a trial whose forward pass is known to run, or raise what that does."""
 
     def moved(tensor: Tensor) -> Tensor:
@@ -184,19 +186,19 @@ def prepare(subject: Subject, training: bool, in_float64: bool) -> Iterator[Tria
 
     default = torch.float64 if in_float64 else torch.get_default_dtype()
     with scratch(subject.harness), default_dtype(default):
-        harness = subject.harness.train(training).to(subject.device)
+        harness = subject.harness.to(subject.device)
+        with contextlib.suppress(NotImplementedError):  # An exported program has one mode.
+            harness.train(training)
         for module in (harness.double() if in_float64 else harness).modules():
             if isinstance(module, Stateful):
                 module.state = None
             for name, value in vars(module).items():
                 if type(value) is Tensor and not value.requires_grad:
                     vars(module)[name] = moved(value)
-                # Spectral norm's gradient holds its vectors fixed, so differences must too.
-                for member in value.values() if isinstance(value, dict) else ():
-                    if hasattr(member, "n_power_iterations"):
-                        member.n_power_iterations = 0
-        widening = InFloat64() if in_float64 else None
-        yield _first_that_runs(Trial(subject, subject.inputs.map(moved), widening, in_float64))
+        if is_measured:
+            make_measurable(harness)
+        modes = InFloat64() if in_float64 else None, TrueDerivatives() if is_measured else None
+        yield _first_that_runs(Trial(subject, subject.inputs.map(moved), *modes))
 
 
 def _first_that_runs(plain: Trial) -> Trial:

@@ -7,13 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep._torch_private import tree_map
+from backsweep._torch_private import is_exporting, tree_map
 
 
 class Layout:
     """The nesting, shapes, dtype and device of `u0`."""
 
     def __init__(self, u0: Any) -> None:
+        if is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+            raise RuntimeError(
+                "A solve cannot be exported or traced, as its steps depend on its input. "
+                "Export the field alone."
+            )
         leaves: list[Any] = []
         self._nesting = tree_map(lambda leaf: leaves.append(leaf) or 0, u0)  # type: ignore[func-returns-value]
         _check_leaves(leaves)
