@@ -34,7 +34,7 @@ def plot_work_precision(
         for name, points in curves.items():
             axes.loglog(*zip(*points, strict=True), "o-", label=name, markersize=4)
         axes.set(title=title)
-        axes.tick_params(which="minor", labelbottom=False, labelleft=False)
+        axes.tick_params(which="minor", labelbottom=False)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.supxlabel("relative error of the gradient", fontsize="medium")

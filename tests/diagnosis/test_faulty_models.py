@@ -114,8 +114,9 @@ def test_fault_is_found_and_placed(name):
     assert "convert" not in str(report)
 
 
-def test_rows_that_are_silently_reshaped():
-    model = nn.Sequential(nn.Linear(3, 12), Part(lambda _, x: x.view(4, -1)))
+@pytest.mark.parametrize("rows", [lambda *_: 4, lambda m, x: vars(m).setdefault("rows", len(x))])
+def test_rows_that_are_silently_reshaped(rows):
+    model = nn.Sequential(nn.Linear(3, 12), Part(lambda m, x: x.view(rows(m, x), -1)))
     [failure] = [r for r in bs.check(model, torch.randn(4, 3)).failures if r.device == "cpu"]
     assert (failure.module, "[4, 9]" in failure.cause) == ("model.1 (Part)", True), failure
 

@@ -130,11 +130,24 @@ def _other_batches(trial: Trial) -> None:
         raise WrongValues(batch.misshapen)
     # Batch norm needs two samples to train.
     sizes = [batch.size - 1] * (batch.size > 2 or (batch.size == 2 and not trial.module.training))
-    for size in *sizes, batch.size + 2, batch.size:
-        trial = trial.step()
-        resized = batch.select(trial, [row % batch.size for row in range(size)])
+    sizes += batch.size + 2, batch.size
+    batches = [batch.select(trial, [row % batch.size for row in range(size)]) for size in sizes]
+    fresh = list(map(_shapes, batches))
+    for size, resized, expected in zip(sizes, batches, fresh, strict=True):
+        is_steady = _shapes(trial := trial.step()) == fresh[-1]  # A cache may grow by design.
+        resized = resized.but(resets=True)
+        if is_steady and (found := _shapes(resized)) != expected:
+            raise WrongValues(
+                f"After a batch of {batch.size}, one of {size} gives outputs of shape {found}, but "
+                f"on a fresh model {expected}."
+            )
         _backward(resized, _COARSE)
         resized.step()
+
+
+def _shapes(trial: Trial) -> list[list[int]]:
+    with trial.aside():
+        return [list(each.shape) for each in trial.outputs()]
 
 
 def _after_reset(trial: Trial) -> None:
