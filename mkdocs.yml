@@ -37,6 +37,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_root_toc_entry: false
             show_source: false
             docstring_section_style: list
             docstring_options: { warn_missing_types: false }

@@ -17,8 +17,6 @@ from backsweep.ode._solution import Solution
 from backsweep.ode._solvers import Solver, Tsit5
 from backsweep.ode._state import Layout
 
-_SOLVER, _SENSITIVITY = Tsit5(), DiscreteAdjoint()
-
 
 @eagerly
 def solve(
@@ -29,8 +27,8 @@ def solve(
     saveat: Any = None,
     save_side: Literal["left", "right"] = "left",
     callbacks: Sequence[Callback] | Callback = (),
-    solver: Solver = _SOLVER,
-    sensitivity: Sensitivity = _SENSITIVITY,
+    solver: Solver = Tsit5(),  # noqa: B008
+    sensitivity: Sensitivity = DiscreteAdjoint(),  # noqa: B008
     rtol: Any = 1e-5,
     atol: Any = 1e-7,
     first_step: float | None = None,
