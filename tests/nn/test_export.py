@@ -60,6 +60,7 @@ def test_strict(steps, device):
     assert_serves(program.module(), case, model, SIZES if steps else [(4, 5)])
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # by torch 2.11's loader
 def test_lengths_are_an_input_of_the_saved_program(device):
     (model, program), file = exported(PADDED, device), io.BytesIO()
     torch.export.save(program, file)

@@ -28,7 +28,13 @@ _MOVES = {"cat", "stack", "clone", "_unsafe_view", "flip", "roll", "repeat", "tr
 _MOVES |= {"index", "index_select", "gather", "index_put", "constant_pad_nd", "diag_embed"}
 _MOVES |= {"select_backward", "slice_backward", "select_scatter", "slice_scatter"}
 _UNTAGGED_POINTWISE = {"log_sigmoid_forward", "_prelu_kernel", "hardswish", "floor_divide", "rsub"}
-_UNTAGGED_POINTWISE |= {"softplus_backward", "elu_backward", "leaky_relu_backward", "gelu"}
+_UNTAGGED_POINTWISE |= {
+    "softplus_backward",
+    "elu_backward",
+    "leaky_relu",
+    "leaky_relu_backward",
+    "gelu",
+}
 _REDUCTIONS = {"sum", "mean", "prod", "amax", "amin", "any", "all", "logsumexp", "var", "std"}
 _REDUCTIONS |= {"linalg_vector_norm", "max", "min", "argmax", "argmin"}
 _ALONG_AXIS = {"_softmax", "_log_softmax", "cumsum", "cumprod"}
