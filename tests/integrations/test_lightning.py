@@ -1,6 +1,7 @@
 """Lightning's Trainer, against the loops that it stands for."""
 
 import copy
+import functools
 
 import lightning
 import pytest
@@ -94,6 +95,31 @@ def test_fit_with_validation_inside_the_epoch_and_short_last_batches(device, eve
     assert_matches(model.outputs, expected)
     assert_matches(list(model.parameters()), list(layer.parameters()))
     assert model.rnn.state is None
+
+
+def test_each_evaluation_of_a_closure_starts_from_the_same_state(device):
+    class Repeating(Forecaster):
+        validation_step = None
+
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=3)
+
+    model, loader = Repeating(), chunks(4, 4)
+    layer, states = copy.deepcopy(model.rnn.layer), [[]]
+    options = {"callbacks": [ResetState("epoch")], "max_epochs": 1}
+    trainer_on(device, **options).fit(model, loader)
+    optimiser = torch.optim.LBFGS(layer.parameters(), lr=0.1, max_iter=3)
+
+    def closure(x, start):
+        optimiser.zero_grad()
+        output, *state = loop(layer, x, start)
+        states.append([each.detach() for each in state])
+        (loss := output.square().mean()).backward()
+        return loss
+
+    for x in loader:
+        optimiser.step(functools.partial(closure, x, states[-1]))
+    assert_matches(list(model.parameters()), list(layer.parameters()), 1e-9)
 
 
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])

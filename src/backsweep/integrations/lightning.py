@@ -49,6 +49,8 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         self._every, self._keep = every, keep
         self._aside = contextlib.ExitStack()
         self._loader = 0
+        self._to_start: Callable[[], None] | None = None
+        self._to_end: Callable[[], None] | None = None
 
     def on_train_epoch_start(self, trainer: Any, pl_module: nn.Module) -> None:
         _streams.reset(pl_module)
@@ -60,10 +62,20 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         self, trainer: Any, pl_module: nn.Module, batch: Any, batch_idx: int
     ) -> None:
         self._begin_batch(pl_module, batch)
+        self._to_start, self._to_end = _streams.bookmark(pl_module), None
+
+    def on_after_backward(self, trainer: Any, pl_module: nn.Module) -> None:
+        # An optimiser such as LBFGS runs the batch again, and must see the same start.
+        if pl_module.automatic_optimization and self._to_start is not None:
+            self._to_end = _streams.bookmark(pl_module)
+            self._to_start()
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: nn.Module, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        if self._to_end is not None:
+            self._to_end()
+        self._to_start = self._to_end = None
         _streams.detach(pl_module)
 
     def on_validation_start(self, trainer: Any, pl_module: nn.Module) -> None:

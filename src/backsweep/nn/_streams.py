@@ -1,7 +1,8 @@
 """`reset`, `detach` and `keep`, for every `Stateful` inside a model."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -78,6 +79,17 @@ def state_set_aside(model: nn.Module) -> Iterator[None]:
     finally:
         for layer, live in saved:
             layer._live = live
+
+
+def bookmark(model: nn.Module) -> Callable[[], None]:
+    """Return a function that takes `model` back to the live state that it has now."""
+    saved = [(layer, copy.copy(layer._live)) for layer in _layers(model)]
+
+    def go_back() -> None:
+        for layer, live in saved:
+            layer._live = copy.copy(live)
+
+    return go_back
 
 
 def _layers(model: nn.Module) -> list[Stateful]:
