@@ -81,6 +81,16 @@ def test_program_has_the_gradients(lengths, device):
     assert_matches(gradients(module(*inputs), [*leaves, *module.parameters()]), expected)
 
 
+def test_chain_of_layers_on_one_stream(device):
+    first, second = (
+        make_layer(c, 3, 3, 2, batch_first=True, device=device) for c in ("lstm", "gru")
+    )
+    model = Calls(torch.nn.ModuleList([first, second]), lambda both, x: both[1](both[0](x)[0]))
+    example, x = (torch.randn(1, n, 3, dtype=torch.float64, device=device) for n in (4, 7))
+    with torch.no_grad():
+        assert_matches(export(model, (example,), dynamic_shapes=[{1: STEPS}]).module()(x), model(x))
+
+
 def test_dropout_acts_between_layers_in_train_mode_only(device):
     layer, x = make_layer("gru", 2, 3, 2, dropout=1.0, device=device), sequence(device, 4, 2)
     for training in True, False:

@@ -138,6 +138,9 @@ def _scanned(mode: str, weights: Weights, start: list[Tensor], steps: list[Tenso
             new = [torch.where(now[1], *pair) for pair in zip(new, state, strict=True)]
         return new, new[0].clone()
 
-    start = [state.clone(memory_format=torch.contiguous_format) for state in start]
+    # Given a view, the scan's own compilation guards on its base, and fails at the next layer.
+    start, steps = (
+        [t.clone(memory_format=torch.contiguous_format) for t in each] for each in (start, steps)
+    )
     final, y = _torch_private.scan(step, start, steps)
     return [y, *final]
