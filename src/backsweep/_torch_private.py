@@ -190,7 +190,7 @@ def saved(node: Node, name: str) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def function_of(node: Node) -> type | None:
+def function_of(node: Node | None) -> type | None:
     """Return the `autograd.Function` that made `node`, if one did."""
     return getattr(node, "_forward_cls", None)
 

@@ -66,6 +66,8 @@ def trace(function: Callable[..., Sequence[Tensor]], site: object, *inputs: Tens
         for recipe in translation.recipes
     ]
     weights = [captures[at].T if flips else captures[at] for at, flips in translation.weights]
+    if any(weight.device != device for weight in weights):  # A kernel would read a bare address.
+        raise Unsupported(f"it multiplies by a tensor that is not on {device}")
     return Function(translation.graph, arguments, weights)
 
 

@@ -7,7 +7,7 @@ through them are seen. Equal transcripts mean equal functions of the inputs, cap
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -139,6 +139,7 @@ class Recorder(_torch_private.DispatchMode):
         self._made: dict[int, Tensor] = {}  # kept alive, so that no address is used twice
         self._captured: set[int] = set()
         self._detached: set[int] = set()
+        self._visited: set[object] = set()  # autograd's nodes
         self._obstacle: str | None = None
         self._differentiates = torch.is_grad_enabled()
 
@@ -155,19 +156,14 @@ class Recorder(_torch_private.DispatchMode):
         except Exception as error:
             raise Unsupported(self._obstacle or f"it raised {error!r} when recorded") from error
         outputs = tuple(map(self._describe, results))
-        self._check_graph(results)
+        self._check_histories(results)
         if self._obstacle:
             raise Unsupported(self._obstacle)
         return Transcript(given, tuple(self._steps), outputs)
 
     def refuse(self, obstacle: str) -> None:
-        """Note the first obstacle. Raising could be caught by the function, or cut it short."""
+        """Note the first obstacle. Raising could be caught, or leave a lazy module half built."""
         self._obstacle = self._obstacle or obstacle
-
-    def _stop(self, obstacle: str) -> NoReturn:
-        """Refuse before an effect that the eager path, which comes next, would have again."""
-        self.refuse(obstacle)
-        raise Unsupported(self._obstacle)
 
     def depends(self, tensor: Tensor) -> bool:
         if _torch_private.is_plain(tensor) and tensor.layout == torch.strided:
@@ -184,14 +180,13 @@ class Recorder(_torch_private.DispatchMode):
     ) -> Any:
         kwargs, traits = kwargs or {}, traits_of(operation)
         if traits.is_random:
-            self._stop(f"it draws random numbers, in {traits.name}")
+            self.refuse(f"it draws random numbers, in {traits.name}")
         tensors = _tensors_in((*args, *kwargs.values()))
+        self._check_histories(tensors)
         dependent = [tensor for tensor in tensors if self.depends(tensor)]
         for tensor in dependent:
             if tensor.requires_grad and tensor.is_leaf and not self._is_input(tensor):
                 self.refuse("it calls requires_grad_ on a tensor that it detached")
-        if self._obstacle and traits.writes:
-            self._stop(self._obstacle)
         if traits.name == "lift_fresh":  # what `torch.tensor` makes
             self._made[address_of(args[0])] = args[0]
         if self._obstacle or traits.is_view:
@@ -217,20 +212,20 @@ class Recorder(_torch_private.DispatchMode):
         self._steps.append(Step(operation, arguments, keywords, views))
         return result
 
-    def _is_input(self, tensor: Tensor) -> bool:
+    def _is_input(self, tensor: object) -> bool:
         return any(tensor is each for each in self._inputs)
 
     def _prepare_write(self, name: str, target: Tensor, is_dependent: bool, has_out: bool) -> None:
         address = address_of(target)
         if has_out:
-            self._stop(f"it passes out= to {name}")
-        if address in self._captured or self._storages.get(address, 2**31) < len(self._inputs):
-            self._stop(f"it changes an input or a captured tensor in place, by {name}_")
-        if target.numel() and address not in self._made:
-            self._stop(f"it writes to a tensor that outlives the call, by {name}_")
-        if not is_dependent or not target.numel():
+            self.refuse(f"it passes out= to {name}")
+        elif address in self._captured or self._storages.get(address, 2**31) < len(self._inputs):
+            self.refuse(f"it changes an input or a captured tensor in place, by {name}_")
+        elif target.numel() and address not in self._made:
+            self.refuse(f"it writes to a tensor that outlives the call, by {name}_")
+        elif not is_dependent or not target.numel():
             return
-        if address in self._detached or (target.requires_grad and not torch.is_grad_enabled()):
+        elif address in self._detached or (target.requires_grad and not torch.is_grad_enabled()):
             self.refuse(f"it changes a tensor behind autograd's back, by {name}_")
         elif address not in self._storages:
             whole = self._made[address]
@@ -284,16 +279,27 @@ class Recorder(_torch_private.DispatchMode):
             return tuple(map(self._describe, value))
         return Float(repr(float(value))) if isinstance(value, float) else value
 
-    def _check_graph(self, results: Sequence[Tensor]) -> None:
+    def _check_histories(self, tensors: Sequence[Tensor]) -> None:
         """The operations of a custom function's forward pass do not say what its backward does."""
-        seen = {None, *(capture.grad_fn for capture in self.captures)}
-        nodes = [result.grad_fn for result in results]
+        for tensor in tensors:
+            if (custom := _torch_private.function_of(node := tensor.grad_fn)) is not None:
+                culprit = f"the custom autograd function {custom.__name__}"
+            elif type(node).__name__ == "CppFunction":
+                culprit = "TorchScript, or an autograd function written in C++"
+            else:
+                continue
+            if self.depends(tensor) or self._leads_to_input(node):
+                self._obstacle = f"it uses {culprit}"
+
+    def _leads_to_input(self, start: Any) -> bool:
+        nodes = [start]
         while nodes:
-            if (node := nodes.pop()) is not None and node not in seen:
-                seen.add(node)
-                if (custom := _torch_private.function_of(node)) is not None:
-                    self._obstacle = f"it uses the custom autograd function {custom.__name__}"
+            if (node := nodes.pop()) is not None and node not in self._visited:
+                self._visited.add(node)
+                if self._is_input(getattr(node, "variable", None)):
+                    return True
                 nodes += [edge[0] for edge in node.next_functions]
+        return False
 
 
 def _is_floating(value: Any) -> bool:
@@ -320,4 +326,5 @@ class _Lookout(TorchFunctionMode):
                 read = [each for each in read if isinstance(each, list | tuple)]
             if any(map(self._recorder.depends, _tensors_in(read))):
                 self._recorder.refuse(f"it calls {function.__name__} on what its inputs decide")
-        return REWRITES.get(function, function)(*args, **kwargs)
+        result = REWRITES[function](*args, **kwargs) if function in REWRITES else NotImplemented
+        return function(*args, **kwargs) if result is NotImplemented else result

@@ -1,4 +1,4 @@
-"""Torch functions that have no rule here, in terms of those that do."""
+"""Torch functions that have no rule here, in terms of those that do, or `NotImplemented`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from backsweep.fusion._graph import Unsupported
 
-
-def _glu(input: Tensor, dim: int = -1) -> Tensor:
+def _glu(input: Tensor, dim: int = -1) -> Any:
+    if input.shape[dim] % 2:
+        return NotImplemented
     value, gate = input.chunk(2, dim)
     return value * gate.sigmoid()
 
@@ -30,9 +30,9 @@ def _batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Tensor:
+) -> Any:
     if training:
-        raise Unsupported("it uses batch norm in train mode, which mixes the rows of the batch")
+        return NotImplemented
     centred = _by_channel(input, None, -running_mean)
     return _by_channel(_by_channel(centred, (running_var + eps).rsqrt(), None), weight, bias)
 

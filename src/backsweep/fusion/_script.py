@@ -25,6 +25,12 @@ class _Departure(Exception):
     """The function does what the script lacks, or what no script can hold."""
 
 
+class _Constant(NamedTuple):
+    """A result such as that of `zeros_like`. It is real, since a function may keep it."""
+
+    value: Tensor
+
+
 class Script(NamedTuple):
     inputs: Sequence[Tensor]  # placeholders, like the tensors among the results
     numbers: dict[int, int]  # of all placeholders, by id
@@ -111,6 +117,8 @@ class _Prompter(_Reader):
             raise _Departure
         self._versions += map(_torch_private.version, self.outsiders[len(self._versions) :])
         self._has_departed = False
+        if type(result) is _Constant:
+            return result.value.clone()
         return list(result) if type(result) is list else result
 
     def has_seen_writes(self) -> bool:
@@ -165,14 +173,23 @@ class Writer(_Reader):
             if self._is_sound and not is_involved:
                 self._lines.append((self.describe_aside(function, args, kwargs), None))
             elif self._is_sound:
-                call = self.describe_call(function, args, kwargs)
-                self._lines.append((call, result if function in _QUERIES else self._number(result)))
-                self._constants.update(recorder.constants[constants:])
-                self._explain_captures(first)
                 self._is_sound = unscriptable == recorder.unscriptable and _is_torchs(function)
+                self._constants.update(made := recorder.constants[constants:])
+                call = self.describe_call(function, args, kwargs)
+                self._lines.append((call, self._noted(function, result, made)))
+                self._explain_captures(first)
         except _Departure:
             self._is_sound = False
         return result
+
+    def _noted(self, function: Any, result: Any, constants: Sequence[int]) -> Any:
+        if function in _QUERIES:
+            return result
+        if type(result) is Tensor and address_of(result) in constants:
+            if result.requires_grad:
+                raise _Departure
+            return _Constant(result.clone())
+        return self._number(result)
 
     def _number(self, result: Any) -> Any:
         if type(result) in (tuple, list):
@@ -212,7 +229,9 @@ def _is_transpose(view: Tensor, matrix: Tensor) -> bool:
         return address_of(tensor), tensor.storage_offset(), tensor.dtype, tensor.requires_grad
 
     is_turned = (view.shape[::-1], view.stride()[::-1]) == (matrix.shape, matrix.stride())
-    return view.ndim == 2 and is_turned and place(view) == place(matrix)
+    # With equal strides, a transpose cannot be told from any other view.
+    is_plain = view.ndim == 2 and (1 in view.shape or view.stride(0) != view.stride(1))
+    return is_plain and is_turned and place(view) == place(matrix)
 
 
 def _is_torchs(function: Any) -> bool:
