@@ -128,6 +128,11 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def is_exported() -> bool:
+    """Whether this call is being recorded as a program, by an exporter or `torch.jit.trace`."""
+    return is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
 def is_exporting_to_onnx() -> bool:
     """Whether the default ONNX exporter is running. Strict export hides the public flag."""
     from torch.onnx._internal.exporter import _flags

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch_private
+from backsweep.nn._checks import check_module
 from backsweep.nn._streams import reset, state_set_aside
 
 Forward: TypeAlias = Callable[[Any, Any], tuple[Any, ...]]
@@ -17,8 +18,7 @@ Forward: TypeAlias = Callable[[Any, Any], tuple[Any, ...]]
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """Return the model inside DDP, whose forward pass would wait for the other ranks."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but it is a {type(model).__name__}.")
+    check_module(model)
     model = _torch_private.before_compiling(model)
     is_wrapper = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
     return unwrapped(model.module) if is_wrapper else model  # type: ignore[arg-type]

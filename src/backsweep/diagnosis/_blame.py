@@ -59,15 +59,13 @@ def calls_in(subject: Subject, training: bool) -> dict[str, Subject]:
             inputs = inputs.map(lambda x: x.detach().clone().requires_grad_(x.requires_grad))
             calls[path] = subject._replace(path=path, inputs=inputs)
 
-    def build(harness: nn.Module) -> None:
-        for path, module in harness.named_modules():
+    # The calls before an error still count.
+    with contextlib.suppress(Exception), scratch(subject.harness):
+        for path, module in subject.harness.named_modules():
             if path and not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_pre_hook(
                     lambda _, *given, path=path: note(path, *given), with_kwargs=True, prepend=True
                 )
-
-    with contextlib.suppress(Exception), scratch(subject.harness):
-        build(subject.harness)  # The calls before an error still count.
         with prepare(subject, training):
             pass
     return calls

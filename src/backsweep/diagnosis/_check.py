@@ -10,12 +10,13 @@ from torch import nn
 from backsweep import _torch_private
 from backsweep._eager import eagerly, uncompiled
 from backsweep.diagnosis import _blame
-from backsweep.diagnosis._attempt import attempt
+from backsweep.diagnosis._attempt import Outcome, attempt
 from backsweep.diagnosis._inputs import Inputs
 from backsweep.diagnosis._modes import DEVICE, EVAL, MODES, PRECISION, TRAIN, Mode
 from backsweep.diagnosis._report import Report, Result
 from backsweep.diagnosis._scratch import own_random_numbers
 from backsweep.diagnosis._trial import Harness, Subject, prepare
+from backsweep.diagnosis._verdicts import Unverifiable
 
 MOST_PARAMETERS = 200_000_000
 
@@ -111,14 +112,14 @@ def _results(subject: Subject, last: Mode) -> Iterator[Result]:
                 mode.name, subject.device.type, "not applicable", cause="backward fails already"
             )
             continue
-        result = _result(subject, mode)
+        outcome = attempt(subject, mode)
         if mode.name in (TRAIN.name, EVAL.name):
-            works[mode.name] = result.status == "passed" or result.cause.startswith("it runs")
-        yield result
+            works[mode.name] = outcome.error is None or isinstance(outcome.error, Unverifiable)
+        yield _result(subject, mode, outcome)
 
 
-def _result(subject: Subject, mode: Mode) -> Result:
-    outcome, where = attempt(subject, mode), (mode.name, subject.device.type)
+def _result(subject: Subject, mode: Mode, outcome: Outcome) -> Result:
+    where = mode.name, subject.device.type
     if outcome.error is None:
         return Result(*where, "passed", cause=outcome.note)
     if not outcome.is_failure:

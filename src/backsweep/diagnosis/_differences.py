@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep.diagnosis._trial import Trial
-from backsweep.diagnosis._verdicts import NotApplicable, WrongValues
+from backsweep.diagnosis._verdicts import Unverifiable, WrongValues
 
 Direction: TypeAlias = dict[str, Tensor]
 Measure: TypeAlias = Callable[[Trial], Tensor]  # gives the terms of a sum
@@ -116,7 +116,7 @@ def verify(trial: Trial, measure: Measure, claims: Iterable[Claim], what: str) -
             f"give {found:.4g}." + f" They disagree in {more} more of those tried." * bool(more)
         )
     if claims and not smooth:
-        raise NotApplicable("it runs, but these inputs sit on a kink or a jump; pass random ones")
+        raise Unverifiable("it runs, but these inputs sit on a kink or a jump; pass random ones")
 
 
 def compare(

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from backsweep._torch_private import DispatchMode, tree_map
-from backsweep.diagnosis._verdicts import NotApplicable
+from backsweep.diagnosis._verdicts import Unverifiable
 
 _NARROW = torch.float32, torch.float16, torch.bfloat16
 # Options with which a gradient is, by design, not the derivative.
@@ -58,7 +58,7 @@ class TrueDerivatives(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         self.reads_values |= name in ("tolist", "item", "__bool__")
         if name in ("_standard_gamma", "_sample_dirichlet"):
-            raise NotApplicable("it runs, but differences cannot check a gamma sample's gradient")
+            raise Unverifiable("it runs, but differences cannot check a gamma sample's gradient")
         return function(*args, **(kwargs or {}) | _PLAIN_OPTIONS.get(function, {}))
 
 

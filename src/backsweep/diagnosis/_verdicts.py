@@ -5,6 +5,10 @@ class NotApplicable(Exception):
     pass
 
 
+class Unverifiable(NotApplicable):
+    """The mode runs, but its values cannot be checked."""
+
+
 class WrongValues(Exception):
     pass
 

@@ -18,6 +18,7 @@ from backsweep.integrations._spread import (
     spread_gradients,
 )
 from backsweep.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, Recurrence, RNNCell, Stateful
+from backsweep.nn._checks import check_module
 from backsweep.nn._layers import Recurrent
 
 __all__ = ["prepare", "restore"]
@@ -38,7 +39,7 @@ def prepare(model: _Model) -> _Model:
     Returns:
         `model`.
     """
-    _check_model(model)
+    check_module(model)
     for path, module in model.named_modules():
         if obstacle := _obstacle(module):
             raise ValueError(f"{path or 'The model'} cannot be trained by Opacus. {obstacle}")
@@ -62,7 +63,7 @@ def restore(model: _Model) -> _Model:
     Returns:
         `model`.
     """
-    _check_model(model)
+    check_module(model)
     if any(hasattr(module, "autograd_grad_sample_hooks") for module in model.modules()):
         raise ValueError("Opacus still hooks the model. Pass model.to_standard_module().")
     plain = {prepared: cls for cls, prepared in _PREPARED.items()}
@@ -71,11 +72,6 @@ def restore(model: _Model) -> _Model:
             module.__class__ = plain[type(module)]
             del vars(module)["_spread"]
     return model
-
-
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but it is a {type(model).__name__}.")
 
 
 def _obstacle(module: nn.Module) -> str | None:

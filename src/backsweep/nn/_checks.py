@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from backsweep._torch_private import is_exporting
 from backsweep.recurrence import autocast_dtype
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -21,11 +20,6 @@ def refuse_scripting() -> NoReturn:
     )
 
 
-def is_exported() -> bool:
-    """Whether this call is being recorded as a program, by an exporter or `torch.jit.trace`."""
-    return is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
-
-
 @contextlib.contextmanager
 def _without_tracer_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
@@ -36,6 +30,11 @@ def _without_tracer_warnings() -> Iterator[None]:
 def checking_shapes() -> contextlib.AbstractContextManager[None]:
     """Stop `torch.jit.trace` from warning of comparisons that only check the arguments."""
     return _without_tracer_warnings() if torch.jit.is_tracing() else contextlib.nullcontext()  # type: ignore[attr-defined]
+
+
+def check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but it is a {type(model).__name__}.")
 
 
 def check_nonlinearity(nonlinearity: str) -> None:

@@ -15,6 +15,7 @@ from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
+from backsweep import _torch_private
 from backsweep.kernels import CELLS
 from backsweep.nn._checks import (
     DTYPES,
@@ -22,7 +23,6 @@ from backsweep.nn._checks import (
     check_nonlinearity,
     check_tensor,
     checking_shapes,
-    is_exported,
     refuse_scripting,
 )
 from backsweep.nn._export import check_exportable, export_stack
@@ -188,7 +188,7 @@ class Recurrent(nn.Module):
     ) -> tuple[Any, list[Tensor]]:
         if isinstance(input, Proxy):
             refuse_scripting()
-        if is_exported():
+        if _torch_private.is_exported():
             with checking_shapes():
                 return self._export(check_exportable(input, reset), states, lengths)
         if reset is not None and self.bidirectional:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from backsweep import _torch_private
 from backsweep.kernels import is_capturing, send
-from backsweep.nn._checks import is_exported
 
 Lengths: TypeAlias = Tensor | Sequence[int] | int
 
@@ -56,7 +55,7 @@ def live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
     """Return a mask [T, B] on `device`."""
     if lengths.is_meta and device.type != "meta":
         raise ValueError(f"lengths is on meta, so it has no values. Create it on {device}.")
-    if is_exported():  # The program must run without our operators.
+    if _torch_private.is_exported():  # The program must run without our operators.
         lengths = lengths.to(device)
         _assert_in_range(lengths, steps)
         return torch.arange(steps, device=device).unsqueeze(1) < lengths
@@ -67,7 +66,7 @@ def live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
 def read_lengths(lengths: Lengths, batch: int, batched: bool) -> Tensor:
     """Return `lengths` as [B] int64. `live_steps` checks the values."""
     if not isinstance(lengths, Tensor):
-        if is_exported():
+        if _torch_private.is_exported():
             raise RuntimeError(
                 "lengths is not a tensor, so export would fix its values in the program. "
                 "Pass it as a tensor that is an input of the model."

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from backsweep import _torch_private
 from backsweep.fusion import Unsupported
 from backsweep.nn._cells import STANDARD_CELLS, mode_of, read_state, read_weights
-from backsweep.nn._checks import DTYPES, check_like_weight, is_exported
+from backsweep.nn._checks import DTYPES, check_like_weight
 from backsweep.nn._compiled_cell import run_compiled
 from backsweep.nn._layers import Recurrent
 from backsweep.nn._lengths import Lengths
@@ -165,7 +165,7 @@ class Recurrence(nn.Module):
 
 
 def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or is_exported()
+    return torch.compiler.is_compiling() or _torch_private.is_exported()
 
 
 def _is_unchanged(cell: nn.RNNCellBase) -> bool:
@@ -174,7 +174,7 @@ def _is_unchanged(cell: nn.RNNCellBase) -> bool:
         any(type(cell).forward is standard.forward for standard in STANDARD_CELLS)
         and "forward" not in vars(cell)
         and not _torch_private.has_hooks(cell)
-        and not is_exported()
+        and not _torch_private.is_exported()
         and all(parameter.dtype in DTYPES for parameter in cell.parameters())
     )
 

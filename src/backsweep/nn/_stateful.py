@@ -12,7 +12,6 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backsweep import _torch_private
-from backsweep.nn._checks import is_exported
 from backsweep.nn._lengths import Lengths, read_lengths
 from backsweep.nn._nested import check_rows, map_tensors, tensors_of, where_rows
 from backsweep.nn._recurrence import Recurrence
@@ -206,7 +205,7 @@ class Stateful(nn.Module):
     def _entering(self, batch: int) -> Any:
         """Return the state that a call on `batch` rows starts from."""
         live = self._live
-        if is_exported():
+        if _torch_private.is_exported():
             raise RuntimeError(
                 "A Stateful cannot be exported or traced, as the program would not carry its "
                 "state. Export its layer, with the state as an input and an output."

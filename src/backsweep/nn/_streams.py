@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from backsweep.nn._checks import check_module
 from backsweep.nn._nested import map_tensors
-from backsweep.nn._stateful import Live, Stateful
+from backsweep.nn._stateful import Stateful
 
 Rows: TypeAlias = Tensor | Sequence[int] | Sequence[bool] | slice
 
@@ -71,14 +72,12 @@ def keep(model: nn.Module, rows: Rows) -> None:
 @contextlib.contextmanager
 def state_set_aside(model: nn.Module) -> Iterator[None]:
     """Reset `model` for the block, and give it its live state back afterwards."""
-    saved = [(layer, layer._live) for layer in _layers(model)]
-    for layer, _ in saved:
-        layer._live = Live()
+    go_back = bookmark(model)
+    reset(model)
     try:
         yield
     finally:
-        for layer, live in saved:
-            layer._live = live
+        go_back()
 
 
 def bookmark(model: nn.Module) -> Callable[[], None]:
@@ -93,8 +92,7 @@ def bookmark(model: nn.Module) -> Callable[[], None]:
 
 
 def _layers(model: nn.Module) -> list[Stateful]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but it is a {type(model).__name__}.")
+    check_module(model)
     return [module for module in model.modules() if isinstance(module, Stateful)]
 
 

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch_private
-from backsweep.nn._checks import is_exported
 from backsweep.nn._export import check_not_packed, is_dynamic
 from backsweep.nn._lengths import Lengths, live_steps, read_lengths
 from backsweep.nn._nested import map_tensors, tensors_of
@@ -60,7 +59,7 @@ class Timeline:
         reset: Tensor | PackedSequence | None,
         batch_first: bool,
     ) -> None:
-        if is_exported():
+        if _torch_private.is_exported():
             check_not_packed(input)
         self.steps, self.batch = sizes_of(input, batch_first)
         if _torch_private.is_exporting():

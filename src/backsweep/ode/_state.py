@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep._torch_private import is_exporting, tree_map
+from backsweep._torch_private import is_exported, tree_map
 
 
 class Layout:
     """The nesting, shapes, dtype and device of `u0`."""
 
     def __init__(self, u0: Any) -> None:
-        if is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if is_exported():
             raise RuntimeError(
                 "A solve cannot be exported or traced, as its steps depend on its input. "
                 "Export the field alone."
