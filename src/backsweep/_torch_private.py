@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import functools
+import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -31,6 +32,60 @@ def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+class _DualLevel:
+    lock, users = threading.Lock(), 0
+
+
+@contextlib.contextmanager
+def shared_dual_level() -> Iterator[None]:
+    """Have forward mode's one level open, which threads share, without `in_dual_level` saying so."""
+    if in_dual_level():
+        yield
+        return
+    with _DualLevel.lock:
+        if not _DualLevel.users:
+            torch._C._enter_dual_level()
+        _DualLevel.users += 1
+    try:
+        yield
+    finally:
+        with _DualLevel.lock:
+            _DualLevel.users -= 1
+            if not _DualLevel.users:
+                torch._C._exit_dual_level(level=0)
+
+
+def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:
+    """As in `forward_ad`, but for `shared_dual_level`, and without its slow imports."""
+    return torch._make_dual(primal, tangent, 0)
+
+
+def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+    return torch._unpack_dual(tensor, 0)
+
+
+def in_custom_forward() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running. Inference mode hides that."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def func_transforms() -> list[str]:
+    """Return the kinds of the running `torch.func` transforms, such as "Grad", "Jvp" and "Vmap"."""
+    return [each.key().name for each in torch._C._functorch.get_interpreter_stack() or []]
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `tensor` is the wrapper of a `torch.func` transform."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def untransformed(tensor: Tensor) -> Tensor:
+    """Return the tensor that holds the data, with any axes that `vmap` hides."""
+    while is_transformed(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def in_func_transform() -> bool:
     """Whether a `torch.func` transform is running."""
     return torch._C._are_functorch_transforms_active()
@@ -46,7 +101,7 @@ def outside_func_transforms() -> contextlib.AbstractContextManager[object]:
 def is_plain(tensor: Tensor) -> bool:
     """Whether `tensor` is neither a subclass nor the wrapper of a transform."""
     return type(tensor) in (Tensor, nn.Parameter) and not (
-        torch._C._functorch.is_functorch_wrapped_tensor(tensor) or is_legacy_batched(tensor)
+        is_transformed(tensor) or is_legacy_batched(tensor)
     )
 
 
@@ -262,6 +317,10 @@ def tree_map(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     return _pytree.tree_map(function, first, *others)
 
 
+def tree_leaves(tree: Any) -> list[Any]:
+    return _pytree.tree_leaves(tree)
+
+
 class DispatchMode(TorchDispatchMode):
     """Sees every ATen operation, below autograd, without importing the compiler."""
 
@@ -278,6 +337,11 @@ def make_wrapper(cls: type[Tensor], like: Tensor, dtype: torch.dtype) -> Any:
     return Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=like.device
     )
+
+
+def is_operator(function: Any) -> bool:
+    """Whether `function` is one of the dispatcher's, such as `torch.ops.aten.gt.Scalar`."""
+    return isinstance(function, torch._ops.OpOverload)
 
 
 def is_mutating(operation: Any) -> bool:

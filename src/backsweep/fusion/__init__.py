@@ -5,9 +5,9 @@ is a loop around such functions, written in torch against a `Machine`. `launch` 
 is lowered to a program on scalars and compiled, and on CUDA it is captured as graphs.
 """
 
-from backsweep.fusion._bound import Bound, leaf, pull_back
+from backsweep.fusion._bound import Bound, Tangents, leaf, pull_back
 from backsweep.fusion._function import Function, trace
-from backsweep.fusion._graph import Unsupported
+from backsweep.fusion._graph import Graph, Unsupported
 from backsweep.fusion._job import Job
 from backsweep.fusion._launch import launch, prepare
 from backsweep.fusion._machine import Machine, Table, only
@@ -16,9 +16,11 @@ from backsweep.fusion._scan import scan
 __all__ = [
     "Bound",
     "Function",
+    "Graph",
     "Job",
     "Machine",
     "Table",
+    "Tangents",
     "Unsupported",
     "launch",
     "leaf",

@@ -1,29 +1,41 @@
 """A traced function as a driver sees it: differentiable, and adding up its captures' gradients."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from backsweep.fusion._graph import Graph
-from backsweep.fusion._machine import Machine, Table, Weight
+from backsweep.fusion._machine import Machine, Routine, Table, Weight
 
 
-def pull_back(pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
+def pull_back(
+    pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], create_graph: bool = False
+) -> list[Tensor]:
     """Return the gradients of `inputs` from outputs and their cotangents, with zeros for none."""
     pairs = [pair for pair in pairs if pair[0].requires_grad]
     wanted = [each for each in inputs if each.requires_grad]
     found: dict[int, Tensor | None] = {}
     if pairs and wanted:
         outputs, cotangents = zip(*pairs, strict=True)
-        gradients = torch.autograd.grad(outputs, wanted, cotangents, allow_unused=True)
+        gradients = torch.autograd.grad(
+            outputs, wanted, cotangents, create_graph=create_graph, allow_unused=True
+        )
         found = dict(zip(map(id, wanted), gradients, strict=True))
     return [torch.zeros_like(x) if (g := found.get(id(x))) is None else g for x in inputs]
 
 
 def leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.is_floating_point())
+
+
+class Tangents(NamedTuple):
+    """Of the tensors that a function captures, by their places. Each is [B, n]."""
+
+    arguments: Mapping[int, Tensor]
+    weights: Mapping[int, tuple[Tensor, Tensor]]  # of rank one, which needs no second product
 
 
 class Bound:
@@ -69,6 +81,11 @@ class Bound:
         )
         return gradients.get()
 
+    def linearised(self, tangents: Tangents) -> Routine:
+        """Return the function from a tangent of the second input, and the inputs, to the first
+        result and its derivative. Neither has a graph."""
+        return self._machine.routine(functools.partial(self._jvp, tangents))
+
     def finish(self) -> None:
         for place, total in enumerate(self._totals):
             if total is not None:
@@ -77,13 +94,38 @@ class Bound:
     def _evaluate(self, *inputs: Tensor) -> Sequence[Tensor]:
         return self._graph(inputs, self._arguments, lambda x, at: self._weights[at].multiply(x))
 
+    def _jvp(self, moves: Tangents, tangent: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+        """Transpose the backward pass, which is linear in a cotangent that is never computed."""
+        (t, u, *rest), anchor = inputs, torch.empty(0, requires_grad=True)
+        with torch.enable_grad():
+            arguments = [
+                leaf(each) if place in moves.arguments else each
+                for place, each in enumerate(self._arguments)
+            ]
+            pairs = [(u := leaf(u), tangent)]
+            pairs += [(arguments[place], each) for place, each in moves.arguments.items()]
+
+            def multiply(x: Tensor, place: int) -> Tensor:
+                product: Tensor = _Multiply.apply(self._weights[place], False, None, x, anchor)
+                if place in moves.weights:
+                    outputs, inputs = (each.unsqueeze(1) for each in moves.weights[place])
+                    pairs.append((product, (x.detach() * inputs).sum(-1, keepdim=True) * outputs))
+                return product
+
+            result = self._graph([t, u, *rest], arguments, multiply)[0]
+            cotangent = leaf(torch.zeros_like(result))
+            targets, tangents = zip(*pairs, strict=True)
+            gradients = pull_back([(result, cotangent)], targets, create_graph=True)
+            [change] = pull_back(list(zip(gradients, tangents, strict=True)), [cotangent])
+        return result.detach(), change
+
     def _differentiate(self, rows: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
         def masked(value: Tensor) -> Tensor:
             return torch.where(rows.view(-1, *[1] * (value.ndim - 1)), value, value.new_zeros(()))
 
         def multiply(x: Tensor, place: int) -> Tensor:
             mask = masked if self._trained[place] else None
-            return _Multiply.apply(self._weights[place], mask, x, anchor)  # type: ignore[no-any-return]
+            return _Multiply.apply(self._weights[place], False, mask, x, anchor)  # type: ignore[no-any-return]
 
         split, anchor = len(tensors) - len(self._graph.outputs), torch.empty(0, requires_grad=True)
         with torch.enable_grad():
@@ -113,13 +155,24 @@ class _Call(torch.autograd.Function):
 class _Multiply(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, weight: Weight, mask: Callable[[Tensor], Tensor] | None, x: Tensor, anchor: Tensor
+        ctx: Any,
+        weight: Weight,
+        transposed: bool,
+        mask: Callable[[Tensor], Tensor] | None,
+        x: Tensor,
+        anchor: Tensor | None,
     ) -> Tensor:
-        ctx.weight, ctx.mask, ctx.x = weight, mask, x.detach()
-        return weight.multiply(x)
+        ctx.weight, ctx.transposed, ctx.mask, ctx.x = weight, transposed, mask, x.detach()
+        return weight.multiply(x, transposed)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
         if ctx.mask is not None:
             ctx.weight.add_gradient(ctx.mask(cotangent), ctx.mask(ctx.x))
-        return None, None, ctx.weight.multiply(cotangent, transposed=True), None
+        return (
+            None,
+            None,
+            None,
+            _Multiply.apply(ctx.weight, not ctx.transposed, None, cotangent, None),
+            None,
+        )

@@ -45,6 +45,7 @@ def trace(function: Callable[..., Sequence[Tensor]], site: object, *inputs: Tens
 
     Args:
         site: the user's own function or module behind it, as a hint to where it was seen before.
+            It may be paired with a name, if several functions are made of it.
 
     Raises:
         Unsupported: if it is not a pure function of each row, or uses what has no kernel.
@@ -53,8 +54,9 @@ def trace(function: Callable[..., Sequence[Tensor]], site: object, *inputs: Tens
         raise Unsupported("it runs under a torch.func transform, forward mode or a tracer")
     device = inputs[0].device
     kinds = ((each.shape, each.dtype) for each in inputs)
+    site, role = site if type(site) is tuple else (site, None)
     code: Any = getattr(site, "__code__", None) or type(site)
-    shelf = _shelf(code, device, torch.get_default_dtype(), torch.is_grad_enabled(), *kinds)
+    shelf = _shelf(code, role, device, torch.get_default_dtype(), torch.is_grad_enabled(), *kinds)
     with _outside_inference_mode(), _torch_private.own_saved_tensors():
         script, translation, numbers = shelf[0]
         if (captures := script and script.rehearse(function)) is None:

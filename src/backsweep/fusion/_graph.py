@@ -82,6 +82,10 @@ class Graph:
         return hashlib.sha256(repr(self).encode()).hexdigest()
 
     @functools.cached_property
+    def operations(self) -> list[Apply]:
+        return [node for node in self.nodes if isinstance(node, Apply)]
+
+    @functools.cached_property
     def sources(self) -> list[set[tuple[str, int]]]:
         """What the gradient of each output reaches: a kind of tensor, and its place."""
         reached: list[set[Any]] = []

@@ -158,6 +158,8 @@ class _Fingerprint(NamedTuple):
 def probes(problem: Problem, t: Tensor, u: Tensor) -> list[tuple[Function, list[Tensor]]]:
     """Return every function that gradients pass through, and arguments to try it with."""
     calls = [(problem.system.field, [t, u])]
+    if problem.system.switches is not None:
+        calls.append((problem.system.margins, [t, u]))
     for rank, rule in enumerate(problem.system.rules):
         if rule.condition is not None and rank < problem.system.watched:
             calls.append((rule.condition, [t, u]))
@@ -169,8 +171,8 @@ def probes(problem: Problem, t: Tensor, u: Tensor) -> list[tuple[Function, list[
 
 def _fingerprint(record: Record) -> _Fingerprint:
     puller, reads, sums = Puller(record.captured, ()), [], []
-    t, u = Rest.near(record.start)
-    for function, arguments in probes(record.problem, t, u.requires_grad_()):
+    t, u, modes = Rest.near(record.start)
+    for function, arguments in probes(record.problem.holding(modes), t, u.requires_grad_()):
         result = puller.call(function, *arguments)
         reads.append(puller.reached_by(result))
         weights = torch.arange(result.numel(), dtype=u.dtype, device=u.device).cos().view_as(result)

@@ -9,8 +9,9 @@ from torch import Tensor
 from backsweep.ode._controller import next_step
 from backsweep.ode._crossings import Scan, scan
 from backsweep.ode._problem import Cursor, Problem
-from backsweep.ode._rows import take_one
+from backsweep.ode._rows import select, take_one
 from backsweep.ode._runge_kutta import Interval, Piece, Stages
+from backsweep.ode._tangent import split
 
 
 class Goal(NamedTuple):
@@ -37,6 +38,8 @@ class Attempt(NamedTuple):
     accepted: Tensor
     h: Tensor  # for the next try
     found: Scan | None  # armed only where the step was accepted
+    reach: Interval  # as far as a root may lie
+    tangent: Stages | None
 
 
 def attempt_step(problem: Problem, cursor: Cursor, first: Tensor) -> Attempt:
@@ -54,36 +57,76 @@ def attempt_step(problem: Problem, cursor: Cursor, first: Tensor) -> Attempt:
     t_last = torch.minimum(t_step, take_one(problem.stops.before, cursor.stop))
     t_last = torch.where(held, cursor.t_slope, torch.maximum(t_last, cursor.t_slope))
     interval = Interval(t_step - t, cursor.t_slope, t_last)
-    stages = problem.step(interval, u, first)
+    stages, tangent, ratio = _step(problem, cursor, interval, first)
     piece = Piece.spanning(t, interval.h, u, stages)
 
-    ratio = problem.tolerance.ratio(stages.error, u, stages.end)
-    found = None
+    found = creeps = None
+    if cursor.modes is not None:
+        creeps = ~ratio.isfinite() & _is_negligible(problem, cursor, interval.h, first) & ~held
+        slopes = torch.cat([piece.slopes[:, :1], select(~creeps, piece.slopes[:, 1:], 0.0)], 1)
+        piece = piece._replace(h=piece.h * ~creeps, slopes=slopes)
+        t_step, t_last = torch.where(creeps, t, t_step), torch.where(creeps, interval.first, t_last)
+        to_stop = to_stop & ~creeps
     if cursor.watch is not None:
         # A root that ties with the stop comes before it, on whichever side rounding puts it.
         beyond = torch.minimum(goal.slack + problem.root_slack(piece.h), 1e-3 * piece.h) * to_stop
-        along = conditions_along(problem, piece)
-        found = scan(along, cursor.watch.sides, problem.directions, piece.h + beyond)
+        along = conditions_along(problem, piece, interval)
+        found = scan(along, cursor.watch.sides, problem.directions, interval.h + beyond)
         found = found._replace(undefined=found.undefined & ratio.isfinite().unsqueeze(1))
         ratio = torch.where(found.undefined.any(1), torch.nan, ratio)
     accepted = cursor.active & (ratio <= 1)
+    if creeps is not None and found is not None:
+        accepted = accepted | (creeps & found.armed.any(1))
 
     if problem.is_adaptive:
-        h = next_step(problem.method.tableau.order, ratio, piece.h, cursor.h)
+        h = next_step(problem.method.tableau.order, ratio, interval.h, cursor.h)
         if found is not None:
-            h = torch.minimum(h, torch.fmax(found.growth * piece.h, cursor.h))
-        h = h.clamp(max=problem.max_step)
+            h = torch.minimum(h, torch.fmax(found.growth * interval.h, cursor.h))
+        h = h.clamp(max=problem.longest_step)
     else:
         h = torch.where(accepted, cursor.h, 0)
     if found is not None:
         found = found._replace(armed=found.armed & accepted.unsqueeze(1))
     is_finite = ratio.isfinite()
     return Attempt(
-        goal, t_step, t_last, to_stop, held, stages, piece, is_finite, accepted, h, found
-    )
+        goal, t_step, t_last, to_stop, held, stages, piece, is_finite, accepted, h, found, interval,
+        tangent,
+    )  # fmt: skip
 
 
-def conditions_along(problem: Problem, piece: Piece) -> Callable[[Tensor], Tensor]:
+def _step(
+    problem: Problem, cursor: Cursor, interval: Interval, first: Tensor
+) -> tuple[Stages, Stages | None, Tensor]:
+    """Return the stages of the state and of any tangent, and their error over the tolerance."""
+    u, tolerance = cursor.u, problem.tolerance
+    if problem.tangent is None or cursor.tangent is None or cursor.tangent_slope is None:
+        stages = problem.step(interval, u, first)
+        return stages, None, tolerance.ratio(stages.error, u, stages.end)
+    both, slopes = torch.cat([u, cursor.tangent], 1), torch.cat([first, cursor.tangent_slope], 1)
+    stages, tangent = split(problem.step_with_tangent(interval, both, slopes), u.shape[1])
+    of_tangent = problem.tangent.ratio(tolerance, cursor.tangent, tangent, interval)
+    return stages, tangent, torch.maximum(tolerance.ratio(stages.error, u, stages.end), of_tangent)
+
+
+def _is_negligible(problem: Problem, cursor: Cursor, h: Tensor, first: Tensor) -> Tensor:
+    """Return the rows in which a straight line will do for a step of `h`.
+
+    A held branch may have no value past its switch, as `sqrt(1 - t)` has none. The steps then shrink
+    towards it, and the last of the way is along the tangent of a step of length zero.
+    """
+    change = first * h.to(first.dtype).unsqueeze(1)
+    is_small = problem.tolerance.ratio(change, cursor.u, cursor.u) <= 1
+    is_brief = h <= 1e-4 * (cursor.t - problem.clock.start.detach()[:, 0])
+    return cursor.active & ((is_small & is_brief) | (h <= 32 * problem.clock.hair(cursor.t)))
+
+
+def conditions_along(problem: Problem, piece: Piece, reach: Interval) -> Callable[[Tensor], Tensor]:
     """Return the function from offsets in time, [B], to the conditions there, [B, C]."""
-    conditions, method = problem.frozen.conditions, problem.method
-    return lambda offset: conditions(piece.t + offset, piece.at_one(method, offset)).double()
+
+    def conditions(offset: Tensor) -> Tensor:
+        t, u = piece.t + offset, piece.at_one(problem.method, offset)
+        # Like the field, its switches are not read past a stop.
+        t_margins = None if problem.system.switches is None else torch.minimum(t, reach.last)
+        return problem.frozen.conditions(t, u, t_margins)
+
+    return conditions

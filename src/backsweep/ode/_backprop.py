@@ -27,7 +27,7 @@ def backprop(
     for script, read in zip(scripts, _read_all(tables, scripts), strict=True):
         move, replayed = script.move, replay(problem, script, rest, t, u, read, HIGHEST_ORDER)
         t, u = replayed.t, replayed.u
-        changed = changed | differs(u.detach(), move.end.u)
+        changed = changed | differs(u.detach(), move.end.u, move.start.u)
         if replayed.ys is not None:
             collector.add_saves(*move.save_slots(problem.saves.at.shape[1]), replayed.ys)
         if script.fired:

@@ -90,6 +90,14 @@ class Captures:
         with Substitution(watch):
             watch(function(*[argument.detach() for argument in arguments]))
 
+    def knows(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether all of `tensors` that need a gradient have been noted."""
+        return all(
+            id(each) in self._leaves if each.is_leaf else _edge_of(each) in self._computed
+            for each in tensors
+            if each.requires_grad
+        )
+
     @property
     def tensors(self) -> list[Tensor]:
         return [*self._leaves.values(), *(t for t in self._computed.values() if t is not None)]

@@ -49,7 +49,7 @@ class _Walker:
 
     def __init__(self, sweep: Sweep) -> None:
         self.sweep, self.problem, end = sweep, sweep.problem, sweep.record.end
-        self.t, self.saved, self.events = end.t, end.saved, end.events
+        self.t, self.saved, self.events, self.modes = end.t, end.saved, end.events, end.modes
         self.h = torch.maximum(end.h, 1e-3 * (end.t - sweep.record.start.t))
         self.of_u, self.of_t = sweep.cotangents.u, sweep.cotangents.t
         self.changed = torch.zeros_like(end.active)
@@ -128,6 +128,7 @@ class _Walker:
         route.skip(is_skipped)
         t_to = torch.maximum(t - self.h, route.horizon(t))
         t_to = torch.where(t_to - target < 0.01 * self.h, target, t_to).minimum(t)
+        sweep.hold(sweep.rest.modes_for(t_to < t, self.modes))
         times = Interval(t_to - t, t, t_to).stage_times(control.method).T.contiguous()
         states, state_ratio = route.states(t, t_to, target, times)
         times = inside(self.problem, t, t_to).stage_times(control.method).T
@@ -161,15 +162,18 @@ class _Walker:
     def _jump(self, route: Route, rank: Tensor, fired: Fired) -> None:
         """Pull back through an event that may be delayed: the old field then runs for longer, the
         affect sees a later time and state, and the new field has less time."""
-        sweep, system, rest = self.sweep, self.problem.system, self.sweep.rest
+        sweep, rest = self.sweep, self.sweep.rest
         outputs, given, notes = sweep.record.outputs, sweep.cotangents, sweep.record.notes
-        rows = rank < len(system.rules)
+        rows = rank < len(self.problem.system.rules)
         last = (self.events - 1) * rows
         time = torch.where(rows, take_one(outputs.times, last), rest.t)
         before, after = (
             select(rows, take_one(x, last), rest.u) for x in (outputs.before, outputs.after)
         )
         slot = take_one(notes.slot, last)
+        earlier = None if self.modes is None else take_one(notes.modes, last)
+        sweep.hold(rest.modes_for(rows, earlier), slot)
+        system = sweep.problem.system
         slots = {
             each: (slot * (rank == each)).unsqueeze(1) for each in fired if each in sweep.tables
         }
@@ -184,7 +188,7 @@ class _Walker:
                 torch.where(rows, take_one(x, last), rest.t)
                 for x in (notes.t_before, notes.t_after)
             )
-            slope = self.problem.frozen.field(t_before, before).nan_to_num(0, 0, 0)
+            slope = sweep.problem.frozen.field(t_before, before).nan_to_num(0, 0, 0)
 
             def path(delay: Tensor) -> tuple[Tensor, Tensor]:
                 return time + delay, leaves[0] + delay.to(slope.dtype).unsqueeze(1) * slope
@@ -204,6 +208,8 @@ class _Walker:
         self.of_u, self.of_t = select(rows, of_u, self.of_u), select(rows, of_t, self.of_t)
         self._anchor(torch.where(rows, take_one(notes.anchor, last), LAST_EVENT))
         self.events, self.is_here = self.events - rows.long(), self.is_here & ~rows
+        if earlier is not None and self.modes is not None:
+            self.modes = select(rows, earlier, self.modes)
         route.meet(rows, after, before)
 
     def _anchor(self, stop: Tensor) -> None:
@@ -214,7 +220,7 @@ class _Walker:
         self.of_t = select(stop == LAST_EVENT, self.of_t, 0.0)
 
     def _along_field(self, cotangent: Tensor, t: Tensor, u: Tensor) -> Tensor:
-        slope = self.problem.frozen.field(t, u).nan_to_num(0, 0, 0)
+        slope = self.problem.frozen.holding(self.modes).field(t, u).nan_to_num(0, 0, 0)
         return torch.einsum("bd...,bd->b...", cotangent.double(), slope.double())
 
     def _give_up(self, route: Route, stuck: Tensor) -> NoReturn:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from backsweep.ode._system import Function
+
+_Time = TypeVar("_Time", Tensor, float)
 
 _SAFETY, _SHRINK, _GROW = 0.9, 0.2, 10.0
 
@@ -54,11 +56,11 @@ def first_step(
     return guess.nan_to_num(1e-6, 1e-6).maximum(1e3 * smallest_step(t))
 
 
-def next_step(order: int, ratio: Tensor, taken: Tensor, wanted: Tensor) -> Tensor:
+def next_step(order: int, ratio: Tensor, taken: Tensor, wanted: Tensor | float) -> Tensor:
     """Return the step after one of length `taken`. One cut short of `wanted` is no guide down."""
     factor = (_SAFETY * ratio ** (-1 / order)).nan_to_num(_SHRINK, _GROW).clamp(_SHRINK, _GROW)
     return torch.maximum(factor * taken, wanted * (factor >= 1))
 
 
-def smallest_step(t: Tensor) -> Tensor:
-    return t.abs() * (4 * torch.finfo(torch.float64).eps) + 1e-40
+def smallest_step(t: _Time) -> _Time:
+    return abs(t) * (4 * torch.finfo(torch.float64).eps) + 1e-40

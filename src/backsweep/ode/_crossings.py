@@ -12,7 +12,7 @@ from torch import Tensor
 
 from backsweep.ode._derivatives import row_gradients
 from backsweep.ode._root_finding import Bracket, tighten
-from backsweep.ode._rows import select, take_one
+from backsweep.ode._rows import least_column, select, take_column, take_one
 from backsweep.ode._system import System
 
 Path: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]  # offsets in time [B] to t and u
@@ -93,7 +93,7 @@ def _likeliest_dip(values: Tensor) -> Tensor:
     is_dip = (shift.abs() < 1) & (middle * bend > 0)
     score = torch.where(is_dip, torch.where(depth > 0, depth, number - _SAMPLES), torch.inf)
     places = torch.where(is_dip, number + shift, 0.5).flatten(1)
-    return take_one(places, score.flatten(1).argmin(1)) / _SAMPLES
+    return take_column(places, least_column(score.flatten(1))) / _SAMPLES
 
 
 def _margin(values: Tensor, near: Sides, armed: Tensor, at_zero: Tensor) -> Tensor:
@@ -129,8 +129,29 @@ def read_sides(
     system: System, t: Tensor, u: Tensor, slope: Tensor, old: Sides, tied: Tensor
 ) -> Sides:
     """Return the sides after a jump from `old`, at which the `tied` conditions had their root."""
+    parts = []
+    if count := system.crossings:
+        own = Sides(*(each[:, :count] for each in old))
+        parts.append(_callback_sides(system, t, u, slope, own, tied[:, :count]))
+    if system.switches is not None:  # A mode is its own record of the side.
+        margins = system.margins(t.detach(), u.detach()).detach()
+        parts.append(Sides(margins, torch.ones_like(margins), torch.zeros_like(margins)))
+    return Sides(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
+
+
+def by_rule(system: System, columns: Tensor) -> Tensor:
+    """Turn booleans for each condition and margin, [B, C], into those for each watched rule."""
+    if system.switches is None:
+        return columns
+    count = system.crossings
+    return torch.cat([columns[:, :count], columns[:, count:].any(1, keepdim=True)], 1)
+
+
+def _callback_sides(
+    system: System, t: Tensor, u: Tensor, slope: Tensor, old: Sides, tied: Tensor
+) -> Sides:
     columns = []
-    for rule in system.rules[: system.watched]:
+    for rule in system.rules[: system.crossings]:
         assert rule.condition is not None
         value, by_t, by_u = row_gradients(rule.condition, t, u)
         size = (by_u * u).abs().sum(1) + (by_t * t).abs()

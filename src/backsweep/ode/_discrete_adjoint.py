@@ -26,7 +26,7 @@ def discrete_adjoint(sweep: Sweep) -> list[Tensor]:
                 for key in slots.keys() & tables.keys()
             }
             replayed = replay(problem, script, sweep.rest, t, u, read, order=1)
-            changed |= differs(replayed.u.detach(), move.end.u)
+            changed |= differs(replayed.u.detach(), move.end.u, move.start.u)
 
             pairs = []
             if replayed.ys is not None and script.saving is not None:

@@ -30,13 +30,26 @@ _CAUSES = {
     ),
     Status.FLAT_CROSSING: (
         "a condition crossed zero with a slope of zero, so that the event's time has no gradient",
-        "Make the condition smooth, use DiscreteCallback, or solve under torch.no_grad().",
+        "Make the condition smooth and do not detach it, use DiscreteCallback, or solve under "
+        "torch.no_grad().",
     ),
     Status.NEVER_ENDS: (
         "t1 is infinite, and no terminal event came",
         "Check the condition and its direction, or give a finite t1.",
     ),
+    Status.SLIDING: (
+        "the field leads into one of its switches from both sides, so that the solution would "
+        "slide along it",
+        "Smooth the switch, as with torch.tanh(x / 1e-3) for torch.sign(x). Or keep the mode in "
+        "the state, with one for sliding, and let a ContinuousCallback change it.",
+    ),
 }
+
+
+def describe(problem: Problem, status: Status) -> tuple[str, str]:
+    """Return the cause and the remedy."""
+    cause, remedy = _CAUSES[status]
+    return cause.format(problem=problem), remedy
 
 
 def raise_failure(problem: Problem, end: Ending) -> NoReturn:
@@ -44,12 +57,18 @@ def raise_failure(problem: Problem, end: Ending) -> NoReturn:
     time = problem.clock.orient(end.t.unsqueeze(1))[:, 0]
     row, t, code, blame = first_row(failed, time, end.status, end.blame)
     [others] = largest(failed.cumsum(0) - 1)
-    cause, remedy = _CAUSES[Status(int(code))]
+    cause, remedy = describe(problem, Status(int(code)))
     place = (
         f", its last callback being {problem.system.rules[int(blame)].name}" if blame >= 0 else ""
     )
     also = f" So far {others} more failed too." if others else ""
+    is_batched = problem.clock.layout.is_batched
+    who, aim = (
+        (f"Sample {row}", "go on with the other samples")
+        if is_batched
+        else ("The solve", "keep what it reached")
+    )
     raise SolveError(
-        f"Sample {row} failed at t = {t:.9g}{place}: {cause.format(problem=problem)}.{also} "
-        f"{remedy} To go on with the other samples, pass throw=False and read sol.status."
+        f"{who} failed at t = {t:.9g}{place}: {cause}.{also} "
+        f"{remedy} To {aim}, pass throw=False and read sol.status."
     )

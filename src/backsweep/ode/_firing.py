@@ -6,11 +6,19 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._attempt import Attempt, conditions_along
-from backsweep.ode._crossings import Sides, crossing_rates, narrow, read_sides, sides_at_root
+from backsweep.ode._crossings import (
+    Sides,
+    by_rule,
+    crossing_rates,
+    narrow,
+    read_sides,
+    sides_at_root,
+)
 from backsweep.ode._problem import LAST_EVENT, Cursor, Firing, Problem, Watch
 from backsweep.ode._root_finding import Bracket
-from backsweep.ode._rows import select, take_one
+from backsweep.ode._rows import least_column, select, take_column, take_one
 from backsweep.ode._solution import Status
+from backsweep.ode._switching import leaves_rest, switch
 
 # Two roots of one condition pile up if they are nearer than this share of the time so far.
 _COLLAPSED = 1e-10
@@ -21,6 +29,7 @@ class Roots(NamedTuple):
     found: Tensor  # [B]
     unsettled: Tensor  # [B]: the rows whose bracket is still wide
     tied: Tensor  # [B, C]
+    due: Tensor  # [B, watched]
     offset: Tensor  # [B]; 0 in the rows without one
 
 
@@ -30,11 +39,19 @@ def find_roots(problem: Problem, watch: Watch, attempt: Attempt) -> Roots:
     pairs = zip(watch.bracket, attempt.found.bracket, strict=True)
     bracket = Bracket(*(torch.where(watch.resumes, *pair) for pair in pairs))
     tolerance = problem.root_slack(attempt.found.bracket.far) / 4 + 1e-16 * piece.t.abs()
-    bracket, tied = narrow(conditions_along(problem, piece), attempt.found, bracket, tolerance)
+    if problem.system.switches is not None:  # A margin of zero is not yet across.
+        tolerance = tolerance + 3e-16 * (piece.t + attempt.found.bracket.far).abs()
+    bracket, tied = narrow(
+        conditions_along(problem, piece, attempt.reach), attempt.found, bracket, tolerance
+    )
     found = crosses & bracket.is_tight(tolerance)
     # At the far end the condition has reached zero, as an affect that tests it again expects.
-    offset = torch.where(found, bracket.far.minimum(piece.h), 0)
-    return Roots(bracket, found, crosses & ~found, tied & found.unsqueeze(1), offset)
+    offset = torch.where(found, bracket.far.minimum(attempt.reach.h), 0)
+    tied, count = tied & found.unsqueeze(1), problem.system.crossings
+    due = by_rule(problem.system, tied)
+    if problem.system.switches is not None and count:  # It is found again if a callback leaves it.
+        due = torch.cat([due[:, :count], due[:, count:] & ~due[:, :count].any(1, keepdim=True)], 1)
+    return Roots(bracket, found, crosses & ~found, tied, due, offset)
 
 
 def fail(cursor: Cursor, rows: Tensor, status: Tensor | int, blame: Tensor | None = None) -> Cursor:
@@ -73,8 +90,10 @@ def fire(
             after = select(rank == each, affect(t, before, *own), after)
 
     status = torch.where(after.isfinite().all(1), Status.OK, Status.NOT_FINITE)
-    status = torch.where(cursor.events < problem.max_events, status, Status.TOO_MANY_EVENTS)
-    if roots is not None:
+    is_switch = (rank == problem.system.crossings) & (problem.system.switches is not None)
+    has_room = is_switch | (cursor.events - cursor.switched < problem.max_events)
+    status = torch.where(has_room, status, Status.TOO_MANY_EVENTS)
+    if roots is not None and problem.system.crossings:
         cursor, piles_up = _note_gaps(problem, cursor, roots)
         status = torch.where(piles_up, Status.EVENTS_PILE_UP, status)
     failed = (rank < none) & (status != Status.OK)
@@ -101,9 +120,17 @@ def fire(
         slope=None,
         anchor=torch.where(fired, LAST_EVENT, cursor.anchor),
         events=cursor.events + fired,
+        switched=cursor.switched + is_switch,
         closing=cursor.closing | take_one(problem.terminal.expand(len(rank), -1), rank),
-        blame=torch.where(fired, rank, cursor.blame),
+        blame=torch.where(fired & ~is_switch, rank, cursor.blame),
     )
+    if problem.tangent is not None and cursor.tangent is not None:
+        is_jolted = fired & ~is_switch
+        if problem.follows_steps is not None:  # At every step, no transient would ever die down.
+            follows = problem.follows_steps.expand(len(rank), -1)
+            is_jolted = is_jolted & (take_column(follows, rank) == 0)
+        tangent = cursor.tangent + select(is_jolted, problem.tangent.impulse(after), 0.0)
+        cursor = cursor._replace(tangent=tangent, tangent_slope=None)
     if cursor.watch is not None:
         cursor, firing = _watch_after(problem, cursor, cursor.watch, attempt, roots, firing)
     return cursor, firing, passed
@@ -139,10 +166,11 @@ def _note_gaps(problem: Problem, cursor: Cursor, roots: Roots) -> tuple[Cursor, 
     """Keep the steps as short as the time between roots, and return where that has collapsed."""
     assert cursor.watch is not None
     t, fired_at = cursor.t.unsqueeze(1), cursor.watch.fired_at
-    gap = torch.where(roots.tied, t - fired_at, torch.inf).amin(1)
+    gap = torch.where(roots.due, t - fired_at, torch.inf)[:, : problem.system.crossings].amin(1)
+    is_due = roots.due[:, : problem.system.crossings].any(1)
     least = _COLLAPSED * (t - problem.clock.start.detach()) + 1e-15 * t.abs()
-    piles_up = roots.found & ((gap <= least.squeeze(1)) | roots.bracket.near_value.isnan())
-    watch = cursor.watch._replace(fired_at=torch.where(roots.tied, t, fired_at))
+    piles_up = is_due & ((gap <= least.squeeze(1)) | roots.bracket.near_value.isnan())
+    watch = cursor.watch._replace(fired_at=torch.where(roots.due, t, fired_at))
     h = torch.minimum(cursor.h, 3 * gap) if problem.is_adaptive else cursor.h
     return cursor._replace(watch=watch, h=h), piles_up
 
@@ -157,7 +185,7 @@ def _watch_after(
 ) -> tuple[Cursor, Firing]:
     """Find the rate of each crossing, and read the conditions again after the affects."""
     system, piece, rank = problem.system, attempt.piece, firing.rank
-    values = problem.frozen.conditions(cursor.t, firing.before).double()
+    values = problem.frozen.conditions(cursor.t, firing.before)
     old, tied = watch.sides._replace(value=values), torch.zeros_like(values, dtype=torch.bool)
     found, offset = firing.located, firing.rate
     if roots is not None and attempt.found is not None:
@@ -166,22 +194,49 @@ def _watch_after(
 
     # A condition that waited decides its own time only if the affects before it left it at zero.
     is_continuous = rank < system.watched
-    waited = is_continuous & attempt.held & (take_one(old.band, rank * is_continuous) > 0)
+    waited = is_continuous & attempt.held & (take_column(old.band, rank) > 0)
 
     def path(offset: Tensor) -> tuple[Tensor, Tensor]:
         return piece.t + offset, piece.at_one(problem.method, offset)
 
+    margins, is_switch = values[:, system.crossings :], is_continuous & (rank == system.crossings)
+    if system.switches is not None:
+        firing = firing._replace(slot=torch.where(is_switch, least_column(margins), firing.slot))
+        system = system.holding(cursor.modes, firing.slot)
     rate = crossing_rates(system, firing.candidates, rank, path, offset) * (found | waited)
     is_flat = found & is_continuous & (rate == 0)
+    if system.switches is not None and attempt.found is not None:
+        is_start = is_switch & leaves_rest(attempt.found, system.crossings + firing.slot, rate)
+        rate, is_flat = rate * ~is_start, is_flat & ~is_start
+        cursor = _switch_after(problem, cursor, firing, margins, is_switch)
+        problem = problem.holding(cursor.modes)
+        system = problem.system
     firing = firing._replace(offset=offset, located=found | waited, rate=rate, is_flat=is_flat)
 
     slope = problem.frozen.field(cursor.t_slope, cursor.u)
     new = read_sides(system, cursor.t, cursor.u, slope, old, tied)
     # A condition without a slope, such as a sign, cannot say where it is heading.
-    is_blind = tied & is_flat.unsqueeze(1)
+    is_callback = torch.arange(tied.shape[1], device=tied.device) < system.crossings
+    is_blind = tied & is_flat.unsqueeze(1) & is_callback
     new = Sides(new.value, new.side * ~is_blind, torch.where(is_blind, 0, new.band))
     sides = choose_sides(rank < len(system.rules), new, choose_sides(found, old, watch.sides))
     return cursor._replace(slope=slope, watch=watch._replace(sides=sides)), firing
+
+
+def _switch_after(
+    problem: Problem, cursor: Cursor, firing: Firing, margins: Tensor, is_switch: Tensor
+) -> Cursor:
+    """Give the rows that fired their new modes."""
+    assert cursor.modes is not None
+    columns = torch.arange(margins.shape[1], device=margins.device)
+    chosen = is_switch.unsqueeze(1) & (columns == firing.slot.unsqueeze(1))
+    modes, slides, jump = switch(problem, cursor, firing.before, margins, chosen)
+    fired = firing.rank < len(problem.system.rules)
+    cursor = cursor._replace(modes=select(fired, modes, cursor.modes))
+    if cursor.tangent is not None:  # That is the derivative in the switch's time.
+        jump = select(is_switch, jump, 0.0).repeat(1, cursor.tangent.shape[1] // jump.shape[1])
+        cursor = cursor._replace(tangent=cursor.tangent + jump)
+    return fail(cursor, slides, Status.SLIDING)
 
 
 def choose_sides(rows: Tensor, chosen: Sides, others: Sides) -> Sides:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +23,11 @@ from backsweep.ode._captures import HIDDEN, Captures
 from backsweep.ode._continuous_adjoint import continuous_adjoint
 from backsweep.ode._discrete_adjoint import discrete_adjoint
 from backsweep.ode._host import largest
+from backsweep.ode._inspection import TooFewModes, dataflow
+from backsweep.ode._linearisation import Linearisation, NoForwardMode
 from backsweep.ode._march import begin, march
-from backsweep.ode._problem import Problem
+from backsweep.ode._preparation import Field, inspect_field, with_switches
+from backsweep.ode._problem import Cursor, Problem
 from backsweep.ode._replay import tables_of
 from backsweep.ode._result import judge, present
 from backsweep.ode._routes import backsolved, interpolated
@@ -37,60 +41,126 @@ from backsweep.ode._sensitivities import (
 from backsweep.ode._solution import Solution, Stats
 from backsweep.ode._sweep import Record
 from backsweep.ode._system import detached_call
+from backsweep.ode._tangent import TangentControl
 from backsweep.ode._trail import Trail
 from backsweep.ode._trajectory import Ending, Trajectory
 
 _CHECKPOINTS = 16
 
 
+class _Unforeseen(Exception):
+    """A late branch captures a tensor that needs a gradient, so the steps must resolve that."""
+
+
 def integrate(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Solution:
-    is_transformed = _torch_private.in_func_transform() or _torch_private.in_dual_level()
-    adjoint, trail = _choose(sensitivity, problem, is_transformed)
-    may_need_gradients = torch.is_grad_enabled() or is_transformed
-    captures = Captures()
-    observe = detached_call if _torch_private.in_func_transform() else captures.observe
-    observed = dataclasses.replace(problem, frozen=problem.system.through(observe))
-
-    with same_autocast(u0.device)():
-        with own_saved_tensors():
-            start = begin(observed, u0.detach().clone())
-            # A callback that never fires still has its result checked, and gradients of zero.
-            for function, arguments in probes(problem, start.t, start.u)[1:]:
-                observe(function, *arguments)
-            trajectory = Trajectory(problem, start)
-            for move in march(observed, start):
-                trajectory.add(move)
-                if may_need_gradients:
-                    trail.add(move)
-
-        captured = captures.tensors
-        inputs = u0, problem.clock.start, *tables_of(problem).values(), *captured
-        has_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
-        has_gradients = has_gradients or is_transformed or not captures.is_complete
-        [events] = largest(trajectory.end.events)
-        outputs, notes = trajectory.read(events)
-        end = judge(problem, Ending.of(trajectory.end, notes), outputs, has_gradients)
-
-        if has_gradients and adjoint is None:
-            outputs = backprop(problem, next(trail.runs(problem)), u0, captured, events)
-        elif has_gradients and adjoint is not None:
-            if not captures.is_complete:
-                raise RuntimeError(HIDDEN)
-            with own_saved_tensors():
-                record = Record(problem, start, trajectory.end, outputs, notes, trail, captured)
-                outputs = attach(adjoint, record, u0)
-    return present(problem, end, outputs, Stats(trajectory.accepted, trajectory.rejected, False))
-
-
-def _choose(
-    sensitivity: Any, problem: Problem, is_transformed: bool
-) -> tuple[Adjoint | None, Trail]:
-    """Return the backward pass, or None for autograd's own, and the trail that it needs."""
+    """Raises `RowsMix` before it has done anything that shows."""
     if not isinstance(sensitivity, Sensitivity):
         raise TypeError(
             "sensitivity must be an object such as bs.ode.DiscreteAdjoint() or "
             f"bs.ode.InterpolatingAdjoint(), not {sensitivity!r}."
         )
+    order = max(1, sum(kind in ("Grad", "Jvp") for kind in _torch_private.func_transforms()))
+    with same_autocast(u0.device)():
+        with own_saved_tensors():
+            field = inspect_field(problem, u0, with_kinks=order > 1)
+        plan = _Plan(min(order, 2), is_transposed=not dataflow(field.trace).is_plain)
+        while True:
+            try:
+                return _integrate(with_switches(problem, field), field, u0, sensitivity, plan)
+            except TooFewModes:
+                pass
+            except NoForwardMode:
+                plan = plan._replace(is_transposed=True)
+            except _Unforeseen:
+                plan = plan._replace(is_certain=True)
+
+
+class _Plan(NamedTuple):
+    """How to carry a tangent."""
+
+    order: int
+    is_transposed: bool
+    is_certain: bool = False  # that a derivative is wanted
+
+
+def _integrate(
+    problem: Problem, field: Field, u0: Tensor, sensitivity: Sensitivity, plan: _Plan
+) -> Solution:
+    is_transformed = _torch_private.in_func_transform() or _torch_private.in_dual_level()
+    adjoint, trail = _choose(sensitivity, problem, is_transformed)
+    is_continuous = adjoint not in (None, discrete_adjoint)
+    captures = Captures()
+    observe = detached_call if _torch_private.in_func_transform() else captures.observe
+    observed = dataclasses.replace(problem, frozen=problem.system.through(observe))
+
+    def has_gradients() -> bool:
+        inputs = u0, problem.clock.start, *tables_of(problem).values(), *captures.tensors
+        is_wanted = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+        return is_wanted or is_transformed or not captures.is_complete
+
+    # A continuous adjoint has error control of its own.
+    may_need_tangent = problem.is_adaptive and not is_continuous
+    with own_saved_tensors():
+        start = begin(observed, u0.detach().clone())
+        # A callback that never fires still has its result checked, and gradients of zero.
+        for function, arguments in probes(problem.holding(start.modes), start.t, start.u)[1:]:
+            observe(function, *arguments)
+        if may_need_tangent and (plan.is_certain or has_gradients()):
+            if isinstance(sensitivity, Backprop) and _is_degenerate(start, captures.tensors):
+                plan = plan._replace(order=2)
+            order = 1 if plan.is_transposed else plan.order
+            linearisation = Linearisation(order, plan.is_transposed, captures)
+            tangent = TangentControl(
+                functools.partial(linearisation, problem.system.field),
+                order,
+                float(is_transformed or u0.requires_grad or problem.clock.start.requires_grad),
+                field.has_kinks,
+                plan.is_transposed,
+            )
+            problem, observed = (
+                dataclasses.replace(x, tangent=tangent) for x in (problem, observed)
+            )
+            start = start._replace(tangent=tangent.initial(start.u))
+        trajectory, keeps_trail = (
+            Trajectory(problem, start, is_continuous),
+            torch.is_grad_enabled() or is_transformed,
+        )
+        for move in march(observed, start):
+            trajectory.add(move)
+            if keeps_trail:
+                trail.add(move)
+
+    captured, is_differentiated = captures.tensors, has_gradients()
+    if is_differentiated and may_need_tangent and problem.tangent is None:
+        raise _Unforeseen
+    [events] = largest(trajectory.end.events)
+    outputs, notes = trajectory.read(events)
+    end = judge(problem, Ending.of(trajectory.end, notes), outputs, is_differentiated)
+
+    if is_differentiated and adjoint is None:
+        outputs = backprop(problem, next(trail.runs(problem)), u0, captured, events)
+    elif is_differentiated and adjoint is not None:
+        if not captures.is_complete:
+            raise RuntimeError(HIDDEN)
+        with own_saved_tensors():
+            record = Record(problem, start, trajectory.end, outputs, notes, trail, captured)
+            outputs = attach(adjoint, record, u0)
+    return present(problem, end, outputs, Stats(trajectory.accepted, trajectory.rejected, False))
+
+
+def _is_degenerate(start: Cursor, captured: Sequence[Tensor]) -> bool:
+    """Whether second derivatives may move faster than first ones: only if some of those vanish."""
+    assert start.slope is not None
+    if _torch_private.in_func_transform():
+        return False
+    zeros = ((each == 0).any().to(start.u.device).expand(len(start.u)) for each in captured)
+    return any(largest(~start.slope.any(1), *zeros))
+
+
+def _choose(
+    sensitivity: Sensitivity, problem: Problem, is_transformed: bool
+) -> tuple[Adjoint | None, Trail]:
+    """Return the backward pass, or None for autograd's own, and the trail that it needs."""
     # The default has the very derivative of Backprop, and no promise about memory to keep.
     needs_graph = is_transformed or is_recording.get()
     if isinstance(sensitivity, Backprop) or (needs_graph and sensitivity == DiscreteAdjoint()):

@@ -8,24 +8,37 @@ from torch import Tensor
 
 from backsweep.ode._attempt import Attempt, attempt_step
 from backsweep.ode._controller import first_step, smallest_step
-from backsweep.ode._crossings import Sides, read_sides
+from backsweep.ode._crossings import Sides, by_rule, read_sides
 from backsweep.ode._firing import Roots, choose_sides, fail, find_roots, fire
 from backsweep.ode._host import largest
 from backsweep.ode._problem import LAST_EVENT, NOTHING, Cursor, Firing, Move, Problem, Watch
 from backsweep.ode._root_finding import Bracket
 from backsweep.ode._rows import select, take_one
+from backsweep.ode._runge_kutta import Piece
 from backsweep.ode._solution import Status
+from backsweep.ode._system import System
 
 
 def begin(problem: Problem, u: Tensor) -> Cursor:
     t, lent = problem.clock.start.detach()[:, 0].expand(len(u)), u.clone()
-    slope = problem.frozen.field(t, lent)
+    modes = first_modes(problem, t, u.clone())
+    slope = problem.frozen.holding(modes).field(t, lent)
     if largest(((lent != u) & ~u.isnan()).any(1))[0]:
         raise ValueError("f changed its argument u in place. It must be pure: work on u.clone().")
-    return first_cursor(problem, t, u, slope)
+    return first_cursor(problem, t, u, slope, modes)
 
 
-def first_cursor(problem: Problem, t: Tensor, u: Tensor, slope: Tensor) -> Cursor:
+def first_modes(problem: Problem, t: Tensor, u: Tensor) -> Tensor | None:
+    if (switches := problem.frozen.switches) is None:
+        return None
+    blank = t.new_zeros(len(t), switches.width)
+    return switches.refresh(t, u, blank, blank + torch.nan)
+
+
+def first_cursor(
+    problem: Problem, t: Tensor, u: Tensor, slope: Tensor, modes: Tensor | None
+) -> Cursor:
+    problem = problem.holding(modes)
     system = problem.system
     h = torch.zeros_like(t) + (
         problem.max_step if problem.first_step is None else problem.first_step
@@ -36,19 +49,22 @@ def first_cursor(problem: Problem, t: Tensor, u: Tensor, slope: Tensor) -> Curso
         h = first_step(field, order, problem.tolerance, t, u, slope, room)
 
     zero, no = torch.zeros_like(t, dtype=torch.int64), torch.zeros_like(t, dtype=torch.bool)
-    pending = watch = None
+    pending = watch = tangent = None
     if problem.follows_steps is not None:
         pending = no.unsqueeze(1).expand(-1, len(system.rules))
     if system.watched:
-        blank = t.new_zeros(len(t), system.watched)
+        blank = t.new_zeros(len(t), len(problem.directions))
         problem.frozen.conditions(t, u)  # so that what they capture is seen
         sides = read_sides(system, t, u, slope, Sides(blank + torch.nan, blank, blank), blank > 0)
-        watch = Watch(sides, blank - torch.inf, no, Bracket(t, t, t, t))
-    h = h.clamp(max=problem.max_step)
+        watch = Watch(sides, blank[:, : system.watched] - torch.inf, no, Bracket(t, t, t, t))
+    if problem.tangent is not None:
+        tangent = problem.tangent.initial(u)
+    h = h.clamp(max=problem.longest_step)
     cursor = Cursor(
         moves=0, t=t, u=u, slope=slope, t_slope=t, h=h, stop=zero, anchor=zero + LAST_EVENT,
         saved=zero, events=zero, pending=pending, closing=no, active=~no, status=zero,
-        blame=zero - 1, watch=watch,
+        blame=zero - 1, watch=watch, modes=modes, switched=zero, tangent=tangent,
+        tangent_slope=None,
     )  # fmt: skip
     return fail(cursor, ~(u.isfinite() & slope.isfinite()).all(1), Status.NOT_FINITE)
 
@@ -83,7 +99,7 @@ class Needs(NamedTuple):
 
 
 def advance(problem: Problem, start: Cursor) -> Move:
-    start = with_slope(problem, start)
+    start, problem = with_slope(problem, start), problem.holding(start.modes)
     outlook = attempt, saved, arrived, crosses, stuck, due = look_ahead(problem, start)
     goes_on = start.active
     if not problem.saves.right:  # A save on the right of the end takes one more move.
@@ -108,9 +124,21 @@ def advance(problem: Problem, start: Cursor) -> Move:
 
 
 def with_slope(problem: Problem, cursor: Cursor) -> Cursor:
+    if problem.tangent is not None and (cursor.slope is None or cursor.tangent_slope is None):
+        return _with_tangent_slope(problem.holding(cursor.modes), cursor)
     if cursor.slope is not None:
         return cursor
-    return cursor._replace(slope=problem.frozen.field(cursor.t_slope, cursor.u))
+    return cursor._replace(
+        slope=problem.frozen.holding(cursor.modes).field(cursor.t_slope, cursor.u)
+    )
+
+
+def _with_tangent_slope(problem: Problem, cursor: Cursor) -> Cursor:
+    assert problem.tangent is not None
+    assert cursor.tangent is not None
+    slopes = problem.tangent.field(cursor.t_slope, torch.cat([cursor.u, cursor.tangent], 1))
+    width = cursor.u.shape[1]
+    return cursor._replace(slope=slopes[:, :width], tangent_slope=slopes[:, width:])
 
 
 def look_ahead(problem: Problem, start: Cursor) -> Outlook:
@@ -145,7 +173,7 @@ def conclude(
         )
     end = _pass_stops(problem, end, passed, start.stop == problem.stops.last)
     if needs.is_stuck:
-        end = _give_up(end, attempt, outlook.stuck & end.active)
+        end = _give_up(problem.system, end, attempt, outlook.stuck & end.active)
     return end, moved, firing
 
 
@@ -171,7 +199,7 @@ def _due(problem: Problem, start: Cursor, attempt: Attempt, arrived: Tensor) -> 
     due = arrived.unsqueeze(1) & (ranks == attempt.goal.rank.unsqueeze(1))
     if start.pending is None:
         return due
-    crossing = None if attempt.found is None else attempt.found.armed
+    crossing = None if attempt.found is None else by_rule(problem.system, attempt.found.armed)
     waiting = _waiting(problem, start.pending, attempt.accepted & (attempt.piece.h > 0), crossing)
     return due | (waiting & start.active.unsqueeze(1))
 
@@ -196,7 +224,9 @@ def _land(
     """Return the cursor at the end of each row's step, or at its root, before any callback."""
     t, u, h, piece = attempt.t_step, attempt.stages.end, attempt.h, attempt.piece
     if roots is not None:
-        t = torch.where(roots.found, torch.minimum(start.t + roots.offset, t), t)
+        t = torch.where(
+            roots.found, torch.minimum(start.t + roots.offset, _latest(start, attempt)), t
+        )
         u = select(roots.found, piece.at_one(problem.method, roots.offset), u)
         h = torch.where(roots.unsettled, start.h, h)
         side = -1 if problem.saves.right else 1
@@ -210,14 +240,14 @@ def _land(
     if problem.method.tableau.ends_on_last_stage and start.slope is not None:
         slope = select(moved, attempt.stages.last, start.slope)
     if pending is not None:
-        pending = _waiting(problem, pending, stepped, roots and roots.tied)
+        pending = _waiting(problem, pending, stepped, roots and roots.due)
         if watch is not None and attempt.found is not None:
             watch = watch._replace(
                 sides=choose_sides(stepped, attempt.found.end, watch.sides),
                 resumes=roots.unsettled if roots else torch.zeros_like(moved),
                 bracket=roots.bracket if roots else watch.bracket,
             )
-    return start._replace(
+    return _land_tangent(problem, start, attempt, moved, roots)._replace(
         moves=start.moves + 1,
         t=torch.where(moved, t, start.t),
         u=select(moved, u, start.u),
@@ -229,6 +259,30 @@ def _land(
         pending=pending,
         watch=watch,
     )
+
+
+def _latest(start: Cursor, attempt: Attempt) -> Tensor:
+    """Return the latest time of a root: the step's end, unless a tangent stands in for the step."""
+    if start.modes is None:
+        return attempt.t_step
+    return torch.where(attempt.piece.h > 0, attempt.t_step, start.t + attempt.reach.h)
+
+
+def _land_tangent(
+    problem: Problem, start: Cursor, attempt: Attempt, moved: Tensor, roots: Roots | None
+) -> Cursor:
+    control, stages = problem.tangent, attempt.tangent
+    if control is None or stages is None or start.tangent is None or start.tangent_slope is None:
+        return start
+    tangent, slope = stages.end, None
+    if roots is not None:
+        piece = Piece.spanning(start.t, attempt.piece.h, start.tangent, stages)
+        tangent = select(roots.found, piece.at_one(problem.method, roots.offset), tangent)
+    # Backward passes sum over the rows, so another row's step changes this one's slope.
+    if problem.method.tableau.ends_on_last_stage and not control.is_transposed:
+        slope = select(moved, stages.last, start.tangent_slope)
+    tangent, slope = control.bounded(select(moved, tangent, start.tangent), slope)
+    return start._replace(tangent=tangent, tangent_slope=slope)
 
 
 def _cross_stop(problem: Problem, cursor: Cursor, arrived: Tensor) -> Cursor:
@@ -253,11 +307,11 @@ def _pass_stops(problem: Problem, cursor: Cursor, passed: Tensor, at_end: Tensor
     return cursor._replace(stop=stop, closing=closing, active=cursor.active & ~is_over)
 
 
-def _give_up(cursor: Cursor, attempt: Attempt, rows: Tensor) -> Cursor:
+def _give_up(system: System, cursor: Cursor, attempt: Attempt, rows: Tensor) -> Cursor:
     status = torch.where(attempt.is_finite, Status.STEP_UNDERFLOW, Status.NOT_FINITE)
     blame = cursor.blame
     if attempt.found is not None:
-        undefined = attempt.found.undefined
+        undefined = by_rule(system, attempt.found.undefined)
         rank = undefined.int().argmax(1)
         blame = torch.where(take_one(undefined, rank), rank, blame)
     return fail(cursor, rows, status, blame)

@@ -4,7 +4,7 @@ A move is one try at a step for every row, and then at most one callback for eac
 due at that time follows in moves of length zero. A tie so needs no derivative rule of its own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -14,8 +14,9 @@ from backsweep.ode._controller import Tolerance
 from backsweep.ode._crossings import Sides
 from backsweep.ode._root_finding import Bracket
 from backsweep.ode._runge_kutta import Interval, Method, Piece, Stages, explicit_step
-from backsweep.ode._stiff import implicit_step
-from backsweep.ode._system import System
+from backsweep.ode._stiff import Blocks, implicit_step
+from backsweep.ode._system import System, detached_call, hold
+from backsweep.ode._tangent import TangentControl
 from backsweep.ode._timetable import Clock, Saves, Stops
 
 LAST_EVENT, NOTHING = -1, -2  # Before any event, the first stands for t0.
@@ -33,18 +34,48 @@ class Problem:
     saves: Saves
     schedules: dict[int, Tensor]  # [B or 1, K], by rank
     values: dict[int, Tensor]  # [B, K, ...], by rank
-    directions: Tensor  # [C], of the continuous callbacks
+    directions: Tensor  # [C], of the continuous callbacks and then the margins
     terminal: Tensor  # booleans by rank, and one for no callback
     follows_steps: Tensor | None  # booleans by rank, if any rule can wait for its turn
     first_step: float | None
     max_step: float  # the very step of a solver without error control
+    least_steps: int | None  # in the span, unless the user has set the longest
     max_steps: int
     max_events: int
     throw: bool
+    tangent: TangentControl | None = None
 
     @property
     def is_adaptive(self) -> bool:
         return self.method.tableau.error is not None
+
+    @property
+    def longest_step(self) -> Tensor | float:
+        if self.least_steps is None or (type(self.least_steps) is int and not self.least_steps):
+            return self.max_step
+        span = (self.clock.end - self.clock.start).detach()[:, 0]
+        return (torch.where(span > 0, span, torch.inf) / self.least_steps).clamp(max=self.max_step)
+
+    def with_functions(self, given: System) -> "Problem":
+        system = given.oriented(self.clock.direction, self.clock.dtype)
+        return replace(self, given=given, system=system, frozen=system.through(detached_call))
+
+    def holding(self, modes: Tensor | None, column: Tensor | None = None) -> "Problem":
+        """As `System.holding`."""
+        if modes is None:
+            return self
+        system, frozen = (each.holding(modes, column) for each in (self.system, self.frozen))
+        tangent = self.tangent and self.tangent._replace(field=hold(self.tangent.field, modes))
+        return replace(self, system=system, frozen=frozen, tangent=tangent)
+
+    def step_with_tangent(self, interval: Interval, both: Tensor, first: Tensor) -> Stages:
+        """Step the state and its tangents, side by side, without a graph."""
+        assert self.tangent is not None
+        if not self.method.tableau.diagonal:
+            return explicit_step(self.method, self.tangent.field, interval, both, first)
+        blocks = Blocks(2**self.tangent.order, self.tangent.is_transposed)
+        fields = self.system.field, self.tangent.field
+        return implicit_step(self.method, *fields, interval, both, first, 0, blocks)
 
     def step(
         self,
@@ -73,7 +104,7 @@ class Watch(NamedTuple):
     """What the continuous callbacks remember."""
 
     sides: Sides
-    fired_at: Tensor  # [B, C]
+    fired_at: Tensor  # [B, watched]
     resumes: Tensor  # [B]: the rows that repeat their step, to go on tightening `bracket`
     bracket: Bracket
 
@@ -97,6 +128,10 @@ class Cursor(NamedTuple):
     status: Tensor
     blame: Tensor  # the rank of the callback behind a failure, or of the last to fire; else -1
     watch: Watch | None
+    modes: Tensor | None  # [B, M], of the field's switches
+    switched: Tensor  # how many of the events were theirs
+    tangent: Tensor | None  # [B, (2^order - 1) D]
+    tangent_slope: Tensor | None  # if it is known
 
 
 class Firing(NamedTuple):
@@ -104,7 +139,7 @@ class Firing(NamedTuple):
 
     candidates: list[int]  # the ranks that may have fired
     rank: Tensor  # the number of rules in rows where none did
-    slot: Tensor  # in the rule's values
+    slot: Tensor  # in the rule's values; for a switch, its column
     offset: Tensor | None  # from the start of the step, in the `located` rows
     located: Tensor  # the rows that ended at a root
     rate: Tensor  # of the condition, in the rows whose time it decides; else 0

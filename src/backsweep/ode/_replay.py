@@ -56,12 +56,19 @@ class Rest(NamedTuple):
 
     t: Tensor
     u: Tensor
+    modes: Tensor | None
+
+    def modes_for(self, rows: Tensor, modes: Tensor | None) -> Tensor | None:
+        """Return `modes` in `rows`, and those of the rest elsewhere."""
+        return None if modes is None or self.modes is None else select(rows, modes, self.modes)
 
     @classmethod
     def near(cls, start: Cursor) -> "Rest":
         own = torch.arange(len(start.t), device=start.t.device)
         source = torch.where(start.active, own, start.active.int().argmax())
-        return cls(start.t[source], start.u[source])
+        return cls(
+            start.t[source], start.u[source], None if start.modes is None else start.modes[source]
+        )
 
 
 class Replayed(NamedTuple):
@@ -85,8 +92,9 @@ def replay(
     Args:
         read: the tables' entries at the script's slots. Without `STOPS`, times are constants.
     """
-    move, firing, system = script.move, script.move.firing, problem.system
-    is_timed = STOPS in read
+    move, firing = script.move, script.move.firing
+    problem = problem.holding(rest.modes_for(move.moved, move.start.modes), firing and firing.slot)
+    system, is_timed = problem.system, STOPS in read
     times, u_from = [t, move.t_step, move.start.t_slope, move.t_last], u
     if not move.all_moved:
         times = [torch.where(move.moved, each, rest.t) for each in times]

@@ -8,7 +8,7 @@ from torch import Tensor
 from backsweep.ode._failures import raise_failure
 from backsweep.ode._host import largest
 from backsweep.ode._problem import Problem
-from backsweep.ode._rows import take, take_one
+from backsweep.ode._rows import select, take, take_one
 from backsweep.ode._solution import Events, Solution, Stats, Status
 from backsweep.ode._timetable import FOREVER
 from backsweep.ode._trajectory import Ending, Outputs
@@ -30,6 +30,21 @@ def judge(problem: Problem, end: Ending, outputs: Outputs, has_gradients: bool) 
     return end
 
 
+def _without_switches(end: Ending, outputs: Outputs, rank: int) -> tuple[Ending, Outputs]:
+    """Take the events of `rank` out of the log."""
+    slots = torch.arange(end.rank.shape[1], device=end.t.device)
+    is_kept = (slots < end.events.unsqueeze(1)) & (end.rank != rank)
+    [most] = largest(events := is_kept.sum(1))
+    order = (~is_kept).int().argsort(dim=1, stable=True)[:, :most]
+
+    def kept(log: Tensor) -> Tensor:
+        return select(take(is_kept, order), take(log, order), 0)
+
+    times, before, after = map(kept, (outputs.times, outputs.before, outputs.after))
+    end = end._replace(events=events, rank=kept(end.rank), rate=kept(end.rate))
+    return end, outputs._replace(times=times, before=before, after=after)
+
+
 def present(problem: Problem, end: Ending, outputs: Outputs, stats: Stats) -> Solution:
     """Put time first, in the user's direction, and nest the states."""
     clock, device = problem.clock, end.t.device
@@ -37,6 +52,8 @@ def present(problem: Problem, end: Ending, outputs: Outputs, stats: Stats) -> So
     def nest(states: Tensor) -> Any:
         return clock.layout.nest(states.transpose(0, 1).contiguous())
 
+    if problem.system.switches is not None:
+        end, outputs = _without_switches(end, outputs, problem.system.crossings)
     ys, places = outputs.ys, problem.saves.places
     slots = torch.arange(ys.shape[1], device=device)[:, None] if places is None else places.T
     fired = torch.arange(end.rank.shape[1], device=device)[:, None] < end.events

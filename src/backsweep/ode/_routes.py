@@ -35,7 +35,7 @@ class Route:
         self.has_drifted = changed = torch.zeros_like(start.active)
         for each in samples:
             if each.slope is not None:
-                slope = problem.frozen.field(each.t_slope, each.u)
+                slope = problem.frozen.holding(each.modes).field(each.t_slope, each.u)
                 changed = changed | (differs(slope, each.slope) & each.active)
         refuse_changes(changed)
 
@@ -101,7 +101,8 @@ class _Backsolved(Route):
     def __init__(self, sweep: Sweep) -> None:
         record = sweep.record
         super().__init__(sweep.problem, record.start, record.trail.checkpoints)
-        self._u = self._next = record.end.u
+        self._sweep, self._u = sweep, record.end.u
+        self._next = self._u
         self._peak, self._is_known = self._u.abs().amax(1, keepdim=True), ~self.has_drifted
 
     def skip(self, rows: Tensor) -> None:
@@ -110,7 +111,7 @@ class _Backsolved(Route):
     def states(
         self, t: Tensor, t_to: Tensor, target: Tensor, times: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        problem, u, moves = self.problem, self._u, t_to < t
+        problem, u, moves = self._sweep.problem, self._u, t_to < t
         interval = inside(problem, t, t_to)
         stages = problem.step(interval, u, problem.frozen.field(interval.first, u))
         if problem.method.tableau.diagonal:  # It would crawl for long before any drift showed.

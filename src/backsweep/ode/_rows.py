@@ -29,6 +29,18 @@ def take_one(table: Tensor | Table, slot: Tensor) -> Tensor:
     return take(table, slot.unsqueeze(1)).squeeze(1)
 
 
+def take_column(table: Tensor, column: Tensor) -> Tensor:
+    """`take_one` for a table [B, N] that may be wide, where a kernel would unroll a gather."""
+    columns = torch.arange(table.shape[1], device=table.device)
+    return torch.where(columns == column.unsqueeze(1), table, 0).sum(1)
+
+
+def least_column(table: Tensor) -> Tensor:
+    """`argmin(1)`, likewise."""
+    columns = torch.arange(table.shape[1], device=table.device)
+    return torch.where(table == table.amin(1, keepdim=True), columns, columns[-1]).amin(1)
+
+
 def take_where(table: Tensor, slots: Tensor, mask: Tensor) -> Tensor:
     """`take`, with zeros where `mask` is false. There the slot need not exist."""
     return select(mask, take(table, slots * mask), 0.0)

@@ -28,6 +28,7 @@ from backsweep.ode._timetable import (
 
 # The default limits, on top of the steps and events that the arguments themselves call for.
 STEPS, EVENTS = 20_000, 10_000
+LEAST_STEPS = 10  # in a span with crossings to watch for, which a quiet solution could step over
 _MOST = 2**31
 
 
@@ -43,6 +44,7 @@ def set_up(
     save_side: str = "left",
     callbacks: Sequence[Callback] | Callback = (),
     stops: Any = None,
+    time_dtype: torch.dtype | None = None,
     first_step: float | None = None,
     max_step: float | None = None,
     max_steps: int | None = None,
@@ -52,9 +54,9 @@ def set_up(
     if not callable(f):
         raise TypeError(f"f must be a function of (t, u), but is a {type(f).__name__}.")
     _check_solver(solver, layout)
-    clock = Clock(span, layout)
+    clock = Clock(span, layout, time_dtype)
     given = build_system(f, list_callbacks(callbacks), layout)
-    system = given.oriented(clock.direction, layout.dtype)
+    system = given.oriented(clock.direction, clock.dtype)
     rules = system.rules
     watched = [rule.callback for rule in rules if isinstance(rule.callback, ContinuousCallback)]
     terminal = [each.terminal for each in watched] + [False] * (len(rules) - len(watched) + 1)
@@ -76,8 +78,9 @@ def set_up(
     merged = merge_stops(clock, schedules, len(rules))
 
     longest = math.inf if max_step is None else positive(max_step, "max_step")
+    least_steps = LEAST_STEPS * bool(watched) if max_step is None else None
     if isinstance(solver, FixedStep):
-        longest, first_step = min(longest, solver.dt), None
+        longest, first_step, least_steps = min(longest, solver.dt), None, None
     follows = [rule.follows_steps for rule in rules]
     scheduled = merged.at.shape[1]
     if max_steps is None:
@@ -104,6 +107,7 @@ def set_up(
         follows_steps=torch.tensor(follows, device=device) if watched or any(follows) else None,
         first_step=None if first_step is None else positive(first_step, "first_step"),
         max_step=longest,
+        least_steps=least_steps,
         max_steps=max_steps,
         max_events=max_events,
         throw=throw,

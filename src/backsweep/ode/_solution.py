@@ -18,6 +18,7 @@ class Status(enum.IntEnum):
     EVENTS_PILE_UP = 5
     FLAT_CROSSING = 6
     NEVER_ENDS = 7
+    SLIDING = 8
 
 
 class SolveError(RuntimeError):

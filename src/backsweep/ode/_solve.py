@@ -1,5 +1,6 @@
 """The entry point."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -11,8 +12,10 @@ from backsweep.fusion import Unsupported
 from backsweep.ode._callbacks import Callback
 from backsweep.ode._compiled import integrate_compiled, recall_or_set_up
 from backsweep.ode._integration import integrate
+from backsweep.ode._one_system import as_batch, shared_times, without_batch
+from backsweep.ode._preparation import RowsMix, prepare
 from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
-from backsweep.ode._setup import set_up
+from backsweep.ode._setup import list_callbacks, set_up
 from backsweep.ode._solution import Solution
 from backsweep.ode._solvers import Solver, Tsit5
 from backsweep.ode._state import Layout
@@ -37,6 +40,7 @@ def solve(
     max_events: int | None = None,
     throw: bool = True,
     compile: bool = False,
+    batched: bool = True,
 ) -> Solution:
     """Solve `du/dt = f(t, u)` for a batch, each sample with its own steps and events.
 
@@ -58,12 +62,9 @@ def solve(
         compile: run the whole solve and its gradient as kernels. What cannot be compiled runs
             eagerly, with a warning that says why. `stats.compiled` tells which ran.
     """
-    layout = Layout(u0)
-    problem = (recall_or_set_up if compile else set_up)(
+    setting = functools.partial(
+        recall_or_set_up if compile else set_up,
         f,
-        layout,
-        span,
-        saveat=saveat,
         solver=solver,
         rtol=rtol,
         atol=atol,
@@ -75,13 +76,27 @@ def solve(
         max_events=max_events,
         throw=throw,
     )
-    u, obstacle = layout.flatten(u0, "u0"), None
-    if compile:
-        try:
-            return integrate_compiled(f, problem, u, sensitivity)
-        except Unsupported as error:
-            obstacle = str(error)
-    solution = integrate(problem, u, sensitivity)
-    if obstacle:  # Only now, so that a fault in the user's code is reported as itself.
-        warnings.warn(f"This solve ran eagerly, because {obstacle}.", stacklevel=3)
-    return solution
+
+    def run(layout: Layout, span: Any, saveat: Any) -> Solution:
+        u, obstacle = layout.flatten(u0, "u0"), None
+        problem = prepare(functools.partial(setting, layout, span, saveat=saveat), u)
+        if compile:
+            try:
+                return integrate_compiled(f, problem, u, sensitivity)
+            except Unsupported as error:
+                obstacle = str(error)
+        solution = integrate(problem, u, sensitivity)
+        if obstacle:  # Only now, so that a fault in the user's code is reported as itself.
+            warnings.warn(f"This solve ran eagerly, because {obstacle}.", stacklevel=4)
+        return solution
+
+    layout = Layout(u0, batched)
+    if not batched:
+        return without_batch(run(layout, span, saveat))
+    try:
+        return run(layout, span, saveat)
+    except RowsMix as mixing:
+        [culprit] = mixing.args
+    shared = shared_times(culprit, layout, span, saveat, bool(list_callbacks(callbacks)))
+    solution = run(Layout(u0, False, layout.batch), shared.span, shared.saveat)
+    return as_batch(solution, layout.batch, shared.slots)

@@ -9,11 +9,18 @@ from torch import Tensor
 
 from backsweep._torch_private import is_exported, tree_map
 
+ONE_SYSTEM = " If u0 is one system, with no batch axis, pass batched=False."
+
 
 class Layout:
-    """The nesting, shapes, dtype and device of `u0`."""
+    """The nesting, shapes, dtype and device of `u0`.
 
-    def __init__(self, u0: Any) -> None:
+    Args:
+        is_batched: if not, all of `u0` is the solver's one row.
+        samples: the batch of a `u0` that is one row because its samples are coupled.
+    """
+
+    def __init__(self, u0: Any, is_batched: bool = True, samples: int | None = None) -> None:
         if is_exported():
             raise RuntimeError(
                 "A solve cannot be exported or traced, as its steps depend on its input. "
@@ -21,14 +28,27 @@ class Layout:
             )
         leaves: list[Any] = []
         self._nesting = tree_map(lambda leaf: leaves.append(leaf) or 0, u0)  # type: ignore[func-returns-value]
-        _check_leaves(leaves)
-        self.batch, self.dtype, self.device = len(leaves[0]), leaves[0].dtype, leaves[0].device
+        _check_leaves(leaves, is_batched)
+        self.is_batched, self._samples = is_batched, samples
+        self.batch = len(leaves[0]) if is_batched else 1
+        self.dtype, self.device = leaves[0].dtype, leaves[0].device
         self._shapes = [leaf.shape for leaf in leaves]
-        self.sizes = [math.prod(shape[1:]) for shape in self._shapes]
-        self._is_matrix = isinstance(u0, Tensor) and u0.ndim == 2
+        self.sizes = [math.prod(shape[is_batched:]) for shape in self._shapes]
+        self._is_matrix = is_batched and isinstance(u0, Tensor) and u0.ndim == 2
+
+    @property
+    def hint(self) -> str:
+        """A sentence for errors that a missing batch axis may explain."""
+        return ONE_SYSTEM if self.is_batched and any(len(x) == 1 for x in self._shapes) else ""
 
     def signature(self) -> Hashable:
-        return repr(self._nesting), tuple(self._shapes), self.dtype, self.device
+        return repr(self._nesting), tuple(self._shapes), self.dtype, self.device, self.is_batched
+
+    def time(self, t: Tensor) -> Tensor:
+        """Turn the solver's times, [B], into what the user's functions get."""
+        if self.is_batched:
+            return t
+        return t[0] if self._samples is None else t.repeat(self._samples)
 
     def nest(self, flat: Tensor) -> Any:
         """Turn [..., B, D] into the user's structure."""
@@ -36,19 +56,22 @@ class Layout:
             return flat
         parts = zip(flat.split(self.sizes, -1), self._shapes, strict=True)
         # Copies, since autograd forbids changing the results of a split in place.
-        leaves = iter([part.reshape(*flat.shape[:-1], *shape[1:]).clone() for part, shape in parts])
+        leaves = iter([part.reshape((*flat.shape[:-2], *shape)).clone() for part, shape in parts])
         return tree_map(lambda _: next(leaves), self._nesting)
 
     def flatten(self, state: Any, source: str) -> Tensor:
-        """Return `state`, which `source` gave, as [B, D] in the dtype of `u0`."""
+        """Return `state`, which `source` gave, as [B, D] in the dtype of `u0`.
+
+        It is a copy, since a function may return one tensor that it fills at each call.
+        """
         if self._is_matrix:
-            return self._checked(state, self._shapes[0], source)
+            return self._checked(state, self._shapes[0], source).clone()
         pairs = zip(self._leaves(state, source), self._shapes, self.sizes, strict=True)
         parts = [
             self._checked(leaf, shape, source).reshape(self.batch, size)
             for leaf, shape, size in pairs
         ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        return torch.cat(parts, 1)
 
     def spread(self, value: Any, name: str) -> Tensor:
         """Return [B, D] from one value for the whole state, or one for each of its tensors."""
@@ -76,25 +99,32 @@ class Layout:
             kind = "complex tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
             raise TypeError(
                 f"{source} returned a {kind} where a real tensor of shape {list(shape)} is needed. "
-                "It must return its result, nested as u0 is."
+                "It must return its result, nested as u0 is. To make one tensor of several, use "
+                "torch.stack."
             )
         if leaf.shape != shape:
+            advice = (
+                " t, and any per-sample value, has the batch first: to combine one of shape [B] "
+                "with a state [B, D], write t[:, None]."
+            )
             raise ValueError(
                 f"{source} returned shape {list(leaf.shape)} for a state of shape {list(shape)}. "
-                "They must be equal. t, and any per-sample value, has the batch first: to combine "
-                "one of shape [B] with a state [B, D], write t[:, None]."
+                f"They must be equal.{advice * self.is_batched}{self.hint}"
             )
         return leaf if leaf.dtype == self.dtype else leaf.to(self.dtype)
 
 
-def _check_leaves(leaves: list[Any]) -> None:
+def _check_leaves(leaves: list[Any], is_batched: bool) -> None:
     if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
-        raise TypeError("u0 must be a tensor [B, ...], or a tuple, list or dict of such tensors.")
+        raise TypeError(
+            "u0 must be a tensor, or a tuple, list or dict of tensors. For a list of numbers, "
+            "pass torch.tensor(u0)."
+        )
     shapes = [list(leaf.shape) for leaf in leaves]
-    if not all(shapes) or len({shape[0] for shape in shapes}) > 1:
+    if is_batched and (not all(shapes) or len({shape[0] for shape in shapes}) > 1):
         raise ValueError(
             f"Every tensor in u0 needs the same batch as its first axis, but the shapes are "
-            f"{shapes}. For a single sample, pass u0[None]."
+            f"{shapes}. For a batch of one, pass u0[None].{ONE_SYSTEM}"
         )
     if not any(leaf.numel() for leaf in leaves):
         raise ValueError(f"u0 is empty: its shapes are {shapes}. There is nothing to solve.")

@@ -5,6 +5,7 @@ last one still changed counts as error, and shortens the step.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,12 +22,32 @@ _ITERATIONS = 4
 _NEWTON_WEIGHT = 5  # Newton's last change must be this far below the tolerance.
 
 
-def stage_solver(jacobians: Tensor, gamma_h: Tensor) -> Callable[[Tensor], Tensor]:
-    """Return the function that solves `(I - gamma_h J) x = b`, for b [B, D] or [B, D, K]."""
+class Blocks(NamedTuple):
+    """The state and its tangents, side by side, which share one Jacobian."""
+
+    count: int = 1
+    is_transposed: bool = False  # for the tangents
+
+
+def stage_solver(
+    jacobians: Tensor,
+    gamma_h: Tensor,
+    blocks: Blocks = Blocks(),  # noqa: B008
+) -> Callable[[Tensor], Tensor]:
+    """Return the function that solves `(I - gamma_h J) x = b`, for b [B, D, ...] or its blocks."""
     identity = torch.eye(jacobians.shape[-1], dtype=jacobians.dtype, device=jacobians.device)
     matrix = identity - gamma_h.detach().unsqueeze(-1) * jacobians
     factors, pivots, _ = torch.linalg.lu_factor_ex(matrix)
-    return lambda b: torch.linalg.lu_solve(factors, pivots, b.reshape(*b.shape[:2], -1)).view_as(b)
+
+    def solve(b: Tensor, adjoint: bool = False) -> Tensor:
+        columns = b.reshape(*b.shape[:2], -1)
+        return torch.linalg.lu_solve(factors, pivots, columns, adjoint=adjoint).view_as(b)
+
+    def solve_blocks(b: Tensor) -> Tensor:
+        state, *tangents = b.chunk(blocks.count, 1)
+        return torch.cat([solve(state), *(solve(x, blocks.is_transposed) for x in tangents)], 1)
+
+    return solve if blocks.count == 1 else solve_blocks
 
 
 def implicit_step(
@@ -37,14 +58,16 @@ def implicit_step(
     u: Tensor,
     first: Tensor,
     order: int,
+    blocks: Blocks = Blocks(),  # noqa: B008
 ) -> Stages:
-    """Step, with derivatives up to `order`. `frozen` is `field` without a graph."""
+    """Step, with derivatives up to `order`. `frozen` is `field` without a graph, for all blocks."""
     times, t, h = interval.stage_times(method).unbind(), interval.first, interval.h
     gamma_h = (method.tableau.diagonal * h).to(u.dtype).unsqueeze(1)
     scale = gamma_h.detach()
 
     def linearise(time: Tensor, state: Tensor) -> Callable[[Tensor], Tensor]:
-        return stage_solver(row_jacobians(lambda x: field(time.detach(), x), state), scale)
+        own = state.chunk(blocks.count, 1)[0]
+        return stage_solver(row_jacobians(lambda x: field(time.detach(), x), own), scale, blocks)
 
     solve = linearise(t, u)
     slope, changes = first.detach(), []

@@ -48,6 +48,9 @@ class Sweep:
             or self.problem.clock.start.requires_grad
         )
 
+    def hold(self, modes: Tensor | None, column: Tensor | None = None) -> None:
+        self.problem = self.problem.holding(modes, column)
+
     def _zeros(self, like: Tensor) -> Tensor:
         dtype = torch.promote_types(like.dtype, torch.float32)
         return torch.zeros((*like.shape, *self.tail), dtype=dtype, device=like.device)

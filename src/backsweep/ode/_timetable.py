@@ -22,10 +22,16 @@ FOREVER = 1e30  # stands for an infinite t1
 
 
 class Clock:
-    """The span. It reads all other times, and remembers the coarsest dtype among them."""
+    """The span. It reads all other times, and remembers the coarsest dtype among them.
 
-    def __init__(self, span: Any, layout: Layout) -> None:
+    Attributes:
+        dtype: in which the user's functions get the time.
+        coarseness: the resolution of the state's dtype over the span, in the worst row.
+    """
+
+    def __init__(self, span: Any, layout: Layout, dtype: torch.dtype | None = None) -> None:
         self.layout, self.eps = layout, torch.finfo(torch.float64).eps
+        self.dtype = dtype or layout.dtype
         self.period_eps: float | None = None
         try:
             t0, t1 = span
@@ -35,7 +41,19 @@ class Clock:
             ) from None
         t0, t1 = torch.broadcast_tensors(self.read_one(t0, "t0"), self.read_one(t1, "t1"))
         unusable = ~t0.isfinite() | t1.isnan()
-        is_unusable, reverses, self.is_endless = largest(unusable, t1 < t0, t1.isinf())
+        length = (t1 - t0).detach().abs().nan_to_num(0, 10)  # a guess, for an endless one
+        distance = (t0.detach().abs() / length).nan_to_num(0, 0)
+        is_unusable, reverses, is_endless, farthest, is_clock = largest(
+            unusable, t1 < t0, t1.isinf(), distance, t0.abs() >= 2**24
+        )
+        self.is_endless = bool(is_endless)
+        self.coarseness = farthest * torch.finfo(layout.dtype).eps * (layout.dtype.itemsize < 8)
+        if is_clock and self.eps > 1e-10 and farthest * self.eps > 1e-3:
+            raise ValueError(
+                f"The span is given in float32, which holds times as large as these only to "
+                f"{farthest * self.eps:.2g} of its length. Give the times in float64, or count "
+                "them from t0."
+            )
         if is_unusable:
             raise ValueError("t0 must be finite and t1 must not be NaN, for every sample.")
         self.direction = 1 - 2 * (t1 < t0).double() if reverses else None
@@ -66,6 +84,10 @@ class Clock:
         """Turn the user's times [B or 1, N] into solver time, or back."""
         return times if self.direction is None else times * self.direction.unsqueeze(1)
 
+    def as_given(self, t: Tensor) -> Tensor:
+        """Turn solver times [B] into those that the user's functions get."""
+        return (t if self.direction is None else t * self.direction).to(self.dtype)
+
     def slack(self, times: Tensor) -> Tensor:
         """Return how near another time must be to tie with each of `times`, [B or 1, N]."""
         scale = torch.maximum(times.detach().abs(), self.start.detach().abs())
@@ -75,8 +97,8 @@ class Clock:
         return (2 * rounding).nan_to_num(0, 0) + 1e-300
 
     def hair(self, times: Tensor) -> Tensor:
-        """Return the least change in `times` that is sure to show in the state's dtype."""
-        info = torch.finfo(self.layout.dtype)
+        """Return the least change in `times` that is sure to show in `dtype`."""
+        info = torch.finfo(self.dtype)
         return info.eps * times.abs() + info.tiny
 
     def read_period(self, value: Any, name: str) -> Tensor:

@@ -18,9 +18,10 @@ CHANGED = (
 )
 
 
-def differs(value: Tensor, expected: Tensor) -> Tensor:
-    """Return the rows, [B], in which two results [B, D] differ by more than rounding."""
-    allowed = expected.abs().amax(1) * (64 * torch.finfo(expected.dtype).eps)
+def differs(value: Tensor, expected: Tensor, origin: Tensor | None = None) -> Tensor:
+    """Return the rows, [B], in which two results [B, D] of `origin` differ by more than rounding."""
+    size = expected.abs() if origin is None else torch.maximum(expected.abs(), origin.abs())
+    allowed = size.amax(1) * (64 * torch.finfo(expected.dtype).eps)
     return ~((value - expected).abs().amax(1) <= allowed) & allowed.isfinite()
 
 
@@ -46,21 +47,28 @@ class Trail:
 
     def add(self, move: Move) -> None:
         self._end = move.end
-        if self._limit is None:
-            self._moves.append(move if self._with_pieces else move._replace(piece=None))
-        elif self._count % self._stride == 0:
+        if self._keeps_all(self._count + 1):
+            start, end = (x._replace(tangent=None, tangent_slope=None) for x in move[:2])
+            piece = move.piece if self._with_pieces else None
+            self._moves.append(move._replace(start=start, end=end, piece=piece))
+        else:
+            self._moves.clear()
+        if self._limit is not None and self._count % self._stride == 0:
             self.checkpoints.append(move.start)
             if len(self.checkpoints) > self._limit:
                 self.checkpoints, self._stride = self.checkpoints[::2], 2 * self._stride
         self._count += 1
 
+    def _keeps_all(self, count: int) -> bool:
+        return self._limit is None or count <= self._limit
+
     def runs(self, problem: Problem) -> Iterator[list[Move]]:
-        if self._limit is None:
+        if self._limit is None or self._keeps_all(self._count):
             yield self._moves
             return
         for start, end in reversed([*itertools.pairwise([*self.checkpoints, self._end])]):
             length = end.moves - start.moves
-            inner = Trail(self._limit if length > self._limit else None, self._with_pieces)
+            inner = Trail(self._limit, self._with_pieces)
             for move in itertools.islice(march(problem, start), length):
                 inner.add(move)
             found = inner._end

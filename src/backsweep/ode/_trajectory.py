@@ -32,6 +32,10 @@ class Notes(NamedTuple):
     rate: Tensor
     t_before: Tensor  # when the field was last read before it
     t_after: Tensor  # and first after it
+    modes: Tensor  # [B, E, M], before it, if they are kept
+
+
+_NUMBERS = len(Notes._fields) - 1
 
 
 class Ending(NamedTuple):
@@ -83,12 +87,13 @@ class Collector:
 class Trajectory:
     """The values of a solve, without a graph."""
 
-    def __init__(self, problem: Problem, start: Cursor) -> None:
+    def __init__(self, problem: Problem, start: Cursor, keeps_modes: bool) -> None:
         self.start = self.end = start
         self.accepted = self.rejected = torch.zeros_like(start.saved)
         deferred = _torch_private.in_func_transform()
         self._problem, self._collector = problem, Collector(problem, start, deferred)
-        self._notes = Ledger(start.t, len(Notes._fields), deferred)
+        self._modes = start.modes.shape[1] if keeps_modes and start.modes is not None else 0
+        self._notes = Ledger(start.t, _NUMBERS + self._modes, deferred)
 
     def add(self, move: Move) -> None:
         self.end, saves, firing = move.end, self._problem.saves.at, move.firing
@@ -102,10 +107,13 @@ class Trajectory:
             self._collector.add_event(move, move.end.t, firing.before, move.end.u)
             notes = firing.rank, firing.slot, firing.anchor, firing.is_flat, move.end.saved
             t_before = torch.minimum(move.t_last, move.end.t_slope)
-            row = torch.stack([*notes, firing.rate, t_before, move.end.t_slope], 1).unsqueeze(1)
-            self._notes.write(*move.event_slots(), row, firing.most_events)
+            row = torch.stack([*notes, firing.rate, t_before, move.end.t_slope], 1)
+            if self._modes and move.start.modes is not None:
+                row = torch.cat([row, move.start.modes], 1)
+            self._notes.write(*move.event_slots(), row.unsqueeze(1), firing.most_events)
 
     def read(self, events: int) -> tuple[Outputs, Notes]:
-        *whole, rate, t_before, t_after = self._notes.read(events).unbind(2)
-        notes = Notes._make([*(column.long() for column in whole), rate, t_before, t_after])
+        numbers, modes = self._notes.read(events).split([_NUMBERS, self._modes], 2)
+        *whole, rate, t_before, t_after = numbers.unbind(2)
+        notes = Notes._make([*(column.long() for column in whole), rate, t_before, t_after, modes])
         return self._collector.outputs(self.end.t, self.end.u, events), notes

@@ -18,7 +18,7 @@ from backsweep.ode._runge_kutta import Interval, Piece
 def sweep(
     machine: Machine, form: Form, tables: Mapping[str, Table], functions: Sequence[Bound]
 ) -> None:
-    problem = put_together(machine, form, tables, functions)
+    unheld = put_together(machine, form, tables, functions)
     left = machine.variable(tables["taped"].load())
     cotangents = machine.variable((tables["of_t"].load(), tables["of_u"].load()))
 
@@ -28,6 +28,8 @@ def sweep(
         for function in functions:
             function.rows.set(is_live)
         step = Step(*tables["steps"].load(index).unbind(1))
+        modes = tables["modes"].load(index) if form.modes else None
+        problem = unheld.holding(modes, step.slot.long())
         t, u, stop = map(leaf, (step.t, tables["states"].load(index), step.t_step))
         times = t, step.t_step, step.t_first, step.t_last
         t_to, t_first, t_last = pin_times(problem, times, step.to_stop != 0, stop)

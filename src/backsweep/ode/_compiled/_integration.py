@@ -12,7 +12,9 @@ from backsweep.fusion import Job, Unsupported
 from backsweep.ode._adjoint import as_node
 from backsweep.ode._compiled._march import march
 from backsweep.ode._compiled._passes import Pullback, run_forward
-from backsweep.ode._compiled._problem import Form, take_apart
+from backsweep.ode._compiled._problem import Form, directions, take_apart
+from backsweep.ode._inspection import JUMPS, KINKED, trace
+from backsweep.ode._preparation import find_field, with_switches
 from backsweep.ode._problem import Problem
 from backsweep.ode._replay import tables_of
 from backsweep.ode._result import judge, present
@@ -22,13 +24,21 @@ from backsweep.ode._system import Function
 
 _DEFAULT = DiscreteAdjoint()
 _LARGEST_STATE = 4096
+_JUMPS = JUMPS.keys() - {"to", "div"}
 
 
 def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any) -> Solution:
     """Raises `Unsupported` before it has done anything that shows."""
     _check_options(problem, u0, sensitivity)
     layout, t0 = problem.clock.layout, problem.clock.start[:, 0].expand(len(u0))
-    functions, rules = _trace_all(f, problem, t0, u0)
+    t = problem.clock.as_given(t0)
+    field = _trace("f", f, problem.given.field, t, u0)
+    has_kinks = any(each.operation in KINKED for each in field.graph.operations)
+    if problem.is_adaptive and _may_jump(field.graph):
+        arguments = t.detach(), u0.detach()
+        found = find_field(problem, trace(problem.given.field, *arguments)[0], arguments, False)
+        problem, has_kinks = with_switches(problem, found), found.has_kinks
+    functions, rules = _trace_all(f, field, problem, t, u0)
     given = {key: table for key, table in tables_of(problem).items() if table.requires_grad}
     captured = [tensor for function in functions for tensor in function.tensors]
     inputs = [t0, u0, *given.values(), *(each for each in captured if each.requires_grad)]
@@ -36,11 +46,16 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     if has_gradients and sensitivity != _DEFAULT:
         raise Unsupported(f"only DiscreteAdjoint() has a kernel, not sensitivity={sensitivity}")
 
+    switches, has_tangent = problem.system.switches, has_gradients and problem.is_adaptive
     form = Form(
         problem.method.tableau, layout.dtype, tuple(layout.sizes), rules, problem.system.watched,
-        problem.saves.right, problem.first_step is not None,
+        problem.saves.right, problem.first_step is not None, problem.clock.dtype,
+        switches.width if switches else 0, switches.dtype if switches else t.dtype, has_tangent,
+        has_kinks and has_tangent,
     )  # fmt: skip
-    job = Job("a solve", march, form, len(u0), u0.dtype, *take_apart(problem), functions)
+    rows, tables = take_apart(problem, u0.requires_grad or t0.requires_grad)
+    rows |= directions(functions[0]) if has_tangent else {}
+    job = Job("a solve", march, form, len(u0), u0.dtype, rows, tables, functions)
     job = job._replace(key=job.signature())
     outputs, end, counts, tape = run_forward(job, u0, has_gradients)
     end = judge(problem, end, outputs, has_gradients)
@@ -63,30 +78,44 @@ def _check_options(problem: Problem, u0: Tensor, sensitivity: Any) -> None:
         raise Unsupported(f"a sample has more than {_LARGEST_STATE:,} states")
 
 
+def _trace(name: str, site: object, function: Function, *inputs: Tensor) -> fusion.Function:
+    try:
+        return fusion.trace(lambda *inputs: [function(*inputs)], site, *inputs)
+    except Unsupported as obstacle:
+        raise Unsupported(f"{name} cannot be compiled: {obstacle}") from None
+
+
+def _may_jump(graph: fusion.Graph) -> bool:
+    for name, arguments, keywords in graph.operations:
+        is_whole = name == "to" and arguments[1] in (torch.int32, torch.int64)
+        if name in _JUMPS or is_whole or dict(keywords).get("rounding_mode"):
+            return True
+    return False
+
+
 def _trace_all(
-    f: object, problem: Problem, t: Tensor, u: Tensor
+    f: object, field: fusion.Function, problem: Problem, t: Tensor, u: Tensor
 ) -> tuple[list[fusion.Function], tuple[tuple[bool, bool], ...]]:
-    """Return the field and each rule's condition and affect, and which of those the rules have."""
-    direction, functions, rules = problem.clock.direction, [], []
-    t = (t if direction is None else t * direction).to(u.dtype)
-
-    def trace(name: str, site: object, function: Function, *values: Tensor) -> None:
-        try:
-            functions.append(fusion.trace(lambda *inputs: [function(*inputs)], site, t, u, *values))
-        except Unsupported as obstacle:
-            raise Unsupported(f"{name} cannot be compiled: {obstacle}") from None
-
-    trace("f", f, problem.given.field)
-    for rank, rule in enumerate(problem.given.rules):
+    """Return the field, each rule's condition and affect, and any functions of the switches; and
+    which of the second kind the rules have."""
+    given, functions, rules = problem.given, [field], []
+    for rank, rule in enumerate(given.rules):
         values = [problem.values[rank]] if rank in problem.values else []
         affect = rule.affect if all(table.shape[1] for table in values) else None
         if rule.condition is not None:
-            site = getattr(rule.callback, "condition", None)
+            name, site = f"the condition of {rule.name}", getattr(rule.callback, "condition", None)
             # The solver itself differentiates a continuous condition.
-            with torch.set_grad_enabled(torch.is_grad_enabled() or rank < problem.given.watched):
-                trace(f"the condition of {rule.name}", site, rule.condition)
+            with torch.set_grad_enabled(torch.is_grad_enabled() or rank < given.watched):
+                functions.append(_trace(name, site, rule.condition, t, u))
         if affect is not None:
-            firsts = (table[:, 0] for table in values)
-            trace(f"the affect of {rule.name}", rule.callback.affect, affect, *firsts)
+            name, site = f"the affect of {rule.name}", getattr(rule.callback, "affect", None)
+            functions.append(_trace(name, site, affect, t, u, *(table[:, 0] for table in values)))
         rules.append((rule.condition is not None, affect is not None))
+    if given.switches is not None:
+        margins, refresh, width, dtype = given.switches
+        modes = t.new_zeros(len(t), width, dtype=torch.float64)
+        functions[0] = _trace("f", (f, "field"), given.field, t, u, modes)
+        with torch.enable_grad():
+            functions.append(_trace("f", (f, "margins"), margins, t.to(dtype), u, modes))
+        functions.append(_trace("f", (f, "refresh"), refresh, t.to(dtype), u, modes, modes))
     return functions, tuple(rules)

@@ -9,7 +9,15 @@ from torch import Tensor
 from backsweep.fusion import Bound, Machine, Table, only
 from backsweep.ode._compiled._problem import Form, Step, put_together
 from backsweep.ode._firing import fail
-from backsweep.ode._march import Needs, Outlook, conclude, first_cursor, look_ahead, with_slope
+from backsweep.ode._march import (
+    Needs,
+    Outlook,
+    conclude,
+    first_cursor,
+    first_modes,
+    look_ahead,
+    with_slope,
+)
 from backsweep.ode._problem import Cursor, Firing, Problem
 from backsweep.ode._runge_kutta import Piece
 from backsweep.ode._solution import Status
@@ -30,14 +38,15 @@ def march(
 ) -> None:
     problem: Any = put_together(machine, form, tables, functions)
     t0, u0, zero = problem.clock.start[:, 0], tables["u0"].load(), machine.full(0, torch.int64)
-    first = first_cursor(problem, t0, u0, problem.frozen.field(t0, u0))
-    cursor = machine.variable(first._replace(moves=zero))  # type: ignore[arg-type]
+    modes = first_modes(problem, t0, u0)
+    first = first_cursor(problem, t0, u0, problem.frozen.holding(modes).field(t0, u0), modes)
+    cursor = machine.variable(with_slope(problem, first)._replace(moves=zero))  # type: ignore[arg-type]
     accepted, rejected, taped = (machine.variable(zero) for _ in range(3))
     rules = len(form.rules)
 
     def finish(start: Cursor, outlook: Outlook, is_eventful: bool) -> None:
         needs = Needs(is_eventful, is_eventful, True, list(range(rules)) if is_eventful else [])
-        end, moved, firing = conclude(problem, start, outlook, needs, 0)
+        end, moved, firing = conclude(problem.holding(start.modes), start, outlook, needs, 0)
         end = fail(end, end.active & (end.moves >= problem.max_steps), Status.TOO_MANY_STEPS)
         cursor.set(with_slope(problem, end))
         accepted.add(end.t > start.t)
@@ -47,11 +56,13 @@ def march(
         slot = only(moved, taped.get())
         tables["steps"].store(_step(start, outlook, end, firing, rules), slot)
         tables["states"].store(start.u, slot)
+        if start.modes is not None:
+            tables["modes"].store(start.modes, slot)
         taped.add(moved)
 
     def move() -> None:
         start = cursor.get()
-        outlook = look_ahead(problem, start)
+        outlook = look_ahead(problem.holding(start.modes), start)
         machine.when(
             torch.cat([outlook.arrived[:, None], outlook.crosses[:, None], outlook.due], 1).any(1),
             lambda: finish(start, outlook, True),

@@ -39,6 +39,8 @@ def run_forward(
             "steps": _table(times, batch, steps * keeps_tape, len(Step._fields)),
             "states": _table(u0, batch, steps * keeps_tape, size),
         }
+        if modes := job.settings.modes:  # type: ignore[attr-defined]
+            tape["modes"] = _table(times, batch, steps * keeps_tape, modes)
         ys = _table(u0, batch, job.tables["saves"].shape[1], size).zero_()
         notes = _table(times, batch, events, 4).zero_()
         before, after = (_table(u0, batch, events, size).zero_() for _ in range(2))

@@ -1,18 +1,22 @@
 """A `Problem`, taken apart into a kernel's form and its tables, and put together inside it."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from backsweep.fusion import Bound, Machine, Table
+from backsweep import fusion
+from backsweep.fusion import Bound, Machine, Table, Tangents
 from backsweep.ode._controller import Tolerance
+from backsweep.ode._directions import direction, factors
 from backsweep.ode._problem import Problem
 from backsweep.ode._runge_kutta import method_for
 from backsweep.ode._state import Layout
-from backsweep.ode._system import Function, Rule, System, detached_call
+from backsweep.ode._system import Function, Rule, Switches, System, detached_call
 from backsweep.ode._tableaus import Tableau
+from backsweep.ode._tangent import TangentControl
 from backsweep.ode._timetable import Clock, Stops
 
 _STOP_TABLES = "at", "rank", "slot", "before", "after"
@@ -28,6 +32,11 @@ class Form(NamedTuple):
     watched: int
     saves_right: bool
     has_first_step: bool
+    time_dtype: torch.dtype
+    modes: int  # how many the field's switches have
+    margin_dtype: torch.dtype
+    has_tangent: bool
+    has_kinks: bool
 
 
 class Numbers(NamedTuple):
@@ -39,6 +48,8 @@ class Numbers(NamedTuple):
     max_events: Any
     throw: Any
     saves: Any
+    least_steps: Any
+    tangent_start: Any
 
 
 class Step(NamedTuple):
@@ -61,12 +72,15 @@ class Step(NamedTuple):
     located: Tensor
 
 
-def take_apart(problem: Problem) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def take_apart(
+    problem: Problem, has_start_tangent: bool
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Return the rows and the tables of a job."""
     clock, stops = problem.clock, problem.stops
     numbers = Numbers(
         clock.eps, clock.period_eps or 0, problem.first_step or 0, problem.max_step,
         problem.max_steps, problem.max_events, bool(problem.throw), problem.saves.at.shape[1],
+        problem.least_steps or 0, has_start_tangent,
     )  # fmt: skip
     start = clock.start.detach()
     rows = {
@@ -87,6 +101,40 @@ def take_apart(problem: Problem) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     for rank, values in problem.values.items():
         tables[f"values{rank}"] = flat_entries(values.detach())
     return rows, tables
+
+
+def directions(field: fusion.Function) -> dict[str, Tensor]:
+    """Return the rows of a job that hold the direction of its tangent."""
+    rows = {}
+    for kind, tensors in ("argument", field.arguments), ("weight", field.weights):
+        wanted = [place for place, each in enumerate(tensors) if each.requires_grad]
+        for seed, place in enumerate(wanted, 1):
+            like = tensors[place]
+            parts = _direction(kind, like.shape, seed, like.dtype, like.device)
+            rows |= {f"along {kind} {place} {part}": each for part, each in enumerate(parts)}
+    return rows
+
+
+@functools.lru_cache(64)
+def _direction(
+    kind: str, shape: torch.Size, seed: int, dtype: torch.dtype, device: torch.device
+) -> list[Tensor]:
+    like = torch.empty(0, dtype=dtype, device=device)
+    if kind == "argument":
+        return [direction(shape, seed, like)]
+    return [each[None] for each in factors(shape[1], shape[0], seed, like)]
+
+
+def _tangents(tables: Mapping[str, Table]) -> Tangents:
+    found: dict[str, dict[int, list[Tensor]]] = {"argument": {}, "weight": {}}
+    for name, table in tables.items():
+        if name.startswith("along"):
+            _, kind, place, _ = name.split()
+            found[kind].setdefault(int(place), []).append(table.load())
+    return Tangents(
+        {place: only for place, [only] in found["argument"].items()},
+        {place: (outputs, inputs) for place, (outputs, inputs) in found["weight"].items()},
+    )
 
 
 def flat_entries(table: Tensor) -> Tensor:
@@ -119,12 +167,23 @@ def put_together(
     numbers = Numbers(*tables["numbers"].load().unbind(1))
     clock: Any = object.__new__(Clock)
     clock.layout = object.__new__(Layout)
-    clock.layout.dtype = form.dtype
+    clock.layout.dtype, clock.dtype = form.dtype, form.time_dtype
     clock.start, clock.end = tables["start"].load(), tables["end"].load()
     clock.eps, clock.period_eps = numbers.eps.unsqueeze(1), numbers.period_eps.unsqueeze(1)
 
     given = _system(form, functions)
-    system = given.oriented(tables["direction"].load(), form.dtype)
+    signs = tables["direction"].load()
+    system, tangent = given.oriented(signs, form.time_dtype), None
+    if form.has_tangent:
+        jvp = functions[0].linearised(_tangents(tables))
+
+        def linearised(t: Tensor, both: Tensor, *modes: Tensor) -> Tensor:
+            u, change = both.chunk(2, 1)
+            slope, change = jvp(change, t, u, *modes)
+            return torch.cat([slope, change.nan_to_num(0, 0, 0)], 1)
+
+        field = System(linearised, [], 0).oriented(signs, form.time_dtype).field
+        tangent = TangentControl(field, 1, numbers.tangent_start, form.has_kinks)
     stops: Any = {name: tables[name] for name in _STOP_TABLES}
     values: Any = {int(name[6:]): each for name, each in tables.items() if name[:6] == "values"}
     saves: Any = _Saves(machine, tables["saves"], numbers.saves, form.saves_right)
@@ -145,6 +204,8 @@ def put_together(
         values=values,
         first_step=numbers.first_step if form.has_first_step else None,
         max_step=numbers.max_step,
+        least_steps=numbers.least_steps,
+        tangent=tangent,
         max_steps=numbers.max_steps,
         max_events=numbers.max_events,
         throw=numbers.throw != 0,
@@ -165,4 +226,7 @@ def _system(form: Form, functions: Sequence[Bound]) -> System:
         Rule(rank, callback, take(True) if tests else None, take(False) if acts else None)
         for rank, (tests, acts) in enumerate(form.rules)
     ]
-    return System(field, rules, form.watched, skips_idle_rows=True)
+    switches = (
+        Switches(take(False), take(False), form.modes, form.margin_dtype) if form.modes else None
+    )
+    return System(field, rules, form.watched, skips_idle_rows=True, switches=switches)

@@ -14,7 +14,7 @@ from backsweep.ode._problem import Problem
 from backsweep.ode._setup import list_callbacks, set_up
 from backsweep.ode._solvers import Solver
 from backsweep.ode._state import Layout
-from backsweep.ode._system import System, build_system, detached_call
+from backsweep.ode._system import System, build_system
 from backsweep.ode._timetable import read_values
 
 # Past these, the solve itself outlasts its set-up, and the tables are too large to keep.
@@ -36,7 +36,7 @@ def recall_or_set_up(
         if _torch_private.is_intercepted() or not callable(f):
             raise _Varies
         shelf = _shelf(
-            _by_value([span, scheduling, *options.values()]),
+            _by_value([span, scheduling, *options.items()]),
             tuple(map(type, callbacks)),
             layout.signature(),
             torch.is_inference_mode_enabled(),
@@ -45,25 +45,15 @@ def recall_or_set_up(
         shelf = []
     if shelf:
         given, clock = build_system(f, callbacks, layout), copy.copy(shelf[0].clock)
-        clock.layout, system = layout, given.oriented(clock.direction, layout.dtype)
-        values = read_values(given.rules, shelf[0].schedules, layout)
-        return _with(shelf[0], given, system, values, clock=clock)
+        clock.layout, values = layout, read_values(given.rules, shelf[0].schedules, layout)
+        return dataclasses.replace(shelf[0], clock=clock, values=values).with_functions(given)
 
     problem = set_up(f, layout, span, callbacks=callbacks, **options)
     tables = problem.stops.at, problem.saves.at, problem.tolerance.rtol
     if max(map(Tensor.numel, tables)) <= _MOST_ENTRIES:
         blank = System(torch.add, [], 0)  # The user's model must not be kept alive.
-        shelf.append(_with(problem, blank, blank, {}))
+        shelf.append(dataclasses.replace(problem, values={}).with_functions(blank))
     return problem
-
-
-def _with(
-    problem: Problem, given: System, system: System, values: dict[int, Tensor], **more: Any
-) -> Problem:
-    frozen = system.through(detached_call)
-    return dataclasses.replace(
-        problem, given=given, system=system, frozen=frozen, values=values, **more
-    )
 
 
 @functools.lru_cache(16)
@@ -75,7 +65,7 @@ def _by_value(value: Any) -> Any:
     kind = type(value)
     if kind in (list, tuple) and len(value) <= _MOST_NUMBERS:
         return kind, *map(_by_value, value)
-    if value is None or kind in (bool, int, str, range) or isinstance(value, Solver):
+    if value is None or kind in (bool, int, str, range, torch.dtype) or isinstance(value, Solver):
         return kind, value
     if kind is float:
         return value.hex()

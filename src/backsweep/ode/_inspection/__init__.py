@@ -1,0 +1,24 @@
+"""What the user's functions do, found from one traced call: their switches, and any rows that mix."""
+
+from backsweep.ode._inspection._coupling import mixes_rows
+from backsweep.ode._inspection._dataflow import STATE, Dataflow, dataflow
+from backsweep.ode._inspection._holding import SwitchedField, TooFewModes
+from backsweep.ode._inspection._instants import instants_tested
+from backsweep.ode._inspection._jumps import JUMPS, KINKED
+from backsweep.ode._inspection._switches import find_switches
+from backsweep.ode._inspection._trace import Trace, trace
+
+__all__ = [
+    "JUMPS",
+    "KINKED",
+    "STATE",
+    "Dataflow",
+    "SwitchedField",
+    "TooFewModes",
+    "Trace",
+    "dataflow",
+    "find_switches",
+    "instants_tested",
+    "mixes_rows",
+    "trace",
+]

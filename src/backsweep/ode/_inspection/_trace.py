@@ -1,0 +1,293 @@
+"""One call of a user's function, as the list of its calls of torch.
+
+A trace holds no tensor, so it is the key under which its analyses are cached. Those run its calls
+again on made-up values, and so never disturb the user's code or depend on the state at hand.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from backsweep import _torch_private
+from backsweep._eager import uncompiled
+
+# These take a tensor's values into Python.
+READS = {"item", "tolist", "numpy", "array", "dlpack", "data_ptr", "float_of", "int_of", "bool_of"}
+READS |= {"is_nonzero", "equal", "allclose", "contains"}
+
+_ALIASES = {
+    "__float__": "float_of", "__int__": "int_of", "__index__": "int_of", "__bool__": "bool_of",
+    "greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne",
+    "mod": "remainder", "imod": "remainder", "floordiv": "floor_divide", "divide": "div",
+    "ifloordiv": "floor_divide", "fix": "trunc", "sgn": "sign", "arctan2": "atan2", "clip": "clamp",
+    "absolute": "abs", "multiply": "mul", "subtract": "sub",
+}  # fmt: skip
+
+Branch: TypeAlias = tuple[int, ...]  # the booleans and integers that Python has read so far
+Site: TypeAlias = tuple[Branch, str, int]  # a branch, a name, and the earlier calls of that name
+
+
+@functools.lru_cache(1024)
+def _canonical(name: str) -> str:
+    bare = name.partition(".")[0].strip("_")
+    return _ALIASES.get(name) or _ALIASES.get(bare, bare)
+
+
+def name_of(function: Any) -> str:
+    """Return one name for a function, its method, its operator and their forms in place."""
+    return _canonical(getattr(function, "__name__", ""))
+
+
+class Sites:
+    """Names each call in the same way whenever the function takes the same branches."""
+
+    def __init__(self) -> None:
+        self.branch: Branch = ()
+        self._counts = collections.Counter[str]()
+
+    def enter(self, name: str) -> Site:
+        self._counts[name] += 1
+        return self.branch, name, self._counts[name]
+
+    def leave(self, name: str, result: Any) -> None:
+        if name in READS and name != "data_ptr" and isinstance(result, int):
+            self.branch += (result,)
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """A tensor, by its place in the trace."""
+
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Packed:
+    kind: type
+    items: tuple[Any, ...]
+
+
+class Entry(NamedTuple):
+    """What is kept of a tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    storage: int  # the number of the first tensor in its memory
+    is_given: bool  # not made by a traced call
+    content: bytes | None  # of given integers and booleans, which may be indices
+
+
+class Call(NamedTuple):
+    function: Any
+    site: Site
+    args: Any
+    kwargs: Any
+    operands: tuple[int, ...]
+    results: tuple[int, ...]  # with the target of a write
+    is_hidden: bool  # in TorchScript or a transform, where no mode can change it
+    is_custom: bool  # in the forward pass of a custom autograd function
+    compares_trained: bool  # It compares a Python number with a tensor that needs a gradient.
+
+    @property
+    def name(self) -> str:
+        return self.site[1]
+
+    def arguments(self, value_of: Callable[[int], Any]) -> tuple[list[Any], dict[str, Any]]:
+        def unpack(value: Any) -> Any:
+            if isinstance(value, _Packed):
+                items = map(unpack, value.items)
+                return slice(*items) if value.kind is slice else value.kind(items)
+            return value_of(value.number) if isinstance(value, Ref) else value
+
+        return list(map(unpack, self.args)), {key: unpack(value) for key, value in self.kwargs}
+
+    def run(self, values: dict[int, Tensor]) -> None:
+        args, kwargs = self.arguments(values.__getitem__)
+        result = self.function(*args, **kwargs)
+        values.update(zip(self.results, _results(self.name, args, result), strict=True))
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The first tensors are the inputs: `t`, `u`, and perhaps an affect's values."""
+
+    inputs: int
+    tensors: tuple[Entry, ...]
+    calls: tuple[Call, ...]
+    result: int
+    branch: Branch
+    is_replayable: bool
+    has_effects: bool  # It draws random numbers, or writes more than a count to an older tensor.
+    fills_with_graph: bool
+    _hash: int = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.tensors, self.calls)))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def made_up(self, numbers: Sequence[int] | None = None) -> dict[int, Tensor]:
+        """Return the same generic values each time, by default for the given tensors."""
+        generator, values = torch.Generator().manual_seed(0), {}
+        if numbers is None:
+            numbers = [number for number, each in enumerate(self.tensors) if each.is_given]
+        for number in numbers:
+            shape, dtype, device, *_, content = self.tensors[number]
+            value = torch.zeros(shape, dtype=dtype, device="cpu")
+            if content:
+                value = torch.frombuffer(bytearray(content), dtype=dtype).view(shape)
+            elif dtype.is_floating_point:
+                value.uniform_(0.5, 1, generator=generator)
+                value /= 1 if number < self.inputs else max(value.shape[1:].numel(), 1)
+            values[number] = value.to(device)
+        return values
+
+    @contextlib.contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Leave the caller's transforms, graph and random streams alone."""
+        with (
+            _torch_private.outside_func_transforms(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            own_random_stream(self.tensors[0].device),
+        ):
+            yield
+
+
+def own_random_stream(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    devices = [] if device.type == "cpu" else [device]
+    return torch.random.fork_rng(devices, device_type=device.type if devices else "cuda")
+
+
+def _results(name: str, args: Sequence[Any], result: Any) -> list[Tensor]:
+    if name == "setitem":
+        return [args[0]]
+    listed = result if isinstance(result, tuple | list) else [result]
+    return [each for each in listed if isinstance(each, Tensor)]
+
+
+def _address(tensor: Tensor) -> int:
+    data = _torch_private.untransformed(tensor)
+    has_memory = _torch_private.is_plain(data) and data.layout == torch.strided and data.numel()
+    return data.untyped_storage().data_ptr() if has_memory else id(tensor)
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.entries, self.calls, self.tensors = list[Entry](), list[Call](), list[Tensor]()
+        self.sites, self.is_replayable = Sites(), True
+        self._numbers: dict[int, int] = {}
+        self._storages: dict[int, int] = {}
+        self._depth = len(_torch_private.func_transforms())
+        self._was_custom = _torch_private.in_custom_forward()
+
+    def number(self, tensor: Tensor, is_given: bool = True) -> int:
+        if (number := self._numbers.get(id(tensor))) is None:
+            number = self._numbers[id(tensor)] = len(self.tensors)
+            self.tensors.append(tensor)  # so that no id or address is used twice
+            content, is_inexact = None, tensor.is_floating_point() or tensor.is_complex()
+            if is_given and tensor.layout != torch.strided:
+                self.is_replayable = False
+            elif is_given and not is_inexact and _torch_private.is_plain(tensor):
+                with _torch_private.outside_func_transforms():
+                    content = tensor.numpy(force=True).tobytes()
+            storage = self._storages.setdefault(_address(tensor), number)
+            kind = tuple(tensor.shape), tensor.dtype, tensor.device
+            self.entries.append(Entry(*kind, storage, is_given, content))
+        return number
+
+    def _pack(self, value: Any, operands: list[int]) -> Any:
+        if isinstance(value, Tensor):
+            operands.append(self.number(value))
+            return Ref(operands[-1])
+        if isinstance(value, tuple | list):
+            kind = list if isinstance(value, list) else tuple
+            return _Packed(kind, tuple(self._pack(each, operands) for each in value))
+        if isinstance(value, slice):
+            parts = value.start, value.stop, value.step
+            return _Packed(slice, tuple(self._pack(each, operands) for each in parts))
+        if value is None or value is ... or isinstance(value, _CONSTANTS):
+            return value
+        self.is_replayable = False
+        return None
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, name_of(function)
+        is_operator = _torch_private.is_operator(function)
+        site = (self.sites.branch, name, 0) if is_operator else self.sites.enter(name)
+        result = function(*args, **kwargs)
+        self.sites.leave(name, result)
+        results = _results(name, args, result)
+        if results or name in READS:
+            operands: list[int] = []
+            packed = tuple(self._pack(each, operands) for each in args)
+            named = tuple((key, self._pack(each, operands)) for key, each in kwargs.items())
+            is_hidden = is_operator or len(_torch_private.func_transforms()) > self._depth
+            is_custom = _torch_private.in_custom_forward() and not self._was_custom
+            numbers = tuple(self.number(each, False) for each in results)
+            compares = name in ("gt", "ge", "lt", "le") and type(args[-1]) is float
+            traits = is_hidden, is_custom, compares and args[0].requires_grad
+            self.calls.append(
+                Call(function, site, packed, named, tuple(operands), numbers, *traits)
+            )
+        return result
+
+
+_CONSTANTS = int, float, complex, str, torch.dtype, torch.device, torch.memory_format, torch.layout
+
+
+class _Operators(_torch_private.DispatchMode):
+    """Notes effects. By calling each operator from Python, it shows the tracer TorchScript's too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_random, self.written = False, list[Tensor]()
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if "attention" not in operation.__name__:  # That has the tag even without dropout.
+            self.is_random |= torch.Tag.nondeterministic_seeded in operation.tags
+        if _torch_private.is_mutating(operation) and isinstance(args[0], Tensor):
+            self.written.append((kwargs or {}).get("out", args[0]))
+        return operation(*args, **kwargs or {})
+
+
+def trace(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Trace, list[Tensor]]:
+    """Call `function` once, and return its trace and the tensors that that numbers."""
+    tracer, operators = _Tracer(), _Operators()
+    for each in inputs:
+        tracer.number(each)
+    with uncompiled(), operators, tracer:
+        result = function(*inputs)
+    last, entries = tracer.number(result), tracer.entries
+    older = {
+        _address(tracer.tensors[number])
+        for number, each in enumerate(entries)
+        if each.is_given and each.storage == number >= len(inputs)
+    }
+    written = [each for each in operators.written if _address(each) in older]
+    found = Trace(
+        len(inputs),
+        tuple(entries),
+        tuple(tracer.calls),
+        last,
+        tracer.sites.branch,
+        tracer.is_replayable,
+        has_effects=operators.is_random
+        or any(x.is_floating_point() and x.numel() > 1 for x in written),
+        fills_with_graph=any(each.grad_fn is not None for each in written),
+    )
+    return found, tracer.tensors

@@ -1,0 +1,259 @@
+"""A field together with its derivative along a tangent, in one eager call.
+
+The direction in the tensors that the field captures is applied as they are used, so none has to be
+known beforehand. Forward mode is the cheapest. What it cannot follow gets two backward passes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+
+from backsweep import _torch_private
+from backsweep._eager import uncompiled
+from backsweep.ode._captures import Captures
+from backsweep.ode._directions import direction, factors
+from backsweep.ode._system import Function
+
+# Given an operand without a tangent, these take thirty times as long as with a tangent of zero.
+_ARITHMETIC = {"add", "sub", "mul", "div", "add_", "sub_", "mul_", "div_", "__rdiv__"}
+_NEED_TANGENTS = {"linear", "addmm", "addcmul", "maximum", "minimum", "max", "min", *_ARITHMETIC}
+
+
+class NoForwardMode(Exception):
+    """The field does something that forward mode cannot follow."""
+
+
+class _Perturbation(TorchFunctionMode):
+    """Give operations `swap(tensor, place)` for each older tensor that is being differentiated."""
+
+    def __init__(self, swap: Callable[[Tensor, int], Tensor], own: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._swap, self.captured, self._counts = swap, list[Tensor](), [0, 0]
+        self._known = {id(each): (each, each) for each in own}  # It keeps their ids in use.
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if (name := getattr(function, "__name__", "")) == "__set__":
+            return function(*args)
+        keywords = {key: self.visit(value) for key, value in kwargs.items()} if kwargs else {}
+        result = function(*self.operands(name, self.visit(args)), **keywords)
+        for each in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(each, Tensor):
+                self._known.setdefault(id(each), (each, each))
+        return result
+
+    def operands(self, name: str, args: Sequence[Any]) -> Sequence[Any]:
+        return args
+
+    def visit(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self.visit, value))
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self._known:
+            swapped = value
+            if _is_differentiated(value):
+                self.captured.append(value)
+                self._counts[kind := _is_matrix(value)] += 1
+                swapped = self._swap(value, self._counts[kind])
+            self._known[id(value)] = value, swapped
+        return self._known[id(value)][1]
+
+
+class _DualPerturbation(_Perturbation):
+    def operands(self, name: str, args: Sequence[Any]) -> Sequence[Any]:
+        if name not in _NEED_TANGENTS:
+            return args
+        duals = [each for each in args if _has_tangent(each)]
+        if len(duals) in (0, len(args)):
+            return args
+
+        def dual(value: Any) -> Any:
+            if name in _ARITHMETIC and type(value) in (float, int):
+                # Beside a tensor with axes, this promotes and rounds just as the number does.
+                dtype = torch.float64 if duals[0].ndim else duals[0].dtype
+                value = torch.full((), value, dtype=dtype, device="cpu")
+            if not isinstance(value, Tensor) or _has_tangent(value):
+                return value
+            if not (value.is_floating_point() or value.is_complex()):
+                value = value.to(duals[0].dtype)
+            return _torch_private.make_dual(value, torch.zeros_like(value))
+
+        # The target of an operation in place must stay itself.
+        kept = name.endswith("_") and not name.endswith("__")
+        return [*args[:kept], *map(dual, args[kept:])]
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    return tensor.ndim > 1 and tensor.numel() > 0
+
+
+def _has_tangent(value: Any) -> bool:
+    return isinstance(value, Tensor) and _torch_private.unpack_dual(value)[1] is not None
+
+
+def _is_differentiated(tensor: Tensor) -> bool:
+    if not (tensor.is_floating_point() and tensor.layout == torch.strided):
+        return False
+    if _torch_private.is_transformed(tensor):
+        return True
+    return tensor.requires_grad or (_torch_private.in_dual_level() and _has_tangent(tensor))
+
+
+class Linearisation:
+    """`linearisation(field, t, both, *rest)` returns the slopes of a state and its tangents.
+
+    Args:
+        order: 1 or 2. The state and its tangents are `2^order` blocks of columns.
+        is_transposed: use backward passes, and with them the transposed Jacobian.
+        captures: told of what the field captures. Without it, the state's slope keeps its graph.
+    """
+
+    def __init__(self, order: int, is_transposed: bool, captures: Captures | None) -> None:
+        self._order, self._captures = order, captures
+        self._directions: dict[tuple[Any, ...], Tensor] = {}
+        self._apply = self._by_duals
+        if is_transposed:
+            self._apply = self._by_backward_passes
+        elif order > 1 or _torch_private.in_func_transform():
+            self._apply = self._by_transforms
+
+    def __call__(self, field: Function, t: Tensor, both: Tensor, *rest: Tensor) -> Tensor:
+        blocks = [each.contiguous() for each in both.chunk(2**self._order, 1)]
+        with uncompiled():
+            slope, *others = self._apply(lambda t, u: field(t, u, *rest), t, *blocks)
+        return torch.cat([slope, *(each.detach().nan_to_num(0, 0, 0) for each in others)], 1)
+
+    def _direction(self, tensor: Tensor, place: int, order: int = 0) -> Tensor:
+        key = place, order, tensor.shape, tensor.dtype, tensor.device
+        if key not in self._directions:
+            seed = place + 1000 * order
+            with _torch_private.outside_func_transforms():
+                if _is_matrix(tensor):
+                    pair = factors(len(tensor), tensor.shape[1:].numel(), seed, tensor)
+                    self._directions[key] = torch.outer(*pair).view(tensor.shape)
+                else:
+                    self._directions[key] = direction(tensor.shape, seed, tensor)
+        return self._directions[key]
+
+    def _observe(self, field: Function, t: Tensor, u: Tensor) -> None:
+        if self._captures is not None and not _torch_private.in_func_transform():
+            self._captures.observe(field, t, u)
+
+    def _by_duals(self, field: Function, t: Tensor, u: Tensor, tangent: Tensor) -> list[Tensor]:
+        def swap(tensor: Tensor, place: int) -> Tensor:
+            return _torch_private.make_dual(tensor.detach(), self._direction(tensor, place))
+
+        try:
+            with _torch_private.shared_dual_level():
+                dual = _torch_private.make_dual(u, tangent)
+                with _DualPerturbation(swap, [t, dual]) as mode:
+                    result = field(t, dual)
+                slope, change = _torch_private.unpack_dual(result)
+        except RuntimeError as error:
+            raise NoForwardMode from error
+        if slope.requires_grad:  # A tensor got past the mode.
+            raise NoForwardMode
+        if self._captures is not None and not self._captures.knows(mode.captured):
+            self._observe(field, t, u)
+        return [slope.detach(), torch.zeros_like(slope) if change is None else change]
+
+    def _by_transforms(self, field: Function, t: Tensor, *blocks: Tensor) -> list[Tensor]:
+        def displaced(u: Tensor, *amounts: Tensor) -> Tensor:
+            def swap(tensor: Tensor, place: int) -> Tensor:
+                moved = tensor if self._captures is None else tensor.detach()
+                for order, amount in enumerate(amounts):
+                    moved = moved + amount.to(tensor) * self._direction(tensor, place, order)
+                return moved
+
+            with _Perturbation(swap, [t, u]):
+                return field(t, u)
+
+        zero = blocks[0].new_zeros(())
+
+        def along(blocks: Sequence[Tensor], *amounts: Tensor) -> list[Tensor]:
+            if not (half := len(blocks) // 2):
+                return [displaced(blocks[0], *amounts)]
+            primals, tangents = (blocks[:half], zero), (blocks[half:], zero + 1)
+            pair = torch.func.jvp(lambda x, new: along(x, *amounts, new), primals, tangents)
+            return [*pair[0], *pair[1]]
+
+        try:
+            slope, *others = along(blocks)
+        except RuntimeError as error:
+            raise NoForwardMode from error
+        self._observe(field, t, blocks[0])
+        return [slope if self._captures is None else slope.detach(), *others]
+
+    def _by_backward_passes(
+        self, field: Function, t: Tensor, u: Tensor, tangent: Tensor
+    ) -> list[Tensor]:
+        """Return `∂f/∂uᵀ δ + c (cᵀ ∂f/∂p v)`, for a fixed `c`. It varies as the tangent would."""
+        weights = self._direction(u[0], 0).expand_as(u)
+        passes = _transformed_passes if _torch_private.in_func_transform() else _plain_passes
+        slope, change, forcing = passes(field, t, u, tangent, weights, self._direction)
+        self._observe(field, t, u)
+        change = change + weights * (forcing.nan_to_num(0, 0, 0) * u.numel() ** -0.5)
+        return [slope if self._captures is None else slope.detach(), change]
+
+
+_Directions = Callable[[Tensor, int], Tensor]
+_Passes = tuple[Tensor, Tensor, Tensor]
+
+
+def _plain_passes(
+    field: Function, t: Tensor, u: Tensor, tangent: Tensor, weights: Tensor, along: _Directions
+) -> _Passes:
+    """The passes end at views of their own, so they run no hook and enter no older graph."""
+    aliases, directions = list[Tensor](), list[Tensor]()
+    had_graph = u.requires_grad or t.requires_grad
+
+    def alias(tensor: Tensor, place: int = 0) -> Tensor:
+        directions.extend([along(tensor, place)] if place else [])
+        nothing = tensor.new_zeros((), requires_grad=True)
+        aliases.append(tensor.view_as(tensor) if tensor.requires_grad else tensor + nothing)
+        return aliases[-1]
+
+    def pull(cotangent: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not (inputs and slope.requires_grad):
+            return [torch.zeros_like(each) for each in inputs]
+        found = torch.autograd.grad(slope, inputs, cotangent, True, materialize_grads=True)
+        return [each.detach().to_dense() for each in found]
+
+    with torch.enable_grad():
+        with _Perturbation(alias, [t, own := alias(u)]) as mode:
+            slope = field(t, own)
+        [change], of_captured = pull(tangent.detach(), aliases[:1]), pull(weights, aliases[1:])
+    terms = ((a * b).sum().to(u) for a, b in zip(of_captured, directions, strict=True))
+    forcing = sum(terms, u.new_zeros(()))
+    if not (torch.is_grad_enabled() and (had_graph or any(x.requires_grad for x in mode.captured))):
+        slope = _without_graph(slope)
+    return slope, change, forcing
+
+
+def _without_graph(tensor: Tensor) -> Tensor:
+    primal, tangent = forward_ad.unpack_dual(tensor)
+    return (
+        primal.detach()
+        if tangent is None
+        else forward_ad.make_dual(primal.detach(), tangent.detach())
+    )
+
+
+def _transformed_passes(
+    field: Function, t: Tensor, u: Tensor, tangent: Tensor, weights: Tensor, along: _Directions
+) -> _Passes:
+    def displaced(u: Tensor, amount: Tensor) -> Tensor:
+        def swap(tensor: Tensor, place: int) -> Tensor:
+            return tensor + amount.to(tensor) * along(tensor, place)
+
+        with _Perturbation(swap, [t, u]):
+            return field(t, u)
+
+    slope, pull = torch.func.vjp(displaced, u, u.new_zeros(()))[:2]
+    return slope, pull(tangent)[0], pull(weights)[1]

@@ -1,0 +1,106 @@
+"""Which solver serves a call: the live one, or that of `solve`, which repeats calls of the field."""
+
+import warnings
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from backsweep import _torch_private
+from backsweep.ode._host import largest
+from backsweep.ode._inspection import STATE, Trace, dataflow, find_switches, trace
+from backsweep.ode._integration import integrate
+from backsweep.ode._odeint._live import LiveSolve, Result
+from backsweep.ode._preparation import BLIND_STEPS, first_calls
+from backsweep.ode._problem import Problem
+from backsweep.ode._sensitivities import Backprop, InterpolatingAdjoint, Sensitivity
+from backsweep.ode._solution import SolveError
+from backsweep.ode._system import System
+
+
+def _repeating(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Result:
+    solution, layout = integrate(problem, u0, sensitivity), problem.clock.layout
+    saves = _torch_private.tree_leaves(solution.ys)
+    ys = torch.cat([each.reshape(len(each), 1, -1) for each in saves], 2)
+    return Result(ys, solution.t_final, layout.flatten(solution.u_final, "y0"))
+
+
+def by_adjoint(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
+    _, field, arguments = first_calls(problem, u0)[0]
+    # A field may set itself up in its first call, as by drawing the noise that it then keeps.
+    if all(trace(field, *arguments)[0].has_effects for _ in range(2)):
+        if torch.is_grad_enabled():
+            warnings.warn(
+                "func draws random numbers or updates its buffers, so the adjoint could not repeat "
+                "it. odeint_adjoint keeps the whole graph instead, as odeint does.",
+                stacklevel=2,
+            )
+        return by_backprop(problem, u0, lists_jumps)
+    try:
+        return _repeating(problem, u0, InterpolatingAdjoint(checkpointing=True))
+    except SolveError:
+        if problem.is_adaptive:
+            raise
+    return by_backprop(problem, u0, lists_jumps)  # Fixed steps carry NaN along, as a batch may.
+
+
+def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
+    is_mapped = "Vmap" in _torch_private.func_transforms() and (
+        problem.system.watched or _torch_private.untransformed(problem.saves.at).ndim > 2
+    )
+    if is_mapped or problem.method.tableau.diagonal:
+        return _repeating(problem, u0, Backprop())
+
+    live, longest = LiveSolve(problem, u0), problem.max_step
+    if not problem.is_adaptive:
+        return live.finish(False, longest)
+    traced, made, is_trained = _start(live)
+    flow, order = dataflow(traced), sum(x != "Vmap" for x in _torch_private.func_transforms())
+    found = find_switches(traced, order > 1)
+    if not lists_jumps and (found.obstacle or any(found.by_site.values())):
+        del live  # With its graph gone, only what func keeps is still alive.
+        if not traced.has_effects and all(each() is None for each in made):
+            return _repeating(problem, u0, Backprop())
+        varies = (
+            flow.operands[n].smooth for n in flow.jumps if found.by_site[traced.calls[n].site]
+        )
+        if made and (is_trained or any(each & STATE for each in varies)):
+            raise ValueError(
+                "func jumps at a time that moves with y or a parameter. To find that time it must "
+                "be called again, but it draws random numbers, updates buffers or keeps tensors. "
+                "Make it free of those, or smooth the jump, or use a method with fixed steps."
+            )
+        _start(live := LiveSolve(problem, u0))
+        if not problem.clock.is_endless:
+            [span] = largest((problem.clock.end - problem.clock.start).detach()[:, 0])
+            longest = min(longest, span / BLIND_STEPS or longest)
+    is_rough = found.has_kinks or flow.escapes or not flow.is_plain or any(found.by_site.values())
+    return live.finish(bool(is_rough), longest)
+
+
+def _start(live: LiveSolve) -> tuple[Trace, Sequence[weakref.ref[Tensor]], bool]:
+    """Trace the first call. Return too the tensors that it made with a graph, and whether it
+    compares with one that needs a gradient."""
+    seen: list[tuple[Trace, list[Tensor]]] = []
+
+    def traced_field(t: Tensor, u: Tensor) -> Tensor:
+        def call(t: Tensor, u: Tensor) -> Tensor:
+            seen.append(trace(problem.given.field, t, u))
+            return seen[-1][1][seen[-1][0].result]
+
+        return (
+            System(call, [], 0).oriented(problem.clock.direction, problem.clock.dtype).field(t, u)
+        )
+
+    problem = live.problem
+    live.start(traced_field)
+    traced, tensors = seen.pop()
+    made = [
+        weakref.ref(tensor)
+        for tensor, entry in zip(tensors, traced.tensors, strict=True)
+        if tensor.requires_grad and not entry.is_given
+    ]
+    jumps = (traced.calls[index] for index in dataflow(traced).jumps)
+    is_trained = any(tensors[each].requires_grad for call in jumps for each in call.operands)
+    return traced, made, is_trained and not tensors[0].requires_grad
