@@ -103,8 +103,11 @@ def _translated(transcript: Transcript) -> Translation | str:
 
 def outside_modes(function: Callable[..., _T], *arguments: Any) -> _T:
     """Call on a new thread, which has none of the caller's modes, hooks and default device."""
-    with ThreadPoolExecutor(1) as thread:
+    thread = ThreadPoolExecutor(1)
+    try:
         return thread.submit(function, *arguments).result()
+    finally:
+        thread.shutdown(wait=False)  # Ctrl-C must not wait for it.
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ An origin is an integer: a source, a flag for "detached", and a place in the sou
 that only move elements are run by torch on tensors of origins, so they need no rules here.
 """
 
+from array import array
 from typing import NamedTuple
 
 import torch
@@ -61,6 +62,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.recipes: list[Recipe] = []
         self._sources = [_Source(None, None, 1)]
+        self._widths = array("q", [0])  # of the sources that are nodes
 
     def add(self, node: Node, width: int) -> Tensor:
         """Return the origins of the new node's value, [B, width]."""
@@ -73,11 +75,12 @@ class Builder:
 
     def _origins(self, source: _Source, size: int) -> Tensor:
         self._sources.append(source)
+        self._widths.append(0 if source.node is None else source.size)
         return torch.arange(size) + ((len(self._sources) - 1) << _SOURCE_SHIFT)
 
     def layout(self, *operands: Tensor) -> Layout:
         """Find the batch in `operands`, each [N, k], whose N lines must each lie in one row."""
-        widths = torch.tensor([0 if s.node is None else s.size for s in self._sources])
+        widths = torch.frombuffer(array("q", self._widths), dtype=torch.int64)
         rows = torch.tensor(-1)
         for origins in operands:
             width = widths[origins >> _SOURCE_SHIFT]

@@ -18,7 +18,7 @@ from backsweep.fusion._graph import Unsupported
 Slots: TypeAlias = npt.NDArray[np.int64]
 
 MOST_SLOTS = 2_000_000
-MOST_STATEMENTS = 20_000
+MOST_STATEMENTS = 100_000
 
 
 @dataclass(eq=False)

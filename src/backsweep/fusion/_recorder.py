@@ -17,6 +17,8 @@ from backsweep import _torch_private
 from backsweep.fusion._graph import Unsupported
 from backsweep.fusion._rewrites import REWRITES
 
+MOST_OPERATIONS = 2_000
+
 
 class View(NamedTuple):
     """A tensor that depends on the inputs."""
@@ -203,6 +205,8 @@ class Recorder(_torch_private.DispatchMode):
                     self.constants += [address_of(each)] * is_constant
             return result
 
+        if len(self._steps) >= MOST_OPERATIONS:
+            self.refuse(f"it has more than {MOST_OPERATIONS:,} operations")
         arguments = tuple(self._argument(traits, args, place) for place in range(len(args)))
         keywords = tuple((name, self._describe(value)) for name, value in kwargs.items())
         result = operation(*args, **kwargs)

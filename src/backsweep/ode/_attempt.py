@@ -104,7 +104,7 @@ def _step(
         return stages, None, tolerance.ratio(stages.error, u, stages.end)
     both, slopes = torch.cat([u, cursor.tangent], 1), torch.cat([first, cursor.tangent_slope], 1)
     stages, tangent = split(problem.step_with_tangent(interval, both, slopes), u.shape[1])
-    of_tangent = problem.tangent.ratio(tolerance, cursor.tangent, tangent, interval)
+    of_tangent = problem.tangent.ratio(tolerance, interval, cursor.tangent, tangent)
     return stages, tangent, torch.maximum(tolerance.ratio(stages.error, u, stages.end), of_tangent)
 
 

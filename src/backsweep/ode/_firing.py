@@ -206,8 +206,11 @@ def _watch_after(
     rate = crossing_rates(system, firing.candidates, rank, path, offset) * (found | waited)
     is_flat = found & is_continuous & (rate == 0)
     if system.switches is not None and attempt.found is not None:
-        is_start = is_switch & leaves_rest(attempt.found, system.crossings + firing.slot, rate)
-        rate, is_flat = rate * ~is_start, is_flat & ~is_start
+        is_start = leaves_rest(attempt.found, system.crossings + firing.slot, rate)
+        assert problem.timed is not None
+        is_kink = take_column(problem.timed.expand(len(rank), -1), firing.slot) == 0
+        is_frozen = is_switch & (is_kink | is_start)
+        rate, is_flat = rate * ~is_frozen, is_flat & ~is_frozen
         cursor = _switch_after(problem, cursor, firing, margins, is_switch)
         problem = problem.holding(cursor.modes)
         system = problem.system

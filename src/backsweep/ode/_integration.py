@@ -24,7 +24,7 @@ from backsweep.ode._continuous_adjoint import continuous_adjoint
 from backsweep.ode._discrete_adjoint import discrete_adjoint
 from backsweep.ode._host import largest
 from backsweep.ode._inspection import TooFewModes, dataflow
-from backsweep.ode._linearisation import Linearisation, NoForwardMode
+from backsweep.ode._linearisation import Linearisation, NoForwardMode, transform_order
 from backsweep.ode._march import begin, march
 from backsweep.ode._preparation import Field, inspect_field, with_switches
 from backsweep.ode._problem import Cursor, Problem
@@ -59,11 +59,12 @@ def integrate(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Solutio
             "sensitivity must be an object such as bs.ode.DiscreteAdjoint() or "
             f"bs.ode.InterpolatingAdjoint(), not {sensitivity!r}."
         )
-    order = max(1, sum(kind in ("Grad", "Jvp") for kind in _torch_private.func_transforms()))
+    order = max(1, transform_order())
+    follows_steps = isinstance(sensitivity, DiscreteAdjoint | Backprop)
     with same_autocast(u0.device)():
         with own_saved_tensors():
-            field = inspect_field(problem, u0, with_kinks=order > 1)
-        plan = _Plan(min(order, 2), is_transposed=not dataflow(field.trace).is_plain)
+            field = inspect_field(problem, u0, order * follows_steps)
+        plan = _Plan(order, is_transposed=not dataflow(field.trace).is_plain)
         while True:
             try:
                 return _integrate(with_switches(problem, field), field, u0, sensitivity, plan)

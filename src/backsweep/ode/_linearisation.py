@@ -27,6 +27,11 @@ class NoForwardMode(Exception):
     """The field does something that forward mode cannot follow."""
 
 
+def transform_order() -> int:
+    """Return how often the running `torch.func` transforms differentiate: 0, 1, or 2 for more."""
+    return min(2, sum(kind in ("Grad", "Jvp") for kind in _torch_private.func_transforms()))
+
+
 class _Perturbation(TorchFunctionMode):
     """Give operations `swap(tensor, place)` for each older tensor that is being differentiated."""
 

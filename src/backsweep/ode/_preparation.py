@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from backsweep import _torch_private
 from backsweep.ode._inspection import (
     SwitchedField,
     Trace,
@@ -19,6 +20,7 @@ from backsweep.ode._inspection import (
 )
 from backsweep.ode._numbers import as_tensor
 from backsweep.ode._problem import Problem
+from backsweep.ode._replay import tables_of
 from backsweep.ode._setup import LEAST_STEPS
 from backsweep.ode._system import Function, Rule, Switches
 
@@ -101,11 +103,19 @@ def _tested_times(problem: Problem, u: Tensor) -> Tensor | None:
     return torch.cat(times).unique() if times else None
 
 
-def inspect_field(problem: Problem, u: Tensor, with_kinks: bool) -> Field:
-    """Raises `RowsMix`, for the callbacks too."""
+def inspect_field(problem: Problem, u: Tensor, order: int) -> Field:
+    """Raises `RowsMix`, for the callbacks too.
+
+    Args:
+        order: as for `find_switches`, should anything turn out to need a gradient.
+    """
     traces, calls = [], first_calls(problem, u)
+    tables = u, problem.clock.start, *tables_of(problem).values()
+    is_wanted = _torch_private.in_func_transform() or _torch_private.in_dual_level()
     for name, function, arguments in calls:
-        traces.append(traced := trace(function, *arguments)[0])
+        traced, tensors = trace(function, *arguments)
+        traces.append(traced)
+        is_wanted |= torch.is_grad_enabled() and any(x.requires_grad for x in (*tables, *tensors))
         if traced.fills_with_graph:
             raise ValueError(
                 f"{name} writes into a tensor that outlives the call, and gradients cannot pass "
@@ -114,20 +124,18 @@ def inspect_field(problem: Problem, u: Tensor, with_kinks: bool) -> Field:
             )
         if mixes_rows(traced, function, arguments):
             raise RowsMix(name)
-    return find_field(problem, traces[0], calls[0][2], with_kinks)
+    return find_field(problem, traces[0], calls[0][2], order * is_wanted)
 
 
-def find_field(
-    problem: Problem, traced: Trace, arguments: Sequence[Tensor], with_kinks: bool
-) -> Field:
+def find_field(problem: Problem, traced: Trace, arguments: Sequence[Tensor], order: int) -> Field:
     (t, u), flow, dtype = arguments, dataflow(traced), problem.clock.dtype
     has_kinks = bool(flow.escapes) or not flow.is_plain
     if not problem.is_adaptive:  # Fixed steps are what the user asked for, whatever the field.
         return Field(traced, None, has_kinks, dtype)
-    found = find_switches(traced, with_kinks)
+    found = find_switches(traced, order)
     if found.mixes_rows:
         raise RowsMix("f")
-    switched = SwitchedField(problem.given.field, traced, with_kinks)
+    switched = SwitchedField(problem.given.field, traced, order)
     if switched.width and dtype != torch.float64:
         # In float32 a margin is a staircase in time, on which a short pulse loses its length.
         with contextlib.suppress(Exception):
@@ -161,6 +169,7 @@ def with_switches(problem: Problem, field: Field) -> Problem:
         schedules={each + 1: times for each, times in problem.schedules.items()},
         values={each + 1: values for each, values in problem.values.items()},
         directions=torch.nn.functional.pad(problem.directions.long(), (0, width), value=-1),
+        timed=torch.tensor(switched.timed_columns(), device=problem.terminal.device),
         terminal=with_rule(problem.terminal),
         follows_steps=with_rule(
             torch.zeros_like(problem.terminal[1:]) if follows is None else follows

@@ -43,6 +43,7 @@ class Problem:
     max_steps: int
     max_events: int
     throw: bool
+    timed: Tensor | None = None  # [M]: the switches whose times have derivatives
     tangent: TangentControl | None = None
 
     @property

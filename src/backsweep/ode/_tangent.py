@@ -7,7 +7,6 @@ that the field captures, and tests its error too. That is CVODES's sensitivity e
 steps: no gradient is taken from it.
 """
 
-import os
 from typing import NamedTuple
 
 import torch
@@ -18,11 +17,8 @@ from backsweep.ode._directions import direction
 from backsweep.ode._runge_kutta import Interval, Stages
 from backsweep.ode._system import Function
 
-_SLACK = float(os.environ.get("SL", 10))  # the tangent's tolerance over the state's
-_KINKED_SLACK = float(os.environ.get("KSL", 30))
-_LEVEL = float(
-    os.environ.get("LV", 0.01)
-)  # how much its size counts, beside its change over the step
+_SLACK, _KINKED_SLACK = 3, 10  # the tangent's tolerance over the state's
+_LEVEL = 0.01  # how much its size counts, beside its change over the step
 _LARGEST = 1e20
 
 
@@ -50,25 +46,25 @@ class TangentControl(NamedTuple):
         return self.impulse(u) * (torch.zeros_like(u[:, 0]) + self.start).to(u.dtype).unsqueeze(1)
 
     def ratio(
-        self, tolerance: Tolerance, tangent: Tensor, stages: Stages, interval: Interval
+        self, tolerance: Tolerance, interval: Interval, tangent: Tensor, stages: Stages
     ) -> Tensor:
         """Return a step's error over the tolerance, [B]; 0 where the tangent is not finite."""
-        size = torch.maximum(tangent.abs(), stages.end.abs())
+        start, end, error = (
+            each.detach().unflatten(1, (-1, tolerance.rtol.shape[1])).transpose(0, 1)
+            for each in (tangent, stages.end, stages.error)
+        )
+        size = torch.maximum(start.abs(), end.abs())
         # Against its size alone, a steady part would hide a transient. But no step resolves a
         # jump in the slope relative to the change over that step.
         if self.has_kinks:
             measure = _KINKED_SLACK * size
         else:
-            measure = _SLACK * torch.add((stages.end - tangent).abs(), size, alpha=_LEVEL)
-        error, measure, size = (
-            each.unflatten(1, (-1, tolerance.rtol.shape[1])).transpose(0, 1)
-            for each in (stages.error, measure, size)
-        )
-        rounding = 4 * torch.finfo(size.dtype).eps * size.amax(2, keepdim=True)
-        scale = torch.addcmul(tolerance.atol + rounding, tolerance.rtol, measure)
+            measure = _SLACK * torch.add((end - start).abs(), size, alpha=_LEVEL)
+        floor = tolerance.atol + 4 * torch.finfo(size.dtype).eps * size.amax(2, keepdim=True)
+        ratio = tolerance.norm(error / torch.addcmul(floor, tolerance.rtol, measure)).amax(0)
         # A derivative that is singular must not end a solve whose state is not.
         has_room = interval.h.detach() > 1e3 * smallest_step(interval.first.detach())
-        return tolerance.norm(error / scale).amax(0).nan_to_num(0, 0) * has_room
+        return ratio.nan_to_num(0, 0) * has_room
 
     def bounded(self, tangent: Tensor, slope: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Scale down a tangent that would overflow, as it does in a long chaotic solve."""

@@ -5,7 +5,7 @@ from numba.core import cgutils
 
 from backsweep.fusion import _program
 from backsweep.fusion._program import Block, Load, Map, Outer, Store
-from backsweep.fusion.cpu import _products
+from backsweep.fusion.cpu import _interrupts, _products
 from backsweep.fusion.cpu._arithmetic import compute, constant, scalar_type
 from backsweep.fusion.cpu._frame import BYTES, ROUTINE, Frame, Header, read_words
 from backsweep.fusion.cpu._plan import Fused, Item, Plan, is_uniform
@@ -45,6 +45,7 @@ def _emit_entry(plan: Plan, run_group: ir.Function) -> None:
         frame = builder.add(header.frames, builder.mul(task, INDEX(plan.frame_bytes)))
         rows = builder.mul(task, lanes), header.batch, builder.mul(header.tasks, lanes)
         done = function.append_basic_block()
+        _interrupts.emit_start(builder, builder.inttoptr(frame, BYTES), plan)
         with cgutils.for_range_slice(builder, *rows) as (first, _):
             left = builder.sub(header.batch, first)
             count = builder.select(builder.icmp_signed("<", left, lanes), left, lanes)
@@ -53,6 +54,7 @@ def _emit_entry(plan: Plan, run_group: ir.Function) -> None:
                 builder.branch(done)
         builder.branch(done)
         builder.position_at_end(done)
+    _interrupts.emit_finish(builder, context, begin, end)
     builder.ret_void()
 
 
@@ -79,7 +81,10 @@ class _Emitter(Frame):
         self.block(block)
         for number, sums in self._sums.items():
             _products.emit_flush(self, number, sums)
-        self.builder.ret(cgutils.false_bit)
+        arguments = self.builder.function.args[:3]
+        self.builder.ret(
+            self.builder.not_(_interrupts.emit_check(self.builder, self.plan, *arguments))
+        )
 
     def block(self, block: Block) -> None:
         for item in self.plan.items(block):
@@ -114,7 +119,8 @@ class _Emitter(Frame):
                 builder.branch(test)
                 builder.position_at_end(test)
                 self.block(item.test)
-                with builder.if_then(self._any(item.rows)):
+                goes_on = _interrupts.emit_check(builder, self.plan, *builder.function.args[:3])
+                with builder.if_then(builder.and_(self._any(item.rows), goes_on)):
                     self.block(item.body)
                     builder.branch(test)
             case _program.Halt():

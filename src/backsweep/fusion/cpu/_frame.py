@@ -25,6 +25,9 @@ class Header(NamedTuple):
     frames: ir.Value
     batch: ir.Value
     tasks: ir.Value
+    poll: ir.Value  # what task 0 calls now and then, with whether it is only waiting
+    is_cancelled: ir.Value  # set by that
+    unfinished: ir.Value  # tasks
 
 
 class Descriptor(NamedTuple):

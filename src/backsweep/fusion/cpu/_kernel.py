@@ -65,7 +65,7 @@ def _build(job: Job, signature: Hashable) -> Kernel:
     if (content := _read(path)) is None:
         _log.warning("backsweep is compiling %s, to keep in %s.", job.title, path.parent)
         plan = Plan(outside_modes(lower, job), lanes)
-        code = _compile(str(emit_module(plan)))
+        code = outside_modes(_compile, str(emit_module(plan)))  # This thread hears Ctrl-C.
         _write(path, content := _FRAME_BYTES.pack(plan.frame_bytes) + code)
 
     for symbol, address in sleef_functions().items():

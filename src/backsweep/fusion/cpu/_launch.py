@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from backsweep.fusion._job import Job
+from backsweep.fusion.cpu._interrupts import answering_signals
 from backsweep.fusion.cpu._kernel import kernel_for
 from backsweep.fusion.cpu._products import padded_shape
 from backsweep.kernels import thread_count
@@ -20,10 +21,11 @@ def launch(job: Job) -> list[Tensor]:
     kernel = kernel_for(job)
     tasks = min(thread_count(), -(-job.batch // kernel.lanes))
     frames = torch.empty(tasks, kernel.frame_bytes, dtype=torch.uint8, device="cpu")
-    context = _Context(tasks, kernel.lanes, [frames.data_ptr(), job.batch, tasks])
+    context = _Context(tasks, kernel.lanes, [frames.data_ptr(), job.batch, tasks, 0, 0, tasks])
     job.bind(context)
     words = array("q", context.words)
-    run_on_threads(kernel.address, tasks, words.buffer_info()[0])
+    with answering_signals(words):
+        run_on_threads(kernel.address, tasks, words.buffer_info()[0])
     return [read() for read in context.gradients]
 
 

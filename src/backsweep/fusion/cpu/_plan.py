@@ -4,6 +4,7 @@ A slot holds one vector: its scalar for each row of a group. Short statements ar
 in registers. Long ones are loops, and neighbours of one length share theirs.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -94,9 +95,17 @@ class Plan:
         self.offsets[order] = np.cumsum(widths[order]) - widths[order]
         self.frame_bytes = 0
         self.reserve(int(widths[order].sum()))
+        self.countdown = self.reserve(8)  # of the loops' turns, to the next look for a signal
 
     def items(self, block: Block) -> list[Item]:
         return self._items[id(block)]
+
+    @functools.cached_property
+    def work(self) -> int:
+        """Roughly how many vector operations it takes to run each statement once."""
+        blocks = (block for routine in self.program.routines for block in walk(routine))
+        products = (each for block in blocks for each in block if isinstance(each, Multiply))
+        return len(self.program.dtypes) + sum(len(x.results) * len(x.operand) for x in products)
 
     def reserve(self, size: int) -> int:
         """Return the offset of `size` more bytes."""

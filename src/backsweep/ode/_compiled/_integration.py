@@ -1,5 +1,7 @@
 """Record the user's functions, run the two drivers on them, and join those as one autograd node."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from backsweep.ode._adjoint import as_node
 from backsweep.ode._compiled._march import march
 from backsweep.ode._compiled._passes import Pullback, run_forward
 from backsweep.ode._compiled._problem import Form, directions, take_apart
-from backsweep.ode._inspection import JUMPS, KINKED, trace
+from backsweep.ode._inspection import FEW_KINKS, JUMPS, KINKED, trace
 from backsweep.ode._preparation import find_field, with_switches
 from backsweep.ode._problem import Problem
 from backsweep.ode._replay import tables_of
@@ -33,22 +35,29 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     layout, t0 = problem.clock.layout, problem.clock.start[:, 0].expand(len(u0))
     t = problem.clock.as_given(t0)
     field = _trace("f", f, problem.given.field, t, u0)
-    has_kinks = any(each.operation in KINKED for each in field.graph.operations)
-    if problem.is_adaptive and _may_jump(field.graph):
+    kinks = [each.arguments[0].shape for each in field.graph.operations if each.operation in KINKED]
+    has_kinks, has_few = bool(kinks), 0 < sum(map(math.prod, kinks)) <= FEW_KINKS
+    functions, rules = _trace_callbacks(problem, t, u0)
+    order = int(_wants_gradient(problem, u0, [field, *functions]))
+    if problem.is_adaptive and (_may_jump(field.graph) or (order and has_few)):
         arguments = t.detach(), u0.detach()
-        found = find_field(problem, trace(problem.given.field, *arguments)[0], arguments, False)
+        found = find_field(problem, trace(problem.given.field, *arguments)[0], arguments, order)
         problem, has_kinks = with_switches(problem, found), found.has_kinks
-    functions, rules = _trace_all(f, field, problem, t, u0)
+    if problem.given.switches is not None:
+        field, *watchers = _trace_switches(f, problem, t, u0)
+        functions += watchers
+        rules.insert(problem.given.crossings, (False, False))
+    functions = [field, *functions]
     given = {key: table for key, table in tables_of(problem).items() if table.requires_grad}
     captured = [tensor for function in functions for tensor in function.tensors]
     inputs = [t0, u0, *given.values(), *(each for each in captured if each.requires_grad)]
-    has_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+    has_gradients = _wants_gradient(problem, u0, functions)
     if has_gradients and sensitivity != _DEFAULT:
         raise Unsupported(f"only DiscreteAdjoint() has a kernel, not sensitivity={sensitivity}")
 
     switches, has_tangent = problem.system.switches, has_gradients and problem.is_adaptive
     form = Form(
-        problem.method.tableau, layout.dtype, tuple(layout.sizes), rules, problem.system.watched,
+        problem.method.tableau, layout.dtype, tuple(layout.sizes), tuple(rules), problem.system.watched,
         problem.saves.right, problem.first_step is not None, problem.clock.dtype,
         switches.width if switches else 0, switches.dtype if switches else t.dtype, has_tangent,
         has_kinks and has_tangent,
@@ -65,6 +74,12 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
         with own_saved_tensors():
             outputs = as_node(outputs, pullback, inputs, ())
     return present(problem, end, outputs, Stats(counts.accepted, counts.rejected, True))
+
+
+def _wants_gradient(problem: Problem, u0: Tensor, functions: Sequence[fusion.Function]) -> bool:
+    captured = (tensor for function in functions for tensor in function.tensors)
+    inputs = u0, problem.clock.start, *tables_of(problem).values(), *captured
+    return torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
 
 
 def _check_options(problem: Problem, u0: Tensor, sensitivity: Any) -> None:
@@ -93,12 +108,11 @@ def _may_jump(graph: fusion.Graph) -> bool:
     return False
 
 
-def _trace_all(
-    f: object, field: fusion.Function, problem: Problem, t: Tensor, u: Tensor
-) -> tuple[list[fusion.Function], tuple[tuple[bool, bool], ...]]:
-    """Return the field, each rule's condition and affect, and any functions of the switches; and
-    which of the second kind the rules have."""
-    given, functions, rules = problem.given, [field], []
+def _trace_callbacks(
+    problem: Problem, t: Tensor, u: Tensor
+) -> tuple[list[fusion.Function], list[tuple[bool, bool]]]:
+    """Return each rule's condition and affect, and which of those the rules have."""
+    given, functions, rules = problem.given, [], []
     for rank, rule in enumerate(given.rules):
         values = [problem.values[rank]] if rank in problem.values else []
         affect = rule.affect if all(table.shape[1] for table in values) else None
@@ -111,11 +125,15 @@ def _trace_all(
             name, site = f"the affect of {rule.name}", getattr(rule.callback, "affect", None)
             functions.append(_trace(name, site, affect, t, u, *(table[:, 0] for table in values)))
         rules.append((rule.condition is not None, affect is not None))
-    if given.switches is not None:
-        margins, refresh, width, dtype = given.switches
-        modes = t.new_zeros(len(t), width, dtype=torch.float64)
-        functions[0] = _trace("f", (f, "field"), given.field, t, u, modes)
-        with torch.enable_grad():
-            functions.append(_trace("f", (f, "margins"), margins, t.to(dtype), u, modes))
-        functions.append(_trace("f", (f, "refresh"), refresh, t.to(dtype), u, modes, modes))
-    return functions, tuple(rules)
+    return functions, rules
+
+
+def _trace_switches(f: object, problem: Problem, t: Tensor, u: Tensor) -> list[fusion.Function]:
+    """Return the field with its modes held, its margins, and the refresh of its modes."""
+    assert problem.given.switches is not None
+    margins, refresh, width, dtype = problem.given.switches
+    modes = t.new_zeros(len(t), width, dtype=torch.float64)
+    field = _trace("f", (f, "field"), problem.given.field, t, u, modes)
+    with torch.enable_grad():
+        watcher = _trace("f", (f, "margins"), margins, t.to(dtype), u, modes)
+    return [field, watcher, _trace("f", (f, "refresh"), refresh, t.to(dtype), u, modes, modes)]

@@ -95,6 +95,8 @@ def take_apart(
     }
     if problem.system.watched:
         rows["directions"] = problem.directions[None]
+    if problem.timed is not None:
+        rows["timed"] = problem.timed[None]
     if problem.follows_steps is not None:
         rows["follows_steps"] = problem.follows_steps[None]
     tables = {name: getattr(stops, name) for name in _STOP_TABLES} | {"saves": problem.saves.at}
@@ -189,7 +191,7 @@ def put_together(
     saves: Any = _Saves(machine, tables["saves"], numbers.saves, form.saves_right)
     shared: Any = {
         name: tables[name].load()[0] if name in tables else None
-        for name in ("directions", "terminal", "follows_steps")
+        for name in ("directions", "terminal", "follows_steps", "timed")
     }
     return Problem(
         given=given,

@@ -5,10 +5,11 @@ from backsweep.ode._inspection._dataflow import STATE, Dataflow, dataflow
 from backsweep.ode._inspection._holding import SwitchedField, TooFewModes
 from backsweep.ode._inspection._instants import instants_tested
 from backsweep.ode._inspection._jumps import JUMPS, KINKED
-from backsweep.ode._inspection._switches import find_switches
+from backsweep.ode._inspection._switches import FEW_KINKS, find_switches
 from backsweep.ode._inspection._trace import Trace, trace
 
 __all__ = [
+    "FEW_KINKS",
     "JUMPS",
     "KINKED",
     "STATE",

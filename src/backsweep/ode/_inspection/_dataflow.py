@@ -6,7 +6,7 @@ Dependence is followed by storage, so views and writes through them need no rule
 import functools
 from typing import NamedTuple
 
-from backsweep.ode._inspection._jumps import CASTS, JUMPS, KINKED, KINKS, ORDERINGS, STEPS
+from backsweep.ode._inspection._jumps import CASTS, JUMPS, KINKS, ORDERINGS, OTHER_KINKS, STEPS
 from backsweep.ode._inspection._trace import READS, Call, Trace
 
 TIME, STATE = 1, 2
@@ -36,7 +36,7 @@ class Dataflow(NamedTuple):
     reached: int  # the bits of those that the result or Python gets
     branches: list[int]  # the calls by which Python takes a dependent boolean or integer
     escapes: int  # the inputs whose values Python takes in any other way
-    has_kinks: bool
+    has_other_kinks: bool  # that have no rule
     uses_autograd: bool
     is_plain: bool  # Every call is torch's own, and can be given another operand.
 
@@ -106,7 +106,9 @@ def dataflow(trace: Trace) -> Dataflow:
         reached | flows[entries[trace.result].storage].calls,
         branches,
         escapes,
-        has_kinks=any(c.name in KINKED and f.smooth for c, f in zip(calls, operands, strict=True)),
+        has_other_kinks=any(
+            c.name in OTHER_KINKS and f.smooth for c, f in zip(calls, operands, strict=True)
+        ),
         uses_autograd=uses_autograd,
         is_plain=not (uses_autograd or any(call.is_hidden or call.is_custom for call in calls)),
     )

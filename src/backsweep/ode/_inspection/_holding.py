@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -32,24 +32,33 @@ class SwitchedField:
         first: a trace of `field`. Other branches are traced when they are first taken.
     """
 
-    def __init__(self, field: Function, first: Trace, with_kinks: bool) -> None:
-        self._field, self._with_kinks = field, with_kinks
+    def __init__(self, field: Function, first: Trace, order: int) -> None:
+        self._field, self._order = field, order
         self._batch = first.tensors[0].shape[0]
         self._has_branches = self._batch == 1 and bool(dataflow(first).branches)
         self._switches: dict[Site, Switch | None] = {}
         self._branches: set[tuple[int, ...]] = set()
         self.width = max(self._learn(first), self._has_branches)
 
+    def timed_columns(self) -> list[bool]:
+        """Return for each mode whether the time of its change needs a derivative."""
+        if self._has_branches:
+            return [True] * self.width
+        switches = filter(None, self._switches.values())
+        return [each.is_timed for each in switches for _ in range(self._count([each]))]
+
+    def _count(self, switches: Iterable[Switch]) -> int:
+        return sum(math.prod(shape) for each in switches for shape in each.shapes) // self._batch
+
     def _learn(self, traced: Trace) -> int:
         """Note the switches of one branch, and return how many modes a row has there."""
-        found = find_switches(traced, self._with_kinks)
+        found = find_switches(traced, self._order)
         if found.obstacle:
             raise ValueError(f"{found.obstacle}.")
         # Stored modes were laid out by what was known of the calls before this branch began.
         self._switches = found.by_site | self._switches
         self._branches.add(traced.branch)
-        own = filter(None, map(self._switches.get, found.by_site))
-        width = sum(math.prod(shape) for each in own for shape in each.shapes) // self._batch
+        width = self._count(filter(None, map(self._switches.get, found.by_site)))
         if width > MOST_MODES:
             raise ValueError(
                 f"f has {width:,} switches for each sample, and the limit is {MOST_MODES:,}. Make "

@@ -286,8 +286,8 @@ KINKS: dict[str, Callable[..., Any]] = {
 }
 
 RULES = JUMPS | KINKS
-KINKED = {*KINKS, *ORDERINGS, "elu", "selu", "celu", "fmax", "fmin", "prelu_kernel", "max_pool1d"}
-KINKED |= {"max_pool2d", "max_pool3d", "grid_sample"}
+OTHER_KINKS = {"selu", "fmax", "fmin", "grid_sample", "max_pool1d", "max_pool2d", "max_pool3d"}
+KINKED = {*KINKS, *ORDERINGS, *OTHER_KINKS, "_prelu_kernel"}
 
 
 def apply_rule(hold: Hold, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

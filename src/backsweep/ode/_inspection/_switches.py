@@ -11,6 +11,9 @@ from backsweep.ode._inspection._dataflow import STATE, dataflow
 from backsweep.ode._inspection._jumps import KINKS, ORDERINGS
 from backsweep.ode._inspection._trace import Site, Trace
 
+# So few kinks in a row are located for a first derivative. Among more, their errors average out.
+FEW_KINKS = 4
+
 
 class Switch(NamedTuple):
     """A call whose modes are held."""
@@ -18,6 +21,7 @@ class Switch(NamedTuple):
     operands: tuple[tuple[int, ...], ...]  # the shapes of its tensors
     shapes: tuple[tuple[int, ...], ...]  # of its modes
     outer: int  # Flattened, each is [outer, B, rest].
+    is_timed: bool  # If not, the field is continuous there, and the time needs no derivative.
 
 
 class Switches(NamedTuple):
@@ -28,63 +32,79 @@ class Switches(NamedTuple):
 
 
 @functools.lru_cache(256)
-def find_switches(trace: Trace, with_kinks: bool) -> Switches:
-    """`with_kinks` is for second derivatives, which see the jumps of the first."""
-    flow, calls, batch = dataflow(trace), trace.calls, trace.tensors[0].shape[0]
-    last_branch = max(flow.branches, default=-1)
-    # A field that differentiates a kink jumps there.
-    with_kinks = with_kinks or any(call.name == "grad" for call in calls)
-    candidates = sorted({*flow.jumps, *flow.kinks})
-    by_site: dict[Site, Switch | None] = {calls[index].site: None for index in candidates}
-    has_kinks = flow.has_kinks and not with_kinks
-    mixes_rows, obstacle, upstream = False, _late_comparison(trace), 0
+def find_switches(trace: Trace, order: int) -> Switches:
+    """`order` is that of the derivatives that the steps must resolve: 0, 1, or 2 for any higher."""
+    flow, batch = dataflow(trace), trace.tensors[0].shape[0]
+    by_site: dict[Site, Switch | None] = {
+        trace.calls[index].site: None for index in sorted({*flow.jumps, *flow.kinks})
+    }
+    mixes_rows, obstacle = False, _late_comparison(trace)
     with trace.replaying():
-        for index in reversed(candidates):
-            call, varies = calls[index], flow.operands[index].smooth
-            # Before a branch, it may reach the result on the other one.
-            is_reached = flow.reached >> index & 1
-            is_reached = is_reached or (index < last_branch and call.name not in ORDERINGS)
-            is_narrow = math.prod(trace.tensors[call.operands[0]].shape) <= batch
-            if index in flow.jumps and is_reached:
-                # A narrow one is located even so: a step could pass over a whole ramp up and down.
-                may_pass = not with_kinks and (varies & STATE or not is_narrow)
-                if may_pass and is_continuous(trace, index):
-                    has_kinks = True
-                    continue
-            elif (
-                index not in flow.kinks
-                or call.is_hidden
-                or not (with_kinks or (call.name in KINKS and _sharpens(trace, index, upstream)))
-            ):
-                continue
-            if call.is_hidden:
+        chosen, has_kinks = _choose(trace, order)
+        found = (spreads(trace) if batch > 1 and chosen else None) or []
+        for index, is_timed in chosen.items():
+            if (call := trace.calls[index]).is_hidden:
                 obstacle = (
                     f"f uses {call.name} inside TorchScript or a torch.func transform, where the "
                     "solver cannot find its jumps. Move it out into plain torch code, or use a "
                     "solver with fixed steps"
                 )
                 continue
-            values = trace.made_up(call.operands)
-            shapes = tuple(tuple(each.shape) for each in margins_of(call, values))
-            found = spreads(trace) if batch > 1 else None
-            if not (shapes and math.prod(shapes[0])):
+            margins = margins_of(call, trace.made_up(call.operands))
+            if not (margins and margins[0].numel()):
                 continue
             if found and not any(each.margins[index].any() for each in found):
                 continue  # It only shares its memory with what varies.
-            outer = _outer(shapes[0][:-1], batch, found or [], index)
+            outer = _outer(margins[0].shape[:-1], batch, found, index)
             mixes_rows = mixes_rows or outer is None
             operands = tuple(trace.tensors[each].shape for each in call.operands)
-            by_site[call.site] = Switch(operands, shapes, outer or 1)
-            upstream |= flow.operands[index].calls
+            shapes = tuple(tuple(each.shape) for each in margins)
+            by_site[call.site] = Switch(operands, shapes, outer or 1, is_timed)
     return Switches(by_site, has_kinks, mixes_rows, obstacle)
+
+
+def _choose(trace: Trace, order: int) -> tuple[dict[int, bool], bool]:
+    """Return the calls to hold, with whether their times need derivatives; and if kinks remain."""
+    flow, last_branch = dataflow(trace), max(dataflow(trace).branches, default=-1)
+    chosen, kinks, upstream = dict[int, bool](), list[int](), 0
+    for index in sorted({*flow.jumps, *flow.kinks}, reverse=True):
+        call, operands = trace.calls[index], flow.operands[index]
+        # Before a branch, it may reach the result on the other one.
+        is_reached = flow.reached >> index & 1 or (
+            index < last_branch and call.name not in ORDERINGS
+        )
+        if index in flow.jumps and is_reached:
+            # One in time alone is located even so: a step could pass over a ramp up and down.
+            may_pass = operands.smooth & STATE or _width(trace, index) > 1
+            is_switch = not (may_pass and is_continuous(trace, index))
+        elif index in flow.kinks and (is_reached or call.name in ORDERINGS or flow.uses_autograd):
+            is_switch = not call.is_hidden and _sharpens(trace, index, upstream)
+        else:
+            continue
+        if is_switch:
+            chosen[index], upstream = True, upstream | operands.calls
+        else:
+            kinks.append(index)
+
+    # A second derivative jumps at a kink, and so does a field that differentiates one.
+    is_timed = order > 1 or any(call.name == "grad" for call in trace.calls)
+    are_few = sum(_width(trace, index) for index in kinks) <= FEW_KINKS and not flow.branches
+    if is_timed or (order and are_few):
+        chosen |= {index: is_timed for index in kinks if not trace.calls[index].is_hidden}
+    return chosen, flow.has_other_kinks or not chosen.keys() >= set(kinks)
+
+
+def _width(trace: Trace, index: int) -> float:
+    """Return how many numbers of each row the call is applied to."""
+    sizes = (math.prod(trace.tensors[each].shape) for each in trace.calls[index].operands)
+    return max(sizes) / trace.tensors[0].shape[0]
 
 
 def _sharpens(trace: Trace, index: int, upstream: int) -> bool:
     """Whether a kink may give a switch's margin a spike, as in `(t - 12).abs() < 0.1`."""
-    flow, call = dataflow(trace), trace.calls[index]
-    is_narrow = math.prod(trace.tensors[call.operands[0]].shape) <= trace.tensors[0].shape[0]
-    is_timed = call.name == "abs" and not flow.operands[index].smooth & STATE
-    return bool(upstream >> index & 1) and (is_narrow or is_timed)
+    name, varies = trace.calls[index].name, dataflow(trace).operands[index].smooth
+    is_narrow = _width(trace, index) <= 1 or (name == "abs" and not varies & STATE)
+    return name in KINKS and bool(upstream >> index & 1) and is_narrow
 
 
 def _outer(shape: Sequence[int], batch: int, found: Sequence[Spread], index: int) -> int | None:

@@ -11,6 +11,7 @@ from backsweep import _torch_private
 from backsweep.ode._host import largest
 from backsweep.ode._inspection import STATE, Trace, dataflow, find_switches, trace
 from backsweep.ode._integration import integrate
+from backsweep.ode._linearisation import transform_order
 from backsweep.ode._odeint._live import LiveSolve, Result
 from backsweep.ode._preparation import BLIND_STEPS, first_calls
 from backsweep.ode._problem import Problem
@@ -56,8 +57,7 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
     if not problem.is_adaptive:
         return live.finish(False, longest)
     traced, made, is_trained = _start(live)
-    flow, order = dataflow(traced), sum(x != "Vmap" for x in _torch_private.func_transforms())
-    found = find_switches(traced, order > 1)
+    flow, found = dataflow(traced), find_switches(traced, 2 * (transform_order() > 1))
     if not lists_jumps and (found.obstacle or any(found.by_site.values())):
         del live  # With its graph gone, only what func keeps is still alive.
         if not traced.has_effects and all(each() is None for each in made):

@@ -6,7 +6,7 @@ state is one row, and the host steers: it reads one number after each adaptive s
 
 import bisect
 import math
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from backsweep.ode._crossings import Scan, Sides, crossing_rates, narrow, read_s
 from backsweep.ode._failures import describe
 from backsweep.ode._host import largest
 from backsweep.ode._implicit import HIGHEST_ORDER, pin
-from backsweep.ode._linearisation import Linearisation
+from backsweep.ode._linearisation import Linearisation, transform_order
 from backsweep.ode._problem import Problem
 from backsweep.ode._replay import Root, end_at_root
 from backsweep.ode._runge_kutta import Interval, Piece, Stages, explicit_step
@@ -47,12 +47,11 @@ class LiveSolve:
         self._t = self._t_slope = problem.clock.start[:, 0]
         self._state, self._control = u0, None  # with any tangents beside it
         self._slope: Tensor | None = None
-        transforms = _torch_private.func_transforms()
-        order = sum(kind in ("Grad", "Jvp") for kind in transforms)
+        order = transform_order()
         self._is_forward = bool(order) or _torch_private.in_dual_level()
         if problem.is_adaptive and (torch.is_grad_enabled() or self._is_forward):
-            order = min(max(order, 1), 2)
-            self._linearisation = Linearisation(order, not transforms, None)
+            order = max(order, 1)
+            self._linearisation = Linearisation(order, not _torch_private.in_func_transform(), None)
             moves = self._is_forward or u0.requires_grad or self._t.requires_grad
             self._control = TangentControl(problem.system.field, order, float(moves), False)
             self._state = torch.cat([u0, self._control.initial(u0.detach())], 1)
@@ -93,7 +92,9 @@ class LiveSolve:
                 )
                 h = min(-shortest, longest)
                 if h < smallest_step(t):
-                    _fail(problem, Status.NOT_FINITE if is_not_finite else Status.STEP_UNDERFLOW, t)
+                    raise _failure(
+                        problem, Status.NOT_FINITE if is_not_finite else Status.STEP_UNDERFLOW, t
+                    )
                 if is_rejected:
                     continue
 
@@ -118,12 +119,12 @@ class LiveSolve:
             self._slope = end.last if problem.method.tableau.ends_on_last_stage else None
             if to_stop and stop == last:
                 if t >= FOREVER:
-                    _fail(problem, Status.NEVER_ENDS, t)
+                    raise _failure(problem, Status.NEVER_ENDS, t)
                 return self._result(ys, self._t, self._state[:, :width])
             if to_stop and problem.is_adaptive:  # The field may jump there.
                 self._t_slope, self._slope = pin(stops.after[:, stop], live_to), None
             stop += to_stop
-        _fail(problem, Status.TOO_MANY_STEPS, t)
+        raise _failure(problem, Status.TOO_MANY_STEPS, t)
 
     def _first_step(self, t: float) -> float:
         problem, width = self.problem, self._width
@@ -176,8 +177,7 @@ class LiveSolve:
         start, ratio = self._state.detach(), torch.zeros_like(interval.h.detach())
         if self._control is not None:
             stages, tangent = split(whole, width)
-            tangent = tangent._replace(end=tangent.end.detach(), error=tangent.error.detach())
-            ratio = self._control.ratio(problem.tolerance, start[:, width:], tangent, interval)
+            ratio = self._control.ratio(problem.tolerance, interval, start[:, width:], tangent)
         own = problem.tolerance.ratio(stages.error.detach(), start[:, :width], stages.end.detach())
         return stages, torch.maximum(own, ratio), whole
 
@@ -202,7 +202,7 @@ class LiveSolve:
         t, u = end_at_root(problem, fired, root, piece, piece.t, piece.u, HIGHEST_ORDER)
         is_flat, time = largest(rate == 0, t.detach())
         if is_flat and (self._is_forward or u.requires_grad):
-            _fail(problem, Status.FLAT_CROSSING, time)
+            raise _failure(problem, Status.FLAT_CROSSING, time)
         return t, u
 
     def _result(self, ys: list[Tensor], t: Tensor, u: Tensor) -> Result:
@@ -210,7 +210,7 @@ class LiveSolve:
         return Result(torch.cat(ys, 1).transpose(0, 1), time, u)
 
 
-def _fail(problem: Problem, status: Status, t: float) -> NoReturn:
+def _failure(problem: Problem, status: Status, t: float) -> SolveError:
     cause, remedy = describe(problem, status)
     time = t if problem.clock.direction is None else -t
-    raise SolveError(f"The solve failed at t = {time:.9g}: {cause}. {remedy}")
+    return SolveError(f"The solve failed at t = {time:.9g}: {cause}. {remedy}")
