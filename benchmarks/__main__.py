@@ -44,12 +44,10 @@ def main() -> int:
             )
         return table
 
-    def against_diffrax(device: torch.device) -> Table:
-        table = compiled.against_diffrax(device)
-        compiled.work_precision(device, folder / "work_precision.png")
-        return table
+    def work_precision(device: torch.device) -> Table:
+        return compiled.work_precision(device, folder / "work_precision.png")
 
-    against_diffrax.__module__ = compiled.__name__
+    work_precision.__module__ = compiled.__name__
     suites = [training, layers.other_uses, layers.memory, layers.scaling]
     suites += [per_sample.gradients, per_sample.reductions]
     suites += [descent.per_sample_steps, descent.per_task_steps, descent.weights]
@@ -58,7 +56,7 @@ def main() -> int:
         suites += [ode.neural, ode.balls]
     suites += [ode.memory]
     if device.type == "cpu" and importlib.util.find_spec("diffrax"):
-        suites += [against_diffrax]
+        suites += [compiled.against_diffrax, work_precision]
     if importlib.util.find_spec("matplotlib"):  # The example imports it.
         suites += [compiled.against_eager]
     suites += [compiled.scaling]

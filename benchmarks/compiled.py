@@ -2,12 +2,14 @@
 
 import copy
 import functools
+import itertools
 import runpy
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +23,8 @@ from benchmarks.workloads import Shape
 BALLS, FLIGHTS = 1024, 7
 CELL_SHAPE = Shape(32, 100, 32, 64)
 BATCHES = 100, 1_000, 10_000, 100_000
-_RTOLS = 1e-2, 1e-3, 1e-4, 1e-5
+_RTOL = 1e-5
+_ERRORS = 1e-5, 1e-7  # of the gradient, at which the work-precision curves are compared
 
 Gradient = Callable[[float], Tensor]  # of rtol
 
@@ -36,27 +39,15 @@ def _first_call(job: Job) -> str:
     return f"{time.perf_counter() - start:.1f}"
 
 
-def _matched(
-    device: torch.device, exact: Tensor, ours: Gradient, *peers: Gradient
-) -> tuple[list[str], float]:
-    """Time each at its loosest tolerance that is as accurate as the worst at the tightest."""
-    compiling = [_first_call(functools.partial(each, _RTOLS[-1])) for each in (ours, *peers)]
-    errors = [{rtol: _error(each(rtol), exact) for rtol in _RTOLS} for each in (ours, *peers)]
-    target = max(each[_RTOLS[-1]] for each in errors)
-    assert target < 1e-3, errors
-    rtols = [next(rtol for rtol in _RTOLS if each[rtol] <= target) for each in errors]
-    took = seconds(device, *map(functools.partial, (ours, *peers), rtols))
+def _beside(device: torch.device, exact: Tensor, ours: Gradient, *peers: Gradient) -> list[str]:
+    """Return the cells for ours and for the fastest peer, at one tolerance."""
+    jobs = [functools.partial(each, _RTOL) for each in (ours, *peers)]
+    compiling, errors = list(map(_first_call, jobs)), [_error(job(), exact) for job in jobs]
+    assert max(errors) < 1e-3, errors
+    took = seconds(device, *jobs)
     best = min(range(1, len(took)), key=lambda place: statistics.median(took[place]))
-    speedup, cells = ratio(took[best], took[0]), []
-    for place in 0, best:
-        rtol = rtols[place]
-        cells += (
-            milliseconds(took[place]),
-            f"{rtol:.0e}",
-            f"{errors[place][rtol]:.0e}",
-            compiling[place],
-        )
-    return [*cells, str(speedup)], speedup.median
+    cells = ([milliseconds(took[n]), f"{errors[n]:.0e}", compiling[n]] for n in (0, best))
+    return [*itertools.chain(*cells), str(ratio(took[best], took[0]))]
 
 
 def _ours(field: ode.Field, u0: Tensor, times: Tensor, compile: bool = True) -> Gradient:
@@ -75,20 +66,19 @@ def against_diffrax(device: torch.device) -> Table:
     from benchmarks import diffrax_solves
 
     caption = (
-        "A loss and its gradient in float32, at matched error. The networks are those of the "
-        f"neural ODE with jumps. The {BALLS:,} balls fall from heights 2 to 10, for 4 seconds."
+        "A loss and its gradient in float32, at rtol 1e-5. The networks are those of the neural "
+        "ODE with jumps, where the jumps and not the tolerance set the steps. The "
+        f"{BALLS:,} balls fall from heights 2 to 10, for 4 seconds."
     )
-    measures = ["ms", "rtol", "error", "first call, s"]
+    measures = ["ms", "error", "first call, s"]
     columns = ["problem", *measures, *(f"diffrax's {each}" for each in measures), "speed-up"]
-    table, speedups = Table("Compiled solves and diffrax", caption, columns), []
+    table = Table("Compiled solves and diffrax", caption, columns)
     for batch, width in ode.SIZES:
         problem = _neural_problem(batch, width)
         exact = _ours(*_in_float64(*problem), compile=False)(1e-10)
         peers = (diffrax_solves.neural(*problem, ode.END, is_mapped) for is_mapped in (False, True))
-        cells, speedup = _matched(device, exact, _ours(*problem), *peers)
+        cells = _beside(device, exact, _ours(*problem), *peers)
         table.rows.append([f"batch {batch}, W = {width}", *cells])
-        speedups.append(speedup)
-    table.rows.append(["geometric mean", *[""] * 8, f"{statistics.geometric_mean(speedups):.2f}"])
 
     inputs = torch.linspace(2, 10, BALLS, requires_grad=True), torch.tensor(0.8, requires_grad=True)
 
@@ -100,11 +90,11 @@ def against_diffrax(device: torch.device) -> Table:
         ode.ball_gradient(ode.exact_balls, *inputs),
         diffrax_solves.balls(*inputs, 4.0, FLIGHTS),
     )
-    table.rows.append([f"{BALLS:,} balls", *_matched(device, exact, our_balls, peer)[0]])
+    table.rows.append([f"{BALLS:,} balls", *_beside(device, exact, our_balls, peer)])
     return table
 
 
-def work_precision(device: torch.device, path: Path) -> None:
+def work_precision(device: torch.device, path: Path) -> Table:
     import jax
 
     from benchmarks import diffrax_solves
@@ -132,6 +122,25 @@ def work_precision(device: torch.device, path: Path) -> None:
                 ):
                     curves[name].append((error, 1e3 * statistics.median(took)))
     plot_work_precision(panels, path)
+
+    caption = (
+        "Milliseconds for a loss and its gradient in float64, at the same relative error of the "
+        "gradient, read off [the work-precision curves](work_precision.png)."
+    )
+    columns = ["problem", "error", "compiled", "eager", "diffrax", "compiled speed-up"]
+    table = Table("Work and precision", caption, columns)
+    for (title, curves), error in itertools.product(panels.items(), _ERRORS):
+        took = [time_at(error, points) for points in curves.values()]
+        cells = [f"{each:.2f}" for each in (*took, took[-1] / took[0])]
+        table.rows.append([title, f"{error:.0e}", *cells])
+    return table
+
+
+def time_at(error: float, points: Sequence[tuple[float, float]]) -> float:
+    """Interpolate on logarithmic axes. A curve that is always more accurate gives its least time."""
+    errors, times = np.log(sorted(points)).T
+    assert errors[0] <= np.log(error), points
+    return float(np.exp(np.interp(np.log(error), errors, times)))
 
 
 def _gradient(loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:

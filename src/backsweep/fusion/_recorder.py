@@ -205,8 +205,9 @@ class Recorder(_torch_private.DispatchMode):
                     self.constants += [address_of(each)] * is_constant
             return result
 
-        if len(self._steps) >= MOST_OPERATIONS:
+        if len(self._steps) >= MOST_OPERATIONS:  # The rest of it is not worth the wait.
             self.refuse(f"it has more than {MOST_OPERATIONS:,} operations")
+            raise Unsupported(self._obstacle)
         arguments = tuple(self._argument(traits, args, place) for place in range(len(args)))
         keywords = tuple((name, self._describe(value)) for name, value in kwargs.items())
         result = operation(*args, **kwargs)

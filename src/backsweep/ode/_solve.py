@@ -45,10 +45,11 @@ def solve(
     """Solve `du/dt = f(t, u)` for a batch, each sample with its own steps and events.
 
     Gradients reach `u0`, all times and values, and every tensor that `f` or a callback captures.
+    Adaptive steps resolve those gradients too, and end at each jump of `f`.
 
     Args:
-        f: gets the whole batch, with `t` of shape [B] in the state's dtype. It must be pure, and
-            treat rows independently.
+        f: gets the whole batch, with `t` of shape [B] in the state's dtype. It must be pure. If
+            it mixes the rows, they share their steps, and may have no callback.
         u0: [B, ...], or a tuple, list or dict of such tensors; float32 or float64.
         span: `(t0, t1)`, each a scalar or [B]. `t1` may be below `t0`, or infinite if a callback is
             terminal.
@@ -61,6 +62,7 @@ def solve(
         throw: whether a sample's failure raises `SolveError`. If not, it shows in `status`.
         compile: run the whole solve and its gradient as kernels. What cannot be compiled runs
             eagerly, with a warning that says why. `stats.compiled` tells which ran.
+        batched: if false, `u0` is one system, and no argument or result has the axis B.
     """
     setting = functools.partial(
         recall_or_set_up if compile else set_up,
