@@ -364,3 +364,49 @@ def test_is_autocasting():
     with torch.autocast("cpu"):
         assert private.is_autocasting()
     assert not private.is_autocasting()
+
+
+def test_shared_dual_level():
+    one = torch.ones(())
+    with private.shared_dual_level():
+        with private.shared_dual_level():
+            x = private.make_dual(2 * one, one)
+        assert not private.in_dual_level()
+        assert [each.item() for each in private.unpack_dual(x * x)] == [4, 4]
+    with forward_ad.dual_level(), private.shared_dual_level():
+        assert forward_ad.unpack_dual(x).tangent is None
+        assert forward_ad.unpack_dual(private.make_dual(one, one)).tangent == 1
+
+
+def test_in_custom_forward():
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + private.in_custom_forward()
+
+    assert Probe.apply(torch.zeros(())) == 1
+    for mode in torch.enable_grad, torch.no_grad, torch.inference_mode:
+        with mode():
+            assert not private.in_custom_forward()
+
+
+def test_func_transforms_and_their_wrappers():
+    x, seen = torch.ones(2), []
+
+    def look(each):
+        data = private.untransformed(each)
+        seen.extend([private.func_transforms(), private.is_transformed(each), data.shape])
+        return each * each
+
+    torch.vmap(lambda y: torch.func.jvp(torch.func.grad(look), (y,), (y,)))(x)
+    assert seen == [["Vmap", "Jvp", "Grad"], True, (2,)]
+    assert (private.func_transforms(), private.is_transformed(x)) == ([], False)
+
+
+def test_is_operator():
+    assert private.is_operator(torch.ops.aten.gt.Scalar)
+    assert not private.is_operator(torch.gt)
+
+
+def test_tree_leaves():
+    assert private.tree_leaves((1, {"a": [2]})) == [1, 2]

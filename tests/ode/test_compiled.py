@@ -1,6 +1,7 @@
 """What is particular to `compile=True`. The tests of events and faults run compiled as well."""
 
 import gc
+import signal
 import weakref
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import backsweep as bs
-from backsweep import ode
+from backsweep import fusion, ode
 from tests import cuda_graphs
 
 
@@ -213,3 +214,40 @@ def test_failed_capture_is_still_right(monkeypatch, model):
     with pytest.warns(UserWarning, match="cannot capture .*tanh"):
         found = gradients(*hybrid(*model, 3, compile=True))
     torch.testing.assert_close(found, gradients(*hybrid(*model, 3)))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="It needs a timer's signal.")
+@pytest.mark.parametrize("endless", [slice(None), slice(-1, None)], ids=["all", "another thread's"])
+def test_signal_stops_a_kernel(endless, threads):
+    """Unless it does, this takes hours."""
+    threads(2)
+    ends = torch.ones(32, dtype=torch.float64)
+    field, options = lambda t, u: t.cos(), {"compile": True, "max_steps": 2**31, "max_step": 0.1}
+    ode.solve(field, 0 * ends, (0, ends), **options)
+    ends[endless] = 1e8
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            ode.solve(field, 0 * ends, (0, ends), **options)
+    finally:
+        signal.signal(signal.SIGVTALRM, previous)
+    end = ode.solve(field, 0 * ends, (0, ends.clamp(max=1)), **options).u_final
+    torch.testing.assert_close(end, ends.clamp(max=1).sin())
+
+
+def test_function_past_the_limit_is_refused_before_its_end(monkeypatch, tensor):
+    monkeypatch.setattr(fusion._recorder, "MOST_OPERATIONS", 10)
+    lengths = []
+
+    def field(t, u):
+        lengths.append(0)
+        for _ in range(100):
+            u, lengths[-1] = -u, lengths[-1] + 1
+        return u
+
+    with pytest.warns(UserWarning, match="more than 10 operations"):
+        sol = ode.solve(field, tensor([1.0]), (0, 1), solver=ode.Euler(1), compile=True)
+    assert lengths[0] <= 10
+    assert sol.u_final.item() == 2

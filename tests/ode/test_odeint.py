@@ -131,7 +131,7 @@ def test_default_tolerances_in_float32(device):
         ({"method": "dopri8"}, "method='dopri8' is not supported. Choose one of dopri5"),
         ({"options": {"norm": abs}}, r"options\['norm'\] is not supported"),
         ({"method": "rk4", "options": {"perturb": True}}, r"options\['perturb'\]"),
-        ({"func": lambda t, y: y.sum()}, r"y0's shape, \[1\], but gave \[\]"),
+        ({"func": lambda t, y: y.repeat(2)}, r"y0's shape, \[1\], but gave .* \[2\]"),
         ({"adjoint_method": "rk4"}, "adjoint_method='rk4'"),
         ({"adjoint_options": {"step_size": 1}}, r"adjoint_options\['step_size'\]"),
         ({"method": "rk4", "event_fn": lambda t, y: y}, "step_size"),

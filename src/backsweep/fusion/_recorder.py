@@ -17,7 +17,7 @@ from backsweep import _torch_private
 from backsweep.fusion._graph import Unsupported
 from backsweep.fusion._rewrites import REWRITES
 
-MOST_OPERATIONS = 2_000
+MOST_OPERATIONS = 5_000
 
 
 class View(NamedTuple):

@@ -103,14 +103,29 @@ def _margin(values: Tensor, near: Sides, armed: Tensor, at_zero: Tensor) -> Tens
 
 
 def narrow(
-    conditions: Callable[[Tensor], Tensor], found: Scan, bracket: Bracket, tolerance: Tensor
+    conditions: Callable[[Tensor], Tensor],
+    found: Scan,
+    bracket: Bracket,
+    tolerance: Tensor,
+    polishes: bool = False,
 ) -> tuple[Bracket, Tensor]:
-    """Return a tighter bracket, and the conditions, [B, C], that tie at its root."""
+    """Return a tighter bracket, and the conditions, [B, C], that tie at its root.
+
+    Args:
+        polishes: go on past the tolerance by a secant step. A pulse may be far shorter than a step.
+    """
 
     def margin(offset: Tensor, at_zero: Tensor) -> Tensor:
         return _margin(conditions(offset), found.near, found.armed, at_zero)
 
     bracket = tighten(margin, bracket, tolerance)
+    if polishes:
+        near, far, near_value, far_value = bracket
+        x = torch.lerp(
+            near, far, (near_value / (near_value - far_value) + 1e-4).nan_to_num(1).clamp(0, 1)
+        )
+        is_past = (margin(x, near_value.isnan()) <= 0) & bracket.is_tight(tolerance)
+        bracket = bracket._replace(far=torch.where(is_past, x, far))
     here, beyond = (
         found.near.side * conditions(offset) <= found.near.band
         for offset in (bracket.far, bracket.far + 4 * tolerance)

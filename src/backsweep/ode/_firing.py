@@ -42,7 +42,11 @@ def find_roots(problem: Problem, watch: Watch, attempt: Attempt) -> Roots:
     if problem.system.switches is not None:  # A margin of zero is not yet across.
         tolerance = tolerance + 3e-16 * (piece.t + attempt.found.bracket.far).abs()
     bracket, tied = narrow(
-        conditions_along(problem, piece, attempt.reach), attempt.found, bracket, tolerance
+        conditions_along(problem, piece, attempt.reach),
+        attempt.found,
+        bracket,
+        tolerance,
+        problem.system.switches is not None,
     )
     found = crosses & bracket.is_tight(tolerance)
     # At the far end the condition has reached zero, as an affect that tests it again expects.

@@ -23,14 +23,15 @@ from backsweep.ode._captures import HIDDEN, Captures
 from backsweep.ode._continuous_adjoint import continuous_adjoint
 from backsweep.ode._discrete_adjoint import discrete_adjoint
 from backsweep.ode._host import largest
-from backsweep.ode._inspection import TooFewModes, dataflow
+from backsweep.ode._inspection import TooFewModes, dataflow, find_switches
 from backsweep.ode._linearisation import Linearisation, NoForwardMode, transform_order
 from backsweep.ode._march import begin, march
 from backsweep.ode._preparation import Field, inspect_field, with_switches
 from backsweep.ode._problem import Cursor, Problem
 from backsweep.ode._replay import tables_of
-from backsweep.ode._result import judge, present
+from backsweep.ode._result import judge, present, without_switches
 from backsweep.ode._routes import backsolved, interpolated
+from backsweep.ode._second_order import solved_again_for_graphs
 from backsweep.ode._sensitivities import (
     Backprop,
     BacksolveAdjoint,
@@ -43,7 +44,7 @@ from backsweep.ode._sweep import Record
 from backsweep.ode._system import detached_call
 from backsweep.ode._tangent import TangentControl
 from backsweep.ode._trail import Trail
-from backsweep.ode._trajectory import Ending, Trajectory
+from backsweep.ode._trajectory import Ending, Outputs, Trajectory
 
 _CHECKPOINTS = 16
 
@@ -59,7 +60,39 @@ def integrate(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Solutio
             "sensitivity must be an object such as bs.ode.DiscreteAdjoint() or "
             f"bs.ode.InterpolatingAdjoint(), not {sensitivity!r}."
         )
-    order = max(1, transform_order())
+    found = _inspect_and_integrate(problem, u0, sensitivity, max(1, transform_order()))
+    outputs, is_transformed = found.outputs, _is_transformed()
+    if (
+        found.has_kinks
+        and isinstance(sensitivity, Backprop)
+        and outputs.u.requires_grad
+        and not (is_transformed or is_recording.get())
+    ):
+        precision = same_autocast(u0.device)
+
+        def solve(problem: Problem, u0: Tensor) -> Outputs:
+            with precision():
+                return _inspect_and_integrate(problem, u0, sensitivity, 2).outputs
+
+        outputs = solved_again_for_graphs(outputs, problem, u0, found.captured, solve)
+    return present(problem, found.end, outputs, found.stats)
+
+
+class _Integrated(NamedTuple):
+    end: Ending
+    outputs: Outputs
+    stats: Stats
+    captured: Sequence[Tensor]
+    has_kinks: bool  # whose times have no derivatives yet
+
+
+def _is_transformed() -> bool:
+    return _torch_private.in_func_transform() or _torch_private.in_dual_level()
+
+
+def _inspect_and_integrate(
+    problem: Problem, u0: Tensor, sensitivity: Sensitivity, order: int
+) -> _Integrated:
     follows_steps = isinstance(sensitivity, DiscreteAdjoint | Backprop)
     with same_autocast(u0.device)():
         with own_saved_tensors():
@@ -86,8 +119,8 @@ class _Plan(NamedTuple):
 
 def _integrate(
     problem: Problem, field: Field, u0: Tensor, sensitivity: Sensitivity, plan: _Plan
-) -> Solution:
-    is_transformed = _torch_private.in_func_transform() or _torch_private.in_dual_level()
+) -> _Integrated:
+    is_transformed = _is_transformed()
     adjoint, trail = _choose(sensitivity, problem, is_transformed)
     is_continuous = adjoint not in (None, discrete_adjoint)
     captures = Captures()
@@ -146,7 +179,9 @@ def _integrate(
         with own_saved_tensors():
             record = Record(problem, start, trajectory.end, outputs, notes, trail, captured)
             outputs = attach(adjoint, record, u0)
-    return present(problem, end, outputs, Stats(trajectory.accepted, trajectory.rejected, False))
+    stats = Stats(trajectory.accepted, trajectory.rejected, False)
+    has_kinks = problem.is_adaptive and find_switches(field.trace, 0).has_kinks
+    return _Integrated(*without_switches(problem, end, outputs), stats, captured, has_kinks)
 
 
 def _is_degenerate(start: Cursor, captured: Sequence[Tensor]) -> bool:

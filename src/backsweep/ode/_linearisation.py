@@ -122,7 +122,7 @@ class Linearisation:
     def __init__(self, order: int, is_transposed: bool, captures: Captures | None) -> None:
         self._order, self._captures = order, captures
         self._directions: dict[tuple[Any, ...], Tensor] = {}
-        self._apply = self._by_duals
+        self._apply: Callable[..., list[Tensor]] = self._by_duals
         if is_transposed:
             self._apply = self._by_backward_passes
         elif order > 1 or _torch_private.in_func_transform():
@@ -152,21 +152,23 @@ class Linearisation:
 
     def _by_duals(self, field: Function, t: Tensor, u: Tensor, tangent: Tensor) -> list[Tensor]:
         def swap(tensor: Tensor, place: int) -> Tensor:
-            return _torch_private.make_dual(tensor.detach(), self._direction(tensor, place))
+            primal = tensor if self._captures is None else tensor.detach()
+            return _torch_private.make_dual(primal, self._direction(tensor, place))
 
         try:
-            with _torch_private.shared_dual_level():
-                dual = _torch_private.make_dual(u, tangent)
+            with _torch_private.shared_dual_level(), _torch_private.forward_ad_enabled():
+                dual = _torch_private.make_dual(u, tangent.detach())
                 with _DualPerturbation(swap, [t, dual]) as mode:
                     result = field(t, dual)
                 slope, change = _torch_private.unpack_dual(result)
         except RuntimeError as error:
             raise NoForwardMode from error
-        if slope.requires_grad:  # A tensor got past the mode.
-            raise NoForwardMode
-        if self._captures is not None and not self._captures.knows(mode.captured):
-            self._observe(field, t, u)
-        return [slope.detach(), torch.zeros_like(slope) if change is None else change]
+        if self._captures is not None:
+            if slope.requires_grad:  # A tensor got past the mode.
+                raise NoForwardMode
+            if not self._captures.knows(mode.captured):
+                self._observe(field, t, u)
+        return [slope, torch.zeros_like(slope) if change is None else change]
 
     def _by_transforms(self, field: Function, t: Tensor, *blocks: Tensor) -> list[Tensor]:
         def displaced(u: Tensor, *amounts: Tensor) -> Tensor:
@@ -211,6 +213,22 @@ _Directions = Callable[[Tensor, int], Tensor]
 _Passes = tuple[Tensor, Tensor, Tensor]
 
 
+class _Alias(torch.autograd.Function):
+    """A view that comes after `anchor`. A pass that ends at it then skips all that is older."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        return cotangent, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: Tensor) -> Tensor:
+        return tangent.clone()
+
+
 def _plain_passes(
     field: Function, t: Tensor, u: Tensor, tangent: Tensor, weights: Tensor, along: _Directions
 ) -> _Passes:
@@ -220,8 +238,9 @@ def _plain_passes(
 
     def alias(tensor: Tensor, place: int = 0) -> Tensor:
         directions.extend([along(tensor, place)] if place else [])
-        nothing = tensor.new_zeros((), requires_grad=True)
-        aliases.append(tensor.view_as(tensor) if tensor.requires_grad else tensor + nothing)
+        aliases.append(
+            _Alias.apply(tensor, aliases[0] if aliases else u.new_zeros(0).requires_grad_())
+        )
         return aliases[-1]
 
     def pull(cotangent: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -242,12 +261,9 @@ def _plain_passes(
 
 
 def _without_graph(tensor: Tensor) -> Tensor:
-    primal, tangent = forward_ad.unpack_dual(tensor)
-    return (
-        primal.detach()
-        if tangent is None
-        else forward_ad.make_dual(primal.detach(), tangent.detach())
-    )
+    if not (_torch_private.in_dual_level() and _has_tangent(tensor)):
+        return tensor.detach()
+    return _torch_private.make_dual(*(each.detach() for each in forward_ad.unpack_dual(tensor)))
 
 
 def _transformed_passes(

@@ -57,8 +57,9 @@ def _with_rows(solution: Solution, change: Callable[[Tensor], Tensor]) -> Soluti
     def changed(record: Any, *names: str) -> Any:
         return dataclasses.replace(record, **{n: change(getattr(record, n)) for n in names})
 
+    whole: Solution = changed(solution, "valid", "t_final", "status")
     return dataclasses.replace(
-        changed(solution, "valid", "t_final", "status"),
+        whole,
         events=changed(solution.events, "times", "callback", "valid", "rate"),
         stats=changed(solution.stats, "accepted", "rejected"),
     )

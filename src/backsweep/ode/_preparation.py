@@ -44,7 +44,7 @@ class Field(NamedTuple):
 def first_calls(problem: Problem, u: Tensor) -> list[tuple[str, Function, list[Tensor]]]:
     """Return the name of each of the user's functions, itself, and arguments to try it with."""
     t = problem.clock.as_given(problem.clock.start.detach()[:, 0].expand(len(u)))
-    calls = [("f", problem.given.field, [])]
+    calls = [("f", problem.given.field, list[Tensor]())]
     for rank, rule in enumerate(problem.given.rules):
         values = [problem.values[rank].detach()] if rank in problem.values else []
         if rule.condition is not None:
@@ -86,7 +86,7 @@ def _tested_times(problem: Problem, u: Tensor) -> Tensor | None:
     """Return where steps must end for the conditions that are tested after each, if anywhere."""
     if not (rules := [rule for rule in problem.given.rules if rule.follows_steps]):
         return None
-    times, (_, _, arguments) = [], first_calls(problem, u)[0]
+    times, (_, _, (t, u)) = [], first_calls(problem, u)[0]
 
     def flat(values: list[object]) -> list[Tensor]:
         return [
@@ -95,7 +95,7 @@ def _tested_times(problem: Problem, u: Tensor) -> Tensor | None:
 
     for rule in rules:
         assert rule.condition is not None
-        points, edges = map(flat, instants_tested(rule.condition, *arguments, rule.name))
+        points, edges = map(flat, instants_tested(rule.condition, t, u, rule.name))
         times += points
         if len(edges) > 1 and problem.is_adaptive:  # A window may be narrower than any step.
             ends = torch.cat(edges).unique()

@@ -30,8 +30,11 @@ def judge(problem: Problem, end: Ending, outputs: Outputs, has_gradients: bool) 
     return end
 
 
-def _without_switches(end: Ending, outputs: Outputs, rank: int) -> tuple[Ending, Outputs]:
-    """Take the events of `rank` out of the log."""
+def without_switches(problem: Problem, end: Ending, outputs: Outputs) -> tuple[Ending, Outputs]:
+    """Return the log of the user's own events, with the ranks that they have without switches."""
+    if problem.system.switches is None:
+        return end, outputs
+    rank = problem.system.crossings
     slots = torch.arange(end.rank.shape[1], device=end.t.device)
     is_kept = (slots < end.events.unsqueeze(1)) & (end.rank != rank)
     [most] = largest(events := is_kept.sum(1))
@@ -41,7 +44,9 @@ def _without_switches(end: Ending, outputs: Outputs, rank: int) -> tuple[Ending,
         return select(take(is_kept, order), take(log, order), 0)
 
     times, before, after = map(kept, (outputs.times, outputs.before, outputs.after))
-    end = end._replace(events=events, rank=kept(end.rank), rate=kept(end.rate))
+    end = end._replace(
+        events=events, rank=kept(end.rank - (end.rank > rank).long()), rate=kept(end.rate)
+    )
     return end, outputs._replace(times=times, before=before, after=after)
 
 
@@ -52,8 +57,6 @@ def present(problem: Problem, end: Ending, outputs: Outputs, stats: Stats) -> So
     def nest(states: Tensor) -> Any:
         return clock.layout.nest(states.transpose(0, 1).contiguous())
 
-    if problem.system.switches is not None:
-        end, outputs = _without_switches(end, outputs, problem.system.crossings)
     ys, places = outputs.ys, problem.saves.places
     slots = torch.arange(ys.shape[1], device=device)[:, None] if places is None else places.T
     fired = torch.arange(end.rank.shape[1], device=device)[:, None] < end.events

@@ -25,7 +25,7 @@ _NEWTON_WEIGHT = 5  # Newton's last change must be this far below the tolerance.
 class Blocks(NamedTuple):
     """The state and its tangents, side by side, which share one Jacobian."""
 
-    count: int = 1
+    number: int = 1
     is_transposed: bool = False  # for the tangents
 
 
@@ -41,13 +41,13 @@ def stage_solver(
 
     def solve(b: Tensor, adjoint: bool = False) -> Tensor:
         columns = b.reshape(*b.shape[:2], -1)
-        return torch.linalg.lu_solve(factors, pivots, columns, adjoint=adjoint).view_as(b)
+        return torch.linalg.lu_solve(factors, pivots, columns, adjoint=adjoint).view_as(b)  # type: ignore[no-any-return]
 
     def solve_blocks(b: Tensor) -> Tensor:
-        state, *tangents = b.chunk(blocks.count, 1)
+        state, *tangents = b.chunk(blocks.number, 1)
         return torch.cat([solve(state), *(solve(x, blocks.is_transposed) for x in tangents)], 1)
 
-    return solve if blocks.count == 1 else solve_blocks
+    return solve if blocks.number == 1 else solve_blocks
 
 
 def implicit_step(
@@ -66,7 +66,7 @@ def implicit_step(
     scale = gamma_h.detach()
 
     def linearise(time: Tensor, state: Tensor) -> Callable[[Tensor], Tensor]:
-        own = state.chunk(blocks.count, 1)[0]
+        own = state.chunk(blocks.number, 1)[0]
         return stage_solver(row_jacobians(lambda x: field(time.detach(), x), own), scale, blocks)
 
     solve = linearise(t, u)

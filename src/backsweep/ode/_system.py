@@ -55,7 +55,8 @@ class Switches(NamedTuple):
     dtype: torch.dtype  # of the times that those two get
 
 
-class _Held(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Held:
     field: Function
     modes: Tensor
 

@@ -3,6 +3,7 @@
 Times that differ by the rounding of the dtype they came in are tied. Ties are settled here, once.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -83,6 +84,11 @@ class Clock:
     def orient(self, times: Tensor) -> Tensor:
         """Turn the user's times [B or 1, N] into solver time, or back."""
         return times if self.direction is None else times * self.direction.unsqueeze(1)
+
+    def starting_at(self, start: Tensor) -> "Clock":
+        clock = copy.copy(self)
+        clock.start = start
+        return clock
 
     def as_given(self, t: Tensor) -> Tensor:
         """Turn solver times [B] into those that the user's functions get."""

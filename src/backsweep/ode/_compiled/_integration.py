@@ -19,7 +19,7 @@ from backsweep.ode._inspection import FEW_KINKS, JUMPS, KINKED, trace
 from backsweep.ode._preparation import find_field, with_switches
 from backsweep.ode._problem import Problem
 from backsweep.ode._replay import tables_of
-from backsweep.ode._result import judge, present
+from backsweep.ode._result import judge, present, without_switches
 from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
 from backsweep.ode._solution import Solution, Stats
 from backsweep.ode._system import Function
@@ -33,7 +33,7 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     """Raises `Unsupported` before it has done anything that shows."""
     _check_options(problem, u0, sensitivity)
     layout, t0 = problem.clock.layout, problem.clock.start[:, 0].expand(len(u0))
-    t = problem.clock.as_given(t0)
+    t, as_set_up = problem.clock.as_given(t0), problem
     field = _trace("f", f, problem.given.field, t, u0)
     kinks = [each.arguments[0].shape for each in field.graph.operations if each.operation in KINKED]
     has_kinks, has_few = bool(kinks), 0 < sum(map(math.prod, kinks)) <= FEW_KINKS
@@ -73,7 +73,11 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
         pullback.prepare(outputs)
         with own_saved_tensors():
             outputs = as_node(outputs, pullback, inputs, ())
-    return present(problem, end, outputs, Stats(counts.accepted, counts.rejected, True))
+    return present(
+        as_set_up,
+        *without_switches(problem, end, outputs),
+        Stats(counts.accepted, counts.rejected, True),
+    )
 
 
 def _wants_gradient(problem: Problem, u0: Tensor, functions: Sequence[fusion.Function]) -> bool:

@@ -107,7 +107,7 @@ def take_apart(
 
 def directions(field: fusion.Function) -> dict[str, Tensor]:
     """Return the rows of a job that hold the direction of its tangent."""
-    rows = {}
+    rows: dict[str, Tensor] = {}
     for kind, tensors in ("argument", field.arguments), ("weight", field.weights):
         wanted = [place for place, each in enumerate(tensors) if each.requires_grad]
         for seed, place in enumerate(wanted, 1):

@@ -29,7 +29,11 @@ _INDEXING = {"getitem", "setitem", "gather", "index_select", "take", "take_along
 
 # What stands in for the functions along an axis whose results are not floats.
 _ALONG_AXIS: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("any", "all", "count_nonzero", "argmax", "argmin"), torch.sum),
+    "any": torch.sum,
+    "all": torch.sum,
+    "count_nonzero": torch.sum,
+    "argmax": torch.sum,
+    "argmin": torch.sum,
     "argsort": lambda *args, **kwargs: torch.sort(*args, **kwargs)[0],
     "searchsorted": lambda knots, x, **_: x + knots.sum(-1, keepdim=knots.ndim > 1),
     "bucketize": lambda x, knots, **_: x + knots.sum(),

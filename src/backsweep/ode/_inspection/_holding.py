@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -112,6 +112,7 @@ class _Holding(TorchFunctionMode):
         super().__init__()
         self.sites, self.modes, self.margins = Sites(), list[Tensor](), list[Tensor]()
         self._switches, self._given, self._spared, self._watches = switches, modes, spared, watches
+        self._changed: dict[tuple[int, int], Tensor] = {}  # by surface
         self._column, self._has_grad = 0, torch.is_grad_enabled()
 
     def __torch_function__(
@@ -123,7 +124,7 @@ class _Holding(TorchFunctionMode):
         if (switch := self._switches.get(self.sites.enter(name))) is None:
             result = function(*args, **kwargs)
         elif tuple(_shapes((*args, *kwargs.values()))) == switch.operands:
-            hold = functools.partial(self._hold, iter(switch.shapes), switch.outer)
+            hold = functools.partial(self._hold, switch, iter(range(len(switch.shapes))))
             result = apply_rule(hold, function, name, args, kwargs)
         else:
             raise SolveError(
@@ -135,12 +136,13 @@ class _Holding(TorchFunctionMode):
 
     def _hold(
         self,
-        shapes: Any,
-        outer: int,
+        switch: Switch,
+        places: Iterator[int],
         live: Callable[[], Tensor],
         margins: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        shape, batch = next(shapes), len(self._given)
+        place, outer, batch = next(places), switch.outer, len(self._given)
+        shape = switch.shapes[place]
         columns = slice(self._column, self._column + math.prod(shape) // batch)
         self._column = columns.stop
 
@@ -161,6 +163,8 @@ class _Holding(TorchFunctionMode):
         if self._spared is not None:
             spared = shaped(self._spared)
             is_stale = ((margin <= 0) & (margin != spared)) | (spared != spared)
-            mode = torch.where(is_stale.any(-1, keepdim=True), live().double(), mode).detach()
+            is_stale = is_stale.any(-1, keepdim=True)
+            is_stale = is_stale | self._changed.setdefault((switch.surface, place), is_stale)
+            mode = torch.where(is_stale, live().double(), mode).detach()
             self.modes.append(by_row(mode))
         return mode

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from backsweep.ode._inspection._continuity import is_continuous
 from backsweep.ode._inspection._coupling import Spread, margins_of, spreads
 from backsweep.ode._inspection._dataflow import STATE, dataflow
-from backsweep.ode._inspection._jumps import KINKS, ORDERINGS
+from backsweep.ode._inspection._jumps import COMPARISONS, KINKS, ORDERINGS
 from backsweep.ode._inspection._trace import Site, Trace
 
 # So few kinks in a row are located for a first derivative. Among more, their errors average out.
@@ -21,6 +21,7 @@ class Switch(NamedTuple):
     operands: tuple[tuple[int, ...], ...]  # the shapes of its tensors
     shapes: tuple[tuple[int, ...], ...]  # of its modes
     outer: int  # Flattened, each is [outer, B, rest].
+    surface: int  # the same for calls that switch together, whatever the values
     is_timed: bool  # If not, the field is continuous there, and the time needs no derivative.
 
 
@@ -41,6 +42,13 @@ def find_switches(trace: Trace, order: int) -> Switches:
     mixes_rows, obstacle = False, _late_comparison(trace)
     with trace.replaying():
         chosen, has_kinks = _choose(trace, order)
+        # Two masks of one comparison must agree at all times, if one indexes what the other took.
+        surfaces = _surfaces(trace)
+        timed = {
+            surfaces[index]: is_timed
+            for index, is_timed in sorted(chosen.items(), key=lambda x: x[1])
+        }
+        chosen |= {n: timed[surfaces[n]] for n in flow.jumps if surfaces[n] in timed}
         found = (spreads(trace) if batch > 1 and chosen else None) or []
         for index, is_timed in chosen.items():
             if (call := trace.calls[index]).is_hidden:
@@ -59,7 +67,7 @@ def find_switches(trace: Trace, order: int) -> Switches:
             mixes_rows = mixes_rows or outer is None
             operands = tuple(trace.tensors[each].shape for each in call.operands)
             shapes = tuple(tuple(each.shape) for each in margins)
-            by_site[call.site] = Switch(operands, shapes, outer or 1, is_timed)
+            by_site[call.site] = Switch(operands, shapes, outer or 1, surfaces[index], is_timed)
     return Switches(by_site, has_kinks, mixes_rows, obstacle)
 
 
@@ -92,6 +100,24 @@ def _choose(trace: Trace, order: int) -> tuple[dict[int, bool], bool]:
     if is_timed or (order and are_few):
         chosen |= {index: is_timed for index in kinks if not trace.calls[index].is_hidden}
     return chosen, flow.has_other_kinks or not chosen.keys() >= set(kinks)
+
+
+def _surfaces(trace: Trace) -> list[int]:
+    """Return for each call the first that compares, or otherwise uses, the very same values."""
+    origins: dict[int, object] = {}  # of the tensors that calls made
+    writes = [0] * len(trace.tensors)  # by storage
+    firsts: dict[str, int] = {}
+    found = []
+    for index, call in enumerate(trace.calls):
+        given = call.arguments(lambda n: [origins.get(n, n), writes[trace.tensors[n].storage]])
+        name = "comparison" if call.name in COMPARISONS else call.function
+        found.append(firsts.setdefault(repr((name, given)), index))
+        for place, number in enumerate(call.results):
+            if number in call.operands:
+                writes[trace.tensors[number].storage] += 1
+            else:
+                origins[number] = call.name, found[-1], place
+    return found
 
 
 def _width(trace: Trace, index: int) -> float:

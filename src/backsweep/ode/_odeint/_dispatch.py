@@ -1,5 +1,6 @@
 """Which solver serves a call: the live one, or that of `solve`, which repeats calls of the field."""
 
+import contextlib
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from backsweep import _torch_private
 from backsweep.ode._host import largest
 from backsweep.ode._inspection import STATE, Trace, dataflow, find_switches, trace
 from backsweep.ode._integration import integrate
-from backsweep.ode._linearisation import transform_order
+from backsweep.ode._linearisation import NoForwardMode, transform_order
 from backsweep.ode._odeint._live import LiveSolve, Result
 from backsweep.ode._preparation import BLIND_STEPS, first_calls
 from backsweep.ode._problem import Problem
@@ -53,10 +54,20 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
     if is_mapped or problem.method.tableau.diagonal:
         return _repeating(problem, u0, Backprop())
 
-    live, longest = LiveSolve(problem, u0), problem.max_step
     if not problem.is_adaptive:
-        return live.finish(False, longest)
+        return LiveSolve(problem, u0, False).finish(False, problem.max_step)
+    # Forward mode has one level, which the user may have taken.
+    if _torch_private.in_func_transform() or not _torch_private.in_dual_level():
+        with contextlib.suppress(NoForwardMode):
+            return _adaptive(problem, u0, lists_jumps, is_transposed=False)
+    return _adaptive(problem, u0, lists_jumps, is_transposed=True)
+
+
+def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bool) -> Result:
+    live, longest = LiveSolve(problem, u0, is_transposed), problem.max_step
     traced, made, is_trained = _start(live)
+    if live.has_tangent and not (is_transposed or dataflow(traced).is_plain):
+        raise NoForwardMode
     flow, found = dataflow(traced), find_switches(traced, 2 * (transform_order() > 1))
     if not lists_jumps and (found.obstacle or any(found.by_site.values())):
         del live  # With its graph gone, only what func keeps is still alive.
@@ -71,7 +82,7 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
                 "be called again, but it draws random numbers, updates buffers or keeps tensors. "
                 "Make it free of those, or smooth the jump, or use a method with fixed steps."
             )
-        _start(live := LiveSolve(problem, u0))
+        _start(live := LiveSolve(problem, u0, is_transposed))
         if not problem.clock.is_endless:
             [span] = largest((problem.clock.end - problem.clock.start).detach()[:, 0])
             longest = min(longest, span / BLIND_STEPS or longest)

@@ -40,18 +40,19 @@ def _on_host(table: Tensor) -> list[float]:
 
 
 class LiveSolve:
-    """Call `start`, and then `finish`."""
+    """Call `finish`, perhaps after `start`. `is_transposed` is as in `Linearisation`."""
 
-    def __init__(self, problem: Problem, u0: Tensor) -> None:
+    def __init__(self, problem: Problem, u0: Tensor, is_transposed: bool) -> None:
         self.problem, self._width = problem, u0.shape[1]
         self._t = self._t_slope = problem.clock.start[:, 0]
         self._state, self._control = u0, None  # with any tangents beside it
         self._slope: Tensor | None = None
         order = transform_order()
         self._is_forward = bool(order) or _torch_private.in_dual_level()
-        if problem.is_adaptive and (torch.is_grad_enabled() or self._is_forward):
-            order = max(order, 1)
-            self._linearisation = Linearisation(order, not _torch_private.in_func_transform(), None)
+        self.has_tangent = problem.is_adaptive and (torch.is_grad_enabled() or self._is_forward)
+        if self.has_tangent:
+            order = 1 if is_transposed else max(order, 1)
+            self._linearisation = Linearisation(order, is_transposed, None)
             moves = self._is_forward or u0.requires_grad or self._t.requires_grad
             self._control = TangentControl(problem.system.field, order, float(moves), False)
             self._state = torch.cat([u0, self._control.initial(u0.detach())], 1)
@@ -103,6 +104,9 @@ class LiveSolve:
                 if (to_stop, stop) != (True, last)
                 else len(save_times)
             )
+            if to_stop and not problem.is_adaptive and save_times[saved:reached] == [t_to]:
+                ys.append(stages.end.unsqueeze(1))
+                saved = reached
             if reached > saved or sides is not None:
                 piece = Piece.spanning(self._t, interval.h, self._state[:, :width], stages)
                 ys.append(piece.at(problem.method, problem.saves.given[:, saved:reached] - self._t))
@@ -131,7 +135,7 @@ class LiveSolve:
         if not problem.is_adaptive or problem.first_step is not None:
             return problem.first_step or math.inf
         assert self._slope is not None
-        start = [
+        t0, u0, slope = [
             each.detach() for each in (self._t, self._state[:, :width], self._slope[:, :width])
         ]
         room = (problem.clock.end.detach()[:, 0] - t).clamp(max=problem.max_step)
@@ -140,7 +144,9 @@ class LiveSolve:
             """On the graph, for a field that differentiates in its argument."""
             return problem.system.field(t, pin(u, self._state[:, :width])).detach()
 
-        guess = first_step(field, problem.method.tableau.order, problem.tolerance, *start, room)
+        guess = first_step(
+            field, problem.method.tableau.order, problem.tolerance, t0, u0, slope, room
+        )
         return float(-largest(-guess)[0])
 
     def _first_sides(self) -> Sides | None:
@@ -203,7 +209,7 @@ class LiveSolve:
         is_flat, time = largest(rate == 0, t.detach())
         if is_flat and (self._is_forward or u.requires_grad):
             raise _failure(problem, Status.FLAT_CROSSING, time)
-        return t, u
+        return t + u[:, :0].sum(), u  # A fixed time has gradients too, of zero.
 
     def _result(self, ys: list[Tensor], t: Tensor, u: Tensor) -> Result:
         time = self.problem.clock.orient(t.unsqueeze(1))[:, 0]
