@@ -137,7 +137,7 @@ def work_precision(device: torch.device, path: Path) -> Table:
 
 
 def time_at(error: float, points: Sequence[tuple[float, float]]) -> float:
-    """Interpolate on logarithmic axes. A curve that is always more accurate gives its least time."""
+    """Interpolate on logarithmic axes. A curve that is always better gives its least time."""
     errors, times = np.log(sorted(points)).T
     assert errors[0] <= np.log(error), points
     return float(np.exp(np.interp(np.log(error), errors, times)))

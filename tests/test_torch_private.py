@@ -395,11 +395,11 @@ def test_func_transforms_and_their_wrappers():
 
     def look(each):
         data = private.untransformed(each)
-        seen.extend([private.func_transforms(), private.is_transformed(each), data.shape])
+        seen.extend([private.func_transforms(), private.transform_level(each), data.shape])
         return each * each
 
     torch.vmap(lambda y: torch.func.jvp(torch.func.grad(look), (y,), (y,)))(x)
-    assert seen == [["Vmap", "Jvp", "Grad"], True, (2,)]
+    assert seen == [["Vmap", "Jvp", "Grad"], 3, (2,)]
     assert (private.func_transforms(), private.is_transformed(x)) == ([], False)
 
 

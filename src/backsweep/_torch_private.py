@@ -38,7 +38,7 @@ class _DualLevel:
 
 @contextlib.contextmanager
 def shared_dual_level() -> Iterator[None]:
-    """Have forward mode's one level open, which threads share, without `in_dual_level` saying so."""
+    """Open forward mode's one level, which threads share, without `in_dual_level` saying so."""
     if in_dual_level():
         yield
         return
@@ -77,6 +77,11 @@ def func_transforms() -> list[str]:
 def is_transformed(tensor: Tensor) -> bool:
     """Whether `tensor` is the wrapper of a `torch.func` transform."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def transform_level(tensor: Tensor) -> int:
+    """Return the depth, from 1, of the transform that wraps `tensor`; -1 if none does."""
+    return torch._C._functorch.maybe_get_level(tensor)
 
 
 def untransformed(tensor: Tensor) -> Tensor:

@@ -143,10 +143,11 @@ def independent(device):
         lambda t, u: torch.as_tensor(np.sin(u.numpy(force=True))).to(u),
         lambda t, u: torch.stack([u[:, i] * (t > 0.1 * i) for i in range(4)], 1),
         masked,
+        lambda t, u: torch.distributions.Normal(u, 1.0).log_prob(t[:, None]).exp(),
     ]
 
 
-@pytest.mark.parametrize("case", range(12))
+@pytest.mark.parametrize("case", range(13))
 def test_independent_rows_are_not_refused(case, device):
     field, u0 = independent(device)[case], torch.rand(4, 4, device=device) + 0.1
     with torch.no_grad():

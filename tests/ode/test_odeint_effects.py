@@ -60,8 +60,9 @@ def test_gradients_at_zero_and_through_a_switch(name, tensor):
     y0, a, d = tensor([0.0]), tensor(0.0), tensor(2.0)
     end = odeint(lambda t, y: a * (5 * t).sin() - y, y0, t)[-1]
     assert grad(end, y0, a) == approx([math.exp(-4), FORCED], 1e-4)
-    end = odeint(lambda t, y: 100 / d * (t < d) - y / 2, y0, t)[-1]
-    assert grad(end, d) == approx(grad(infused_exactly(d), d), 1e-4)
+    for options in None, {"jump_t": tensor([3.0], False)}:
+        end = odeint(lambda t, y: 100 / d * (t < d) - y / 2, y0, t, options=options)[-1]
+        assert grad(end, d) == approx(grad(infused_exactly(d), d), 1e-4)
 
 
 def test_forward_mode_and_transforms(tensor):

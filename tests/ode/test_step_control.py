@@ -44,8 +44,8 @@ def test_forcing_of_zero_amplitude_beside_a_large_state(either_path, leaf):
 
 
 def test_error_falls_with_the_tolerance(tensor):
+    a = tensor(0.0)
     for rtol in 1e-4, 1e-7, 1e-10:
-        a = tensor(0.0)
         options = {"rtol": rtol, "atol": rtol / 100}
         end = ode.solve(lambda t, u: a * (5 * t).sin() - u, 0 * a[None], (0, 4), **options).u_final
         assert grad(end, a) == approx([FORCED], 30 * rtol)
@@ -181,3 +181,27 @@ def test_stiff_solver_keeps_its_long_steps(tensor):
     sol = ode.solve(lambda t, u: rate * (1 - u), tensor([1.0]), (0, 1e6), solver=ode.Kvaerno5())
     assert sol.stats.steps < 100
     assert grad(sol.u_final, rate) == approx([0])
+
+
+def test_derivative_in_small_units(either_path, leaf):
+    a = leaf(0.0)
+    field = lambda t, u: 1e-6 * a * (5 * t).sin() - u  # noqa: E731
+    assert grad(1e6 * ode.solve(field, 0 * a[None].detach(), (0, 4)).u_final, a) == approx(
+        [FORCED], 1e-3
+    )
+
+
+def test_rounding_does_not_set_the_steps(leaf):
+    k, x = leaf(0.5), leaf(1.3)
+    sol = ode.solve(lambda t, u: k * (10 - u), leaf([10.0001]).detach(), (0, 48))
+    assert sol.stats.steps < 100
+    sol = ode.solve(lambda t, u: ((t - x) / 1e-3).tanh(), 0 * x[None].detach(), (0, 4))
+    assert sol.stats.steps < 200
+    assert grad(sol.u_final, x) == approx([-2], 1e-3)
+
+
+def test_field_that_uses_transforms(leaf):
+    k, u0 = leaf(0.5), leaf([[0.0, 1.0]])
+    energy = lambda x: k * x.square().sum() / 2  # noqa: E731
+    end = ode.solve(lambda t, u: -torch.vmap(torch.func.grad(energy))(u), u0, (0, 2)).u_final
+    assert grad(end, k) == approx([-2 / math.e], 1e-3)

@@ -1,4 +1,4 @@
-"""Moments that steps could pass over, times that float32 cannot hold, and tensors that are refilled."""
+"""Moments that steps could pass over, times that float32 cannot hold, and refilled tensors."""
 
 import math
 
@@ -37,10 +37,26 @@ def test_condition_at_an_instant_fires(condition, solver, device):
     assert sol.u_final.item() == approx(math.exp(-5) + 10 * math.exp(-0.9), 1e-4)
 
 
-def test_condition_that_hides_its_instants_is_refused(tensor):
-    dose = ode.DiscreteCallback(lambda t, u: t % 2 == 0, lambda t, u: u + 1)
+@pytest.mark.parametrize(
+    "condition",
+    [
+        lambda t, u: t % 2 == 0,
+        lambda t, u: t % 2 < 1e-6,
+        lambda t, u: t.round() == t,
+        lambda t, u: u < 0.5 and t == 4,
+        lambda t, u: t == 0,
+    ],
+)
+def test_condition_that_hides_its_instants_is_refused(condition, tensor):
+    dose = ode.DiscreteCallback(condition, lambda t, u: u + 1)
     with pytest.raises(ValueError, match=r"callbacks\[0\].*times="):
         ode.solve(decay, tensor([1.0]), (0, 5), callbacks=dose)
+
+
+def test_condition_that_stays_at_zero(tensor):
+    empty = ode.ContinuousCallback(lambda t, u: u.clamp(min=0), terminal=True)
+    sol = ode.solve(lambda t, u: -climb(t, u), tensor([1.0], False), (0, 4), callbacks=empty)
+    assert sol.t_final.item() == approx(1)
 
 
 def test_unix_time_with_a_float32_state(device):

@@ -256,3 +256,51 @@ def test_what_cannot_be_followed_is_refused(tensor):
     ]:
         with pytest.raises((ValueError, ode.SolveError), match=message):
             ode.solve(field, u0, (0, 2))
+
+
+@pytest.mark.parametrize(
+    ("rate", "start", "step"),
+    [(lambda m: m > 0, 1.0, -1), (torch.floor, 0.0, 1)],
+    ids=["off", "on"],
+)
+def test_flag_that_a_callback_sets_right_on_its_threshold(rate, start, step, either_path, tensor):
+    time = tensor([1.3])
+    flip = ode.PresetTimeCallback(time, lambda t, u: (u[0], u[1] + step))
+    u0, field = (tensor([0.0]), tensor([start])), lambda t, u: (rate(u[1]).double(), 0 * t)
+    total, _ = ode.solve(field, u0, (0, 4), callbacks=flip).u_final
+    assert [total.item(), *grad(total, time)] == approx([2 + 0.7 * step, -step])
+
+
+@pytest.mark.parametrize("is_left", [lambda x: x > 0, lambda x: x != 0], ids=["gt", "ne"])
+def test_operand_that_reaches_its_threshold_and_stays(is_left, either_path, tensor):
+    rate = tensor(0.7)
+
+    def field(t, u):
+        flow = rate * is_left(u[0].clamp(min=0))
+        return -flow, flow
+
+    _, delivered = ode.solve(field, (tensor([1.0]), tensor([0.0])), (0, 4)).u_final
+    assert [delivered.item(), 1 + grad(delivered, rate)[0]] == approx([1, 1], 1e-5)
+
+
+@pytest.mark.parametrize("has_begun", [torch.ge, torch.gt])
+def test_lag_of_zero_has_the_derivative_of_a_positive_one(
+    has_begun, sensitivity, either_path, tensor
+):
+    lag = tensor(0.0)
+    field = lambda t, u: (has_begun(t, lag) & (t < lag + 1)).double() - u  # noqa: E731
+    end = ode.solve(field, tensor([0.0]), (0, 4), sensitivity=sensitivity).u_final
+    assert [end.item(), *grad(end, lag)] == approx([math.exp(-3) - math.exp(-4)] * 2, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("pulse", "area"),
+    [
+        (lambda t: (1 - (t - 14).abs() / 0.05).relu(), 0.05),
+        (lambda t: (-((t - 14) ** 2)).exp(), math.pi**0.5),
+    ],
+    ids=["triangle", "bell"],
+)
+def test_continuous_pulse_in_a_quiet_field(pulse, area, either_path, device):
+    end = ode.solve(lambda t, u: pulse(t), torch.zeros(1, device=device), (0, 24)).u_final
+    assert end.item() == approx(area, 1e-3)

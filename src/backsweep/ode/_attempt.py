@@ -13,6 +13,8 @@ from backsweep.ode._rows import select, take_one
 from backsweep.ode._runge_kutta import Interval, Piece, Stages
 from backsweep.ode._tangent import split
 
+_QUIET_STEPS = 20
+
 
 class Goal(NamedTuple):
     """Each row's next stop."""
@@ -82,7 +84,7 @@ def attempt_step(problem: Problem, cursor: Cursor, first: Tensor) -> Attempt:
         h = next_step(problem.method.tableau.order, ratio, interval.h, cursor.h)
         if found is not None:
             h = torch.minimum(h, torch.fmax(found.growth * interval.h, cursor.h))
-        h = h.clamp(max=problem.longest_step)
+        h = within_quiet_limit(problem, h.clamp(max=problem.longest_step), u, stages)
     else:
         h = torch.where(accepted, cursor.h, 0)
     if found is not None:
@@ -104,15 +106,27 @@ def _step(
         return stages, None, tolerance.ratio(stages.error, u, stages.end)
     both, slopes = torch.cat([u, cursor.tangent], 1), torch.cat([first, cursor.tangent_slope], 1)
     stages, tangent = split(problem.step_with_tangent(interval, both, slopes), u.shape[1])
-    of_tangent = problem.tangent.ratio(tolerance, interval, cursor.tangent, tangent)
+    of_tangent = problem.tangent.ratio(
+        tolerance, problem.clock, interval, cursor.tangent, tangent, u
+    )
     return stages, tangent, torch.maximum(tolerance.ratio(stages.error, u, stages.end), of_tangent)
+
+
+def within_quiet_limit(problem: Problem, h: Tensor, u: Tensor, stages: Stages) -> Tensor:
+    """Limit `h` after a step over which a field of time was constant: a pulse may be coming."""
+    if not problem.uses_time:
+        return h
+    span = (problem.clock.end - problem.clock.start).detach()[:, 0]
+    change = stages.slopes[-1].detach() * span.to(u.dtype).unsqueeze(1)
+    is_quiet = (problem.tolerance.ratio(change, u.detach(), u.detach()) < 1e-3) & (span > 0)
+    return torch.where(is_quiet, torch.minimum(h, span / _QUIET_STEPS), h)
 
 
 def _is_negligible(problem: Problem, cursor: Cursor, h: Tensor, first: Tensor) -> Tensor:
     """Return the rows in which a straight line will do for a step of `h`.
 
-    A held branch may have no value past its switch, as `sqrt(1 - t)` has none. The steps then shrink
-    towards it, and the last of the way is along the tangent of a step of length zero.
+    A held branch may have no value past its switch, as `sqrt(1 - t)` has none. The steps then
+    shrink towards it, and the last of the way is along the slope of a step of length zero.
     """
     change = first * h.to(first.dtype).unsqueeze(1)
     is_small = problem.tolerance.ratio(change, cursor.u, cursor.u) <= 1

@@ -18,6 +18,7 @@ from backsweep.ode._system import System
 Path: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]  # offsets in time [B] to t and u
 
 _SAMPLES = 8  # in each step, and one more where a condition comes nearest to zero
+_REACHED = -1e-300  # for a sample of zero: the condition may have been zero for a while
 _RADIANS = 0.7  # how far an oscillating condition may turn between samples
 
 
@@ -63,13 +64,14 @@ def scan(
     armed = take_one(fires, first) & (length > 0).unsqueeze(1)
     near = Sides(*(take_one(each, first) for each in (values, sides, bands)))
     at_zero = (armed & (near.band > 0)).any(1)
+    far_value = _margin(take_one(values, first + 1), near, armed, at_zero)
     bracket = Bracket(
         take_one(offsets, first),
         take_one(offsets, first + 1),
         torch.where(
             at_zero, torch.nan, _margin(near.value, near, armed, at_zero).clamp(min=1e-300)
         ),
-        _margin(take_one(values, first + 1), near, armed, at_zero),
+        torch.where(far_value == 0, _REACHED, far_value),
     )
     end = Sides(values[:, -1], sides[:, -1], bands[:, -1])
     return Scan(armed, bracket, near, end, growth, values.isnan().any(1))
@@ -116,7 +118,8 @@ def narrow(
     """
 
     def margin(offset: Tensor, at_zero: Tensor) -> Tensor:
-        return _margin(conditions(offset), found.near, found.armed, at_zero)
+        value = _margin(conditions(offset), found.near, found.armed, at_zero)
+        return torch.where((value == 0) & (found.bracket.far_value == _REACHED), _REACHED, value)
 
     bracket = tighten(margin, bracket, tolerance)
     if polishes:

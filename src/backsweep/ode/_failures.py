@@ -49,6 +49,9 @@ _CAUSES = {
 def describe(problem: Problem, status: Status) -> tuple[str, str]:
     """Return the cause and the remedy."""
     cause, remedy = _CAUSES[status]
+    if status == Status.TOO_MANY_STEPS and problem.clock.is_endless:
+        other, remedy = _CAUSES[Status.NEVER_ENDS]
+        cause = f"{cause}; {other}"
     return cause.format(problem=problem), remedy
 
 

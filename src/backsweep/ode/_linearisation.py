@@ -38,6 +38,7 @@ class _Perturbation(TorchFunctionMode):
     def __init__(self, swap: Callable[[Tensor, int], Tensor], own: Sequence[Tensor]) -> None:
         super().__init__()
         self._swap, self.captured, self._counts = swap, list[Tensor](), [0, 0]
+        self._depth = len(_torch_private.func_transforms())  # Any deeper ones are the field's own.
         self._known = {id(each): (each, each) for each in own}  # It keeps their ids in use.
 
     def __torch_function__(
@@ -62,7 +63,7 @@ class _Perturbation(TorchFunctionMode):
             return value
         if id(value) not in self._known:
             swapped = value
-            if _is_differentiated(value):
+            if _torch_private.transform_level(value) <= self._depth and _is_differentiated(value):
                 self.captured.append(value)
                 self._counts[kind := _is_matrix(value)] += 1
                 swapped = self._swap(value, self._counts[kind])
@@ -238,15 +239,22 @@ def _plain_passes(
 
     def alias(tensor: Tensor, place: int = 0) -> Tensor:
         directions.extend([along(tensor, place)] if place else [])
-        aliases.append(
-            _Alias.apply(tensor, aliases[0] if aliases else u.new_zeros(0).requires_grad_())
-        )
+        with _torch_private.outside_func_transforms():
+            anchor = aliases[0] if aliases else u.new_zeros(0).requires_grad_()
+            aliases.append(_Alias.apply(tensor, anchor))
         return aliases[-1]
 
     def pull(cotangent: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if not (inputs and slope.requires_grad):
             return [torch.zeros_like(each) for each in inputs]
-        found = torch.autograd.grad(slope, inputs, cotangent, True, materialize_grads=True)
+        try:
+            found = torch.autograd.grad(slope, inputs, cotangent, True, materialize_grads=True)
+        except RuntimeError as error:
+            error.add_note(
+                "An adaptive solver differentiates the field to choose its steps. If the field "
+                "uses a checkpoint, pass use_reentrant=False; or else take fixed steps."
+            )
+            raise
         return [each.detach().to_dense() for each in found]
 
     with torch.enable_grad():

@@ -32,7 +32,12 @@ def first_modes(problem: Problem, t: Tensor, u: Tensor) -> Tensor | None:
     if (switches := problem.frozen.switches) is None:
         return None
     blank = t.new_zeros(len(t), switches.width)
-    return switches.refresh(t, u, blank, blank + torch.nan)
+    modes = switches.refresh(t, u, blank, blank + torch.nan)
+    # A lag of zero must have the derivative of a positive one, or it could never be learned.
+    assert problem.trained is not None
+    earlier = t - (4 * torch.finfo(switches.dtype).eps * t.abs() + 1e-30)
+    spared = torch.where(problem.trained, torch.nan, switches.margins(earlier, u, modes))
+    return switches.refresh(earlier, u, modes, spared)
 
 
 def first_cursor(

@@ -36,7 +36,7 @@ def shared_times(
             f"{'events' if has_callbacks else 'span'}, but {culprit} mixes them. If u0 is one "
             "system, pass batched=False. If it is a batch, compute each row from its own state and "
             "time alone: write u[:, 0] for u[0], t[:, None] beside a state [B, D], and torch.where "
-            "for an if."
+            "for an if. An assert on a comparison counts as an if."
         )
     times = None if saveat is None else as_tensor(saveat, "saveat")
     if times is None or times.ndim < 2 or times.shape[1] == 1:

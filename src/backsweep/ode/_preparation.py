@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch_private
+from backsweep.ode._host import largest
 from backsweep.ode._inspection import (
     SwitchedField,
     Trace,
@@ -97,6 +98,11 @@ def _tested_times(problem: Problem, u: Tensor) -> Tensor | None:
         assert rule.condition is not None
         points, edges = map(flat, instants_tested(rule.condition, t, u, rule.name))
         times += points
+        if any(largest((each[:, None] == t).any(0))[0] for each in (x.to(t) for x in points)):
+            raise ValueError(
+                f"The condition of {rule.name} picks out t0, but is tested only after steps. Give "
+                "it the instants to test as times=."
+            )
         if len(edges) > 1 and problem.is_adaptive:  # A window may be narrower than any step.
             ends = torch.cat(edges).unique()
             times.append((ends[:-1] + ends[1:]) / 2)
@@ -113,7 +119,12 @@ def inspect_field(problem: Problem, u: Tensor, order: int) -> Field:
     tables = u, problem.clock.start, *tables_of(problem).values()
     is_wanted = _torch_private.in_func_transform() or _torch_private.in_dual_level()
     for name, function, arguments in calls:
-        traced, tensors = trace(function, *arguments)
+        try:
+            traced, tensors = trace(function, *arguments)
+        except (RuntimeError, IndexError) as error:
+            if hint := problem.clock.layout.hint:
+                error.add_note(f"{name} got a batch of {len(u)}, with a time for each.{hint}")
+            raise
         traces.append(traced)
         is_wanted |= torch.is_grad_enabled() and any(x.requires_grad for x in (*tables, *tensors))
         if traced.fills_with_graph:
@@ -146,6 +157,7 @@ def find_field(problem: Problem, traced: Trace, arguments: Sequence[Tensor], ord
 
 def with_switches(problem: Problem, field: Field) -> Problem:
     """Add the rule that watches the field's switches, after the continuous callbacks."""
+    problem = dataclasses.replace(problem, uses_time=dataflow(field.trace).uses_time)
     if dataflow(field.trace).escapes_time and problem.least_steps is not None:
         problem = dataclasses.replace(problem, least_steps=BLIND_STEPS)
     if (switched := field.switched) is None:
@@ -170,6 +182,8 @@ def with_switches(problem: Problem, field: Field) -> Problem:
         values={each + 1: values for each, values in problem.values.items()},
         directions=torch.nn.functional.pad(problem.directions.long(), (0, width), value=-1),
         timed=torch.tensor(switched.timed_columns(), device=problem.terminal.device),
+        trained=torch.tensor(switched.trained_columns(), device=problem.terminal.device)
+        & (not problem.clock.start.requires_grad),
         terminal=with_rule(problem.terminal),
         follows_steps=with_rule(
             torch.zeros_like(problem.terminal[1:]) if follows is None else follows

@@ -44,6 +44,8 @@ class Problem:
     max_events: int
     throw: bool
     timed: Tensor | None = None  # [M]: the switches whose times have derivatives
+    trained: Tensor | None = None  # [M]: those that count as inside the span, if they are at t0
+    uses_time: bool = False  # whether the field does
     tangent: TangentControl | None = None
 
     @property

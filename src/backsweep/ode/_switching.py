@@ -15,7 +15,7 @@ from backsweep.ode._problem import Cursor, Problem
 from backsweep.ode._rows import take_column
 from backsweep.ode._system import ON_SURFACE
 
-# A field leads back if it does so at this share of the rate at which it arrived. Less may be rounding.
+# A field leads back if it does so at this share of its rate of arrival. Less may be rounding.
 _TURNS_BACK = 1e-4
 
 

@@ -18,7 +18,7 @@ from backsweep.ode._state import Layout
 
 Function: TypeAlias = Callable[..., Tensor]  # of t [B], u [B, D] and perhaps values [B, ...]
 
-ON_SURFACE = 1e-300  # the margin of a switch whose operands are equal: it has not been crossed
+ON_SURFACE = 1e-300  # the size of the margin of a switch whose operands are equal
 
 
 class Rule(NamedTuple):

@@ -16,9 +16,11 @@ from backsweep.ode._controller import Tolerance, smallest_step
 from backsweep.ode._directions import direction
 from backsweep.ode._runge_kutta import Interval, Stages
 from backsweep.ode._system import Function
+from backsweep.ode._timetable import Clock
 
 _SLACK, _KINKED_SLACK = 3, 10  # the tangent's tolerance over the state's
 _LEVEL = 0.01  # how much its size counts, beside its change over the step
+_SMALLEST = 1e-4  # of atol. A derivative is in other units than the state, and may be far smaller.
 _LARGEST = 1e20
 
 
@@ -46,12 +48,18 @@ class TangentControl(NamedTuple):
         return self.impulse(u) * (torch.zeros_like(u[:, 0]) + self.start).to(u.dtype).unsqueeze(1)
 
     def ratio(
-        self, tolerance: Tolerance, interval: Interval, tangent: Tensor, stages: Stages
+        self,
+        tolerance: Tolerance,
+        clock: Clock,
+        interval: Interval,
+        tangent: Tensor,
+        stages: Stages,
+        u: Tensor,
     ) -> Tensor:
         """Return a step's error over the tolerance, [B]; 0 where the tangent is not finite."""
-        start, end, error = (
+        start, end, error, turn = (
             each.detach().unflatten(1, (-1, tolerance.rtol.shape[1])).transpose(0, 1)
-            for each in (tangent, stages.end, stages.error)
+            for each in (tangent, stages.end, stages.error, stages.slopes[-1])
         )
         size = torch.maximum(start.abs(), end.abs())
         # Against its size alone, a steady part would hide a transient. But no step resolves a
@@ -60,7 +68,15 @@ class TangentControl(NamedTuple):
             measure = _KINKED_SLACK * size
         else:
             measure = _SLACK * torch.add((end - start).abs(), size, alpha=_LEVEL)
-        floor = tolerance.atol + 4 * torch.finfo(size.dtype).eps * size.amax(2, keepdim=True)
+        # No step can do better than the rounding of the state, the tangent and the time.
+        eps, hair = torch.finfo(u.dtype).eps, clock.hair(interval.first.detach()).to(u.dtype)
+        floor = torch.minimum(
+            tolerance.atol,
+            torch.add(eps * u.abs().amax(1, keepdim=True), tolerance.atol, alpha=_SMALLEST),
+        )
+        floor = torch.addcmul(
+            floor + 4 * eps * size.amax(2, keepdim=True), hair.unsqueeze(1), turn.abs()
+        )
         ratio = tolerance.norm(error / torch.addcmul(floor, tolerance.rtol, measure)).amax(0)
         # A derivative that is singular must not end a solve whose state is not.
         has_room = interval.h.detach() > 1e3 * smallest_step(interval.first.detach())

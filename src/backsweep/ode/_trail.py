@@ -19,7 +19,7 @@ CHANGED = (
 
 
 def differs(value: Tensor, expected: Tensor, origin: Tensor | None = None) -> Tensor:
-    """Return the rows, [B], in which two results [B, D] of `origin` differ by more than rounding."""
+    """Return the rows in which two results [B, D] of `origin` differ by more than rounding."""
     size = expected.abs() if origin is None else torch.maximum(expected.abs(), origin.abs())
     allowed = size.amax(1) * (64 * torch.finfo(expected.dtype).eps)
     return ~((value - expected).abs().amax(1) <= allowed) & allowed.isfinite()

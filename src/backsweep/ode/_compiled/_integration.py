@@ -26,7 +26,7 @@ from backsweep.ode._system import Function
 
 _DEFAULT = DiscreteAdjoint()
 _LARGEST_STATE = 4096
-_JUMPS = JUMPS.keys() - {"to", "div"}
+_JUMPS = JUMPS.keys() - {"to", "div"} | {"eq", "ne"}
 
 
 def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any) -> Solution:
@@ -35,14 +35,18 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     layout, t0 = problem.clock.layout, problem.clock.start[:, 0].expand(len(u0))
     t, as_set_up = problem.clock.as_given(t0), problem
     field = _trace("f", f, problem.given.field, t, u0)
+    uses_time = ("input", 0) in field.graph.sources[0]
     kinks = [each.arguments[0].shape for each in field.graph.operations if each.operation in KINKED]
     has_kinks, has_few = bool(kinks), 0 < sum(map(math.prod, kinks)) <= FEW_KINKS
     functions, rules = _trace_callbacks(problem, t, u0)
     order = int(_wants_gradient(problem, u0, [field, *functions]))
-    if problem.is_adaptive and (_may_jump(field.graph) or (order and has_few)):
+    if problem.is_adaptive and (
+        _may_jump(field.graph) or (has_few and order) or (kinks and uses_time)
+    ):
         arguments = t.detach(), u0.detach()
         found = find_field(problem, trace(problem.given.field, *arguments)[0], arguments, order)
         problem, has_kinks = with_switches(problem, found), found.has_kinks
+        uses_time = problem.uses_time
     if problem.given.switches is not None:
         field, *watchers = _trace_switches(f, problem, t, u0)
         functions += watchers
@@ -57,10 +61,11 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
 
     switches, has_tangent = problem.system.switches, has_gradients and problem.is_adaptive
     form = Form(
-        problem.method.tableau, layout.dtype, tuple(layout.sizes), tuple(rules), problem.system.watched,
-        problem.saves.right, problem.first_step is not None, problem.clock.dtype,
-        switches.width if switches else 0, switches.dtype if switches else t.dtype, has_tangent,
-        has_kinks and has_tangent,
+        problem.method.tableau, layout.dtype, tuple(layout.sizes), tuple(rules),
+        problem.system.watched, problem.saves.right, problem.first_step is not None,
+        problem.clock.dtype, switches.width if switches else 0,
+        switches.dtype if switches else t.dtype, has_tangent, has_kinks and has_tangent,
+        uses_time,
     )  # fmt: skip
     rows, tables = take_apart(problem, u0.requires_grad or t0.requires_grad)
     rows |= directions(functions[0]) if has_tangent else {}
@@ -106,7 +111,7 @@ def _trace(name: str, site: object, function: Function, *inputs: Tensor) -> fusi
 
 def _may_jump(graph: fusion.Graph) -> bool:
     for name, arguments, keywords in graph.operations:
-        is_whole = name == "to" and arguments[1] in (torch.int32, torch.int64)
+        is_whole = name == "to" and arguments[1] in (torch.int32, torch.int64, torch.bool)
         if name in _JUMPS or is_whole or dict(keywords).get("rounding_mode"):
             return True
     return False

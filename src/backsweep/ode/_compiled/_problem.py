@@ -37,6 +37,7 @@ class Form(NamedTuple):
     margin_dtype: torch.dtype
     has_tangent: bool
     has_kinks: bool
+    uses_time: bool
 
 
 class Numbers(NamedTuple):
@@ -95,8 +96,8 @@ def take_apart(
     }
     if problem.system.watched:
         rows["directions"] = problem.directions[None]
-    if problem.timed is not None:
-        rows["timed"] = problem.timed[None]
+    if problem.timed is not None and problem.trained is not None:
+        rows |= {"timed": problem.timed[None], "trained": problem.trained[None]}
     if problem.follows_steps is not None:
         rows["follows_steps"] = problem.follows_steps[None]
     tables = {name: getattr(stops, name) for name in _STOP_TABLES} | {"saves": problem.saves.at}
@@ -191,7 +192,7 @@ def put_together(
     saves: Any = _Saves(machine, tables["saves"], numbers.saves, form.saves_right)
     shared: Any = {
         name: tables[name].load()[0] if name in tables else None
-        for name in ("directions", "terminal", "follows_steps", "timed")
+        for name in ("directions", "terminal", "follows_steps", "timed", "trained")
     }
     return Problem(
         given=given,
@@ -208,6 +209,7 @@ def put_together(
         max_step=numbers.max_step,
         least_steps=numbers.least_steps,
         tangent=tangent,
+        uses_time=form.uses_time,
         max_steps=numbers.max_steps,
         max_events=numbers.max_events,
         throw=numbers.throw != 0,

@@ -1,4 +1,4 @@
-"""What the user's functions do, found from one traced call: their switches, and any rows that mix."""
+"""What the user's functions do, from one traced call: their switches, and any rows that mix."""
 
 from backsweep.ode._inspection._coupling import mixes_rows
 from backsweep.ode._inspection._dataflow import STATE, Dataflow, dataflow

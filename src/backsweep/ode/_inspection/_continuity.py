@@ -1,9 +1,9 @@
 """Whether the jump of a comparison is gone again before it reaches the result.
 
-`where(x > 0, x, x / 100)` needs no event. The trace is run on made-up values, with `x` just to either
-side of its threshold and further to either side. A result that differs far more in the second pair
-than in the first is continuous. Made-up values keep a jump that happens to be zero now, as with a
-dose of zero, from passing for none. In any doubt the answer is no, which costs only time.
+`where(x > 0, x, x / 100)` needs no event. The trace is run on made-up values, with `x` just to
+either side of its threshold and further to either side. A result that differs far more in the
+second pair than in the first is continuous. Made-up values keep a jump that happens to be zero now,
+as with a dose of zero, from passing for none. In any doubt the answer is no, which costs only time.
 """
 
 import torch

@@ -30,6 +30,7 @@ _INDEXING = {"getitem", "setitem", "gather", "index_select", "take", "take_along
 # What stands in for the functions along an axis whose results are not floats.
 _ALONG_AXIS: dict[str, Callable[..., Tensor]] = {
     "any": torch.sum,
+    "is_all_true": torch.sum,
     "all": torch.sum,
     "count_nonzero": torch.sum,
     "argmax": torch.sum,

@@ -12,7 +12,7 @@ from backsweep.ode._inspection._trace import READS, Call, Trace
 TIME, STATE = 1, 2
 
 _TEMPLATES = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
-_CHECKS = {"isnan", "isinf", "isfinite"}
+_CHECKS = {"isnan", "isinf", "isfinite", "is_all_true"}  # The last is torch.distributions'.
 
 
 class Flow(NamedTuple):
@@ -39,6 +39,10 @@ class Dataflow(NamedTuple):
     has_other_kinks: bool  # that have no rule
     uses_autograd: bool
     is_plain: bool  # Every call is torch's own, and can be given another operand.
+
+    @property
+    def uses_time(self) -> bool:
+        return bool(self.result.smooth & TIME)
 
     @property
     def escapes_time(self) -> bool:

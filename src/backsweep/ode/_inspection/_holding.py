@@ -47,6 +47,12 @@ class SwitchedField:
         switches = filter(None, self._switches.values())
         return [each.is_timed for each in switches for _ in range(self._count([each]))]
 
+    def trained_columns(self) -> list[bool]:
+        """Return for each mode at the start whether it is of a time that needs a gradient."""
+        switches = filter(None, self._switches.values())
+        found = [each.is_trained for each in switches for _ in range(self._count([each]))]
+        return (found + [False] * self.width)[: self.width]
+
     def _count(self, switches: Iterable[Switch]) -> int:
         return sum(math.prod(shape) for each in switches for shape in each.shapes) // self._batch
 
@@ -157,7 +163,10 @@ class _Holding(TorchFunctionMode):
             return mode
         # A mask made under no_grad still moves with its operands.
         with torch.set_grad_enabled(self._has_grad):
-            margin = margins(mode).double() + ON_SURFACE
+            own = live().double()
+            # Right on the surface, torch decides: the operand may have come to stay there.
+            is_own = (own == mode).all(-1, keepdim=True)
+            margin = margins(mode).double() + (2 * is_own.double() - 1) * ON_SURFACE
             margin = torch.where(margin < math.inf, margin, 1)
             self.margins.append(by_row(margin))
         if self._spared is not None:
@@ -165,6 +174,6 @@ class _Holding(TorchFunctionMode):
             is_stale = ((margin <= 0) & (margin != spared)) | (spared != spared)
             is_stale = is_stale.any(-1, keepdim=True)
             is_stale = is_stale | self._changed.setdefault((switch.surface, place), is_stale)
-            mode = torch.where(is_stale, live().double(), mode).detach()
+            mode = torch.where(is_stale, own, mode).detach()
             self.modes.append(by_row(mode))
         return mode

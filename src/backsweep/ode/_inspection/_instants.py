@@ -21,16 +21,27 @@ class Instants(NamedTuple):
 
 
 def instants_tested(condition: Function, t: Tensor, u: Tensor, name: str) -> Instants:
+    """Raise if the condition may pick out instants that cannot be told."""
     traced, tensors = trace(condition, t, u)
     flow, found = dataflow(traced), Instants([], [])
-    times, centres = {Ref(0)}, {}
+    times, centres, dependent = {Ref(0)}, {}, {Ref(0), Ref(1)}
+
+    def refuse(reason: str, remedy: str = "") -> ValueError:
+        return ValueError(
+            f"The condition of {name} {reason}. It is tested only where steps happen to end, which "
+            f"could miss its moment. Give it the instants to test as times={remedy}."
+        )
+
+    if flow.branches or flow.escapes_time:
+        raise refuse("decides in Python, by an if, and, or, in or .item()", ", or write & and |")
     for call, operands in zip(traced.calls, flow.operands, strict=True):
+        dependent.update(map(Ref, call.results if operands.inputs else ()))
         if operands.inputs != TIME or not (call.results and call.args):
             continue
-        others = [each for each in call.args[:2] if each not in times]
-        other = None
-        if len(others) == 1 < len(call.args) and isinstance(others[0], Ref | float | int):
+        others, other = [each for each in call.args[:2] if each not in times], None
+        if len(others) == 1 < len(call.args) and others[0] not in dependent:
             other = tensors[others[0].number] if isinstance(others[0], Ref) else others[0]
+        is_periodic = call.name in COMPARISONS and any(operands.calls >> n & 1 for n in flow.jumps)
         if call.name in _RESHAPES and call.args[0] in times:
             times.add(Ref(call.results[0]))
         elif call.name in ("sub", "rsub") and other is not None:
@@ -40,11 +51,9 @@ def instants_tested(condition: Function, t: Tensor, u: Tensor, name: str) -> Ins
         elif call.name in COMPARISONS and other is not None:
             found.edges.append(other)
         elif call.name in _EQUALITIES and other is not None:
+            if call.is_trained:
+                raise refuse("picks out a time that needs a gradient")
             found.points.append(other)
-        elif call.name in _EQUALITIES and operands.smooth:
-            raise ValueError(
-                f"The condition of {name} tests a function of t for equality, but only where steps "
-                "happen to end, so it would miss. Give it the instants to test as times=, or use "
-                "PresetTimeCallback or PeriodicCallback."
-            )
+        elif operands.smooth and (call.name in _EQUALITIES or is_periodic):
+            raise refuse("picks out times by a formula", ", or use PeriodicCallback")
     return found

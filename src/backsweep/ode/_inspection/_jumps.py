@@ -36,6 +36,18 @@ def _sign(hold: Hold, input: Tensor) -> Tensor:
     return _gt(hold, input, 0).to(input.dtype) - _lt(hold, input, 0).to(input.dtype)
 
 
+def _isclose(
+    hold: Hold,
+    input: Tensor,
+    other: Tensor,
+    rtol: float = 1e-5,
+    atol: float = 1e-8,
+    equal_nan: bool = False,
+) -> Tensor:
+    allowed = atol + rtol * other.abs()
+    return _le(hold, input - other, allowed) & _ge(hold, input - other, -allowed)
+
+
 def _heaviside(hold: Hold, input: Tensor, values: Tensor) -> Tensor:
     return torch.where(_gt(hold, input, 0), 1, torch.where(_lt(hold, input, 0), 0, values))
 
@@ -127,15 +139,19 @@ def _extreme(
 ) -> Any:
     """`max` or `min` along an axis, with its index."""
     lines = input.flatten() if dim is None else input.movedim(dim, -1)
+    places = torch.arange(lines.shape[-1], device=lines.device)
 
     def pick(mode: Tensor) -> tuple[Tensor, Tensor]:
         index = mode[..., :1].clamp(0, lines.shape[-1] - 1)
-        is_chosen = torch.arange(lines.shape[-1], device=lines.device) == index
-        return torch.where(is_chosen, lines, 0).sum(-1, keepdim=True), index.long()
+        return torch.where(places == index, lines, 0).sum(-1, keepdim=True), index.long()
+
+    def margins(mode: Tensor) -> Tensor:
+        value, index = pick(mode)
+        return torch.where(places == index, 1, (value - lines) * (1 if kind == "max" else -1))
 
     mode = hold(
         lambda: getattr(lines, f"arg{kind}")(-1, keepdim=True).expand(lines.shape),
-        lambda mode: (pick(mode)[0] - lines) * (1 if kind == "max" else -1),
+        margins,
     )
     shape = [1] * input.ndim if keepdim else []
     parts = (
@@ -201,6 +217,7 @@ STEPS: dict[str, Callable[..., Any]] = {
     **{name: _cast(name) for name in CASTS},
     "int_of": lambda hold, input: int(_whole("trunc", hold, input)),
     "sign": _sign,
+    "isclose": _isclose,
     "signbit": lambda hold, input: _lt(hold, input, 0),
     "heaviside": _heaviside,
     "div": _div,

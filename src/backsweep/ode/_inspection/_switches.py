@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 from backsweep.ode._inspection._continuity import is_continuous
 from backsweep.ode._inspection._coupling import Spread, margins_of, spreads
-from backsweep.ode._inspection._dataflow import STATE, dataflow
+from backsweep.ode._inspection._dataflow import STATE, TIME, dataflow
 from backsweep.ode._inspection._jumps import COMPARISONS, KINKS, ORDERINGS
 from backsweep.ode._inspection._trace import Site, Trace
 
 # So few kinks in a row are located for a first derivative. Among more, their errors average out.
 FEW_KINKS = 4
+
+# These jump where a kink begins or ends a flat stretch, as in `relu(d - t) != 0`.
+_TESTS_FOR_ZERO = {"eq", "ne", "bool", "logical_not", "logical_and", "logical_or"}
 
 
 class Switch(NamedTuple):
@@ -22,6 +25,7 @@ class Switch(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]  # of its modes
     outer: int  # Flattened, each is [outer, B, rest].
     surface: int  # the same for calls that switch together, whatever the values
+    is_trained: bool  # It depends on time, and on a tensor that needs a gradient.
     is_timed: bool  # If not, the field is continuous there, and the time needs no derivative.
 
 
@@ -65,9 +69,12 @@ def find_switches(trace: Trace, order: int) -> Switches:
                 continue  # It only shares its memory with what varies.
             outer = _outer(margins[0].shape[:-1], batch, found, index)
             mixes_rows = mixes_rows or outer is None
+            is_trained = call.is_trained and flow.operands[index].smooth == TIME
             operands = tuple(trace.tensors[each].shape for each in call.operands)
             shapes = tuple(tuple(each.shape) for each in margins)
-            by_site[call.site] = Switch(operands, shapes, outer or 1, surfaces[index], is_timed)
+            by_site[call.site] = Switch(
+                operands, shapes, outer or 1, surfaces[index], is_trained, is_timed
+            )
     return Switches(by_site, has_kinks, mixes_rows, obstacle)
 
 
@@ -75,6 +82,9 @@ def _choose(trace: Trace, order: int) -> tuple[dict[int, bool], bool]:
     """Return the calls to hold, with whether their times need derivatives; and if kinks remain."""
     flow, last_branch = dataflow(trace), max(dataflow(trace).branches, default=-1)
     chosen, kinks, upstream = dict[int, bool](), list[int](), 0
+    for call, operands in zip(trace.calls, flow.operands, strict=True):
+        if call.name in _TESTS_FOR_ZERO and operands.smooth:
+            upstream |= operands.calls
     for index in sorted({*flow.jumps, *flow.kinks}, reverse=True):
         call, operands = trace.calls[index], flow.operands[index]
         # Before a branch, it may reach the result on the other one.
@@ -127,10 +137,12 @@ def _width(trace: Trace, index: int) -> float:
 
 
 def _sharpens(trace: Trace, index: int, upstream: int) -> bool:
-    """Whether a kink may give a switch's margin a spike, as in `(t - 12).abs() < 0.1`."""
+    """Whether a kink may make a pulse, as in `(u - 12).abs() < 0.1` or `relu(1 - t.abs())`."""
     name, varies = trace.calls[index].name, dataflow(trace).operands[index].smooth
-    is_narrow = _width(trace, index) <= 1 or (name == "abs" and not varies & STATE)
-    return name in KINKS and bool(upstream >> index & 1) and is_narrow
+    is_narrow, is_upstream = _width(trace, index) <= FEW_KINKS, bool(upstream >> index & 1)
+    if varies & STATE:
+        return name in KINKS and is_upstream and is_narrow
+    return name in KINKS and (is_narrow or (is_upstream and name == "abs"))
 
 
 def _outer(shape: Sequence[int], batch: int, found: Sequence[Spread], index: int) -> int | None:
@@ -153,11 +165,15 @@ def _late_comparison(trace: Trace) -> str | None:
     """`t.item() < d` hides its switch, and would leave `d` without that part of its gradient."""
     flow, has_escaped = dataflow(trace), False
     for call, operands in zip(trace.calls, flow.operands, strict=True):
-        has_escaped = has_escaped or (call.name in ("item", "float_of") and bool(operands.smooth))
-        if has_escaped and call.compares_trained and not operands.inputs:
+        escapes = call.name in ("item", "float_of") and bool(operands.smooth)
+        compares = call.name in COMPARISONS and type(call.args[-1]) is float and not operands.inputs
+        has_escaped = has_escaped or escapes
+        if call.is_trained and (
+            (has_escaped and compares) or (escapes and operands.inputs == TIME)
+        ):
             return (
-                "f takes t or u into Python, by .item() or float(), and then compares a number "
-                "with a tensor that needs a gradient. The solver cannot see that switch. Compare "
-                "the tensors themselves, as in t < d"
+                "f takes t or u into Python, by .item(), float() or math, and there it meets a "
+                "tensor that needs a gradient. The solver cannot see such a switch. Use torch's "
+                "own operations on the tensors, as in t < d or (t / d).floor()"
             )
     return None

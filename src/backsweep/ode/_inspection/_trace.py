@@ -94,7 +94,7 @@ class Call(NamedTuple):
     results: tuple[int, ...]  # with the target of a write
     is_hidden: bool  # in TorchScript or a transform, where no mode can change it
     is_custom: bool  # in the forward pass of a custom autograd function
-    compares_trained: bool  # It compares a Python number with a tensor that needs a gradient.
+    is_trained: bool  # An operand is being differentiated.
 
     @property
     def name(self) -> str:
@@ -175,6 +175,12 @@ def _results(name: str, args: Sequence[Any], result: Any) -> list[Tensor]:
     return [each for each in listed if isinstance(each, Tensor)]
 
 
+def _is_trained(tensor: Tensor) -> bool:
+    if _torch_private.in_dual_level() and "Vmap" not in _torch_private.func_transforms()[-1:]:
+        return tensor.requires_grad or _torch_private.unpack_dual(tensor)[1] is not None
+    return tensor.requires_grad
+
+
 def _address(tensor: Tensor) -> int:
     data = _torch_private.untransformed(tensor)
     has_memory = _torch_private.is_plain(data) and data.layout == torch.strided and data.numel()
@@ -237,8 +243,7 @@ class _Tracer(TorchFunctionMode):
             is_hidden = is_operator or len(_torch_private.func_transforms()) > self._depth
             is_custom = _torch_private.in_custom_forward() and not self._was_custom
             numbers = tuple(self.number(each, False) for each in results)
-            compares = name in ("gt", "ge", "lt", "le") and type(args[-1]) is float
-            traits = is_hidden, is_custom, compares and args[0].requires_grad
+            traits = is_hidden, is_custom, any(_is_trained(self.tensors[n]) for n in operands)
             self.calls.append(
                 Call(function, site, packed, named, tuple(operands), numbers, *traits)
             )
@@ -249,7 +254,7 @@ _CONSTANTS = int, float, complex, str, torch.dtype, torch.device, torch.memory_f
 
 
 class _Operators(_torch_private.DispatchMode):
-    """Notes effects. By calling each operator from Python, it shows the tracer TorchScript's too."""
+    """Notes effects. By calling operators from Python, it shows the tracer TorchScript's too."""
 
     def __init__(self) -> None:
         super().__init__()

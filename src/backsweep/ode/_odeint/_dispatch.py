@@ -1,4 +1,4 @@
-"""Which solver serves a call: the live one, or that of `solve`, which repeats calls of the field."""
+"""Which solver serves a call: the live one, or that of `solve`, which repeats calls."""
 
 import contextlib
 import warnings
@@ -55,7 +55,7 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
         return _repeating(problem, u0, Backprop())
 
     if not problem.is_adaptive:
-        return LiveSolve(problem, u0, False).finish(False, problem.max_step)
+        return LiveSolve(problem, u0, False).finish(False, False, problem.max_step)
     # Forward mode has one level, which the user may have taken.
     if _torch_private.in_func_transform() or not _torch_private.in_dual_level():
         with contextlib.suppress(NoForwardMode):
@@ -65,18 +65,21 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
 
 def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bool) -> Result:
     live, longest = LiveSolve(problem, u0, is_transposed), problem.max_step
-    traced, made, is_trained = _start(live)
+    traced, made = _start(live)
     if live.has_tangent and not (is_transposed or dataflow(traced).is_plain):
         raise NoForwardMode
     flow, found = dataflow(traced), find_switches(traced, 2 * (transform_order() > 1))
-    if not lists_jumps and (found.obstacle or any(found.by_site.values())):
+    held = [n for n, call in enumerate(traced.calls) if found.by_site.get(call.site)]
+    # A graph for `t` itself would make every switch in time look trained.
+    is_trained = (
+        any(traced.calls[n].is_trained for n in held) and not problem.clock.start.requires_grad
+    )
+    moves = is_trained or any(flow.operands[n].smooth & STATE for n in held)
+    if (held or found.obstacle) and (moves or not lists_jumps):
         del live  # With its graph gone, only what func keeps is still alive.
         if not traced.has_effects and all(each() is None for each in made):
             return _repeating(problem, u0, Backprop())
-        varies = (
-            flow.operands[n].smooth for n in flow.jumps if found.by_site[traced.calls[n].site]
-        )
-        if made and (is_trained or any(each & STATE for each in varies)):
+        if made and moves and any(n in flow.jumps for n in held):
             raise ValueError(
                 "func jumps at a time that moves with y or a parameter. To find that time it must "
                 "be called again, but it draws random numbers, updates buffers or keeps tensors. "
@@ -87,12 +90,11 @@ def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bo
             [span] = largest((problem.clock.end - problem.clock.start).detach()[:, 0])
             longest = min(longest, span / BLIND_STEPS or longest)
     is_rough = found.has_kinks or flow.escapes or not flow.is_plain or any(found.by_site.values())
-    return live.finish(bool(is_rough), longest)
+    return live.finish(bool(is_rough), flow.uses_time, longest)
 
 
-def _start(live: LiveSolve) -> tuple[Trace, Sequence[weakref.ref[Tensor]], bool]:
-    """Trace the first call. Return too the tensors that it made with a graph, and whether it
-    compares with one that needs a gradient."""
+def _start(live: LiveSolve) -> tuple[Trace, Sequence[weakref.ref[Tensor]]]:
+    """Trace the first call. Return too the tensors that it made with a graph."""
     seen: list[tuple[Trace, list[Tensor]]] = []
 
     def traced_field(t: Tensor, u: Tensor) -> Tensor:
@@ -112,6 +114,4 @@ def _start(live: LiveSolve) -> tuple[Trace, Sequence[weakref.ref[Tensor]], bool]
         for tensor, entry in zip(tensors, traced.tensors, strict=True)
         if tensor.requires_grad and not entry.is_given
     ]
-    jumps = (traced.calls[index] for index in dataflow(traced).jumps)
-    is_trained = any(tensors[each].requires_grad for call in jumps for each in call.operands)
-    return traced, made, is_trained and not tensors[0].requires_grad
+    return traced, made

@@ -22,20 +22,19 @@ def first_zero(event_fn: EventFn, t0: Tensor, y0: Any) -> list[ContinuousCallbac
     """End the solve when any entry reaches zero. Any that start there are watched apart."""
     signs = _entries(event_fn, t0, y0).detach().sign()
 
-    def least(chosen: Tensor, signs: Tensor | int, below: float) -> ContinuousCallback:
+    def least(chosen: Tensor, signs: Tensor | int) -> ContinuousCallback:
         def condition(t: Tensor, y: Any) -> Tensor:
             value = (_entries(event_fn, t, y) * signs).expand(count)[chosen].min()
             if t.requires_grad and not value.requires_grad:
                 value = value - (t - t.detach())  # A constant ends the solve at a fixed time.
-            # A stretch of zeros begins before wherever it is first met.
-            return value - below * (value == 0)
+            return value
 
         return ContinuousCallback(condition, terminal=True)
 
     apart, others, count = (signs == 0).nonzero(), signs.nonzero(), len(signs)
     return [
-        *(least(each, 1, 0.0) for each in apart),
-        *([least(others, signs, 1e-30)] if len(others) else []),
+        *(least(each, 1) for each in apart),
+        *([least(others, signs)] if len(others) else []),
     ]
 
 

@@ -188,8 +188,8 @@ def _check(func: Any, y0: Sequence[Any], t: Any, has_event: bool) -> None:
     kinds = sorted({f"{each.dtype} on {each.device}" for each in y0})
     if len(kinds) > 1 or not y0[0].is_floating_point():
         raise TypeError(
-            f"y0 must have one real floating-point dtype and one device, but has {', '.join(kinds)}. "
-            "Convert it with .float() or torch.view_as_real."
+            "y0 must have one real floating-point dtype and one device, but has "
+            f"{', '.join(kinds)}. Convert it with .float() or torch.view_as_real."
         )
 
 
@@ -247,12 +247,14 @@ def _integrate(
         for x in (rtol, atol)
     )
     if is_narrow:
+        # So far from zero, 16 bits would not resolve the span.
+        [is_far] = largest((t[0].abs() > 4 * (t[-1] - t[0]).abs())[None])
         rtol = tuple(torch.as_tensor(each).clamp(min=torch.finfo(dtype).eps / 4) for each in rtol)
         atol = tuple(torch.as_tensor(each).clamp(min=torch.finfo(dtype).eps ** 2) for each in atol)
 
     def as_given(function: Callable[[Tensor, Any], Any], time: Tensor, y: Sequence[Tensor]) -> Any:
         if is_narrow:
-            time, y = time.to(dtype), tuple(each.to(dtype) for each in y)
+            time, y = time if is_far else time.to(dtype), tuple(each.to(dtype) for each in y)
         return function(time, y if is_tuple else y[0])
 
     def field(time: Tensor, y: Sequence[Tensor]) -> tuple[Tensor, ...]:

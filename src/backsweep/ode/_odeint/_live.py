@@ -5,6 +5,7 @@ state is one row, and the host steers: it reads one number after each adaptive s
 """
 
 import bisect
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch_private
-from backsweep.ode._attempt import conditions_along
+from backsweep.ode._attempt import conditions_along, within_quiet_limit
 from backsweep.ode._controller import first_step, next_step, smallest_step
 from backsweep.ode._crossings import Scan, Sides, crossing_rates, narrow, read_sides, scan
 from backsweep.ode._failures import describe
@@ -74,8 +75,9 @@ class LiveSolve:
         self._is_differentiated = self._is_forward or slopes.requires_grad or state.requires_grad
         return slopes
 
-    def finish(self, has_kinks: bool, longest: float) -> Result:
-        problem, stops, width = self.problem, self.problem.stops, self._width
+    def finish(self, has_kinks: bool, uses_time: bool, longest: float) -> Result:
+        problem = dataclasses.replace(self.problem, uses_time=uses_time)
+        stops, width = problem.stops, self._width
         self._control = self._control and self._control._replace(has_kinks=has_kinks)
         at, save_times = _on_host(stops.at), _on_host(problem.saves.at)
         [t], [[last]] = _on_host(problem.clock.start), [_on_host(stops.last[None])]
@@ -88,6 +90,7 @@ class LiveSolve:
             stages, ratio, end = self._step(interval)
             if problem.is_adaptive:
                 h_next = next_step(problem.method.tableau.order, ratio, interval.h.detach(), h)
+                h_next = within_quiet_limit(problem, h_next, self._state[:, :width], stages)
                 is_rejected, is_not_finite, shortest = largest(
                     ~(ratio <= 1), ratio.isnan(), -h_next
                 )
@@ -159,7 +162,7 @@ class LiveSolve:
         return read_sides(self.problem.system, self._t.detach(), u, slope, unknown, blank > 0)
 
     def _interval(self, t_to: float, stop: int | None) -> tuple[Tensor, Interval]:
-        """As in a replay, an adaptive step ends at a frozen time, and a fixed one keeps its length."""
+        """An adaptive step ends at a frozen time, and a fixed one keeps its length."""
         problem, live_to = self.problem, torch.full_like(self._t.detach(), t_to)
         if stop is not None:
             live_to = pin(live_to, problem.stops.given[:, stop])
@@ -171,7 +174,7 @@ class LiveSolve:
         return live_to, Interval(live_to - self._t, self._t_slope, t_last)
 
     def _step(self, interval: Interval) -> tuple[Stages, Tensor, Stages]:
-        """Return the state's stages, their error over the tolerance, and those with the tangents."""
+        """Return the state's stages, their error ratio, and the stages with the tangents."""
         problem, width = self.problem, self._width
         if self._slope is None:
             self._slope = self._call(self._t_slope, self._state)
@@ -183,7 +186,14 @@ class LiveSolve:
         start, ratio = self._state.detach(), torch.zeros_like(interval.h.detach())
         if self._control is not None:
             stages, tangent = split(whole, width)
-            ratio = self._control.ratio(problem.tolerance, interval, start[:, width:], tangent)
+            ratio = self._control.ratio(
+                problem.tolerance,
+                problem.clock,
+                interval,
+                start[:, width:],
+                tangent,
+                start[:, :width],
+            )
         own = problem.tolerance.ratio(stages.error.detach(), start[:, :width], stages.end.detach())
         return stages, torch.maximum(own, ratio), whole
 
