@@ -37,9 +37,11 @@ def test_forcing_of_zero_amplitude(sensitivity, either_path, leaf):
     assert grad(forced(a := leaf(0.0), sensitivity=sensitivity), a) == approx([FORCED], 1e-3)
 
 
-def test_forcing_of_zero_amplitude_beside_a_large_state(either_path, leaf):
+@pytest.mark.parametrize("solver", ADAPTIVE, ids=str)
+def test_forcing_of_zero_amplitude_beside_a_large_state(solver, either_path, leaf):
     a, k = leaf(0.0), leaf(1e4)
-    end = ode.solve(lambda t, u: k + a * (5 * t).sin() - u, k.detach()[None], (0, 4)).u_final
+    field = lambda t, u: k + a * (5 * t).sin() - u  # noqa: E731
+    end = ode.solve(field, k.detach()[None], (0, 4), solver=solver).u_final
     assert grad(end, a) == approx([FORCED], 1e-3)
 
 
@@ -146,9 +148,10 @@ class Opaque(torch.autograd.Function):
 
 
 @pytest.mark.parametrize("solver", [ode.Tsit5(), ode.Kvaerno5()], ids=str)
-def test_field_that_forward_mode_cannot_follow(solver, leaf):
+@pytest.mark.parametrize("given", [torch.clone, lambda a: a], ids=["copy", "itself"])
+def test_field_that_forward_mode_cannot_follow(solver, given, leaf):
     a = leaf([0.0, 0.0])
-    field = lambda t, u: Opaque.apply(1 * a, (5 * t).sin()) - u  # noqa: E731
+    field = lambda t, u: Opaque.apply(given(a), (5 * t).sin()) - u  # noqa: E731
     end = ode.solve(field, torch.zeros_like(a), (0, 4), solver=solver).u_final
     assert torch.autograd.grad(end.sum(), a)[0].tolist() == approx([FORCED] * 2, 1e-3)
 
@@ -181,6 +184,20 @@ def test_stiff_solver_keeps_its_long_steps(tensor):
     sol = ode.solve(lambda t, u: rate * (1 - u), tensor([1.0]), (0, 1e6), solver=ode.Kvaerno5())
     assert sol.stats.steps < 100
     assert grad(sol.u_final, rate) == approx([0])
+
+
+def test_a_gradient_costs_few_more_steps_at_tight_tolerances(tensor):
+    k = tensor([0.04, 3e7, 1e4])
+
+    def robertson(t, u):
+        a, b, c = k * torch.stack([u[0], u[1] ** 2, u[1] * u[2]])
+        return torch.stack([c - a, a - b - c, b])
+
+    def steps():
+        options = {"solver": ode.Kvaerno5(), "rtol": 1e-8, "atol": 1e-11, "batched": False}
+        return ode.solve(robertson, tensor([1.0, 0, 0]), (0, 100), **options).stats.steps
+
+    assert steps() < 3 * torch.no_grad()(steps)()
 
 
 def test_derivative_in_small_units(either_path, leaf):

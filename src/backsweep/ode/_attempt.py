@@ -114,7 +114,7 @@ def _step(
 
 def within_quiet_limit(problem: Problem, h: Tensor, u: Tensor, stages: Stages) -> Tensor:
     """Limit `h` after a step over which a field of time was constant: a pulse may be coming."""
-    if not problem.uses_time:
+    if not problem.uses_time or problem.least_steps is None:
         return h
     span = (problem.clock.end - problem.clock.start).detach()[:, 0]
     change = stages.slopes[-1].detach() * span.to(u.dtype).unsqueeze(1)

@@ -90,6 +90,9 @@ class Captures:
         with Substitution(watch):
             watch(function(*[argument.detach() for argument in arguments]))
 
+    def has(self, leaf: Tensor) -> bool:
+        return id(leaf) in self._leaves
+
     def knows(self, tensors: Sequence[Tensor]) -> bool:
         """Whether all of `tensors` that need a gradient have been noted."""
         return all(

@@ -23,6 +23,10 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "add_", "sub_", "mul_", "div_", "__rd
 _NEED_TANGENTS = {"linear", "addmm", "addcmul", "maximum", "minimum", "max", "min", *_ARITHMETIC}
 
 
+_Swap = Callable[[Tensor, int], Tensor]  # of a tensor and its place among those captured
+_Test = Callable[[Tensor], bool]
+
+
 class NoForwardMode(Exception):
     """The field does something that forward mode cannot follow."""
 
@@ -35,8 +39,9 @@ def transform_order() -> int:
 class _Perturbation(TorchFunctionMode):
     """Give operations `swap(tensor, place)` for each older tensor that is being differentiated."""
 
-    def __init__(self, swap: Callable[[Tensor, int], Tensor], own: Sequence[Tensor]) -> None:
+    def __init__(self, swap: _Swap, own: Sequence[Tensor], is_wanted: _Test) -> None:
         super().__init__()
+        self._is_wanted = is_wanted
         self._swap, self.captured, self._counts = swap, list[Tensor](), [0, 0]
         self._depth = len(_torch_private.func_transforms())  # Any deeper ones are the field's own.
         self._known = {id(each): (each, each) for each in own}  # It keeps their ids in use.
@@ -63,7 +68,7 @@ class _Perturbation(TorchFunctionMode):
             return value
         if id(value) not in self._known:
             swapped = value
-            if _torch_private.transform_level(value) <= self._depth and _is_differentiated(value):
+            if _torch_private.transform_level(value) <= self._depth and self._is_wanted(value):
                 self.captured.append(value)
                 self._counts[kind := _is_matrix(value)] += 1
                 swapped = self._swap(value, self._counts[kind])
@@ -147,6 +152,10 @@ class Linearisation:
                     self._directions[key] = direction(tensor.shape, seed, tensor)
         return self._directions[key]
 
+    def _is_wanted(self, tensor: Tensor) -> bool:
+        """A tensor that was frozen since counts too, so that a repeated step comes out the same."""
+        return _is_differentiated(tensor) or bool(self._captures and self._captures.has(tensor))
+
     def _observe(self, field: Function, t: Tensor, u: Tensor) -> None:
         if self._captures is not None and not _torch_private.in_func_transform():
             self._captures.observe(field, t, u)
@@ -159,7 +168,7 @@ class Linearisation:
         try:
             with _torch_private.shared_dual_level(), _torch_private.forward_ad_enabled():
                 dual = _torch_private.make_dual(u, tangent.detach())
-                with _DualPerturbation(swap, [t, dual]) as mode:
+                with _DualPerturbation(swap, [t, dual], self._is_wanted) as mode:
                     result = field(t, dual)
                 slope, change = _torch_private.unpack_dual(result)
         except RuntimeError as error:
@@ -179,7 +188,7 @@ class Linearisation:
                     moved = moved + amount.to(tensor) * self._direction(tensor, place, order)
                 return moved
 
-            with _Perturbation(swap, [t, u]):
+            with _Perturbation(swap, [t, u], self._is_wanted):
                 return field(t, u)
 
         zero = blocks[0].new_zeros(())
@@ -204,13 +213,14 @@ class Linearisation:
         """Return `∂f/∂uᵀ δ + c (cᵀ ∂f/∂p v)`, for a fixed `c`. It varies as the tangent would."""
         weights = self._direction(u[0], 0).expand_as(u)
         passes = _transformed_passes if _torch_private.in_func_transform() else _plain_passes
-        slope, change, forcing = passes(field, t, u, tangent, weights, self._direction)
+        slope, change, forcing = passes(
+            field, t, u, tangent, weights, self._direction, self._is_wanted
+        )
         self._observe(field, t, u)
         change = change + weights * (forcing.nan_to_num(0, 0, 0) * u.numel() ** -0.5)
         return [slope if self._captures is None else slope.detach(), change]
 
 
-_Directions = Callable[[Tensor, int], Tensor]
 _Passes = tuple[Tensor, Tensor, Tensor]
 
 
@@ -231,17 +241,25 @@ class _Alias(torch.autograd.Function):
 
 
 def _plain_passes(
-    field: Function, t: Tensor, u: Tensor, tangent: Tensor, weights: Tensor, along: _Directions
+    field: Function,
+    t: Tensor,
+    u: Tensor,
+    tangent: Tensor,
+    weights: Tensor,
+    along: _Swap,
+    is_wanted: _Test,
 ) -> _Passes:
     """The passes end at views of their own, so they run no hook and enter no older graph."""
     aliases, directions = list[Tensor](), list[Tensor]()
-    had_graph = u.requires_grad or t.requires_grad
+    had_graph, was_custom = u.requires_grad or t.requires_grad, _torch_private.in_custom_forward()
 
     def alias(tensor: Tensor, place: int = 0) -> Tensor:
         directions.extend([along(tensor, place)] if place else [])
-        with _torch_private.outside_func_transforms():
+        # A custom function's node already points at the tensor itself.
+        is_bound = tensor.requires_grad and _torch_private.in_custom_forward() and not was_custom
+        with _torch_private.outside_func_transforms(), torch.enable_grad():
             anchor = aliases[0] if aliases else u.new_zeros(0).requires_grad_()
-            aliases.append(_Alias.apply(tensor, anchor))
+            aliases.append(tensor if is_bound else _Alias.apply(tensor, anchor))
         return aliases[-1]
 
     def pull(cotangent: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -258,7 +276,7 @@ def _plain_passes(
         return [each.detach().to_dense() for each in found]
 
     with torch.enable_grad():
-        with _Perturbation(alias, [t, own := alias(u)]) as mode:
+        with _Perturbation(alias, [t, own := alias(u)], is_wanted) as mode:
             slope = field(t, own)
         [change], of_captured = pull(tangent.detach(), aliases[:1]), pull(weights, aliases[1:])
     terms = ((a * b).sum().to(u) for a, b in zip(of_captured, directions, strict=True))
@@ -275,13 +293,19 @@ def _without_graph(tensor: Tensor) -> Tensor:
 
 
 def _transformed_passes(
-    field: Function, t: Tensor, u: Tensor, tangent: Tensor, weights: Tensor, along: _Directions
+    field: Function,
+    t: Tensor,
+    u: Tensor,
+    tangent: Tensor,
+    weights: Tensor,
+    along: _Swap,
+    is_wanted: _Test,
 ) -> _Passes:
     def displaced(u: Tensor, amount: Tensor) -> Tensor:
         def swap(tensor: Tensor, place: int) -> Tensor:
             return tensor + amount.to(tensor) * along(tensor, place)
 
-        with _Perturbation(swap, [t, u]):
+        with _Perturbation(swap, [t, u], is_wanted):
             return field(t, u)
 
     slope, pull = torch.func.vjp(displaced, u, u.new_zeros(()))[:2]

@@ -19,9 +19,12 @@ from backsweep.ode._system import Function
 from backsweep.ode._timetable import Clock
 
 _SLACK, _KINKED_SLACK = 3, 10  # the tangent's tolerance over the state's
-_LEVEL = 0.01  # how much its size counts, beside its change over the step
-_SMALLEST = 1e-4  # of atol. A derivative is in other units than the state, and may be far smaller.
 _LARGEST = 1e20
+
+
+def _stricter(tolerance: Tensor, factor: float, enough: float) -> Tensor:
+    """Return `factor * tolerance`, but tighten nothing past `enough`."""
+    return torch.maximum(factor * tolerance, tolerance.clamp(max=enough))
 
 
 class TangentControl(NamedTuple):
@@ -65,19 +68,19 @@ class TangentControl(NamedTuple):
         # Against its size alone, a steady part would hide a transient. But no step resolves a
         # jump in the slope relative to the change over that step.
         if self.has_kinks:
-            measure = _KINKED_SLACK * size
+            relative = _KINKED_SLACK * tolerance.rtol * size
         else:
-            measure = _SLACK * torch.add((end - start).abs(), size, alpha=_LEVEL)
+            of_size = _stricter(tolerance.rtol, 1e-2, 1e-7) * size
+            relative = _SLACK * torch.addcmul(of_size, tolerance.rtol, (end - start).abs())
+        # A derivative is in other units than the state, and may be far smaller.
+        atol = _stricter(tolerance.atol, 1e-4, 1e-11)
         # No step can do better than the rounding of the state, the tangent and the time.
         eps, hair = torch.finfo(u.dtype).eps, clock.hair(interval.first.detach()).to(u.dtype)
-        floor = torch.minimum(
-            tolerance.atol,
-            torch.add(eps * u.abs().amax(1, keepdim=True), tolerance.atol, alpha=_SMALLEST),
-        )
+        floor = torch.minimum(tolerance.atol, atol + eps * u.abs().amax(1, keepdim=True))
         floor = torch.addcmul(
             floor + 4 * eps * size.amax(2, keepdim=True), hair.unsqueeze(1), turn.abs()
         )
-        ratio = tolerance.norm(error / torch.addcmul(floor, tolerance.rtol, measure)).amax(0)
+        ratio = tolerance.norm(error / (floor + relative)).amax(0)
         # A derivative that is singular must not end a solve whose state is not.
         has_room = interval.h.detach() > 1e3 * smallest_step(interval.first.detach())
         return ratio.nan_to_num(0, 0) * has_room

@@ -65,7 +65,7 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
         problem.system.watched, problem.saves.right, problem.first_step is not None,
         problem.clock.dtype, switches.width if switches else 0,
         switches.dtype if switches else t.dtype, has_tangent, has_kinks and has_tangent,
-        uses_time,
+        uses_time and problem.least_steps is not None,
     )  # fmt: skip
     rows, tables = take_apart(problem, u0.requires_grad or t0.requires_grad)
     rows |= directions(functions[0]) if has_tangent else {}
