@@ -133,7 +133,7 @@ def fire(
         if problem.follows_steps is not None:  # At every step, no transient would ever die down.
             follows = problem.follows_steps.expand(len(rank), -1)
             is_jolted = is_jolted & (take_column(follows, rank) == 0)
-        tangent = cursor.tangent + select(is_jolted, problem.tangent.impulse(after), 0.0)
+        tangent = cursor.tangent + select(is_jolted, problem.tangent.impulse, 0.0)
         cursor = cursor._replace(tangent=tangent, tangent_slope=None)
     if cursor.watch is not None:
         cursor, firing = _watch_after(problem, cursor, cursor.watch, attempt, roots, firing)

@@ -124,7 +124,8 @@ def _integrate(
     adjoint, trail = _choose(sensitivity, problem, is_transformed)
     is_continuous = adjoint not in (None, discrete_adjoint)
     captures = Captures()
-    observe = detached_call if _torch_private.in_func_transform() else captures.observe
+    has_graph = torch.is_grad_enabled() and not _torch_private.in_func_transform()
+    observe = captures.observe if has_graph else detached_call
     observed = dataclasses.replace(problem, frozen=problem.system.through(observe))
 
     def has_gradients() -> bool:
@@ -144,9 +145,10 @@ def _integrate(
                 plan = plan._replace(order=2)
             order = 1 if plan.is_transposed else plan.order
             linearisation = Linearisation(order, plan.is_transposed, captures)
-            tangent = TangentControl(
-                functools.partial(linearisation, problem.system.field),
+            tangent = TangentControl.of(
+                problem.oriented(functools.partial(linearisation, problem.given.field)),
                 order,
+                problem.tolerance,
                 float(is_transformed or u0.requires_grad or problem.clock.start.requires_grad),
                 field.has_kinks,
                 plan.is_transposed,
@@ -154,7 +156,7 @@ def _integrate(
             problem, observed = (
                 dataclasses.replace(x, tangent=tangent) for x in (problem, observed)
             )
-            start = start._replace(tangent=tangent.initial(start.u))
+            start = start._replace(tangent=tangent.initial)
         trajectory, keeps_trail = (
             Trajectory(problem, start, is_continuous),
             torch.is_grad_enabled() or is_transformed,

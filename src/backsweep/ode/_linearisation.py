@@ -4,6 +4,7 @@ The direction in the tensors that the field captures is applied as they are used
 known beforehand. Forward mode is the cheapest. What it cannot follow gets two backward passes.
 """
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from backsweep.ode._system import Function
 _ARITHMETIC = {"add", "sub", "mul", "div", "add_", "sub_", "mul_", "div_", "__rdiv__"}
 _NEED_TANGENTS = {"linear", "addmm", "addcmul", "maximum", "minimum", "max", "min", *_ARITHMETIC}
 
+_METADATA = {Tensor.shape.__get__, Tensor.dtype.__get__}  # type: ignore[attr-defined]
 
 _Swap = Callable[[Tensor, int], Tensor]  # of a tensor and its place among those captured
 _Test = Callable[[Tensor], bool]
@@ -37,50 +39,67 @@ def transform_order() -> int:
 
 
 class _Perturbation(TorchFunctionMode):
-    """Give operations `swap(tensor, place)` for each older tensor that is being differentiated."""
+    """Give operations `swap(tensor, place)` for each older tensor that is being differentiated.
 
-    def __init__(self, swap: _Swap, own: Sequence[Tensor], is_wanted: _Test) -> None:
+    Args:
+        earlier: what such a mode has captured before, with its swaps. They keep their places.
+    """
+
+    def __init__(
+        self,
+        swap: _Swap,
+        own: Sequence[Tensor],
+        is_wanted: _Test,
+        earlier: Sequence[tuple[Tensor, Tensor]] = (),
+    ) -> None:
         super().__init__()
-        self._is_wanted = is_wanted
-        self._swap, self.captured, self._counts = swap, list[Tensor](), [0, 0]
+        self._swap, self._is_wanted, self.captured = swap, is_wanted, [x for x, _ in earlier]
         self._depth = len(_torch_private.func_transforms())  # Any deeper ones are the field's own.
-        self._known = {id(each): (each, each) for each in own}  # It keeps their ids in use.
+        # Every key is the id of its value or of a captured tensor, so none is used twice.
+        self._known = {id(a): b for a, b in (*earlier, *zip(own, own, strict=True))}
+        self.swaps = {id(swapped) for _, swapped in earlier}
+        self._counts: collections.Counter[bool] | None = None
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if (name := getattr(function, "__name__", "")) == "__set__":
             return function(*args)
-        keywords = {key: self.visit(value) for key, value in kwargs.items()} if kwargs else {}
-        result = function(*self.operands(name, self.visit(args)), **keywords)
-        for each in result if isinstance(result, tuple | list) else [result]:
+        if function in _METADATA:
+            return function(*args)
+        known = self._known
+        args = [known[id(each)] if id(each) in known else self._visit(each) for each in args]
+        keywords = {key: self._visit(value) for key, value in kwargs.items()} if kwargs else {}
+        result = function(*self.operands(name, args), **keywords)
+        for each in result if isinstance(result, (tuple, list)) else (result,):
             if isinstance(each, Tensor):
-                self._known.setdefault(id(each), (each, each))
+                known.setdefault(id(each), each)
         return result
 
     def operands(self, name: str, args: Sequence[Any]) -> Sequence[Any]:
         return args
 
-    def visit(self, value: Any) -> Any:
+    def _visit(self, value: Any) -> Any:
         if type(value) in (tuple, list):
-            return type(value)(map(self.visit, value))
+            return type(value)(map(self._visit, value))
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self._known:
             swapped = value
             if _torch_private.transform_level(value) <= self._depth and self._is_wanted(value):
-                self.captured.append(value)
+                self._counts = self._counts or collections.Counter(map(_is_matrix, self.captured))
                 self._counts[kind := _is_matrix(value)] += 1
+                self.captured.append(value)
                 swapped = self._swap(value, self._counts[kind])
-            self._known[id(value)] = value, swapped
-        return self._known[id(value)][1]
+            self._known[id(value)] = swapped
+        return self._known[id(value)]
 
 
 class _DualPerturbation(_Perturbation):
     def operands(self, name: str, args: Sequence[Any]) -> Sequence[Any]:
         if name not in _NEED_TANGENTS:
             return args
-        duals = [each for each in args if _has_tangent(each)]
+        duals = [each for each in args if id(each) in self.swaps or _has_tangent(each)]
         if len(duals) in (0, len(args)):
             return args
 
@@ -128,6 +147,7 @@ class Linearisation:
     def __init__(self, order: int, is_transposed: bool, captures: Captures | None) -> None:
         self._order, self._captures = order, captures
         self._directions: dict[tuple[Any, ...], Tensor] = {}
+        self._duals = list[tuple[Tensor, Tensor, Tensor]]()  # captured, its primal, its direction
         self._apply: Callable[..., list[Tensor]] = self._by_duals
         if is_transposed:
             self._apply = self._by_backward_passes
@@ -161,14 +181,18 @@ class Linearisation:
             self._captures.observe(field, t, u)
 
     def _by_duals(self, field: Function, t: Tensor, u: Tensor, tangent: Tensor) -> list[Tensor]:
+        new, make_dual = [], _torch_private.make_dual
+
         def swap(tensor: Tensor, place: int) -> Tensor:
             primal = tensor if self._captures is None else tensor.detach()
-            return _torch_private.make_dual(primal, self._direction(tensor, place))
+            new.append((tensor, primal, self._direction(tensor, place)))
+            return make_dual(*new[-1][1:])
 
         try:
             with _torch_private.shared_dual_level(), _torch_private.forward_ad_enabled():
-                dual = _torch_private.make_dual(u, tangent.detach())
-                with _DualPerturbation(swap, [t, dual], self._is_wanted) as mode:
+                dual = make_dual(u, tangent.detach())
+                earlier = [(x, make_dual(primal, change)) for x, primal, change in self._duals]
+                with _DualPerturbation(swap, [t, dual], self._is_wanted, earlier):
                     result = field(t, dual)
                 slope, change = _torch_private.unpack_dual(result)
         except RuntimeError as error:
@@ -176,8 +200,10 @@ class Linearisation:
         if self._captures is not None:
             if slope.requires_grad:  # A tensor got past the mode.
                 raise NoForwardMode
-            if not self._captures.knows(mode.captured):
+            if new and not self._captures.knows(found := [each[0] for each in new]):
                 self._observe(field, t, u)
+            if new and self._captures.knows(found):  # They outlive the call, so keep them ready.
+                self._duals += new
         return [slope, torch.zeros_like(slope) if change is None else change]
 
     def _by_transforms(self, field: Function, t: Tensor, *blocks: Tensor) -> list[Tensor]:

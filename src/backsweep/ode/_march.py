@@ -63,7 +63,7 @@ def first_cursor(
         sides = read_sides(system, t, u, slope, Sides(blank + torch.nan, blank, blank), blank > 0)
         watch = Watch(sides, blank[:, : system.watched] - torch.inf, no, Bracket(t, t, t, t))
     if problem.tangent is not None:
-        tangent = problem.tangent.initial(u)
+        tangent = problem.tangent.initial
     h = h.clamp(max=problem.longest_step)
     cursor = Cursor(
         moves=0, t=t, u=u, slope=slope, t_slope=t, h=h, stop=zero, anchor=zero + LAST_EVENT,

@@ -15,7 +15,7 @@ from backsweep.ode._crossings import Sides
 from backsweep.ode._root_finding import Bracket
 from backsweep.ode._runge_kutta import Interval, Method, Piece, Stages, explicit_step
 from backsweep.ode._stiff import Blocks, implicit_step
-from backsweep.ode._system import System, detached_call, hold
+from backsweep.ode._system import Function, System, detached_call, hold
 from backsweep.ode._tangent import TangentControl
 from backsweep.ode._timetable import Clock, Saves, Stops
 
@@ -62,6 +62,10 @@ class Problem:
     def with_functions(self, given: System) -> "Problem":
         system = given.oriented(self.clock.direction, self.clock.dtype)
         return replace(self, given=given, system=system, frozen=system.through(detached_call))
+
+    def oriented(self, field: Function) -> Function:
+        """Take another field from the user's time to solver time."""
+        return System(field, [], 0).oriented(self.clock.direction, self.clock.dtype).field
 
     def holding(self, modes: Tensor | None, column: Tensor | None = None) -> "Problem":
         """As `System.holding`."""

@@ -8,7 +8,9 @@ from backsweep.fusion import Table
 
 def select(rows: Tensor, chosen: Tensor, others: Tensor | float) -> Tensor:
     """`torch.where`, with `rows` along the leading axes of `chosen`."""
-    return torch.where(rows.view(*rows.shape, *[1] * (chosen.ndim - rows.ndim)), chosen, others)
+    for _ in range(chosen.ndim - rows.ndim):
+        rows = rows.unsqueeze(-1)
+    return torch.where(rows, chosen, others)
 
 
 def _spread(slots: Tensor, trailing: torch.Size) -> Tensor:

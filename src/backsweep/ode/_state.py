@@ -95,6 +95,8 @@ class Layout:
         return leaves
 
     def _checked(self, leaf: Any, shape: torch.Size, source: str) -> Tensor:
+        if isinstance(leaf, Tensor) and leaf.dtype == self.dtype and leaf.shape == shape:
+            return leaf
         if not isinstance(leaf, Tensor) or leaf.is_complex():
             kind = "complex tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
             raise TypeError(
@@ -111,7 +113,7 @@ class Layout:
                 f"{source} returned shape {list(leaf.shape)} for a state of shape {list(shape)}. "
                 f"They must be equal.{advice * self.is_batched}{self.hint}"
             )
-        return leaf if leaf.dtype == self.dtype else leaf.to(self.dtype)
+        return leaf.to(self.dtype)
 
 
 def _check_leaves(leaves: list[Any], is_batched: bool) -> None:

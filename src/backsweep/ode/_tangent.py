@@ -32,23 +32,39 @@ class TangentControl(NamedTuple):
 
     Attributes:
         field: from `t` and the state beside its tangents, [B, 2^order D], to their slopes.
-        start: 1 if derivatives in the initial state are wanted, and else 0.
+        impulse: what stands for the derivative of a start or an affect, as wide as the tangent.
+        initial: the tangent at the start.
+        strict: the tolerance on the tangent's size, as opposed to its change over a step.
         has_kinks: whether the tangent's slope may jump, as it does with ReLU.
         is_transposed: whether `field` applies the Jacobian's transpose, which has the same rates.
     """
 
     field: Function
     order: int
-    start: Tensor | float
+    impulse: Tensor
+    initial: Tensor
+    strict: Tolerance
     has_kinks: bool
-    is_transposed: bool = False
+    is_transposed: bool
 
-    def impulse(self, u: Tensor) -> Tensor:
-        """Return what stands for the derivative of a start or an affect, as wide as the tangent."""
-        return direction([(2**self.order - 1) * u.shape[1]], 0, u).expand(len(u), -1)
-
-    def initial(self, u: Tensor) -> Tensor:
-        return self.impulse(u) * (torch.zeros_like(u[:, 0]) + self.start).to(u.dtype).unsqueeze(1)
+    @classmethod
+    def of(
+        cls,
+        field: Function,
+        order: int,
+        tolerance: Tolerance,
+        start: Tensor | float,
+        has_kinks: bool = False,
+        is_transposed: bool = False,
+    ) -> "TangentControl":
+        """`start` is 1 if derivatives in the initial state are wanted, and else 0."""
+        rtol, atol, sizes = tolerance
+        impulse = direction([(2**order - 1) * rtol.shape[1]], 0, rtol).expand(len(rtol), -1)
+        initial = impulse * (torch.zeros_like(rtol[:, 0]) + start).to(rtol.dtype).unsqueeze(1)
+        # A steady part must not hide a transient. And a derivative is in other units than the
+        # state, so it may be far smaller.
+        strict = Tolerance(_stricter(rtol, 1e-2, 1e-7), _stricter(atol, 1e-4, 1e-11), sizes)
+        return cls(field, order, impulse, initial, strict, has_kinks, is_transposed)
 
     def ratio(
         self,
@@ -60,30 +76,28 @@ class TangentControl(NamedTuple):
         u: Tensor,
     ) -> Tensor:
         """Return a step's error over the tolerance, [B]; 0 where the tangent is not finite."""
-        start, end, error, turn = (
-            each.detach().unflatten(1, (-1, tolerance.rtol.shape[1])).transpose(0, 1)
-            for each in (tangent, stages.end, stages.error, stages.slopes[-1])
-        )
+        parts = [each.detach() for each in (tangent, stages.end, stages.error, stages.slopes[-1])]
+        if self.order > 1:
+            parts = [each.unflatten(1, (-1, u.shape[1])).transpose(0, 1) for each in parts]
+        (start, end, error, turn), t = parts, interval.first.detach()
         size = torch.maximum(start.abs(), end.abs())
-        # Against its size alone, a steady part would hide a transient. But no step resolves a
-        # jump in the slope relative to the change over that step.
-        if self.has_kinks:
-            relative = _KINKED_SLACK * tolerance.rtol * size
+
+        # No step can do better than the rounding of the state, the time and the tangent.
+        eps = torch.finfo(u.dtype).eps
+        floor = torch.add(self.strict.atol, u.abs().amax(1, keepdim=True), alpha=eps)
+        floor = floor.minimum(tolerance.atol)
+        floor = torch.addcmul(floor, clock.hair(t).to(u.dtype).unsqueeze(1), turn.abs())
+        error = torch.sub(error.abs(), size.amax(-1, keepdim=True), alpha=4 * eps).clamp(min=0)
+
+        if self.has_kinks:  # No step resolves a jump in the slope relative to that step's change.
+            allowed = torch.addcmul(floor, tolerance.rtol, size, value=_KINKED_SLACK)
         else:
-            of_size = _stricter(tolerance.rtol, 1e-2, 1e-7) * size
-            relative = _SLACK * torch.addcmul(of_size, tolerance.rtol, (end - start).abs())
-        # A derivative is in other units than the state, and may be far smaller.
-        atol = _stricter(tolerance.atol, 1e-4, 1e-11)
-        # No step can do better than the rounding of the state, the tangent and the time.
-        eps, hair = torch.finfo(u.dtype).eps, clock.hair(interval.first.detach()).to(u.dtype)
-        floor = torch.minimum(tolerance.atol, atol + eps * u.abs().amax(1, keepdim=True))
-        floor = torch.addcmul(
-            floor + 4 * eps * size.amax(2, keepdim=True), hair.unsqueeze(1), turn.abs()
-        )
-        ratio = tolerance.norm(error / (floor + relative)).amax(0)
+            allowed = torch.addcmul(floor, self.strict.rtol, size, value=_SLACK)
+            allowed = torch.addcmul(allowed, tolerance.rtol, (end - start).abs(), value=_SLACK)
+        ratio = tolerance.norm(error / allowed)
         # A derivative that is singular must not end a solve whose state is not.
-        has_room = interval.h.detach() > 1e3 * smallest_step(interval.first.detach())
-        return ratio.nan_to_num(0, 0) * has_room
+        has_room = interval.h.detach() > 1e3 * smallest_step(t)
+        return (ratio.amax(0) if self.order > 1 else ratio).nan_to_num(0, 0) * has_room
 
     def bounded(self, tangent: Tensor, slope: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Scale down a tangent that would overflow, as it does in a long chaotic solve."""

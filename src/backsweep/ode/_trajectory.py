@@ -61,7 +61,7 @@ class Collector:
 
     def __init__(self, problem: Problem, start: Cursor, deferred: bool) -> None:
         self._saves, width = problem.saves.at.shape[1], start.u.shape[1]
-        self._ys, self._before, self._after = (Ledger(start.u, width, deferred) for _ in range(3))
+        self._ys, self._sides = (Ledger(start.u, n * width, deferred) for n in (1, 2))
         self._times = Ledger(start.t, 1, deferred)
 
     def add_saves(self, slots: Tensor, mask: Tensor, ys: Tensor) -> None:
@@ -69,18 +69,13 @@ class Collector:
 
     def add_event(self, move: Move, t: Tensor, before: Tensor, after: Tensor) -> None:
         assert move.firing is not None
-        place = move.event_slots()
-        for ledger, value in (
-            (self._times, t[:, None]),
-            (self._before, before),
-            (self._after, after),
-        ):
-            ledger.write(*place, value.unsqueeze(1), move.firing.most_events)
+        place, size = move.event_slots(), move.firing.most_events
+        self._times.write(*place, t.view(-1, 1, 1), size)
+        self._sides.write(*place, torch.cat([before, after], 1).unsqueeze(1), size)
 
     def outputs(self, t: Tensor, u: Tensor, events: int) -> Outputs:
-        times, before, after = (
-            each.read(events) for each in (self._times, self._before, self._after)
-        )
+        times, sides, width = self._times.read(events), self._sides.read(events), u.shape[1]
+        before, after = sides[..., :width], sides[..., width:]
         return Outputs(self._ys.read(self._saves), t, u, times.squeeze(2), before, after)
 
 

@@ -175,6 +175,7 @@ def put_together(
     clock.eps, clock.period_eps = numbers.eps.unsqueeze(1), numbers.period_eps.unsqueeze(1)
 
     given = _system(form, functions)
+    tolerance = Tolerance(tables["rtol"].load(), tables["atol"].load(), form.sizes)
     signs = tables["direction"].load()
     system, tangent = given.oriented(signs, form.time_dtype), None
     if form.has_tangent:
@@ -186,7 +187,7 @@ def put_together(
             return torch.cat([slope, change.nan_to_num(0, 0, 0)], 1)
 
         field = System(linearised, [], 0).oriented(signs, form.time_dtype).field
-        tangent = TangentControl(field, 1, numbers.tangent_start, form.has_kinks)
+        tangent = TangentControl.of(field, 1, tolerance, numbers.tangent_start, form.has_kinks)
     stops: Any = {name: tables[name] for name in _STOP_TABLES}
     values: Any = {int(name[6:]): each for name, each in tables.items() if name[:6] == "values"}
     saves: Any = _Saves(machine, tables["saves"], numbers.saves, form.saves_right)
@@ -199,7 +200,7 @@ def put_together(
         system=system,
         frozen=system.through(detached_call),
         method=method_for(form.tableau, form.dtype, machine.device),
-        tolerance=Tolerance(tables["rtol"].load(), tables["atol"].load(), form.sizes),
+        tolerance=tolerance,
         clock=clock,
         stops=Stops(given=stops["at"], last=tables["last"].load(), **stops),
         saves=saves,

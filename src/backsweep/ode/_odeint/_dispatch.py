@@ -18,7 +18,6 @@ from backsweep.ode._preparation import BLIND_STEPS, first_calls
 from backsweep.ode._problem import Problem
 from backsweep.ode._sensitivities import Backprop, InterpolatingAdjoint, Sensitivity
 from backsweep.ode._solution import SolveError
-from backsweep.ode._system import System
 
 
 def _repeating(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Result:
@@ -98,16 +97,10 @@ def _start(live: LiveSolve) -> tuple[Trace, Sequence[weakref.ref[Tensor]]]:
     seen: list[tuple[Trace, list[Tensor]]] = []
 
     def traced_field(t: Tensor, u: Tensor) -> Tensor:
-        def call(t: Tensor, u: Tensor) -> Tensor:
-            seen.append(trace(problem.given.field, t, u))
-            return seen[-1][1][seen[-1][0].result]
+        seen.append(trace(live.problem.given.field, t, u))
+        return seen[-1][1][seen[-1][0].result]
 
-        return (
-            System(call, [], 0).oriented(problem.clock.direction, problem.clock.dtype).field(t, u)
-        )
-
-    problem = live.problem
-    live.start(traced_field)
+    live.start(live.problem.oriented(traced_field))
     traced, tensors = seen.pop()
     made = [
         weakref.ref(tensor)

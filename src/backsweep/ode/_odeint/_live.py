@@ -55,8 +55,8 @@ class LiveSolve:
             order = 1 if is_transposed else max(order, 1)
             self._linearisation = Linearisation(order, is_transposed, None)
             moves = self._is_forward or u0.requires_grad or self._t.requires_grad
-            self._control = TangentControl(problem.system.field, order, float(moves), False)
-            self._state = torch.cat([u0, self._control.initial(u0.detach())], 1)
+            self._control = TangentControl.of(problem.system.field, order, problem.tolerance, moves)
+            self._state = torch.cat([u0, self._control.initial], 1)
         self._is_differentiated = self._control is not None
 
     def start(self, field: Function) -> None:
