@@ -1,5 +1,8 @@
 """A program as LLVM code, with a row of the batch in each vector lane."""
 
+import contextlib
+from collections.abc import Iterator
+
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -56,6 +59,21 @@ def _emit_entry(plan: Plan, run_group: ir.Function) -> None:
         builder.position_at_end(done)
     _interrupts.emit_finish(builder, context, begin, end)
     builder.ret_void()
+
+
+@contextlib.contextmanager
+def _do_while(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
+    """Loop `count` times, at least once. LLVM takes quadratic time to bring loops to this form."""
+    before, body = builder.block, builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(INDEX)
+    index.add_incoming(INDEX(0), before)
+    yield index
+    following, after = builder.add(index, INDEX(1), flags=["nsw"]), builder.append_basic_block()
+    index.add_incoming(following, builder.block)
+    builder.cbranch(builder.icmp_signed("<", following, count), body, after)
+    builder.position_at_end(after)
 
 
 class _Emitter(Frame):
@@ -158,35 +176,35 @@ class _Emitter(Frame):
             for operand in statement.operands
             if is_uniform(operand)
         }
-        with cgutils.for_range(self.builder, INDEX(len(maps[0].results))) as loop:
+        with _do_while(self.builder, INDEX(len(maps[0].results))) as index:
             for statement in maps:
                 for operand in statement.operands:
                     if operand.tobytes() not in values:
-                        place = self.places(operand)(loop.index)
+                        place = self.places(operand)(index)
                         values[operand.tobytes()] = self.load(place, self.dtype(operand))
                 operands = [values[operand.tobytes()] for operand in statement.operands]
                 results = statement.results
                 values[results.tobytes()] = value = self._compute(statement, operands)
                 if self.plan.offsets[results[0]] >= 0:
-                    self.store(value, self.places(results)(loop.index), self.dtype(results))
+                    self.store(value, self.places(results)(index), self.dtype(results))
 
     def _transfer(self, statement: Load | Store) -> None:
         """Copy between a table and the frame, a row at a time, since each has its own slot."""
         builder, table = self.builder, self.table(statement.table)
         slots = statement.results if isinstance(statement, Load) else statement.operand
+        if not len(slots):
+            return
         dtype, places, count = self.dtype(slots), self.places(slots), INDEX(len(slots))
         if isinstance(statement, Load):
-            with cgutils.for_range(builder, count) as element:
-                self.store(constant(0, dtype, self.lanes), places(element.index), dtype)
+            with _do_while(builder, count) as element:
+                self.store(constant(0, dtype, self.lanes), places(element), dtype)
         start = builder.inttoptr(table.address, scalar_type(dtype).as_pointer())
-        with cgutils.for_range(builder, self.rows) as lane:
+        with _do_while(builder, self.rows) as lane:
             slot = INDEX(0)
             if statement.slot is not None:
                 own = INDEX(int(self.plan.offsets[statement.slot]))
-                slot = builder.load(
-                    self.lane(own, self.plan.program.dtypes[statement.slot], lane.index)
-                )
-            row = builder.add(self.first_row, lane.index)
+                slot = builder.load(self.lane(own, self.plan.program.dtypes[statement.slot], lane))
+            row = builder.add(self.first_row, lane)
             terms = (
                 (self.task, table.task_stride),
                 (row, table.row_stride),
@@ -194,11 +212,9 @@ class _Emitter(Frame):
             )
             first = self.affine(0, *terms)
             exists = builder.icmp_unsigned("<", slot, table.slots)
-            with builder.if_then(exists), cgutils.for_range(builder, count) as element:
-                far = builder.gep(
-                    start, [self.affine(first, (element.index, table.element_stride))]
-                )
-                near = self.lane(places(element.index), dtype, lane.index)
+            with builder.if_then(exists), _do_while(builder, count) as element:
+                far = builder.gep(start, [self.affine(first, (element, table.element_stride))])
+                near = self.lane(places(element), dtype, lane)
                 if isinstance(statement, Load):
                     builder.store(builder.load(far), near)
                 else:
