@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from backsweep import ode
 from tests.ode.test_faults import approx, decay, grad
@@ -164,3 +165,27 @@ def test_errors_speak_of_the_arguments(options, message):
     y0, t = (torch.ones(2), torch.ones(3)), torch.tensor([0.0, 1.0])
     with pytest.raises((TypeError, ValueError, ode.SolveError), match=message):
         ode.odeint(**{"func": lambda t, y: y, "y0": y0, "t": t} | options)
+
+
+@pytest.mark.parametrize("method", ["euler", "rk4"])
+def test_event_with_fixed_steps(method, tensor):
+    level, options = tensor(0.5), {"method": method, "options": {"step_size": 0.01}}
+    y0, t0 = tensor([1.0]), tensor(0.0)
+    t, _ = ode.odeint_event(decay, y0, t0, event_fn=lambda t, y: y - level, **options)
+    assert [t.item(), *grad(t, level)] == approx([math.log(2), -2], 1e-2)
+
+
+def test_checkpoint_in_the_field(tensor):
+    k = tensor(0.5)
+    field = lambda t, y: checkpoint(lambda y: -k * y, y, use_reentrant=False)  # noqa: E731
+    assert grad(ode.odeint(field, tensor([1.0]), tensor([0, 2]))[-1], k) == approx([-2 / math.e])
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+def test_gradients_of_times_that_func_takes_into_python(tensor):
+    t, y0 = tensor([0.0, 2.0]), tensor([1.0])
+    end = ode.odeint(lambda t, y: math.sin(t) - y, y0, t)[-1]
+    expected = [math.exp(-2), math.sin(2) - end.item()]
+    assert torch.autograd.grad(end, t)[0].tolist() == approx(expected, 1e-5)
+    with pytest.raises(ValueError, match="torch's functions on t"):
+        ode.odeint(lambda t, y: math.sin(t) - nn.functional.dropout(y), y0, t)

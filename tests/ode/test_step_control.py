@@ -222,3 +222,63 @@ def test_field_that_uses_transforms(leaf):
     energy = lambda x: k * x.square().sum() / 2  # noqa: E731
     end = ode.solve(lambda t, u: -torch.vmap(torch.func.grad(energy))(u), u0, (0, 2)).u_final
     assert grad(end, k) == approx([-2 / math.e], 1e-3)
+
+
+def beside_a_large_state(p, **options):
+    """`p[1]` moves the field a thousand times as much as `p[0]`, once the infusion has run."""
+    field = lambda t, u: p[0] * (5 * t).cos() - p[1] * u + 1e3 * (t < 1)  # noqa: E731
+    return ode.solve(field, p.new_zeros(1), (0, 10), **options).u_final[0]
+
+
+HIDDEN = (0.01 * math.cos(50) + 5 * math.sin(50) - 0.01 * math.exp(-0.1)) / 25.0001
+
+
+@pytest.mark.parametrize("amplitude", [0.0, 1.0])
+def test_one_parameter_does_not_hide_another(amplitude, sensitivity, either_path, leaf):
+    p = leaf([amplitude, 0.01])
+    [found] = torch.autograd.grad(beside_a_large_state(p, sensitivity=sensitivity), p)
+    assert found[0].item() == pytest.approx(HIDDEN, 1e-3)
+
+
+def test_nor_under_a_transform(leaf):
+    for transform in torch.func.jacfwd, torch.func.grad:
+        found = transform(beside_a_large_state)(leaf([0.0, 0.01]).detach())
+        assert found[0].item() == pytest.approx(HIDDEN, 1e-3)
+
+
+def test_nor_in_odeint(leaf):
+    a, k, t = leaf(0.0), leaf(0.01), leaf([0.0, 10.0]).detach()
+    end = ode.odeint(lambda t, y: a * (5 * t).cos() - k * y, leaf([1e3]).detach(), t)[-1]
+    assert grad(end, a) == approx([HIDDEN], 1e-3)
+
+
+def test_nor_when_the_clock_is_a_state(either_path, leaf):
+    a, k = leaf(0.0), leaf(0.01)
+
+    def field(t, u):
+        return torch.stack([a * (5 * u[1]).cos() - k * u[0], 1 + 0 * u[1]])
+
+    end = ode.solve(field, leaf([1e3, 0]).detach(), (0, 10), batched=False).u_final[0]
+    assert grad(end, a) == approx([HIDDEN], 1e-3)
+
+
+def test_nor_a_last_layer_of_zeros(either_path, device):
+    layer, k = nn.Linear(1, 1, device=device), torch.tensor(0.01, device=device, requires_grad=True)
+    nn.init.zeros_(layer.weight), nn.init.zeros_(layer.bias)
+    u0 = torch.full((3, 1), 1e3, device=device)
+    end = ode.solve(lambda t, u: layer((5 * t).cos()[:, None]) - k * u, u0, (0, 10)).u_final
+    assert grad(end, layer.weight) == approx([3 * HIDDEN], 1e-3)
+
+
+def test_gradient_that_is_nan_raises(either_path, leaf):
+    scale, u0 = leaf(2.3), leaf([1.0]).detach()
+
+    def weibull(offset):
+        field = lambda t, u: -1.5 / scale * ((t + offset) / scale) ** 0.5 * u  # noqa: E731
+        return ode.solve(field, u0, (0, 2)).u_final
+
+    with pytest.raises(ode.SolveError, match="off zero"):
+        weibull(0).backward()
+    assert scale.grad is None
+    hazard = (2 / 2.3) ** 1.5
+    assert grad(weibull(1e-12), scale) == approx([1.5 * hazard / 2.3 * math.exp(-hazard)], 1e-3)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from backsweep import ode
-from tests.ode.test_faults import approx, climb, decay
+from tests.ode.test_faults import approx, climb, decay, grad
 
 pytestmark = pytest.mark.usefixtures("either_path")
 
@@ -28,6 +28,8 @@ def test_brief_crossing_in_a_quiet_stretch(device):
         (lambda t, u: t == 4.1, ode.Tsit5()),
         (lambda t, u: t == 4.1, ode.RK4(0.07)),
         (lambda t, u: (t - 4.1).abs() < 1e-6, ode.Tsit5()),
+        (lambda t, u: (t - 4.1) ** 2 < 1e-12, ode.Tsit5()),
+        (lambda t, u: ~(t != 4.1), ode.Tsit5()),
         (lambda t, u: (t > 4.0999) & (t < 4.1001), ode.Tsit5()),
     ],
 )
@@ -43,6 +45,7 @@ def test_condition_at_an_instant_fires(condition, solver, device):
         lambda t, u: t % 2 == 0,
         lambda t, u: t % 2 < 1e-6,
         lambda t, u: t.round() == t,
+        lambda t, u: t.round(decimals=3) == 4,
         lambda t, u: u < 0.5 and t == 4,
         lambda t, u: t == 0,
     ],
@@ -51,6 +54,25 @@ def test_condition_that_hides_its_instants_is_refused(condition, tensor):
     dose = ode.DiscreteCallback(condition, lambda t, u: u + 1)
     with pytest.raises(ValueError, match=r"callbacks\[0\].*times="):
         ode.solve(decay, tensor([1.0]), (0, 5), callbacks=dose)
+
+
+@pytest.mark.parametrize("hour", [lambda t: t % 24, lambda t: 24 * (t / 24).frac()])
+def test_condition_that_is_a_sawtooth(hour, device):
+    daily = ode.ContinuousCallback(lambda t, u: hour(t) - 23, direction=1)
+    sol = ode.solve(climb, torch.zeros(1, device=device), (0, 500), callbacks=daily)
+    assert sol.events.times[:, 0].tolist() == approx(range(23, 500, 24), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor", "ignore:This solve ran eagerly")
+def test_gradients_of_times_that_the_field_takes_into_python(either_path, sensitivity, tensor):
+    if either_path == "compiled":
+        pytest.skip("It has no kernel.")
+    t0, t1, when = tensor(0.0), tensor(2.0), tensor([1.0])
+    options = {"callbacks": ode.PresetTimeCallback(when, lambda t, u: u + 1), "batched": False}
+    field = lambda t, u: math.sin(t) - u  # noqa: E731
+    end = ode.solve(field, tensor(1.0), (t0, t1), sensitivity=sensitivity, **options).u_final
+    expected = [math.exp(-2), math.sin(2) - end.item(), math.exp(-1)]
+    assert grad(end, t0, t1, when) == approx(expected, 1e-4)
 
 
 def test_condition_that_stays_at_zero(tensor):
@@ -69,6 +91,8 @@ def test_times_that_cannot_be_resolved_are_refused(device):
     u0, layer = torch.zeros(1, 1, device=device), nn.Linear(1, 1, device=device)
     with pytest.raises(ValueError, match="Count time from t0"):
         ode.solve(lambda t, u: layer(t[:, None]), u0, (UNIX, UNIX + 600))
+    with pytest.raises(ValueError, match="casts t to float32"):
+        ode.solve(lambda t, u: (t.to(u.dtype) - UNIX)[:, None], u0, (UNIX, UNIX + 600))
     with pytest.raises(ValueError, match="given in float32"):
         ode.solve(decay, u0, torch.tensor([UNIX, UNIX + 600]))
     nn.init.ones_(layer.weight), nn.init.zeros_(layer.bias)

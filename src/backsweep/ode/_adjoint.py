@@ -1,7 +1,8 @@
 """A finished solve as one autograd node, whose backward pass is an adjoint's sweep."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from backsweep import _torch_private
 from backsweep.ode._captures import Puller
+from backsweep.ode._host import largest
 from backsweep.ode._problem import Problem
 from backsweep.ode._replay import Rest, tables_of
 from backsweep.ode._solution import SolveError
@@ -23,6 +25,11 @@ _Pullback: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 FIRST_ORDER = (
     "Adjoints give first derivatives in reverse mode only. For {}, pass "
     "sensitivity=bs.ode.Backprop()."
+)
+_NAN = (
+    "The solve's gradient is NaN, though its values are finite. A fractional power, a sqrt or a "
+    "log in f or a callback has no derivative at zero, even on the side of a torch.where that is "
+    "not taken. Keep its argument off zero, as in (x + 1e-12) ** 0.7."
 )
 
 
@@ -40,7 +47,27 @@ def attach(adjoint: Adjoint, record: Record, u0: Tensor) -> Outputs:
             return adjoint(Sweep(record, Outputs(*cotangents)))
 
     outputs = Outputs(*(output.clone() for output in record.outputs))
-    return as_node(outputs, pullback, [t0, u0, *tables, *record.captured], record.captured)
+    inputs = [t0, u0, *tables, *record.captured]
+    return as_node(outputs, refusing_nan(problem, pullback, inputs), inputs, record.captured)
+
+
+def refusing_nan(problem: Problem, pullback: _Pullback, inputs: Sequence[Tensor]) -> _Pullback:
+    """Raise if the solve itself makes a gradient NaN. A loss scaler needs to see its overflows."""
+    device, wanted = problem.clock.layout.device, [each.requires_grad for each in inputs]
+    if not problem.throw or torch.is_autocast_enabled(device.type):
+        return pullback
+
+    def total(tensors: Iterable[Tensor]) -> Tensor:
+        return torch.stack([each.abs().sum().to(device) for each in tensors]).sum(0, True)
+
+    def checked(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
+        gradients = pullback(cotangents)
+        is_nan = largest(total(itertools.compress(gradients, wanted)).isnan())[0]
+        if is_nan and largest(total(cotangents).isfinite())[0]:
+            raise SolveError(_NAN)
+        return gradients
+
+    return checked
 
 
 def as_node(

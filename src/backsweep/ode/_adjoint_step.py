@@ -16,6 +16,8 @@ from backsweep.ode._runge_kutta import Method, run_stages
 from backsweep.ode._stiff import stage_solver
 from backsweep.ode._sweep import Sweep
 
+_FEW, _ENTRY_SLACK = 32, 20  # So few numbers in a tensor also meet a looser tolerance one by one.
+
 
 class Linearisation(NamedTuple):
     """The field's graph at one point."""
@@ -104,13 +106,19 @@ def adjoint_step(
     # A cotangent that is not finite, as under a gradient scaler, passes through.
     ratio = torch.where(adjoint.isfinite().all(1), ratio, 0).reshape(len(h), -1).amax(1)
 
-    integrals, norms = [], []
+    integrals, norms, entries = [], [], []
     for weights, *terms in zip(control.weights, sweep.of_captured, *integrands, strict=True):
         both = (weights * torch.stack(terms)).sum(1)
         integrals.append(both[0])
-        norms.append(torch.linalg.vector_norm(both.reshape(2, -1, *sweep.tail), dim=1).to(peak))
+        both = both.reshape(2, -1, *sweep.tail)
+        norms.append(torch.linalg.vector_norm(both, dim=1, keepdim=True).to(peak))
+        if 1 < both.shape[1] <= _FEW:  # Among a model's constants, none may hide another.
+            entries.append(both.abs().to(peak))
+    if entries:
+        totals, errors = torch.cat(entries, 1)
+        norms.append(torch.stack([_ENTRY_SLACK * totals, errors]))
     if norms:
-        totals, errors = torch.stack(norms, 1)
+        totals, errors = torch.cat(norms, 1)
         shares = errors / (rtol * totals + atol * peak.amax((0, 1)))
         ratio = torch.maximum(ratio, shares.nan_to_num(0, 0).amax())
     return AdjointStep(end, integrals, torch.where(moves, ratio.double(), 0), graphs[1])

@@ -240,7 +240,8 @@ def _switch_after(
     modes, slides, jump = switch(problem, cursor, firing.before, margins, chosen)
     fired = firing.rank < len(problem.system.rules)
     cursor = cursor._replace(modes=select(fired, modes, cursor.modes))
-    if cursor.tangent is not None:  # That is the derivative in the switch's time.
+    if cursor.tangent is not None:  # The derivative in the switch's time, scaled to hide no other.
+        jump = jump / jump.abs().amax(1, keepdim=True).clamp(min=1)
         jump = select(is_switch, jump, 0.0).repeat(1, cursor.tangent.shape[1] // jump.shape[1])
         cursor = cursor._replace(tangent=cursor.tangent + jump)
     return fail(cursor, slides, Status.SLIDING)

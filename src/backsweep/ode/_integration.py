@@ -26,11 +26,12 @@ from backsweep.ode._host import largest
 from backsweep.ode._inspection import TooFewModes, dataflow, find_switches
 from backsweep.ode._linearisation import Linearisation, NoForwardMode, transform_order
 from backsweep.ode._march import begin, march
-from backsweep.ode._preparation import Field, inspect_field, with_switches
+from backsweep.ode._preparation import Field, inspect_field, with_switches, within_periods
 from backsweep.ode._problem import Cursor, Problem
 from backsweep.ode._replay import tables_of
 from backsweep.ode._result import judge, present, without_switches
 from backsweep.ode._routes import backsolved, interpolated
+from backsweep.ode._scaling import Scales, may_hide, measure_scales, points_along
 from backsweep.ode._second_order import solved_again_for_graphs
 from backsweep.ode._sensitivities import (
     Backprop,
@@ -97,6 +98,7 @@ def _inspect_and_integrate(
     with same_autocast(u0.device)():
         with own_saved_tensors():
             field = inspect_field(problem, u0, order * follows_steps)
+            problem = within_periods(problem, u0) if field.has_sawtooth else problem
         plan = _Plan(order, is_transposed=not dataflow(field.trace).is_plain)
         while True:
             try:
@@ -144,7 +146,11 @@ def _integrate(
             if isinstance(sensitivity, Backprop) and _is_degenerate(start, captures.tensors):
                 plan = plan._replace(order=2)
             order = 1 if plan.is_transposed else plan.order
-            linearisation = Linearisation(order, plan.is_transposed, captures)
+            is_unknown = is_transformed and problem.uses_time  # Transforms hide what is captured.
+            scales: Scales = {}
+            if is_unknown or may_hide(problem.uses_time, captures.tensors):
+                scales = measure_scales(points_along(problem, march(observed, start)))
+            linearisation = Linearisation(order, plan.is_transposed, captures, scales)
             tangent = TangentControl.of(
                 problem.oriented(functools.partial(linearisation, problem.given.field)),
                 order,

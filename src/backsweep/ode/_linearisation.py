@@ -4,29 +4,28 @@ The direction in the tensors that the field captures is applied as they are used
 known beforehand. Forward mode is the cheapest. What it cannot follow gets two backward passes.
 """
 
-import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch_private
 from backsweep._eager import uncompiled
 from backsweep.ode._captures import Captures
 from backsweep.ode._directions import direction, factors
+from backsweep.ode._perturbation import (
+    DualPerturbation,
+    Perturbation,
+    Swap,
+    Test,
+    has_tangent,
+    is_differentiated,
+    is_matrix,
+)
+from backsweep.ode._scaling import Scales
 from backsweep.ode._system import Function
-
-# Given an operand without a tangent, these take thirty times as long as with a tangent of zero.
-_ARITHMETIC = {"add", "sub", "mul", "div", "add_", "sub_", "mul_", "div_", "__rdiv__"}
-_NEED_TANGENTS = {"linear", "addmm", "addcmul", "maximum", "minimum", "max", "min", *_ARITHMETIC}
-
-_METADATA = {Tensor.shape.__get__, Tensor.dtype.__get__}  # type: ignore[attr-defined]
-
-_Swap = Callable[[Tensor, int], Tensor]  # of a tensor and its place among those captured
-_Test = Callable[[Tensor], bool]
 
 
 class NoForwardMode(Exception):
@@ -38,103 +37,6 @@ def transform_order() -> int:
     return min(2, sum(kind in ("Grad", "Jvp") for kind in _torch_private.func_transforms()))
 
 
-class _Perturbation(TorchFunctionMode):
-    """Give operations `swap(tensor, place)` for each older tensor that is being differentiated.
-
-    Args:
-        earlier: what such a mode has captured before, with its swaps. They keep their places.
-    """
-
-    def __init__(
-        self,
-        swap: _Swap,
-        own: Sequence[Tensor],
-        is_wanted: _Test,
-        earlier: Sequence[tuple[Tensor, Tensor]] = (),
-    ) -> None:
-        super().__init__()
-        self._swap, self._is_wanted, self.captured = swap, is_wanted, [x for x, _ in earlier]
-        self._depth = len(_torch_private.func_transforms())  # Any deeper ones are the field's own.
-        # Every key is the id of its value or of a captured tensor, so none is used twice.
-        self._known = {id(a): b for a, b in (*earlier, *zip(own, own, strict=True))}
-        self.swaps = {id(swapped) for _, swapped in earlier}
-        self._counts: collections.Counter[bool] | None = None
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if (name := getattr(function, "__name__", "")) == "__set__":
-            return function(*args)
-        if function in _METADATA:
-            return function(*args)
-        known = self._known
-        args = [known[id(each)] if id(each) in known else self._visit(each) for each in args]
-        keywords = {key: self._visit(value) for key, value in kwargs.items()} if kwargs else {}
-        result = function(*self.operands(name, args), **keywords)
-        for each in result if isinstance(result, (tuple, list)) else (result,):
-            if isinstance(each, Tensor):
-                known.setdefault(id(each), each)
-        return result
-
-    def operands(self, name: str, args: Sequence[Any]) -> Sequence[Any]:
-        return args
-
-    def _visit(self, value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(self._visit, value))
-        if not isinstance(value, Tensor):
-            return value
-        if id(value) not in self._known:
-            swapped = value
-            if _torch_private.transform_level(value) <= self._depth and self._is_wanted(value):
-                self._counts = self._counts or collections.Counter(map(_is_matrix, self.captured))
-                self._counts[kind := _is_matrix(value)] += 1
-                self.captured.append(value)
-                swapped = self._swap(value, self._counts[kind])
-            self._known[id(value)] = swapped
-        return self._known[id(value)]
-
-
-class _DualPerturbation(_Perturbation):
-    def operands(self, name: str, args: Sequence[Any]) -> Sequence[Any]:
-        if name not in _NEED_TANGENTS:
-            return args
-        duals = [each for each in args if id(each) in self.swaps or _has_tangent(each)]
-        if len(duals) in (0, len(args)):
-            return args
-
-        def dual(value: Any) -> Any:
-            if name in _ARITHMETIC and type(value) in (float, int):
-                # Beside a tensor with axes, this promotes and rounds just as the number does.
-                dtype = torch.float64 if duals[0].ndim else duals[0].dtype
-                value = torch.full((), value, dtype=dtype, device="cpu")
-            if not isinstance(value, Tensor) or _has_tangent(value):
-                return value
-            if not (value.is_floating_point() or value.is_complex()):
-                value = value.to(duals[0].dtype)
-            return _torch_private.make_dual(value, torch.zeros_like(value))
-
-        # The target of an operation in place must stay itself.
-        kept = name.endswith("_") and not name.endswith("__")
-        return [*args[:kept], *map(dual, args[kept:])]
-
-
-def _is_matrix(tensor: Tensor) -> bool:
-    return tensor.ndim > 1 and tensor.numel() > 0
-
-
-def _has_tangent(value: Any) -> bool:
-    return isinstance(value, Tensor) and _torch_private.unpack_dual(value)[1] is not None
-
-
-def _is_differentiated(tensor: Tensor) -> bool:
-    if not (tensor.is_floating_point() and tensor.layout == torch.strided):
-        return False
-    if _torch_private.is_transformed(tensor):
-        return True
-    return tensor.requires_grad or (_torch_private.in_dual_level() and _has_tangent(tensor))
-
-
 class Linearisation:
     """`linearisation(field, t, both, *rest)` returns the slopes of a state and its tangents.
 
@@ -142,10 +44,13 @@ class Linearisation:
         order: 1 or 2. The state and its tangents are `2^order` blocks of columns.
         is_transposed: use backward passes, and with them the transposed Jacobian.
         captures: told of what the field captures. Without it, the state's slope keeps its graph.
+        scales: of the direction in those tensors.
     """
 
-    def __init__(self, order: int, is_transposed: bool, captures: Captures | None) -> None:
-        self._order, self._captures = order, captures
+    def __init__(
+        self, order: int, is_transposed: bool, captures: Captures | None, scales: Scales
+    ) -> None:
+        self._order, self._captures, self._scales = order, captures, scales
         self._directions: dict[tuple[Any, ...], Tensor] = {}
         self._duals = list[tuple[Tensor, Tensor, Tensor]]()  # captured, its primal, its direction
         self._apply: Callable[..., list[Tensor]] = self._by_duals
@@ -161,11 +66,15 @@ class Linearisation:
         return torch.cat([slope, *(each.detach().nan_to_num(0, 0, 0) for each in others)], 1)
 
     def _direction(self, tensor: Tensor, place: int, order: int = 0) -> Tensor:
+        found, scaled = self._unscaled(tensor, place, order), self._scales.get(id(tensor))
+        return found if scaled is None else found * scaled[1]
+
+    def _unscaled(self, tensor: Tensor, place: int, order: int) -> Tensor:
         key = place, order, tensor.shape, tensor.dtype, tensor.device
         if key not in self._directions:
             seed = place + 1000 * order
             with _torch_private.outside_func_transforms():
-                if _is_matrix(tensor):
+                if is_matrix(tensor):
                     pair = factors(len(tensor), tensor.shape[1:].numel(), seed, tensor)
                     self._directions[key] = torch.outer(*pair).view(tensor.shape)
                 else:
@@ -174,7 +83,7 @@ class Linearisation:
 
     def _is_wanted(self, tensor: Tensor) -> bool:
         """A tensor that was frozen since counts too, so that a repeated step comes out the same."""
-        return _is_differentiated(tensor) or bool(self._captures and self._captures.has(tensor))
+        return is_differentiated(tensor) or bool(self._captures and self._captures.has(tensor))
 
     def _observe(self, field: Function, t: Tensor, u: Tensor) -> None:
         if self._captures is not None and not _torch_private.in_func_transform():
@@ -192,7 +101,7 @@ class Linearisation:
             with _torch_private.shared_dual_level(), _torch_private.forward_ad_enabled():
                 dual = make_dual(u, tangent.detach())
                 earlier = [(x, make_dual(primal, change)) for x, primal, change in self._duals]
-                with _DualPerturbation(swap, [t, dual], self._is_wanted, earlier):
+                with DualPerturbation(swap, [t, dual], self._is_wanted, earlier):
                     result = field(t, dual)
                 slope, change = _torch_private.unpack_dual(result)
         except RuntimeError as error:
@@ -214,7 +123,7 @@ class Linearisation:
                     moved = moved + amount.to(tensor) * self._direction(tensor, place, order)
                 return moved
 
-            with _Perturbation(swap, [t, u], self._is_wanted):
+            with Perturbation(swap, [t, u], self._is_wanted):
                 return field(t, u)
 
         zero = blocks[0].new_zeros(())
@@ -272,8 +181,8 @@ def _plain_passes(
     u: Tensor,
     tangent: Tensor,
     weights: Tensor,
-    along: _Swap,
-    is_wanted: _Test,
+    along: Swap,
+    is_wanted: Test,
 ) -> _Passes:
     """The passes end at views of their own, so they run no hook and enter no older graph."""
     aliases, directions = list[Tensor](), list[Tensor]()
@@ -302,7 +211,7 @@ def _plain_passes(
         return [each.detach().to_dense() for each in found]
 
     with torch.enable_grad():
-        with _Perturbation(alias, [t, own := alias(u)], is_wanted) as mode:
+        with Perturbation(alias, [t, own := alias(u)], is_wanted) as mode:
             slope = field(t, own)
         [change], of_captured = pull(tangent.detach(), aliases[:1]), pull(weights, aliases[1:])
     terms = ((a * b).sum().to(u) for a, b in zip(of_captured, directions, strict=True))
@@ -313,7 +222,7 @@ def _plain_passes(
 
 
 def _without_graph(tensor: Tensor) -> Tensor:
-    if not (_torch_private.in_dual_level() and _has_tangent(tensor)):
+    if not (_torch_private.in_dual_level() and has_tangent(tensor)):
         return tensor.detach()
     return _torch_private.make_dual(*(each.detach() for each in forward_ad.unpack_dual(tensor)))
 
@@ -324,14 +233,14 @@ def _transformed_passes(
     u: Tensor,
     tangent: Tensor,
     weights: Tensor,
-    along: _Swap,
-    is_wanted: _Test,
+    along: Swap,
+    is_wanted: Test,
 ) -> _Passes:
     def displaced(u: Tensor, amount: Tensor) -> Tensor:
         def swap(tensor: Tensor, place: int) -> Tensor:
             return tensor + amount.to(tensor) * along(tensor, place)
 
-        with _Perturbation(swap, [t, u], is_wanted):
+        with Perturbation(swap, [t, u], is_wanted):
             return field(t, u)
 
     slope, pull = torch.func.vjp(displaced, u, u.new_zeros(()))[:2]

@@ -11,12 +11,15 @@ from torch import Tensor
 from backsweep import _torch_private
 from backsweep.ode._host import largest
 from backsweep.ode._inspection import (
+    SAWTOOTHS,
+    TIME,
     SwitchedField,
     Trace,
     dataflow,
     find_switches,
     instants_tested,
     mixes_rows,
+    shortest_period,
     trace,
 )
 from backsweep.ode._numbers import as_tensor
@@ -40,6 +43,7 @@ class Field(NamedTuple):
     switched: SwitchedField | None
     has_kinks: bool
     margin_dtype: torch.dtype
+    has_sawtooth: bool = False  # in a callback
 
 
 def first_calls(problem: Problem, u: Tensor) -> list[tuple[str, Function, list[Tensor]]]:
@@ -70,6 +74,8 @@ def _with_wider_time(problem: Problem, wide: Problem, u: Tensor) -> Problem:
     try:
         for _, function, arguments in first_calls(wide, u):
             function(*arguments)
+            if clock.coarseness >= 1e-3 and _narrows_time(function, arguments):
+                raise TypeError("it casts t to float32")
     except Exception as error:
         for _, function, arguments in first_calls(problem, u):
             function(*arguments)  # A fault that has nothing to do with time is raised as itself.
@@ -81,6 +87,24 @@ def _with_wider_time(problem: Problem, wide: Problem, u: Tensor) -> Problem:
             "or make u0 float64."
         ) from None
     return wide
+
+
+def _narrows_time(function: Function, arguments: Sequence[Tensor]) -> bool:
+    """Whether the function casts a time to float32 before it has taken off the time's origin."""
+    traced, tensors = trace(function, *arguments)
+    casts = (
+        tensors[call.results[0]]
+        for call, operands in zip(traced.calls, dataflow(traced).operands, strict=True)
+        if call.operands[:1] and call.results and operands.smooth == TIME
+        if tensors[call.operands[0]].dtype == torch.float64
+    )
+    far = arguments[0].abs().amax() / 2
+    return any(
+        each.dtype == torch.float32
+        and each.numel()
+        and largest(each.detach().abs().flatten() >= far)[0]
+        for each in casts
+    )
 
 
 def _tested_times(problem: Problem, u: Tensor) -> Tensor | None:
@@ -96,8 +120,8 @@ def _tested_times(problem: Problem, u: Tensor) -> Tensor | None:
 
     for rule in rules:
         assert rule.condition is not None
-        points, edges = map(flat, instants_tested(rule.condition, t, u, rule.name))
-        times += points
+        points, gaps, edges = map(flat, instants_tested(rule.condition, t, u, rule.name))
+        times += points + gaps
         if any(largest((each[:, None] == t).any(0))[0] for each in (x.to(t) for x in points)):
             raise ValueError(
                 f"The condition of {rule.name} picks out t0, but is tested only after steps. Give "
@@ -135,7 +159,18 @@ def inspect_field(problem: Problem, u: Tensor, order: int) -> Field:
             )
         if mixes_rows(traced, function, arguments):
             raise RowsMix(name)
-    return find_field(problem, traces[0], calls[0][2], order * is_wanted)
+    has_sawtooth = any(call.name in SAWTOOTHS for each in traces[1:] for call in each.calls)
+    field = find_field(problem, traces[0], calls[0][2], order * is_wanted)
+    return field._replace(has_sawtooth=has_sawtooth)
+
+
+def within_periods(problem: Problem, u: Tensor) -> Problem:
+    """Keep the steps to a quarter of the period of any sawtooth in a continuous condition."""
+    if problem.least_steps is None or not problem.given.crossings:
+        return problem
+    (t, u), rules = first_calls(problem, u)[0][2], problem.given.rules[: problem.given.crossings]
+    period = min(shortest_period(rule.condition, t, u) for rule in rules if rule.condition)
+    return dataclasses.replace(problem, max_step=min(problem.max_step, period / 4))
 
 
 def find_field(problem: Problem, traced: Trace, arguments: Sequence[Tensor], order: int) -> Field:
@@ -157,8 +192,10 @@ def find_field(problem: Problem, traced: Trace, arguments: Sequence[Tensor], ord
 
 def with_switches(problem: Problem, field: Field) -> Problem:
     """Add the rule that watches the field's switches, after the continuous callbacks."""
-    problem = dataclasses.replace(problem, uses_time=dataflow(field.trace).uses_time)
-    if dataflow(field.trace).escapes_time and problem.least_steps is not None:
+    flow = dataflow(field.trace)
+    hides_time = flow.escapes_time and problem.is_adaptive
+    problem = dataclasses.replace(problem, uses_time=flow.uses_time, hides_time=hides_time)
+    if hides_time and problem.least_steps is not None:
         problem = dataclasses.replace(problem, least_steps=BLIND_STEPS)
     if (switched := field.switched) is None:
         return problem

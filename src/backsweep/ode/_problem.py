@@ -46,6 +46,7 @@ class Problem:
     timed: Tensor | None = None  # [M]: the switches whose times have derivatives
     trained: Tensor | None = None  # [M]: those that count as inside the span, if they are at t0
     uses_time: bool = False  # whether the field does
+    hides_time: bool = False  # whether it does so in Python, where autograd cannot see
     tangent: TangentControl | None = None
 
     @property

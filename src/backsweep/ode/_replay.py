@@ -103,13 +103,19 @@ def replay(
     if is_timed:
         stop = move.to_stop & move.moved, read[STOPS].squeeze(1)
         t_to, t_first, t_last = pin_times(problem, times, *stop)
+    t_end, is_apart = t_to, is_timed and problem.hides_time
+    if is_apart:
+        u_from = _zero_step(problem, t_first, t_first.detach(), u_from, order)
+        t_from, t_to, t_first, t_last = (each.detach() for each in (t_from, t_to, t_first, t_last))
     interval = Interval(t_to - t_from, t_first, t_last)
 
     offset = None if firing is None else firing.offset
     end_only = script.saving is None and offset is None
     first = system.field(t_first, u_from)
     stages = problem.step(interval, u_from, first, order, end_only)
-    u_to, ys = stages.end, None
+    t_to, u_to, ys = t_end, stages.end, None
+    if is_apart:
+        u_to = _zero_step(problem, t_last, pin(t_last, t_end), u_to, order)
     if not end_only:
         piece = Piece.spanning(t_from, interval.h, u_from, stages)
     if script.saving is not None:
@@ -130,6 +136,15 @@ def replay(
         values = {rank: each.squeeze(1) for rank, each in read.items() if rank >= 0}
         u = apply_affects(system, script.fired, firing.rank, t, before, values)
     return Replayed(t, u, before, ys)
+
+
+def _zero_step(problem: Problem, t_from: Tensor, t_to: Tensor, u: Tensor, order: int) -> Tensor:
+    """Give `u` the derivatives of two equal times.
+
+    Through a whole step they would need the field's derivative in time, which Python may hide.
+    """
+    interval, first = Interval(t_to - t_from, t_from, t_to), problem.system.field(t_from, u)
+    return problem.step(interval, u, first, order, end_only=True).end
 
 
 def pin_times(

@@ -11,15 +11,17 @@ from backsweep import fusion
 from backsweep._recording import is_recording
 from backsweep._torch_private import own_saved_tensors
 from backsweep.fusion import Job, Unsupported
-from backsweep.ode._adjoint import as_node
+from backsweep.ode._adjoint import as_node, refusing_nan
 from backsweep.ode._compiled._march import march
 from backsweep.ode._compiled._passes import Pullback, run_forward
 from backsweep.ode._compiled._problem import Form, directions, take_apart
-from backsweep.ode._inspection import FEW_KINKS, JUMPS, KINKED, trace
-from backsweep.ode._preparation import find_field, with_switches
+from backsweep.ode._compiled._scaling import scales_from_tape
+from backsweep.ode._inspection import FEW_KINKS, JUMPS, KINKED, SAWTOOTHS, trace
+from backsweep.ode._preparation import find_field, with_switches, within_periods
 from backsweep.ode._problem import Problem
 from backsweep.ode._replay import tables_of
 from backsweep.ode._result import judge, present, without_switches
+from backsweep.ode._scaling import may_hide
 from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
 from backsweep.ode._solution import Solution, Stats
 from backsweep.ode._system import Function
@@ -39,6 +41,8 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     kinks = [each.arguments[0].shape for each in field.graph.operations if each.operation in KINKED]
     has_kinks, has_few = bool(kinks), 0 < sum(map(math.prod, kinks)) <= FEW_KINKS
     functions, rules = _trace_callbacks(problem, t, u0)
+    if any(each.operation in SAWTOOTHS for x in functions for each in x.graph.operations):
+        problem = within_periods(problem, u0)
     order = int(_wants_gradient(problem, u0, [field, *functions]))
     if problem.is_adaptive and (
         _may_jump(field.graph) or (has_few and order) or (kinks and uses_time)
@@ -68,16 +72,20 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
         uses_time and problem.least_steps is not None,
     )  # fmt: skip
     rows, tables = take_apart(problem, u0.requires_grad or t0.requires_grad)
-    rows |= directions(functions[0]) if has_tangent else {}
+    rows |= directions(field, {}) if has_tangent else {}
     job = Job("a solve", march, form, len(u0), u0.dtype, rows, tables, functions)
     job = job._replace(key=job.signature())
     outputs, end, counts, tape = run_forward(job, u0, has_gradients)
+    if has_tangent and may_hide(uses_time, [x for x in field.tensors if x.requires_grad]):
+        scales = scales_from_tape(field, problem.clock, tape, counts.taped)
+        job = job._replace(rows=rows | directions(field, scales))
+        outputs, end, counts, tape = run_forward(job, u0, has_gradients)
     end = judge(problem, end, outputs, has_gradients)
     if has_gradients:
         pullback = Pullback(job, counts.taped, tape, {k: each.shape for k, each in given.items()})
         pullback.prepare(outputs)
         with own_saved_tensors():
-            outputs = as_node(outputs, pullback, inputs, ())
+            outputs = as_node(outputs, refusing_nan(problem, pullback, inputs), inputs, ())
     return present(
         as_set_up,
         *without_switches(problem, end, outputs),

@@ -106,14 +106,21 @@ def take_apart(
     return rows, tables
 
 
-def directions(field: fusion.Function) -> dict[str, Tensor]:
-    """Return the rows of a job that hold the direction of its tangent."""
+def directions(field: fusion.Function, scales: Mapping[int, Tensor]) -> dict[str, Tensor]:
+    """Return the rows of a job that hold the direction of its tangent.
+
+    Args:
+        scales: by the place in `field.tensors`. A weight has one for each of its inputs.
+    """
     rows: dict[str, Tensor] = {}
-    for kind, tensors in ("argument", field.arguments), ("weight", field.weights):
+    kinds = ("argument", field.arguments, 0), ("weight", field.weights, len(field.arguments))
+    for kind, tensors, first in kinds:
         wanted = [place for place, each in enumerate(tensors) if each.requires_grad]
         for seed, place in enumerate(wanted, 1):
             like = tensors[place]
             parts = _direction(kind, like.shape, seed, like.dtype, like.device)
+            if first + place in scales:
+                parts = [*parts[:-1], parts[-1] * scales[first + place]]
             rows |= {f"along {kind} {place} {part}": each for part, each in enumerate(parts)}
     return rows
 

@@ -1,9 +1,9 @@
 """What the user's functions do, from one traced call: their switches, and any rows that mix."""
 
 from backsweep.ode._inspection._coupling import mixes_rows
-from backsweep.ode._inspection._dataflow import STATE, Dataflow, dataflow
+from backsweep.ode._inspection._dataflow import STATE, TIME, Dataflow, dataflow
 from backsweep.ode._inspection._holding import SwitchedField, TooFewModes
-from backsweep.ode._inspection._instants import instants_tested
+from backsweep.ode._inspection._instants import SAWTOOTHS, instants_tested, shortest_period
 from backsweep.ode._inspection._jumps import JUMPS, KINKED
 from backsweep.ode._inspection._switches import FEW_KINKS, find_switches
 from backsweep.ode._inspection._trace import Trace, trace
@@ -12,7 +12,9 @@ __all__ = [
     "FEW_KINKS",
     "JUMPS",
     "KINKED",
+    "SAWTOOTHS",
     "STATE",
+    "TIME",
     "Dataflow",
     "SwitchedField",
     "TooFewModes",
@@ -21,5 +23,6 @@ __all__ = [
     "find_switches",
     "instants_tested",
     "mixes_rows",
+    "shortest_period",
     "trace",
 ]

@@ -57,9 +57,9 @@ def find_switches(trace: Trace, order: int) -> Switches:
         for index, is_timed in chosen.items():
             if (call := trace.calls[index]).is_hidden:
                 obstacle = (
-                    f"f uses {call.name} inside TorchScript or a torch.func transform, where the "
-                    "solver cannot find its jumps. Move it out into plain torch code, or use a "
-                    "solver with fixed steps"
+                    f"f uses {call.name} inside TorchScript, a torch.func transform or a "
+                    "checkpoint, where the solver cannot find its jumps. Move it out into plain "
+                    "torch code, or use a solver with fixed steps"
                 )
                 continue
             margins = margins_of(call, trace.made_up(call.operands))

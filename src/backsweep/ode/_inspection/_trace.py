@@ -92,7 +92,7 @@ class Call(NamedTuple):
     kwargs: Any
     operands: tuple[int, ...]
     results: tuple[int, ...]  # with the target of a write
-    is_hidden: bool  # in TorchScript or a transform, where no mode can change it
+    is_hidden: bool  # in TorchScript, a transform or a checkpoint, where no mode can change it
     is_custom: bool  # in the forward pass of a custom autograd function
     is_trained: bool  # An operand is being differentiated.
 
@@ -196,6 +196,7 @@ class _Tracer(TorchFunctionMode):
         self._storages: dict[int, int] = {}
         self._depth = len(_torch_private.func_transforms())
         self._was_custom = _torch_private.in_custom_forward()
+        self._had_hooks = _torch_private.has_saved_tensor_hooks()
 
     def number(self, tensor: Tensor, is_given: bool = True) -> int:
         if (number := self._numbers.get(id(tensor))) is None:
@@ -241,6 +242,7 @@ class _Tracer(TorchFunctionMode):
             packed = tuple(self._pack(each, operands) for each in args)
             named = tuple((key, self._pack(each, operands)) for key, each in kwargs.items())
             is_hidden = is_operator or len(_torch_private.func_transforms()) > self._depth
+            is_hidden |= _torch_private.has_saved_tensor_hooks() and not self._had_hooks
             is_custom = _torch_private.in_custom_forward() and not self._was_custom
             numbers = tuple(self.number(each, False) for each in results)
             traits = is_hidden, is_custom, any(_is_trained(self.tensors[n]) for n in operands)

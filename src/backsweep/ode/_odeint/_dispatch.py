@@ -16,8 +16,12 @@ from backsweep.ode._linearisation import NoForwardMode, transform_order
 from backsweep.ode._odeint._live import LiveSolve, Result
 from backsweep.ode._preparation import BLIND_STEPS, first_calls
 from backsweep.ode._problem import Problem
+from backsweep.ode._scaling import Point, measure_scales
 from backsweep.ode._sensitivities import Backprop, InterpolatingAdjoint, Sensitivity
 from backsweep.ode._solution import SolveError
+
+_LARGE = 4  # a state that may make one parameter's sensitivity hide another's
+_IMPURE = "it draws random numbers, updates buffers or keeps tensors. Make it free of those"
 
 
 def _repeating(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Result:
@@ -74,22 +78,38 @@ def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bo
         any(traced.calls[n].is_trained for n in held) and not problem.clock.start.requires_grad
     )
     moves = is_trained or any(flow.operands[n].smooth & STATE for n in held)
-    if (held or found.obstacle) and (moves or not lists_jumps):
+    has_switches = bool(held or found.obstacle) and (moves or not lists_jumps)
+    hides_times = flow.escapes_time and live.has_tangent and problem.clock.start.requires_grad
+    needs_scales = bool(made) and flow.uses_time and largest(u0.detach().abs().amax(1))[0] > _LARGE
+    if has_switches or hides_times or needs_scales:
         del live  # With its graph gone, only what func keeps is still alive.
-        if not traced.has_effects and all(each() is None for each in made):
+        is_pure = not traced.has_effects and all(each() is None for each in made)
+        if is_pure and (has_switches or hides_times):
             return _repeating(problem, u0, Backprop())
-        if made and moves and any(n in flow.jumps for n in held):
+        if has_switches and made and moves and any(n in flow.jumps for n in held):
             raise ValueError(
                 "func jumps at a time that moves with y or a parameter. To find that time it must "
-                "be called again, but it draws random numbers, updates buffers or keeps tensors. "
-                "Make it free of those, or smooth the jump, or use a method with fixed steps."
+                f"be called again, but {_IMPURE}, or smooth the jump, or take fixed steps."
             )
-        _start(live := LiveSolve(problem, u0, is_transposed))
-        if not problem.clock.is_endless:
+        if hides_times:
+            raise ValueError(
+                "t needs a gradient, and func takes it into Python by .item(), float() or math. "
+                f"So func must be called again, but {_IMPURE}, or use torch's functions on t."
+            )
+        scales = measure_scales(_points_at_start(problem, u0)) if is_pure else {}
+        _start(live := LiveSolve(problem, u0, is_transposed, scales))
+        if has_switches and not problem.clock.is_endless:
             [span] = largest((problem.clock.end - problem.clock.start).detach()[:, 0])
             longest = min(longest, span / BLIND_STEPS or longest)
     is_rough = found.has_kinks or flow.escapes or not flow.is_plain or any(found.by_site.values())
     return live.finish(bool(is_rough), flow.uses_time, longest)
+
+
+def _points_at_start(problem: Problem, u0: Tensor) -> list[Point]:
+    """Return the first state at a few times, which spares a solve."""
+    t0, t1 = (each.detach()[:, 0] for each in (problem.clock.start, problem.clock.end))
+    length = 1 if problem.clock.is_endless else t1 - t0
+    return [Point(problem.system.field, t0 + x * length, u0.detach()) for x in (0, 0.38)]
 
 
 def _start(live: LiveSolve) -> tuple[Trace, Sequence[weakref.ref[Tensor]]]:

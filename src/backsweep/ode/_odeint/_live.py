@@ -23,6 +23,7 @@ from backsweep.ode._linearisation import Linearisation, transform_order
 from backsweep.ode._problem import Problem
 from backsweep.ode._replay import Root, end_at_root
 from backsweep.ode._runge_kutta import Interval, Piece, Stages, explicit_step
+from backsweep.ode._scaling import Scales
 from backsweep.ode._solution import SolveError, Status
 from backsweep.ode._system import Function
 from backsweep.ode._tangent import TangentControl, split
@@ -43,7 +44,9 @@ def _on_host(table: Tensor) -> list[float]:
 class LiveSolve:
     """Call `finish`, perhaps after `start`. `is_transposed` is as in `Linearisation`."""
 
-    def __init__(self, problem: Problem, u0: Tensor, is_transposed: bool) -> None:
+    def __init__(
+        self, problem: Problem, u0: Tensor, is_transposed: bool, scales: Scales | None = None
+    ) -> None:
         self.problem, self._width = problem, u0.shape[1]
         self._t = self._t_slope = problem.clock.start[:, 0]
         self._state, self._control = u0, None  # with any tangents beside it
@@ -53,7 +56,7 @@ class LiveSolve:
         self.has_tangent = problem.is_adaptive and (torch.is_grad_enabled() or self._is_forward)
         if self.has_tangent:
             order = 1 if is_transposed else max(order, 1)
-            self._linearisation = Linearisation(order, is_transposed, None)
+            self._linearisation = Linearisation(order, is_transposed, None, scales or {})
             moves = self._is_forward or u0.requires_grad or self._t.requires_grad
             self._control = TangentControl.of(problem.system.field, order, problem.tolerance, moves)
             self._state = torch.cat([u0, self._control.initial], 1)
@@ -155,7 +158,8 @@ class LiveSolve:
     def _first_sides(self) -> Sides | None:
         if not self.problem.system.watched:
             return None
-        assert self._slope is not None
+        if self._slope is None:
+            self._slope = self._call(self._t, self._state)
         u, slope = (each[:, : self._width].detach() for each in (self._state, self._slope))
         blank = self._t.new_zeros(1, self.problem.system.watched)
         unknown = Sides(blank + torch.nan, blank, blank)
