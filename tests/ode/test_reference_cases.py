@@ -57,6 +57,8 @@ class Model:
 def test_loss_and_gradient(case, sensitivity, either_path, tensor):
     if case["stiff"] and either_path == "compiled":
         pytest.skip("The stiff solver has no kernel.")
+    if case["stiff"] and sensitivity == ode.DiscreteAdjoint(checkpoints=3):
+        sensitivity = ode.DiscreteAdjoint(checkpoints=32)  # Three would take minutes.
     model = Model(case, tensor)
     sol = ode.solve(
         model.field,

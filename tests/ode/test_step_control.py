@@ -60,6 +60,20 @@ def test_late_dose_of_zero(either_path, leaf):
     assert grad(end, amount, k) == pytest.approx([math.exp(-5), 1], rel=1e-3)
 
 
+@pytest.mark.parametrize("solver", ADAPTIVE[:3], ids=str)
+def test_long_rest_at_an_equilibrium(solver, either_path, leaf):
+    k, rates = leaf([3.0] * 64), 2 ** torch.arange(64.0).remainder(4).sub(2).to(leaf(0.0))
+    ends = torch.linspace(80, 300, 64).to(k)
+    end = ode.solve(lambda t, u: rates * (k - u), k.detach(), (0, ends), solver=solver).u_final
+    assert torch.autograd.grad(end.sum(), k)[0].tolist() == approx([1] * 64, 1e-3)
+
+
+def test_long_rest_in_odeint(leaf):
+    k = leaf(3.0)
+    end = ode.odeint(lambda t, y: k - y, k.detach(), leaf([0.0, 200.0]).detach())[-1]
+    assert grad(end, k) == approx([1], 1e-3)
+
+
 def test_last_layer_of_zeros(either_path, device):
     net = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1)).to(device)
     nn.init.zeros_(net[2].weight), nn.init.zeros_(net[2].bias)

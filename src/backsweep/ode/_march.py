@@ -17,6 +17,7 @@ from backsweep.ode._rows import select, take_one
 from backsweep.ode._runge_kutta import Piece
 from backsweep.ode._solution import Status
 from backsweep.ode._system import System
+from backsweep.ode._tangent import jitter
 
 
 def begin(problem: Problem, u: Tensor) -> Cursor:
@@ -286,6 +287,8 @@ def _land_tangent(
     # Backward passes sum over the rows, so another row's step changes this one's slope.
     if problem.method.tableau.ends_on_last_stage and not control.is_transposed:
         slope = select(moved, stages.last, start.tangent_slope)
+    if not problem.method.tableau.diagonal:
+        tangent = tangent + jitter(stages.last, tangent)
     tangent, slope = control.bounded(select(moved, tangent, start.tangent), slope)
     return start._replace(tangent=tangent, tangent_slope=slope)
 

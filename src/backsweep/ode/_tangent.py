@@ -18,7 +18,7 @@ from backsweep.ode._runge_kutta import Interval, Stages
 from backsweep.ode._system import Function
 from backsweep.ode._timetable import Clock
 
-_SLACK, _KINKED_SLACK = 3, 10  # the tangent's tolerance over the state's
+_SLACK, _KINKED_SLACK = 1.5, 10  # the tangent's tolerance over the state's
 _LARGEST = 1e20
 
 
@@ -87,13 +87,16 @@ class TangentControl(NamedTuple):
         floor = torch.add(self.strict.atol, u.abs().amax(1, keepdim=True), alpha=eps)
         floor = floor.minimum(tolerance.atol)
         floor = torch.addcmul(floor, clock.hair(t).to(u.dtype).unsqueeze(1), turn.abs())
-        error = torch.sub(error.abs(), size.amax(-1, keepdim=True), alpha=4 * eps).clamp(min=0)
+        floor = torch.add(floor, size.amax(-1, keepdim=True), alpha=4 * eps)
+        # The estimate has rounding of its own, which would keep short steps from growing.
+        change, error = (end - start).abs(), error.abs()
+        error = torch.sub(error, change.amax(-1, keepdim=True), alpha=4 * eps).maximum(error / 30)
 
         if self.has_kinks:  # No step resolves a jump in the slope relative to that step's change.
             allowed = torch.addcmul(floor, tolerance.rtol, size, value=_KINKED_SLACK)
         else:
             allowed = torch.addcmul(floor, self.strict.rtol, size, value=_SLACK)
-            allowed = torch.addcmul(allowed, tolerance.rtol, (end - start).abs(), value=_SLACK)
+            allowed = torch.addcmul(allowed, tolerance.rtol, change, value=_SLACK)
         ratio = tolerance.norm(error / allowed)
         # A derivative that is singular must not end a solve whose state is not.
         has_room = interval.h.detach() > 1e3 * smallest_step(t)
@@ -104,6 +107,15 @@ class TangentControl(NamedTuple):
         tangent = tangent.nan_to_num(0, 0, 0)
         factor = (_LARGEST / tangent.abs().amax(1, keepdim=True)).clamp(max=1)
         return tangent * factor, None if slope is None else slope * factor
+
+
+def jitter(slope: Tensor, tangent: Tensor) -> Tensor:
+    """Return a small push away from rest, to add to the tangent after an explicit step.
+
+    One that had come to rest, to the last bit, would let the steps outgrow their stability.
+    """
+    size = (32 * torch.finfo(tangent.dtype).eps) * tangent.abs()
+    return torch.where(slope > 0, -size, size)
 
 
 def split(stages: Stages, width: int) -> tuple[Stages, Stages]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from backsweep import _torch_private
 from backsweep.ode._attempt import conditions_along, within_quiet_limit
@@ -26,7 +27,7 @@ from backsweep.ode._runge_kutta import Interval, Piece, Stages, explicit_step
 from backsweep.ode._scaling import Scales
 from backsweep.ode._solution import SolveError, Status
 from backsweep.ode._system import Function
-from backsweep.ode._tangent import TangentControl, split
+from backsweep.ode._tangent import TangentControl, jitter, split
 from backsweep.ode._timetable import FOREVER
 
 
@@ -74,7 +75,7 @@ class LiveSolve:
             slopes = self._linearisation(field, t, state)
         else:
             slope = field(t, state[:, : self._width])
-            slopes = torch.nn.functional.pad(slope, (0, state.shape[1] - self._width))
+            slopes = pad(slope, (0, state.shape[1] - self._width))
         self._is_differentiated = self._is_forward or slopes.requires_grad or state.requires_grad
         return slopes
 
@@ -126,6 +127,9 @@ class LiveSolve:
                 h = min(h, max(-shortest, t_to - t)) if problem.is_adaptive else h
 
             t, self._t, self._t_slope, self._state = t_to, live_to, live_to, end.end
+            if self._control is not None:
+                nudge = jitter(end.last.detach()[:, width:], end.end.detach()[:, width:])
+                self._state = self._state + pad(nudge, (width, 0))
             self._slope = end.last if problem.method.tableau.ends_on_last_stage else None
             if to_stop and stop == last:
                 if t >= FOREVER:
