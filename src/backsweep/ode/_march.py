@@ -17,7 +17,6 @@ from backsweep.ode._rows import select, take_one
 from backsweep.ode._runge_kutta import Piece
 from backsweep.ode._solution import Status
 from backsweep.ode._system import System
-from backsweep.ode._tangent import jitter
 
 
 def begin(problem: Problem, u: Tensor) -> Cursor:
@@ -288,7 +287,7 @@ def _land_tangent(
     if problem.method.tableau.ends_on_last_stage and not control.is_transposed:
         slope = select(moved, stages.last, start.tangent_slope)
     if not problem.method.tableau.diagonal:
-        tangent = tangent + jitter(stages.last, tangent)
+        tangent = tangent + control.jitter(problem.tolerance, attempt.reach, tangent)
     tangent, slope = control.bounded(select(moved, tangent, start.tangent), slope)
     return start._replace(tangent=tangent, tangent_slope=slope)
 

@@ -45,7 +45,9 @@ def scale_for(influence: Tensor, u: Tensor, count: int) -> Tensor:
     influence = influence.nan_to_num(0, 0, 0)
     rounding = torch.finfo(u.dtype).eps * u.abs().nan_to_num(0, 0, 0).amax().to(influence)
     least = torch.maximum(1e4 * rounding, influence.amax() * (count > _FEW)).clamp(_LEAST, 1)
-    return torch.where(influence > 0, 1 / torch.maximum(influence, least), 1)
+    size = torch.maximum(influence, least)
+    # One near 1 is left alone, so that most eager and compiled solves take the same steps.
+    return torch.where((influence > 0) & ((size < 0.25) | (size > 2)), 1 / size, 1)
 
 
 def points_along(problem: Problem, moves: Iterable[Move]) -> list[Point]:

@@ -102,20 +102,24 @@ class TangentControl(NamedTuple):
         has_room = interval.h.detach() > 1e3 * smallest_step(t)
         return (ratio.amax(0) if self.order > 1 else ratio).nan_to_num(0, 0) * has_room
 
+    def jitter(self, tolerance: Tolerance, interval: Interval, tangent: Tensor) -> Tensor:
+        """Return a small push, to add to the tangent after an explicit step.
+
+        One that had come to rest, to the last bit, would let the steps outgrow their stability. The
+        push varies, or the step size would settle where it is undone.
+        """
+        phase = (2.4 * interval.first.detach() / interval.h.detach()).cos().nan_to_num(0)
+        share = (phase + phase.sign()).to(tangent.dtype).unsqueeze(1)
+        least = 32 * torch.finfo(tangent.dtype).eps
+        if self.has_kinks:  # One that is lost in the tolerance would only blur the test.
+            return share * (4 * _KINKED_SLACK * tolerance.rtol[:, :1]).clamp(least, 0.1) * tangent
+        return share * least * tangent
+
     def bounded(self, tangent: Tensor, slope: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Scale down a tangent that would overflow, as it does in a long chaotic solve."""
         tangent = tangent.nan_to_num(0, 0, 0)
         factor = (_LARGEST / tangent.abs().amax(1, keepdim=True)).clamp(max=1)
         return tangent * factor, None if slope is None else slope * factor
-
-
-def jitter(slope: Tensor, tangent: Tensor) -> Tensor:
-    """Return a small push away from rest, to add to the tangent after an explicit step.
-
-    One that had come to rest, to the last bit, would let the steps outgrow their stability.
-    """
-    size = (32 * torch.finfo(tangent.dtype).eps) * tangent.abs()
-    return torch.where(slope > 0, -size, size)
 
 
 def split(stages: Stages, width: int) -> tuple[Stages, Stages]:

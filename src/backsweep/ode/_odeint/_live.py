@@ -27,7 +27,7 @@ from backsweep.ode._runge_kutta import Interval, Piece, Stages, explicit_step
 from backsweep.ode._scaling import Scales
 from backsweep.ode._solution import SolveError, Status
 from backsweep.ode._system import Function
-from backsweep.ode._tangent import TangentControl, jitter, split
+from backsweep.ode._tangent import TangentControl, split
 from backsweep.ode._timetable import FOREVER
 
 
@@ -128,8 +128,10 @@ class LiveSolve:
 
             t, self._t, self._t_slope, self._state = t_to, live_to, live_to, end.end
             if self._control is not None:
-                nudge = jitter(end.last.detach()[:, width:], end.end.detach()[:, width:])
-                self._state = self._state + pad(nudge, (width, 0))
+                push = self._control.jitter(
+                    problem.tolerance, interval, end.end.detach()[:, width:]
+                )
+                self._state = end.end + pad(push, (width, 0))
             self._slope = end.last if problem.method.tableau.ends_on_last_stage else None
             if to_stop and stop == last:
                 if t >= FOREVER:
