@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backsweep import _torch_private
 from backsweep.ode._captures import Puller
-from backsweep.ode._host import largest
+from backsweep.ode._host import joined, largest
 from backsweep.ode._problem import Problem
 from backsweep.ode._replay import Rest, tables_of
 from backsweep.ode._solution import SolveError
@@ -57,13 +57,10 @@ def refusing_nan(problem: Problem, pullback: _Pullback, inputs: Sequence[Tensor]
     if not problem.throw or torch.is_autocast_enabled(device.type):
         return pullback
 
-    def total(tensors: Iterable[Tensor]) -> Tensor:
-        return torch.stack([each.abs().sum().to(device) for each in tensors]).sum(0, True)
-
     def checked(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
         gradients = pullback(cotangents)
-        is_nan = largest(total(itertools.compress(gradients, wanted)).isnan())[0]
-        if is_nan and largest(total(cotangents).isfinite())[0]:
+        is_nan = largest(joined(itertools.compress(gradients, wanted), device).isnan().any(1))[0]
+        if is_nan and largest(joined(cotangents, device).isfinite().all(1))[0]:
             raise SolveError(_NAN)
         return gradients
 

@@ -94,7 +94,7 @@ def fire(
             after = select(rank == each, affect(t, before, *own), after)
 
     status = torch.where(after.isfinite().all(1), Status.OK, Status.NOT_FINITE)
-    is_switch = (rank == problem.system.crossings) & (problem.system.switches is not None)
+    is_switch = rank == (-1 if problem.system.switches is None else problem.system.crossings)
     has_room = is_switch | (cursor.events - cursor.switched < problem.max_events)
     status = torch.where(has_room, status, Status.TOO_MANY_EVENTS)
     if roots is not None and problem.system.crossings:
@@ -104,6 +104,7 @@ def fire(
     cursor = fail(cursor, failed, status, rank)
     rank = torch.where(failed, none, rank)
     fired = rank < none
+    is_callback = fired > is_switch
     after = select(fired, after, before)
 
     nothing = torch.zeros_like(t)
@@ -126,14 +127,14 @@ def fire(
         events=cursor.events + fired,
         switched=cursor.switched + is_switch,
         closing=cursor.closing | take_one(problem.terminal.expand(len(rank), -1), rank),
-        blame=torch.where(fired & ~is_switch, rank, cursor.blame),
+        blame=torch.where(is_callback, rank, cursor.blame),
     )
     if problem.tangent is not None and cursor.tangent is not None:
-        is_jolted = fired & ~is_switch
+        is_jolted = is_callback
         if problem.follows_steps is not None:  # At every step, no transient would ever die down.
             follows = problem.follows_steps.expand(len(rank), -1)
             is_jolted = is_jolted & (take_column(follows, rank) == 0)
-        tangent = cursor.tangent + select(is_jolted, problem.tangent.impulse, 0.0)
+        tangent = select(is_jolted, cursor.tangent + problem.tangent.impulse, cursor.tangent)
         cursor = cursor._replace(tangent=tangent, tangent_slope=None)
     if cursor.watch is not None:
         cursor, firing = _watch_after(problem, cursor, cursor.watch, attempt, roots, firing)

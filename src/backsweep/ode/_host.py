@@ -4,6 +4,7 @@ Every decision of the host is of the form "does any row need this?". Under `vmap
 the mapped axis too, and masks do the rest.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -32,6 +33,11 @@ def largest(*columns: Tensor) -> list[Any]:
     if _torch_private.in_func_transform():
         return [value.item() for value in _Unmapped.apply(values)]
     return values.tolist()
+
+
+def joined(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """Return all the entries of `tensors` as one row, [1, n], to be tested together."""
+    return torch.cat([each.reshape(1, -1).to(device) for each in tensors], 1)
 
 
 def first_row(rows: Tensor, *columns: Tensor) -> list[Any]:

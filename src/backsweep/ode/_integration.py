@@ -168,7 +168,8 @@ def _integrate(
             torch.is_grad_enabled() or is_transformed,
         )
         for move in march(observed, start):
-            trajectory.add(move)
+            # The replay makes the saves again, with their graph.
+            trajectory.add(move._replace(saves=0) if adjoint is None and problem.tangent else move)
             if keeps_trail:
                 trail.add(move)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from backsweep._eager import uncompiled
 from backsweep.ode._derivatives import Substitution, row_gradients
 from backsweep.ode._directions import direction
-from backsweep.ode._host import largest
+from backsweep.ode._host import joined, largest
 from backsweep.ode._perturbation import Perturbation, is_differentiated
 from backsweep.ode._problem import Move, Problem
 from backsweep.ode._system import Function
@@ -34,10 +34,11 @@ class Point(NamedTuple):
 
 def may_hide(uses_time: bool, trained: Sequence[Tensor]) -> bool:
     """Whether a parameter may act on a time scale that the state does not show."""
+    trained = [each for each in trained if each.layout == torch.strided]
     if sum(each.numel() for each in trained) < 2:
         return False
-    zeros = (~each.all().to(trained[0].device).unsqueeze(0) for each in trained)
-    return uses_time or any(largest(*zeros))
+    with torch.no_grad():
+        return uses_time or not largest(joined(trained, trained[0].device).all(1))[0]
 
 
 def scale_for(influence: Tensor, u: Tensor, count: int) -> Tensor:

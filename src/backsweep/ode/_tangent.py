@@ -108,7 +108,7 @@ class TangentControl(NamedTuple):
         One that had come to rest, to the last bit, would let the steps outgrow their stability. The
         push varies, or the step size would settle where it is undone.
         """
-        phase = (2.4 * interval.first.detach() / interval.h.detach()).cos().nan_to_num(0)
+        phase = (2.4 * interval.first / interval.h).detach().cos().nan_to_num(0)
         share = (phase + phase.sign()).to(tangent.dtype).unsqueeze(1)
         least = 32 * torch.finfo(tangent.dtype).eps
         if self.has_kinks:  # One that is lost in the tolerance would only blur the test.
