@@ -189,3 +189,14 @@ def test_gradients_of_times_that_func_takes_into_python(tensor):
     assert torch.autograd.grad(end, t)[0].tolist() == approx(expected, 1e-5)
     with pytest.raises(ValueError, match="torch's functions on t"):
         ode.odeint(lambda t, y: math.sin(t) - nn.functional.dropout(y), y0, t)
+
+
+def test_large_state_does_not_repeat_a_call_with_effects(tensor):
+    k, times = tensor(0.5), []
+
+    def field(t, y):
+        times.append(t.detach().clone())
+        return t - k * y + 0 * torch.rand_like(y)
+
+    ode.odeint(field, tensor([100.0]), tensor([0.0, 1.0], False))
+    assert sum(each.item() == 0 for each in times) == 1

@@ -80,7 +80,8 @@ def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bo
     moves = is_trained or any(flow.operands[n].smooth & STATE for n in held)
     has_switches = bool(held or found.obstacle) and (moves or not lists_jumps)
     hides_times = flow.escapes_time and live.has_tangent and problem.clock.start.requires_grad
-    needs_scales = bool(made) and flow.uses_time and largest(u0.detach().abs().amax(1))[0] > _LARGE
+    can_scale = bool(made) and flow.uses_time and not traced.has_effects
+    needs_scales = can_scale and largest(u0.detach().abs().amax(1))[0] > _LARGE
     if has_switches or hides_times or needs_scales:
         del live  # With its graph gone, only what func keeps is still alive.
         is_pure = not traced.has_effects and all(each() is None for each in made)
