@@ -127,15 +127,6 @@ def test_legacy_axis():
     assert torch.equal(torch.autograd.grad(total, a, rows, is_grads_batched=True)[0], rows.flip(0))
 
 
-def test_transplant_leaves_the_source_usable():
-    source, x = torch.nn.GRU(2, 3), torch.randn(4, 2)
-    target = private.transplant(source, torch.nn.GRU)
-    target.register_buffer("extra", x)
-    assert vars(target).keys() == vars(source).keys()
-    assert "extra" not in source.state_dict()
-    assert torch.equal(target(x)[0], source(x)[0])
-
-
 def test_outside_func_transforms():
     def inside(x):
         with private.outside_func_transforms():

@@ -1,6 +1,7 @@
 """Every gradient, through time: layers and ODE solvers whose derivatives work in every mode."""
 
 from backsweep import continual, descent, nn, ode
+from backsweep._warnings import SlowPathWarning
 from backsweep.diagnosis import Report, Result, check
 from backsweep.kernels import backend
 from backsweep.nn._conversion import convert, revert
@@ -12,6 +13,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Report",
     "Result",
+    "SlowPathWarning",
     "Tape",
     "backend",
     "check",

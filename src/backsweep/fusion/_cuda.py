@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backsweep._warnings import SlowPathWarning
 from backsweep.fusion._job import Job
 from backsweep.fusion._machine import Body
 from backsweep.fusion._plain import Plain
@@ -29,7 +30,9 @@ def launch(job: Job) -> list[Tensor]:
     except _NotCaptured as error:  # Nothing has run yet.
         reason = str(error.__cause__).partition("\n")[0]
     warnings.warn(
-        f"CUDA cannot capture {job.title}, so it is a Python loop: {reason}", stacklevel=1
+        f"CUDA cannot capture {job.title}, so it is a Python loop: {reason}",
+        SlowPathWarning,
+        stacklevel=1,
     )
     return Plain(job).run()
 

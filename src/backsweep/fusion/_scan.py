@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch_private
+from backsweep._warnings import SlowPathWarning
 from backsweep.fusion._bound import Bound
 from backsweep.fusion._function import Function
 from backsweep.fusion._graph import Graph, with_outputs_detached
@@ -195,6 +196,7 @@ def _through_torch(
     warnings.warn(
         "A compiled cell's backward pass runs as a Python loop for create_graph=True and for "
         "batched cotangents.",
+        SlowPathWarning,
         stacklevel=1,
     )
     (n_x, n_state), needs, keeps = ctx.counts, ctx.needs_input_grad[4:], torch.is_grad_enabled()

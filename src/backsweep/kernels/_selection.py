@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from backsweep._warnings import SlowPathWarning
 from backsweep.kernels import _reference
 from backsweep.kernels._interface import Kernels
 from backsweep.kernels._support import cudnn_serves, triton_obstacle
@@ -104,6 +105,7 @@ def choose_sweeps(name: str, device: torch.device, precision: torch.dtype, units
     warnings.warn(
         f"backsweep is running a sweep on {device} in plain torch, a step at a time, which is "
         f"slow: {reason}. To accept that in silence, use bs.backend('reference').",
+        SlowPathWarning,
         stacklevel=1,
     )
     return "reference"

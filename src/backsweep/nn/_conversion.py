@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar, cast
 from torch import nn
 from torch.nn.utils import parametrize
 
-from backsweep._torch_private import transplant
+from backsweep._torch_private.rnn import transplant
 from backsweep.nn._cells import GRUCell, LSTMCell, RNNCell
 from backsweep.nn._layers import GRU, LSTM, RNN
 

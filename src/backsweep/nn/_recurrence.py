@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch_private
+from backsweep._warnings import SlowPathWarning
 from backsweep.fusion import Unsupported
 from backsweep.nn._cells import STANDARD_CELLS, mode_of, read_state, read_weights
 from backsweep.nn._checks import DTYPES, check_like_weight
@@ -127,7 +128,11 @@ class Recurrence(nn.Module):
                 outputs.append(y)
             output = map_tensors(lambda *steps: torch.stack(steps), *outputs)
         if obstacle:
-            warnings.warn(f"This cell ran as a Python loop, because {obstacle}.", stacklevel=2)
+            warnings.warn(
+                f"This cell ran as a Python loop, because {obstacle}.",
+                SlowPathWarning,
+                stacklevel=2,
+            )
         if live is not None and hx is None:
             state = where_rows(live[0], state, None)
         return output, state

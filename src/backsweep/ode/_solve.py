@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from backsweep._eager import eagerly
+from backsweep._warnings import SlowPathWarning
 from backsweep.fusion import Unsupported
 from backsweep.ode._callbacks import Callback
 from backsweep.ode._compiled import integrate_compiled, recall_or_set_up
@@ -89,7 +90,9 @@ def solve(
                 obstacle = str(error)
         solution = integrate(problem, u, sensitivity)
         if obstacle:  # Only now, so that a fault in the user's code is reported as itself.
-            warnings.warn(f"This solve ran eagerly, because {obstacle}.", stacklevel=4)
+            warnings.warn(
+                f"This solve ran eagerly, because {obstacle}.", SlowPathWarning, stacklevel=4
+            )
         return solution
 
     layout = Layout(u0, batched)

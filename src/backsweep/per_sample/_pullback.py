@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backsweep import _torch_private
+from backsweep._warnings import SlowPathWarning
 from backsweep.kernels import prefer_huge_pages
 from backsweep.per_sample._graph import Edge, Edges, Graph, kind_of, members, output_of, walk
 from backsweep.per_sample._losses import separate_losses
@@ -32,7 +33,7 @@ def warn_once(graph: Graph, message: str) -> None:
     """Warn, unless these parameters have had this warning."""
     said = _said.setdefault(next(p for p in graph.parameters if p is not None), set())
     if message not in said:
-        warnings.warn(message, stacklevel=1)
+        warnings.warn(message, SlowPathWarning, stacklevel=1)
         said.add(message)
 
 

@@ -17,6 +17,7 @@ from llvmlite import binding as llvm
 from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import user_cache_dir
 
+from backsweep._warnings import SlowPathWarning
 from backsweep.fusion._function import outside_modes
 from backsweep.fusion._graph import Unsupported
 from backsweep.fusion._job import Job
@@ -129,5 +130,6 @@ def _warn_not_cached(folder: Path, reason: str) -> None:
     warnings.warn(
         f"backsweep cannot write to {folder} ({reason}), so every process compiles its kernels "
         "again. Set BACKSWEEP_CACHE_DIR to a writable folder.",
+        SlowPathWarning,
         stacklevel=1,
     )

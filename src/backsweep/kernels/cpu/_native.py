@@ -18,6 +18,7 @@ import numba
 import torch
 from numba import types
 
+from backsweep._warnings import SlowPathWarning
 from backsweep.kernels.cpu._target import describe_cpu
 
 _SIGNATURE = types.void(types.int64, types.int64, types.voidptr)
@@ -65,6 +66,7 @@ def _warn_not_cached() -> None:
     warnings.warn(
         "backsweep cannot write its compiled kernels to disk, so every process compiles them "
         "again. Set NUMBA_CACHE_DIR to a writable folder.",
+        SlowPathWarning,
         stacklevel=1,
     )
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch_private
+from backsweep._warnings import SlowPathWarning
 from backsweep.ode._host import largest
 from backsweep.ode._inspection import STATE, Trace, dataflow, find_switches, trace
 from backsweep.ode._integration import integrate
@@ -39,6 +40,7 @@ def by_adjoint(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
             warnings.warn(
                 "func draws random numbers or updates its buffers, so the adjoint could not repeat "
                 "it. odeint_adjoint keeps the whole graph instead, as odeint does.",
+                SlowPathWarning,
                 stacklevel=2,
             )
         return by_backprop(problem, u0, lists_jumps)

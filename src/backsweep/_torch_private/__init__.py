@@ -1,10 +1,8 @@
 """Every use of a private PyTorch API. Each has a test that fails if its behaviour changes."""
 
 import contextlib
-import copy
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Protocol
 
@@ -18,8 +16,6 @@ from torch.backends.cudnn.rnn import get_cudnn_mode
 from torch.nn.modules import module as modules
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
-
-_FLAT_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
 
 
 def forward_ad_enabled() -> contextlib.AbstractContextManager[None]:
@@ -395,27 +391,3 @@ def before_compiling(model: nn.Module) -> nn.Module:
 def uncompiled_name(name: str) -> str:
     """Return the name that a parameter had before any of its modules was compiled."""
     return name.replace("_orig_mod.", "")
-
-
-def transplant(source: nn.Module, cls: type[nn.Module]) -> nn.Module:
-    """Return a `cls` holding the attributes, parameters, children and hooks of `source`."""
-    state = nn.Module.__getstate__(source)
-    for name in _FLAT_WEIGHT_CACHES:
-        state.pop(name, None)
-    target = cls.__new__(cls)
-    vars(target).update(state)
-
-    # Hook handles point at these containers, so the originals go to the module that lives on.
-    for name in vars(nn.Module()):
-        vars(source)[name] = copy.copy(state[name])
-
-    # These hooks are passed their module through a weak reference of their own.
-    hooks: dict[int, Any] = target._load_state_dict_pre_hooks
-    for key, hook in hooks.items():
-        if getattr(hook, "with_module", False):
-            hooks[key] = copy.copy(hook)
-            hooks[key].module = weakref.ref(target)
-
-    if isinstance(target, nn.RNNBase):
-        target._init_flat_weights()
-    return target

@@ -1,0 +1,13 @@
+"""The library's own kinds of warning."""
+
+
+class SlowPathWarning(UserWarning):
+    """The result is right, but a slower way gave it. The message says why.
+
+    ```python
+    warnings.simplefilter("error", bs.SlowPathWarning)  # or "ignore"
+    ```
+    """
+
+
+SlowPathWarning.__module__ = "backsweep"
