@@ -50,7 +50,7 @@ def main() -> int:
     work_precision.__module__ = compiled.__name__
     suites = [training, layers.other_uses, layers.memory, layers.scaling]
     suites += [per_sample.gradients, per_sample.reductions]
-    suites += [descent.per_sample_steps, descent.per_task_steps, descent.weights]
+    suites += [descent.per_sample_steps, descent.per_task_steps, descent.weights, descent.growth]
     suites += [continual.fisher, streaming.steps]
     if importlib.util.find_spec("torchdiffeq"):
         suites += [ode.neural, ode.balls]

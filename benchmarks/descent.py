@@ -16,6 +16,7 @@ from benchmarks.workloads import SHAPES, assert_agree
 
 TASKS = 2, 4, 8, 16
 OBJECTIVES = 8, 32, 128
+GROWTH = 128, 512
 COLUMNS = ["TorchJD", "backsweep", "speed-up"]
 
 if HAS_TORCHJD := bool(importlib.util.find_spec("torchjd")):
@@ -75,6 +76,29 @@ def weights(device: torch.device) -> Table:
             ours = functools.partial(bs.descent.UPGrad(), gramian)
             theirs = [functools.partial(THEIR_WEIGHTING, gramian)] if HAS_TORCHJD else []
             table.rows.append([name, str(count), *_contest(device, ours, theirs)[0]])
+    return table
+
+
+def growth(device: torch.device) -> Table:
+    caption = (
+        "Milliseconds from the Gramian to the weights, with a loss for each sample of a small "
+        "network. Where it has fewer parameters than there are samples, the Gramian is singular."
+    )
+    columns = ["weighting", "parameters", *map(str, GROWTH), "ratio"]
+    table = Table("Weights for many losses", caption, columns)
+    for name in "UPGrad", "DualProj", "MGDA", "CAGrad":
+        for width in 4, 16, 64:
+            model = nn.Sequential(nn.Linear(10, width), nn.Tanh(), nn.Linear(width, 1)).to(device)
+            jobs = []
+            for count in GROWTH:
+                x, y = torch.randn(count, 11, device=device).split(10, 1)
+                with bs.record(model) as tape:
+                    losses = (model(x) - y).square().sum(1)
+                jobs.append(functools.partial(getattr(bs.descent, name)(), tape.gramian(losses)))
+            few, many = seconds(device, *jobs, rounds=3)
+            size = sum(parameter.numel() for parameter in model.parameters())
+            cells = milliseconds(few), milliseconds(many), f"{ratio(many, few).median:.0f}"
+            table.rows.append([name, str(size), *cells])
     return table
 
 

@@ -35,6 +35,7 @@ def test_peers_agree_and_fill_the_table(suite, rows, monkeypatch, device):
         descent.per_sample_steps,
         descent.per_task_steps,
         descent.weights,
+        descent.growth,
         continual.fisher,
         streaming.steps,
     ],
@@ -47,6 +48,7 @@ def test_peers_agree_at_a_small_size(suite, monkeypatch, device):
     monkeypatch.setattr(module, "seconds", lambda _, *jobs, **options: [[1, 2]] * len(jobs))
     monkeypatch.setattr(descent, "TASKS", [2])
     monkeypatch.setattr(descent, "OBJECTIVES", [4])
+    monkeypatch.setattr(descent, "GROWTH", [2, 4])
     table = suite(device)
     assert {len(row) for row in table.rows} == {len(table.columns)}
 

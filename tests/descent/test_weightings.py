@@ -168,7 +168,7 @@ def test_pcgrad_is_surgery_in_some_order(device):
 @pytest.mark.parametrize("pivots", [0, _quadratic._PIVOTS], ids=["interior point", "pivoting"])
 def test_many_programs_meet_the_conditions_of_a_minimum(width, pivots, monkeypatch, device):
     monkeypatch.setattr(_quadratic, "_PIVOTS", pivots)
-    monkeypatch.setattr(_quadratic, "_NUMBERS", 2**19)
+    monkeypatch.setattr(_quadratic, "_CPU_NUMBERS", 2**16)
     rows = torch.nn.functional.normalize(torch.randn(100, width, dtype=torch.float64)).to(device)
     cosines = rows @ rows.T
     matrix = cosines + 1e-9 * torch.eye(100, device=device)
@@ -176,6 +176,24 @@ def test_many_programs_meet_the_conditions_of_a_minimum(width, pivots, monkeypat
     slack = x @ matrix + cosines
     assert x.min() >= 0
     assert x.minimum(slack).abs().max() < 1e-9
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [20, 80, 96, 200])
+def test_upgrad_factorises_little_at_any_rank(width, dtype, monkeypatch, device):
+    """Factorisations, m**3 each, are what made many losses of a small network slow."""
+    systems, solve = [], _quadratic._solve
+    monkeypatch.setattr(_quadratic, "_solve", lambda L, b: systems.append(len(b)) or solve(L, b))
+    rows = torch.randn(192, width, dtype=torch.float64) * torch.logspace(0, -1, width)
+    rows = rows.to(device)
+    step = update(UPGrad(torch.arange(192) < 3), rows, dtype)
+    assert sum(systems) <= (5 if width == 96 else 2) * len(rows)  # Half the rows is the worst rank.
+    # The projection of a row is the row plus the least-squares fit of its negative.
+    nnls = pytest.importorskip("scipy.optimize").nnls
+    columns = rows.T.cpu().numpy()
+    fits = torch.stack([torch.from_numpy(nnls(columns, -row)[0]) for row in columns.T[:3]])
+    expected = rows[:3].sum(0) + fits.sum(0).to(device) @ rows
+    assert_near(step, expected, (1e-6 if dtype == torch.float64 else 1e-2) * rows[0].norm())
 
 
 @pytest.mark.parametrize(
@@ -190,7 +208,8 @@ def test_many_programs_meet_the_conditions_of_a_minimum(width, pivots, monkeypat
         (lambda: UPGrad([1, -2]), "none below zero"),
         (lambda: DualProj([[1.0]]), "one finite number for each"),
         (lambda: CAGrad(-1), "zero or above"),
-        (lambda: UPGrad()(torch.ones(1).expand(5000, 5000)), "at most 4096"),
+        (lambda: UPGrad()(torch.ones(1).expand(2049, 2049)), "at most 2048"),
+        (lambda: MGDA()(torch.ones(1).expand(4097, 4097)), "at most 4096"),
     ],
 )
 def test_bad_input(call, message):

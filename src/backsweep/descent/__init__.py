@@ -7,7 +7,7 @@ from backsweep.descent._jacobian import gramian, jacobian
 from backsweep.descent._mgda import MGDA
 from backsweep.descent._pcgrad import PCGrad
 from backsweep.descent._upgrad import DualProj, UPGrad
-from backsweep.descent._weighting import Mean
+from backsweep.descent._weighting import Mean, Weighting
 
 __all__ = [
     "IMTLG",
@@ -17,6 +17,7 @@ __all__ = [
     "Mean",
     "PCGrad",
     "UPGrad",
+    "Weighting",
     "backward",
     "gramian",
     "jacobian",

@@ -5,19 +5,24 @@ Their solution has `slack = A x + b >= 0`, and `x * slack = 0`. Three methods sh
 1. ADMM (Boyd et al., 2011) guesses which entries are positive. One inverse serves all the programs,
    so an iteration is a single matrix product.
 2. Block principal pivoting (Judice and Pires, 1994) solves for those entries exactly, and corrects
-   the guess. It nearly always ends in a round or two.
-3. An interior-point method (Mehrotra, 1992) takes the programs on which pivoting does not settle,
-   which have a nearly singular `A`.
+   the guess. A round factorises a matrix for each program, which costs as much as a hundred
+   iterations or more, so ADMM goes on until one round is nearly always enough.
+3. An interior-point method (Mehrotra, 1992) takes the few programs on which pivoting cycles.
 
-`A` is positive definite, in float64, with a diagonal near one.
+`A` is positive definite, in float64, with a diagonal near one. It may be nearly singular.
 """
 
 import torch
 from torch import Tensor
 
-_GUESSES, _PIVOTS, _INTERIOR_STEPS = 40, 12, 80
+_PIVOTS, _INTERIOR_STEPS = 20, 80
 _FEW = 16  # variables, for which pivoting needs no guess
-_NUMBERS = 2**24  # in the matrices that are factorised together
+# Iterations of ADMM between two looks at its progress. A slow program needs longer to show any.
+_WINDOWS = 20, 20, 20, 20, 30, 40, 60, 80, 120, 160, 240, 320
+_RELAXATION = 0.95
+_PENALTIES = 1e-12, 1.0  # the least and the greatest
+# In the matrices that are factorised together. A CPU is twice as fast if they stay in its cache.
+_CPU_NUMBERS, _NUMBERS = 2**18, 2**24
 _TOLERANCE = 1e-13
 
 
@@ -27,43 +32,94 @@ def minimise_nonnegative(matrix: Tensor, linear: Tensor) -> Tensor:
     scales = -linear.amin(1, keepdim=True).clamp(max=0)
     solutions = torch.zeros_like(linear)
     rows = scales.view(-1).nonzero().view(-1)
+    linear = (linear / scales).clamp_(max=1e12)
     if len(rows):
-        linear = (linear[rows] / scales[rows]).clamp_(max=1e12)
-        free = linear < 0 if len(matrix) <= _FEW else _guess(matrix, linear)
-        for part in torch.arange(len(rows)).split(max(_NUMBERS // matrix.numel(), 1)):
-            solutions[rows[part]] = _pivot(matrix, linear[part], free[part])
+        own = linear[rows]
+        guess = -own if len(matrix) <= _FEW else _guess(matrix, own)
+        rows = _pivot(matrix, linear, rows, guess, solutions)
+    if len(rows):
+        for part in rows.split(_batch(matrix, len(matrix))):
+            solutions[part] = _interior_point(matrix, linear[part])
     return solutions * scales
 
 
+def _batch(matrix: Tensor, size: int) -> int:
+    """Return how many systems of `size` variables to factorise together."""
+    numbers = _CPU_NUMBERS * torch.get_num_threads() if matrix.is_cpu else _NUMBERS
+    return max(numbers // max(size, 1) ** 2, 1)
+
+
 def _guess(matrix: Tensor, linear: Tensor) -> Tensor:
-    """Return which entries are likely to be positive, [k, m]."""
-    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
-    penalty, relaxation = 0.25, 0.8
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(matrix + penalty * identity))
-    # The state is the primal variable where positive, and the scaled dual where negative.
-    reflection = (relaxation * (2 * penalty * inverse - identity)).float()
-    shift = (-2 * relaxation * linear @ inverse).float()
-    state = shift
-    for _ in range(_GUESSES):
-        state = torch.addmm(shift, state.abs(), reflection).add_(state, alpha=1 - relaxation)
-    return state > 0
+    """Return nearly the solutions, [k, m], with negative numbers in place of their zeros.
 
-
-def _pivot(matrix: Tensor, linear: Tensor, free: Tensor) -> Tensor:
-    solutions = torch.zeros_like(linear)
+    The state is `x` where positive, and `-slack / penalty` where negative. ADMM is fast if the two
+    parts have one size, which takes a penalty as small as the ridge if `A` is nearly singular. The
+    programs share the median of their penalties, and each leaves once its guess has settled.
+    """
+    guess = torch.empty_like(linear, dtype=torch.float32)
     pending = torch.arange(len(linear), device=linear.device)
+    # About half of the entries are positive, so start a little above the curvature of A's middle
+    # direction, which its pivots estimate. From below, the penalty is slow to adapt.
+    pivots = torch.linalg.cholesky(matrix).diagonal()
+    penalty = max(float(pivots.kthvalue(len(matrix) * 3 // 5).values) ** 2, _PENALTIES[0])
+    reflection, shift = _iteration(matrix, linear, penalty)
+    state = shift
+    windows = _WINDOWS[: max(len(matrix) // 16 - 3, 1)]
+    for number, window in enumerate(windows, 1):
+        before = state
+        for _ in range(window):
+            state = torch.addmm(shift, state.abs(), reflection).add_(state, alpha=1 - _RELAXATION)
+        guess[pending] = state
+        if number == len(windows):
+            break
+        x, dual = state.clamp(min=0), state.clamp(max=0)
+        wanted = (penalty * dual.sum(1) / -x.sum(1)).abs_().nan_to_num_(1).clamp_(*_PENALTIES)
+        # Entries that are zero but for rounding change their sign for ever.
+        flips = ((state > 0) != (before > 0)) & (state.abs() > 1e-5 * x.amax(1, keepdim=True))
+        # With a penalty far from its own, a program hardly moves, settled or not.
+        is_stalled = (wanted / penalty).log2_().abs_() > 4
+        moving = is_stalled | (flips.sum(1) > window // 30)  # Pivoting mends a few more cheaply.
+        if not len(kept := moving.nonzero().view(-1)):
+            break
+        pending, state, shift = pending[kept], state[kept], shift[kept]
+        ratio = float(wanted[kept].median()) / penalty
+        if max(ratio, 1 / ratio) > (1.5 if len(kept) > 16 else 4):  # A change costs an inverse.
+            ratio = min(max(ratio, 1 / 32), 32)
+            penalty *= ratio
+            state = torch.where(state > 0, state, state / ratio)
+            reflection, shift = _iteration(matrix, linear[pending], penalty)
+    return guess.double()
+
+
+def _iteration(matrix: Tensor, linear: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
+    """Return the matrix and the shift of an iteration of ADMM. float32 is enough for a guess."""
+    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(matrix + penalty * identity))
+    reflection = _RELAXATION * (2 * penalty * inverse - identity)
+    return reflection.float(), (-2 * _RELAXATION * linear @ inverse).float()
+
+
+def _pivot(matrix: Tensor, linear: Tensor, rows: Tensor, guess: Tensor, out: Tensor) -> Tensor:
+    """Write the solutions of `rows` to `out`, starting from their `guess`. Return the unsolved."""
+    free, point = guess > 0, guess.clamp(min=0)
     for _ in range(_PIVOTS):
-        x = _solve_free(matrix, linear, free)
-        slack = torch.addmm(linear, x, matrix)
+        x = _solve_free(matrix, own := linear[rows], free)
+        slack = torch.addmm(own, x, matrix)
         tolerance = _TOLERANCE * (1 + x.abs().amax(1, keepdim=True))
         wrong = ~(torch.where(free, x, slack) >= -tolerance)
-        solutions[pending] = x.clamp_(min=0)
+        out[rows] = x.clamp(min=0)
         unsolved = wrong.any(1).nonzero().view(-1)
         if not len(unsolved):
-            return solutions
-        pending, linear, free = pending[unsolved], linear[unsolved], (free ^ wrong)[unsolved]
-    solutions[pending] = _interior_point(matrix, linear)
-    return solutions
+            return unsolved
+        if len(matrix) > _FEW:
+            # One entry too many can make a system nearly singular, and most of `x` wrong. Then go
+            # towards `x` only until the first entries reach zero, and exchange only those.
+            reach = torch.where(wrong & free, point / (point - x), 1)
+            step = (2 * reach.amin(1, keepdim=True)).clamp_(max=1)
+            wrong &= reach <= step
+            point = torch.lerp(point, x, step).clamp_(min=0)[unsolved]
+        rows, free = rows[unsolved], (free ^ wrong)[unsolved]
+    return rows
 
 
 def _solve_free(matrix: Tensor, linear: Tensor, free: Tensor) -> Tensor:
@@ -74,8 +130,19 @@ def _solve_free(matrix: Tensor, linear: Tensor, free: Tensor) -> Tensor:
     index = torch.where(is_free, index, torch.arange(count, count + size, device=index.device))
     padded = torch.block_diag(matrix, torch.eye(size, dtype=matrix.dtype, device=matrix.device))
     linear = torch.nn.functional.pad(linear, (0, size))
-    systems = padded.take(index.unsqueeze(2) * len(padded) + index.unsqueeze(1))
-    values = _solve(torch.linalg.cholesky_ex(systems).L, -linear.gather(1, index))
+
+    def solve(entries: Tensor, own: Tensor) -> Tensor:
+        places = entries.unsqueeze(2) * len(padded) + entries.unsqueeze(1)
+        systems = padded.view(-1).index_select(0, places.view(-1)).view(places.shape)
+        return _solve(torch.linalg.cholesky_ex(systems.mT).L, -own)
+
+    own = linear.gather(1, index)
+    if len(free) <= (batch := _batch(matrix, size)):
+        values = solve(index.int(), own)
+    else:  # Systems of like size go together, and need little padding.
+        values, (sizes, order) = torch.zeros_like(own), free.sum(1).sort(descending=True)
+        for rows, width in zip(order.split(batch), sizes[::batch].tolist(), strict=True):
+            values[rows, :width] = solve(index[rows, :width].int(), own[rows, :width])
     return torch.zeros_like(linear).scatter_(1, index, values)[:, :count]
 
 

@@ -49,6 +49,8 @@ class UPGrad(_Preferring):
         pref_vector: [m], the weights of the projections; by default 1 / m each.
     """
 
+    _MOST_OBJECTIVES = 2048  # It solves a program for each: twice as many take ten times as long.
+
     def _weights(self, gradients: Gradients) -> Tensor:
         preferences, norms = self._preferences(gradients), gradients.norms
         corrections = minimise_nonnegative(gradients.definite.matrix, gradients.cosines)

@@ -10,8 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-MAX_OBJECTIVES = 4096
-
 
 class Gradients:
     """What a Gramian says of its gradients, in float64."""
@@ -51,7 +49,12 @@ class Definite(NamedTuple):
 
 
 class Weighting(abc.ABC):
-    """A function from a Gramian [m, m] to weights [m], with its dtype and on its device."""
+    """A function from a Gramian [m, m] to weights [m], with its dtype and on its device.
+
+    This is the base of the weightings here, for annotations. Yours can be any such function.
+    """
+
+    _MOST_OBJECTIVES = 4096
 
     def __call__(self, gramian: Tensor) -> Tensor:
         if not (isinstance(gramian, Tensor) and gramian.is_floating_point()):
@@ -69,10 +72,10 @@ class Weighting(abc.ABC):
 
     def check_count(self, count: int) -> None:
         """Raise unless this weighting can serve `count` objectives."""
-        if count > MAX_OBJECTIVES:
+        if count > self._MOST_OBJECTIVES:
             raise ValueError(
                 f"There are {count} objectives, but {type(self).__name__} takes at most "
-                f"{MAX_OBJECTIVES}. Use a smaller batch, or average the losses in groups."
+                f"{self._MOST_OBJECTIVES}. Use a smaller batch, or average the losses in groups."
             )
 
     @abc.abstractmethod
