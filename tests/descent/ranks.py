@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import backsweep as bs
 from backsweep.descent import PCGrad, UPGrad, backward
-from tests.models.parts import descend_by_loop, grads, per_row
+from tests.models.parts import as_matrix, descend_by_loop, grads, jacobian_by_loop, per_row
 from tests.oracle import assert_matches, loop
 from tests.ranks import Scenarios
 
@@ -130,6 +130,43 @@ def a_random_weighting_is_drawn_once(device):
     expected = descend_by_loop(model(words, True)[1].sum(0), model.parameters(), weightings[0])
     weights = backward(model(shard)[1].sum(0), model.parameters(), weightings[1], per_sample=True)
     assert_matches((weights, grads(model)), expected)
+
+
+@scenario(uneven=([4, 1],), empty=([0, 5],))
+def torchjd_per_sample(sizes, device):
+    from tests.descent import aggregators
+
+    model, words, shard = start(sizes, device)
+    parameters = list(model.parameters())
+    jacobian = as_matrix(jacobian_by_loop(model(words, True)[1].sum(0), parameters))
+    for name in "TrimmedMean", "GradDrop", "ExcessMTLWeighting", "UPGrad":
+        ours, theirs = aggregators.make(name, jacobian), aggregators.as_aggregator(name, jacobian)
+        for seed in 0, 2:
+            model.zero_grad()
+            with bs.record(model) as tape:
+                losses = model(shard)[1].sum(0)
+            torch.manual_seed(seed + dist.get_rank())
+            weights = backward(losses, parameters, ours, tape=tape)
+            torch.manual_seed(seed)
+            expected = aggregators.by_torchjd(theirs, jacobian)
+            assert_matches((weights, aggregators.update_of(parameters)), expected, 1e-8)
+
+
+@scenario()
+def torchjd_per_task_with_heads(device):
+    from torchjd.aggregation import TrimmedMean
+
+    model, words, shard = start([1, 4], device)
+    trunk = [*model.table.parameters(), *model.rnn.parameters()]
+    whole = model(words, True)[1].mean(1)
+    medians = [rows.median(0).values for rows in jacobian_by_loop(whole, trunk)]
+    own = torch.autograd.grad(whole.sum(), list(model.heads.parameters()))
+    features, losses = model(shard)
+    call = {"losses": list(losses.mean(1)), "features": features, "shard_size": len(shard)}
+    with pytest.raises(ValueError, match="kinds of weighting"):
+        backward(params=trunk, weighting=TrimmedMean(1) if dist.get_rank() else UPGrad(), **call)
+    assert backward(params=model.parameters(), weighting=TrimmedMean(1), **call) is None
+    assert_matches(grads(model), [*medians, *own])
 
 
 @scenario()

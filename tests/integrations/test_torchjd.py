@@ -8,6 +8,7 @@ from torchjd.autogram import Engine
 from torchjd.autojac import backward, jac_to_grad, mtl_backward
 
 import backsweep as bs
+from tests.descent import aggregators
 from tests.oracle import CELLS, assert_matches, loop, make_layer
 
 
@@ -59,3 +60,10 @@ def test_the_gramian_engine_without_a_batch_axis(layer, x):
     rows = matrix(jacobians(loop(layer, x)[0].square().mean((0, 2)), list(layer.parameters())))
     engine = Engine(layer, batch_dim=None)
     assert_matches(engine.compute_gramian(layer(x)[0].square().mean((0, 2))), rows @ rows.t())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torchjd", "ignore::FutureWarning:torchjd")  # cvxpy
+@pytest.mark.parametrize("name", aggregators.NEED_CVXPY)
+def test_their_aggregators_that_need_a_convex_solver(name, x, device):
+    pair = aggregators.make(name, x), aggregators.as_aggregator(name, x)
+    aggregators.assert_steps_match(*pair, device, tolerance=1e-5)  # the solvers' own

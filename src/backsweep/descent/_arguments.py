@@ -12,6 +12,8 @@ from backsweep.per_sample import check_parameters
 Params: TypeAlias = Tensor | Iterable[Tensor]
 WeightingFunction: TypeAlias = Callable[[Tensor], Tensor]
 
+_JACOBIAN_NUMBERS = 2**31
+
 UNUSED = "The losses use none of params. Pass the parameters of the model that computed them."
 
 
@@ -42,24 +44,12 @@ def trainable(tensors: Iterable[Tensor]) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
 
 
-def check_weighting(weighting: object) -> None:
-    if isinstance(weighting, type):
-        name = weighting.__name__
-        raise TypeError(f"weighting is the class {name}. Pass an instance: {name}().")
-    if not callable(weighting):
-        raise TypeError(
-            f"weighting is a {type(weighting).__name__}, but must be a function from the Gramian "
-            "to the weights, such as bs.descent.UPGrad()."
-        )
-    # Given a Gramian, it would take it for a Jacobian and return a result of the right shape.
-    if any(
-        k.__name__ == "Aggregator" and k.__module__.startswith("torchjd")
-        for k in type(weighting).__mro__
-    ):
-        name = type(weighting).__name__
-        raise TypeError(
-            f"weighting is TorchJD's aggregator {name}, which takes a Jacobian. "
-            f"Pass its {name}Weighting, which takes the Gramian."
+def check_jacobian_size(count: int, columns: int) -> None:
+    if count * columns > _JACOBIAN_NUMBERS:
+        raise ValueError(
+            f"This weighting takes the whole Jacobian, which for {count:,} losses and {columns:,} "
+            f"parameters has more than {_JACOBIAN_NUMBERS:,} numbers. Use fewer losses, or a "
+            "weighting of the Gramian, such as bs.descent.UPGrad()."
         )
 
 
@@ -70,21 +60,3 @@ def check_shard_size(shard_size: object) -> None:
         raise ValueError(
             f"shard_size must be the number of samples on this rank, but it is {shard_size!r}."
         )
-
-
-def read_weights(weights: object, gramian: Tensor) -> Tensor:
-    if not isinstance(weights, Tensor) or weights.is_complex():
-        raise TypeError(
-            f"The weighting returned a {type(weights).__name__}, but must return a real tensor."
-        )
-    if weights.shape != gramian.shape[:1]:
-        raise ValueError(
-            f"The weighting returned weights of shape {list(weights.shape)}, but there are "
-            f"{len(gramian)} losses. It must return one weight for each: shape [{len(gramian)}]."
-        )
-    if not weights.isfinite().all():
-        raise ValueError(
-            "The weighting returned weights that are not finite, from a finite Gramian. "
-            "Have it handle zero gradients, or use one of bs.descent's."
-        )
-    return weights.detach().to(gramian)

@@ -1,5 +1,6 @@
 """Jacobian descent: `backward` for several losses at once."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,14 +9,14 @@ from torch import Tensor
 
 from backsweep._eager import eagerly
 from backsweep._team import Team
+from backsweep.descent._aggregation import Aggregation, read_weighting
 from backsweep.descent._arguments import (
     UNUSED,
     Params,
     WeightingFunction,
+    check_jacobian_size,
     check_shard_size,
-    check_weighting,
     read_params,
-    read_weights,
     trainable,
 )
 from backsweep.descent._shards import averaged, concatenated
@@ -40,6 +41,7 @@ class _Call(NamedTuple):
     losses: int
     shapes: list[torch.Size]
     per_sample: bool
+    kind: Aggregation  # without its function
     shard_size: float | None
 
 
@@ -57,7 +59,7 @@ def backward(
     group: "torch.distributed.ProcessGroup | None" = None,
     per_sample: bool | None = None,
     shard_size: float | None = None,
-) -> Tensor:
+) -> Tensor | None:
     """Add `weights @ J` to `.grad`, where `J` is the Jacobian of `losses`, and return the weights.
 
     ```python
@@ -71,7 +73,9 @@ def backward(
     Args:
         losses: a tensor [m], or a list of scalars.
         params: the tensors to update. Frozen and unused ones keep their `.grad`.
-        weighting: any function from the Gramian `J @ J.T`, [m, m], to the weights, [m].
+        weighting: any function from the Gramian `J @ J.T`, [m, m], to the weights, [m]. Or any
+            TorchJD `Weighting` or `Aggregator`, which gets the matrix that it expects. An
+            aggregator's result is the update, and if it has no weights, None is returned.
         tape: from `bs.record`, if there is one loss for each sample. `J` then takes one sweep.
         features: the trunk's output, a tensor or several. What lies between it and the losses is a
             head, and gets the ordinary gradient of their sum, whether or not it is in `params`.
@@ -89,57 +93,61 @@ def backward(
     """
     team = Team(distributed, group)
     per_sample = tape is not None if per_sample is None else per_sample
-    steps: list[Step] = []
+    prepared: list[tuple[Step, Aggregation]] = []
 
     def prepare() -> _Call:
         if not (tape is None or isinstance(tape, Tape)):
             raise TypeError(
                 f"tape is a {type(tape).__name__}. Pass what `with bs.record(model) as tape` gives."
             )
-        check_weighting(weighting)
+        aggregation = read_weighting(weighting)
         check_chunk_size(chunk_size)
         check_shard_size(shard_size)
         shares_rows = per_sample and team.size > 1
         values = read_losses(losses, allow_empty=shares_rows, allow_scaled=True)
-        steps.append(step := Step(values, trainable(read_params(params)), features))
+        step = Step(values, trainable(read_params(params)), features)
+        prepared.append((step, aggregation))
         if shares_rows and step.graph:
             check_samples_are_local(step.graph)
-        return _Call(len(values), [p.shape for p in step.parameters], per_sample, shard_size)
+        shapes, kind = [p.shape for p in step.parameters], aggregation._replace(function=None)
+        return _Call(len(values), shapes, per_sample, kind, shard_size)
 
-    calls, (step,) = team.share(prepare), steps
+    calls, ((step, aggregation),) = team.share(prepare), prepared
     count = _count_objectives(calls)
-    check_gramian_size(count)
-    if isinstance(weighting, Weighting):
-        weighting.check_count(count)
+    if aggregation.takes_jacobian:
+        check_jacobian_size(count, sum(parameter.numel() for parameter in step.parameters))
+    else:
+        check_gramian_size(count)
+    if isinstance(aggregation.function, Weighting):
+        aggregation.function.check_count(count)
 
     with differentiating(step.jacobian.device):
         reports = team.share(lambda: step.differentiate(tape, chunk_size))
         _check_reports(reports)
-        share, start = _place(team, calls)
-        gramian = _gramian(team, step, calls, reports, count)
-        if gramian is None or not gramian.isfinite().all():
-            weights = step.parameters[0].new_full((count,), torch.nan, dtype=step.jacobian.dtype)
-            own = None
-        else:
-            weights = _weigh(team, weighting, gramian)
-            own = weights[start : start + len(step.losses)]
-        updates = step.updates(own, _on_any([report.reached for report in reports]))
+        weights, sums = _aggregate(team, step, aggregation, calls, reports, count)
+        updates = step.updates(sums, _on_any([report.reached for report in reports]))
         if team.size > 1:
-            for _, update in updates:
-                team.add(update.mul_(share) if share else update.zero_())
+            share = _place(team, calls)[0]
+            # An aggregator's update is already that of the whole batch.
+            shared = itertools.compress(step.parameters, _on_any([r.shared for r in reports]))
+            whole = set(map(id, shared)) if aggregation.gives_update else set()
+            for parameter, update in updates:
+                if id(parameter) not in whole:
+                    team.add(update.mul_(share) if share else update.zero_())
         step.apply(updates, retain_graph)
+    if weights is None:
+        return None
     narrow = weights.to(step.jacobian.dtype)
     return weights if narrow.isinf().any() else narrow  # A tiny gradient can have a huge weight.
 
 
 def _count_objectives(calls: Sequence[_Call]) -> int:
     counts = [call.losses for call in calls]
-    if any(
-        (call.shapes, call.per_sample) != (calls[0].shapes, calls[0].per_sample) for call in calls
-    ):
+    forms = [(call.shapes, call.per_sample, call.kind) for call in calls]
+    if any(form != forms[0] for form in forms):
         raise ValueError(
-            "The ranks passed different params, or only some passed a tape. Make the same call on "
-            "each, or pass distributed=False for a step of this rank alone."
+            "The ranks passed different params or kinds of weighting, or only some passed a tape. "
+            "Make the same call on each, or pass distributed=False for a step of this rank alone."
         )
     if calls[0].per_sample:
         if not any(counts):
@@ -176,13 +184,51 @@ def _place(team: Team, calls: Sequence[_Call]) -> tuple[float, int]:
     return sizes[team.rank] / sum(sizes), 0
 
 
+def _aggregate(
+    team: Team,
+    step: Step,
+    aggregation: Aggregation,
+    calls: Sequence[_Call],
+    reports: Sequence[Report],
+    count: int,
+) -> tuple[Tensor | None, Sequence[Tensor | None] | None]:
+    """Return the weights, if there are any, and the `sums` of `Step.updates`."""
+    # Unused parameters keep their columns, so that an aggregator's state keeps its shape.
+    has_heads = any(report.has_heads for report in reports)
+    columns = [used or not has_heads for used in _on_any([report.shared for report in reports])]
+    if any(report.overflowed for report in reports):
+        matrix = None
+    elif aggregation.takes_jacobian:
+        matrix = _jacobian(team, step, calls, columns)
+    else:
+        matrix = _gramian(team, step, calls, reports, count)
+    if matrix is None or not matrix.isfinite().all():
+        nans = step.parameters[0].new_full((count,), torch.nan, dtype=step.jacobian.dtype)
+        return nans if aggregation.gives_weights else None, None
+    weights, update = _agree(team, aggregation, matrix)
+    if update is not None:
+        return weights, step.unflatten(update, columns)
+    assert weights is not None
+    start = _place(team, calls)[1]
+    return weights, step.jacobian.weighted(weights[start : start + len(step.losses)])
+
+
+def _jacobian(team: Team, step: Step, calls: Sequence[_Call], columns: Sequence[bool]) -> Tensor:
+    """Return the Jacobian of the whole batch."""
+    own = step.matrix(columns)
+    if team.size == 1:
+        return own
+    if calls[0].per_sample:
+        return team.concatenate(own, [call.losses for call in calls])
+    share = _place(team, calls)[0]
+    return team.add(own.mul_(share) if share else own.zero_())
+
+
 def _gramian(
     team: Team, step: Step, calls: Sequence[_Call], reports: Sequence[Report], count: int
-) -> Tensor | None:
-    """Return the Gramian of the whole batch, or None if a rank already knows of an overflow."""
+) -> Tensor:
+    """Return the Gramian of the whole batch."""
     jacobian = step.jacobian
-    if any(report.overflowed for report in reports):
-        return None
     if team.size == 1:
         return jacobian.gramian()
 
@@ -199,13 +245,25 @@ def _gramian(
     )
 
 
-def _weigh(team: Team, weighting: WeightingFunction, gramian: Tensor) -> Tensor:
-    def weigh() -> Tensor:
-        with torch.enable_grad():  # Some weightings learn.
-            weights = read_weights(weighting(gramian.clone()), gramian)
-        return weights if team.size == 1 else weights.cpu()
+def _agree(
+    team: Team, aggregation: Aggregation, matrix: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """Return the first rank's weights and update, in case they are random.
 
-    return team.share(weigh)[0].to(gramian.device)  # One rank's, in case the weighting is random.
+    Every rank makes the call, so that each one's state moves on.
+    """
+    updates: list[Tensor | None] = []
+
+    def aggregate() -> Tensor | None:
+        with torch.enable_grad():  # Some weightings learn.
+            weights, update = aggregation(matrix)
+        updates.append(update)
+        return weights if weights is None or team.size == 1 else weights.cpu()
+
+    weights, (update,) = team.share(aggregate)[0], updates
+    if update is not None and team.size > 1:
+        update = team.add(torch.zeros_like(update) if team.rank else update.clone())
+    return None if weights is None else weights.to(matrix.device), update
 
 
 def _on_any(flags: Sequence[Sequence[bool]]) -> list[bool]:

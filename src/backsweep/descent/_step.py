@@ -26,6 +26,7 @@ class Report(NamedTuple):
     """What the other ranks must know of a rank's gradients."""
 
     overflowed: bool
+    has_heads: bool
     shared: list[bool]  # which parameters have rows in the Jacobian
     reached: list[bool]  # which get any gradient, as a head or otherwise
     extras: list[torch.Size]  # the shapes of the heads' parameters that the caller did not list
@@ -79,18 +80,40 @@ class Step:
         shared = [bool(used >> index & 1) for index in range(len(self.parameters))]
         reached = [s or id(p) in self._own for s, p in zip(shared, self.parameters, strict=True)]
         shapes = [parameter.shape for parameter in self.extras]
-        return Report(overflowed, shared, reached, shapes, tokens_of(self.jacobian))
+        return Report(
+            overflowed, heads is not None, shared, reached, shapes, tokens_of(self.jacobian)
+        )
+
+    def matrix(self, columns: Sequence[bool]) -> Tensor:
+        """Return this rank's Jacobian, [m, n], of the parameters that `columns` picks."""
+        jacobian, sizes = self.jacobian, self._sizes(columns)
+        matrix = torch.zeros(
+            jacobian.count, sum(sizes), dtype=jacobian.dtype, device=jacobian.device
+        )
+        for block, term in zip(matrix.split(sizes, 1), jacobian.in_order(), strict=True):
+            if term is not None and block.numel():
+                block.copy_(term.dense(jacobian.dtype).reshape(block.shape))
+        return matrix
+
+    def unflatten(self, vector: Tensor, columns: Sequence[bool]) -> list[Tensor | None]:
+        """Return each parameter's part of a vector that is laid out as a row of `matrix`."""
+        parts = zip(vector.split(self._sizes(columns)), self.parameters, columns, strict=True)
+        return [part.view(p.shape) if is_column else None for part, p, is_column in parts]
+
+    def _sizes(self, columns: Sequence[bool]) -> list[int]:
+        return [p.numel() * chosen for p, chosen in zip(self.parameters, columns, strict=True)]
 
     def updates(
-        self, weights: Tensor | None, reached: Sequence[bool]
+        self, sums: Sequence[Tensor | None] | None, reached: Sequence[bool]
     ) -> list[tuple[Tensor, Tensor]]:
         """Return parameters and their updates, each a new contiguous tensor in at least float32.
 
         Args:
-            weights: for this rank's rows; None if the gradients overflowed.
+            sums: for each parameter, what its rows add up to; None if the gradients overflowed.
             reached: which of `parameters` get an update, if only of zeros.
         """
-        sums = [None] * len(reached) if weights is None else self.jacobian.weighted(weights)
+        filler = torch.nan if sums is None else 0
+        sums = [None] * len(reached) if sums is None else sums
         chosen = itertools.compress(zip(self.parameters, sums, strict=True), reached)
         updates = []
         for parameter, total in [*chosen, *((extra, None) for extra in self.extras)]:
@@ -98,7 +121,7 @@ class Step:
             dtype = torch.promote_types(parameter.dtype, torch.float32)
             update = parameter.new_empty(parameter.shape, dtype=dtype)
             if total is None:
-                update.fill_(torch.nan if weights is None else 0)
+                update.fill_(filler)
             else:
                 update.copy_(total.to_dense())
             updates.append((parameter, update))
