@@ -1,5 +1,6 @@
 """A resumed run equals an unbroken one, from today's checkpoints and from each stored format."""
 
+import copy
 import io
 from pathlib import Path
 
@@ -74,22 +75,23 @@ def broken_run(name, device):
 @pytest.mark.parametrize("name", METHODS)
 def test_resumed(name, device):
     saved = broken_run(name, device)
-    assert saved["method"]["format"] == 1
+    assert saved["method"]["format"] == 2
     for _ in range(2):  # The first must not change the checkpoint.
         torch.testing.assert_close(
             resume(saved, device), saved["end"], rtol=0, atol=0, check_device=False
         )
 
 
+@pytest.mark.parametrize("file", ["format_1.pt", "format_2.pt"])
 @pytest.mark.parametrize("name", METHODS)
-def test_stored_format_1(name, device):
-    """The file holds what `broken_run` gave when the format was made. Never write it again."""
-    saved = torch.load(Path(__file__).with_name("format_1.pt"), device, weights_only=True)[name]
+def test_stored_formats(name, file, device):
+    """A file holds what `broken_run` gave when its format was made. Never write one again."""
+    saved = torch.load(Path(__file__).with_name(file), device, weights_only=True)[name]
     assert_matches(resume(saved, device), saved["end"])
 
 
 def test_numpy_numbers(device):
-    ewc, file = EWC(make_model(device)), io.BytesIO()
+    ewc, file = EWC(make_model(device), max_samples=np.int64(3), class_dim=np.int8(1)), io.BytesIO()
     ewc.strength = np.float64(2)
     torch.save(ewc.state_dict(), file)
     file.seek(0)
@@ -116,10 +118,120 @@ def test_a_foreign_checkpoint_changes_nothing(name, device):
         (METHODS[name](nn.Linear(2, 2)).state_dict(), "no such parameter"),
         (METHODS[name](nn.Sequential(nn.Identity(), nn.Linear(3, 1))).state_dict(), "another"),
         (model.state_dict(), "not a checkpoint"),
-        (state | {"format": 2}, "Upgrade"),
+        (state | {"format": 3}, "Upgrade"),
         (state | {"method": "other"}, "is of other"),
         (dict(list(state.items())[:-1]), "lacks"),
     ]:
         with pytest.raises(ValueError, match=message):
             method.load_state_dict(bad)
     assert_matches(run(model, method, range(STEPS)), run(twin, other, range(STEPS)), 0)
+
+
+def reloaded(state):
+    torch.save(state, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def doubled(model, batch):
+    return 2 * model(batch[0].to(model.weight)), batch[1]
+
+
+def squares(output, target):
+    return (output - target.to(output)).square().sum((1, 2))
+
+
+def effect(method, loader):
+    """Return what another task leaves: the importance, or a projected gradient."""
+    method.consolidate(loader)
+    if not isinstance(method, AGEM):
+        return method.importance
+    results = []
+    for sign in 1, -1:
+        for parameter in method.model.parameters():
+            parameter.grad = torch.full_like(parameter, sign).cumsum(0)
+        method.project()
+        results.append(method.model.weight.grad)
+    return results
+
+
+@pytest.fixture
+def square(device):
+    """A model and a loader that every layout and likelihood fits."""
+    target = torch.eye(3).expand(3, 3, 3)
+    return nn.Linear(3, 3).to(device, torch.float64), [(torch.randn(3, 3, 3).double(), target)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "other"),
+    [
+        (EWC, {"likelihood": "gaussian"}, {}),
+        (EWC, {"kind": "empirical", "class_dim": 1}, {"kind": "exact", "class_dim": -1}),
+        (EWC, {"class_dim": -1}, {"likelihood": squares, "max_samples": 1}),
+        (EWC, {"kind": "sampled", "class_dim": 1, "generator": torch.Generator()}, {}),
+        (MAS, {"batch_dim": 1, "max_samples": 2}, {}),
+        (AGEM, {"likelihood": "bernoulli"}, {}),
+        (AGEM, {"class_dim": 1}, {"class_dim": 2}),
+    ],
+)
+def test_options_are_restored(kind, options, other, square):
+    (model, loader), options = square, copy.deepcopy(options)
+    first, resumed = kind(model, **options), kind(model, **other)
+    first.consolidate(loader)
+    resumed.load_state_dict(reloaded(first.state_dict()))
+    assert_matches(effect(resumed, loader), effect(first, loader), 0)
+
+
+@pytest.mark.parametrize("kind", [EWC, AGEM])
+@pytest.mark.parametrize("function", [{"likelihood": squares}, {"forward": doubled}])
+def test_functions_must_be_given_again(kind, function, square):
+    model, loader = square
+    first, resumed = kind(model, class_dim=1, **function), kind(model, **function)
+    first.consolidate(loader)
+    state, forgetful = reloaded(first.state_dict()), kind(model)
+    resumed.load_state_dict(state)
+    expected, refusal = effect(first, loader), f"same {next(iter(function))}= to the constructor"
+    assert_matches(effect(resumed, loader), expected, 0)
+    if kind is AGEM:
+        with pytest.raises(ValueError, match=refusal):
+            forgetful.load_state_dict(state)
+        assert len(forgetful) == 0
+        return
+    forgetful.load_state_dict(state)  # The penalty needs no function.
+    forgetful.load_state_dict(reloaded(forgetful.state_dict()))
+    with pytest.raises(ValueError, match=refusal):
+        forgetful.consolidate(loader)
+    forgetful.consolidate(loader, **function)
+    assert_matches(forgetful.importance, expected, 0)
+
+
+@pytest.mark.parametrize("kind", [EWC, AGEM])
+def test_what_a_checkpoint_leaves_open_is_the_constructors(kind, square):
+    model, loader = square
+    first, resumed = (kind(model, class_dim=1, forward=doubled) for _ in range(2))
+    resumed.load_state_dict(kind(model).state_dict())
+    assert_matches(effect(resumed, loader), effect(first, loader))
+
+
+@pytest.mark.parametrize("kind", [EWC, AGEM])
+def test_format_1_keeps_the_constructors_options_and_classes_last(kind, square):
+    model, loader = square
+    first, resumed = kind(model, class_dim=-1), kind(model, class_dim=-1)
+    first.consolidate(loader)
+    state = {k: v for k, v in first.state_dict().items() if k not in ("options", "class_dims")}
+    resumed.load_state_dict(state | {"format": 1})
+    assert_matches(effect(resumed, loader), effect(first, loader), 0)
+
+
+@pytest.mark.parametrize("kind", [EWC, AGEM])
+def test_damaged_options_change_nothing(kind, square):
+    first, resumed = kind(square[0], class_dim=1), kind(square[0])
+    first.consolidate(square[1])
+    state = first.state_dict()
+    state["options"]["likelihood"] = "poisson"
+    with pytest.raises(ValueError, match="must be one of"):
+        resumed.load_state_dict(state)
+    assert (resumed.state_dict()["tasks"], resumed.state_dict()["options"]["class_dim"]) == (
+        0,
+        None,
+    )

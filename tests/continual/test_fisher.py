@@ -70,7 +70,7 @@ def test_any_batch_size_and_order(kind, likelihood, pooled, data, device):
     expected = fisher_by_loop(model, outputs, likelihood, targets if kind == "empirical" else None)
     for size in 1, 2, 5:
         loader = DataLoader(TensorDataset(words.cpu(), targets.cpu(), words), size, shuffle=True)
-        assert_matches(fisher(model, loader, kind, likelihood), expected)
+        assert_matches(fisher(model, loader, kind, likelihood, class_dim=-1), expected)
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")  # of torch's packing
@@ -98,6 +98,7 @@ def test_padding(kind, padding, data, device):
     options = {
         "forward": None if padding == "label" else forward,
         "batch_dim": int("time" in padding),
+        "class_dim": -1 if padding in ("label", "mask") else None,  # as many steps as classes
     }
     loader = batches(words, labels, mask, lengths, size=3)
     if kind == "mas":

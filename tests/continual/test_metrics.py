@@ -45,7 +45,7 @@ def test_accuracy_counts_labels_and_not_batches_or_padding(device):
     logits = torch.eye(3, device=device)
     loader = [(logits[None], torch.tensor([[0, 2, -100]])), (logits, torch.tensor([0, 1, 2]))]
     model = nn.Dropout(1.0)
-    assert accuracy(model, loader) == 4 / 5
+    assert accuracy(model, loader, class_dim=-1) == 4 / 5
     assert model.training
     assert (
         accuracy(model, [(torch.tensor([[2.0], [-1.0], [1.0]]), torch.tensor([1, 0, 0]))]) == 2 / 3

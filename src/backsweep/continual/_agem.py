@@ -9,10 +9,14 @@ from torch import Tensor, nn
 
 from backsweep._eager import eagerly
 from backsweep._team import Team
-from backsweep.continual._checkpoint import check_checkpoint, header
+from backsweep.continual._batch_axis import BatchAxis, check_inputs
+from backsweep.continual._batches import copied
+from backsweep.continual._checkpoint import header, read_checkpoint
+from backsweep.continual._class_axis import ClassAxis, check_class_dim
 from backsweep.continual._evaluation import Forward, check_loader, predict, undisturbed, unwrapped
 from backsweep.continual._importance import check_count
-from backsweep.continual._likelihoods import LossFunction, observed, read_likelihood
+from backsweep.continual._likelihoods import LossFunction, has_classes, observed, read_likelihood
+from backsweep.continual._options import check_none_missing, restored_options, saved_options
 from backsweep.continual._reservoir import Reservoir
 from backsweep.nn._nested import map_tensors
 
@@ -31,9 +35,11 @@ class AGEM:
         batch_size: how many of them each projection uses.
         likelihood: as for `fisher`; it gives the loss of remembered samples.
         forward: as for `fisher`. Its batches are on the CPU, and never mix tasks.
-        batch_dim: as for `fisher`.
+        batch_dim: the axis of the samples in the output.
+        class_dim: as for `fisher`. What a task's loader shows is kept for its samples.
         batch_dims: the axis of the samples in each item of a batch, such as `(1, 0)` for
-            time-first inputs and their labels. It is 0 for any that are left out.
+            time-first inputs and their labels. It is 0 for any that are left out. If all are,
+            inputs that prove to be time-first are refused.
         distributed: as for `fisher`, with `group`. Each rank has a memory of its own.
     """
 
@@ -46,20 +52,28 @@ class AGEM:
         likelihood: str | LossFunction = "categorical",
         forward: Forward | None = None,
         batch_dim: int = 0,
+        class_dim: int | None = None,
         batch_dims: Sequence[int] = (),
         distributed: bool = True,
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         unwrapped(model)
-        read_likelihood(likelihood)
+        self._options = _checked_options(likelihood, forward, batch_dim, class_dim)
         check_count("capacity", capacity)
         check_count("batch_size", batch_size)
-        for dim in batch_dim, *batch_dims:
+        for dim in batch_dims:
             check_count("A batch axis", dim, 0)
         self.model, self.batch_size = model, int(batch_size)
-        self._likelihood, self._forward, self._batch_dim = likelihood, forward, batch_dim
+        self._class_dims: list[int] = []  # of each task
         self._distributed, self._group = distributed, group
         self._memory = Reservoir(int(capacity), tuple(map(int, batch_dims)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_options" not in state:  # a pickle from the time of format 1
+            state, names = dict(state), ("_likelihood", "_forward", "_batch_dim")
+            state["_options"] = _checked_options(*map(state.pop, names))
+            state["_class_dims"] = [-1] * state["_memory"].tasks
+        vars(self).update(state)
 
     def __len__(self) -> int:
         """Return the number of samples in memory."""
@@ -70,8 +84,12 @@ class AGEM:
 
     def consolidate(self, loader: Iterable[Any]) -> None:
         """Offer a task's samples to the memory. If it raises, nothing has changed."""
+        likelihood = read_likelihood(self._options["likelihood"])
+        class_dim = self._options["class_dim"] if has_classes(likelihood) else -1
+        classes = ClassAxis(class_dim, self._options["batch_dim"])
         with torch.inference_mode(False):
-            self._memory.add(self._checked(loader))
+            self._memory.add(self._checked(loader, classes))
+        self._class_dims = [*self._class_dims, -1 if classes.dim is None else classes.dim]
 
     @eagerly
     def project(self) -> bool:
@@ -97,12 +115,14 @@ class AGEM:
         return _project(pairs)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the memory and its random state, with `capacity` and `batch_size`."""
+        """Return the memory and its random state, with the constructor's numbers and options."""
         memory = self._memory
         return header("AGEM", self.model) | {
             "capacity": memory.capacity,
             "batch_size": int(self.batch_size),
             "batch_dims": list(memory.batch_dims),
+            "options": saved_options(self._options),
+            "class_dims": list(self._class_dims),
             "seen": memory.seen,
             "tasks": memory.tasks,
             "rows": list(memory.rows),
@@ -110,27 +130,41 @@ class AGEM:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` returned. If it raises, nothing has changed."""
-        check_checkpoint(state, "AGEM", self.model, self.state_dict())
+        """Restore what `state_dict` returned. If it raises, nothing has changed.
+
+        Its options replace the constructor's, except for functions, which it cannot hold.
+        """
+        state = read_checkpoint(state, "AGEM", self.model, self.state_dict())
+        check_none_missing(options := restored_options(state["options"], self._options))
+        options, class_dims = _checked_options(**options), list(state["class_dims"])
         generator = torch.Generator().set_state(state["generator"].cpu())
         memory, rows = self._memory, map_tensors(Tensor.cpu, list(state["rows"]))
         memory.capacity, memory.batch_dims = state["capacity"], tuple(state["batch_dims"])
         memory.rows, memory.seen, memory.generator = rows, state["seen"], generator
         memory.tasks, self.batch_size = state["tasks"], state["batch_size"]
+        self._options, self._class_dims = options, class_dims
 
-    def _checked(self, loader: Iterable[Any]) -> Iterable[Any]:
+    def _checked(self, loader: Iterable[Any], classes: ClassAxis) -> Iterable[Any]:
         """Yield the batches. One that has no loss would make every later projection fail."""
         check_loader(loader)
-        model = unwrapped(self.model)
-        for batch in loader:
+        model, likelihood = unwrapped(self.model), read_likelihood(self._options["likelihood"])
+        check = None if self._memory.batch_dims else check_inputs
+        samples = BatchAxis(model, self._options["forward"], likelihood, check)
+
+        def checked(batch: Any) -> Any:
             with undisturbed(model):
                 if self._memory.size_of(batch):
-                    self._losses(model, batch)
-            yield batch
+                    self._losses(samples.predict(copied(batch)), classes)
+            return batch
 
-    def _losses(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-        likelihood = read_likelihood(self._likelihood)
-        output, slope = observed(likelihood, *predict(model, batch, self._forward), self._batch_dim)
+        return classes.map(checked, loader)
+
+    def _losses(self, result: tuple[Any, Any, Any], classes: ClassAxis) -> tuple[Tensor, Tensor]:
+        options = self._options
+        likelihood, axis = read_likelihood(options["likelihood"]), options["class_dim"]
+        if has_classes(likelihood):
+            axis = classes.find(*result, matters=result[1] is not None)
+        output, slope = observed(likelihood, *result, options["batch_dim"], axis)
         if (output.isnan() | ~slope.isfinite()).any():
             raise ValueError(
                 "The loss of a sample for the memory is not finite. Look for NaN or infinity in "
@@ -143,8 +177,10 @@ class AGEM:
         totals: dict[int, Tensor] = {}
         model = unwrapped(self.model)
         with undisturbed(model):
-            for batch in self._memory.sample(self.batch_size):
-                output, slope = self._losses(model, batch)
+            for task, batch in self._memory.sample(self.batch_size):
+                result = predict(model, batch, self._options["forward"])
+                classes = ClassAxis(self._class_dims[task], self._options["batch_dim"])
+                output, slope = self._losses(result, classes)
                 if not output.requires_grad:  # All that it uses has been frozen.
                     continue
                 found = torch.autograd.grad(output, parameters, slope, allow_unused=True)
@@ -152,6 +188,23 @@ class AGEM:
                     if gradient is not None:
                         totals[index] = _widened(gradient) + totals.get(index, 0)
         return totals
+
+
+def _checked_options(
+    likelihood: str | LossFunction,
+    forward: Forward | None,
+    batch_dim: int,
+    class_dim: int | None = None,
+) -> dict[str, Any]:
+    read_likelihood(likelihood)
+    check_count("batch_dim", batch_dim, 0)
+    check_class_dim(class_dim)
+    return {
+        "likelihood": likelihood,
+        "forward": forward,
+        "batch_dim": int(batch_dim),
+        "class_dim": None if class_dim is None else int(class_dim),
+    }
 
 
 def _widened(gradient: Tensor) -> Tensor:

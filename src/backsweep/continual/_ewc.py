@@ -4,14 +4,23 @@ Online EWC is from Schwarz et al., "Progress & Compress", 2018.
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from backsweep.continual._checkpoint import read_checkpoint
 from backsweep.continual._fisher import check_options, fisher, mas
 from backsweep.continual._likelihoods import LossFunction
+from backsweep.continual._options import (
+    check_none_missing,
+    missing_options,
+    restored_options,
+    saved_options,
+)
 from backsweep.continual._penalty import Penalty
+
+_OF_THE_RUN = "progress", "distributed", "group"
 
 
 class _Measured(Penalty):
@@ -21,8 +30,7 @@ class _Measured(Penalty):
         self, model: nn.Module, strength: float, decay: float | None, options: dict[str, Any]
     ) -> None:
         super().__init__(model, strength, decay)
-        inspect.signature(type(self)._measure).bind(model, (), **options)  # Fail before training.
-        check_options(**options)
+        self._check(options)  # Fail before training.
         self._options = options
 
     def consolidate(self, loader: Iterable[Any], **options: Any) -> None:
@@ -31,9 +39,33 @@ class _Measured(Penalty):
         `options` replace the constructor's for this call. If it raises, nothing has changed.
         """
         list(self._matched())  # Fail before the pass.
-        task = type(self)._measure(self.model, loader, **self._options | options)
+        check_none_missing(options := self._options | options)
+        task = type(self)._measure(self.model, loader, **options)
         named = self.model.named_parameters()
         self._absorb({id(p): task[name] for name, p in named if p.requires_grad})
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of what has been learned, with `strength`, `decay` and the options."""
+        call = inspect.signature(type(self)._measure).bind_partial(**self._options)
+        call.apply_defaults()
+        options = {name: value for name, value in call.arguments.items() if name not in _OF_THE_RUN}
+        return super().state_dict() | {"options": saved_options(options)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned. If it raises, nothing has changed.
+
+        Its options replace the constructor's, except for functions, which it cannot hold.
+        """
+        state = read_checkpoint(state, self._METHOD, self.model, ["options"])
+        options = restored_options(state["options"], self._options)
+        missing = missing_options(options)  # `penalty` needs none of them.
+        self._check({name: value for name, value in options.items() if name not in missing})
+        super().load_state_dict(state)
+        self._options = options
+
+    def _check(self, options: Mapping[str, Any]) -> None:
+        inspect.signature(type(self)._measure).bind(self.model, (), **options)
+        check_options(**options)
 
 
 class EWC(_Measured):

@@ -7,6 +7,7 @@ A sample's log-likelihood is the sum over its positions. Their scores are indepe
 model, so the exact Fisher is a sum of squares over every position and class.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,10 +16,18 @@ from torch import Tensor, nn
 
 from backsweep._eager import eagerly
 from backsweep._team import Team
-from backsweep.continual._evaluation import Forward, predict
+from backsweep.continual._batch_axis import BatchAxis, check_output
+from backsweep.continual._class_axis import ClassAxis, candidates, check_class_dim
+from backsweep.continual._evaluation import Forward, unwrapped
 from backsweep.continual._importance import Cotangents, check_count, mean_power
-from backsweep.continual._likelihoods import Likelihood, LossFunction, observed, read_likelihood
-from backsweep.continual._prediction import Prediction, read_prediction
+from backsweep.continual._likelihoods import (
+    Likelihood,
+    LossFunction,
+    has_classes,
+    observed,
+    read_likelihood,
+)
+from backsweep.continual._prediction import IGNORED, Prediction, read_prediction, without
 
 AUTO_EXACT = 20  # outputs of a sample
 MAX_EXACT = 2**16
@@ -33,7 +42,8 @@ def fisher(
     likelihood: str | LossFunction = "categorical",
     *,
     forward: Forward | None = None,
-    batch_dim: int = 0,
+    batch_dim: int | None = None,
+    class_dim: int | None = None,
     max_samples: int | None = None,
     generator: torch.Generator | None = None,
     progress: bool | None = None,
@@ -54,13 +64,16 @@ def fisher(
         kind: `"empirical"` uses the targets, `"sampled"` draws them from the model, and `"exact"`
             takes the expectation over those. `"auto"` is exact for a sample with up to 20 outputs,
             and otherwise sampled.
-        likelihood: `"categorical"` for logits with the classes last, where the label -100 is
-            padding; `"bernoulli"` for a logit at each element; `"gaussian"` for means, with unit
-            variance; or a function from `(output, target)` to each sample's loss, which is always
-            empirical.
+        likelihood: `"categorical"` for logits, with labels or probabilities, where the label
+            -100 is padding; `"bernoulli"` for a logit at each element; `"gaussian"` for means, with
+            unit variance; or a function from `(output, target)` to each sample's loss, which is
+            always empirical.
         forward: a function from `(model, batch)` to `(output, target)`, or to
             `(output, target, mask)` with booleans that are true where the output counts.
-        batch_dim: the axis of the samples in the output, the target and the mask.
+        batch_dim: the axis of the samples in the output. By default it is 0, and an output that
+            proves to be time-first is refused.
+        class_dim: the axis of the classes in the output, which labels and the mask lack. By default
+            it is 1 or the last, whichever a batch's target shows; if none does, that is an error.
         max_samples: stop after this many, on each rank.
         generator: draws the sampled targets; by default PyTorch's own on the CPU.
         progress: whether to show a bar; by default, in a terminal or notebook.
@@ -68,17 +81,22 @@ def fisher(
             the ranks, which must all make this call.
         group: those ranks; by default all.
     """
-    check_options(batch_dim, max_samples, kind, likelihood)
-    family = read_likelihood(likelihood)
+    check_options(batch_dim, class_dim, max_samples, kind, likelihood)
+    family, dim = read_likelihood(likelihood), batch_dim or 0
+    check = functools.partial(check_output, loader) if batch_dim is None else None
+    samples = BatchAxis(unwrapped(model), forward, family, check)
+    classes = ClassAxis(class_dim if has_classes(family) else -1, dim)
 
-    def measure(model: nn.Module, batch: Any, wanted: int | None) -> Cotangents:
-        result = predict(model, batch, forward)
+    def measure(batch: Any, wanted: int | None) -> Cotangents:
+        result = samples.predict(batch)
+        axis = classes.find(*result) if has_classes(family) else class_dim
         if kind == "empirical" or not isinstance(family, Likelihood):
-            output, slope = observed(family, *result, batch_dim)
+            output, slope = observed(family, *result, dim, axis)
             return Cotangents.single(*(t[:wanted] if wanted else t for t in (output, slope)))
-        return _expected(family, family.read(*result, batch_dim).first(wanted), kind, generator)
+        return _expected(family, family.read(*result, dim, axis).first(wanted), kind, generator)
 
-    return mean_power(model, loader, measure, 2, max_samples, progress, Team(distributed, group))
+    team = Team(distributed, group)
+    return mean_power(model, loader, measure, classes, 2, max_samples, progress, team)
 
 
 @eagerly
@@ -87,7 +105,8 @@ def mas(
     loader: Iterable[Any],
     *,
     forward: Forward | None = None,
-    batch_dim: int = 0,
+    batch_dim: int | None = None,
+    class_dim: int | None = None,
     max_samples: int | None = None,
     progress: bool | None = None,
     distributed: bool = True,
@@ -97,33 +116,50 @@ def mas(
 
     It needs no targets, and reads only their padding. The arguments are those of `fisher`.
     """
-    check_options(batch_dim, max_samples)
+    check_options(batch_dim, class_dim, max_samples)
+    check = functools.partial(check_output, loader) if batch_dim is None else None
+    samples, dim = BatchAxis(unwrapped(model), forward, None, check), batch_dim or 0
+    classes = ClassAxis(class_dim, dim)
 
-    def measure(model: nn.Module, batch: Any, wanted: int | None) -> Cotangents:
-        output, target, mask = predict(model, batch, forward)
-        is_labelled = (
-            isinstance(target, Tensor)
-            and isinstance(output, Tensor)
-            and not target.is_floating_point()
-            and target.ndim > batch_dim
-            and target.shape == output.shape[:-1]
-            and output.shape[-1] > 1
-        )
-        target = target if is_labelled else None
-        output = read_prediction(output, target, mask, batch_dim, is_labelled).output[:wanted]
+    def measure(batch: Any, wanted: int | None) -> Cotangents:
+        output, target, mask = samples.predict(batch)
+        if _is_labelled(output, target, dim, class_dim):
+            is_padded = getattr(mask, "ndim", 0) > 1 or bool((target.long() == IGNORED).any())
+            axis = classes.find(output, target, mask, matters=is_padded)
+            prediction = read_prediction(output, target, mask, dim, True, axis)
+        else:
+            prediction = read_prediction(output, None, mask, dim, False, class_dim)
+        output = prediction.output[:wanted]
         return Cotangents.single(output, 2 * output.detach())
 
-    return mean_power(model, loader, measure, 1, max_samples, progress, Team(distributed, group))
+    team = Team(distributed, group)
+    return mean_power(model, loader, measure, classes, 1, max_samples, progress, team)
+
+
+def _is_labelled(output: Any, target: Any, batch_dim: int, class_dim: int | None) -> bool:
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+        return False
+    if target.is_floating_point() or not batch_dim < output.ndim == target.ndim + 1 > 1:
+        return False
+    axes = candidates(output.ndim, batch_dim) if class_dim is None else [class_dim]
+    return any(
+        target.shape == without(output.shape, axis) and output.shape[axis % output.ndim] > 1
+        for axis in axes
+        if axis % output.ndim != batch_dim
+    )
 
 
 def check_options(
-    batch_dim: int = 0,
+    batch_dim: int | None = None,
+    class_dim: int | None = None,
     max_samples: int | None = None,
     kind: str = "auto",
     likelihood: str | LossFunction = "categorical",
     **others: object,
 ) -> None:
-    check_count("batch_dim", batch_dim, 0)
+    if batch_dim is not None:
+        check_count("batch_dim", batch_dim, 0)
+    check_class_dim(class_dim)
     if max_samples is not None:
         check_count("max_samples", max_samples)
     if kind not in _KINDS:

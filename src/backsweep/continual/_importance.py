@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from backsweep._team import Team
+from backsweep.continual._class_axis import ClassAxis
 from backsweep.continual._evaluation import check_loader, check_not_empty, undisturbed, unwrapped
 from backsweep.per_sample import (
     STOPS,
@@ -47,7 +48,8 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 def mean_power(
     model: nn.Module,
     loader: Iterable[Any],
-    measure: Callable[[nn.Module, Any, int | None], Cotangents],
+    measure: Callable[[Any, int | None], Cotangents],
+    classes: ClassAxis,
     power: int,
     max_samples: int | None,
     progress: bool | None,
@@ -56,7 +58,8 @@ def mean_power(
     """Return, by name, the mean over samples of the sum over cotangents of `|gradient| ** power`.
 
     Args:
-        measure: takes the model, a batch, and how many of its samples are still wanted.
+        measure: takes a batch, and how many of its samples are still wanted.
+        classes: what `measure` asks for the class axis.
     """
     inner = unwrapped(model)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -73,18 +76,21 @@ def mean_power(
         if not parameters:
             raise ValueError("The model has no parameter that requires grad. Unfreeze some.")
         wanted, samples = max_samples, 0
+
+        def add_batch(batch: Any) -> int:
+            with record(inner) as tape:
+                cotangents = measure(batch, wanted and wanted - samples)
+            if size := len(cotangents.output):
+                _add(sums, tape, cotangents, parameters, power)
+            return size
+
         with undisturbed(inner), _progress_bar(progress if team.rank == 0 else False) as bar:
             task = bar.add_task("Importance", total=wanted or _length(loader))
-            for batch in loader:
-                with record(inner) as tape:
-                    cotangents = measure(inner, batch, wanted and wanted - samples)
-                if size := len(cotangents.output):
-                    _add(sums, tape, cotangents, parameters, power)
+            for size in classes.map(add_batch, loader):
                 samples += size
                 bar.advance(task, size if wanted else 1)
                 if samples == wanted:
                     break
-                del cotangents  # and its graph, before the next is built
         return samples
 
     check_not_empty(samples := sum(team.share(accumulate)))

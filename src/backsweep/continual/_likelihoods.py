@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from backsweep.continual._prediction import IGNORED, Prediction, read_prediction
+from backsweep.continual._prediction import IGNORED, Prediction, read_prediction, sums_to_one
 from backsweep.per_sample import kind_of
 
 LossFunction: TypeAlias = Callable[[Any, Any], Tensor]
@@ -32,7 +32,9 @@ class Likelihood(abc.ABC):
     has_classes = False
     link = ""  # the operation that would turn its logits into probabilities
 
-    def read(self, output: Any, target: Any, mask: Any, batch_dim: int) -> Prediction:
+    def read(
+        self, output: Any, target: Any, mask: Any, batch_dim: int, class_dim: int | None
+    ) -> Prediction:
         node = getattr(output, "grad_fn", None)
         while node is not None and kind_of(node) in _RESHAPES:
             node = node.next_functions[0][0]
@@ -41,9 +43,9 @@ class Likelihood(abc.ABC):
                 f"The output comes from a {self.link.lower()}, but this likelihood needs logits. "
                 "Pass forward= to leave that out, or a loss function as likelihood=."
             )
-        prediction = read_prediction(output, target, mask, batch_dim, self.has_classes)
+        prediction = read_prediction(output, target, mask, batch_dim, self.has_classes, class_dim)
         if prediction.target is not None:
-            self.check(prediction.target, prediction.output.shape[-1])
+            self.check(prediction.target[prediction.mask], prediction.output.shape[-1])
         return prediction
 
     def check(self, target: Tensor, classes: int) -> None:
@@ -72,6 +74,13 @@ class Categorical(Likelihood):
     def check(self, target: Tensor, classes: int) -> None:
         if target.is_floating_point():
             super().check(target, classes)
+            if len(wrong := target[~sums_to_one(target, -1)]):
+                raise ValueError(
+                    f"A target sums to {wrong[0].sum().item():.4g} over its {classes} classes, but "
+                    "probabilities sum to 1. Pass class_dim= if the classes are on another axis, "
+                    "likelihood='bernoulli' for several labels at once, or a mask from forward= "
+                    "for padding."
+                )
         elif len(wrong := target[(target < 0) | (target >= classes)]):
             raise ValueError(
                 f"The target holds the label {wrong[0].item()}, which is out of range for an "
@@ -141,8 +150,17 @@ def read_likelihood(likelihood: str | LossFunction) -> Likelihood | LossFunction
     return _NAMED[likelihood]
 
 
+def has_classes(likelihood: Likelihood | LossFunction) -> bool:
+    return isinstance(likelihood, Likelihood) and likelihood.has_classes
+
+
 def observed(
-    likelihood: Likelihood | LossFunction, output: Any, target: Any, mask: Any, batch_dim: int
+    likelihood: Likelihood | LossFunction,
+    output: Any,
+    target: Any,
+    mask: Any,
+    batch_dim: int,
+    class_dim: int | None,
 ) -> tuple[Tensor, Tensor]:
     """Return a tensor [B, ...] in the graph, and the gradient there of each sample's loss."""
     if not isinstance(likelihood, Likelihood):
@@ -153,7 +171,7 @@ def observed(
             )
         result = read_prediction(losses, None, mask, batch_dim if losses.ndim > 1 else 0, False)
         return result.output, torch.ones_like(result.output)
-    result = likelihood.read(output, target, mask, batch_dim)
+    result = likelihood.read(output, target, mask, batch_dim, class_dim)
     if result.target is None:
         raise ValueError("The batch has no target. Have the loader yield (inputs, target).")
     slope = likelihood.slope(result.output.detach(), result.target)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from backsweep.continual._class_axis import ClassAxis, check_class_dim
 from backsweep.continual._evaluation import (
     Forward,
     check_loader,
@@ -19,40 +20,58 @@ from backsweep.continual._evaluation import (
     unwrapped,
 )
 from backsweep.continual._likelihoods import Categorical
+from backsweep.continual._prediction import without
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
-def accuracy(model: nn.Module, loader: Iterable[Any], *, forward: Forward | None = None) -> float:
+def accuracy(
+    model: nn.Module,
+    loader: Iterable[Any],
+    *,
+    forward: Forward | None = None,
+    class_dim: int | None = None,
+) -> float:
     """Return the share of labels that the model predicts, on this process alone.
 
-    The output is logits with the classes last, or one logit for each binary label. The model is
-    run and left as by `fisher`, and padding does not count.
+    The output is logits, whose classes are found as by `fisher`, or one logit for each binary
+    label. The model is run and left as by `fisher`, and padding does not count.
     """
     check_loader(loader)
-    model, right, total = unwrapped(model), 0, 0
+    check_class_dim(class_dim)
+    model, classes = unwrapped(model), ClassAxis(class_dim, 0)
+
+    def count(batch: Any) -> tuple[int, int]:
+        output, labels, mask = predict(model, batch, forward)
+        if _is_binary(output, labels, class_dim):
+            logit = output.reshape(labels.shape)
+            output, labels = torch.stack([torch.zeros_like(logit), logit], -1), labels.long()
+            axis = -1
+        else:
+            axis = classes.find(output, labels, mask, matters=labels is not None)
+        output, labels, mask = Categorical().read(output, labels, mask, 0, axis)
+        if labels is None:
+            raise ValueError("The batch has no target. Have the loader yield (inputs, target).")
+        labels = labels.argmax(-1) if labels.is_floating_point() else labels
+        is_right = (output.argmax(-1) == labels) & mask & ~output.isnan().any(-1)
+        return int(is_right.sum()), int(mask.sum())
+
     with undisturbed(model), torch.no_grad():
-        for batch in loader:
-            output, labels, mask = predict(model, batch, forward)
-            if _is_binary(output, labels):
-                logit = output.reshape(labels.shape)
-                output, labels = torch.stack([torch.zeros_like(logit), logit], -1), labels.long()
-            output, labels, mask = Categorical().read(output, labels, mask, 0)
-            if labels is None:
-                raise ValueError("The batch has no target. Have the loader yield (inputs, target).")
-            labels = labels.argmax(-1) if labels.is_floating_point() else labels
-            right += int(((output.argmax(-1) == labels) & mask & ~output.isnan().any(-1)).sum())
-            total += int(mask.sum())
-    check_not_empty(total)
-    return right / total
+        counts = list(classes.map(count, loader))
+    check_not_empty(total := sum(live for _, live in counts))
+    return sum(right for right, _ in counts) / total
 
 
-def _is_binary(output: object, labels: object) -> bool:
+def _is_binary(output: object, labels: object, class_dim: int | None) -> bool:
     if not (isinstance(output, Tensor) and isinstance(labels, Tensor)):
         return False
-    return output.numel() == labels.numel() and (output.ndim == 1 or output.shape[-1] == 1)
+    if output.numel() != labels.numel() or output.ndim < 2:
+        return output.numel() == labels.numel() and output.ndim == 1
+    if class_dim is None:
+        return output.shape[-1] == 1 or labels.shape == without(output.shape, 1)
+    return output.shape[class_dim:][:1] == (1,)
 
 
 class AccuracyMatrix:

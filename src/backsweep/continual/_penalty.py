@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from backsweep.continual._checkpoint import check_checkpoint, header
+from backsweep.continual._checkpoint import header, read_checkpoint
 from backsweep.continual._evaluation import named_parameters, unwrapped
 
 
@@ -94,7 +94,7 @@ class Penalty:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned. If it raises, nothing has changed."""
         names = {name.lstrip("_"): name for name in (*self._NUMBERS, *self._TABLES)}
-        check_checkpoint(state, self._METHOD, self.model, names)
+        state = read_checkpoint(state, self._METHOD, self.model, names)
         tables = {name: _copied(state[name.lstrip("_")]) for name in self._TABLES}
         _check_finite(tables, "The checkpoint is damaged. Load an earlier one.")
         vars(self).update({name: state[key] for key, name in names.items()} | tables)

@@ -41,14 +41,14 @@ class Reservoir:
         check_not_empty(seen - self.seen)
         self.rows, self.seen, self.generator, self.tasks = rows, seen, generator, self.tasks + 1
 
-    def sample(self, count: int) -> list[Any]:
-        """Return up to `count` different rows, as one batch for each task and form among them."""
+    def sample(self, count: int) -> list[tuple[int, Any]]:
+        """Return up to `count` different rows, as a task and a batch for each task and form."""
         order = torch.randperm(len(self.rows), generator=self.generator, device="cpu")
         alike = defaultdict(list)
         for index in order[:count].tolist():
             task, row = self.rows[index]
             alike[task, repr(self._map(_form, row))].append(row)
-        return [self._map(_joined, *rows) for rows in alike.values()]
+        return [(task, self._map(_joined, *rows)) for (task, _), rows in alike.items()]
 
     def size_of(self, batch: Any) -> int:
         sizes: list[int | None] = []
