@@ -22,6 +22,7 @@ def faulty(): return Cut(2, 2), x
 def raising(): return 1 / 0
 def alone(): return torch.nn.Linear(2, 2)
 def swapped(): return x, torch.nn.Linear(2, 2)
+def frozen(): return torch.nn.Linear(2, 2).requires_grad_(False), x
 def mismatched(): return torch.nn.Linear(5, 2), x
 """
 
@@ -47,6 +48,11 @@ def project(tmp_path, monkeypatch):
 def test_sound_model(target, capsys):
     assert main(["check", target]) == 0
     assert " passed, 0 failed" in capsys.readouterr().out
+
+
+def test_what_was_skipped_is_listed(capsys):
+    assert main(["check", "checked_nets.py:frozen"]) == 0
+    assert "skipped: model.weight, model.bias" in capsys.readouterr().out
 
 
 def test_failure_as_json(capsys):

@@ -1,7 +1,7 @@
 """One mode on one subject, and what came of it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ _LIMITS = {
 class Outcome(NamedTuple):
     error: Exception | None = None
     note: str = ""
+    skipped: Sequence[tuple[str, str]] = ()  # what went unchecked, and why
 
     @property
     def is_failure(self) -> bool:
@@ -60,19 +61,20 @@ def attempt(subject: Subject, mode: Mode) -> Outcome:
 
 
 def _attempt(subject: Subject, mode: Mode) -> Outcome:
-    error = _run(subject, mode)
-    if error is not None or not mode.is_run_twice:
-        return Outcome(error)
-    error = _run(subject, mode, in_float64=True, is_measured=True)
-    if error is None or isinstance(error, WrongValues | NotApplicable):
-        return Outcome(error)
-    error = _run(subject, mode, is_measured=True)
-    return Outcome(error, "to 5% only, as it raises in float64")
+    outcome = _run(subject, mode)
+    if outcome.error is not None or not mode.is_run_twice:
+        return outcome
+    outcome = _run(subject, mode, in_float64=True, is_measured=True)
+    if isinstance(outcome.error, WrongValues | NotApplicable | None):
+        return outcome
+    return _run(subject, mode, is_measured=True)._replace(
+        note="to 5% only, as it raises in float64"
+    )
 
 
 def _run(
     subject: Subject, mode: Mode, in_float64: bool = False, is_measured: bool = False
-) -> Exception | None:
+) -> Outcome:
     try:
         with prepare(subject, bool(mode.training), in_float64, is_measured) as trial:
             if not (trial.variables and trial.scales):
@@ -80,5 +82,7 @@ def _run(
             mode.run(trial)
     except Exception as error:
         limit = next((text for sign, text in _LIMITS.items() if sign in str(error)), None)
-        return NotApplicable(limit) if limit else error.with_traceback(None)
-    return None
+        return Outcome(NotApplicable(limit) if limit else error.with_traceback(None))
+    options = sorted(trial.measuring.turned_off) if trial.measuring else []
+    cause = "It was turned off, since with it a gradient is not meant to be the derivative."
+    return Outcome(skipped=[*trial.skipped.items(), *((option, cause) for option in options)])

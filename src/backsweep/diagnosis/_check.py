@@ -13,6 +13,7 @@ from backsweep.diagnosis import _blame
 from backsweep.diagnosis._attempt import Outcome, attempt
 from backsweep.diagnosis._inputs import Inputs
 from backsweep.diagnosis._modes import DEVICE, EVAL, MODES, PRECISION, TRAIN, Mode
+from backsweep.diagnosis._omissions import omissions
 from backsweep.diagnosis._report import Report, Result
 from backsweep.diagnosis._scratch import own_random_numbers
 from backsweep.diagnosis._trial import Harness, Subject, prepare
@@ -30,8 +31,9 @@ def check(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     assert report.ok, report
     ```
 
-    Values are compared with finite differences in float64. The model, its gradients and the random
-    state are left as they were, but no other thread may use the model meanwhile.
+    Values are compared with finite differences in float64, and `report.skipped` lists what was not.
+    The model, its gradients and the random state are left as they were, but no other thread may use
+    the model meanwhile.
 
     Args:
         inputs: a small batch of random or real data, with three samples or more.
@@ -50,16 +52,18 @@ def check(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        _check_call(home, model.training)
+        omitted = omissions(model, home, _check_call(home, model.training))
+        results = [Result("every mode", "any", "skipped", *each) for each in omitted]
         cpu = home._replace(device=torch.device("cpu"))
-        results = list(_results(cpu, PRECISION))
+        results += _results(cpu, PRECISION)
         if torch.cuda.is_available():
             gpu = home if home.device.type == "cuda" else home._replace(device=torch.device("cuda"))
             results += _results(gpu, DEVICE)
         else:
             results.append(Result(DEVICE.name, "cuda", "not applicable", cause="there is no GPU"))
             results += _predictions(cpu)
-    return Report(tuple(results))
+    skipped = tuple(each for each in results if each.status == "skipped")
+    return Report(tuple(each for each in results if each.status != "skipped"), skipped)
 
 
 def _check_model(model: nn.Module) -> None:
@@ -81,7 +85,8 @@ def _check_model(model: nn.Module) -> None:
         )
 
 
-def _check_call(subject: Subject, training: bool) -> None:
+def _check_call(subject: Subject, training: bool) -> bool:
+    """Return a mode in which the model runs: `training`, if it does in that."""
     errors = []
     for mode in training, not training:
         try:
@@ -91,7 +96,7 @@ def _check_call(subject: Subject, training: bool) -> None:
             errors.append(error)
             continue
         if outputs:
-            return
+            return mode
         raise ValueError(
             "The model returns no floating-point number, so it has no gradient to check. Pass a "
             "batch that is not empty, to a model that returns logits or a loss."
@@ -116,6 +121,8 @@ def _results(subject: Subject, last: Mode) -> Iterator[Result]:
         if mode.name in (TRAIN.name, EVAL.name):
             works[mode.name] = outcome.error is None or isinstance(outcome.error, Unverifiable)
         yield _result(subject, mode, outcome)
+        for name, cause in outcome.skipped:
+            yield Result(mode.name, subject.device.type, "skipped", name, cause)
 
 
 def _result(subject: Subject, mode: Mode, outcome: Outcome) -> Result:

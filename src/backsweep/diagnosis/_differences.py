@@ -7,11 +7,15 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from backsweep.diagnosis._inputs import as_real
 from backsweep.diagnosis._trial import Trial
 from backsweep.diagnosis._verdicts import Unverifiable, WrongValues
 
 Direction: TypeAlias = dict[str, Tensor]
 Measure: TypeAlias = Callable[[Trial], Tensor]  # gives the terms of a sum
+
+_DATA = "It gets no finite derivative, and is taken for data. If it is not, have it require grad."
+_KINK = "Finite differences are not reliable here, as at a kink or a jump. Try other inputs."
 
 
 class Claim(NamedTuple):
@@ -32,22 +36,32 @@ def directions(trial: Trial, groups: int) -> Iterator[Direction]:
 
 
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    if tensor.is_complex():
+        return torch.view_as_complex(_random_like(as_real(tensor), generator).contiguous())
     noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float64, device="cpu")
     size = tensor.nan_to_num(0, 0, 0).abs().mean().nan_to_num().clamp(0.01, 1)
     return torch.where(tensor.isfinite(), noise.to(tensor) * size, 0)
+
+
+def slopes_along(way: Tensor, gradient: Tensor) -> Tensor:
+    """Return the terms of the derivative along `way`."""
+    way = as_real(way)
+    return torch.where(way != 0, as_real(gradient).double() * way, 0).flatten()
 
 
 def claims_of(trial: Trial, gradients: Mapping[str, Tensor | None], groups: int) -> Iterator[Claim]:
     """An input with no finite gradient is taken to be data, unless it asked for a gradient."""
     for direction in directions(trial, groups):
         products = [
-            torch.where(way != 0, gradient.double() * way, 0).flatten()
+            slopes_along(way, gradient)
             for name, way in direction.items()
             if (gradient := gradients[name]) is not None
         ]
         terms = torch.cat(products) if products else torch.zeros(1)
         if (products and terms.isfinite().all()) or not trial.data >= direction.keys():
             yield Claim(direction, float(terms.sum()), float(terms.norm()))
+        else:
+            trial.skipped.update(dict.fromkeys(direction, _DATA))
 
 
 def _shifted(trial: Trial, measure: Measure, direction: Direction, step: float) -> Tensor:
@@ -104,11 +118,15 @@ def verify(trial: Trial, measure: Measure, claims: Iterable[Claim], what: str) -
         found, bend = estimate(direction, step)
         allowed = tolerance * max(abs(found), size if math.isfinite(size) else 0) + noise
         smooth += bend <= allowed
-        if bend <= allowed and not abs(found - slope) <= allowed:
+        if not bend <= allowed:
+            trial.skipped.update(dict.fromkeys(direction, _KINK))
+        elif not abs(found - slope) <= allowed:
             doubts = [abs(estimate(direction, h)[0] - found) for h in other_steps]
             is_settled = all(doubt <= spread * allowed for doubt in doubts)
             if is_settled and not abs(found - slope) <= allowed + 2 * max(doubts):
                 wrong.append((next(iter(direction)), slope, found))
+            else:
+                trial.skipped.update(dict.fromkeys(direction, _KINK))
     if wrong:
         (name, slope, found), more = wrong[-1], len(wrong) - 1
         raise WrongValues(
@@ -126,7 +144,7 @@ def compare(
     tolerance: float | None = None,
 ) -> None:
     """Raise `WrongValues` if two sets of gradients differ by more than rounding. None is zero."""
-    known = [each for each in expected.values() if each is not None and each.numel()]
+    known = [as_real(each) for each in expected.values() if each is not None and each.numel()]
     overall = max((float(each.nan_to_num(0, 0, 0).double().norm()) for each in known), default=0)
     for name, reference in expected.items():
         present = [each for each in (found.get(name), reference) if each is not None]
@@ -134,7 +152,7 @@ def compare(
             continue
         share = tolerance or max(10 * torch.finfo(present[0].dtype).eps ** 0.5, 1e-6)
         ours, theirs = (
-            torch.zeros(()) if each is None else each.detach().cpu().double()
+            torch.zeros(()) if each is None else as_real(each.detach()).cpu().double()
             for each in (found.get(name), reference)
         )
         error = float(torch.where(theirs.isfinite(), ours - theirs, 0).norm())

@@ -1,9 +1,11 @@
 """A model's arguments and results, however they are nested."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from backsweep.diagnosis._scratch import copied
@@ -16,7 +18,7 @@ def leaves_of(value: Any, path: str = "", depth: int = 8) -> Iterator[tuple[str,
         yield path, value
     elif isinstance(value, Mapping):
         members = ((f"[{key!r}]", each) for key, each in value.items())
-    elif isinstance(value, tuple | list):
+    elif isinstance(value, tuple | list | deque):
         members = ((f"[{place}]", each) for place, each in enumerate(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         members = ((f".{f.name}", getattr(value, f.name)) for f in dataclasses.fields(value))
@@ -26,8 +28,14 @@ def leaves_of(value: Any, path: str = "", depth: int = 8) -> Iterator[tuple[str,
         yield from leaves_of(member, path + step, depth - 1)
 
 
-def is_real(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point() and not value.is_sparse
+def is_differentiable(value: Any) -> bool:
+    is_dense = isinstance(value, Tensor) and value.layout in (torch.strided, torch.jagged)
+    return is_dense and (value.is_floating_point() or value.is_complex())
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Torch's gradient for a complex number is that for its real and imaginary parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 class Inputs(NamedTuple):

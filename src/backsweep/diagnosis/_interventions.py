@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 from backsweep._torch_private import DispatchMode, tree_map
 from backsweep.diagnosis._verdicts import Unverifiable
 
-_NARROW = torch.float32, torch.float16, torch.bfloat16
+_WIDER = dict.fromkeys([torch.float32, torch.float16, torch.bfloat16], torch.float64)
+_WIDER |= dict.fromkeys([torch.complex64, torch.complex32], torch.complex128)
 # Options with which a gradient is, by design, not the derivative.
 _PLAIN_OPTIONS: dict[Any, dict[str, Any]] = {
     functional.embedding: {"max_norm": None, "scale_grad_by_freq": False, "padding_idx": None},
@@ -27,9 +28,11 @@ class InFloat64(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name in ("float", "half", "bfloat16"):
             return args[0].double()
+        if name in ("cfloat", "chalf"):
+            return args[0].cdouble()
         keeps = int(_acts_on_the_very_tensor(name))
-        widened, keywords = tree_map(_widened, (args[keeps:], kwargs or {}))
-        return function(*args[:keeps], *widened, **keywords)
+        others, keywords = tree_map(widened, (args[keeps:], kwargs or {}))
+        return function(*args[:keeps], *others, **keywords)
 
 
 def _acts_on_the_very_tensor(name: str) -> bool:
@@ -37,10 +40,11 @@ def _acts_on_the_very_tensor(name: str) -> bool:
     return is_in_place or name.startswith(("__i", "__set", "__get__"))
 
 
-def _widened(value: Any) -> Any:
+def widened(value: Any) -> Any:
+    """Return a tensor or a dtype in double precision, and anything else as it is."""
     if isinstance(value, Tensor):
-        return value.double() if value.dtype in _NARROW else value
-    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+        return value.to(_WIDER[value.dtype]) if value.dtype in _WIDER else value
+    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
 
 
 class TrueDerivatives(TorchFunctionMode):
@@ -48,9 +52,13 @@ class TrueDerivatives(TorchFunctionMode):
 
     Attributes:
         reads_values: whether the model has read a tensor into Python, as an adaptive solver does.
+        turned_off: the options that it has replaced, such as `embedding's max_norm`.
     """
 
-    reads_values = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.reads_values = False
+        self.turned_off: set[str] = set()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -59,7 +67,9 @@ class TrueDerivatives(TorchFunctionMode):
         self.reads_values |= name in ("tolist", "item", "__bool__")
         if name in ("_standard_gamma", "_sample_dirichlet"):
             raise Unverifiable("it runs, but differences cannot check a gamma sample's gradient")
-        return function(*args, **(kwargs or {}) | _PLAIN_OPTIONS.get(function, {}))
+        given, plain = kwargs or {}, _PLAIN_OPTIONS.get(function, {})
+        self.turned_off |= {f"{name}'s {k}" for k, v in plain.items() if given.get(k, v) is not v}
+        return function(*args, **given | plain)
 
 
 def make_measurable(model: nn.Module) -> None:
@@ -67,7 +77,8 @@ def make_measurable(model: nn.Module) -> None:
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():  # A gate that starts at zero would hide what it gates.
         if parameter.requires_grad and not parameter.any():
-            noise = torch.randn(parameter.shape, generator=generator, device="cpu")
+            dtype = torch.complex64 if parameter.is_complex() else None
+            noise = torch.randn(parameter.shape, generator=generator, dtype=dtype, device="cpu")
             parameter.detach().copy_(noise / 10)
     for module in model.modules():  # Spectral norm's gradient holds its vectors fixed.
         tables = (each for each in vars(module).values() if isinstance(each, dict))

@@ -8,8 +8,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from backsweep.diagnosis._batches import find_batch
-from backsweep.diagnosis._differences import Claim, claims_of, compare, directions, verify
-from backsweep.diagnosis._inputs import is_real
+from backsweep.diagnosis._differences import (
+    Claim,
+    claims_of,
+    compare,
+    directions,
+    slopes_along,
+    verify,
+)
+from backsweep.diagnosis._inputs import is_differentiable
 from backsweep.diagnosis._trial import Trial, dense, prepare, resets_of
 from backsweep.diagnosis._verdicts import NaNOutput, NotApplicable, NotFinite, WrongValues
 
@@ -25,10 +32,12 @@ def _backward(trial: Trial, groups: int = _FINE) -> None:
             refuse_nan_output(trial)
             raise NotFinite(f"The gradient in {name} is not finite, though the output has no NaN.")
     verify(trial, Trial.terms, claims_of(trial, gradients, groups), "The gradient")
+    for name in (name for name in trial.parameters if gradients[name] is None):
+        trial.skipped[name] = "The output does not depend on it, for these inputs."
 
 
 def refuse_nan_output(trial: Trial) -> None:
-    if not any(is_real(each) and each.isnan().any() for each in trial.inputs.leaves):
+    if not any(is_differentiable(each) and each.isnan().any() for each in trial.inputs.leaves):
         with trial.aside():
             if any(each.isnan().any() for each in trial.outputs()):
                 raise NaNOutput("The output has NaN, and so has the gradient.")
@@ -64,7 +73,7 @@ def _double(trial: Trial) -> None:
 
     def slopes(trial: Trial, create_graph: bool = False) -> Tensor:
         gradients = _grad(trial.terms().sum(), trial, create_graph=create_graph)
-        parts = (torch.where(ways[n] != 0, g * ways[n], 0).flatten() for n, g in gradients.items())
+        parts = (slopes_along(ways[name], gradient) for name, gradient in gradients.items())
         return torch.cat([torch.zeros(1, device=trial.subject.device), *parts])
 
     with trial.aside():

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 _STYLES = {"passed": "green", "failed": "bold red", "predicted": "yellow", "not applicable": "dim"}
+_MOST_NAMES = 12  # to print for one cause
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,13 @@ class Result:
 
     Attributes:
         status: "predicted" is a failure that the model would meet on a GPU, where there is none.
-        module: where a failure lies, such as `model.encoder.rnn (LSTM)`.
+        module: where a failure lies, such as `model.encoder.rnn (LSTM)`; or what was skipped.
         cause: of a failure; else why the mode does not apply, or what its pass rests on.
     """
 
     mode: str
     device: str
-    status: Literal["passed", "failed", "predicted", "not applicable"]
+    status: Literal["passed", "failed", "predicted", "not applicable", "skipped"]
     module: str = ""
     cause: str = ""
     fix: str = ""
@@ -35,13 +36,19 @@ class Result:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The results of `check`. It prints as a table, and is true if it is `ok`."""
+    """The results of `check`. It prints as a table, and is true if it is `ok`.
+
+    Attributes:
+        results: one for each mode and device.
+        skipped: the parameters, inputs and other parts that modes left unchecked, and why.
+    """
 
     results: tuple[Result, ...]
+    skipped: tuple[Result, ...] = ()
 
     @property
     def ok(self) -> bool:
-        """Whether nothing failed. Predictions do not count."""
+        """Whether nothing failed. Predictions and what was skipped do not count."""
         return not self.failures
 
     @property
@@ -55,9 +62,9 @@ class Report:
         return [each for each in self.results if each.status == "predicted"]
 
     def to_json(self) -> str:
-        """Return an object with `ok`, and the lists `failures`, `predicted` and `results`."""
-        lists = {"failures": self.failures, "predicted": self.predicted, "results": self.results}
-        rows = {name: list(map(dataclasses.asdict, each)) for name, each in lists.items()}
+        """Return an object with `ok`, and lists: `failures`, `predicted`, `skipped`, `results`."""
+        lists = "failures", "predicted", "skipped", "results"
+        rows = {name: list(map(dataclasses.asdict, getattr(self, name))) for name in lists}
         return json.dumps({"ok": self.ok, **rows}, indent=2)
 
     def __bool__(self) -> bool:
@@ -85,6 +92,22 @@ class Report:
             for name in "module", "cause", "fix":
                 details.add_row(name, Text(getattr(each, name)))
             yield from (details, "")
+        yield from self._skipped_by_cause()
         passed = sum(each.status == "passed" for each in self.results)
         more = f", {len(self.predicted)} predicted to fail on a GPU" if self.predicted else ""
+        if count := sum(each.status == "not applicable" for each in self.results):
+            more += f", {count} not applicable"
+        if count := len({each.module for each in self.skipped}):
+            more += f"; {count} {'part' if count == 1 else 'parts'} skipped"
         yield Text(f"{passed} passed, {len(self.failures)} failed{more}", "bold")
+
+    def _skipped_by_cause(self) -> Iterator[RenderableType]:
+        for cause in dict.fromkeys(each.cause for each in self.skipped):
+            alike = [each for each in self.skipped if each.cause == cause]
+            names = list(dict.fromkeys(each.module for each in alike))
+            more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+            yield Text(f"skipped: {', '.join(names[:_MOST_NAMES])}{more}", "yellow")
+            details = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
+            details.add_row("in", Text("; ".join(dict.fromkeys(each.mode for each in alike))))
+            details.add_row("cause", Text(cause))
+            yield from (details, "")

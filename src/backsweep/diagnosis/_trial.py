@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from backsweep.diagnosis._inputs import Inputs, is_real, leaves_of
-from backsweep.diagnosis._interventions import InFloat64, TrueDerivatives, make_measurable
+from backsweep.diagnosis._inputs import Inputs, as_real, is_differentiable, leaves_of
+from backsweep.diagnosis._interventions import InFloat64, TrueDerivatives, make_measurable, widened
 from backsweep.diagnosis._scratch import default_dtype, scratch, seed
 from backsweep.nn import Stateful
 
@@ -63,6 +63,7 @@ class Trial:
         measuring: set if finite differences are to be taken.
         resets: whether each call starts with a reset.
         scales: the typical size of each output.
+        skipped: why each variable that has gone unchecked did, by name.
     """
 
     subject: Subject
@@ -71,6 +72,7 @@ class Trial:
     measuring: TrueDerivatives | None
     resets: bool = False
     scales: Sequence[float] = ()
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def module(self) -> nn.Module:
@@ -79,13 +81,17 @@ class Trial:
     @property
     def parameters(self) -> dict[str, Tensor]:
         named = self.module.named_parameters(self.subject.path)
-        return {name: each for name, each in named if each.requires_grad and is_real(each)}
+        return {
+            name: each for name, each in named if each.requires_grad and is_differentiable(each)
+        }
 
     @property
     def variables(self) -> dict[str, Tensor]:
         """Return all that is differentiated."""
         named = zip(self.inputs.names, self.inputs.leaves, strict=True)
-        return self.parameters | {name: x for name, x in named if is_real(x) and x.requires_grad}
+        return self.parameters | {
+            name: x for name, x in named if is_differentiable(x) and x.requires_grad
+        }
 
     @property
     def data(self) -> set[str]:
@@ -111,16 +117,18 @@ class Trial:
             else:
                 result = harness(*arguments)
         tensors = (each for _, each in leaves_of(result) if isinstance(each, Tensor))
-        real = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors)
-        return list(filter(is_real, real))
+        return [as_real(each) for each in map(dense, tensors) if is_differentiable(each)]
+
+    def counts(self, output: Tensor, place: int) -> Tensor:
+        """Return where an output is finite, and is not the huge value of a mask."""
+        return output.double().abs() < 1e8 * self._scale(place)
 
     def terms(self, parameters: Mapping[str, Tensor] | None = None) -> Tensor:
         """Return a term for each number in the output. They curve, as a real loss does."""
         parts = []
         for place, output in enumerate(self.outputs(parameters)):
             values = output.reshape(-1).double()
-            values = torch.where(values.abs() < 1e8 * self._scale(place), values, 0)  # not a mask's
-            values = values / self._scale(place)
+            values = torch.where(self.counts(values, place), values, 0) / self._scale(place)
             phases = torch.arange(len(values), dtype=torch.float64, device=values.device) + place
             parts.append(
                 ((phases + 1).square().sin() * values * (1 + values / 4)).to(self.subject.device)
@@ -133,14 +141,14 @@ class Trial:
     def backward(self, loss: Tensor, keep: bool = False) -> dict[str, Tensor | None]:
         """Use `Tensor.backward`, as training does: a reentrant checkpoint allows nothing else."""
         variables = self.variables
-        leaves = {*variables.values(), *_leaves_behind(loss)}
+        leaves = {*variables.values(), *leaves_behind(loss)}
         before = [(leaf, leaf.grad) for leaf in leaves]
         try:
             for leaf in leaves:
                 leaf.grad = None
             if loss.requires_grad:
                 loss.backward(retain_graph=keep)
-            return {name: dense(each.grad) for name, each in variables.items()}
+            return {n: None if x.grad is None else dense(x.grad) for n, x in variables.items()}
         finally:
             for leaf, gradient in before:
                 leaf.grad = gradient
@@ -157,8 +165,8 @@ class Trial:
             yield
 
 
-def dense(gradient: Tensor | None) -> Tensor | None:
-    return gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
+def dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout in (torch.strided, torch.jagged) else tensor.to_dense()
 
 
 def nodes_behind(tensor: Tensor) -> set[Any]:
@@ -170,7 +178,7 @@ def nodes_behind(tensor: Tensor) -> set[Any]:
     return seen
 
 
-def _leaves_behind(tensor: Tensor) -> list[Tensor]:
+def leaves_behind(tensor: Tensor) -> list[Tensor]:
     return [node.variable for node in nodes_behind(tensor) if hasattr(node, "variable")]
 
 
@@ -181,7 +189,7 @@ def prepare(
     """Yield a trial whose forward pass is known to run, or raise what that does."""
 
     def moved(tensor: Tensor) -> Tensor:
-        dtype = torch.float64 if in_float64 and tensor.is_floating_point() else None
+        dtype = widened(tensor.dtype) if in_float64 else None
         return tensor.detach().to(subject.device, dtype, copy=True)
 
     default = torch.float64 if in_float64 else torch.get_default_dtype()
@@ -189,6 +197,9 @@ def prepare(
         harness = subject.harness.to(subject.device)
         with contextlib.suppress(NotImplementedError):  # An exported program has one mode.
             harness.train(training)
+        for tensor in (*harness.parameters(), *harness.buffers()) if in_float64 else ():
+            if tensor.is_complex():  # `double` leaves these alone.
+                tensor.data = widened(tensor.data)
         for module in (harness.double() if in_float64 else harness).modules():
             if isinstance(module, Stateful):
                 module.state = None
@@ -218,11 +229,11 @@ def _first_that_runs(plain: Trial) -> Trial:
 
 
 def _is_lengths(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.ndim == 1 and not is_real(leaf)
+    return isinstance(leaf, Tensor) and leaf.ndim == 1 and not is_differentiable(leaf)
 
 
 def _variable(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(is_real(tensor))
+    return tensor.detach().requires_grad_(is_differentiable(tensor))
 
 
 def _typical_size(output: Tensor) -> float:
