@@ -36,7 +36,10 @@ def complex_case(where, sin):
         nn.init.zeros_(layer.weight), nn.init.zeros_(layer.bias)
     return {
         "input": (Wrapped(lambda z: sin(z).abs()), z.conj()),
-        "parameter": (Wrapped(lambda f, x: (x.cfloat() @ sin(f.weight).T + f.bias).real, layer), z.real),
+        "parameter": (
+            Wrapped(lambda f, x: (x.cfloat() @ sin(f.weight).T + f.bias).real, layer),
+            z.real,
+        ),
         "output": (Wrapped(lambda f, x: sin(torch.fft.rfft(f(x))), nn.Linear(3, 4)), z.real),
         "zeros": (Wrapped(lambda f, z: sin(f(z)), layer), z),
     }[where]
