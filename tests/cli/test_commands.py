@@ -47,7 +47,7 @@ def test_plot_says_at_once_what_it_lacks(capsys, tmp_path, monkeypatch):
 
 def test_comparison_tells_wrong_values_from_right_ones(device):
     def wrong_in_torch(layer, x):
-        return lambda: layer(x)[0] + isinstance(layer, torch.nn.GRU)
+        return lambda: layer(x)[0] + (type(layer) is torch.nn.GRU)
 
     x = torch.randn(4, 2, device=device)
     theirs, ours = compare(wrong_in_torch, bs.nn.GRU(2, 3, device=device), x)

@@ -284,34 +284,42 @@ def test_a_layer_that_was_not_prepared_is_refused(device):
         make_private(model)
     private = GradSampleModule(model)
     with pytest.raises(ValueError, match=r"prepare\(model\)"):
-        private(torch.randint(7, (3, STEPS), device=device), None).mean().backward()
+        private(torch.randint(7, (3, STEPS), device=device), None)
     with pytest.raises(ValueError, match="before it"):
         prepare(private)
 
 
 FORGETFUL = """
-import itertools, sys, warnings, torch, backsweep as bs, backsweep.integrations
+import sys, warnings, torch, backsweep as bs, backsweep.integrations
 assert not {"avalanche", "lightning", "opacus"} & set(sys.modules)
 from opacus import GradSampleModule
-from opacus.optimizers import DPOptimizer
 warnings.simplefilter("ignore")
-for cls, on in itertools.product([bs.nn.RNN, bs.nn.GRU, bs.nn.LSTM], [[0], [1], [0, 1]]):
-    layer = GradSampleModule(cls(2, 3, batch_first=True))
-    sgd = torch.optim.SGD(layer.parameters())
-    optimiser = DPOptimizer(sgd, noise_multiplier=0, max_grad_norm=1, expected_batch_size=4)
-    results = layer(torch.randn(4, 4, 2))
+class Decoder(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.scale = layer, torch.nn.Parameter(torch.ones(()))
+    def forward(self, x, h=None):
+        return self.scale * self.layer(x, h)[0]
+for module in [
+    bs.nn.RNN(2, 3), bs.nn.GRU(2, 3), bs.nn.LSTM(2, 3), Decoder(bs.nn.GRU(2, 3)),
+    bs.nn.RNNCell(2, 3), bs.nn.GRUCell(2, 3), bs.nn.LSTMCell(2, 3),
+    bs.nn.Recurrence(torch.nn.GRUCell(2, 3)), bs.nn.Stateful(bs.nn.GRU(2, 3), learn_initial=True),
+]:
+    private = GradSampleModule(module)
+    x = torch.randn(4, 2) if isinstance(module, torch.nn.RNNCellBase) else torch.randn(4, 4, 2)
     try:
-        sum(part.sum() for i in on for part in results[i]).backward()
-        optimiser.step()
-    except (AttributeError, RuntimeError, TypeError, ValueError):
-        print("raised")
+        private(x)
+    except ValueError as error:
+        print(str(error).startswith("Opacus has no per-sample rule"))
+    private.eval()(x)
+    private.train().to_standard_module()(x)
 """
 
 
 @pytest.mark.cpu_only
-def test_no_step_is_taken_if_the_integration_was_never_imported():
+def test_refused_even_if_the_integration_was_never_imported():
     run = subprocess.run([sys.executable, "-c", FORGETFUL], capture_output=True, text=True)
-    assert run.stdout.split() == ["raised"] * 9, run.stderr
+    assert (run.stdout.split(), run.returncode) == (["True"] * 9, 0), run.stderr
 
 
 def with_own_parameter():
@@ -364,3 +372,73 @@ def test_rows_that_are_not_the_samples_raise(device):
         private(x[:, 0])
     with pytest.raises(ValueError, match="batches of 2 and 4"):
         (private(x)[1].sum() + private(x[:, 2:])[1].sum()).backward()
+
+
+class Sorting(nn.Module):
+    """It sorts its rows by length for the layer, in torch's old idiom."""
+
+    def __init__(self, trains, unsorts=True):
+        super().__init__()
+        self.unsorts = unsorts
+        self.table = nn.Embedding(7, 2).requires_grad_("table" in trains)
+        self.rnn = bs.nn.GRU(2, 3, batch_first=True)
+        self.head = nn.Linear(3, 2).requires_grad_("head" in trains)
+
+    def forward(self, words, lengths):
+        lengths, order = lengths.sort(descending=True, stable=True)
+        h = self.rnn(pack_padded_sequence(self.table(words)[order], lengths, True))[1][-1]
+        return self.head(h[order.argsort()] if self.unsorts else h)
+
+
+@pytest.mark.parametrize(
+    ("trains", "unsorts"), [("head", True), ("table", False), ("table head", True), ("", True)]
+)
+@pytest.mark.parametrize("batch", [4, 200])
+def test_rows_sorted_around_a_layer_raise(trains, unsorts, batch, device):
+    model = prepare(Sorting(trains, unsorts).to(device))
+    private, _, _ = make_private(model)
+    words, lengths = torch.randint(7, (batch, STEPS), device=device), torch.full([batch], 2)
+    lengths[-2] = 1  # Only the last two rows change places.
+    with pytest.raises(ValueError, match="reaches other rows"):
+        private(words, lengths)
+    assert all(grad_sample is None for grad_sample in grad_samples(model))
+
+
+def test_rows_that_are_in_order_already_do_not(device):
+    model = prepare(Sorting("table head").to(device, torch.float64))
+    words, lengths = torch.randint(7, (4, STEPS), device=device), torch.tensor([4, 3, 3, 1])
+    plain = restore(copy.deepcopy(model))
+    GradSampleModule(model, loss_reduction="sum")(words, lengths).square().sum().backward()
+    expected = one_by_one(plain, lambda i: plain(words[i], lengths[i]).square().sum(), 4)
+    assert_matches(grad_samples(model), expected)
+
+
+def test_a_backward_pass_that_is_not_linear_is_not_taken_for_sorting(device):
+    def clamp_gradient(module, inputs):
+        inputs[0].register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+
+    model = tagger(device, batch_first=True)
+    model.head.register_forward_pre_hook(clamp_gradient)
+    words = torch.randint(7, (5, STEPS), device=device)
+    GradSampleModule(model)(words, None).mean().backward()
+    assert_matches(grad_samples(model)[-2:], model.expected(words, None)[-2:])
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("earlier", ["training", "evaluation", "some rows kept"])
+def test_state_from_an_earlier_batch_raises(is_frozen, earlier, device):
+    rnn = bs.nn.Stateful(bs.nn.GRU(2, 3, batch_first=True).requires_grad_(not is_frozen))
+    model = prepare(nn.Sequential(rnn, nn.Linear(3, 1)).to(device))
+    private, x = GradSampleModule(model), torch.randn(4, 5, 2, device=device)
+    if earlier == "evaluation":
+        with torch.no_grad():
+            private.eval()(x), private(x)
+    else:
+        (private(x) + private(x)).mean().backward()  # Chunks of one batch may follow each other.
+    if earlier == "some rows kept":
+        bs.keep(model, [3, 2, 1, 0])
+    with pytest.raises(ValueError, match=r"bs\.reset\(model\) before each batch"):
+        private.train()(x)
+    bs.reset(model)
+    private(x).mean().backward()
+    restore(private.to_standard_module())(x)

@@ -18,7 +18,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="relies on Linux
 CHECK = """
 import torch, backsweep as bs
 layer, x = bs.nn.LSTM(5, 37), torch.randn(6, 7, 5, requires_grad=True)
-results = [f(x)[0] for f in (layer, bs.revert(layer))]
+results = [layer(x)[0], bs.revert(layer)(x)[0]]
 torch.testing.assert_close(*([y, *torch.autograd.grad(y.sum(), x)] for y in results))
 """
 COUNT_COMPILED = """

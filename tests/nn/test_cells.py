@@ -73,7 +73,7 @@ def test_convert_and_revert(kind, device):
     x, parameters = torch.randn(4, 2).to(original.weight_ih), list(model.parameters())
     expected = model(x)
     for swap, library in (bs.convert, bs.nn), (bs.revert, nn):
-        assert isinstance(swap(model)[0], getattr(library, KINDS[kind][0]))
+        assert type(swap(model)[0]).__base__ is getattr(library, KINDS[kind][0])
         assert list(map(id, model.parameters())) == list(map(id, parameters))
         assert_matches(model(x), expected)
 

@@ -73,6 +73,39 @@ def test_bad_call(message, backend, device):
     torch.testing.assert_close(layer(x), before, rtol=0, atol=0)
 
 
+# Each is given a layer or a cell of 5 inputs and 3 units, and an input and a state that fit it.
+TORCH_REFUSES = {
+    "features": lambda x, h: (x[..., :4], h),
+    "rank": lambda x, h: (x[None], h),
+    "dtype": lambda x, h: (x.double(), h),
+    "short batch": lambda x, h: (x[..., :2, :], h),
+    "state width": lambda x, h: (x, h[..., :2]),
+    "state rank": lambda x, h: (x, h[None]),
+    "state of a batch": lambda x, h: (x[..., 0, :], h),
+}
+
+
+@pytest.mark.parametrize("fault", TORCH_REFUSES)
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell"])
+def test_error_is_caught_and_read_as_torchs(name, fault, device):
+    module = getattr(torch.nn, name)(5, 3, device=device)
+    x, h = torch.randn(6, 4, 5, device=device), torch.randn(1, 4, 3, device=device)
+    x, h = TORCH_REFUSES[fault](*((x[0], h[0]) if "Cell" in name else (x, h)))
+    hx = (h, h) if "LSTM" in name else h
+    with pytest.raises((RuntimeError, ValueError)) as theirs:
+        module(x, hx)
+    with pytest.raises(RuntimeError) as ours:
+        bs.convert(module)(x, hx)
+    assert isinstance(ours.value, ValueError)
+    assert str(theirs.value) in str(ours.value)
+
+
+def test_one_state_for_an_lstm_is_a_runtime_error_too():
+    with pytest.raises(RuntimeError, match=r"(?s)two states.*should also be 3-D") as raised:
+        bs.nn.LSTM(5, 3, 2)(torch.randn(6, 4, 5), torch.randn(2, 4, 3))
+    assert isinstance(raised.value, TypeError)
+
+
 def test_tangent_of_another_dtype(backend, device):
     layer, x = bs.nn.GRU(5, 3, device=device), torch.randn(4, 2, 5, device=device)
     h = torch.randn(1, 2, 3, device=device)
@@ -118,13 +151,13 @@ def test_complex_layer():
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("GRU", {"hidden_size": 0}, "hidden_size must be at least 1"),
-        ("GRU", {"input_size": 2.0}, "input_size must be an integer"),
-        ("GRU", {"num_layers": 0}, "num_layers must be at least 1"),
-        ("GRU", {"dropout": 1.5}, "dropout must be a probability"),
-        ("GRU", {"dropout": True}, "dropout must be a probability"),
-        ("GRU", {"bias": "no"}, "bias must be True or False"),
-        ("LSTM", {"proj_size": 3}, "must be smaller than hidden_size"),
+        ("GRU", {"hidden_size": 0}, "hidden_size must be greater than zero"),
+        ("GRU", {"input_size": 2.0}, "input_size should be of type int"),
+        ("GRU", {"num_layers": 0}, "num_layers must be greater than zero"),
+        ("GRU", {"dropout": 1.5}, "dropout should be a number in range"),
+        ("GRU", {"dropout": True}, "dropout should be a number in range"),
+        ("GRU", {"bias": "no"}, "bias should be of type bool"),
+        ("LSTM", {"proj_size": 3}, "smaller than hidden_size"),
         ("RNN", {"nonlinearity": "gelu"}, "'tanh' or 'relu'"),
     ],
 )
@@ -134,5 +167,5 @@ def test_bad_constructor(name, options, message):
 
 
 def test_dropout_on_one_layer_warns():
-    with pytest.warns(UserWarning, match="no effect with num_layers=1"):
+    with pytest.warns(UserWarning, match="expects num_layers greater than 1"):
         bs.nn.GRU(2, 3, dropout=0.5)

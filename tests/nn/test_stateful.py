@@ -275,7 +275,7 @@ def test_compiled_and_reverted(device):
     x = sequence(device, 6, 2).detach()
     compiled = torch.compile(rnn, backend="aot_eager", fullgraph=True)
     outputs = [compiled(x[:2]), compiled(x[2:4])]
-    assert isinstance(bs.revert(rnn).layer, nn.GRU)
+    assert type(bs.revert(rnn).layer) is nn.GRU
     outputs += [rnn(x[4:5]), rnn.step(x[5])[None]]
     assert_matches(torch.cat(outputs)[:, 1], alone(x[:, 1]))
 

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch_private
 from backsweep.nn._checks import check_module
+from backsweep.nn._layers import is_stock_layer
 from backsweep.nn._streams import reset, state_set_aside
 
 Forward: TypeAlias = Callable[[Any, Any], tuple[Any, ...]]
@@ -42,7 +43,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
             for module, name, buffer in buffers:
                 setattr(module, name, copy_of(buffer))
             model.eval()
-            if any(isinstance(module, nn.RNNBase) for module in modes):
+            if any(map(is_stock_layer, modes)):
                 torch.backends.cudnn.enabled = False  # It has no backward pass in eval mode.
             yield
         finally:

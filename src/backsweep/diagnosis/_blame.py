@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from backsweep import _torch_private
 from backsweep.diagnosis import _modes
@@ -16,7 +15,9 @@ from backsweep.diagnosis._modes import Mode
 from backsweep.diagnosis._scratch import scratch
 from backsweep.diagnosis._trial import Subject, nodes_behind, prepare
 from backsweep.diagnosis._verdicts import NaNOutput, NotFinite, WrongValues
+from backsweep.nn._cells import is_stock_cell
 from backsweep.nn._conversion import convert
+from backsweep.nn._layers import is_stock_layer
 
 CONVERT = "Call model = bs.convert(model). On a copy, that made this mode pass here."
 
@@ -110,7 +111,7 @@ def conversion_helps(whole: Subject, mode: Mode, path: str) -> bool:
 
     def stock_layers() -> int:
         modules = whole.harness.get_submodule(path).modules()
-        return sum(isinstance(each, nn.RNNBase | nn.RNNCellBase) for each in modules)
+        return sum(is_stock_layer(each) or is_stock_cell(each) for each in modules)
 
     with scratch(whole.harness):
         before = stock_layers()
@@ -124,7 +125,7 @@ def fix_for(whole: Subject, part: Subject, mode: Mode, error: Exception) -> str:
     for sign, fix in _BY_MESSAGE.items():
         if sign in str(error):
             return fix
-    if isinstance(part.harness.get_submodule(part.path), nn.RNNBase):
+    if is_stock_layer(part.harness.get_submodule(part.path)):
         return replacement_for(part)
     if isinstance(error, NaNOutput):
         return "Look for a parameter that is NaN, or a log, sqrt or division out of its domain."
@@ -167,4 +168,4 @@ def _custom_functions(subject: Subject, training: bool) -> str:
 def is_converted(whole: Subject, path: str) -> bool:
     """Whether `bs.convert` replaces the layer at `path`. It leaves some subclasses alone."""
     with scratch(whole.harness):
-        return not isinstance(convert(whole.harness).get_submodule(path), nn.RNNBase)
+        return not is_stock_layer(convert(whole.harness).get_submodule(path))

@@ -18,6 +18,7 @@ from backsweep.diagnosis._report import Report, Result
 from backsweep.diagnosis._scratch import own_random_numbers
 from backsweep.diagnosis._trial import Harness, Subject, prepare
 from backsweep.diagnosis._verdicts import Unverifiable
+from backsweep.nn._layers import is_stock_layer
 
 MOST_PARAMETERS = 200_000_000
 
@@ -138,12 +139,12 @@ def _result(subject: Subject, mode: Mode, outcome: Outcome) -> Result:
 
 def _predictions(subject: Subject) -> Iterator[Result]:
     """List what cuDNN's recurrent layers are known to lack, if a gradient passes through one."""
-    if not any(isinstance(each, nn.RNNBase) for each in subject.harness.modules()):
+    if not any(map(is_stock_layer, subject.harness.modules())):
         return
     layers = [
         call
         for path, call in _blame.calls_in(subject, training=False).items()
-        if isinstance(layer := subject.harness.get_submodule(path), nn.RNNBase)
+        if is_stock_layer(layer := subject.harness.get_submodule(path))
         and any(
             getattr(x, "requires_grad", False) for x in (*layer.parameters(), *call.inputs.leaves)
         )

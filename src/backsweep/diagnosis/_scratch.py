@@ -21,6 +21,7 @@ def scratch(model: nn.Module) -> Iterator[None]:
     """
     modules = [each for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)]
     originals, memo = list(map(vars, modules)), {id(each): each for each in modules}
+    classes = list(map(type, modules))  # `convert` changes them
     for script in (each for module in modules for each in module.children()):
         if id(script) not in memo:
             memo[id(script)] = _copied_script(script)
@@ -31,7 +32,8 @@ def scratch(model: nn.Module) -> Iterator[None]:
             object.__setattr__(module, "__dict__", attributes)
         yield
     finally:
-        for module, attributes in zip(modules, originals, strict=True):
+        for module, cls, attributes in zip(modules, classes, originals, strict=True):
+            object.__setattr__(module, "__class__", cls)
             object.__setattr__(module, "__dict__", attributes)
 
 

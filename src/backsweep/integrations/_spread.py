@@ -17,9 +17,12 @@ from torch.utils.hooks import RemovableHandle
 
 from backsweep import _torch_private
 from backsweep._eager import eagerly
+from backsweep.integrations._row_order import RowOrder
 from backsweep.nn import GRU, LSTM, RNN
-from backsweep.nn._layers import Recurrent
+from backsweep.nn._layers import Recurrent, run_layer
 from backsweep.nn._lengths import Lengths
+from backsweep.nn._nested import filled, tensors_of
+from backsweep.nn._opacus import WITHIN_A_WHOLE, refuse_opacus
 from backsweep.nn._sequences import Sequences, read_sequences
 from backsweep.per_sample import record
 
@@ -32,6 +35,7 @@ class Spread(nn.Module):
     """
 
     max_batch_len: int  # Opacus sets it
+    row_order: RowOrder
 
     def forward(self, rows: Tensor) -> Tensor:
         flat = torch.cat([p.reshape(-1) for p in _trainable(self)])
@@ -59,6 +63,10 @@ class Private(Recurrent):
 
     def register_forward_hook(self, hook: Any, **options: Any) -> RemovableHandle:
         if _is_from_opacus(hook):
+            opacus = hook.__self__
+            if "_backsweep_row_order" not in vars(opacus):
+                vars(opacus)["_backsweep_row_order"] = RowOrder(opacus)
+            self._spread.row_order = opacus._backsweep_row_order
             return self._spread.register_forward_hook(hook, **options)
         return super().register_forward_hook(hook, **options)
 
@@ -67,22 +75,24 @@ class Private(Recurrent):
             return self._spread.register_full_backward_hook(hook, prepend)
         return super().register_full_backward_hook(hook, prepend)
 
-    def _run(
+    def _forward_in_sweeps(
         self,
         input: Tensor | PackedSequence,
-        states: dict[str, Tensor],
+        hx: Any,
         lengths: Lengths | None,
         reset: Tensor | PackedSequence | None,
     ) -> tuple[Any, list[Tensor]]:
         if torch.is_grad_enabled() and _torch_private.has_hooks(self._spread) and _trainable(self):
-            return self._run_watched(input, states, lengths, reset)
-        return super()._run(input, states, lengths, reset)
+            return self._run_watched(input, hx, lengths, reset)
+        if not _torch_private.has_hooks(self._spread):  # Opacus may hook a module around it.
+            refuse_opacus(self, WITHIN_A_WHOLE)
+        return run_layer(self, input, hx, lengths, reset)
 
     @eagerly
     def _run_watched(
         self,
         input: Tensor | PackedSequence,
-        states: dict[str, Tensor],
+        hx: Any,
         lengths: Lengths | None,
         reset: Tensor | PackedSequence | None,
     ) -> tuple[Any, list[Tensor]]:
@@ -97,15 +107,18 @@ class Private(Recurrent):
             return data if layout.packed is None else PackedSequence(data, *layout.packed[1:])
 
         def run(data: Tensor, *initial: Tensor) -> list[Tensor]:
-            given = dict(zip(states, initial, strict=True))
-            output, final = Recurrent._run(self, laid_out(data), given, lengths, reset)
+            output, final = run_layer(self, laid_out(data), filled(hx, initial), lengths, reset)
             return [_data(output), *final]
 
         for name, parameter in self.named_parameters():
             self._spread.register_parameter(name, parameter)
         rows = _trainable(self)[0].new_empty(layout.batch, layout.batch, 0).requires_grad_()
         copies = self._spread.train(self.training)(rows)
-        output, *final = _PerSample.apply(self, layout, run, copies, _data(input), *states.values())
+        output, *final = _PerSample.apply(self, layout, run, copies, _data(input), *tensors_of(hx))
+        samples, order = _samples_of_output(layout), self._spread.row_order
+        order.add(self, output, samples.view(*output.shape[:-1], 1), layout.batch)
+        for state in final:
+            order.add(self, state, torch.arange(layout.batch).to(samples)[:, None], layout.batch)
         return laid_out(output), final
 
 
@@ -140,6 +153,7 @@ class _PerSample(torch.autograd.Function):
         with torch.enable_grad(), record(layer) as ctx.tape:
             results = run(*leaves)
         ctx.save_for_backward(copies, *leaves, *results)
+        ctx.row_order = layer._spread.row_order
         ctx.is_empty, ctx.samples = not len(layout.tokens), _samples_of_output(layout)
         return tuple(result.detach().clone() for result in results)
 
@@ -155,7 +169,9 @@ class _PerSample(torch.autograd.Function):
                 for result, cotangent in zip(results, cotangents, strict=True)
             )
             losses = torch.cat(final).sum(0).index_add(0, ctx.samples, output.flatten())
-        if ctx.is_empty:
+        if ctx.row_order.is_probing:
+            rows = None
+        elif ctx.is_empty:
             rows = torch.zeros_like(copies)
         else:
             parts = ctx.tape.gradients(losses).values()

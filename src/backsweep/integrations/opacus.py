@@ -1,7 +1,7 @@
 """Private training of backsweep's layers with Opacus.
 
-Importing this module makes Opacus refuse, with the remedy, every backsweep module whose per-sample
-gradients it could not take.
+A backsweep module whose per-sample gradients Opacus could not take raises when it is called. Once
+this module is imported, `make_private` refuses it already.
 """
 
 from typing import NoReturn, TypeVar
@@ -20,6 +20,7 @@ from backsweep.integrations._spread import (
 from backsweep.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, Recurrence, RNNCell, Stateful
 from backsweep.nn._checks import check_module
 from backsweep.nn._layers import Recurrent
+from backsweep.nn._opacus import UNPREPARED, USE_THE_TAPE, cannot_follow
 
 __all__ = ["prepare", "restore"]
 
@@ -27,7 +28,6 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 _PREPARED: dict[type, type] = {RNN: PrivateRNN, GRU: PrivateGRU, LSTM: PrivateLSTM}
 _CELLS = RNNCell, GRUCell, LSTMCell
-_TAPE = "or take the clipped gradients from bs.record(model), which serves any model."
 
 
 def prepare(model: _Model) -> _Model:
@@ -51,6 +51,8 @@ def prepare(model: _Model) -> _Model:
         if type(module) in _PREPARED:
             module.__class__ = _PREPARED[type(module)]
             vars(module)["_spread"] = Spread()
+        elif isinstance(module, Stateful):  # Its own layer may be frozen.
+            vars(module)["_prepared_model"] = model
     return model
 
 
@@ -71,6 +73,7 @@ def restore(model: _Model) -> _Model:
         if type(module) in plain:
             module.__class__ = plain[type(module)]
             del vars(module)["_spread"]
+        vars(module).pop("_prepared_model", None)
     return model
 
 
@@ -80,17 +83,19 @@ def _obstacle(module: nn.Module) -> str | None:
     if not any(p.requires_grad for p in module.parameters()):
         return None
     if isinstance(module, (*_CELLS, Recurrence)):
-        return f"It cannot follow a {name} from step to step. Use bs.nn.RNN, GRU or LSTM, {_TAPE}"
+        return cannot_follow(module)
     if isinstance(module, Recurrent):
         if type(module) in _PREPARED or type(module) in _PREPARED.values():
             return None
-        return f"{name} is a subclass, or has a parametrisation. Use the plain layer, {_TAPE}"
+        return (
+            f"{name} is a subclass, or has a parametrisation. Use the plain layer, {USE_THE_TAPE}"
+        )
     own = _own_trainable(module)
     if own and any(isinstance(m, (*_CELLS, Recurrent, Recurrence)) for m in module.modules()):
         return (
             f"{name} has a parameter of its own, {own[0]}, so Opacus would run it again as a "
             "whole, with its first argument only and without its state. Move the parameter to a "
-            f"submodule, such as an nn.Embedding for an initial state, {_TAPE}"
+            f"submodule, such as an nn.Embedding for an initial state, {USE_THE_TAPE}"
         )
     return None
 
@@ -101,12 +106,9 @@ def _own_trainable(module: nn.Module) -> list[str]:
 
 def _errors(module: nn.Module) -> list[Exception]:
     if isinstance(module, Private):
-        reason = f"This Opacus hooks modules in an unknown way. Install opacus 1.6, {_TAPE}"
+        reason = f"This Opacus hooks modules in an unknown way. Install opacus 1.6, {USE_THE_TAPE}"
     else:
-        reason = _obstacle(module) or (
-            "Opacus would not see the gradient of its final state. Call "
-            "backsweep.integrations.opacus.prepare(model) first."
-        )
+        reason = _obstacle(module) or UNPREPARED
     return [ValueError(f"backsweep's {type(module).__name__} has no per-sample rule. {reason}")]
 
 

@@ -9,7 +9,9 @@ from torch.types import Device
 
 from backsweep import _torch_private
 from backsweep.kernels import CELLS
-from backsweep.nn._checks import check_like_weight, check_nonlinearity, check_tensor
+from backsweep.nn._checks import check_like_weight, check_tensor
+from backsweep.nn._errors import like_torch
+from backsweep.nn._opacus import refuse_opacus
 from backsweep.nn._sequences import check_size
 from backsweep.nn._swept import Weights
 
@@ -34,9 +36,9 @@ def cell_step(mode: str, weights: Weights, x: Tensor, state: Sequence[Tensor]) -
 
 def mode_of(cell: nn.RNNCellBase) -> str:
     """Return the kind of one of our cells or of torch's, as a layer's `mode`."""
-    if isinstance(cell, RNNCell | nn.RNNCell):
+    if isinstance(cell, nn.RNNCell):
         return f"RNN_{cell.nonlinearity.upper()}"
-    return "LSTM" if isinstance(cell, LSTMCell | nn.LSTMCell) else "GRU"
+    return "LSTM" if isinstance(cell, nn.LSTMCell) else "GRU"
 
 
 def read_weights(cell: nn.RNNCellBase) -> Weights:
@@ -74,24 +76,31 @@ def read_state(cell: nn.RNNCellBase, hx: object, rows: Sequence[int], like: Tens
     return [p if p.ndim == len(shape) and p.shape == shape else p.expand(shape) for p in parts]
 
 
-def _run(cell: nn.RNNCellBase, input: Tensor, hx: object) -> list[Tensor]:
+def _read_arguments(cell: nn.RNNCellBase, input: Tensor, hx: object, like: Tensor) -> list[Tensor]:
     if check_tensor("input", input).ndim not in (1, 2):
         raise ValueError(
             f"input has shape {list(input.shape)}, but a cell takes one step: [batch, features] or "
             "[features]. For a sequence, use bs.nn.Recurrence(cell)."
         )
     check_size(input, cell.input_size)
-    weights = Weights(cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
-    check_like_weight("input", input, weights.weight_ih)
+    check_like_weight("input", input, like)
     rows = input.shape[:-1]
-    state = read_state(cell, hx, rows, weights.weight_ih)
-    state = state or [input.new_zeros(*rows, cell.hidden_size)] * 2
-    if rows:
+    return read_state(cell, hx, rows, like) or [input.new_zeros(*rows, cell.hidden_size)] * 2
+
+
+def _run(cell: nn.RNNCellBase, stock: type[nn.Module], input: Tensor, hx: object) -> list[Tensor]:
+    refuse_opacus(cell)
+    weights = Weights(cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+    try:
+        state = _read_arguments(cell, input, hx, weights.weight_ih)
+    except (ValueError, TypeError) as error:
+        raise like_torch(error, stock.forward, cell, input, hx) from None
+    if input.ndim == 2:
         return cell_step(mode_of(cell), weights, input, state)
     return [s[0] for s in cell_step(mode_of(cell), weights, input[None], [s[None] for s in state])]
 
 
-class RNNCell(nn.RNNCellBase):
+class RNNCell(nn.RNNCell):
     """`torch.nn.RNNCell`, differentiable in every mode on every device."""
 
     def __init__(
@@ -103,45 +112,25 @@ class RNNCell(nn.RNNCellBase):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        check_nonlinearity(nonlinearity)
-        super().__init__(input_size, hidden_size, bias, 1, device, dtype)
-        self.nonlinearity = nonlinearity
+        if nonlinearity not in ("tanh", "relu"):  # Torch would wait for the first call.
+            raise ValueError(f"nonlinearity must be 'tanh' or 'relu', but it is {nonlinearity!r}.")
+        super().__init__(input_size, hidden_size, bias, nonlinearity, device, dtype)
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         """Return the next `h`. The arguments are those of `LSTMCell.forward`, with one state."""
-        return _run(self, input, hx)[0]
+        return _run(self, nn.RNNCell, input, hx)[0]
 
 
-class GRUCell(nn.RNNCellBase):
+class GRUCell(nn.GRUCell):
     """`torch.nn.GRUCell`, differentiable in every mode on every device."""
 
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        bias: bool = True,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(input_size, hidden_size, bias, 3, device, dtype)
-
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         """Return the next `h`. The arguments are those of `LSTMCell.forward`, with one state."""
-        return _run(self, input, hx)[0]
+        return _run(self, nn.GRUCell, input, hx)[0]
 
 
-class LSTMCell(nn.RNNCellBase):
+class LSTMCell(nn.LSTMCell):
     """`torch.nn.LSTMCell`, differentiable in every mode on every device."""
-
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        bias: bool = True,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(input_size, hidden_size, bias, 4, device, dtype)
 
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
@@ -153,8 +142,14 @@ class LSTMCell(nn.RNNCellBase):
             hx: `(h, c)`, each [B, H]; zeros by default. A state without a batch axis, or with a
                 batch of 1, is shared by every row.
         """
-        h, c = _run(self, input, hx)
+        h, c = _run(self, nn.LSTMCell, input, hx)
         return h, c
 
 
 STANDARD_CELLS = RNNCell, LSTMCell, GRUCell, nn.RNNCell, nn.LSTMCell, nn.GRUCell
+
+
+def is_stock_cell(module: object) -> bool:
+    return isinstance(module, nn.RNNCellBase) and not isinstance(
+        module, RNNCell | GRUCell | LSTMCell
+    )

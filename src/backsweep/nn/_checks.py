@@ -37,11 +37,6 @@ def check_module(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, but it is a {type(model).__name__}.")
 
 
-def check_nonlinearity(nonlinearity: str) -> None:
-    if nonlinearity not in ("tanh", "relu"):
-        raise ValueError(f"nonlinearity must be 'tanh' or 'relu', but it is {nonlinearity!r}.")
-
-
 def check_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but it is of type {type(value).__name__}.")
@@ -57,6 +52,7 @@ def check_like_weight(name: str, tensor: Tensor, weight: Tensor) -> None:
     """Check that `tensor` can meet `weight`, the layer's first."""
     if tensor.device != weight.device:
         raise ValueError(
+            "Input and parameter tensors are not at the same device: "  # as torch begins
             f"{name} is on {tensor.device}, but the layer is on {weight.device}. "
             f"Call .to('{weight.device}') on it, or .to('{tensor.device}') on the layer."
         )

@@ -1,20 +1,22 @@
-"""Swapping the layers of `torch.nn` for ours, and back."""
+"""Changing the class of `torch.nn`'s layers to ours, and back."""
 
+import inspect
 import warnings
-from collections.abc import Mapping
-from typing import TypeAlias, TypeVar, cast
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.utils import parametrize
 
-from backsweep._torch_private.rnn import transplant
+from backsweep._torch_private.rnn import STEPS_OF_FORWARD, change_class
 from backsweep.nn._cells import GRUCell, LSTMCell, RNNCell
+from backsweep.nn._checks import DTYPES
 from backsweep.nn._layers import GRU, LSTM, RNN
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_Counterparts: TypeAlias = Mapping[type[nn.Module], type[nn.Module]]
 
-_OURS: _Counterparts = {
+_OURS: dict[type, type] = {
     nn.RNN: RNN,
     nn.LSTM: LSTM,
     nn.GRU: GRU,
@@ -22,85 +24,125 @@ _OURS: _Counterparts = {
     nn.LSTMCell: LSTMCell,
     nn.GRUCell: GRUCell,
 }
-_TORCH: _Counterparts = {ours: theirs for theirs, ours in _OURS.items()}
+_TORCH = {ours: theirs for theirs, ours in _OURS.items()}
+_ORIGINAL = "_converted_from"
+_subclasses: dict[type, type] = {}  # by the class that was converted
 
 
 def convert(model: _Model) -> _Model:
-    """Replace every `torch.nn` RNN, LSTM and GRU inside `model`, and their cells, in place.
+    """Make every `torch.nn` RNN, LSTM and GRU inside `model`, and their cells, backsweep's.
 
     ```python
     model = bs.convert(model)
     ```
 
-    The new layers hold the same `Parameter` objects, so an existing optimiser goes on working, and
-    they keep the mode, hooks, sharing and parametrisations of the old. A subclass that defines
-    `forward`, or anything else but a constructor, is left alone with a warning.
+    Only their class changes, to a subclass of the one that they had. Parameters, hooks and
+    references to the modules stay as they were. A subclass whose `forward` does not call
+    `super().forward` is left alone, with a warning.
 
     Returns:
-        `model`, or the new layer if `model` is itself one of those.
+        `model`.
     """
-    return cast(_Model, _swap_all(model, _OURS))
+    return _change_classes(model, _converted)
 
 
 def revert(model: _Model) -> _Model:
-    """Undo `convert`: replace every backsweep layer and cell inside `model` with torch's.
+    """Undo `convert`: make every backsweep layer and cell inside `model` torch's.
 
     Those take no `lengths=` or `reset=`, and do not broadcast `hx`.
 
     Returns:
-        `model`, or the new layer if `model` is itself a backsweep layer.
+        `model`.
     """
-    return cast(_Model, _swap_all(model, _TORCH))
+    return _change_classes(model, _reverted)
 
 
-def _swap_all(model: nn.Module, counterparts: _Counterparts) -> nn.Module:
+def _change_classes(model: _Model, choose: Callable[[nn.Module, type], type | str]) -> _Model:
+    """`choose` gives a module's new class, or the reason why it must keep its own."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Pass a torch.nn.Module, not an object of type {type(model).__name__}.")
-    # Decided first, so that a warning raised as an error leaves the model as it was.
-    classes = {}
+    changes = []  # Decided first, so that a warning raised as an error leaves the model as it was.
     for path, module in model.named_modules():
-        if (cls := _new_class(path or "The model", module, counterparts)) is not None:
-            classes[id(module)] = cls
-    places = list(model.named_modules(remove_duplicate=False))
-    swapped: dict[int, nn.Module] = {}
-    for path, module in places:
-        if id(module) in classes:
-            if id(module) not in swapped:
-                swapped[id(module)] = transplant(module, classes[id(module)])
-            if path:
-                parent, _, name = path.rpartition(".")
-                model.get_submodule(parent).register_module(name, swapped[id(module)])
-    return swapped.get(id(model), model)
+        own: type = parametrize.type_before_parametrizations(module)
+        target = choose(module, own)
+        if target is not own and "forward" in vars(module):
+            target = "a forward was assigned to it, which would go on running. Do that afterwards"
+        if isinstance(target, str):
+            warnings.warn(f"{path or 'The model'} was left as it is: {target}.", stacklevel=3)
+        elif target is not own:
+            if own is not type(module):  # a class to itself, with a property for each tensor
+                target = type(f"Parametrized{target.__name__}", (target,), dict(vars(type(module))))
+            changes.append((module, target))
+    for module, target in changes:
+        change_class(module, target)
+    return model
 
 
-def _new_class(name: str, module: nn.Module, counterparts: _Counterparts) -> type[nn.Module] | None:
-    own: type = parametrize.type_before_parametrizations(module)
-    base = next((cls for cls in own.__mro__ if cls in counterparts), None)
-    if base is None:
-        return None
-    added = {member for cls in own.__mro__ if cls not in base.__mro__ for member in _members(cls)}
-    if added := added | {"forward"}.intersection(vars(module)):
-        warnings.warn(
-            f"{name} was left as it is: {own.__name__} has its own {', '.join(sorted(added))}, "
-            f"which would be lost. Derive it from {_public_name(counterparts[base])} instead.",
-            stacklevel=4,
+def _converted(module: nn.Module, own: type) -> type | str:
+    base = _nearest(own, _OURS)
+    if base is None or issubclass(own, _OURS[base]):
+        return own
+    if others := {p.dtype for p in module.parameters(recurse=False)}.difference(DTYPES):
+        return f"backsweep has no {base.__name__} of dtype {others.pop()}"
+    members = dict(_members(own, base))
+    if bypassed := STEPS_OF_FORWARD.intersection(members):
+        return (
+            f"{own.__name__} has its own {', '.join(sorted(bypassed))}, which would not be called"
         )
-        return None
-    target = counterparts[base]
-    if own is type(module):
-        return target
-    # A parametrised module has a class to itself, with a property for each parametrised tensor.
-    return type(f"Parametrized{target.__name__}", (target,), dict(vars(type(module))))
+    if "forward" in members and not any(_calls_super_forward(m) for _, m in _members(own, base)):
+        return (
+            f"the forward of {own.__name__} does not call super().forward, so converting it would "
+            f"change nothing. If it runs torch's {base.__name__}, call it in that way"
+        )
+    return _OURS[base] if own is base else _converted_subclass(own)
 
 
-def _members(cls: type) -> list[str]:
-    """Return what `cls` defines, apart from its constructor and Python's own records."""
-    return [
-        name
-        for name, value in vars(cls).items()
-        if name != "__init__" and (callable(value) or not name.startswith("__"))
-    ]
+def _reverted(module: nn.Module, own: type) -> type | str:
+    if _ORIGINAL in vars(own):
+        return vars(own)[_ORIGINAL]  # type: ignore[no-any-return]
+    if (base := _nearest(own, _TORCH)) is None:
+        return own
+    if added := sorted({name for name, _ in _members(own, base)}):
+        return (
+            f"{own.__name__} has its own {', '.join(added)}, which would be lost. "
+            f"Derive it from torch.nn.{base.__name__}, and convert it"
+        )
+    return _TORCH[base]
 
 
-def _public_name(cls: type) -> str:
-    return f"{'torch' if cls in _OURS else 'backsweep'}.nn.{cls.__name__}"
+def _nearest(own: type, bases: dict[type, type]) -> Any:
+    return next((cls for cls in own.__mro__ if cls in bases), None)
+
+
+def _members(own: type, base: type) -> Iterator[tuple[str, Any]]:
+    """Yield what `own` adds to `base`, apart from constructors and Python's own records."""
+    for cls in own.__mro__:
+        for name, value in {} if cls in base.__mro__ else vars(cls).items():
+            if name != "__init__" and (callable(value) or not name.startswith("__")):
+                yield name, value
+
+
+def _calls_super_forward(member: Any) -> bool:
+    code = member if isinstance(member, CodeType) else None
+    if inspect.isfunction(member):
+        code = getattr(inspect.unwrap(member), "__code__", None)
+    return code is not None and (
+        {"super", "forward"} <= set(code.co_names) or any(map(_calls_super_forward, code.co_consts))
+    )
+
+
+def _converted_subclass(own: type) -> type:
+    """Return `own` with our layer between it and torch's, where `super()` finds it."""
+
+    def reduce(module: nn.Module, _protocol: int) -> tuple[Any, ...]:  # This class has no address.
+        return _blank_converted, (own,), module.__getstate__()
+
+    if own not in _subclasses:
+        members = {_ORIGINAL: own, "__reduce_ex__": reduce, "__module__": own.__module__}
+        _subclasses[own] = type(own.__name__, (own, _OURS[_nearest(own, _OURS)]), members)
+    return _subclasses[own]
+
+
+def _blank_converted(own: type) -> object:
+    """Pickles call this, under its name in `backsweep.nn`."""
+    return object.__new__(_converted_subclass(own))

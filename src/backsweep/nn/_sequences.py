@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep._torch_private import is_exporting
+from backsweep._torch_private.rnn import unrelated_view
 from backsweep.kernels import Schedule
 from backsweep.nn._checks import check_tensor
 from backsweep.nn._lengths import Lengths, live_steps, read_lengths
@@ -31,8 +32,11 @@ class Sequences(NamedTuple):
             return PackedSequence(tokens, *self.packed[1:])
         if not self.batched:
             return tokens
-        output = tokens.view(self.steps, self.batch, tokens.shape[1])
-        return output.transpose(0, 1) if self.batch_first else output
+        shape = self.steps, self.batch, tokens.shape[1]
+        if not self.batch_first:
+            return unrelated_view(tokens, shape)
+        output = tokens.view(shape).transpose(0, 1)
+        return unrelated_view(output, output.shape)
 
     def read_state(self, name: str, state: Tensor, layers: int, width: int) -> Tensor:
         """Return `state` as [layers, B, width], in the order of the kernels' rows."""

@@ -5,12 +5,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from backsweep.nn._cells import STANDARD_CELLS, mode_of
-from backsweep.nn._layers import Recurrent
 from backsweep.nn._recurrence import Recurrence
 
 
 def check_layer(layer: object) -> None:
-    if not isinstance(layer, Recurrent | Recurrence | nn.RNNBase):
+    if not isinstance(layer, Recurrence | nn.RNNBase):
         raise TypeError(
             f"Stateful takes an RNN, GRU, LSTM or Recurrence, but got a {type(layer).__name__}. "
             "Wrap a cell in bs.nn.Recurrence first."

@@ -3,17 +3,20 @@
 import dataclasses
 import functools
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.weak import WeakIdKeyDictionary
 
 from backsweep import _torch_private
+from backsweep.nn._fresh_rows import any_handed_out, find_fresh, handed_out
+from backsweep.nn._layers import is_stock_layer
 from backsweep.nn._lengths import Lengths, read_lengths
 from backsweep.nn._nested import check_rows, map_tensors, tensors_of, where_rows
+from backsweep.nn._opacus import BatchEnd, under_opacus
 from backsweep.nn._recurrence import Recurrence
 from backsweep.nn._restarts import run_from_nothing, run_in_pieces
 from backsweep.nn._state_layout import batch_axis, check_layer, read_state, row_shapes, zero_row
@@ -31,10 +34,7 @@ class Live:
     # Booleans [B]: the rows that have taken no step since their reset. Their start is read at
     # their next step, as an optimiser may have moved it by then.
     fresh: Tensor | None = None
-
-
-# By the first tensor of a state that was handed out, its fresh rows, in case it is assigned back.
-_fresh_rows = WeakIdKeyDictionary()
+    end: BatchEnd | None = None  # under Opacus
 
 
 class Stateful(nn.Module):
@@ -85,11 +85,17 @@ class Stateful(nn.Module):
     def state(self) -> Any:
         """The state that the next call starts from, as the layer returns it; None after a reset.
 
-        A state that is assigned keeps its graph for the next call.
+        A state that is assigned keeps its graph for the next call. Rows that had just been reset
+        when it was read count as reset again, in any copy or slice of it.
         """
-        live = self._live
-        if live.fresh is not None:
-            _fresh_rows.update(dict.fromkeys(tensors_of(live.state)[:1], live.fresh))
+        live, axis = self._live, batch_axis(self.layer)
+        if live.fresh is not None and self._start_is_more_than_values():
+            if self.learn_initial and _has_graph(live.state):
+                with torch.enable_grad():
+                    live.state = where_rows(
+                        live.fresh, self._start(len(live.fresh)), live.state, axis
+                    )
+            live.state = handed_out(live.state, live.fresh, axis)
         return live.state
 
     @state.setter
@@ -100,7 +106,10 @@ class Stateful(nn.Module):
         axis = batch_axis(self.layer)
         batch = next((t.shape[axis] for t in tensors_of(state) if t.ndim > axis), None)
         state = read_state(self.layer, "state", state, [1 if batch is None else batch])
-        self._live = Live(state, batch, next(map(_fresh_rows.get, tensors_of(state)), None))
+        # A graph says by itself where the gradient of a learned start goes.
+        searches = self._start_is_more_than_values() and any_handed_out()
+        searches = searches and not (self.learn_initial and _has_graph(state))
+        self._live = Live(state, batch, find_fresh(state, axis) if searches else None)
 
     def forward(
         self,
@@ -121,7 +130,7 @@ class Stateful(nn.Module):
             lengths = None if lengths is None else read_lengths(lengths, 1, False)
             reset = reset.unsqueeze(axis) if isinstance(reset, Tensor) else reset
             return self.forward(input.unsqueeze(axis), lengths=lengths, reset=reset).squeeze(axis)
-        if isinstance(self.layer, nn.RNNBase) and not (lengths is None and reset is None):
+        if is_stock_layer(self.layer) and not (lengths is None and reset is None):
             raise TypeError("torch.nn's layers take no lengths= or reset=. Call bs.convert(model).")
         steps, batch = sizes_of(input, batch_first)
         state, fresh = self._entering(batch), self._live.fresh
@@ -180,17 +189,27 @@ class Stateful(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A graph can be neither copied nor pickled, and a pickle must name no private class.
-        live = map_tensors(Tensor.detach, vars(self._live))
+        live = {name: value for name, value in vars(self._live).items() if name != "end"}
+        live = map_tensors(Tensor.detach, live)
         return super().__getstate__() | {"_live": live}  # type: ignore[no-any-return]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_live": Live(**state["_live"])})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        moved = map_tensors(fn, self._live)
+        state, fresh = map_tensors(fn, (self._live.state, self._live.fresh))
         super()._apply(fn, recurse)
-        self._live = moved
+        self._live = dataclasses.replace(self._live, state=state, fresh=fresh)
         return self
+
+    def _start_is_more_than_values(self) -> bool:
+        """Whether a row that was reset differs from one that was assigned the same numbers."""
+        is_none = self._initial_form is None and isinstance(self.layer, Recurrence)
+        return self.learn_initial or is_none
+
+    def _whole_model(self) -> nn.Module:
+        """Return the model that was prepared for Opacus, or else this part of it."""
+        return self.__dict__.get("_prepared_model", self)  # type: ignore[no-any-return]
 
     def _start(self, batch: int) -> Any:
         """Return the initial state of `batch` rows, or None if there is only the layer's own."""
@@ -223,6 +242,8 @@ class Stateful(nn.Module):
                 f"{live.batch}. Call bs.reset(model) to start new sequences, or "
                 "bs.keep(model, rows) to go on with some of these."
             )
+        if live.end is not None:
+            live.end.check(self._whole_model())
         state = live.state
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             state = map_tensors(lambda t: t.clone() if t.is_inference() else t, state)
@@ -244,6 +265,9 @@ class Stateful(nn.Module):
                 map_tensors(_check_same_shape, self._start(batch), state)
         state, live = map_tensors(self._out_of_autocast, state), self._live
         live.state, live.batch, live.fresh = state, batch, fresh
+        if "opacus" in sys.modules and under_opacus(self._whole_model()):
+            live.end = live.end or BatchEnd()
+            live.end.watch(self._whole_model())
 
     def _out_of_autocast(self, tensor: Tensor) -> Tensor:
         """The next call may be outside it."""
@@ -257,9 +281,9 @@ class Stateful(nn.Module):
         start = map_tensors(Tensor.detach, self._start(len(rows)))
         state = where_rows(rows, start, live.state, batch_axis(self.layer))
         if start is None and not isinstance(self.layer, Recurrence):
-            return Live(state, live.batch)
+            return dataclasses.replace(live, state=state)
         fresh = rows if live.fresh is None else rows | live.fresh.to(rows.device)
-        return Live(state, live.batch, fresh)
+        return dataclasses.replace(live, state=state, fresh=fresh)
 
     def _with_rows_kept(self, rows: Tensor, batch: int) -> Live:
         """Return the live state of `rows`, which are indices."""
@@ -268,7 +292,12 @@ class Stateful(nn.Module):
             lambda t: check_rows(t, batch, axis).index_select(axis, rows.to(t.device)),
             live.state,
         )
-        return Live(state, len(rows), map_tensors(lambda t: t[rows.to(t.device)], live.fresh))
+        fresh = map_tensors(lambda t: t[rows.to(t.device)], live.fresh)
+        return Live(state, len(rows), fresh, live.end)
+
+
+def _has_graph(state: Any) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_of(state))
 
 
 def _check_same_shape(start: Tensor, later: Tensor) -> None:

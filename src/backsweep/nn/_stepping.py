@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from backsweep import _torch_private
+from backsweep._torch_private.rnn import has_assigned_weights
 from backsweep.kernels import CELLS, requested_backend
 from backsweep.nn._cells import cell_step
 from backsweep.nn._layers import GRU, LSTM, RNN, Recurrent
@@ -32,6 +33,7 @@ def quick_step(layer: Any, x: Any, state: Any) -> tuple[Tensor, Any] | None:
         or x.shape[1:] != (layer.input_size,)
         or not _torch_private.runs_plainly()
         or _torch_private.has_hooks(layer)
+        or has_assigned_weights(layer)
         or requested_backend() != "auto"
     ):
         return None

@@ -43,7 +43,7 @@ def reset(model: nn.Module, rows: Rows | int | None = None) -> None:
 def detach(model: nn.Module) -> None:
     """Cut the graph at the state of every `Stateful` inside `model`, and keep its values."""
     for layer in _running(model):
-        layer._live.state = map_tensors(Tensor.detach, layer.state)
+        layer._live.state = map_tensors(Tensor.detach, layer._live.state)
 
 
 def keep(model: nn.Module, rows: Rows) -> None:
@@ -97,7 +97,7 @@ def _layers(model: nn.Module) -> list[Stateful]:
 
 
 def _running(model: nn.Module) -> list[Stateful]:
-    return [layer for layer in _layers(model) if layer.state is not None]
+    return [layer for layer in _layers(model) if layer._live.state is not None]
 
 
 def _batch(layer: Stateful) -> int:

@@ -1,0 +1,45 @@
+"""Errors of a bad call that code written for `torch.nn` catches and recognises."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from backsweep import _torch_private
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """An argument has the wrong shape, dtype, device or values."""
+
+
+class ArgumentTypeError(TypeError, RuntimeError):
+    """An argument is the wrong kind of object."""
+
+
+class _ChecksOnly(TorchFunctionMode):
+    """Stops torch's layers short of their kernels, which trust what they are given."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+            raise StopIteration
+        return function(*args, **kwargs or {})
+
+
+def like_torch(
+    error: ValueError | TypeError, forward: Callable[..., object], *arguments: object
+) -> Exception:
+    """Return `error` as a `RuntimeError` too, with what torch's own `forward` objects to."""
+    kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
+    if torch.compiler.is_compiling() or _torch_private.is_exported():
+        return kind(*error.args)
+    try:
+        with torch.no_grad(), _ChecksOnly():
+            forward(*arguments)
+    except (ValueError, RuntimeError) as theirs:
+        return kind(f"{error}\nIn torch.nn's words: {theirs}")
+    except Exception:  # It has no check for this.
+        pass
+    return kind(*error.args)

@@ -1,0 +1,70 @@
+"""Recognising, in a state that is assigned, the rows that had just been reset when it was read.
+
+Such a row stands for the learned initial state, or for None. Users clone, slice, stack and store a
+state before they assign it, and only its values survive all that. So those are remembered.
+"""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backsweep import _torch_private
+from backsweep._eager import eagerly
+from backsweep.nn._nested import map_tensors, tensors_of, where_rows
+
+MOST_STARTS = 2**18  # A learned initial state is a new one after each step of the optimiser.
+
+_starts = OrderedDict[int, None]()  # hashes of rows, the last read last
+
+
+def any_handed_out() -> bool:
+    return bool(_starts)
+
+
+@eagerly
+def handed_out(state: Any, fresh: Tensor, axis: int) -> Any:
+    """Return `state` with values that `find_fresh` will know in its `fresh` rows."""
+    with torch.inference_mode(False), torch.enable_grad():
+        state = where_rows(fresh, map_tensors(_with_negative_zeros, state), state, axis)
+    for row, is_fresh in zip(_hash_rows(state, axis), _values(fresh).tolist(), strict=False):
+        if is_fresh:
+            _starts[row] = None
+            _starts.move_to_end(row)
+    while len(_starts) > MOST_STARTS:
+        _starts.popitem(last=False)
+    return state
+
+
+@eagerly
+def find_fresh(state: Any, axis: int) -> Tensor | None:
+    """Return booleans [B], or None if no row was handed out as fresh."""
+    found = [row in _starts for row in _hash_rows(state, axis)]
+    return torch.tensor(found, device=tensors_of(state)[0].device) if any(found) else None
+
+
+def _with_negative_zeros(tensor: Tensor) -> Tensor:
+    """These equal zeros, yet tell a row apart from zeros that a user has typed."""
+    return -(0 - tensor) if tensor.is_floating_point() else tensor
+
+
+def _values(tensor: Tensor) -> Any:
+    with _torch_private.outside_func_transforms():
+        data = _torch_private.untransformed(tensor).detach().cpu()
+        return (data.double() if data.is_floating_point() else data).numpy(force=True)
+
+
+def _hash_rows(state: Any, axis: int) -> list[int]:
+    """Return nothing for a state that has no rows, or whose values cannot be read."""
+    tensors = tensors_of(state)
+    sizes = {each.shape[axis : axis + 1] for each in tensors}
+    if len(sizes) != 1 or () in sizes or not all(map(_is_readable, tensors)):
+        return []
+    parts = [_values(each).swapaxes(0, axis) for each in tensors]
+    return [hash(tuple(part.tobytes() for part in row)) for row in zip(*parts, strict=True)]
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    data = _torch_private.untransformed(tensor)
+    return data.shape == tensor.shape and _torch_private.is_plain(data) and not data.is_meta
