@@ -1,5 +1,6 @@
 """`Recurrence`: any cell, run over time."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +12,13 @@ from torch.nn.utils.rnn import PackedSequence
 from backsweep import _torch_private
 from backsweep._warnings import SlowPathWarning
 from backsweep.fusion import Unsupported
+from backsweep.nn._batch_statistics import call_watched
 from backsweep.nn._cells import STANDARD_CELLS, mode_of, read_state, read_weights
 from backsweep.nn._checks import DTYPES, check_like_weight
 from backsweep.nn._compiled_cell import run_compiled
-from backsweep.nn._layers import Recurrent
 from backsweep.nn._lengths import Lengths
 from backsweep.nn._nested import filled, map_tensors, tensors_of, where_rows
+from backsweep.nn._opacus import refuse_opacus
 from backsweep.nn._sequences import read_sequences
 from backsweep.nn._stack import run_stack
 from backsweep.nn._timeline import Timeline, steps_with_any
@@ -44,7 +46,7 @@ class Recurrence(nn.Module):
         self, cell: Callable[[Any, Any], Any], batch_first: bool = False, *, compile: bool = False
     ) -> None:
         super().__init__()
-        if not callable(cell) or isinstance(cell, type | Recurrent | nn.RNNBase | Recurrence):
+        if not callable(cell) or isinstance(cell, type | nn.RNNBase | Recurrence):
             found = f"the class {cell.__name__}" if isinstance(cell, type) else type(cell).__name__
             raise TypeError(
                 f"Recurrence takes a cell, which computes one step, but got {found}. "
@@ -74,6 +76,7 @@ class Recurrence(nn.Module):
             reset: booleans over the steps and the batch. At each marked step, the row goes on as
                 if its state were None. For this the cell runs twice at that step.
         """
+        refuse_opacus(self)
         cell = self.cell
         if isinstance(cell, STANDARD_CELLS):
             if _is_unchanged(cell):
@@ -110,9 +113,12 @@ class Recurrence(nn.Module):
         any_reset = steps_with_any(reset, timeline.steps)
         compiles = self.compiles and timeline.steps > 1 and not _is_traced()
         state, outputs, obstacle = hx, [], None
+        # A cell may take another branch once it has a state, so two steps are watched.
+        extra_rows = functools.partial(timeline.has_extra_rows, hx is not None)
+        watched = None if live is None and reset is None else extra_rows
         if compiles:  # The first step is apart, since it decides what the state is.
             first = map_tensors(lambda tensor: tensor[0], (x, live, reset))
-            y, state = self._step(state, *first)
+            y, state = self._step(state, *first, has_extra_rows=watched)
             outputs.append(y)
             try:
                 rest = x, live, reset if any(any_reset[1:]) else None
@@ -124,7 +130,8 @@ class Recurrence(nn.Module):
             for step, tensors in steps[len(outputs) :]:
                 is_live = None if live is None else live[step]
                 restarts = reset[step] if reset is not None and any_reset[step] else None
-                y, state = self._step(state, filled(x, tensors), is_live, restarts)
+                inputs = filled(x, tensors), is_live, restarts
+                y, state = self._step(state, *inputs, watched if step < 2 else None)
                 outputs.append(y)
             output = map_tensors(lambda *steps: torch.stack(steps), *outputs)
         if obstacle:
@@ -138,15 +145,23 @@ class Recurrence(nn.Module):
         return output, state
 
     def _step(
-        self, state: Any, x: Any, live: Tensor | None, reset: Tensor | None
+        self,
+        state: Any,
+        x: Any,
+        live: Tensor | None,
+        reset: Tensor | None,
+        has_extra_rows: Callable[[], bool] | None = None,
     ) -> tuple[Any, Any]:
+        call: Callable[[Any, Any], tuple[Any, Any]] = self._call
+        if has_extra_rows is not None:
+            call = functools.partial(call_watched, self._call, has_extra_rows)
         if reset is None or state is None:
-            y, new = self._call(x, state)
+            y, new = call(x, state)
         else:
-            started = self._call(x, None)
+            started = call(x, None)
             # A zero cotangent times a state that has overflowed would not be zero.
             safe = where_rows(reset, map_tensors(Tensor.detach, started[1]), state)
-            y, new = where_rows(reset, started, self._call(x, safe))
+            y, new = where_rows(reset, started, call(x, safe))
         if live is None:
             return y, new
         return where_rows(live, y, None), new if state is None else where_rows(live, new, state)

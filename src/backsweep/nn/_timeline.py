@@ -78,6 +78,12 @@ class Timeline:
         if reset is not None:
             self.reset = swap_axes(read_reset(reset, first.shape[:2], self.device), batch_first)
 
+    def has_extra_rows(self, has_state: bool) -> bool:
+        """Whether a loop may run its cell on padding, or twice at a step."""
+        padding = None if self.live is None else ~self.live
+        resets = self.reset if self.reset is None or has_state else self.reset[1:]
+        return any(any(steps_with_any(f, len(f))) for f in (padding, resets) if f is not None)
+
     def write(self, output: Any) -> Any:
         """Return `output`, [T, B, ...], in the layout of the input."""
         if self._packed is None:

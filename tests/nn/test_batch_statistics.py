@@ -1,0 +1,100 @@
+"""A cell's batch statistics never count padding, or a row twice."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import backsweep as bs
+from tests.oracle import assert_matches
+
+
+class Cell(nn.Module):
+    def __init__(self, normalise, from_second_step=False):
+        super().__init__()
+        self.linear, self.normalise, self.waits = nn.Linear(2, 4), normalise, from_second_step
+
+    def forward(self, x, h):
+        z = self.linear(x) + (0 if h is None else h)
+        h = (z if h is None and self.waits else self.normalise(z)).tanh()
+        return h, h
+
+
+def by_hand(cell, x):
+    h, outputs = None, []
+    for x_t in x:
+        y, h = cell(x_t, h)
+        outputs.append(y)
+    return torch.stack(outputs)
+
+
+OVER_THE_BATCH = {
+    "module": lambda: nn.BatchNorm1d(4),
+    "no running statistics": lambda: nn.BatchNorm1d(4, track_running_stats=False).eval(),
+    "function": lambda: lambda z: F.batch_norm(z, None, None, training=True),
+    "mean": lambda: lambda z: z - z.mean(0),
+    "variance": lambda: lambda z: z / torch.var(z.detach(), dim=(0,), keepdim=True),
+    "whole": lambda: lambda z: z / z.std(),
+}
+WITHIN_A_ROW = {
+    "eval mode": lambda: nn.BatchNorm1d(4).eval(),
+    "layer norm": lambda: lambda z: (z - z.mean(-1, keepdim=True)) / z.std(1, keepdim=True),
+    "stack of the batch's size": lambda: lambda z: torch.stack([z, z, z, 2 * z]).mean(0),
+    "transpose": lambda: lambda z: (z.T - z.T.mean(0)).T,
+    "logged only": lambda: lambda z: z + torch.zeros_like(z.mean(0)),
+}
+RAGGED = {
+    "lengths": lambda layer, x: layer(x, lengths=[5, 5, 5, 4]),
+    "packed": lambda layer, x: layer(pack_padded_sequence(x, [5, 5, 5, 4])),
+    "reset": lambda layer, x: layer(x, reset=(torch.arange(20) == 18).view(5, 4)),
+}
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(5, 4, 2, dtype=torch.float64, device=device)
+
+
+@pytest.mark.filterwarnings("ignore::backsweep.SlowPathWarning")
+@pytest.mark.parametrize("kind", OVER_THE_BATCH)
+@pytest.mark.parametrize("ragged", RAGGED)
+@pytest.mark.parametrize(("waits", "compile"), [(False, False), (True, False), (False, True)])
+def test_refused_before_anything_changes(kind, ragged, waits, compile, x):
+    layer = bs.nn.Recurrence(Cell(OVER_THE_BATCH[kind](), waits), compile=compile).to(x)
+    before = copy.deepcopy(layer.state_dict())
+    with pytest.raises(ValueError, match="would count padding"):
+        RAGGED[ragged](layer, x)
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", OVER_THE_BATCH)
+def test_right_when_all_rows_start_and_end_together(kind, x):
+    cell = Cell(OVER_THE_BATCH[kind]()).to(x)
+    twin, starts = copy.deepcopy(cell), torch.arange(20).view(5, 4) < 2
+    assert_matches(bs.nn.Recurrence(cell)(x, lengths=[5] * 4, reset=starts)[0], by_hand(twin, x))
+    torch.testing.assert_close(cell.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("kind", WITHIN_A_ROW)
+def test_statistics_within_a_row_are_not_refused(kind, x):
+    cell = Cell(WITHIN_A_ROW[kind]()).to(x)
+    output = bs.nn.Recurrence(cell)(x, lengths=[5, 5, 5, 0])[0]
+    assert_matches(output[:, :3], by_hand(cell, x[:, :3]))
+
+
+def test_refused_after_a_reset_of_some_rows(x):
+    rnn = bs.nn.Stateful(bs.nn.Recurrence(Cell(nn.BatchNorm1d(4)))).to(x)
+    rnn(x)
+    bs.reset(rnn, [0])
+    with pytest.raises(ValueError, match="batch norm in train mode"):
+        rnn.step(x[0])
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's, at a graph break
+def test_refused_under_the_compiler(x):
+    layer = bs.nn.Recurrence(Cell(nn.BatchNorm1d(4))).to(x)
+    with pytest.raises((RuntimeError, ValueError), match="would count padding"):
+        torch.compile(layer, backend="eager")(x, lengths=[5, 5, 5, 4])
