@@ -40,6 +40,24 @@ def test_damaged_file_is_replaced(damage, run, tmp_path):
     assert [run(), run()] == [True, False]
 
 
+def test_full_folder_stays_within_its_limit(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("BACKSWEEP_CACHE_MB", "0")
+    assert run()
+    assert not list((tmp_path / "cache").iterdir())
+
+
+def test_least_recently_used_kernel_is_unloaded(compiled, monkeypatch):
+    monkeypatch.setattr(_kernel, "_kernels", {})
+    monkeypatch.setattr(_kernel, "_LOADED_KERNELS", 2)
+    loads, load = [], _kernel._load
+    monkeypatch.setattr(_kernel, "_load", lambda *call: loads.append(name) or load(*call))
+    x = torch.randn(3, 2)
+    for name in "sin", "cos", "sin", "exp", "sin", "cos":
+        function = getattr(torch, name)
+        torch.testing.assert_close(compiled(function, x), function(x))
+    assert (loads, len(_kernel._kernels)) == (["sin", "cos", "exp", "cos"], 2)
+
+
 def test_folder_that_cannot_be_written(run, tmp_path):
     (tmp_path / "cache").touch()
     with pytest.warns(UserWarning, match="BACKSWEEP_CACHE_DIR"):

@@ -81,8 +81,10 @@ def test_narrower_processor(name, features, target):
     assert output_of(script, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features) == target
 
 
-def test_numba_turned_off_names_the_remedy():
-    assert "backend('reference')" in run(CHECK, NUMBA_DISABLE_JIT=1).stderr
+def test_numba_turned_off_falls_to_the_reference():
+    result = run(CHECK, NUMBA_DISABLE_JIT=1)
+    assert result.returncode == 0, result.stderr
+    assert "SlowPathWarning" in result.stderr
 
 
 def test_import_loads_no_compiler():

@@ -8,7 +8,13 @@ from rich.console import Console
 from rich.table import Table
 
 from backsweep import __version__
-from backsweep.kernels import TRITON_UNITS, cudnn_serves, thread_count, triton_obstacle
+from backsweep.kernels import (
+    TRITON_UNITS,
+    cpu_obstacle,
+    cudnn_serves,
+    thread_count,
+    triton_obstacle,
+)
 
 
 def versions() -> dict[str, str]:
@@ -23,9 +29,11 @@ def versions() -> dict[str, str]:
 def describe(device: torch.device) -> str:
     """Return what `device` is, and the back end that serves it."""
     if device.type == "cpu":
+        threads = "1 thread" if thread_count() == 1 else f"{thread_count()} threads"
+        if obstacle := cpu_obstacle():
+            return f"{threads}; back end: reference, which is slow (no CPU kernels: {obstacle})"
         from backsweep.kernels import cpu
 
-        threads = "1 thread" if thread_count() == 1 else f"{thread_count()} threads"
         return (
             f"{cpu.describe_cpu()[1]}, {cpu.host_target().name} vectors, {threads}; back end: cpu"
         )

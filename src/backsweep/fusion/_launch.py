@@ -1,18 +1,19 @@
 """Run a job on the device that its tensors are on."""
 
+from types import ModuleType
+
 from torch import Tensor
 
 from backsweep.fusion import _cuda
 from backsweep.fusion._graph import Unsupported
 from backsweep.fusion._job import Job
+from backsweep.kernels import cpu_obstacle, refuse_if_forced, requested_backend, summary
 
 
 def prepare(job: Job) -> None:
     """Compile `job`, of whose tensors only the layouts matter, or raise `Unsupported`."""
     if job.device.type == "cpu":
-        from backsweep.fusion import cpu  # Numba is slow to import.
-
-        cpu.kernel_for(job)
+        _cpu().kernel_for(job)
     elif job.device.type != "cuda":
         raise Unsupported(f"there are no kernels for {job.device.type}")
 
@@ -20,8 +21,19 @@ def prepare(job: Job) -> None:
 def launch(job: Job) -> list[Tensor]:
     """Return the gradients that `job` wants, in the order of its functions' `tensors`."""
     if job.device.type == "cpu":
-        from backsweep.fusion import cpu
-
-        return cpu.launch(job)
+        gradients: list[Tensor] = _cpu().launch(job)
+        return gradients
     prepare(job)
     return _cuda.launch(job)
+
+
+def _cpu() -> ModuleType:
+    if not (obstacle := cpu_obstacle()):
+        try:
+            from backsweep.fusion import cpu  # Numba is slow to import.
+        except (ImportError, AttributeError) as error:
+            obstacle = f"they fail to load ({summary(error)}); reinstall numba and llvmlite"
+        else:
+            return cpu
+    refuse_if_forced(requested_backend(), obstacle)
+    raise Unsupported(f"there are no CPU kernels: {obstacle}")

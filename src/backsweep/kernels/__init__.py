@@ -1,7 +1,9 @@
 """Private. Sweeps over a whole sequence: tensors in, tensors out, no autograd."""
 
 from backsweep.kernels._cells import CELLS, Cell
+from backsweep.kernels._disk_cache import DiskCache
 from backsweep.kernels._dual import Dual
+from backsweep.kernels._fallback import cpu_obstacle, refuse_if_forced, summary, try_cpu
 from backsweep.kernels._interface import (
     STATES,
     VECTORS,
@@ -41,6 +43,7 @@ __all__ = [
     "TRITON_UNITS",
     "VECTORS",
     "Cell",
+    "DiskCache",
     "Drive",
     "Dual",
     "Inputs",
@@ -52,6 +55,7 @@ __all__ = [
     "backend",
     "choose_route",
     "combine_sides",
+    "cpu_obstacle",
     "cudnn_serves",
     "hidden_parts",
     "hidden_side",
@@ -61,10 +65,13 @@ __all__ = [
     "load_kernels",
     "prefer_huge_pages",
     "rebuild_trajectory",
+    "refuse_if_forced",
     "requested_backend",
     "send",
     "split_ports",
+    "summary",
     "thread_count",
     "triton_obstacle",
+    "try_cpu",
     "without_vendor",
 ]

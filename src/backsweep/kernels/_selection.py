@@ -10,6 +10,7 @@ import torch
 
 from backsweep._warnings import SlowPathWarning
 from backsweep.kernels import _reference
+from backsweep.kernels._fallback import CpuSweeps
 from backsweep.kernels._interface import Kernels
 from backsweep.kernels._support import cudnn_serves, triton_obstacle
 
@@ -112,12 +113,10 @@ def choose_sweeps(name: str, device: torch.device, precision: torch.dtype, units
 
 
 def load_kernels(name: str, device: torch.device, precision: torch.dtype, units: int) -> Kernels:
-    """Return the sweeps that `choose_sweeps` names. Numba and Triton are slow to import."""
+    """Return the sweeps that `choose_sweeps` names. Triton is slow to import."""
     chosen = choose_sweeps(name, device, precision, units)
     if chosen == "cpu":
-        from backsweep.kernels import cpu
-
-        return cpu
+        return CpuSweeps(name)
     if chosen == "triton":
         from backsweep.kernels.triton import Sweeps
 

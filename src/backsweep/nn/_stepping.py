@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from backsweep import _torch_private
 from backsweep._torch_private.rnn import has_assigned_weights
-from backsweep.kernels import CELLS, requested_backend
+from backsweep.kernels import CELLS, requested_backend, try_cpu
 from backsweep.nn._cells import cell_step
 from backsweep.nn._layers import GRU, LSTM, RNN, Recurrent
 from backsweep.nn._swept import Weights
@@ -52,9 +52,7 @@ class _Kernel(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _kernel(mode: str, dtype: torch.dtype, bias: bool, *sizes: int) -> _Kernel:
-    from backsweep.kernels import cpu  # Numba is slow to import.
-
+def _kernel(mode: str, dtype: torch.dtype, bias: bool, *sizes: int) -> _Kernel | None:
     layers, inputs, units, projection = sizes
     gates, outputs = CELLS[mode].gates * units, projection or units
     others = [(gates,) if bias else ()] * 2 + [(outputs, units) if projection else ()]
@@ -68,14 +66,15 @@ def _kernel(mode: str, dtype: torch.dtype, bias: bool, *sizes: int) -> _Kernel:
         )
     ]
     size = sum(math.prod(shape) for _, shape in weights) * dtype.itemsize
-    run = cpu.streaming_step(CELLS[mode], dtype.itemsize, layers, inputs, units, outputs)
-    return _Kernel(run, weights, _KERNEL_BYTES // size)
+    form = CELLS[mode], dtype.itemsize, layers, inputs, units, outputs
+    run = try_cpu("auto", lambda cpu: cpu.streaming_step(*form))
+    return None if run is None else _Kernel(run, weights, _KERNEL_BYTES // size)
 
 
 def _in_kernel(layer: Recurrent, x: Tensor, state: Any) -> tuple[Tensor, Any] | None:
     dtype, (rows, inputs), layers, units = x.dtype, x.shape, layer.num_layers, layer.hidden_size
     kernel = _kernel(layer.mode, dtype, layer.bias, layers, inputs, units, layer.proj_size)
-    if rows > kernel.most_rows:
+    if kernel is None or rows > kernel.most_rows:
         return None
     x, outputs, is_lstm = x.contiguous(), layer.proj_size or units, layer.mode == "LSTM"
     h, c = state if is_lstm else (state, None)

@@ -12,6 +12,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from backsweep.kernels import requested_backend, try_cpu
 from backsweep.per_sample._owners import NOBODY, Owners
 from backsweep.per_sample._terms import ALL, Sum, Term, block_numbers, raised, spans
 
@@ -138,10 +139,8 @@ class CompiledOuter(Outer):
         return total
 
     def _kernels(self, dtype: torch.dtype) -> ModuleType | None:
-        from backsweep.kernels import cpu  # Numba is slow to import.
-
-        serves = dtype.itemsize >= 4 and self.owners.length in cpu.OUTER_TOKENS
-        return cpu if serves else None
+        form = dtype.itemsize, self.owners.length
+        return try_cpu(requested_backend(), lambda cpu: cpu if cpu.serves_outer(*form) else None)
 
 
 class Lookup(Factored):

@@ -1,13 +1,12 @@
 """Machine code for a job: compiled by Numba's LLVM, kept on disk, and loaded into the process."""
 
+import contextlib
 import functools
 import hashlib
 import logging
 import os
 import struct
-import tempfile
-import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +16,6 @@ from llvmlite import binding as llvm
 from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import user_cache_dir
 
-from backsweep._warnings import SlowPathWarning
 from backsweep.fusion._function import outside_modes
 from backsweep.fusion._graph import Unsupported
 from backsweep.fusion._job import Job
@@ -25,11 +23,12 @@ from backsweep.fusion._lowering import lower
 from backsweep.fusion.cpu._arithmetic import sleef_functions
 from backsweep.fusion.cpu._emitter import ENTRY, emit_module
 from backsweep.fusion.cpu._plan import Plan
+from backsweep.kernels import DiskCache, refuse_if_forced, requested_backend, summary
 from backsweep.kernels.cpu import describe_cpu, host_target
 
 _log = logging.getLogger("backsweep")
 _FRAME_BYTES = struct.Struct("<q")
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_LOADED_KERNELS = 256  # at most; the others are read from disk again
 
 
 class Kernel(NamedTuple):
@@ -39,36 +38,62 @@ class Kernel(NamedTuple):
     engine: Any  # It owns the code.
 
 
-_kernels: dict[Hashable, Kernel | str] = {}
+class _CompilerFailure(Unsupported):
+    """The obstacle is in LLVM, and not in the job."""
+
+
+_kernels: dict[Hashable, Kernel | Unsupported] = {}  # the most recently used last
 
 
 def kernel_for(job: Job) -> Kernel:
-    if (kernel := _kernels.get(signature := job.signature())) is None:
+    """Return the job's kernel. Its code stays loaded for as long as the caller holds it."""
+    if (kernel := _kernels.pop(signature := job.signature(), None)) is None:
         with global_compiler_lock:
-            try:
-                kernel = _kernels.get(signature) or _build(job, signature)
-            except Unsupported as obstacle:
-                kernel = str(obstacle)
-            _kernels[signature] = kernel
-    if isinstance(kernel, str):
-        raise Unsupported(kernel)
-    return kernel
+            kernel = _kernels[signature] = _kernels.get(signature) or _build(job, signature)
+            for stale in list(_kernels)[:-_LOADED_KERNELS]:
+                _kernels.pop(stale, None)
+    else:
+        _kernels[signature] = kernel
+    if isinstance(kernel, Kernel):
+        return kernel
+    if isinstance(kernel, _CompilerFailure):
+        refuse_if_forced(requested_backend(), str(kernel))
+    raise Unsupported(str(kernel))
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("BACKSWEEP_CACHE_DIR") or user_cache_dir("backsweep", False))
 
 
-def _build(job: Job, signature: Hashable) -> Kernel:
+def _build(job: Job, signature: Hashable) -> Kernel | Unsupported:
     lanes = host_target().vector_bytes // job.dtype.itemsize
-    name = hashlib.sha256(f"{signature!r}{_surroundings()}".encode()).hexdigest()
-    path = cache_folder() / f"{name}.kernel"
-    if (content := _read(path)) is None:
-        _log.warning("backsweep is compiling %s, to keep in %s.", job.title, path.parent)
-        plan = Plan(outside_modes(lower, job), lanes)
-        code = outside_modes(_compile, str(emit_module(plan)))  # This thread hears Ctrl-C.
-        _write(path, content := _FRAME_BYTES.pack(plan.frame_bytes) + code)
+    cache, key = DiskCache(cache_folder(), "BACKSWEEP_CACHE_DIR"), f"{signature!r}{_surroundings()}"
+    try:
+        if (content := cache.read(key)) is None:
+            _log.warning("backsweep is compiling %s, to keep in %s.", job.title, cache.folder)
+            plan = Plan(outside_modes(lower, job), lanes)
+            with _in_llvm():
+                code = outside_modes(_compile, str(emit_module(plan)))  # This thread hears Ctrl-C.
+            cache.write(key, content := _FRAME_BYTES.pack(plan.frame_bytes) + code)
+        with _in_llvm():
+            return _load(content, lanes)
+    except Unsupported as obstacle:
+        return type(obstacle)(str(obstacle))  # without the traceback, which holds tensors
 
+
+@contextlib.contextmanager
+def _in_llvm() -> Iterator[None]:
+    try:
+        yield
+    except (Unsupported, Warning):
+        raise
+    except Exception as error:
+        raise _CompilerFailure(
+            f"llvmlite {llvmlite.__version__} fails to compile it ({summary(error)})"
+        ) from error
+
+
+def _load(content: bytes, lanes: int) -> Kernel:
     for symbol, address in sleef_functions().items():
         llvm.add_symbol(symbol, address)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
@@ -102,34 +127,3 @@ def _surroundings() -> str:
         digest.update(source.read_bytes())
     versions = torch.__version__, llvmlite.__version__
     return repr((digest.hexdigest(), versions, describe_cpu(), list(sleef_functions())))
-
-
-def _read(path: Path) -> bytes | None:
-    """Return what `_write` was given, unless the file is missing or damaged."""
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-    return content if hashlib.sha256(content).digest() == checksum else None
-
-
-def _write(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(hashlib.sha256(content).digest() + content)
-            draft.replace(path)
-    except OSError as error:
-        _warn_not_cached(path.parent, error.strerror)
-
-
-@functools.cache
-def _warn_not_cached(folder: Path, reason: str) -> None:
-    warnings.warn(
-        f"backsweep cannot write to {folder} ({reason}), so every process compiles its kernels "
-        "again. Set BACKSWEEP_CACHE_DIR to a writable folder.",
-        SlowPathWarning,
-        stacklevel=1,
-    )

@@ -7,9 +7,8 @@ PyTorch's threads. An instruction is a matrix product (`_matmul`) or a pointwise
 
 from backsweep.kernels._cells import Cell
 from backsweep.kernels._interface import Drive, Inputs, Point, Schedule, Trajectory
-from backsweep.kernels._reference import scan
 from backsweep.kernels._threads import thread_count
-from backsweep.kernels.cpu import _steps
+from backsweep.kernels.cpu import _outer, _steps
 from backsweep.kernels.cpu._launch import launch
 from backsweep.kernels.cpu._native import TORCH_CPU, run_on_threads
 from backsweep.kernels.cpu._outer import OUTER_TOKENS, outer_norms, outer_products, outer_squares
@@ -21,7 +20,6 @@ from backsweep.kernels.cpu._vector import INDEX, Vector, VectorUnit
 
 __all__ = [
     "INDEX",
-    "OUTER_TOKENS",
     "TORCH_CPU",
     "Vector",
     "VectorUnit",
@@ -33,7 +31,7 @@ __all__ = [
     "outer_products",
     "outer_squares",
     "run_on_threads",
-    "scan",
+    "serves_outer",
     "streaming_step",
     "sum_tile",
     "tangent",
@@ -60,3 +58,8 @@ def adjoint(
     cell: Cell, reverse: bool, schedule: Schedule, point: Point, cotangent: Trajectory, out: Drive
 ) -> None:
     launch(_steps.adjoint, cell, not reverse, out.h_0, schedule, point, cotangent, out)
+
+
+def serves_outer(itemsize: int, tokens: int) -> bool:
+    """Whether the outer products take samples of so many tokens. If so, compile them now."""
+    return itemsize >= 4 and tokens in OUTER_TOKENS and _outer._routine(host_target(), itemsize) > 0

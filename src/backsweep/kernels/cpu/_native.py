@@ -8,20 +8,25 @@ applies and that no two pools compete for the cores.
 import ctypes
 import functools
 import hashlib
+import pickle
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
 import torch
 from numba import types
+from numba.core.caching import NullCache
+from numba.core.ccallback import CFunc
+from numba.core.serialize import dumps
 
-from backsweep._warnings import SlowPathWarning
+from backsweep.kernels._disk_cache import DiskCache, warn_not_cached
+from backsweep.kernels._fallback import CannotCompile, summary
 from backsweep.kernels.cpu._target import describe_cpu
 
-_SIGNATURE = types.void(types.int64, types.int64, types.voidptr)
+_SIGNATURE = (types.int64, types.int64, types.voidptr), types.void
 _LIBRARIES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 
 TORCH_CPU = ctypes.CDLL(
@@ -35,6 +40,7 @@ Routine = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
 _parallel_for = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(PARALLEL_FOR)
 
 _routines: list[Any] = []  # Their addresses stay in use for the life of the process.
+_failures: dict[str, str] = {}  # by name, so that no routine fails slowly twice
 
 
 def run_on_threads(routine: int, tasks: int, context: int) -> None:
@@ -43,37 +49,57 @@ def run_on_threads(routine: int, tasks: int, context: int) -> None:
 
 def compile_routine(name: str, function: Callable[[int, int, Any], None]) -> int:
     """Return the address of `function` as native code. `name` identifies all it closes over."""
-    if numba.config.DISABLE_JIT:
-        raise RuntimeError(
-            "backsweep's CPU kernels need Numba's compiler, and NUMBA_DISABLE_JIT turns it off. "
-            "Unset it, or call the layer inside `with backsweep.backend('reference'):`."
-        )
-    # Numba names cache files after the function and notices edits to its own file only. A file
-    # for each variant also keeps processes that compile at once from mixing up their entries.
+    if name in _failures:
+        raise CannotCompile(_failures[name])
     function.__qualname__ = f"{name}_{_fingerprint()}"
-    build = functools.partial(numba.cfunc, _SIGNATURE, error_model="numpy")
+    routine: Any = CFunc(function, _SIGNATURE, locals={}, options={"error_model": "numpy"})
+    _cache_on_disk(routine)
     try:
-        routine = build(cache=True)(function)
-    except (RuntimeError, OSError):
-        routine = build(cache=False)(function)
-        _warn_not_cached()
+        routine.compile()
+    except Warning:  # which the user has made an error
+        raise
+    except Exception as error:
+        _failures[name] = (
+            f"Numba {numba.__version__} fails to compile them ({summary(error)}); "
+            "try another version"
+        )
+        raise CannotCompile(_failures[name]) from error
     _routines.append(routine)
     return int(routine.address)
 
 
-@functools.cache  # Numba resets the record that would make a warning appear only once.
-def _warn_not_cached() -> None:
-    warnings.warn(
-        "backsweep cannot write its compiled kernels to disk, so every process compiles them "
-        "again. Set NUMBA_CACHE_DIR to a writable folder.",
-        SlowPathWarning,
-        stacklevel=1,
-    )
+def _cache_on_disk(routine: Any) -> None:
+    """Keep `routine` in Numba's folder, but in our files. Numba runs its own without a check."""
+    try:
+        routine.enable_caching()
+        cache = routine._cache
+        folder, _ = Path(cache.cache_path), cache._cache_file
+    except (RuntimeError, OSError, AttributeError):
+        routine._cache = NullCache()
+        warn_not_cached("Numba has no folder for them", "NUMBA_CACHE_DIR")
+    else:
+        cache._cache_file = _CacheFile(DiskCache(folder, "NUMBA_CACHE_DIR"), routine.__qualname__)
+
+
+class _CacheFile:
+    """Stands for Numba's `IndexDataCacheFile`."""
+
+    def __init__(self, cache: DiskCache, name: str) -> None:
+        self._cache, self._name = cache, name
+
+    def load(self, key: object) -> Any:
+        content = self._cache.read(f"{self._name}{key!r}")
+        return None if content is None else pickle.loads(content)
+
+    def save(self, key: object, data: object) -> None:
+        self._cache.write(f"{self._name}{key!r}", dumps(data))
 
 
 @functools.cache
 def _fingerprint() -> str:
-    digest = hashlib.sha256(repr(describe_cpu()).encode())
+    """Return a digest of all that the routines depend on."""
+    versions = sys.version, numba.__version__, llvmlite.__version__
+    digest = hashlib.sha256(repr((versions, describe_cpu())).encode())
     for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:12]
