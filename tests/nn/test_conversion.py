@@ -201,7 +201,12 @@ class WithAMixin(Doubling, nn.GRU):
     pass
 
 
-@pytest.mark.parametrize("own", [Scaled, ThroughAHelper, WithAMixin])
+class NamesItsParent(nn.GRU):
+    def forward(self, x):
+        return 2 * nn.GRU.forward(self, x)[0]
+
+
+@pytest.mark.parametrize("own", [Scaled, ThroughAHelper, WithAMixin, NamesItsParent])
 def test_subclass_that_calls_its_parent_is_converted(own, device):
     layer, x = own(2, 3, dtype=torch.float64, device=device), sequence(device)
     expected = 2 * loop(layer, x)[0]
@@ -213,6 +218,22 @@ def test_subclass_that_calls_its_parent_is_converted(own, device):
     assert b"backsweep.nn._" not in stored
     assert type(bs.revert(layer)) is own
     assert_matches(layer(x), expected)
+
+
+def test_subclass_that_names_its_parent_takes_packed_input(device):
+    class Own(nn.LSTM):
+        def forward(self, x, hx):
+            return nn.LSTM.forward(self, x, hx)
+
+    layer, x = Own(2, 3, 2, bidirectional=True).to(device, torch.float64), sequence(device)
+    hx = tuple(torch.randn(2, 4, 3, 3).to(x))
+    packed = pack_padded_sequence(x, [2, 4, 1], enforce_sorted=False)
+    expected = flatten(layer(packed, hx))
+    with bs.record(bs.convert(layer)) as tape:  # It would warn of torch's own kernel.
+        actual = flatten(layer(packed, hx))
+    assert_matches(actual, expected)
+    total = torch.autograd.grad(expected[1].sum(), layer.bias_hh_l0)
+    assert_matches(tape.gradients(actual[1].sum((0, 2)))["bias_hh_l0"].sum(0), total[0])
 
 
 def test_parametrised_subclass_compiles_whole(device):
@@ -241,9 +262,9 @@ def test_subclass_without_a_forward_keeps_its_methods():
     assert layer.weight_hh_l0.eq(1).all()
 
 
-class NamesItsParent(nn.GRU):
+class OwnEquations(nn.GRU):
     def forward(self, x):
-        return nn.GRU.forward(self, x)
+        return x @ self.weight_ih_l0.t()
 
 
 class OwnOrder(nn.GRU):
@@ -260,7 +281,7 @@ def with_forward_assigned(*sizes):
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (NamesItsParent, r"does not call super\(\).forward"),
+        (OwnEquations, r"does not call super\(\).forward"),
         (OwnOrder, "has its own permute_hidden"),
         (with_forward_assigned, "a forward was assigned"),
         (functools.partial(nn.GRU, dtype=torch.cfloat), "no GRU of dtype torch.complex64"),

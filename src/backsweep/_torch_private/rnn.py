@@ -84,6 +84,10 @@ def _are_same(first: list[Any], second: list[Any]) -> bool:
     return all(one is other for one, other in zip(first, second, strict=True))
 
 
+def are_flat_weights_of(layer: nn.RNNBase, weights: object) -> bool:
+    return isinstance(weights, _WritesThrough) and weights._layer is layer
+
+
 def has_assigned_weights(layer: nn.RNNBase) -> bool:
     return _ASSIGNED in layer.__dict__
 

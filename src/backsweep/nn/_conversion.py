@@ -1,5 +1,6 @@
 """Changing the class of `torch.nn`'s layers to ours, and back."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from backsweep._torch_private.rnn import STEPS_OF_FORWARD, change_class
 from backsweep.nn._cells import GRUCell, LSTMCell, RNNCell
 from backsweep.nn._checks import DTYPES
 from backsweep.nn._layers import GRU, LSTM, RNN
+from backsweep.nn._redirection import Redirection
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -38,7 +40,7 @@ def convert(model: _Model) -> _Model:
 
     Only their class changes, to a subclass of the one that they had. Parameters, hooks and
     references to the modules stay as they were. A subclass whose `forward` does not call
-    `super().forward` is left alone, with a warning.
+    its parent's is left alone, with a warning.
 
     Returns:
         `model`.
@@ -89,7 +91,7 @@ def _converted(module: nn.Module, own: type) -> type | str:
         return (
             f"{own.__name__} has its own {', '.join(sorted(bypassed))}, which would not be called"
         )
-    if "forward" in members and not any(_calls_super_forward(m) for _, m in _members(own, base)):
+    if "forward" in members and not (_calls_super(own, base) or _calls_torch(own, base)):
         return (
             f"the forward of {own.__name__} does not call super().forward, so converting it would "
             f"change nothing. If it runs torch's {base.__name__}, call it in that way"
@@ -122,12 +124,24 @@ def _members(own: type, base: type) -> Iterator[tuple[str, Any]]:
                 yield name, value
 
 
-def _calls_super_forward(member: Any) -> bool:
-    code = member if isinstance(member, CodeType) else None
-    if inspect.isfunction(member):
-        code = getattr(inspect.unwrap(member), "__code__", None)
-    return code is not None and (
-        {"super", "forward"} <= set(code.co_names) or any(map(_calls_super_forward, code.co_consts))
+def _names(own: type, base: type) -> list[set[str]]:
+    """Return the globals and attributes that each function of `own` mentions."""
+    functions = (inspect.unwrap(m) for _, m in _members(own, base) if inspect.isfunction(m))
+    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+    for code in codes:  # The list grows by the nested ones.
+        codes.extend(each for each in code.co_consts if isinstance(each, CodeType))
+    return [set(code.co_names) for code in codes]
+
+
+def _calls_super(own: type, base: type) -> bool:
+    return any({"super", "forward"} <= names for names in _names(own, base))
+
+
+def _calls_torch(own: type, base: type) -> bool:
+    """Whether a layer may reach torch's kernel by another way than `super()`."""
+    return issubclass(base, nn.RNNBase) and any(
+        "_flat_weights" in names or ("forward" in names and "super" not in names)
+        for names in _names(own, base)
     )
 
 
@@ -137,9 +151,17 @@ def _converted_subclass(own: type) -> type:
     def reduce(module: nn.Module, _protocol: int) -> tuple[Any, ...]:  # This class has no address.
         return _blank_converted, (own,), module.__getstate__()
 
+    @functools.wraps(own.forward)  # type: ignore[attr-defined]
+    def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        with Redirection(layer):
+            return own.forward(layer, *args, **kwargs)  # type: ignore[attr-defined]
+
     if own not in _subclasses:
+        base = _nearest(own, _OURS)
         members = {_ORIGINAL: own, "__reduce_ex__": reduce, "__module__": own.__module__}
-        _subclasses[own] = type(own.__name__, (own, _OURS[_nearest(own, _OURS)]), members)
+        if "forward" in dict(_members(own, base)) and not _calls_super(own, base):
+            members["forward"] = forward
+        _subclasses[own] = type(own.__name__, (own, _OURS[base]), members)
     return _subclasses[own]
 
 
