@@ -7,11 +7,14 @@ from torch.nn import functional as F
 from tests.models.parts import B, cube, on_rows, parts, per_row, tagger, words
 
 SLOW = {}
+COUPLING = []  # the names of those whose samples are coupled
 
 
 def slow(message):
     def register(build):
         SLOW[build.__name__] = build, message
+        if "coupled" in message:
+            COUPLING.append(build.__name__)
         return build
 
     return register
@@ -36,7 +39,7 @@ def embedding_bag():
     return m, lambda x: per_row(m.head(m.bag(x))), words()
 
 
-@slow(r"of 0.weight, 0.bias by .* from the losses.*batch norm")
+@slow(r"of 0.weight, 0.bias by .* from the losses.*coupled by batch norm")
 def batch_norm_in_training():
     return on_rows(nn.Sequential(nn.Linear(B, B), nn.BatchNorm1d(B), nn.Linear(B, B)), cube())
 
@@ -97,3 +100,9 @@ def hook_on_a_parameter():
     m = tagger()
     m.head.weight.register_hook(lambda gradient: gradient.tril())
     return m, lambda x: per_row(m.head(m.rnn(x)[0]), 1), cube()
+
+
+@slow("Cdist")
+def distances_to_prototypes():
+    m = parts(prototypes=torch.randn(B, B))
+    return m, lambda x: per_row(torch.cdist(x, m.prototypes)), torch.randn(B, B)

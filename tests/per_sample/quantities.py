@@ -1,12 +1,14 @@
 """All that a tape gives, beside what the written-out Jacobian gives."""
 
+import pytest
 import torch
 
 import backsweep as bs
 from tests.models.parts import as_matrix, jacobian_by_loop
+from tests.oracle import assert_matches
 
 
-def check_tape(model, forward, tolerance=1e-10, oracle=None):
+def check_tape(model, forward, tolerance=1e-10, oracle=None, coupled=False):
     """Compare with a loop over the losses of `oracle`; by default, over the recorded ones."""
     with bs.record(model) as tape:
         losses = forward()
@@ -27,8 +29,25 @@ def check_tape(model, forward, tolerance=1e-10, oracle=None):
     check(tape.norms(losses), norms)
     check(tape.gramian(losses), matrix @ matrix.T)
     check(tape.second_moment(losses), {n: g.square().mean(0) for n, g in expected.items()})
-    clipped = {name: torch.tensordot(scales, g, 1) for name, g in expected.items()}
-    check(tape.clipped_sum(losses, norms.median().item()), clipped)
+    if coupled:
+        with pytest.raises(ValueError, match="samples are coupled"):
+            tape.clipped_sum(losses, 1.0)
+    else:
+        clipped = {name: torch.tensordot(scales, g, 1) for name, g in expected.items()}
+        check(tape.clipped_sum(losses, norms.median().item()), clipped)
     assert [(n, g.dtype) for n, g in gradients.items()] == [(n, p.dtype) for n, p in named.items()]
     assert len({g.untyped_storage().data_ptr() for g in gradients.values()}) == len(gradients)
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def check_clipping(model, forward, tolerance=1e-10):
+    """Compare the clipped sum and its norms alone."""
+    with bs.record(model) as tape:
+        losses = forward()
+    rows = as_matrix(jacobian_by_loop(losses, [p for p in model.parameters() if p.requires_grad]))
+    expected = rows.norm(dim=1)
+    bound = expected.median().item()
+    sums, norms = tape.clipped_sum(losses, bound, return_norms=True)
+    assert_matches(norms, expected, tolerance)
+    total = torch.cat([each.flatten() for each in sums.values()])
+    assert_matches(total, (bound / expected).clamp(max=1) @ rows, tolerance)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import backsweep as bs
-from backsweep.per_sample import _factored, _jacobian, _pullback, _terms
+from backsweep.per_sample import _clipping, _factored, _jacobian, _pullback, _terms
 from tests.models.fast import FAST
 from tests.models.parts import as_matrix, build, jacobian_by_loop
-from tests.models.slow import SLOW
+from tests.models.slow import COUPLING, SLOW
 from tests.oracle import assert_matches
 from tests.per_sample.quantities import check_tape
 
@@ -24,13 +24,13 @@ def blocks(request, monkeypatch):
         for module in _terms, _factored, _pullback:
             monkeypatch.setattr(module, "block_numbers", lambda device: 10)
         monkeypatch.setattr(_terms, "_FEWEST_ROWS", 2)
-        for module in _jacobian, bs.per_sample._tape:
+        for module in _jacobian, _clipping:
             monkeypatch.setattr(module, "HELD_BYTES", 600)
 
 
 @pytest.mark.parametrize("case", FAST)
 def test_one_sweep_models_are_exact_and_silent(case, blocks, device):
-    check_tape(*build(FAST[case], device))
+    check_tape(*build(FAST[case], device), coupled=case == "batch_norm_first")
 
 
 @pytest.mark.parametrize("case", SLOW)
@@ -39,8 +39,8 @@ def test_other_models_are_exact_and_warn_once(case, blocks, device):
     model, forward = build(builder, device)
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "backsweep")
-        check_tape(model, forward)
-        check_tape(model, forward)
+        for _ in range(2):
+            check_tape(model, forward, coupled=case in COUPLING)
     said = [str(warning.message) for warning in caught]
     assert any(re.search(message, text) for text in said), said
     assert len(set(said)) == len(said)
@@ -48,7 +48,8 @@ def test_other_models_are_exact_and_warn_once(case, blocks, device):
 
 @pytest.mark.parametrize("case", FAST)
 def test_float32(case, device):
-    check_tape(*build(FAST[case], device, torch.float32), tolerance=2e-5)
+    coupled = case == "batch_norm_first"
+    check_tape(*build(FAST[case], device, torch.float32), tolerance=2e-5, coupled=coupled)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -101,7 +101,7 @@ def test_a_layout_is_not_remembered(model, x):
     for shift in 0, 1:
         check_tape(model, lambda shift=shift: per_row(model(x)).roll(shift))
     with pytest.warns(UserWarning, match="coupled"):
-        check_tape(model, lambda: per_row(model(x)).cumsum(0))
+        check_tape(model, lambda: per_row(model(x)).cumsum(0), coupled=True)
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-20, 1e17, 1e30])
@@ -145,7 +145,6 @@ def test_a_compiled_model_keeps_the_fast_path(model, x):
     [
         (lambda losses: losses.mean(), "scalar.*reduction='none'"),
         (lambda losses: losses.view(5, 1), r"shape \[5, 1\]"),
-        (lambda losses: losses[:0], "empty"),
         (lambda losses: losses.detach(), "does not require grad"),
         (lambda losses: losses.tolist(), r"losses\[0\] is a float"),
         (lambda losses: [losses, losses], "list must hold scalars"),

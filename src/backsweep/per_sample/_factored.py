@@ -2,6 +2,9 @@
 
 With `a` and `x` the two factors of a token, the inner product of two samples' gradients is the sum
 over pairs of their tokens of `(a . a') (x . x')`, which is cheaper when samples have few tokens.
+
+That form squares before it adds, so where tokens cancel, as in a Siamese loss, it loses twice the
+digits that the written-out gradient does. Each use of it measures the loss, and gives way.
 """
 
 import functools
@@ -14,7 +17,10 @@ from torch import Tensor
 
 from backsweep.kernels import requested_backend, try_cpu
 from backsweep.per_sample._owners import NOBODY, Owners
-from backsweep.per_sample._terms import ALL, Sum, Term, block_numbers, raised, spans
+from backsweep.per_sample._terms import ALL, Sum, Term, block_numbers, raised, row_squares, spans
+
+# The most that a squared norm's summands may exceed it by, for the factored form to stand.
+_CANCELLATION = 32
 
 
 class Factored(Term):
@@ -63,33 +69,68 @@ class Outer(Factored):
         scale = self.owners.spread(weights).unsqueeze(1)
         return (left * scale).T @ right if self.rows < self.columns else left.T @ (right * scale)
 
+    def gross_squares(self, dtype: torch.dtype) -> Tensor | None:
+        if self.owners.length <= 1:
+            return None
+        return self.owners.sum(row_squares(self.left, dtype) * row_squares(self.right, dtype))
+
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
-        if not self._has_few_tokens:
+        if not self._has_few_tokens or (wide := self._squaring_dtype(dtype)) is None:
             return super().squared_norms(dtype)
-        pieces = (
-            (left @ left.mT).mul_(right @ right.mT).sum((1, 2))
-            for _, left, right in self._factors(dtype, extra=2 * self.owners.length**2)
-        )
-        return torch.cat(list(pieces)).clamp_(min=0)
+        net, gross = [], []
+        for _, left, right in self._factors(wide, extra=2 * self.owners.length**2):
+            pairs = (left @ left.mT).mul_(right @ right.mT)
+            net.append(pairs.sum((1, 2)))
+            if self.owners.length > 1:
+                gross.append(pairs.abs_().sum((1, 2)))
+        squares = torch.cat(net).to(dtype)
+        if gross:
+            for samples, block in self.by_samples(
+                dtype, torch.cat(gross) > _CANCELLATION * squares
+            ):
+                squares[samples] = block.square_().sum(1)
+        return squares
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
-        if self.owners.length > 1:
+        if self.owners.length > 1 or (wide := self._squaring_dtype(dtype)) is None:
             return super().powers(dtype, power)
-        left, right = (raised(factor.flatten(0, 1), power) for factor in self._whole(dtype))
-        return left.T @ right
+        left, right = (raised(factor.flatten(0, 1), power) for factor in self._whole(wide))
+        return (left.T @ right).to(dtype)
 
     def gramian(self, dtype: torch.dtype) -> Tensor:
         count, length = self.count, self.owners.length
         factored = count * length**2 * (self.rows + self.columns)
-        if not length or factored >= (length + count) * self.rows * self.columns:
-            return super().gramian(dtype)
+        is_cheaper = 0 < factored < (length + count) * self.rows * self.columns
+        if is_cheaper and (narrowest := self._squaring_dtype(dtype)):
+            for wide in dict.fromkeys([narrowest, torch.float64]):
+                gramian, gross = self._factored_gramian(wide)
+                allowed = _CANCELLATION * torch.finfo(dtype).eps / torch.finfo(wide).eps
+                if not (gross > allowed * gramian.diagonal()).any():
+                    return gramian.to(dtype)
+        return super().gramian(dtype)
+
+    def _factored_gramian(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return the Gramian, and the sum of the magnitudes that make up its diagonal."""
+        count, length = self.count, self.owners.length
         left, right = (factor.flatten(0, 1) for factor in self._whole(dtype))
-        pieces = []
+        pieces, gross = [], []
         for samples in spans(count, block_numbers(self.device) // (count * length**2)):
             tokens = slice(samples.start * length, samples.stop * length)
             pairs = (left[tokens] @ left.T).mul_(right[tokens] @ right.T)
-            pieces.append(pairs.view(-1, length, count, length).sum((1, 3)))
-        return torch.cat(pieces)
+            pairs = pairs.view(-1, length, count, length)
+            pieces.append(pairs.sum((1, 3)))
+            gross.append(pairs.diagonal(samples.start, 0, 2).abs().sum((0, 1)))
+        return torch.cat(pieces), torch.cat(gross)
+
+    def _squaring_dtype(self, dtype: torch.dtype) -> torch.dtype | None:
+        """Return `dtype` or float64, whichever first has room to square the factors apart.
+
+        A large factor's square could overflow, or make up for a small one's that has underflowed.
+        """
+        ends = [end for t in (self.left, self.right) if t.numel() for end in t.aminmax()]
+        largest = float(torch.stack(ends).abs().max()) if ends else 0.0
+        fitting = (d for d in (dtype, torch.float64) if largest <= torch.finfo(d).max ** (1 / 7))
+        return next(fitting, None)
 
     @property
     def _has_few_tokens(self) -> bool:

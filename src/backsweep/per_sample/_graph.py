@@ -10,8 +10,10 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.utils.checkpoint import CheckpointFunction
 
 from backsweep import _torch_private
+from backsweep._torch_private.nodes import accumulator_type
 from backsweep.recurrence import without_autocast
 
 Edge: TypeAlias = tuple[Node, int]  # a node, and which of its operation's results is meant
@@ -47,7 +49,7 @@ def walk(roots: Iterable[Node], stop: Collection[Edge] = ()) -> dict[Node, Edges
 
 def leaf_of(node: Node | None) -> Tensor | None:
     """Return the tensor whose `.grad` this node fills, if it is such a node."""
-    return node.variable if type(node).__name__ == "AccumulateGrad" else None  # type: ignore[union-attr]
+    return node.variable if type(node) is accumulator_type() else None  # type: ignore[union-attr]
 
 
 def kind_of(node: Node) -> str:
@@ -65,7 +67,11 @@ def members(parameters: int) -> list[int]:
 
 
 def _check_node(node: Node) -> None:
-    if kind_of(node) == "CheckpointFunction":
+    # Other libraries have copies of it, under the same name.
+    if (
+        _torch_private.function_of(node) is CheckpointFunction
+        or kind_of(node) == "CheckpointFunction"
+    ):
         raise ValueError(
             "The losses pass through a reentrant checkpoint, which hides the parameters "
             "inside it. Call checkpoint with use_reentrant=False."
@@ -78,15 +84,23 @@ def _check_node(node: Node) -> None:
 
 
 class Graph:
-    """The nodes that lead from `losses` to any of `parameters`, whose None entries are skipped."""
+    """The nodes that lead from `losses` to any of `parameters`, whose None entries are skipped.
 
-    def __init__(self, losses: Tensor, parameters: Sequence[Tensor | None]) -> None:
+    Args:
+        through: further nodes to include, with all that lead to them.
+    """
+
+    def __init__(
+        self, losses: Tensor, parameters: Sequence[Tensor | None], through: Iterable[Node] = ()
+    ) -> None:
         self.losses, self.parameters = losses, parameters
         self.root: Edge = torch.autograd.graph.get_gradient_edge(losses)[:2]
         self.edges: dict[Node, Edges] = {}  # upstream first
         self.reach: dict[Node | None, int] = {}  # the parameters at a node or upstream of it
         self.leaves: dict[Node, int] = {}  # to the index of the parameter
+        self.beyond: list[Node] = []  # the other nodes that the losses lead to
 
+        self.reach.update(dict.fromkeys(through, 1 << len(parameters)))
         indices = {id(p): index for index, p in enumerate(parameters) if p is not None}
         for index, parameter in enumerate(parameters):
             if parameter is not None and (maker := parameter.grad_fn) is not None:
@@ -100,6 +114,8 @@ class Graph:
                 reach |= self.reach.get(child, 0)
             if reach:
                 self.edges[node], self.reach[node] = edges, reach
+            else:
+                self.beyond.append(node)
 
     @property
     def used(self) -> int:

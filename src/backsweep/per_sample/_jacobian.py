@@ -50,7 +50,7 @@ class Jacobian:
             return total
 
         squares = squared(self.dtype)
-        return (squares if _is_in_range(squares, squares) else squared(torch.float64)).sqrt_()
+        return (squares if is_in_range(squares, squares) else squared(torch.float64)).sqrt_()
 
     def powers(self, power: int) -> Iterator[tuple[int, Tensor]]:
         """Yield a parameter's index, and `Term.powers` of some samples, in at least float32."""
@@ -71,6 +71,8 @@ class Jacobian:
 
     def gramian(self) -> Tensor:
         """Return [count, count], in float64 if the products need its range."""
+        if not self.count:
+            return torch.zeros(0, 0, dtype=self.dtype, device=self.device)
         return gramian_of(
             self.count, lambda: filter(None, self.in_order()), self.dtype, self.device
         )
@@ -131,16 +133,14 @@ def gramian_of(
         for term in terms():
             gramian += term.gramian(dtype).to(device)
         gramian = agree(gramian)
-        gramian = gramian.tril() + gramian.tril(-1).T
-        gramian.diagonal().clamp_(min=0)  # The factored form can round below zero.
-        return gramian
+        return gramian.tril() + gramian.tril(-1).T
 
     gramian = total(dtype)
-    is_in_range = _is_in_range(gramian.diagonal(), gramian.abs().amax(1))
-    return gramian if is_in_range else total(torch.float64)
+    fits = is_in_range(gramian.diagonal(), gramian.abs().amax(1))
+    return gramian if fits else total(torch.float64)
 
 
-def _is_in_range(squares: Tensor, signs_of_life: Tensor) -> bool:
+def is_in_range(squares: Tensor, signs_of_life: Tensor) -> bool:
     """Whether squared norms neither overflowed nor underflowed. Some rows may be truly zero."""
     if squares.dtype == torch.float64:
         return True

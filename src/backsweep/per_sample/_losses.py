@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from backsweep import _torch_private
@@ -69,7 +70,9 @@ def check_gramian_size(rows: int) -> None:
 def separate_losses(losses: Tensor) -> Edges | None:
     """Return an edge for each loss, if `losses` is a stack of scalars. Constants have no node."""
     node = losses.grad_fn
-    return node.next_functions if node is not None and kind_of(node) == "Stack" else None
+    if node is None or kind_of(node) != "Stack" or isinstance(node, BackwardCFunction):
+        return None
+    return node.next_functions
 
 
 def _stack(losses: object) -> Tensor:

@@ -8,11 +8,17 @@ multiplied by exactly the code of i. A token that several reach matches no code.
 Codes are signed powers of two, which commute with rounding, so the test is sharp in any precision.
 A large code could drown a small one, so a second pass has them in the opposite order. A large
 gradient could drown a small one too, so if they differ much, a last pass makes them equal.
+
+Some backward passes round differently at each scale, or overflow at the largest codes. So a token
+that matches no code has a second test, in which each loss is either left as it is or left out. That
+takes more passes, but asks only that zeros give zeros.
 """
 
 import abc
 import contextlib
+import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -22,18 +28,22 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
 from backsweep import _torch_private
-from backsweep.per_sample._graph import Graph
+from backsweep.per_sample._graph import Graph, kind_of
 from backsweep.per_sample._owners import NOBODY, by_owner
 
 Cotangents: TypeAlias = Sequence[Tensor | None]
 
 _LEVELS = 64  # powers of two, which leaves float32 room for cotangents up to 1e19
 _UNEQUAL = 64  # the ratio of two samples' cotangents at which one might hide the other
+_NOISE = 16  # roundings of a sample's largest cotangent that may stray to another's tokens
 _SKETCH = 4  # numbers that stand for a token
 
 
 class Watch(abc.ABC):
     """A node whose cotangents are measured."""
+
+    # Whether its tokens are activations, so that samples seldom share one.
+    takes_activations = True
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -68,6 +78,16 @@ class Watch(abc.ABC):
     def listening(self) -> contextlib.AbstractContextManager[object]:
         """Observe the node whenever it runs."""
         return self.node.register_prehook(self.observe)
+
+
+class Elements(Watch):
+    """Any node. Nothing is known of its layout, so each element is a token."""
+
+    def sketch(self, cotangents: Cotangents) -> Tensor:
+        parts = [cotangent.reshape(-1, 1) for cotangent in cotangents if cotangent is not None]
+        return torch.cat(
+            [part.to(torch.promote_types(part.dtype, torch.float32)) for part in parts]
+        )
 
 
 def project(tokens: Tensor) -> Tensor:
@@ -122,6 +142,44 @@ def _codes(count: int, most_levels: int, device: torch.device) -> _Codes:
     return _Codes(torch.cat(rows).to(device), digits, levels)
 
 
+@functools.lru_cache(32)
+def _halves(count: int, device: torch.device) -> Tensor:
+    """Return a set of passes for each sample, as bits, in order. None contains another."""
+    passes = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= count)
+    sets = itertools.islice(itertools.combinations(range(passes), passes // 2), count)
+    return torch.tensor(sorted(sum(1 << n for n in each) for each in sets), device=device)
+
+
+class _Presence:
+    """In which passes each token of a watch has its plain cotangent, and in which it has none."""
+
+    def __init__(self, plain: Tensor, tolerance: float, underflow: float) -> None:
+        self.plain, self.sizes = plain, plain.abs().sum(1)
+        self.tolerance, self.underflow = tolerance, underflow
+        self.passes = torch.zeros_like(self.sizes, dtype=torch.long)
+        self.errors = torch.zeros_like(self.sizes)
+
+    def update(self, number: int, sketch: Tensor) -> bool:
+        """Take in a pass, and return whether each token may still have one owner."""
+        absent, present = sketch.abs().sum(1), (sketch - self.plain).abs_().sum(1)
+        self.passes += (present < absent).long() << number
+        self.errors = self.errors.maximum(absent.minimum(present - self.tolerance * self.sizes))
+        return bool(self.errors.max() <= self._noise(self.sizes.max()))
+
+    def owners(self, halves: Tensor) -> Tensor | None:
+        owners = torch.searchsorted(halves, self.passes).clamp_(max=len(halves) - 1)
+        owners.masked_fill_(halves[owners] != self.passes, NOBODY)
+        scales = self.sizes.new_zeros(len(halves) + 1)
+        scales.scatter_reduce_(0, owners + 1, self.sizes, "amax")
+        # Terms that cancel, as those of a maximum subtracted from all logits, leave rounding noise.
+        return (
+            owners if max(self.errors.max(), scales[0]) <= self._noise(scales[1:].min()) else None
+        )
+
+    def _noise(self, size: Tensor) -> Tensor:
+        return size * _NOISE * torch.finfo(size.dtype).eps + self.underflow
+
+
 class Survey:
     """The outcome of the passes over `graph`, as seen by `watches`."""
 
@@ -144,6 +202,9 @@ class Survey:
             if (equalisers := self._equalisers(headroom, graph.losses.device)) is not None:
                 run(equalisers.to(graph.losses.dtype, copy=True))
                 self._owners = {w: o for w, o in self._owners.items() if self._holds(w, equalisers)}
+            failed = [w for w in watches if w.sketches and w not in self._owners]
+            if any(map(self._is_doubtful, failed)) and self.largest < math.inf:
+                self._retest(failed, run, graph.losses)
 
     def owners(self, watch: Watch) -> Tensor | None:
         """Return the sample of each token that `watch` saw, or None if samples share any."""
@@ -163,6 +224,39 @@ class Survey:
         if not (matched.all() or (matched | self._negligible(sketches)).all()):
             return None
         return owners.masked_fill_(~matched | (sizes == 0), NOBODY)
+
+    def _is_doubtful(self, watch: Watch) -> bool:
+        """Whether samples may not share the tokens of `watch`, although they matched no code."""
+        if watch.takes_activations or len(watch.sketches) < 2:
+            return watch.takes_activations
+        plain, coded = (sketch.double() for sketch in watch.sketches[:2])
+        factors = (coded * plain).sum(1, keepdim=True) / plain.square().sum(1, keepdim=True)
+        errors = (coded / factors.abs().log2_().round_().exp2_().copysign_(factors) - plain).abs_()
+        return not coded.isfinite().all() or bool(errors.nansum() < plain.abs().sum() / 1000)
+
+    def _retest(
+        self, watches: Sequence[Watch], run: Callable[[Tensor], None], losses: Tensor
+    ) -> None:
+        """Find owners from passes that each leave out half of the samples."""
+        halves = _halves(self._count, losses.device)
+        plain = {watch: watch.sketches[0] for watch in watches}
+        tests = {
+            w: _Presence(p, self._tolerance, self._underflow(p.dtype)) for w, p in plain.items()
+        }
+        for number in range(int(halves[-1]).bit_length()):
+            for watch in self._watches:
+                del watch.sketches[1:]
+            run((halves >> number & 1).to(losses.dtype))
+            tests = {
+                watch: test
+                for watch, test in tests.items()
+                if len(watch.sketches) == 2 and test.update(number, watch.sketches[1])
+            }
+            if not tests:
+                return
+        for watch, test in tests.items():
+            if (owners := test.owners(halves.to(test.passes.device))) is not None:
+                self._owners[watch] = owners
 
     def _equalisers(self, headroom: float, device: torch.device) -> Tensor | None:
         """Return powers of two that give all samples cotangents of one size, if they need any."""
@@ -231,4 +325,26 @@ def _observing(graph: Graph, watches: Sequence[Watch]) -> Iterator[Callable[[Ten
                 outputs = len(_torch_private.outputs_of(watch.node))
                 last.append((watch, slice(len(targets), len(targets) + outputs)))
                 targets += [GradientEdge(watch.node, number) for number in range(outputs)]
+        for node in graph.edges:
+            if kind_of(node) == "Logcumsumexp":
+                _normalise_scan(node, stack)
         yield run
+
+
+def _normalise_scan(node: Node, stack: contextlib.ExitStack) -> None:
+    """Have a `logcumsumexp`, which takes the log of its cotangent, round alike at every scale."""
+    try:
+        # A negative axis is shown without its sign.
+        axis, scales = ctypes.c_int64(_torch_private.saved(node, "dim")).value, []
+    except AttributeError:  # The second test will serve.
+        return
+
+    def divide(cotangents: Cotangents) -> Cotangents | None:
+        if (cotangent := cotangents[0]) is None or not cotangent.numel():
+            return None
+        scale = cotangent.abs().amax(axis, keepdim=True)
+        scales.append(scale.masked_fill_(scale == 0, 1))
+        return (cotangent / scale,)
+
+    stack.enter_context(node.register_prehook(divide))
+    stack.enter_context(node.register_hook(lambda g, _: (g[0] * scales.pop(),) if scales else None))

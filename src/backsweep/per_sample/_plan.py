@@ -11,19 +11,22 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import GraphExecGroup
 
 from backsweep import _torch_private
+from backsweep._torch_private.nodes import has_node_hooks
+from backsweep.per_sample._coupling import Call, Coupling
 from backsweep.per_sample._factored import Outer, add_terms
 from backsweep.per_sample._graph import Edge, Graph, kind_of, leaf_of, members, output_of
+from backsweep.per_sample._hooks import has_tensor_hook
 from backsweep.per_sample._jacobian import Jacobian
-from backsweep.per_sample._ownership import Cotangents, Survey, Watch
+from backsweep.per_sample._ownership import Elements, Survey
 from backsweep.per_sample._pullback import Pullback, Seed, warn_once
 from backsweep.per_sample._recurrent import Sweep, sweep_site
 from backsweep.per_sample._sites import Site, built_in_sites
@@ -35,6 +38,7 @@ _COUPLED = (
     "a row of some layer's output reaches more than one loss, as it does when samples are coupled "
     "by batch norm in train mode or by a contrastive loss"
 )
+_SHARED = "samples share a row of some layer's output, as they do when it computes a weight"
 
 
 class Overflow(Exception):
@@ -48,14 +52,8 @@ class StepsAsSamples(Exception):
 STOPS = Overflow, StepsAsSamples
 
 
-class _Meeting(Watch):
-    """Any node. Nothing is known of its layout, so each element is a token."""
-
-    def sketch(self, cotangents: Cotangents) -> Tensor:
-        parts = [cotangent.reshape(-1, 1) for cotangent in cotangents if cotangent is not None]
-        return torch.cat(
-            [part.to(torch.promote_types(part.dtype, torch.float32)) for part in parts]
-        )
+class _Meeting(Elements):
+    """A node that all the paths to some parameters pass."""
 
     def seeds(self, owners: Tensor, count: int) -> list[Seed]:
         present = {
@@ -75,41 +73,47 @@ class Cover(NamedTuple):
     cut: set[tuple[Node, int]]  # the sites' edges that no path crosses two of
     remaining: int  # the parameters that they do not serve
     shared: list[Node]  # the sites whose activations samples share
+    coupling: Coupling
 
 
 class Planner:
     """Fill a Jacobian from `graph`, whose losses are one for each sample.
 
     Args:
-        name_of: gives the name of the parameter at an index, for warnings.
         stops: those of `STOPS` to raise, instead of going on to a slow result.
+        unhooked: the serial numbers of the nodes that are known to have no hook.
     """
 
     def __init__(
         self,
         graph: Graph,
-        name_of: Callable[[int], str],
+        model: nn.Module,
         chunk_size: int | None,
         stops: Collection[type[Exception]],
+        unhooked: range,
     ) -> None:
-        self.graph, self.count = graph, len(graph.losses)
-        self.name_of, self.chunk_size, self.stops = name_of, chunk_size, stops
-        self.coupled = 0  # the parameters upstream of activations that samples share
-        self.coupling = _COUPLED
+        self.graph, self.count, self.model = graph, len(graph.losses), model
+        self.chunk_size, self.stops, self.unhooked = chunk_size, stops, unhooked
+        self.shared = 0  # the parameters upstream of activations that samples share
+        self.reason = _SHARED
+        self._hooked: dict[Edge, bool] = {}
 
-    def fill(self, jacobian: Jacobian) -> None:
+    def fill(self, jacobian: Jacobian, batch_norms: Sequence[Call] | None = None) -> None:
+        """Given the forward pass's `batch_norms`, raise if the samples are coupled."""
         graph = self.graph
         if self.count == 1:
             jacobian.pullbacks.append(Pullback.from_losses(graph, graph.used, 1))
             return
         cover = self.find_cover()
+        if batch_norms is not None:
+            cover.coupling.check(batch_norms)
         self.use_cover(cover, jacobian)
         remaining = cover.remaining
-        if remaining & ~self.coupled:
+        if remaining & ~self.shared:
             sweeps = [site for site in self._sites if isinstance(site, Sweep)]
-            remaining &= ~self._use_meetings(remaining & ~self.coupled, sweeps, jacobian)
+            remaining &= ~self._use_meetings(remaining & ~self.shared, sweeps, jacobian)
         if remaining:
-            reason = self.coupling if remaining & self.coupled else "no one-sweep rule applies"
+            reason = self.reason if remaining & self.shared else "no one-sweep rule applies"
             self._warn(remaining, "from the losses", reason)
             jacobian.pullbacks.append(Pullback.from_losses(graph, remaining, self.chunk_size))
 
@@ -129,24 +133,27 @@ class Planner:
     def find_cover(self) -> Cover:
         graph, sites = self.graph, self._sites
         if not sites:
-            return Cover({}, set(), graph.used, [])
+            return Cover({}, set(), graph.used, [], Coupling(graph, self.model, [], {}))
         survey, owned, shared = Survey(graph, sites), {}, []
         for site in sites:
             if (owners := survey.owners(site)) is not None or not site.sketches:
                 owned[site] = owners
             elif site.takes_activations:
                 shared.append(site.node)
-                self.coupled |= graph.reach[site.node]
+                self.shared |= graph.reach[site.node]
+        coupling = Coupling(graph, self.model, sites, owned)
         if len(owned) < len(sites) and survey.largest == math.inf:
             if Overflow in self.stops:
                 raise Overflow
-            self.coupling = "some gradients are not finite"
+            self.reason = "some gradients are not finite"
         elif any(
             isinstance(s, Sweep) and s.node in shared and s.counts_steps(self.count) for s in sites
         ):
             if StepsAsSamples in self.stops:
                 raise StepsAsSamples
-            self.coupling = "the losses are for a recurrent layer's steps, not its samples"
+            self.reason = "the losses are for a recurrent layer's steps, not its samples"
+        elif shared and coupling.coupled:
+            self.reason = _COUPLED
 
         # With no such edge upstream of another, no path crosses two and is counted twice.
         activations = graph.downstream_of([site.node for site in owned])
@@ -159,11 +166,11 @@ class Planner:
         remaining = graph.reached_around(cut)
         for node, index in graph.leaves.items():  # A hook is owed each sample's gradient.
             remaining |= _torch_private.has_gradient_hooks(leaf_of(node)) << index  # type: ignore[arg-type]
-        return Cover(owned, cut, remaining, shared)
+        return Cover(owned, cut, remaining, shared, coupling)
 
     def use_cover(self, cover: Cover, jacobian: Jacobian) -> None:
         """Serve the parameters that the sites cover, from the cotangents that they now hold."""
-        graph, (owned, cut, remaining, shared) = self.graph, cover
+        graph, (owned, cut, remaining, shared, _) = self.graph, cover
         terms: defaultdict[Edge, list[Term]] = defaultdict(list)
         for site, owners in owned.items():
             edges = {slot: graph.edges[site.node][slot] for slot in site.slots}
@@ -175,7 +182,7 @@ class Planner:
             if slots and owners is not None:
                 for slot, term in site.terms(owners, self.count).items():
                     if slot in slots:
-                        edge, term = _past_aliases(edges[slot], term)  # type: ignore[arg-type]
+                        edge, term = self._past_aliases(edges[slot], term)  # type: ignore[arg-type]
                         terms[edge].append(term)
         seeds = [Seed(edge, add_terms(parts)) for edge, parts in terms.items()]
         self._use_seeds(seeds, ~remaining, graph.downstream_of(shared) if shared else (), jacobian)
@@ -196,7 +203,7 @@ class Planner:
                 jacobian.terms[self.graph.leaves[node]] = term
                 continue
             if any(seed.edge[0] in slow for seed in group):
-                self._warn(parameters, "through part of the model", self.coupling)
+                self._warn(parameters, "through part of the model", self.reason)
             jacobian.pullbacks.append(Pullback(self.graph, group, parameters, self.chunk_size))
 
     def _use_meetings(self, parameters: int, sweeps: Sequence[Sweep], jacobian: Jacobian) -> int:
@@ -207,7 +214,11 @@ class Planner:
         for node, index in graph.leaves.items():
             while parameters >> index & 1 and len(chains[index]) < _NEARBY and node in dominators:
                 node = dominators[node]
-                if all(map(_is_real, _torch_private.outputs_of(node))):
+                outputs = _torch_private.outputs_of(node)
+                # A pass that began with a hook's result would run the hook again.
+                if all(
+                    _is_real(o) and not self._has_hook((node, n)) for n, o in enumerate(outputs)
+                ):
                     chains[index].append(meetings.setdefault(node, _Meeting(node)))
         if not meetings:
             return 0
@@ -235,8 +246,38 @@ class Planner:
             )
         return sum(served.values())
 
+    def _past_aliases(self, edge: Edge, term: Term) -> tuple[Edge, Term]:
+        """Move a term upstream past casts and transposes, which need no pullback unless hooked."""
+        while (kind := kind_of(edge[0])) in ("T", "ToCopy"):
+            if isinstance(edge[0], BackwardCFunction) or self._has_hook(edge):
+                break
+            source: Edge = edge[0].next_functions[0]  # type: ignore[assignment]
+            if kind == "T" and isinstance(term, Outer):
+                term = term.transposed()
+            elif (
+                kind == "T"
+                or output_of(source).device != term.device
+                or not _is_real(output_of(source))
+            ):
+                break
+            edge = source
+        return edge, term
+
+    def _has_hook(self, edge: Edge) -> bool:
+        if _torch_private.serial_number(edge[0]) in self.unhooked:
+            return False
+        if edge not in self._hooked:
+            self._hooked[edge] = has_node_hooks(edge[0]) or has_tensor_hook(edge)
+        return self._hooked[edge]
+
     def _warn(self, parameters: int, where: str, reason: str) -> None:
-        names = [self.name_of(index) for index in members(parameters)]
+        known = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        chosen = (self.graph.parameters[index] for index in members(parameters))
+        names = [
+            known.get(id(p), f"a parameter of shape {list(p.shape)}")
+            for p in chosen
+            if p is not None
+        ]
         listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
         warn_once(
             self.graph,
@@ -247,22 +288,3 @@ class Planner:
 
 def _is_real(output: _torch_private.Output) -> bool:
     return not (output.is_nested_tensor or output.dtype.is_complex)
-
-
-def _past_aliases(edge: Edge, term: Term) -> tuple[Edge, Term]:
-    """Move a term upstream past casts and transposes, which need no pullback."""
-    while not _torch_private.function_of(edge[0]):
-        kind = kind_of(edge[0])
-        if kind not in ("T", "ToCopy"):
-            break
-        source: Edge = edge[0].next_functions[0]  # type: ignore[assignment]
-        if kind == "T" and isinstance(term, Outer):
-            term = term.transposed()
-        elif (
-            kind == "T"
-            or output_of(source).device != term.device
-            or not _is_real(output_of(source))
-        ):
-            break
-        edge = source
-    return edge, term

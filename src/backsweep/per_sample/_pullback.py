@@ -13,11 +13,12 @@ from torch.autograd.graph import GradientEdge, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backsweep import _torch_private
+from backsweep._torch_private.nodes import building_graphs
 from backsweep._warnings import SlowPathWarning
 from backsweep.kernels import prefer_huge_pages
 from backsweep.per_sample._graph import Edge, Edges, Graph, kind_of, members, output_of, walk
 from backsweep.per_sample._losses import separate_losses
-from backsweep.per_sample._terms import Masked, Term, block_numbers, spans
+from backsweep.per_sample._terms import ALL, Masked, Term, block_numbers, spans
 
 _STOCK_LAYER = "a recurrent layer from torch.nn, which bs.convert(model) replaces"
 _UNBATCHABLE = {
@@ -104,11 +105,14 @@ class Pullback:
         seed = Seed(graph.root, Masked(torch.ones_like(losses), rows, len(losses)))
         return cls(graph, [seed], parameters, chunk_size, separate_losses(losses))
 
-    def chunks(self, indices: Sequence[int]) -> Iterator[tuple[slice, Sequence[Tensor]]]:
-        """Yield some objectives, and their gradients of the parameters at `indices`."""
-        targets = self._targets(indices)
+    def chunks(
+        self, indices: Sequence[int], objectives: slice = ALL
+    ) -> Iterator[tuple[slice, Sequence[Tensor]]]:
+        """Yield some of `objectives`, and their gradients of the parameters at `indices`."""
+        targets, chosen = self._targets(indices), range(self.count)[objectives]
         function = functools.partial(self._pull, self._edges, targets=targets)
-        for span in spans(self.count, self._batching.chunk_size):
+        for place in spans(len(chosen), self._batching.chunk_size):
+            span = slice(chosen.start + place.start, chosen.start + place.stop)
             if self._batching.chunk_size > 1:
                 alone = functools.partial(self._single, span.start, targets)
                 if gradients := self._batching.attempt(function, self._cotangents(span), alone):
@@ -117,14 +121,15 @@ class Pullback:
             for row in range(self.count)[span]:
                 yield slice(row, row + 1), [g.unsqueeze(0) for g in self._single(row, targets)]
 
-    def dense(self, indices: Sequence[int]) -> list[Tensor]:
-        """Return a new tensor, [count, *shape], for each parameter at `indices`."""
-        results = [target.new_empty(self.count, *target.shape) for target in self._targets(indices)]
+    def dense(self, indices: Sequence[int], objectives: slice = ALL) -> list[Tensor]:
+        """Return a new tensor, [objectives, *shape], for each parameter at `indices`."""
+        chosen = range(self.count)[objectives]
+        results = [t.new_empty(len(chosen), *t.shape) for t in self._targets(indices)]
         for result in results:
             prefer_huge_pages(result)
-        for span, gradients in self.chunks(indices):
+        for span, gradients in self.chunks(indices, objectives):
             for result, gradient in zip(results, gradients, strict=True):
-                result[span] = gradient
+                result[span.start - chosen.start : span.stop - chosen.start] = gradient
         return results
 
     def weighted(self, weights: Tensor) -> Sequence[Tensor]:
@@ -177,9 +182,25 @@ def _dense(gradient: Tensor) -> Tensor:
 
 
 def _obstacle(node: Node) -> str | None:
-    if kind_of(node) == "Embedding" and _torch_private.saved(node, "sparse"):
+    if kind_of(node) == "Embedding" and _is_sparse(node):
         return "an embedding with sparse=True"
+    if type(node) is _cdist_type():
+        return "torch.cdist, whose backward pass is wrong under vmap"
     return _UNBATCHABLE.get(kind_of(node))
+
+
+@functools.cache
+def _cdist_type() -> type:
+    with building_graphs():
+        points = torch.zeros(1, 1, dtype=torch.float32, requires_grad=True)
+        return type(torch.cdist(points, points, p=1).grad_fn)
+
+
+def _is_sparse(lookup: Node) -> bool:
+    try:
+        return bool(_torch_private.saved(lookup, "sparse"))
+    except AttributeError:  # If it is, vmap will say so.
+        return False
 
 
 def largest_cotangent(nodes: Sequence[Node]) -> int:

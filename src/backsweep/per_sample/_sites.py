@@ -13,14 +13,15 @@ from collections.abc import Collection
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from backsweep._torch_private import function_of, outputs_of, saved
+from backsweep._torch_private import outputs_of, saved
 from backsweep.per_sample._factored import Lookup, Outer
 from backsweep.per_sample._graph import Graph, kind_of, output_of
 from backsweep.per_sample._owners import NOBODY, Owners
 from backsweep.per_sample._ownership import Cotangents, Watch, project, random_matrix
-from backsweep.per_sample._terms import Dense, Term
+from backsweep.per_sample._terms import Dense, Term, row_squares
 
 
 class Site(Watch):
@@ -30,8 +31,8 @@ class Site(Watch):
         slots: the node's edges that the rule covers and that lead to a parameter.
     """
 
-    # Whether its tokens are activations, so that a shared one means that samples are coupled.
-    takes_activations = True
+    # Whether a token's numbers are mixed. If not, several samples may lie side by side in one.
+    mixes_token = True
 
     def __init__(self, node: Node, slots: Collection[int]) -> None:
         super().__init__(node)
@@ -107,17 +108,19 @@ class Embedding(_BuiltIn):
     def __init__(self, node: Node, slots: Collection[int]) -> None:
         super().__init__(node, slots)
         self.indices = saved(node, "indices").reshape(-1).long()
+        names = "weight_sym_argsize_0", "padding_idx", "scale_grad_by_freq"
+        self.rows, self.padding, self.by_frequency = (saved(node, name) for name in names)
 
     def tokens(self, values: Tensor) -> Tensor:
         return values.reshape(len(self.indices), values.shape[-1])
 
     def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
-        rows, padding = saved(self.node, "weight_sym_argsize_0"), saved(self.node, "padding_idx")
+        rows, padding = self.rows, self.padding
         if 0 <= padding < rows:
             owners = Owners(
                 owners.of_token.masked_fill(self.indices == padding, NOBODY), owners.count
             )
-        if saved(self.node, "scale_grad_by_freq"):
+        if self.by_frequency:
             cotangent = cotangent / torch.bincount(self.indices)[self.indices, None]
         return Lookup(rows, self.indices, cotangent, owners)
 
@@ -125,11 +128,14 @@ class Embedding(_BuiltIn):
 class Convolution(_BuiltIn):
     def __init__(self, node: Node, slots: Collection[int]) -> None:
         super().__init__(node, slots)
-        self.x = saved(node, "input")
+        self.x, self.groups = saved(node, "input"), saved(node, "groups")
+        names = "stride", "padding", "dilation", "transposed", "output_padding"
+        self.geometry = {name: saved(node, name) for name in names}
+        self.mixes_token = self.groups == 1
 
     def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
         if slot == 1:
-            return _Kernels(self.node, self.x, cotangent, owners)
+            return _Kernels(self, cotangent, owners)
         return self.summed(slot, _over_positions(cotangent), owners)
 
 
@@ -138,12 +144,11 @@ class _Kernels(Term):
 
     splits_rows = False
 
-    def __init__(self, node: Node, x: Tensor, cotangent: Tensor, owners: Owners) -> None:
-        super().__init__(owners.count, output_of(node.next_functions[1]).shape, x.device)  # type: ignore[arg-type]
-        self.x, self.cotangent, self.owners = x, cotangent, owners
-        self.groups = saved(node, "groups")
-        names = "stride", "padding", "dilation", "transposed", "output_padding"
-        self.geometry = [saved(node, name) for name in names]
+    def __init__(self, site: Convolution, cotangent: Tensor, owners: Owners) -> None:
+        shape = output_of(site.node.next_functions[1]).shape  # type: ignore[arg-type]
+        super().__init__(owners.count, shape, site.x.device)
+        self.x, self.cotangent, self.owners = site.x, cotangent, owners
+        self.groups, self.geometry = site.groups, site.geometry
 
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
         dtype = torch.promote_types(out.dtype, torch.float32)
@@ -159,11 +164,17 @@ class _Kernels(Term):
         x, cotangent = self.x.to(weights.dtype), self.cotangent.to(weights.dtype) * scale
         return self._gradient(x, cotangent, 1).reshape(self.rows, self.columns)
 
+    def gross_squares(self, dtype: torch.dtype) -> Tensor:
+        # Each number of one factor meets `columns` numbers of the other, which is cut in patches.
+        patched = self.cotangent if self.geometry["transposed"] else self.x
+        squares = row_squares(self.x, dtype) * row_squares(self.cotangent, dtype)
+        return self.owners.sum(squares) * (self.columns / math.prod(patched.shape[1:]))
+
     def _gradient(self, x: Tensor, cotangent: Tensor, copies: int) -> Tensor:
         weight = x.new_empty(copies * self.rows, *self.shape[1:])  # Only its shape is read.
         wanted = False, True, False
         return torch.ops.aten.convolution_backward(  # type: ignore[no-any-return]
-            cotangent, x, weight, None, *self.geometry, copies * self.groups, wanted
+            cotangent, x, weight, None, *self.geometry.values(), copies * self.groups, wanted
         )[1]
 
 
@@ -174,6 +185,7 @@ class Normalisation(_BuiltIn):
         super().__init__(node, slots)
         kind, self.x = kind_of(node), saved(node, "input")
         self.per_channel = "Layer" not in kind and "Rms" not in kind
+        self.mixes_token = not self.per_channel
         if not self.per_channel:
             self.width = math.prod(saved(node, "normalized_shape"))
         if "Rms" in kind:
@@ -202,7 +214,7 @@ class Normalisation(_BuiltIn):
 class Broadcast(_BuiltIn):
     """An operand that is repeated along some axes, each place on which is a token."""
 
-    takes_activations = False
+    takes_activations = mixes_token = False
 
     def __init__(self, node: Node, slots: Collection[int], shape: list[int]) -> None:
         super().__init__(node, slots)
@@ -250,7 +262,9 @@ _BROADCASTS = {"Add", "Sub", "Mul", "Div", "Addcmul", "Where", "PreluKernel", "E
 def built_in_sites(graph: Graph, node: Node, activations: Collection[Node | None]) -> list[Site]:
     """Return the sites at `node`, if it has any. `activations` have another site upstream."""
     kind, edges = kind_of(node), graph.edges[node]
-    if not (kind in _RULES or kind in _BROADCASTS) or function_of(node):  # a namesake
+    if not (kind in _RULES or kind in _BROADCASTS) or isinstance(
+        node, BackwardCFunction
+    ):  # a namesake
         return []
     result = outputs_of(node)[0]
     if result.is_nested_tensor or not result.dtype.is_floating_point or 0 in result.shape:
@@ -272,6 +286,9 @@ def built_in_sites(graph: Graph, node: Node, activations: Collection[Node | None
     rule, slots = _RULES[kind]
     if not (present := [slot for slot in slots if slot in operands]):
         return []
-    site = rule(node, present)
+    try:
+        site = rule(node, present)
+    except AttributeError:  # This torch has other names for what the node saves.
+        return []
     x = getattr(site, "x", None)
     return [site] if x is None or x.layout == torch.strided else []

@@ -4,18 +4,23 @@ import contextlib
 import numbers
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Literal, overload
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from backsweep import _torch_private
 from backsweep._eager import uncompiled
 from backsweep._recording import recording
+from backsweep._torch_private.nodes import hook_count, is_sync_batch_norm
 from backsweep.kernels import without_vendor
+from backsweep.per_sample._clipping import MaxNorm, clip, read_bounds, refuse_infinite
+from backsweep.per_sample._coupling import Call, noting
 from backsweep.per_sample._graph import Graph, differentiating, kind_of
-from backsweep.per_sample._jacobian import HELD_BYTES, Jacobian
+from backsweep.per_sample._jacobian import Jacobian
 from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses
-from backsweep.per_sample._plan import Planner
+from backsweep.per_sample._plan import Overflow, Planner
 
 
 class Tape:
@@ -29,20 +34,22 @@ class Tape:
     def __init__(self, model: nn.Module, chunk_size: int | None) -> None:
         self._model, self._chunk_size = model, chunk_size
         self._recorded = range(_torch_private.serial_number(), sys.maxsize)
+        self._batch_norms: list[Call] = []
+        self._hook_count = hook_count()  # While it stays so, nothing recorded has a hook.
 
     def gradients(self, losses: Losses) -> dict[str, Tensor]:
         """Return each parameter's gradients by name, [B, *shape], in the parameter's dtype."""
-        with self._jacobian(read_losses(losses)) as (names, jacobian):
+        with self._jacobian(read_losses(losses, allow_empty=True)) as (names, jacobian):
             return dict(zip(names, jacobian.dense(), strict=True))
 
     def norms(self, losses: Losses) -> Tensor:
         """Return the Euclidean norm of each sample's whole gradient, [B], in at least float32."""
-        with self._jacobian(read_losses(losses)) as (_, jacobian):
+        with self._jacobian(read_losses(losses, allow_empty=True)) as (_, jacobian):
             return jacobian.norms().to(jacobian.dtype)
 
     def gramian(self, losses: Losses) -> Tensor:
         """Return the inner products of the samples' gradients, [B, B], in at least float32."""
-        values = read_losses(losses)
+        values = read_losses(losses, allow_empty=True)
         check_gramian_size(len(values))
         with self._jacobian(values) as (_, jacobian):
             return jacobian.gramian().to(jacobian.dtype)
@@ -52,36 +59,82 @@ class Tape:
         with self._jacobian(read_losses(losses)) as (names, jacobian):
             return dict(zip(names, jacobian.second_moment(), strict=True))
 
-    def clipped_sum(self, losses: Losses, max_norm: float) -> dict[str, Tensor]:
+    @overload
+    def clipped_sum(
+        self, losses: Losses, max_norm: MaxNorm, *, return_norms: Literal[False] = False
+    ) -> dict[str, Tensor]: ...
+
+    @overload
+    def clipped_sum(
+        self, losses: Losses, max_norm: float, *, return_norms: Literal[True]
+    ) -> tuple[dict[str, Tensor], Tensor]: ...
+
+    @overload
+    def clipped_sum(
+        self, losses: Losses, max_norm: MaxNorm, *, return_norms: Literal[True]
+    ) -> tuple[dict[str, Tensor], Tensor | dict[str, Tensor]]: ...
+
+    def clipped_sum(
+        self, losses: Losses, max_norm: MaxNorm, *, return_norms: bool = False
+    ) -> dict[str, Tensor] | tuple[dict[str, Tensor], Tensor | dict[str, Tensor]]:
         """Return the sum of the samples' gradients, each scaled down to a norm of `max_norm`.
 
-        This is the sum in DP-SGD. Noise and the accounting of privacy are left to the caller.
-        """
-        if isinstance(max_norm, Tensor) and max_norm.numel() == 1:
-            max_norm = max_norm.item()
-        if not (isinstance(max_norm, numbers.Real) and max_norm > 0):
-            raise ValueError(f"max_norm must be a number above zero, but it is {max_norm!r}.")
-        with self._jacobian(read_losses(losses)) as (names, jacobian):
-            jacobian.hold(HELD_BYTES)
-            sums = jacobian.weighted((max_norm / jacobian.norms()).clamp_(max=1))
-            return {
-                name: torch.zeros_like(p) if total is None else torch.empty_like(p).copy_(total)
-                for name, p, total in zip(names, jacobian.parameters, sums, strict=True)
-            }
+        This is the sum in DP-SGD. Noise and the accounting of privacy are left to the caller. An
+        empty batch gives zeros.
 
-    @contextlib.contextmanager
-    def _jacobian(self, losses: Tensor) -> Iterator[tuple[Iterable[str], Jacobian]]:
+        Args:
+            max_norm: a bound on a sample's whole gradient, or a bound for each parameter that
+                requires grad: a mapping by name, or a sequence in the order of the parameters.
+            return_norms: return `(sums, norms)`, with the norms before clipping: [B] for one
+                bound, and `{name: [B]}` for a bound for each parameter.
+
+        Raises:
+            ValueError: if samples are coupled, or a gradient is not finite.
+        """
+        bounds = read_bounds(max_norm, self._model, list(self._trainable()))
+        values = read_losses(losses, allow_empty=True)
+        with self._jacobian(values, independent=True) as (names, jacobian):
+            totals, norms = clip(jacobian, bounds)
+            sums = dict(zip(names, totals, strict=True))
+        if not return_norms:
+            return sums
+        return sums, dict(zip(names, norms, strict=True)) if isinstance(bounds, list) else norms[0]
+
+    def _trainable(self) -> dict[str, Tensor]:
         named = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
         if not named:
             raise ValueError(
                 "The recorded model has no parameter that requires grad. "
                 "Pass the module that holds the parameters to bs.record, or unfreeze some."
             )
+        return dict(named)
+
+    @contextlib.contextmanager
+    def _jacobian(
+        self, losses: Tensor, independent: bool = False
+    ) -> Iterator[tuple[Iterable[str], Jacobian]]:
+        """Yield the parameters' names and their Jacobian.
+
+        Args:
+            independent: raise unless each loss depends on the data of its own sample alone.
+        """
+        named = self._trainable()
         parameters = list(named.values())
         check_parameters(parameters)
+        if not len(losses):
+            yield named, Jacobian(0, parameters, parameters[0].device)
+            return
         graph = Graph(losses, parameters)
         with differentiating(losses.device):
-            yield named, sample_jacobian(self, graph, parameters)
+            jacobian = Jacobian(len(losses), parameters, losses.device)
+            planner = planner_for(self, graph, stops=[Overflow] if independent else [])
+            try:
+                planner.fill(jacobian, self._batch_norms if independent else None)
+            except Overflow:
+                refuse_infinite("A gradient")
+            if planner.unhooked:  # The only hooks since were the planner's own.
+                self._hook_count = hook_count()
+            yield named, jacobian
 
 
 @contextlib.contextmanager
@@ -109,6 +162,7 @@ def record(model: nn.Module, *, chunk_size: int | None = None) -> Iterator[Tape]
         stack.enter_context(uncompiled())
         stack.enter_context(recording())
         tape = Tape(model, chunk_size)
+        stack.enter_context(noting(tape._batch_norms))
         try:
             yield tape
         finally:
@@ -131,15 +185,11 @@ def sample_jacobian(
 def planner_for(
     tape: Tape, graph: Graph, chunk_size: int | None = None, stops: Collection[type[Exception]] = ()
 ) -> Planner:
-    def name_of(index: int) -> str:
-        parameter = graph.parameters[index]
-        assert parameter is not None
-        names = (name for name, p in tape._model.named_parameters() if p is parameter)
-        return next(names, f"a parameter of shape {list(parameter.shape)}")
-
     _check_recorded(tape, graph)
     check_samples_are_local(graph)
-    return Planner(graph, name_of, chunk_size or tape._chunk_size, stops)
+    is_unhooked = tape._hook_count is not None and tape._hook_count == hook_count()
+    unhooked = tape._recorded if is_unhooked else range(0)
+    return Planner(graph, tape._model, chunk_size or tape._chunk_size, stops, unhooked)
 
 
 def check_chunk_size(chunk_size: object) -> None:
@@ -163,7 +213,7 @@ def check_parameters(parameters: Iterable[Tensor]) -> None:
 
 
 def check_samples_are_local(graph: Graph) -> None:
-    if any(kind_of(node) == "SyncBatchNorm" for node in graph.edges):
+    if any(is_sync_batch_norm(node) for node in graph.edges if isinstance(node, BackwardCFunction)):
         raise ValueError(
             "The losses pass through a SyncBatchNorm, whose backward pass mixes the samples of all "
             "processes. Use GroupNorm or LayerNorm, or put the batch norm in eval mode."

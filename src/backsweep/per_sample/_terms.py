@@ -37,6 +37,13 @@ def raised(values: Tensor, power: int, out: Tensor | None = None) -> Tensor:
     return (torch.abs if power == 1 else torch.square)(values, out=out)
 
 
+def row_squares(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the sum of squares of each of `values` [N, ...], in `dtype` or a wider one."""
+    axes, dtype = tuple(range(1, values.ndim)), torch.promote_types(values.dtype, dtype)
+    squares: Tensor = torch.linalg.vector_norm(values, dim=axes, dtype=dtype).square_()
+    return squares
+
+
 class Term(abc.ABC):
     # Whether a few rows for all samples cost less than the whole.
     splits_rows = True
@@ -52,18 +59,25 @@ class Term(abc.ABC):
     def weighted(self, weights: Tensor) -> Tensor:
         """Return the sum over samples of weight times gradient, [R, C], in the weights' dtype."""
         total = weights.new_zeros(self.rows * self.columns)
-        for samples, block in self._by_samples(weights.dtype):
+        for samples, block in self.by_samples(weights.dtype):
             total.addmv_(block.T, weights[samples])
         return total.view(self.rows, self.columns)
 
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
         """Return [count]."""
-        return torch.cat([block.square_().sum(1) for _, block in self._by_samples(dtype)])
+        return torch.cat([block.square_().sum(1) for _, block in self.by_samples(dtype)])
+
+    def gross_squares(self, dtype: torch.dtype) -> Tensor | None:
+        """Return roughly what `squared_norms` would be if no parts of a gradient cancelled.
+
+        None means that `weighted` adds up whole gradients, not their parts.
+        """
+        return None
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
         """Return the sum over samples of the gradient's magnitude (1) or square (2), [R, C]."""
         total = torch.zeros(self.rows * self.columns, dtype=dtype, device=self.device)
-        for _, block in self._by_samples(dtype):
+        for _, block in self.by_samples(dtype):
             total += raised(block, power, out=block).sum(0)
         return total.view(self.rows, self.columns)
 
@@ -90,10 +104,19 @@ class Term(abc.ABC):
         block = self.block(dtype, samples)
         return block.view(len(block), *self.shape)
 
-    def _by_samples(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    def by_samples(
+        self, dtype: torch.dtype, wanted: Tensor | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Yield some samples and their gradients, [samples, R * C], in new tensors.
+
+        Args:
+            wanted: [count] booleans. Blocks that have none of these samples are left out.
+        """
         numbers = max(self.rows * self.columns, 1)
+        flags = None if wanted is None else wanted.tolist()
         for samples in spans(self.count, block_numbers(self.device) // numbers):
-            yield samples, self.block(dtype, samples).flatten(1)
+            if flags is None or any(flags[samples]):
+                yield samples, self.block(dtype, samples).flatten(1)
 
 
 class Dense(Term):
@@ -146,4 +169,9 @@ class Sum(Term):
 
     def weighted(self, weights: Tensor) -> Tensor:
         first, *others = (term.weighted(weights) for term in self.terms)
+        return sum(others, first)
+
+    def gross_squares(self, dtype: torch.dtype) -> Tensor:
+        parts = ((term, term.gross_squares(dtype)) for term in self.terms)
+        first, *others = (t.squared_norms(dtype) if gross is None else gross for t, gross in parts)
         return sum(others, first)

@@ -1,0 +1,144 @@
+"""`clipped_sum` raises if samples are coupled, and only then."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import backsweep as bs
+from tests.models.coupled import COUPLED, INDEPENDENT
+from tests.models.parts import as_matrix, build, jacobian_by_loop, parts, per_row
+from tests.oracle import assert_matches
+from tests.per_sample.quantities import check_clipping, check_tape
+
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
+
+
+@pytest.mark.parametrize("case", COUPLED)
+def test_coupled_samples_are_refused(case, device):
+    model, forward = build(COUPLED[case], device)
+    with bs.record(model) as tape:
+        losses = forward()
+    with pytest.raises(ValueError, match="samples are coupled"):
+        tape.clipped_sum(losses, 1.0)
+
+
+@pytest.mark.filterwarnings("ignore:backsweep is(?!.*coupled)")
+@pytest.mark.parametrize("case", INDEPENDENT)
+def test_independent_samples_are_clipped(case, device):
+    check_clipping(*build(INDEPENDENT[case], device))
+
+
+def test_one_sample_is_coupled_to_none(device):
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(5, 2)).to(device, torch.float64)
+    check_clipping(model, lambda: per_row(model(torch.randn(1, 3, 5).to(model[1].weight))))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
+def test_batch_norm_in_a_traced_model(device):
+    x = torch.randn(6, 3, device=device)
+    model = torch.jit.trace(nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 2)).to(device), x)
+    with bs.record(model) as tape:
+        losses = per_row(model(x))
+    with pytest.raises(ValueError, match="samples are coupled"):
+        tape.clipped_sum(losses, 1.0)
+
+
+def test_a_tape_notes_its_own_block_and_thread_and_leaves_torch_as_it_was():
+    model, norm, x = (
+        nn.Linear(3, 2).double(),
+        nn.BatchNorm1d(3).double(),
+        torch.randn(6, 3).double(),
+    )
+    original = torch.batch_norm
+
+    def forward():
+        thread = threading.Thread(target=norm, args=(x,))
+        thread.start()
+        thread.join()
+        return per_row(model(x))
+
+    with bs.record(model) as outer:
+        with bs.record(model):
+            losses = per_row(model(norm(x)))
+        check_clipping(model, forward)
+    with pytest.raises(ValueError, match="batch norm"):
+        outer.clipped_sum(losses, 1.0)
+    with pytest.raises(ZeroDivisionError), bs.record(model):
+        norm(x / (1 // 0))
+    assert torch.batch_norm is original
+
+
+def min_gru(gates):
+    k, c = gates.chunk(2, -1)
+    decay = -F.softplus(k).cumsum(1)
+    return (decay + (-F.softplus(-k) - F.softplus(-c) - decay).logcumsumexp(1)).exp()
+
+
+class Inexact(torch.autograd.Function):
+    """The identity, with a backward pass that rounds differently at each scale."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.sign() * (gradient.abs().log() + 300 - 300).exp()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.float64, 1e-10)])
+@pytest.mark.parametrize("operation", [min_gru, Inexact.apply], ids=["minGRU", "inexact"])
+@pytest.mark.parametrize(
+    ("first", "count"), [("linear", 2), ("linear", 131), ("embedding", 16), ("recurrent", 7)]
+)
+def test_rounding_in_a_backward_pass_keeps_the_fast_path(
+    first, operation, count, dtype, tolerance, device
+):
+    x = torch.randn(count, 12, 3, dtype=dtype, device=device)
+    model, x = {
+        "linear": (nn.Linear(3, 4), x),
+        "embedding": (nn.Embedding(9, 4), torch.randint(9, (count, 12), device=device)),
+        "recurrent": (bs.nn.RNN(3, 4, batch_first=True), x),
+    }[first]
+    model.to(device, dtype)
+    layer = (lambda x: model(x)[0]) if first == "recurrent" else model
+    check_clipping(model, lambda: per_row(operation(layer(x))), tolerance)
+
+
+@pytest.mark.parametrize("axis", [1, -2])
+def test_a_log_space_scan_takes_no_more_passes_than_any_model(axis, device):
+    model, passes = nn.Linear(3, 4, device=device), []
+    with bs.record(model) as tape:
+        h = model(torch.randn(16, 12, 3, device=device)).logcumsumexp(axis)
+    h.register_hook(passes.append)
+    tape.norms(per_row(h))
+    assert len(passes) == 3
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-10)])
+def test_a_maximum_that_cancels_couples_nothing(dtype, tolerance, device):
+    model = nn.Linear(6, 5).to(device, dtype)
+
+    def forward():
+        logits = model(torch.randn(8, 6, dtype=dtype, device=device))
+        odds = (logits - logits.max()).exp()
+        return odds.sum(1).log() - odds[:, 0].log()
+
+    for _ in range(5):
+        check_tape(model, forward, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "strength"), [(torch.float32, 1e-4), (torch.float64, 1e-12)])
+def test_rounding_hides_no_weak_coupling(dtype, strength, device):
+    model = parts(first=nn.Linear(3, 4), head=nn.Linear(2, 2)).to(device, dtype)
+    with bs.record(model) as tape:
+        gates = model.first(torch.randn(16, 12, 3, dtype=dtype, device=device))
+        losses = per_row(model.head(min_gru(gates + strength * gates.roll(1, 0))))
+    with pytest.raises(ValueError, match=r"coupled.*first\."):
+        tape.clipped_sum(losses, 1.0)
+    with pytest.warns(bs.SlowPathWarning, match="coupled"):
+        gradients = as_matrix(tape.gradients(losses).values())
+    assert_matches(gradients, as_matrix(jacobian_by_loop(losses, [*model.parameters()])), 1e-5)
