@@ -210,10 +210,11 @@ def test_effect_that_is_switched_on_is_refused(x):
 def test_refusal_leaves_no_lazy_module_half_built(x):
     layer, twin = (torch.nn.LazyLinear(3).to(x) for _ in range(2))
     torch.manual_seed(1)
-    with pytest.raises(fusion.Unsupported):
+    with pytest.raises(fusion.Uninitialised):
         traced(layer, x)
+    found = layer(x)
     torch.manual_seed(1)
-    torch.testing.assert_close(twin(x), traced(layer, x)(x)[0])
+    torch.testing.assert_close(twin(x), found)
 
 
 def test_constant_that_a_function_keeps_is_real(x):

@@ -237,17 +237,17 @@ def test_signal_stops_a_kernel(endless, threads):
     torch.testing.assert_close(end, ends.clamp(max=1).sin())
 
 
-def test_function_past_the_limit_is_refused_before_its_end(monkeypatch, tensor):
+def test_function_past_the_limit_is_refused_before_its_end(monkeypatch, tensor, capsys):
     monkeypatch.setattr(fusion._recorder, "MOST_OPERATIONS", 10)
-    lengths = []
 
     def field(t, u):
-        lengths.append(0)
+        print("call")  # A list's entries would be taken back.
         for _ in range(100):
-            u, lengths[-1] = -u, lengths[-1] + 1
+            u = -u
+            print(".", end="")
         return u
 
     with pytest.warns(UserWarning, match="more than 10 operations"):
         sol = ode.solve(field, tensor([1.0]), (0, 1), solver=ode.Euler(1), compile=True)
-    assert lengths[0] <= 10
+    assert capsys.readouterr().out.split("call")[1].count(".") <= 10
     assert sol.u_final.item() == 2

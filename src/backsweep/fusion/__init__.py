@@ -1,8 +1,9 @@
 """Private. Small torch functions, and the loops around them, as kernels.
 
-`trace` records one call of a user's function, and finds the graph of one row of its batch. A driver
-is a loop around such functions, written in torch against a `Machine`. `launch` runs it: on a CPU it
-is lowered to a program on scalars and compiled, and on CUDA it is captured as graphs.
+`trace` records one call of a user's function, and finds the graph of one row of its batch.
+`trace_pure` also proves that it has no side effects. A driver is a loop around such functions,
+written in torch against a `Machine`. `launch` runs it: on a CPU it is lowered to a program on
+scalars and compiled, and on CUDA it is captured as graphs.
 """
 
 from backsweep.fusion._bound import Bound, Tangents, leaf, pull_back
@@ -11,16 +12,20 @@ from backsweep.fusion._graph import Graph, Unsupported
 from backsweep.fusion._job import Job
 from backsweep.fusion._launch import launch, prepare
 from backsweep.fusion._machine import Machine, Table, only
+from backsweep.fusion._purity import Call, trace_pure
+from backsweep.fusion._recorder import Uninitialised
 from backsweep.fusion._scan import scan
 
 __all__ = [
     "Bound",
+    "Call",
     "Function",
     "Graph",
     "Job",
     "Machine",
     "Table",
     "Tangents",
+    "Uninitialised",
     "Unsupported",
     "launch",
     "leaf",
@@ -29,4 +34,5 @@ __all__ = [
     "pull_back",
     "scan",
     "trace",
+    "trace_pure",
 ]

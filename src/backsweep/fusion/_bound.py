@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from backsweep.fusion._demand import Demand
 from backsweep.fusion._graph import Graph
 from backsweep.fusion._machine import Machine, Routine, Table, Weight
 
@@ -64,7 +65,8 @@ class Bound:
         }
         self.rows = machine.variable(machine.full(True, torch.bool))  # No other row's counts.
         self._forward = machine.routine(self._evaluate)
-        self._backward = machine.routine(self._differentiate)
+        self._backward = machine.routine(functools.partial(self._differentiate, False))
+        self._gated_backward = machine.routine(functools.partial(self._differentiate, True))
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Return the results, each [B, n]."""
@@ -72,14 +74,26 @@ class Bound:
         anchor = torch.empty(0, requires_grad=True)
         return _Call.apply(self._forward, self.pull, *inputs, anchor)  # type: ignore[no-any-return]
 
-    def pull(self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Return the gradients of `inputs`, and add to those of the captures."""
+    def pull(
+        self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], present: Sequence[Tensor] = ()
+    ) -> Sequence[Tensor]:
+        """Return the gradients of `inputs`, and add to those of the captures.
+
+        Args:
+            present: the rows in which each cotangent is there, and not a zero that stands for none.
+                By default all are.
+        """
         rows = torch.cat([each != 0 for each in cotangents], 1).any(1) & self.rows.get()
         gradients = self._machine.variable([torch.zeros_like(each) for each in inputs])
+        backward = self._gated_backward if present else self._backward
         self._machine.shortcut(
-            rows, lambda: gradients.set(list(self._backward(rows, *inputs, *cotangents)))
+            rows, lambda: gradients.set(list(backward(rows, *inputs, *cotangents, *present)))
         )
         return gradients.get()
+
+    def reached(self, inputs: Sequence[Tensor], present: Sequence[Tensor]) -> list[Tensor]:
+        """Return the rows in which `pull` gives each input a gradient."""
+        return Demand(self._graph, present, inputs).of_inputs()
 
     def linearised(self, tangents: Tangents) -> Routine:
         """Return the function from a tangent of the second input, and the inputs, to the first
@@ -92,7 +106,7 @@ class Bound:
                 total.store(self._sums[place].get().double(), add=True)
 
     def _evaluate(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return self._graph(inputs, self._arguments, lambda x, at: self._weights[at].multiply(x))
+        return self._graph(inputs, self._arguments, lambda x, at, _: self._weights[at].multiply(x))
 
     def _jvp(self, moves: Tangents, tangent: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         """Transpose the backward pass, which is linear in a cotangent that is never computed."""
@@ -105,7 +119,7 @@ class Bound:
             pairs = [(u := leaf(u), tangent)]
             pairs += [(arguments[place], each) for place, each in moves.arguments.items()]
 
-            def multiply(x: Tensor, place: int) -> Tensor:
+            def multiply(x: Tensor, place: int, _: Tensor | None) -> Tensor:
                 product: Tensor = _Multiply.apply(self._weights[place], False, None, x, anchor)
                 if place in moves.weights:
                     outputs, inputs = (each.unsqueeze(1) for each in moves.weights[place])
@@ -119,22 +133,26 @@ class Bound:
             [change] = pull_back(list(zip(gradients, tangents, strict=True)), [cotangent])
         return result.detach(), change
 
-    def _differentiate(self, rows: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
-        def masked(value: Tensor) -> Tensor:
+    def _differentiate(self, is_gated: bool, rows: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
+        def masked(value: Tensor, rows: Tensor = rows) -> Tensor:
             return torch.where(rows.view(-1, *[1] * (value.ndim - 1)), value, value.new_zeros(()))
 
-        def multiply(x: Tensor, place: int) -> Tensor:
-            mask = masked if self._trained[place] else None
+        def multiply(x: Tensor, place: int, demanded: Tensor | None) -> Tensor:
+            own = rows if demanded is None else rows & demanded
+            mask = functools.partial(masked, rows=own) if self._trained[place] else None
             return _Multiply.apply(self._weights[place], False, mask, x, anchor)  # type: ignore[no-any-return]
 
-        split, anchor = len(tensors) - len(self._graph.outputs), torch.empty(0, requires_grad=True)
+        count, anchor = len(self._graph.outputs), torch.empty(0, requires_grad=True)
+        split = len(tensors) - count * (1 + is_gated)
+        cotangents, present = tensors[split : split + count], tensors[split + count :]
+        gates = Demand(self._graph, present, tensors[:split]) if is_gated else None
         with torch.enable_grad():
             inputs = [leaf(each) for each in tensors[:split]]
             arguments = [
                 leaf(each) if place in self._sums else each
                 for place, each in enumerate(self._arguments)
             ]
-            pairs = zip(self._graph(inputs, arguments, multiply), tensors[split:], strict=True)
+            pairs = zip(self._graph(inputs, arguments, multiply, gates), cotangents, strict=True)
             found = pull_back(list(pairs), [*inputs, *arguments, anchor])
         for place, total in self._sums.items():
             total.add(masked(found[split + place]))

@@ -4,14 +4,14 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch_private
-from backsweep.fusion._graph import Graph, Unsupported
+from backsweep.fusion._graph import Gates, Graph, Unsupported
 from backsweep.fusion._origins import NUMBERS
 from backsweep.fusion._recorder import Recorder, Transcript
 from backsweep.fusion._rows import Translation, translate
@@ -33,12 +33,39 @@ class Function(NamedTuple):
         """Return the function with other `tensors`."""
         return Function(self.graph, tensors[: len(self.arguments)], tensors[len(self.arguments) :])
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+    def __call__(self, *inputs: Tensor, gates: Gates | None = None) -> list[Tensor]:
         """Run in plain torch. The results are [B, n]."""
-        return self.graph(inputs, self.arguments, lambda x, place: x @ self.weights[place])
+        return self.graph(inputs, self.arguments, self._multiply, gates)
+
+    def _multiply(self, x: Tensor, place: int, rows: Tensor | None) -> Tensor:
+        weight = self.weights[place]
+        if rows is None:
+            return x @ weight
+        rows = rows.view(-1, 1, 1)
+        return torch.where(rows, torch.where(rows, x, 0) @ weight, (x @ weight).detach())
 
 
-def trace(function: Callable[..., Sequence[Tensor]], site: object, *inputs: Tensor) -> Function:
+class Observer(Protocol):
+    """Looks after the Python state that a function may change."""
+
+    def check(self, depends_on_inputs: Callable[[Tensor], bool]) -> str | None:
+        """Return why the call that has just ended cannot stand, if it cannot."""
+
+    def undo(self) -> None:
+        """Take back a call that is about to be made again."""
+
+
+def check_not_intercepted() -> None:
+    if _torch_private.is_intercepted():
+        raise Unsupported("it runs under a torch.func transform, forward mode or a tracer")
+
+
+def trace(
+    function: Callable[..., Sequence[Tensor]],
+    site: object,
+    *inputs: Tensor,
+    observer: Observer | None = None,
+) -> Function:
     """Call `function`, whose inputs and results have the batch first.
 
     The graph has the right derivatives only if this call is in grad mode.
@@ -46,12 +73,12 @@ def trace(function: Callable[..., Sequence[Tensor]], site: object, *inputs: Tens
     Args:
         site: the user's own function or module behind it, as a hint to where it was seen before.
             It may be paired with a name, if several functions are made of it.
+        observer: needed unless the function is known to leave Python's state alone.
 
     Raises:
         Unsupported: if it is not a pure function of each row, or uses what has no kernel.
     """
-    if _torch_private.is_intercepted():
-        raise Unsupported("it runs under a torch.func transform, forward mode or a tracer")
+    check_not_intercepted()
     device = inputs[0].device
     kinds = ((each.shape, each.dtype) for each in inputs)
     site, role = site if type(site) is tuple else (site, None)
@@ -59,8 +86,12 @@ def trace(function: Callable[..., Sequence[Tensor]], site: object, *inputs: Tens
     shelf = _shelf(code, role, device, torch.get_default_dtype(), torch.is_grad_enabled(), *kinds)
     with _outside_inference_mode(), _torch_private.own_saved_tensors():
         script, translation, numbers = shelf[0]
-        if (captures := script and script.rehearse(function)) is None:
-            captures, shelf[0] = _record(function, inputs)
+        captures = script and script.rehearse(function)
+        if script and observer and (captures is None or observer.check(lambda x: x.is_meta)):
+            observer.undo()
+            captures = None
+        if captures is None:
+            captures, shelf[0] = _record(function, inputs, observer)
             _, translation, numbers = shelf[0]
 
     arguments = [
@@ -74,13 +105,16 @@ def trace(function: Callable[..., Sequence[Tensor]], site: object, *inputs: Tens
 
 
 def _record(
-    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], observer: Observer | None
 ) -> tuple[list[Tensor], tuple[Script | None, Translation, Tensor]]:
     leaves = [each.detach().clone(memory_format=torch.contiguous_format) for each in inputs]
     for leaf in leaves:
         leaf.requires_grad = leaf.is_floating_point() and torch.is_grad_enabled()
     writer = Writer(recorder := Recorder())
-    translation = _translated(recorder.record(functools.partial(writer.run, function), leaves))
+    transcript = recorder.record(functools.partial(writer.run, function), leaves)
+    if observer and (effect := observer.check(recorder.depends)):
+        raise Unsupported(effect)
+    translation = _translated(transcript)
     if isinstance(translation, str):
         raise Unsupported(translation)
     numbers = leaves[0].new_tensor([recorder.numbers], dtype=torch.float64)

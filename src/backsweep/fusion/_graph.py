@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -70,6 +70,14 @@ class Product(NamedTuple):
 Node: TypeAlias = Input | Argument | Zero | Apply | Product
 
 
+class Gates(Protocol):
+    """Keep gradients from leaving the nodes that have no cotangent. `Demand` has the details."""
+
+    def rows(self, node: int) -> Tensor | None: ...
+
+    def gate(self, node: int, operand: Operand, value: Tensor) -> Tensor: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Each node's value is a matrix [B, n]."""
@@ -112,14 +120,23 @@ class Graph:
         self,
         inputs: Sequence[Tensor],
         arguments: Sequence[Tensor],
-        multiply: Callable[[Tensor, int], Tensor],
+        multiply: Callable[[Tensor, int, Tensor | None], Tensor],
+        gates: Gates | None = None,
     ) -> list[Tensor]:
-        """Evaluate on `inputs` [B, ...] and `arguments` [B or 1, n]."""
+        """Evaluate on `inputs` [B, ...] and `arguments` [B or 1, n].
+
+        Args:
+            multiply: of an operand, the place of a weight, and perhaps the only rows that may add
+                to that weight's gradient.
+        """
         values: list[Tensor] = []
         batch = len(inputs[0])
 
         def read(value: Any) -> Any:
-            return value.read(values) if isinstance(value, Operand) else value
+            if not isinstance(value, Operand):
+                return value
+            tensor = value.read(values)
+            return gates.gate(len(values), value, tensor) if gates else tensor
 
         for node in self.nodes:
             match node:
@@ -130,18 +147,11 @@ class Graph:
                 case Zero():
                     value = inputs[0].new_zeros(batch, 1)
                 case Product(operand, weight):
-                    value = multiply(read(operand), weight)
+                    value = multiply(
+                        read(operand), weight, gates.rows(len(values)) if gates else None
+                    )
                 case Apply(operation, positional, keywords):
                     named = {name: read(each) for name, each in keywords}
                     value = getattr(torch.ops.aten, operation)(*map(read, positional), **named)
             values.append((value if isinstance(value, Tensor) else value[0]).reshape(batch, -1))
         return [output.read(values) for output in self.outputs]
-
-
-@functools.lru_cache(256)
-def with_outputs_detached(graph: Graph, places: frozenset[int]) -> Graph:
-    outputs = list(graph.outputs)
-    for place in places:
-        runs = (run._replace(is_detached=True) for run in outputs[place].runs)
-        outputs[place] = outputs[place]._replace(runs=tuple(runs))
-    return Graph(graph.nodes, tuple(outputs)) if places else graph

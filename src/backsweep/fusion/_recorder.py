@@ -7,10 +7,11 @@ through them are seen. Equal transcripts mean equal functions of the inputs, cap
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
 from backsweep import _torch_private
@@ -78,6 +79,7 @@ _ESCAPES |= {Tensor.register_hook, Tensor.retain_grad, Tensor.__repr__, Tensor._
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _CONVERSIONS = {Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__bool__, Tensor.__index__}
 _DETACHERS = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _WATCHED = _ESCAPES | _CONSTRUCTORS | _CONVERSIONS | _DETACHERS
 
 
@@ -123,6 +125,14 @@ def _tensors_in(values: Any) -> list[Tensor]:
     return found
 
 
+class Uninitialised(Unsupported):
+    """The function has a lazy module, which one ordinary call would build."""
+
+
+class _Stop(BaseException):
+    """Ends a call before an effect that could not be undone. `except Exception` lets it pass."""
+
+
 class Recorder(_torch_private.DispatchMode):
     """Watches one call.
 
@@ -155,6 +165,8 @@ class Recorder(_torch_private.DispatchMode):
                 results = function(*inputs)
         except Unsupported:
             raise
+        except _Stop as stop:
+            raise (stop.__cause__ or Unsupported(self._obstacle)) from None
         except Exception as error:
             raise Unsupported(self._obstacle or f"it raised {error!r} when recorded") from error
         outputs = tuple(map(self._describe, results))
@@ -164,8 +176,18 @@ class Recorder(_torch_private.DispatchMode):
         return Transcript(given, tuple(self._steps), outputs)
 
     def refuse(self, obstacle: str) -> None:
-        """Note the first obstacle. Raising could be caught, or leave a lazy module half built."""
+        """Note the first obstacle. The call goes on, since a custom function may yet explain it."""
         self._obstacle = self._obstacle or obstacle
+
+    def stop(self, obstacle: str) -> NoReturn:
+        self.refuse(obstacle)
+        raise _Stop
+
+    def outlives(self, tensor: Tensor) -> bool:
+        """Whether the tensor's memory is older than the call."""
+        if not _torch_private.is_plain(tensor) or tensor.layout != torch.strided:
+            return True
+        return bool(tensor.numel()) and address_of(tensor) not in self._made
 
     def depends(self, tensor: Tensor) -> bool:
         if _torch_private.is_plain(tensor) and tensor.layout == torch.strided:
@@ -182,17 +204,24 @@ class Recorder(_torch_private.DispatchMode):
     ) -> Any:
         kwargs, traits = kwargs or {}, traits_of(operation)
         if traits.is_random:
-            self.refuse(f"it draws random numbers, in {traits.name}")
+            self.stop(f"it draws random numbers, in {traits.name}")
         tensors = _tensors_in((*args, *kwargs.values()))
         self._check_histories(tensors)
+        if any(map(self.outlives, _written(operation, traits, args, kwargs))):
+            self.stop(f"it writes to a tensor that outlives the call, by {traits.name}_")
         dependent = [tensor for tensor in tensors if self.depends(tensor)]
         for tensor in dependent:
             if tensor.requires_grad and tensor.is_leaf and not self._is_input(tensor):
                 self.refuse("it calls requires_grad_ on a tensor that it detached")
         if traits.name == "lift_fresh":  # what `torch.tensor` makes
             self._made[address_of(args[0])] = args[0]
-        if self._obstacle or traits.is_view:
+        if traits.is_view:
             return operation(*args, **kwargs)
+        if self._obstacle:
+            result = operation(*args, **kwargs)
+            made = (each for each in _tensors_in([result]) if _torch_private.is_plain(each))
+            self._made |= {address_of(x): x for x in made if x.layout == torch.strided}
+            return result
         is_constant = traits.reads_shape_only or not tensors
         self.unscriptable += traits.writes or not (dependent or is_constant)
         if traits.writes:
@@ -206,8 +235,7 @@ class Recorder(_torch_private.DispatchMode):
             return result
 
         if len(self._steps) >= MOST_OPERATIONS:  # The rest of it is not worth the wait.
-            self.refuse(f"it has more than {MOST_OPERATIONS:,} operations")
-            raise Unsupported(self._obstacle)
+            self.stop(f"it has more than {MOST_OPERATIONS:,} operations")
         arguments = tuple(self._argument(traits, args, place) for place in range(len(args)))
         keywords = tuple((name, self._describe(value)) for name, value in kwargs.items())
         result = operation(*args, **kwargs)
@@ -226,8 +254,6 @@ class Recorder(_torch_private.DispatchMode):
             self.refuse(f"it passes out= to {name}")
         elif address in self._captured or self._storages.get(address, 2**31) < len(self._inputs):
             self.refuse(f"it changes an input or a captured tensor in place, by {name}_")
-        elif target.numel() and address not in self._made:
-            self.refuse(f"it writes to a tensor that outlives the call, by {name}_")
         elif not is_dependent or not target.numel():
             return
         elif address in self._detached or (target.requires_grad and not torch.is_grad_enabled()):
@@ -307,6 +333,14 @@ class Recorder(_torch_private.DispatchMode):
         return False
 
 
+def _written(operation: Any, traits: _Traits, args: Any, kwargs: Any) -> list[Tensor]:
+    if "batch_norm" in traits.name:  # Its schema does not tell of the running statistics.
+        named = dict(zip(_torch_private.argument_names(operation), args, strict=False))
+        if named.get("training", traits.writes):
+            return _tensors_in([named.get("running_mean"), named.get("running_var")])
+    return _tensors_in([kwargs.get("out", args[:1])]) if traits.writes else []
+
+
 def _is_floating(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
@@ -322,7 +356,11 @@ class _Lookout(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in _DETACHERS:
+        if function == _SET_DATA and is_lazy(args[0]):
+            raise _Stop from Uninitialised("it builds a lazy module")
+        if function == _SET_DATA and self._recorder.outlives(args[0]):
+            self._recorder.stop("it sets the .data of a tensor that outlives the call")
+        elif function in _DETACHERS:
             self._recorder.note_detached(args[0])
         elif function in _WATCHED:
             self._recorder.unscriptable += 1
@@ -330,6 +368,6 @@ class _Lookout(TorchFunctionMode):
             if function in _CONSTRUCTORS:
                 read = [each for each in read if isinstance(each, list | tuple)]
             if any(map(self._recorder.depends, _tensors_in(read))):
-                self._recorder.refuse(f"it calls {function.__name__} on what its inputs decide")
+                self._recorder.stop(f"it calls {function.__name__} on what its inputs decide")
         result = REWRITES[function](*args, **kwargs) if function in REWRITES else NotImplemented
         return function(*args, **kwargs) if result is NotImplemented else result

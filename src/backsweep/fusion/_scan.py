@@ -12,8 +12,9 @@ from torch import Tensor
 from backsweep import _torch_private
 from backsweep._warnings import SlowPathWarning
 from backsweep.fusion._bound import Bound
+from backsweep.fusion._demand import Demand
 from backsweep.fusion._function import Function
-from backsweep.fusion._graph import Graph, with_outputs_detached
+from backsweep.fusion._graph import Graph
 from backsweep.fusion._job import Job
 from backsweep.fusion._launch import launch, prepare
 from backsweep.fusion._machine import Machine, Table
@@ -70,12 +71,16 @@ def _backward(
 ) -> None:
     time, of_xs = machine.variable(tables["steps"].load()), _listed("of_x", tables)
     of_state = machine.variable([table.load() for table in _listed("of_last", tables)])
+    has_results, n_y = tables["present"].load().unbind(1), len(_listed("of_y", tables))
+    has_ys, has_state = has_results[:n_y], machine.variable(list(has_results[n_y:]))
 
     def retreat() -> None:
         t = time.get() - 1
         inputs = [table.load(t) for name in ("x", "state") for table in _listed(name, tables)]
         of_ys = [table.load(t) for table in _listed("of_y", tables)]
-        gradients = functions[0].pull(inputs, [*of_ys, *of_state.get()])
+        present = [*has_ys, *has_state.get()]
+        gradients = functions[0].pull(inputs, [*of_ys, *of_state.get()], present)
+        has_state.set(functions[0].reached(inputs, present)[len(of_xs) :])
         for table, gradient in zip(of_xs, gradients, strict=False):
             table.store(gradient, t)
         of_state.set(list(gradients[len(of_xs) :]))
@@ -87,15 +92,22 @@ def _backward(
 
 
 @functools.lru_cache(256)
-def _reach(graph: Graph, n_x: int, n_state: int, n_arguments: int) -> list[set[int]]:
-    """Return, for each result, the places of the tensors that its gradient reaches over time."""
+def _reach(
+    graph: Graph, n_x: int, n_state: int, n_arguments: int, steps: int, used: frozenset[int]
+) -> set[int]:
+    """Return the places of the tensors that get a gradient from the `used` results of a scan."""
     offsets = {"input": 0, "argument": n_x + n_state, "weight": n_x + n_state + n_arguments}
-    reach = [{offsets[kind] + place for kind, place in each} for each in graph.sources]
-    for part, through in enumerate(reach[len(reach) - n_state :]):  # Warshall's closure
-        for places in reach:
-            if n_x + part in places:
-                places |= through
-    return reach
+    sources = [{offsets[kind] + place for kind, place in each} for each in graph.sources]
+    n_y, parts = len(sources) - n_state, set(range(n_x, n_x + n_state))
+    found, reached = set[int](), set[int]()
+    for _ in range(steps):
+        reached = set().union(*(sources[place] for place in used))
+        found |= reached
+        before = {place for place in used if place < n_y} | {n_y + x - n_x for x in reached & parts}
+        if before == used:
+            break
+        used = frozenset(before)
+    return (found - parts) | (reached & parts)
 
 
 class _Scan(torch.autograd.Function):
@@ -119,15 +131,18 @@ class _Scan(torch.autograd.Function):
         )  # fmt: skip
         ctx.counts, ctx.graph, ctx.arguments = (n_x, n_state), step.graph, len(step.arguments)
         ctx.job = job._replace(rows=rows, tables={}, functions=[])
+        ctx.layouts = [(each.shape, each.dtype) for each in (*ys, *last)]
         if keeps:  # What cannot be differentiated must be refused while the caller can fall back.
             prepare(_backward_job(ctx, given, states, [*ys, *last], xs, first))
         launch(job)
         ctx.save_for_backward(*given, *states)
         ctx.set_materialize_grads(False)
-        ctx.layouts = [(each.shape, each.dtype) for each in (*ys, *last)]
-        ctx.reach, needs = _reach(step.graph, n_x, n_state, ctx.arguments), ctx.needs_input_grad[4:]
-        results = zip((*ys, *last), ctx.reach, strict=True)
-        ctx.mark_non_differentiable(*(t for t, at in results if not any(needs[p] for p in at)))
+        ctx.reach = functools.partial(_reach, step.graph, n_x, n_state, ctx.arguments, steps)
+        needed = {place for place, need in enumerate(ctx.needs_input_grad[4:]) if need}
+        results = enumerate((*ys, *last))
+        ctx.mark_non_differentiable(
+            *(each for at, each in results if needed.isdisjoint(ctx.reach(frozenset([at]))))
+        )
         return *ys, *last
 
     @staticmethod
@@ -143,22 +158,13 @@ class _Scan(torch.autograd.Function):
 def _in_kernel(
     ctx: Any, given: Sequence[Tensor], states: Sequence[Tensor], cotangents: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """Results that the loss does not reach are left out, since zero times infinity is NaN."""
+    """What the loss does not reach gets None: a zero would be NaN after an infinite slope."""
     (n_x, n_state), needs = ctx.counts, ctx.needs_input_grad[4:]
-    used = {place for place, each in enumerate(cotangents) if each is not None}
-    reached, n_y = set().union(*(ctx.reach[place] for place in used)), len(cotangents) - n_state
-    used |= {n_y + part for part in range(n_state) if n_x + part in reached}
-    unused = frozenset(place for place, at in enumerate(ctx.reach) if at and place not in used)
-    filled = [
-        given[0].new_zeros((), dtype=dtype).expand(shape) if each is None else each
-        for each, (shape, dtype) in zip(cotangents, ctx.layouts, strict=True)
-    ]
+    reached = ctx.reach(frozenset(at for at, each in enumerate(cotangents) if each is not None))
     xs, first = given[:n_x], given[n_x : n_x + n_state]
     of_xs = [x.new_empty(len(x) * n, *x.shape[1:]) for x, n in zip(xs, needs, strict=False)]
     of_first = [each.new_empty(each.shape) for each in first]
-    job = _backward_job(ctx, given, states, filled, of_xs, of_first)
-    step = job.functions[0]._replace(graph=with_outputs_detached(ctx.graph, unused))
-    captured = iter(launch(job._replace(functions=[step])))
+    captured = iter(launch(_backward_job(ctx, given, states, cotangents, of_xs, of_first)))
     found = *of_xs, *of_first, *(n and next(captured) for n in needs[n_x + n_state :])
     return [each if needs[at] and at in reached else None for at, each in enumerate(found)]
 
@@ -172,17 +178,23 @@ def _backward_job(
     ctx: Any,
     given: Sequence[Tensor],
     states: Sequence[Tensor],
-    cotangents: Sequence[Tensor],
+    cotangents: Sequence[Tensor | None],
     of_xs: Sequence[Tensor],
     of_first: Sequence[Tensor],
 ) -> Job:
     (n_x, n_state), job = ctx.counts, ctx.job
     n_y = len(cotangents) - n_state
-    of_ys, of_last = cotangents[:n_y], cotangents[n_y:]
+    filled = [
+        given[0].new_zeros((), dtype=dtype).expand(shape) if each is None else each
+        for each, (shape, dtype) in zip(cotangents, ctx.layouts, strict=True)
+    ]
+    of_ys, of_last = filled[:n_y], filled[n_y:]
+    present = [each is not None for each in cotangents]
+    rows = {"present": given[0].new_tensor([present], dtype=torch.bool)}
     return job._replace(  # type: ignore[no-any-return]
         title="a cell's gradient",
         driver=_backward,
-        rows=job.rows | _numbered("of_last", of_last) | _numbered("of_first", of_first),
+        rows=job.rows | rows | _numbered("of_last", of_last) | _numbered("of_first", of_first),
         tables=_over_time(x=given[:n_x], state=states, of_y=of_ys, of_x=of_xs),
         functions=[_step_of(ctx, given)],
         wanted=[ctx.needs_input_grad[4 + n_x + n_state :]],
@@ -204,8 +216,10 @@ def _through_torch(
         # One input may be computed from another. Only its direct use counts here.
         given = [each.view_as(each) for each in given]
         step, state, steps = _step_of(ctx, given), given[n_x : n_x + n_state], []
+        # Autograd sees to the unused results, but not to a restart at a step that has none.
+        present = [given[0].new_ones(given[0].shape[1], dtype=torch.bool)] * len(cotangents)
         for x in zip(*(each.unbind() for each in given[:n_x]), strict=True):
-            results = step(*x, *state)
+            results = step(*x, *state, gates=Demand(step.graph, present, [*x, *state]))
             steps.append(results[: len(results) - n_state])
             state = results[len(results) - n_state :]
         outputs = [*map(torch.stack, zip(*steps, strict=True)), *state]

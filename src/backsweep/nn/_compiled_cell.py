@@ -36,7 +36,7 @@ def run_compiled(
             raise Unsupported("its output or state changes in shape, dtype or a Python value")
         return tensors_of(result)
 
-    function = fusion.trace(flat_step, cell, *(x[0] for x in xs), *parts)
+    [function] = fusion.trace_pure([fusion.Call(flat_step, cell, [*(x[0] for x in xs), *parts])])
     results = fusion.scan(function, xs, parts)
     outputs = [
         torch.cat([first.unsqueeze(0), rest.view(-1, *first.shape)])

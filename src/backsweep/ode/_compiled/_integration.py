@@ -36,11 +36,11 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     _check_options(problem, u0, sensitivity)
     layout, t0 = problem.clock.layout, problem.clock.start[:, 0].expand(len(u0))
     t, as_set_up = problem.clock.as_given(t0), problem
-    field = _trace("f", f, problem.given.field, t, u0)
+    calls, rules = _callback_calls(problem, t, u0)
+    field, *functions = _trace([_call("f", f, problem.given.field, t, u0), *calls])
     uses_time = ("input", 0) in field.graph.sources[0]
     kinks = [each.arguments[0].shape for each in field.graph.operations if each.operation in KINKED]
     has_kinks, has_few = bool(kinks), 0 < sum(map(math.prod, kinks)) <= FEW_KINKS
-    functions, rules = _trace_callbacks(problem, t, u0)
     if any(each.operation in SAWTOOTHS for x in functions for each in x.graph.operations):
         problem = within_periods(problem, u0)
     order = int(_wants_gradient(problem, u0, [field, *functions]))
@@ -110,11 +110,25 @@ def _check_options(problem: Problem, u0: Tensor, sensitivity: Any) -> None:
         raise Unsupported(f"a sample has more than {_LARGEST_STATE:,} states")
 
 
-def _trace(name: str, site: object, function: Function, *inputs: Tensor) -> fusion.Function:
+def _call(name: str, site: object, function: Function, *inputs: Tensor) -> fusion.Call:
+    return fusion.Call(lambda *inputs: [function(*inputs)], site, inputs, name)
+
+
+def _trace(calls: Sequence[fusion.Call]) -> list[fusion.Function]:
+    try:
+        return fusion.trace_pure(calls)
+    except fusion.Uninitialised:
+        for call in calls:
+            call.function(*(each.detach().clone() for each in call.inputs))
+    return fusion.trace_pure(calls)
+
+
+def _trace_again(site: object, function: Function, *inputs: Tensor) -> fusion.Function:
+    """Trace a function that is made of `f`, which is known by now to have no side effects."""
     try:
         return fusion.trace(lambda *inputs: [function(*inputs)], site, *inputs)
     except Unsupported as obstacle:
-        raise Unsupported(f"{name} cannot be compiled: {obstacle}") from None
+        raise Unsupported(f"f cannot be compiled: {obstacle}") from None
 
 
 def _may_jump(graph: fusion.Graph) -> bool:
@@ -125,24 +139,24 @@ def _may_jump(graph: fusion.Graph) -> bool:
     return False
 
 
-def _trace_callbacks(
+def _callback_calls(
     problem: Problem, t: Tensor, u: Tensor
-) -> tuple[list[fusion.Function], list[tuple[bool, bool]]]:
+) -> tuple[list[fusion.Call], list[tuple[bool, bool]]]:
     """Return each rule's condition and affect, and which of those the rules have."""
-    given, functions, rules = problem.given, [], []
+    given, calls, rules = problem.given, [], []
     for rank, rule in enumerate(given.rules):
         values = [problem.values[rank]] if rank in problem.values else []
         affect = rule.affect if all(table.shape[1] for table in values) else None
         if rule.condition is not None:
             name, site = f"the condition of {rule.name}", getattr(rule.callback, "condition", None)
             # The solver itself differentiates a continuous condition.
-            with torch.set_grad_enabled(torch.is_grad_enabled() or rank < given.watched):
-                functions.append(_trace(name, site, rule.condition, t, u))
+            call = _call(name, site, rule.condition, t, u)
+            calls.append(call._replace(needs_grad=rank < given.watched))
         if affect is not None:
             name, site = f"the affect of {rule.name}", getattr(rule.callback, "affect", None)
-            functions.append(_trace(name, site, affect, t, u, *(table[:, 0] for table in values)))
+            calls.append(_call(name, site, affect, t, u, *(table[:, 0] for table in values)))
         rules.append((rule.condition is not None, affect is not None))
-    return functions, rules
+    return calls, rules
 
 
 def _trace_switches(f: object, problem: Problem, t: Tensor, u: Tensor) -> list[fusion.Function]:
@@ -150,7 +164,7 @@ def _trace_switches(f: object, problem: Problem, t: Tensor, u: Tensor) -> list[f
     assert problem.given.switches is not None
     margins, refresh, width, dtype = problem.given.switches
     modes = t.new_zeros(len(t), width, dtype=torch.float64)
-    field = _trace("f", (f, "field"), problem.given.field, t, u, modes)
+    field = _trace_again((f, "field"), problem.given.field, t, u, modes)
     with torch.enable_grad():
-        watcher = _trace("f", (f, "margins"), margins, t.to(dtype), u, modes)
-    return [field, watcher, _trace("f", (f, "refresh"), refresh, t.to(dtype), u, modes, modes)]
+        watcher = _trace_again((f, "margins"), margins, t.to(dtype), u, modes)
+    return [field, watcher, _trace_again((f, "refresh"), refresh, t.to(dtype), u, modes, modes)]
