@@ -100,6 +100,15 @@ def test_a_gradient_that_is_not_finite_is_refused(fault, count, device):
         tape.clipped_sum(losses, 1.0)
 
 
+def test_a_sum_that_overflows_float16_is_refused(device):
+    model = nn.Linear(1, 1, device=device, dtype=torch.float16)
+    with bs.record(model) as tape:
+        losses = 1e4 * model(torch.ones(8, 1).to(model.weight))[:, 0]
+    assert tape.clipped_sum(losses, [1.0, 2.0])["bias"].item() == 16
+    with pytest.raises(ValueError, match="overflow in float16"):
+        tape.clipped_sum(losses, 1e5)
+
+
 HOOKS = {
     "zero": lambda t: t.register_hook(lambda g: g * 0),
     "clamp": lambda t: t.register_hook(lambda g: g.clamp(-0.1, 0.1)),

@@ -36,12 +36,11 @@ def test_one_sample_is_coupled_to_none(device):
     check_clipping(model, lambda: per_row(model(torch.randn(1, 3, 5).to(model[1].weight))))
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
-def test_batch_norm_in_a_traced_model(device):
-    x = torch.randn(6, 3, device=device)
-    model = torch.jit.trace(nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 2)).to(device), x)
+def test_batch_norm_as_an_exported_model_calls_it(device):
+    model, x = nn.Linear(3, 2, device=device), torch.randn(6, 2, device=device)
     with bs.record(model) as tape:
-        losses = per_row(model(x))
+        options = None, None, True, 0.1, 1e-5, False
+        losses = per_row(torch.ops.aten.batch_norm(x, model.bias.exp(), model.bias, *options))
     with pytest.raises(ValueError, match="samples are coupled"):
         tape.clipped_sum(losses, 1.0)
 

@@ -64,11 +64,11 @@ def clip(jacobian: Jacobian, bounds: Bounds) -> tuple[list[Tensor], Tensor]:
     totals, squares = _clip_in(dtype, jacobian, limits)
     if jacobian.count and not is_in_range(squares, squares):
         totals, squares = _clip_in(torch.float64, jacobian, limits)
-    checks = [squares.sum(), *(total.sum().to(squares) for total in totals.values())]
+    sums = [_laid_out(totals.get(i), p) for i, p in enumerate(jacobian.parameters)]
+    checks = [squares.sum(), *(each.sum(dtype=jacobian.dtype).to(squares) for each in sums)]
     if not torch.stack(checks).isfinite().all():
         rows = (~squares.isfinite()).any(0).nonzero().flatten().tolist()
         refuse_infinite(f"The gradient of losses[{rows[0]}]" if rows else "A gradient")
-    sums = [_laid_out(totals.get(i), p) for i, p in enumerate(jacobian.parameters)]
     return sums, squares.sqrt_().to(jacobian.dtype)
 
 
