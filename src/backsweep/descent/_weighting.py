@@ -16,14 +16,16 @@ class Gradients:
 
     def __init__(self, gramian: Tensor) -> None:
         self.count, self._precision = len(gramian), torch.finfo(gramian.dtype).eps
-        gramian = gramian.double()
-        norms = gramian.diagonal().clamp(min=0).sqrt()
-        self.is_zero = norms == 0
+        self._gramian, self._lengths = gramian, gramian.diagonal().double().clamp(min=0).sqrt()
+        self.is_zero = self._lengths == 0
         # A zero gradient is orthogonal to all, and gets a norm that it is safe to divide by.
-        inverse = norms.reciprocal().masked_fill_(self.is_zero, 0)
-        cosines = gramian * inverse * inverse.unsqueeze(1)
-        self.cosines = ((cosines + cosines.T) / 2).fill_diagonal_(1)
-        self.norms = (norms / norms.max()).masked_fill_(self.is_zero, 1)
+        self.norms = (self._lengths / self._lengths.max()).masked_fill_(self.is_zero, 1)
+
+    @functools.cached_property
+    def cosines(self) -> Tensor:
+        inverse = self._lengths.reciprocal().masked_fill_(self.is_zero, 0)
+        cosines = self._gramian.double() * inverse * inverse.unsqueeze(1)
+        return ((cosines + cosines.T) / 2).fill_diagonal_(1)
 
     @functools.cached_property
     def definite(self) -> "Definite":
