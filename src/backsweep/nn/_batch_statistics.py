@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from backsweep._torch_private import tree_leaves
@@ -48,7 +47,7 @@ class _BatchNormWatch(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        is_batch_norm = function is functional.batch_norm or function is torch.batch_norm
+        is_batch_norm = getattr(function, "__name__", "") == "batch_norm"
         if is_batch_norm and _argument(args, kwargs, 5, "training") and self.has_extra_rows():
             if self.counter is not None and _argument(args, kwargs, 1, "running_mean") is not None:
                 self.counter.sub_(1)

@@ -117,9 +117,8 @@ class Recurrence(nn.Module):
         extra_rows = functools.partial(timeline.has_extra_rows, hx is not None)
         watched = None if live is None and reset is None else extra_rows
         if compiles:  # The first step is apart, since it decides what the state is.
-            marks = live, reset if any_reset[0] else None
-            first = map_tensors(lambda tensor: tensor[0], (x, *marks))
-            y, state = self._step(state, *first, has_extra_rows=watched)
+            x_0, is_live, restarts = map_tensors(lambda tensor: tensor[0], (x, live, reset))
+            y, state = self._step(state, x_0, is_live, restarts if any_reset[0] else None, watched)
             outputs.append(y)
             try:
                 rest = x, live, reset if any(any_reset[1:]) else None
