@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8
+PYTEST_FLAGS := --quiet --numprocesses auto --maxprocesses 8
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 
 # The current release, and the one that comes with torch 2.11. Each has a folder of its own.
 TRITON := $(VENV)/triton-3.9.0
@@ -13,13 +14,29 @@ OLDEST_TRITON := $(VENV)/triton-3.6.0
 AVALANCHE := $(VENV)/avalanche
 AVALANCHE_TESTS := tests/integrations/test_avalanche.py
 
-.PHONY: demo test integration-test avalanche-test triton-check lint docs bench wheel-check
+# The oldest torch that pyproject.toml allows, and the newest that pip can get.
+OLDEST_TORCH := $(shell sed -n 's/^dependencies = .*"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
+TORCH_oldest := torch==$(OLDEST_TORCH)
+TORCH_newest := torch
+TEST_PACKAGES := hypothesis pytest pytest-xdist torchdiffeq "torchjd[quadprog-projector]"
+
+.PHONY: demo test torch-matrix integration-test avalanche-test triton-check lint docs bench wheel-check
 
 demo: $(VENV)/has-package
 	$(BIN)/backsweep demo
 
 test: $(VENV)/has-dev
 	$(PYTEST) -m "not interpreted and not compiled"
+
+torch-matrix: test-on-oldest-torch test-on-newest-torch
+
+# It installs at every run, since a newer torch may have come out.
+test-on-%-torch: | $(BIN)/python
+	$(PYTHON) -m venv $(VENV)/$*-torch
+	$(VENV)/$*-torch/bin/python -m pip install --quiet --disable-pip-version-check --upgrade \
+		$(TORCH_$*) $(TEST_PACKAGES) --editable ".[examples]"
+	$(VENV)/$*-torch/bin/python -c "import torch; print('torch', torch.__version__)"
+	OMP_NUM_THREADS=1 $(VENV)/$*-torch/bin/pytest $(PYTEST_FLAGS) -m "not interpreted and not compiled"
 
 integration-test: $(VENV)/has-integrations
 	$(PYTEST) -m "not interpreted and not compiled" \

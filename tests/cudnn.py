@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from backsweep import _torch_private
 from backsweep.nn import _vendor
 
 MODES = ["RNN_RELU", "RNN_TANH", "LSTM", "GRU"]  # as cuDNN numbers them
@@ -85,7 +84,7 @@ def _nothing_from_nothing(gradients, cotangents):
 @contextlib.contextmanager
 def stand_in_for_cudnn(monkeypatch):
     monkeypatch.setattr(_vendor, "cudnn_serves", lambda *_: True)
-    monkeypatch.setattr(_torch_private, "get_cudnn_mode", MODES.index)
+    monkeypatch.setattr("torch.backends.cudnn.rnn.get_cudnn_mode", MODES.index)
     for mode in MODES:
         monkeypatch.setitem(_vendor._FUNCTIONS, mode, functools.partial(_layers, mode))
     with torch.library._scoped_library("aten", "IMPL") as library:

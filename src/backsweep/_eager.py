@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -10,11 +11,17 @@ import torch
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_COMPILER = "torch._dynamo"
 
 
 def _may_be_compiled() -> bool:
     """Whether anything has been compiled. The compiler takes seconds to import."""
-    return "torch._dynamo" in sys.modules
+    return _COMPILER in sys.modules or _has_moved()
+
+
+@functools.cache
+def _has_moved() -> bool:
+    return importlib.util.find_spec(_COMPILER) is None
 
 
 def uncompiled() -> contextlib.AbstractContextManager[object]:

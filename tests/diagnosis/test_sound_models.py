@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import backsweep as bs
 from backsweep.diagnosis import _check
+from tests.torchscript import HAS_TORCHSCRIPT
 
 
 class Wrapped(nn.Module):
@@ -200,6 +201,8 @@ SOUND = {
     "unbatched": lambda: (nn.Linear(3, 3), [randn(3)], ["per-sample", "shorter"]),
     "one sample": lambda: (nn.Linear(3, 2), [randn(1, 3)], []),
 }
+if not HAS_TORCHSCRIPT:
+    del SOUND["script"]
 
 
 @pytest.mark.parametrize("name", SOUND)

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from backsweep import fusion
 from backsweep.fusion import _function
+from tests.torchscript import HAS_TORCHSCRIPT, needs_torchscript
 
 
 @pytest.fixture
@@ -109,12 +110,11 @@ def scripted(x: torch.Tensor) -> torch.Tensor:
     return x * x
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_no_change_goes_unseen(x, monkeypatch):
     """Each version of one function follows each other, and itself."""
     weight, other = (torch.randn_like(x, requires_grad=True) for _ in range(2))
     scale, index = x.new_tensor(2.0), torch.tensor([0, 1, 2], device=x.device)
-    squared = torch.jit.script(scripted)
+    squared = torch.jit.script(scripted) if HAS_TORCHSCRIPT else scripted
 
     def without_grad(x):
         with torch.no_grad():
@@ -240,7 +240,7 @@ def test_symmetric_view_is_not_taken_for_a_transpose(x):
         torch.testing.assert_close(traced(function, x)(x)[0], function(x))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@needs_torchscript
 def test_torchscript_with_its_own_backward_pass_is_refused(x):
     layers = torch.nn.Linear(3, 3), torch.nn.Tanh(), torch.nn.Linear(3, 3)
     network = torch.jit.script(torch.nn.Sequential(*layers).to(x))

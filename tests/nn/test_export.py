@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 import backsweep as bs
 from tests.exporting import BATCH, EXAMPLE, SIZES, STEPS, Calls, Case, Flat, cell_case
 from tests.oracle import assert_matches, gradients, make_layer, sequence
+from tests.torchscript import HAS_TORCHSCRIPT, needs_torchscript
 
 CASES = [
     Case("lstm", "rows", num_layers=2, bidirectional=True, batch_first=True),
@@ -21,7 +22,7 @@ CASES = [
     Case("projected"),
 ]
 PADDED = Case("lstm", "rows", lengths=True, bidirectional=True)
-EXPORTERS = {"export": export, "trace": torch.jit.trace}
+EXPORTERS = {"export": export} | ({"trace": torch.jit.trace} if HAS_TORCHSCRIPT else {})
 
 
 def exported(case, device, steps=STEPS, **options):
@@ -125,6 +126,7 @@ def test_recurrence_is_unrolled_and_refuses_a_dynamic_length(device):
         export(model, example, dynamic_shapes=({0: Dim.AUTO}, [], None))
 
 
+@needs_torchscript
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_trace(case, device):
     model = case.model(device, torch.float64)
@@ -150,12 +152,15 @@ def test_what_would_be_frozen_is_refused(message, exporter, device):
         EXPORTERS[exporter](model, (sequence(device, 4, 2),))
 
 
-@pytest.mark.parametrize("tracer", [torch.jit.script, torch.fx.symbolic_trace])
+@pytest.mark.parametrize(
+    "tracer", [torch.fx.symbolic_trace, *([torch.jit.script] if HAS_TORCHSCRIPT else [])]
+)
 def test_other_tracers_are_refused_with_the_remedy(tracer, device):
     with pytest.raises(RuntimeError, match="revert"):
         tracer(torch.nn.Sequential(make_layer("gru", 2, 3, device=device)))
 
 
+@needs_torchscript
 def test_trace_refuses_lengths(device):
     model = PADDED.model(device, torch.float64)
     with pytest.raises(RuntimeError, match=r"lengths= cannot be traced.*torch\.export"):

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from backsweep import ode
 from tests.ode.test_faults import TIGHT, approx, grad
+from tests.torchscript import needs_torchscript
 
 E = math.e
 
@@ -94,7 +95,7 @@ def test_tensors_that_go_straight_to_a_custom_function(end, sensitivity, tensor)
             end(lambda t, y: Scale.apply(y, b) - a * y)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@needs_torchscript
 def test_torchscript(end, device):
     layer = torch.jit.script(nn.Linear(1, 1, bias=False, device=device).double())
     nn.init.ones_(layer.weight)

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from backsweep import ode
 from tests.ode.test_faults import approx, grad
 from tests.ode.test_step_control import ADAPTIVE
+from tests.torchscript import needs_torchscript
 
 
 def infused(duration, **options):
@@ -245,12 +246,16 @@ def test_pulse_that_python_decides(tensor):
     assert end.item() == approx(1, 1e-3)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@needs_torchscript
+def test_switch_in_torchscript_is_refused(tensor):
+    scripted = torch.jit.script(nn.Threshold(1.0, 5.0))
+    with pytest.raises((ValueError, ode.SolveError), match=r"TorchScript.*plain torch"):
+        ode.solve(lambda t, u: scripted(u), tensor([0.0]), (0, 2))
+
+
 def test_what_cannot_be_followed_is_refused(tensor):
     d, u0 = tensor(1.0), tensor([0.0])
-    scripted = torch.jit.script(nn.Threshold(1.0, 5.0))
     for field, message in [
-        (lambda t, u: scripted(u), "TorchScript.*plain torch"),
         (lambda t, u: 0 * u + (t.item() < d), r"\.item\(\).*t < d"),
         (lambda t, u: 1.0 + (u.detach() > 1), "a switch in f.*detach"),
     ]:

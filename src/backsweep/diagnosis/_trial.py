@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from backsweep._torch_private import leaf_of
 from backsweep.diagnosis._inputs import Inputs, as_real, is_differentiable, leaves_of
 from backsweep.diagnosis._interventions import InFloat64, TrueDerivatives, make_measurable, widened
 from backsweep.diagnosis._scratch import default_dtype, scratch, seed
@@ -179,7 +180,7 @@ def nodes_behind(tensor: Tensor) -> set[Any]:
 
 
 def leaves_behind(tensor: Tensor) -> list[Tensor]:
-    return [node.variable for node in nodes_behind(tensor) if hasattr(node, "variable")]
+    return [leaf for leaf in map(leaf_of, nodes_behind(tensor)) if leaf is not None]
 
 
 @contextlib.contextmanager

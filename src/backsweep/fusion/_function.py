@@ -91,7 +91,11 @@ def trace(
             observer.undo()
             captures = None
         if captures is None:
-            captures, shelf[0] = _record(function, inputs, observer)
+            try:
+                _torch_private.require_wrappers()  # The kernel is written on them.
+                captures, shelf[0] = _record(function, inputs, observer)
+            except _torch_private.UnsupportedTorchError as error:
+                raise Unsupported(f"it raised {error!r} when recorded") from error
             _, translation, numbers = shelf[0]
 
     arguments = [

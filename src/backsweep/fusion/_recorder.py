@@ -315,7 +315,7 @@ class Recorder(_torch_private.DispatchMode):
         for tensor in tensors:
             if (custom := _torch_private.function_of(node := tensor.grad_fn)) is not None:
                 culprit = f"the custom autograd function {custom.__name__}"
-            elif type(node).__name__ == "CppFunction":
+            elif node is not None and not _torch_private.is_builtin(node):
                 culprit = "TorchScript, or an autograd function written in C++"
             else:
                 continue
@@ -327,7 +327,7 @@ class Recorder(_torch_private.DispatchMode):
         while nodes:
             if (node := nodes.pop()) is not None and node not in self._visited:
                 self._visited.add(node)
-                if self._is_input(getattr(node, "variable", None)):
+                if self._is_input(_torch_private.leaf_of(node)):
                     return True
                 nodes += [edge[0] for edge in node.next_functions]
         return False

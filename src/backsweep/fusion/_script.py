@@ -16,6 +16,7 @@ from backsweep import _torch_private
 from backsweep.fusion._recorder import Recorder, address_of
 
 _PLAIN = {type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.memory_format}
+_OPERATORS = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)  # Anyone can define one.
 _QUERIES = {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")}
 _QUERIES |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__}
 _QUERIES |= {Tensor.is_complex, Tensor.is_floating_point}
@@ -237,4 +238,4 @@ def _is_transpose(view: Tensor, matrix: Tensor) -> bool:
 def _is_torchs(function: Any) -> bool:
     """Only torch's own functions are sure to depend on nothing but their arguments."""
     module = getattr(function, "__module__", None) or "torch"
-    return module.partition(".")[0] == "torch" and not module.startswith("torch._ops")
+    return module.partition(".")[0] == "torch" and not isinstance(function, _OPERATORS)

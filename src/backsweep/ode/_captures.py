@@ -69,7 +69,7 @@ class Captures:
         result, edges = _traced(function, [argument.detach() for argument in arguments])
         unknown = set()
         for edge in edges:
-            if (leaf := getattr(edge[0], "variable", None)) is not None:
+            if (leaf := _torch_private.leaf_of(edge[0])) is not None:
                 if id(leaf) not in self._leaves:
                     self._leaves[id(leaf)] = leaf
             elif edge not in self._computed:

@@ -1,7 +1,6 @@
 """What the library assumes of each private PyTorch API."""
 
 import contextlib
-import warnings
 import weakref
 
 import pytest
@@ -12,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from backsweep import _torch_private as private
 from tests.cudnn import stand_in_for_cudnn
+from tests.torchscript import HAS_TORCHSCRIPT
 
 
 def on_backward(observe):
@@ -229,6 +229,21 @@ def test_free_saved(multiply):
         result.backward()
 
 
+def test_leaf_of():
+    x = torch.ones(2, requires_grad=True)
+    node = Square.apply(x).grad_fn
+    node.variable = x
+    assert private.leaf_of(node.next_functions[0][0]) is x
+    assert private.leaf_of(node) is private.leaf_of(x.sin().grad_fn) is None
+
+
+def test_is_builtin():
+    x = torch.ones(2, requires_grad=True)
+    (written := torch.zeros(3))[1:] = x
+    results = x.sin(), written, torch.zeros(2).copy_(x), Square.apply(x)
+    assert [private.is_builtin(each.grad_fn) for each in results] == [True, True, True, False]
+
+
 def test_serial_number():
     x = torch.ones((), requires_grad=True)
     before, node, after = private.serial_number(), x.sin().grad_fn, private.serial_number()
@@ -261,13 +276,13 @@ def test_runs_plainly():
 
     torch.vmap(look)(x)
     make_fx(look)(x)
-    with warnings.catch_warnings(action="ignore"):
+    if HAS_TORCHSCRIPT:
         torch.jit.trace(look, x, check_trace=False)
     with forward_ad.dual_level():
         look(x)
     checkpoint(look, x, use_reentrant=False)
     look(x)
-    assert seen == [False] * 5 + [True]
+    assert seen == [False] * (4 + HAS_TORCHSCRIPT) + [True]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
