@@ -1,6 +1,7 @@
 """What the library assumes of each private PyTorch API."""
 
 import contextlib
+import warnings
 import weakref
 
 import pytest
@@ -48,6 +49,12 @@ def test_forward_ad_enabled():
             assert forward_ad.unpack_dual(3 * x).tangent is None
             with private.forward_ad_enabled():
                 assert forward_ad.unpack_dual(3 * x).tangent == 3
+
+
+def test_load_forward_mode_leaves_nothing_to_warn_of():
+    private.load_forward_mode()
+    with warnings.catch_warnings(action="error"):
+        assert torch.func.jvp(torch.neg, (torch.ones(()),), (torch.ones(()),)) == (-1, -1)
 
 
 def test_in_dual_level():
@@ -231,10 +238,10 @@ def test_free_saved(multiply):
 
 def test_leaf_of():
     x = torch.ones(2, requires_grad=True)
-    node = Square.apply(x).grad_fn
+    node = (square := Square.apply(x)).grad_fn
     node.variable = x
     assert private.leaf_of(node.next_functions[0][0]) is x
-    assert private.leaf_of(node) is private.leaf_of(x.sin().grad_fn) is None
+    assert private.leaf_of(node) is private.leaf_of(square.sin().grad_fn) is None
 
 
 def test_is_builtin():

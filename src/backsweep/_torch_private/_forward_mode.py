@@ -1,7 +1,9 @@
 """Forward-mode differentiation."""
 
 import contextlib
+import functools
 import threading
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -48,6 +50,13 @@ def shared_dual_level() -> Iterator[None]:
             _DualLevel.users -= 1
             if not _DualLevel.users:
                 torch._C._exit_dual_level(level=0)
+
+
+@functools.cache
+def load_forward_mode() -> None:
+    """Do the imports of forward mode's first use, which warn of torch's own TorchScript."""
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        getattr(forward_ad, "_maybe_load_decompositions", lambda: None)()
 
 
 def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:

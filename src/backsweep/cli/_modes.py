@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, func, nn
 from torch.autograd import grad
 
+from backsweep._torch_private import load_forward_mode
+
 Job: TypeAlias = Callable[[], Tensor]
 Weights: TypeAlias = dict[str, Tensor]
 
@@ -65,10 +67,12 @@ def _ensemble(layer: nn.Module, x: Tensor) -> Job:
 
 
 def _forward_mode(layer: nn.Module, x: Tensor) -> Job:
+    load_forward_mode()
     return lambda: func.jvp(lambda x: layer(x)[0], (x,), (torch.ones_like(x),))[1]
 
 
 def _hessian(layer: nn.Module, x: Tensor) -> Job:
+    load_forward_mode()
     return lambda: func.hessian(_loss(layer), 1)(_weights(layer), x[0, :7])
 
 

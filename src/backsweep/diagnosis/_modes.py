@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from backsweep._torch_private import load_forward_mode
 from backsweep.diagnosis._batches import find_batch
 from backsweep.diagnosis._differences import (
     Claim,
@@ -88,6 +89,7 @@ def _check_functional(trial: Trial) -> None:
 
 def _forward(trial: Trial) -> None:
     _check_functional(trial)
+    load_forward_mode()
 
     def claims() -> Iterator[Claim]:
         with trial.aside():

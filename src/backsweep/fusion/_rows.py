@@ -56,6 +56,19 @@ class _Value(NamedTuple):
         return _Value(origins, self.dtype)
 
 
+def _has_number_bounds(given: dict[str, Any]) -> bool:
+    bounds = given.get("min"), given.get("max")
+    is_number = any(isinstance(each, _Value) and each.dtype is None for each in bounds)
+    return is_number and bool(given["self"].dtype.is_floating_point)
+
+
+@functools.cache
+def _is_flat_at_a_bound() -> bool:
+    """Whether `clamp` has no slope on a bound that is a number, as it has none from torch 2.14."""
+    node: Any = torch.zeros((), requires_grad=True).clamp(min=0).grad_fn
+    return not node(torch.ones(()))
+
+
 def translate(transcript: Transcript) -> Translation:
     return _Translator(transcript).translation
 
@@ -164,6 +177,8 @@ class _Translator:
             origins = self._layer_norm(given)
         elif (name in _REDUCTIONS or name in _ALONG_AXIS) and not is_binary:
             origins = self._reduce(name, given)
+        elif name.startswith("clamp") and _has_number_bounds(given) and _is_flat_at_a_bound():
+            origins = self._clamp_to_numbers(given, result.dtype)
         elif _is_pointwise(name, step.operation):
             positional = [given.pop(key) for key in names[: len(step.arguments)]]
             origins = self._pointwise(name, positional, given, result.dtype)
@@ -188,6 +203,18 @@ class _Translator:
 
         moved: Tensor = operation(*map(origins, given.values()))
         return moved
+
+    def _clamp_to_numbers(self, given: dict[str, Any], dtype: torch.dtype) -> Tensor:
+        """A graph holds its numbers as tensors, for which `clamp` has another slope at a bound."""
+        x, bounds = given["self"], [given.get("min"), given.get("max")]
+        clamped = self._pointwise("clamp", [x, *bounds], {}, dtype) | DETACHED
+        origins: Tensor = x.origins
+        for relation, bound in zip(("gt", "lt"), bounds, strict=True):
+            if bound is not None:
+                inside = _Value(self._pointwise(relation, [x, bound], {}, torch.bool), torch.bool)
+                choices = x.moved(origins), x.moved(clamped)
+                origins = self._pointwise("where", [inside, *choices], {}, dtype)
+        return origins
 
     def _cast(self, value: _Value, dtype: torch.dtype) -> Tensor:
         """Origins are read in the dtype of their reader, so a cast must leave a node behind."""

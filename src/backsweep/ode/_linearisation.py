@@ -135,6 +135,7 @@ class Linearisation:
             pair = torch.func.jvp(lambda x, new: along(x, *amounts, new), primals, tangents)
             return [*pair[0], *pair[1]]
 
+        _torch_private.load_forward_mode()
         try:
             slope, *others = along(blocks)
         except RuntimeError as error:
