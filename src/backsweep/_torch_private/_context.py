@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from backsweep._torch_private._checks import has, probe, require
+from backsweep._torch_private._checks import check_shortcut, has, probe, require
 from backsweep._torch_private._engine import in_backward
 from backsweep._torch_private._forward_mode import CURRENT_LEVEL
 from backsweep._torch_private._transforms import TRANSFORMS_ACTIVE
@@ -19,11 +19,12 @@ _TRACERS = "torch._C._len_torch_dispatch_stack", "torch._C._is_tracing"
 _INTERCEPTORS = CURRENT_LEVEL, TRANSFORMS_ACTIVE, *_TRACERS
 
 
+# Every step of a cell asks these two. They do without `has`, as the compiler never gets that far.
 def is_intercepted() -> bool:
     """Whether a compiler, a tracer or a transform may see the operations that run."""
     return bool(
         torch.compiler.is_compiling()
-        or not has(*_INTERCEPTORS)
+        or not check_shortcut(*_INTERCEPTORS)
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
@@ -33,7 +34,11 @@ def is_intercepted() -> bool:
 
 def runs_plainly() -> bool:
     """Whether operations simply run: nothing intercepts them, and no checkpoint is watching."""
-    return not (is_intercepted() or has_saved_tensor_hooks())
+    return (
+        not is_intercepted()
+        and check_shortcut(_TOP_HOOKS)
+        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    )
 
 
 def is_autocasting() -> bool:
