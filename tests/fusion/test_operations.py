@@ -158,7 +158,10 @@ def test_random_functions(seed, agree, device):
         for shape in ((6, 6), (6,), (21, 1))
     ]
     layers = [lambda x: F.linear(x, weight, bias), lambda x: x * own, lambda x: x - bias]
-    unary = [list(UNARY.values()), list(UNARY.values()), list(SHAPING.values()), layers]
+    # Torch's own slope of these two at NaN varies with the memory layout and the release.
+    guarded = {f: lambda x, f=f: f(x.masked_fill(x.isnan(), 0)) for f in (F.elu, F.selu)}
+    pointwise = [guarded.get(f, f) for f in UNARY.values()]
+    unary = [pointwise, pointwise, list(SHAPING.values()), layers]
 
     def expression(depth):
         if not depth:
