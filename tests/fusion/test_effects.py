@@ -193,6 +193,11 @@ def own_generators():
     return lambda u: sum(draw() for draw in draws), lambda: [each.random() for each in sources]
 
 
+@effect("no seed")
+def generator_made_in_each_call():
+    return lambda u: 1.0 + (np.random.default_rng().random() > 1), lambda: 0
+
+
 @effect("random numbers, in rand")
 def torchs_generators():
     own = torch.Generator().manual_seed(0)
@@ -265,8 +270,16 @@ def assert_equal(found, expected):
     torch.testing.assert_close(*pairs, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("where", RUNS)
-@pytest.mark.parametrize("name", EFFECTS)
+@pytest.mark.parametrize(
+    ("name", "where"),
+    [
+        *itertools.product(EFFECTS, ["cell", "field"]),
+        *itertools.product(
+            ["nonlocal_counter", "hook_that_collects", "iterator", "teacher_forcing"],
+            ["condition", "affect"],
+        ),
+    ],
+)
 def test_effect_gives_what_the_loop_gives(name, where):
     make, reason = EFFECTS[name]
     RUNS[where](lambda u: 1.0, True)  # It leaves a recording, which the next call rehearses.

@@ -23,6 +23,7 @@ MUTATORS = frozenset({
     "fill_diagonal", "putmask", "place", "copyto", "partition", "at", "out", "setattr", "setitem",
     "iadd",
 })  # fmt: skip
+_GENERATORS = {"default_rng", "Random", "RandomState", "SystemRandom"}
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "get_submodule"}
 _REFLECTION |= {"children", "named_children", "modules", "named_modules", "_modules"}
 
@@ -40,6 +41,7 @@ class Mentions(NamedTuple):
     sets_globals: bool
     may_write: bool  # into a container, an array or an object
     reflects: bool  # It may get at attributes that it does not name.
+    uses_entropy: bool  # It makes a generator with no seed.
 
 
 @functools.lru_cache(4096)
@@ -47,6 +49,8 @@ def mentions(code: CodeType) -> Mentions:
     """Read `code`, and the functions and comprehensions inside it."""
     variables, globals_, attributes = dict[str, bool](), dict[str, bool](), dict[str, bool]()
     imports, sets_globals, may_write, keywords = set[str](), False, False, set[object]()
+
+    uses_entropy = False
 
     def note(names: dict[str, bool], name: str, is_used: bool) -> None:
         names[name] = is_used or names.get(name, False)
@@ -73,6 +77,8 @@ def mentions(code: CodeType) -> Mentions:
             elif operation == "IMPORT_NAME":
                 imports.add(name)
             sets_globals |= operation in ("STORE_GLOBAL", "DELETE_GLOBAL") or name == "globals"
+            if (following.opname, following.arg) == ("CALL", 0) and isinstance(name, str):
+                uses_entropy |= name in _GENERATORS
             is_augmented = operation == "BINARY_OP" and instruction.argrepr.endswith("=")
             is_nonlocal = operation == "STORE_DEREF" and name in code.co_freevars
             may_write |= operation in _STORES or is_augmented or is_nonlocal or sets_globals
@@ -81,7 +87,14 @@ def mentions(code: CodeType) -> Mentions:
     may_write |= not MUTATORS.isdisjoint(names | keywords) or any(x.endswith("_") for x in names)
     reflects = not _REFLECTION.isdisjoint(names)
     return Mentions(
-        variables, globals_, attributes, frozenset(imports), sets_globals, may_write, reflects
+        variables,
+        globals_,
+        attributes,
+        frozenset(imports),
+        sets_globals,
+        may_write,
+        reflects,
+        uses_entropy,
     )
 
 

@@ -227,7 +227,8 @@ class Reach:
             for name, cell in cells:
                 self._follow(filter(callable, _stores.CELL.read(cell)), name)
             return
-        found = mentions(code)
+        if (found := mentions(code)).uses_entropy:
+            raise Unsupported(f"{code.co_name} may draw random numbers that have no seed")
         for name, cell in cells:
             self._watch(_stores.CELL, cell, name)
             queue += [(x, name, found.variables.get(name, False)) for x in _stores.CELL.read(cell)]
