@@ -407,8 +407,9 @@ def test_search_does_not_grow_with_what_a_function_only_sits_beside_or_reads():
         def field(self, t, u):
             return self.linear(u) * self.samples[7]["x"][0]
 
-    small, large = (len(_reach.Reach([Model(size).field]).places) for size in (2, 200))
-    assert small == large
+    small, large = (_reach.Reach([Model(size).field]) for size in (2, 200))
+    assert len(small.places) == len(large.places)
+    assert small.module_names == large.module_names
 
 
 def test_torch_that_hides_its_hooks_runs_the_loop(monkeypatch):

@@ -84,7 +84,8 @@ def trace(
     site, role = site if type(site) is tuple else (site, None)
     code: Any = getattr(site, "__code__", None) or type(site)
     shelf = _shelf(code, role, device, torch.get_default_dtype(), torch.is_grad_enabled(), *kinds)
-    with _outside_inference_mode(), _torch_private.own_saved_tensors():
+    mode = _outside_inference_mode if torch.is_inference_mode_enabled() else contextlib.nullcontext
+    with mode(), _torch_private.own_saved_tensors():
         script, translation, numbers = shelf[0]
         captures = script and script.rehearse(function)
         if script and observer and (captures is None or observer.check(lambda x: x.is_meta)):
@@ -151,12 +152,8 @@ def outside_modes(function: Callable[..., _T], *arguments: Any) -> _T:
 @contextlib.contextmanager
 def _outside_inference_mode() -> Iterator[None]:
     """Keep the grad mode, on which a function may branch."""
-    with contextlib.ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            has_grad = torch.is_grad_enabled()
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.set_grad_enabled(has_grad))
-            stack.enter_context(_WithoutInferenceTensors())
+    has_grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_grad), _WithoutInferenceTensors():
         yield
 
 

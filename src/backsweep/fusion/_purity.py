@@ -6,7 +6,7 @@ what they did before.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -65,14 +65,6 @@ def _refusal(call: Call, reason: Change | Unsupported) -> Unsupported:
     return kind(f"{call.name} cannot be compiled: {reason}" if call.name else str(reason))
 
 
-@contextlib.contextmanager
-def _blaming(call: Call) -> Iterator[None]:
-    try:
-        yield
-    except Unsupported as obstacle:
-        raise _refusal(call, obstacle) from None
-
-
 class _Watch:
     def __init__(self, calls: Sequence[Call]) -> None:
         self._calls, self._changes = calls, list[Change]()
@@ -82,8 +74,11 @@ class _Watch:
         """Return the function, and what its call changed."""
         if self._changes:
             self._snapshots.append(self._take_snapshot())
-        with _blaming(call), torch.set_grad_enabled(call.needs_grad or torch.is_grad_enabled()):
-            function = trace(call.function, call.site, *call.inputs, observer=self)
+        try:
+            with torch.enable_grad() if call.needs_grad else contextlib.nullcontext():
+                function = trace(call.function, call.site, *call.inputs, observer=self)
+        except Unsupported as obstacle:
+            raise _refusal(call, obstacle) from None
         return function, self._changes
 
     def check(self, depends_on_inputs: Callable[[Tensor], bool]) -> str | None:
@@ -101,7 +96,9 @@ class _Watch:
         try:
             return Snapshot(call.site for call in self._calls)
         except Unsupported:
-            for call in self._calls:
-                with _blaming(call):
+            for call in self._calls:  # Find the one to name.
+                try:
                     Snapshot([call.site])
+                except Unsupported as obstacle:
+                    raise _refusal(call, obstacle) from None
             raise

@@ -17,6 +17,7 @@ from backsweep.fusion._recorder import Recorder, address_of
 
 _PLAIN = {type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.memory_format}
 _OPERATORS = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)  # Anyone can define one.
+_SEQUENCES = {tuple, list, torch.Size}
 _QUERIES = {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")}
 _QUERIES |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__}
 _QUERIES |= {Tensor.is_complex, Tensor.is_floating_point}
@@ -64,10 +65,13 @@ class _Reader(TorchFunctionMode):
         self.numbers, self.outsiders = numbers, list[Tensor]()
 
     def is_involved(self, values: Any) -> bool:
-        return any(
-            self.is_involved(each) if isinstance(each, list | tuple) else id(each) in self.numbers
-            for each in values
-        )
+        for each in values:  # A loop is several times faster here than `any`.
+            if id(each) in self.numbers or (type(each) is not Tensor and self._holds(each)):
+                return True
+        return False
+
+    def _holds(self, value: Any) -> bool:
+        return isinstance(value, (list, tuple)) and self.is_involved(value)
 
     def describe(self, value: Any) -> Any:
         kind = type(value)
@@ -78,7 +82,7 @@ class _Reader(TorchFunctionMode):
             return value.shape, value.dtype, value.device, value.layout, value.requires_grad
         if kind in _PLAIN:
             return kind, value
-        if kind in (tuple, list, torch.Size):
+        if kind in _SEQUENCES:
             return kind, *map(self.describe, value)
         if kind is float:
             return value.hex()

@@ -24,7 +24,8 @@ def run_compiled(
     """
     if is_recording.get() and torch.is_grad_enabled():
         raise Unsupported("bs.record needs its graph")
-    xs, ys, parts = [x[1:] for x in tensors_of(inputs)], tensors_of(y), tensors_of(state)
+    (y_outline, ys), (state_outline, parts) = _take_apart(y), _take_apart(state)
+    xs = [x[1:] for x in tensors_of(inputs)]
     if not all(each.numel() for each in (*xs, *ys, *parts)) or not (ys or parts):
         raise Unsupported("its input, output or state is empty")
     if any(each.shape[:1] != xs[0].shape[1:2] for each in (*ys, *parts)):
@@ -32,9 +33,10 @@ def run_compiled(
 
     def flat_step(*tensors: Tensor) -> list[Tensor]:
         result = step(filled(state, tensors[len(xs) :]), *filled(inputs, tensors))
-        if _outline(result) != _outline((y, state)):
+        outline, results = _take_apart(result)
+        if outline != f"({y_outline}, {state_outline})":
             raise Unsupported("its output or state changes in shape, dtype or a Python value")
-        return tensors_of(result)
+        return results
 
     [function] = fusion.trace_pure([fusion.Call(flat_step, cell, [*(x[0] for x in xs), *parts])])
     results = fusion.scan(function, xs, parts)
@@ -46,6 +48,12 @@ def run_compiled(
     return filled(y, outputs), filled(state, last)
 
 
-def _outline(structure: Any) -> str:
-    """As text, since equal dicts may differ in their order."""
-    return repr(map_tensors(lambda tensor: (tensor.shape, tensor.dtype), structure))
+def _take_apart(structure: Any) -> tuple[str, list[Tensor]]:
+    """Return an outline and the tensors. It is text, since equal dicts may differ in order."""
+    tensors: list[Tensor] = []
+
+    def outline(tensor: Tensor) -> object:
+        tensors.append(tensor)
+        return *tensor.shape, tensor.dtype
+
+    return repr(map_tensors(outline, structure)), tensors

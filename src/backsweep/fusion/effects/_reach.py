@@ -75,10 +75,16 @@ class _Kind(NamedTuple):
 
 
 class Reach:
-    """Raises `Unsupported` at state that could not be put back, such as a generator's."""
+    """Raises `Unsupported` at state that could not be put back, such as a generator's.
+
+    Attributes:
+        module_tables: the attributes of modules, which `module_names` name. They are most of a
+            usual function's state, and are kept apart from `places` to be compared all at once.
+    """
 
     def __init__(self, roots: Iterable[object]) -> None:
         self.places: list[Place] = []
+        self.module_tables, self.module_names = list[dict[str, Any]](), list[str]()
         self._queue: list[tuple[Any, str, bool]] = [(each, "it", True) for each in roots]
         self._seen: dict[int, bool] = {}  # whether as a used value
         self._kept: list[object] = []  # so that no id is used twice
@@ -146,7 +152,8 @@ class Reach:
 
     def _add_namespace(self, namespace: Mapping[str, Any], owner: object = None) -> None:
         self._namespaces.append((namespace, owner))
-        self._follow_names(namespace, owner, self._names)
+        if self._names:
+            self._follow_names(namespace, owner, self._names)
 
     def _add_attributes(self, attributes: Mapping[str, Any]) -> None:
         self._instances.append(attributes)
@@ -194,23 +201,24 @@ class Reach:
                 self._follow([members[each] for each in names], name)
 
     def _module(self, module: nn.Module, _: str) -> None:
-        attributes, kind, name = vars(module), _kind_of(type(module)), type(module).__name__
-        if id(attributes) in self._watched:
+        if id(attributes := vars(module)) in self._watched:
             return
-        self._watch(_stores.MAPPING, attributes, name, True)
-        self._add_attributes(attributes)
-        self._follow_hooks(module_tables.forward_hook_tables(attributes))
-        *_, children = tables = module_tables.member_tables(attributes)
+        self._watched.add(id(attributes))
+        kind, name = _kind_of(type(module)), type(module).__name__
+        if any(hooks := module_tables.forward_hook_tables(attributes)):
+            self._follow_hooks(hooks)
+        parameters, buffers, children = module_tables.member_tables(attributes)
         if not isinstance(children, dict):  # TorchScript
             return
-        for table in tables:
-            self.places.append(Place(_stores.MAPPING, table, name, True))
+        self.module_tables += attributes, parameters, buffers, children
+        self.module_names += [name] * 4
         if kind.has_library_base:
-            self._follow(children.values(), name)
-            self._follow(map(attributes.get, attributes.keys() - _BOOKKEEPING), name)
+            own = map(attributes.get, attributes.keys() - _BOOKKEEPING)
+            self._follow((*children.values(), *own), name)
         else:
+            self._add_attributes(attributes)
             self._add_attributes(children)
-            self._follow([attributes.get("forward")], name)
+            self._queue.append((attributes.get("forward"), name, True))
 
     def _python_module(self, module: ModuleType, _: str) -> None:
         if _package(module.__name__) in _LIBRARIES:

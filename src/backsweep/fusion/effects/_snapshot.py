@@ -1,5 +1,6 @@
 """The Python state within reach of some functions, at one moment."""
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from backsweep.fusion.effects._reach import Place, Reach
-from backsweep.fusion.effects._stores import UNSET, as_dict
+from backsweep.fusion.effects._stores import MAPPING, UNSET, as_dict
 
 _DEPTH = 6  # to which new values are searched and compared
 _SCALARS = bool, int, float, complex, str, bytes, range, slice, np.generic, torch.device
@@ -44,12 +45,17 @@ class Snapshot:
     """Raises `Unsupported` if the functions can reach state that could not be put back."""
 
     def __init__(self, functions: Iterable[object]) -> None:
-        self._places = Reach(functions).places
+        reach = Reach(functions)
+        self._tables, self._names = reach.module_tables, reach.module_names
+        self._copies, self._places = [each.copy() for each in self._tables], reach.places
         self._contents = [place.store.read(place.value) for place in self._places]
 
     def changes(self) -> list[Change]:
-        found = []
-        for place, old in zip(self._places, self._contents, strict=True):
+        found, pairs = [], list(zip(self._places, self._contents, strict=True))
+        if not _are_identical(self._tables, self._copies):
+            for table, name, copy in zip(self._tables, self._names, self._copies, strict=True):
+                pairs.append((Place(MAPPING, table, name, True), MAPPING.read(copy)))
+        for place, old in pairs:
             new = place.store.read(place.value)
             compare = operator.eq if place.store.is_copied else operator.is_
             if len(old) != len(new) or (old and not all(map(compare, old, new))):
@@ -59,6 +65,12 @@ class Snapshot:
     def restore(self) -> None:
         for place, old, _ in self.changes():
             place.store.write(place.value, old)
+
+
+def _are_identical(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> bool:
+    values = (itertools.chain.from_iterable(map(dict.values, x)) for x in (first, second))
+    has_same_keys = list(map(tuple, first)) == list(map(tuple, second))
+    return has_same_keys and all(map(operator.is_, *values))
 
 
 def _parts(value: Any) -> list[Any] | None:
