@@ -359,7 +359,7 @@ class Harmless(nn.Module):
     def __init__(self, linear):
         super().__init__()
         self.linear, self.scale = linear, None
-        self.batches = iter(range(10))  # within reach, but not of `forward`
+        self.batches = linear.batches = iter(range(10))  # within reach, but not of `forward`
 
     def forward(self, u):
         if self.scale is None:

@@ -41,7 +41,6 @@ _HEAP_TYPE = 1 << 9
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "scipy", "pandas", "einops", "backsweep"}
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, slice, Tensor, nn.Parameter}
 _ATOMS |= {torch.dtype, torch.device, torch.Size}
-_BOOKKEEPING = set(vars(nn.Module()))
 _ON_ACCESS = {"__getattr__", "__getattribute__", "__setattr__", "__get__", "__set__"}
 _NOT_ON_USE = {"__init__", "__post_init__", "__new__", "__setstate__", "__getstate__", "__repr__"}
 
@@ -68,7 +67,8 @@ class _Kind(NamedTuple):
 
     visit: Callable[..., None] | None
     own_classes: tuple[type, ...]  # the bases whose code is read
-    has_library_base: bool  # whose code may get at any attribute, or child of a module
+    has_library_base: bool  # of a module. Its code may call any child or attribute.
+    keeps_state: bool  # That base is not torch.nn's, and may change any attribute's contents.
     has_slots: bool
     on_access: tuple[str, ...]  # the methods that Python calls without their being named
     on_use: tuple[str, ...]
@@ -212,11 +212,11 @@ class Reach:
             return
         self.module_tables += attributes, parameters, buffers, children
         self.module_names += [name] * 4
+        self._add_attributes(attributes)
         if kind.has_library_base:
-            own = map(attributes.get, attributes.keys() - _BOOKKEEPING)
+            own = attributes.values() if kind.keeps_state else filter(callable, attributes.values())
             self._follow((*children.values(), *own), name)
         else:
-            self._add_attributes(attributes)
             self._add_attributes(children)
             self._queue.append((attributes.get("forward"), name, True))
 
@@ -347,10 +347,12 @@ def _classify(kind: type) -> _Kind:
     visit = next((each for kinds, each in _VISITS if issubclass(kind, kinds)), visit)
     methods = {name for each in own for name, member in vars(each).items() if callable(member)}
     special = {name for name in methods if name.startswith("__") or name == "forward"}
+    modules = [each for each in bases if issubclass(each, nn.Module)]
     return _Kind(
         visit,
         own,
-        any(issubclass(each, nn.Module) for each in bases),
+        bool(modules),
+        any(not each.__module__.startswith("torch.nn.") for each in modules),
         any(vars(each).get("__slots__") for each in own),
         tuple(special & _ON_ACCESS),
         tuple(special - _NOT_ON_USE),
