@@ -15,6 +15,7 @@ from opacus.validators.errors import UnsupportedModuleError
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import backsweep as bs
@@ -442,3 +443,52 @@ def test_state_from_an_earlier_batch_raises(is_frozen, earlier, device):
     bs.reset(model)
     private(x).mean().backward()
     restore(private.to_standard_module())(x)
+
+
+@pytest.mark.parametrize(
+    ("trains", "is_frozen", "batch"), [("table head", True, 5), ("", False, 2)]
+)
+def test_sorting_is_seen_around_a_frozen_layer_and_at_any_size(trains, is_frozen, batch, device):
+    model = Sorting(trains, unsorts=not is_frozen).to(device)
+    model.rnn.requires_grad_(not is_frozen)
+    private = GradSampleModule(prepare(model))
+    with pytest.raises(ValueError, match="reaches other rows"):
+        private(
+            torch.randint(7, (batch, STEPS), device=device),
+            torch.arange(1, batch + 1).clamp(max=STEPS),
+        )
+
+
+class Around(nn.Module):
+    def __init__(self, run, device):
+        super().__init__()
+        self.rnn, self.run = make_layer("gru", 2, 3, batch_first=True, device=device), run
+
+    def forward(self, x):
+        return self.run(self.rnn, x)
+
+
+def test_a_sample_folded_into_several_rows_raises(device):
+    def in_windows(rnn, x):
+        return rnn(x.view(-1, 2, 2))[1].view(len(x), -1)
+
+    private = GradSampleModule(prepare(Around(in_windows, device)))
+    with pytest.raises(ValueError, match=r"rnn ran on 6 rows.* 3 samples"):
+        private(torch.randn(3, 4, 2, dtype=torch.float64, device=device))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda rnn, x: (output := rnn(x)[0], output.mean((0, 2))),
+        lambda rnn, x: checkpoint(rnn, x, use_reentrant=False),
+    ],
+    ids=["with a statistic of each step", "checkpointed"],
+)
+def test_as_many_steps_as_samples(run, device):
+    model, x = Around(run, device), torch.randn(4, 4, 2, dtype=torch.float64, device=device)
+    GradSampleModule(prepare(model), loss_reduction="sum")(x)[0].square().sum().backward()
+    expected = one_by_one(
+        model, lambda i: loop(model.rnn, x[i].transpose(0, 1))[0].square().sum(), 4
+    )
+    assert_matches(grad_samples(model), expected)

@@ -38,12 +38,17 @@ OVER_THE_BATCH = {
     "mean": lambda: lambda z: z - z.mean(0),
     "variance": lambda: lambda z: z / torch.var(z.detach(), dim=(0,), keepdim=True),
     "whole": lambda: lambda z: z / z.std(),
+    "transposed": lambda: lambda z: z - z.t().mean(1),
+    "largest": lambda: lambda z: z / z.abs().max(),
+    "softmax": lambda: lambda z: z.softmax(0),
+    "neighbour": lambda: lambda z: z + z.roll(1, 0),
 }
 WITHIN_A_ROW = {
     "eval mode": lambda: nn.BatchNorm1d(4).eval(),
     "layer norm": lambda: lambda z: (z - z.mean(-1, keepdim=True)) / z.std(1, keepdim=True),
     "stack of the batch's size": lambda: lambda z: torch.stack([z, z, z, 2 * z]).mean(0),
     "transpose": lambda: lambda z: (z.T - z.T.mean(0)).T,
+    "shift that cancels": lambda: lambda z: (z - z.max()).softmax(1),
     "logged only": lambda: lambda z: z + torch.zeros_like(z.mean(0)),
 }
 RAGGED = {
@@ -83,6 +88,16 @@ def test_statistics_within_a_row_are_not_refused(kind, x):
     cell = Cell(WITHIN_A_ROW[kind]()).to(x)
     output = bs.nn.Recurrence(cell)(x, lengths=[5, 5, 5, 0])[0]
     assert_matches(output[:, :3], by_hand(cell, x[:, :3]))
+
+
+def test_watching_draws_no_random_numbers(x):
+    generator = torch.Generator(x.device)
+    cell = Cell(lambda z: F.dropout(z) + torch.empty_like(z).normal_(generator=generator)).to(x)
+    results = []
+    for run in lambda: bs.nn.Recurrence(cell)(x, lengths=[5] * 4)[0], lambda: by_hand(cell, x):
+        torch.manual_seed(1), generator.manual_seed(2)
+        results.append(run())
+    assert_matches(*results)
 
 
 def test_refused_after_a_reset_of_some_rows(x):

@@ -176,6 +176,13 @@ def test_assigned_flat_weights_are_used_until_a_weight_is_replaced(assigns, conv
     assert_matches(flatten(layer(x)), loop(layer, x))
 
 
+def test_a_weight_that_is_dropped_for_now_comes_back(device):
+    layer, x = stock(device, "gru"), sequence(device)
+    raw = layer._parameters.pop("weight_hh_l0")
+    bs.revert(bs.convert(layer))._parameters["weight_hh_l0"] = 2 * raw
+    assert_matches(flatten(layer(x)), loop(layer, x))
+
+
 class Scaled(nn.GRU):
     _directions = _run = 2  # A user's names must not meet ours.
 
@@ -249,6 +256,9 @@ class OwnSizes(nn.GRU):
     def __init__(self):
         super().__init__(2, 3)
 
+    def extra_repr(self):
+        return type(self).__name__ + self.__class__.__name__
+
     def reset_parameters(self):
         for parameter in self.parameters():
             nn.init.ones_(parameter)
@@ -272,6 +282,16 @@ class OwnOrder(nn.GRU):
         return hx.flip(0)
 
 
+class UsesItsClass(nn.GRU):
+    def forward(self, x):
+        return super(self.__class__, self).forward(x)
+
+
+class Registers(nn.GRU):
+    def __init_subclass__(cls, name):
+        cls.name = name
+
+
 def with_forward_assigned(*sizes):
     layer = nn.GRU(*sizes)
     layer.forward = functools.partial(layer.forward, hx=None)
@@ -282,6 +302,8 @@ def with_forward_assigned(*sizes):
     ("build", "reason"),
     [
         (OwnEquations, r"does not call super\(\).forward"),
+        (UsesItsClass, "would notice"),
+        (Registers, "would notice"),
         (OwnOrder, "has its own permute_hidden"),
         (with_forward_assigned, "a forward was assigned"),
         (functools.partial(nn.GRU, dtype=torch.cfloat), "no GRU of dtype torch.complex64"),

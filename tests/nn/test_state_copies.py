@@ -93,3 +93,23 @@ def test_a_copy_assigned_inside_a_transform(device):
         loop(rnn.layer, x[:, 1:2], [rnn.initial_0[:, None]])[0].sum(), rnn.initial_0
     )
     assert_matches(torch.func.grad(loss)(rnn.initial_0.detach()), expected[0])
+
+
+def test_an_edit_in_place_of_a_row_that_was_reset_is_used(device):
+    rnn, x = started(device)
+    bs.reset(rnn, [3])
+    rnn.state[:, 1] = 0.5
+    start = torch.cat([rnn.state[:, :3], rnn.initial_0[:, None]], 1)
+    assert start[:, 1].eq(0.5).all()
+    results = rnn(x), loop(rnn.layer, x, [start])[0]
+    assert_matches(*([each, *gradients([each], [rnn.initial_0])] for each in results))
+
+
+@pytest.mark.parametrize("has_the_same_start", [True, False])
+def test_another_layer_knows_a_reset_row_only_if_it_starts_alike(has_the_same_start, device):
+    actor, x = started(device)
+    learner, kept = copy.deepcopy(actor), actor.state.clone()
+    learner.initial_0.detach().add_(not has_the_same_start)
+    learner.state = kept
+    assert_matches(output := learner(x), loop(learner.layer, x, [kept])[0])
+    assert gradients([output], [learner.initial_0])[0].any() == has_the_same_start

@@ -1,6 +1,7 @@
 """What it takes for a subclass of `torch.nn.RNNBase` to run without cuDNN's flat weight buffer."""
 
 import functools
+import weakref
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
@@ -114,6 +115,9 @@ def change_class(module: nn.Module, cls: type[nn.Module]) -> None:
         vars(module).pop(name, None)
     module.__class__ = cls  # type: ignore[assignment]
     module._init_flat_weights()
+    # Torch would never notice the return of a weight that weight drop has removed for now.
+    refs = vars(module).get("_flat_weight_refs", [])
+    refs[:] = [ref or weakref.ref(torch.empty(0)) for ref in refs]
     if weights is not None:
         module._flat_weights = weights
 

@@ -7,6 +7,7 @@ After each forward pass, random cotangents go back from those modules twice: pla
 row scaled by a factor of its own. Every module's row i must then have been scaled by factor i.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from backsweep._eager import eagerly
 from backsweep._torch_private import tree_leaves
+from backsweep.nn._opacus import USE_THE_TAPE
+
+_KEPT = "_backsweep_row_order"  # on the object that holds Opacus's hooks
 
 
 class _Site(NamedTuple):
@@ -32,6 +36,7 @@ class RowOrder:
         self._opacus, model = opacus, opacus._module
         self._names = {module: path or "the model" for path, module in model.named_modules()}
         self._sites: list[_Site] | None = None
+        self._axis, self._input = 0 if opacus.batch_first else 1, torch.Size()
         self.is_probing = False
         hooks = [
             module.register_forward_hook(self._after_module)
@@ -39,59 +44,104 @@ class RowOrder:
             if not isinstance(module, nn.RNNBase) and type(module).__name__ != "RNNLinear"
         ]
         hooks += (
-            model.register_forward_pre_hook(self._start),
+            model.register_forward_pre_hook(self.start),
             model.register_forward_hook(self._end),
         )
         opacus.autograd_grad_sample_hooks.extend(hooks)  # so that they are removed with its own
 
     def add(self, module: nn.Module, result: Tensor, samples: Tensor, batch: int) -> None:
-        if self._sites is not None and result.requires_grad and result.is_floating_point():
-            edge = get_gradient_edge(result)
-            self._sites.append(_Site(self._names[module], edge, result.detach(), samples, batch))
+        if self._sites is not None:
+            self._sites += _site(self._names[module], result, samples, batch)
 
-    def _add_rows(self, module: nn.Module, result: Tensor) -> None:
-        axis = 0 if self._opacus.batch_first else 1
-        if result.ndim > axis:
-            rows = torch.arange(result.shape[axis], device=result.device)
-            self.add(module, result, rows.view(-1, *[1] * (result.ndim - axis - 1)), len(rows))
-
-    def _start(self, *_: object) -> None:
+    def start(self, _: nn.Module, arguments: object) -> None:
         self._sites = [] if torch.is_grad_enabled() and self._opacus.hooks_enabled else None
+        self._input = _first_tensor(arguments).shape
 
     @eagerly
     def _after_module(self, module: nn.Module, _: object, result: object) -> None:
-        if isinstance(result, Tensor):
-            self._add_rows(module, result)
+        if self._sites is not None and isinstance(result, Tensor) and result.ndim > self._axis:
+            self._sites += _sites_along(self._names[module], result, [self._axis])
 
     @eagerly
     def _end(self, model: nn.Module, _: object, results: object) -> None:
-        if self._sites and model.training:
-            batch = self._sites[0].batch
-            for each in tree_leaves(results):
-                # Only its size can show an output's batch axis.
-                is_shown = isinstance(each, Tensor) and each.shape.count(batch) == 1
-                if is_shown and (self._opacus.batch_first or each.ndim > 2):
-                    self._add_rows(model, each)
-        sites, self._sites = self._sites or [], None
-        sites = [site for site in sites if site.batch == sites[0].batch > 1]
-        if len(sites) < 2 or not model.training:
+        sites, self._sites, output = self._sites, None, _first_tensor(results)
+        if not (sites and model.training):
             return
+        self._check_folding(sites, output.shape)
+        batch = sites[0].batch
+        sites = [site for site in sites if site.batch == batch > 1]
+        # Only sizes show the output's batch axis, so one reading that fits is enough.
+        is_shown = (
+            output.shape[self._axis : self._axis + 1] == (batch,) and output.ndim > 2 * self._axis
+        )
+        axes = [axis for axis, size in enumerate(output.shape) if is_shown and size == batch > 1]
+        readings = [[*sites, last] for last in _sites_along("the model", output, axes)] or [sites]
         self._opacus.disable_hooks()
         self.is_probing = True
         try:
-            name = _first_out_of_order(sites)
+            names = list(itertools.takewhile(bool, map(_first_out_of_order, readings)))
         finally:
             self.is_probing = False
             self._opacus.enable_hooks()
-        if name:
+        if len(names) == len(readings):
             raise ValueError(
-                f"Row i of {name} reaches other rows later on, so Opacus would clip parts of "
+                f"Row i of {names[0]} reaches other rows later on, so Opacus would clip parts of "
                 "different samples together. If rows are sorted by length, leave them in order, "
-                "and pass lengths= or pack with enforce_sorted=False. Nothing may mix samples."
+                "and pass lengths= or pack with enforce_sorted=False. Otherwise check batch_first, "
+                "in the layers and in Opacus, and look for anything that mixes samples."
             )
+
+    def _check_folding(self, sites: list[_Site], output: torch.Size) -> None:
+        sizes = {shape[self._axis : self._axis + 1] for shape in (self._input, output)}
+        batch = sizes.pop()
+        if sizes or not batch or not batch[0]:
+            return
+        for site in sites:
+            if site.batch % batch[0] == 0 and site.batch not in (0, *self._input[:2]):
+                raise ValueError(
+                    f"{site.name} ran on {site.batch} rows, but the model's input and output have "
+                    f"{batch[0]} samples. Opacus would clip each row, not each sample. Give every "
+                    f"module a row for each sample, {USE_THE_TAPE}"
+                )
+
+
+def row_order_of(opacus: Any) -> RowOrder:
+    if _KEPT not in vars(opacus):
+        vars(opacus)[_KEPT] = RowOrder(opacus)
+    return vars(opacus)[_KEPT]  # type: ignore[no-any-return]
+
+
+def find_opacus(model: nn.Module, arguments: object) -> None:
+    """A forward pre-hook that starts the check if no layer has, since all of ours are frozen."""
+    for handle in getattr(model, "autograd_grad_sample_hooks", ())[:1]:
+        opacus = getattr(handle.hooks_dict_ref().get(handle.id), "__self__", None)
+        if hasattr(opacus, "capture_backprops_hook") and _KEPT not in vars(opacus):
+            row_order_of(opacus).start(model, arguments)
+
+
+def _first_tensor(structure: object) -> Tensor:
+    """Return a 0-d tensor if there is none."""
+    tensors = (each for each in tree_leaves(structure) if isinstance(each, Tensor))
+    return next(tensors, torch.empty(()))
+
+
+def _sites_along(name: str, result: Tensor, axes: list[int]) -> list[_Site]:
+    sites = []
+    for axis in axes:
+        rows = torch.arange(result.shape[axis], device=result.device)
+        sites += _site(name, result, rows.view(-1, *[1] * (result.ndim - axis - 1)), len(rows))
+    return sites
+
+
+def _site(name: str, result: Tensor, samples: Tensor, batch: int) -> list[_Site]:
+    if not (result.requires_grad and result.is_floating_point()):
+        return []
+    return [_Site(name, get_gradient_edge(result), result.detach(), samples, batch)]
 
 
 def _first_out_of_order(sites: list[_Site]) -> str | None:
+    if len(sites) < 2:
+        return None
     batch, generator = sites[0].batch, torch.Generator().manual_seed(0)
     seeds = [torch.randn(s.like.shape, generator=generator, device="cpu").to(s.like) for s in sites]
 

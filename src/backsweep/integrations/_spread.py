@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from backsweep import _torch_private
 from backsweep._eager import eagerly
-from backsweep.integrations._row_order import RowOrder
+from backsweep.integrations._row_order import RowOrder, row_order_of
 from backsweep.nn import GRU, LSTM, RNN
 from backsweep.nn._layers import Recurrent, run_layer
 from backsweep.nn._lengths import Lengths
@@ -63,10 +63,7 @@ class Private(Recurrent):
 
     def register_forward_hook(self, hook: Any, **options: Any) -> RemovableHandle:
         if _is_from_opacus(hook):
-            opacus = hook.__self__
-            if "_backsweep_row_order" not in vars(opacus):
-                vars(opacus)["_backsweep_row_order"] = RowOrder(opacus)
-            self._spread.row_order = opacus._backsweep_row_order
+            self._spread.row_order = row_order_of(hook.__self__)
             return self._spread.register_forward_hook(hook, **options)
         return super().register_forward_hook(hook, **options)
 
@@ -113,7 +110,10 @@ class Private(Recurrent):
         for name, parameter in self.named_parameters():
             self._spread.register_parameter(name, parameter)
         rows = _trainable(self)[0].new_empty(layout.batch, layout.batch, 0).requires_grad_()
-        copies = self._spread.train(self.training)(rows)
+        spread = self._spread.train(self.training)
+        # Opacus would wait for the backward pass of a checkpoint's second run too.
+        is_repeat = _torch_private.in_backward() and _torch_private.has_saved_tensor_hooks()
+        copies = spread.forward(rows) if is_repeat else spread(rows)
         output, *final = _PerSample.apply(self, layout, run, copies, _data(input), *tensors_of(hx))
         samples, order = _samples_of_output(layout), self._spread.row_order
         order.add(self, output, samples.view(*output.shape[:-1], 1), layout.batch)

@@ -9,6 +9,7 @@ from typing import NoReturn, TypeVar
 from torch import nn
 
 from backsweep.integrations._hosts import import_hosts
+from backsweep.integrations._row_order import find_opacus
 from backsweep.integrations._spread import (
     Private,
     PrivateGRU,
@@ -53,6 +54,8 @@ def prepare(model: _Model) -> _Model:
             vars(module)["_spread"] = Spread()
         elif isinstance(module, Stateful):  # Its own layer may be frozen.
             vars(module)["_prepared_model"] = model
+    if "_finds_opacus" not in vars(model):
+        vars(model)["_finds_opacus"] = model.register_forward_pre_hook(find_opacus)
     return model
 
 
@@ -74,6 +77,8 @@ def restore(model: _Model) -> _Model:
             module.__class__ = plain[type(module)]
             del vars(module)["_spread"]
         vars(module).pop("_prepared_model", None)
+        if hook := vars(module).pop("_finds_opacus", None):
+            hook.remove()
     return model
 
 

@@ -1,26 +1,23 @@
-"""Refusing a cell that takes statistics over the batch, when rows end or start again.
+"""Refusing a cell that mixes its rows, as batch statistics do, when rows end or start again.
 
 The loop feeds ended rows copies of real steps, and runs the cell twice at a reset. Batch
 statistics would count both.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from backsweep._torch_private import tree_leaves
+from backsweep._torch_private import is_exported, tree_map
 from backsweep.nn._nested import tensors_of
 
-_STATISTICS = {"mean", "nanmean", "var", "std", "var_mean", "std_mean", "median", "sum"}
-# After these, a first axis of the batch's size may be another one.
-_MOVE_AXES = {
-    "__get__", "broadcast_tensors", "einsum", "expand", "matmul", "mm", "moveaxis", "movedim",
-    "permute", "repeat", "stack", "swapaxes", "swapdims", "t", "tensordot", "transpose",
-}  # fmt: skip
-_READ_LAYOUT = ("new_", "_like", "_as")
+# Sequences of calls that have proved to keep their rows apart.
+_independent: set[Hashable] = set()
+_MOST_REMEMBERED = 1024
+_PLAIN = bool, int, str, type(None)
 
 
 def _argument(args: Any, kwargs: Any, position: int, name: str) -> Any:
@@ -57,51 +54,106 @@ class _BatchNormWatch(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-class _StatisticsWatch(TorchFunctionMode):
-    """Follows the rows of `inputs`, and whatever is computed from a statistic over them."""
+class _Calls(TorchFunctionMode):
+    """A cell's calls of torch. Running those again repeats none of the cell's side effects."""
 
     def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
-        self.batch = len(inputs[0])
-        # By id. The tensors are held so that no id is used twice.
-        self.rows = {id(each): each for each in inputs if each.shape[:1] == (self.batch,)}
-        self.statistics: dict[int, tuple[str, Tensor]] = {}
-
-    def statistic_in(self, values: list[Any]) -> str | None:
-        return next((self.statistics[id(v)][0] for v in values if id(v) in self.statistics), None)
+        self.inputs, self.batch = inputs, len(inputs[0])
+        self.calls: list[tuple[Any, Any, Any, list[Tensor]]] = []
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        result = function(*args, **kwargs)
-        if name.startswith(_READ_LAYOUT) or name.endswith(_READ_LAYOUT):
-            args = args[:1] if name.endswith("_as") else ()
-        operands = tree_leaves((args, kwargs))
-        results = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
-        statistic = self.statistic_in(operands)
-        if name in _STATISTICS and args and id(args[0]) in self.rows:
-            axes = tree_leaves(_argument(args, kwargs, 1, "dim" if "dim" in kwargs else "axis"))
-            if any(axis in (None, 0, -args[0].ndim) for axis in axes):
-                statistic = f"a {name} over the batch"
-        if statistic:
-            self.statistics.update({id(each): (statistic, each) for each in results})
-        elif name not in _MOVE_AXES and any(id(each) in self.rows for each in operands):
-            self.rows.update({id(r): r for r in results if r.shape[:1] == (self.batch,)})
+        result = function(*args, **kwargs or {})
+        if (made := _tensors_in(result)) or function is Tensor.__setitem__:
+            self.calls.append((function, args, kwargs or {}, made))
         return result
+
+    def key(self, outputs: list[Tensor]) -> Hashable:
+        numbers: dict[int, int] = {}
+
+        def describe(value: Any) -> Hashable:
+            if isinstance(value, Tensor):
+                return numbers.setdefault(id(value), len(numbers)), value.shape
+            if isinstance(value, tuple | list):
+                return tuple(map(describe, value))
+            if isinstance(value, slice):
+                return describe((value.start, value.stop, value.step))
+            return value if isinstance(value, _PLAIN) else type(value)
+
+        calls = [
+            (getattr(f, "__name__", ""), a, [*k.items()], made) for f, a, k, made in self.calls
+        ]
+        return describe((self.inputs, calls, outputs))
+
+    def mixes_rows(self, outputs: list[Tensor]) -> bool:
+        """Whether the first or the last row of `outputs` changes with the other rows."""
+        if self.batch < 2 or (key := self.key(outputs)) in _independent:
+            return False
+        try:
+            plain = self._run(outputs, None)
+            for row in 0, self.batch - 1:
+                for before, after in zip(plain, self._run(outputs, row), strict=True):
+                    if not _are_close(before[row], after[row]):
+                        return True
+        except (RuntimeError, TypeError, ValueError, IndexError):  # They depend on the values.
+            return False
+        if len(_independent) >= _MOST_REMEMBERED:
+            _independent.clear()
+        _independent.add(key)
+        return False
+
+    def _run(self, outputs: list[Tensor], kept_row: int | None) -> list[Tensor]:
+        """Run on made-up numbers, since zeros in the real ones could hide a dependence."""
+        generator, device = torch.Generator().manual_seed(0), self.inputs[0].device
+        values: dict[int, Tensor] = {}
+
+        def value_of(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return None if isinstance(leaf, torch.Generator) else leaf
+            if id(leaf) not in values:
+                value = leaf.detach().clone()
+                if leaf.is_floating_point():
+                    value = 0.1 + 0.3 * torch.rand(leaf.shape, generator=generator, device="cpu")
+                    value = (value / max(leaf.shape[1:].numel(), 1)).to(leaf)
+                values[id(leaf)] = value
+            return values[id(leaf)]
+
+        devices = [] if device.type == "cpu" else [device]
+        with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type):
+            for value in map(value_of, self.inputs):
+                if kept_row is not None and value.shape[:1] == (self.batch,):
+                    kept = value[kept_row].clone()
+                    value[:] = 4 * value + 0.5 if value.is_floating_point() else kept
+                    value[kept_row] = kept
+            for function, args, kwargs, made in self.calls:
+                result = function(*tree_map(value_of, args), **tree_map(value_of, kwargs))
+                values.update(zip(map(id, made), _tensors_in(result), strict=True))
+            return list(map(value_of, outputs))
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    noise = torch.finfo(first.dtype).eps ** 0.5 if first.is_floating_point() else 1e-4
+    return torch.allclose(first, second, noise, noise, equal_nan=True)
+
+
+def _tensors_in(result: object) -> list[Tensor]:
+    listed = result if isinstance(result, tuple | list) else [result]
+    return [each for each in listed if isinstance(each, Tensor)]
 
 
 def call_watched(
     cell: Callable[[Any, Any], Any], has_extra_rows: Callable[[], bool], x: Any, state: Any
 ) -> Any:
-    """Return `cell(x, state)`, unless it takes batch statistics and `has_extra_rows()`."""
-    if torch.compiler.is_compiling():
+    """Return `cell(x, state)`, unless it mixes its rows and `has_extra_rows()`."""
+    if torch.compiler.is_compiling() or is_exported():
         with _BatchNormWatch(has_extra_rows):
             return cell(x, state)
-    watch = _StatisticsWatch(tensors_of((x, state)))
-    with watch, _BatchNormWatch(has_extra_rows):
+    calls = _Calls(tensors_of((x, state)))
+    with calls, _BatchNormWatch(has_extra_rows):
         result = cell(x, state)
-    statistic = watch.statistic_in([t for t in tensors_of(result) if t.shape[:1] == (watch.batch,)])
-    if statistic and watch.batch > 1 and has_extra_rows():
-        _refuse(statistic)
+    outputs = [each for each in tensors_of(result) if each.shape[:1] == (calls.batch,)]
+    if calls.mixes_rows(outputs) and has_extra_rows():
+        _refuse("a statistic over the batch, or mixes its rows in another way")
     return result

@@ -1,11 +1,13 @@
 """Changing the class of `torch.nn`'s layers to ours, and back."""
 
+import dis
 import functools
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch import nn
 from torch.nn.utils import parametrize
@@ -91,6 +93,11 @@ def _converted(module: nn.Module, own: type) -> type | str:
         return (
             f"{own.__name__} has its own {', '.join(sorted(bypassed))}, which would not be called"
         )
+    if _would_notice_a_subclass(own, base):
+        return (
+            f"{own.__name__} uses its own class or has an __init_subclass__, and so would notice "
+            f"the change. Derive it from backsweep.nn.{base.__name__} instead"
+        )
     if "forward" in members and not (_calls_super(own, base) or _calls_torch(own, base)):
         return (
             f"the forward of {own.__name__} does not call super().forward, so converting it would "
@@ -124,25 +131,32 @@ def _members(own: type, base: type) -> Iterator[tuple[str, Any]]:
                 yield name, value
 
 
-def _names(own: type, base: type) -> list[set[str]]:
-    """Return the globals and attributes that each function of `own` mentions."""
+def _names(own: type, base: type) -> list[list[str]]:
+    """Return the variables and attributes that each function of `own` mentions, in order."""
     functions = (inspect.unwrap(m) for _, m in _members(own, base) if inspect.isfunction(m))
     codes = [function.__code__ for function in functions if inspect.isfunction(function)]
     for code in codes:  # The list grows by the nested ones.
         codes.extend(each for each in code.co_consts if isinstance(each, CodeType))
-    return [set(code.co_names) for code in codes]
+    mentions = ([step.argval for step in dis.get_instructions(code)] for code in codes)
+    return [[name for name in names if isinstance(name, str)] for names in mentions]
 
 
 def _calls_super(own: type, base: type) -> bool:
-    return any({"super", "forward"} <= names for names in _names(own, base))
+    return any("super" in names and "forward" in names for names in _names(own, base))
 
 
 def _calls_torch(own: type, base: type) -> bool:
     """Whether a layer may reach torch's kernel by another way than `super()`."""
     return issubclass(base, nn.RNNBase) and any(
-        "_flat_weights" in names or ("forward" in names and "super" not in names)
-        for names in _names(own, base)
+        "_flat_weights" in names or "forward" in names for names in _names(own, base)
     )
+
+
+def _would_notice_a_subclass(own: type, base: type) -> bool:
+    text = " ; ".join(map(" ".join, _names(own, base)))
+    asks = re.search(r"\b(type self|self __class__)\b(?! __(qual)?name__)", text)
+    registers = (c for c in own.__mro__ if c not in (*base.__mro__, Generic))
+    return bool(asks) or any("__init_subclass__" in vars(cls) for cls in registers)
 
 
 def _converted_subclass(own: type) -> type:

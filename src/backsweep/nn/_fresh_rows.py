@@ -4,11 +4,12 @@ Such a row stands for the learned initial state, or for None. Users clone, slice
 state before they assign it, and only its values survive all that. So those are remembered.
 """
 
+import weakref
 from collections import OrderedDict
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from backsweep import _torch_private
 from backsweep._eager import eagerly
@@ -16,31 +17,43 @@ from backsweep.nn._nested import map_tensors, tensors_of, where_rows
 
 MOST_STARTS = 2**18  # A learned initial state is a new one after each step of the optimiser.
 
-_starts = OrderedDict[int, None]()  # hashes of rows, the last read last
+# For each layer, the hashes of the rows that it has handed out as fresh, the latest last.
+_starts = weakref.WeakKeyDictionary[nn.Module, OrderedDict[int, None]]()
 
 
 def any_handed_out() -> bool:
-    return bool(_starts)
+    return len(_starts) > 0
 
 
 @eagerly
-def handed_out(state: Any, fresh: Tensor, axis: int) -> Any:
+def handed_out(layer: nn.Module, state: Any, fresh: Tensor, axis: int) -> Any:
     """Return `state` with values that `find_fresh` will know in its `fresh` rows."""
     with torch.inference_mode(False), torch.enable_grad():
         state = where_rows(fresh, map_tensors(_with_negative_zeros, state), state, axis)
+    starts = _starts.setdefault(layer, OrderedDict())
     for row, is_fresh in zip(_hash_rows(state, axis), _values(fresh).tolist(), strict=False):
         if is_fresh:
-            _starts[row] = None
-            _starts.move_to_end(row)
-    while len(_starts) > MOST_STARTS:
-        _starts.popitem(last=False)
+            starts[row] = None
+            starts.move_to_end(row)
+    while len(starts) > MOST_STARTS:
+        starts.popitem(last=False)
     return state
 
 
 @eagerly
-def find_fresh(state: Any, axis: int) -> Tensor | None:
-    """Return booleans [B], or None if no row was handed out as fresh."""
-    found = [row in _starts for row in _hash_rows(state, axis)]
+def find_fresh(layer: nn.Module, state: Any, start: Any, axis: int) -> Tensor | None:
+    """Return booleans [B], or None if no row was handed out as fresh.
+
+    Args:
+        start: one row of the layer's initial state, or None. Another layer may have handed that
+            out, as an actor does for a learner.
+    """
+    if not (rows := _hash_rows(state, axis)):
+        return None
+    start = map_tensors(torch.zeros_like, state) if start is None else start
+    current = _hash_rows(map_tensors(_with_negative_zeros, start), axis)[:1]
+    shared = [row for row in current if any(row in starts for starts in _starts.values())]
+    found = [row in shared or row in _starts.get(layer, ()) for row in rows]
     return torch.tensor(found, device=tensors_of(state)[0].device) if any(found) else None
 
 

@@ -35,6 +35,7 @@ class Live:
     # their next step, as an optimiser may have moved it by then.
     fresh: Tensor | None = None
     end: BatchEnd | None = None  # under Opacus
+    as_read: Any = None  # a copy of a state with fresh rows that the user holds, and may edit
 
 
 class Stateful(nn.Module):
@@ -86,16 +87,16 @@ class Stateful(nn.Module):
         """The state that the next call starts from, as the layer returns it; None after a reset.
 
         A state that is assigned keeps its graph for the next call. Rows that had just been reset
-        when it was read count as reset again, in any copy or slice of it.
+        when it was read count as reset again, in an exact copy or slice of it.
         """
-        live, axis = self._live, batch_axis(self.layer)
-        if live.fresh is not None and self._start_is_more_than_values():
+        live, axis = self._edited(), batch_axis(self.layer)
+        if live.fresh is not None:
             if self.learn_initial and _has_graph(live.state):
                 with torch.enable_grad():
-                    live.state = where_rows(
-                        live.fresh, self._start(len(live.fresh)), live.state, axis
-                    )
-            live.state = handed_out(live.state, live.fresh, axis)
+                    start = self._start(len(live.fresh))
+                    live.state = where_rows(live.fresh, start, live.state, axis)
+            live.state = handed_out(self, live.state, live.fresh, axis)
+            live.as_read = map_tensors(lambda t: t.detach().clone(), live.state)
         return live.state
 
     @state.setter
@@ -106,10 +107,13 @@ class Stateful(nn.Module):
         axis = batch_axis(self.layer)
         batch = next((t.shape[axis] for t in tensors_of(state) if t.ndim > axis), None)
         state = read_state(self.layer, "state", state, [1 if batch is None else batch])
-        # A graph says by itself where the gradient of a learned start goes.
-        searches = self._start_is_more_than_values() and any_handed_out()
-        searches = searches and not (self.learn_initial and _has_graph(state))
-        self._live = Live(state, batch, find_fresh(state, axis) if searches else None)
+        # Otherwise the values say all, or a graph says where the start's gradient goes.
+        is_none = self._initial_form is None and isinstance(self.layer, Recurrence)
+        searches = is_none or (self.learn_initial and not _has_graph(state))
+        fresh = None
+        if searches and any_handed_out():
+            fresh = find_fresh(self, state, self._start(1), axis)
+        self._live = Live(state, batch, fresh)
 
     def forward(
         self,
@@ -189,7 +193,7 @@ class Stateful(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A graph can be neither copied nor pickled, and a pickle must name no private class.
-        live = {name: value for name, value in vars(self._live).items() if name != "end"}
+        live = {name: getattr(self._edited(), name) for name in ("state", "batch", "fresh")}
         live = map_tensors(Tensor.detach, live)
         return super().__getstate__() | {"_live": live}  # type: ignore[no-any-return]
 
@@ -197,15 +201,21 @@ class Stateful(nn.Module):
         super().__setstate__(state | {"_live": Live(**state["_live"])})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        state, fresh = map_tensors(fn, (self._live.state, self._live.fresh))
+        live = self._edited()
+        state, fresh = map_tensors(fn, (live.state, live.fresh))
         super()._apply(fn, recurse)
-        self._live = dataclasses.replace(self._live, state=state, fresh=fresh)
+        self._live = dataclasses.replace(live, state=state, fresh=fresh)
         return self
 
-    def _start_is_more_than_values(self) -> bool:
-        """Whether a row that was reset differs from one that was assigned the same numbers."""
-        is_none = self._initial_form is None and isinstance(self.layer, Recurrence)
-        return self.learn_initial or is_none
+    def _edited(self) -> Live:
+        """Return the live state, in which a row that the user wrote to is no longer fresh."""
+        live, axis = self._live, batch_axis(self.layer)
+        if live.as_read is not None and live.fresh is not None:
+            for now, then in zip(tensors_of(live.state), tensors_of(live.as_read), strict=True):
+                same = (now == then.to(now)).movedim(axis, 0).unsqueeze(-1).flatten(1).all(1)
+                live.fresh = live.fresh & same.to(live.fresh.device)
+        live.as_read = None
+        return live
 
     def _whole_model(self) -> nn.Module:
         """Return the model that was prepared for Opacus, or else this part of it."""
@@ -223,7 +233,7 @@ class Stateful(nn.Module):
 
     def _entering(self, batch: int) -> Any:
         """Return the state that a call on `batch` rows starts from."""
-        live = self._live
+        live = self._edited()
         if _torch_private.is_exported():
             raise RuntimeError(
                 "A Stateful cannot be exported or traced, as the program would not carry its "
@@ -277,7 +287,7 @@ class Stateful(nn.Module):
 
     def _with_rows_reset(self, rows: Tensor) -> Live:
         """Return the live state after a reset of `rows`, which are booleans [B]."""
-        live = self._live
+        live = self._edited()
         start = map_tensors(Tensor.detach, self._start(len(rows)))
         state = where_rows(rows, start, live.state, batch_axis(self.layer))
         if start is None and not isinstance(self.layer, Recurrence):
@@ -287,7 +297,7 @@ class Stateful(nn.Module):
 
     def _with_rows_kept(self, rows: Tensor, batch: int) -> Live:
         """Return the live state of `rows`, which are indices."""
-        live, axis = self._live, batch_axis(self.layer)
+        live, axis = self._edited(), batch_axis(self.layer)
         state = map_tensors(
             lambda t: check_rows(t, batch, axis).index_select(axis, rows.to(t.device)),
             live.state,
