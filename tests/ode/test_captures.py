@@ -246,3 +246,16 @@ def test_backward_pass_frees_the_record(end, sensitivity, tensor):
         gc.enable()
     with pytest.raises(RuntimeError, match="second time"):
         y.backward()
+
+
+@pytest.mark.parametrize("entry", ["solve", "odeint", "odeint_adjoint"])
+def test_a_lazy_module_is_built_by_the_first_call(entry, device):
+    linear = nn.LazyLinear(3, bias=False, dtype=torch.float64, device=device)
+    u0, span = torch.ones(2, 3).to(device, torch.float64), torch.tensor([0.0, 1.0], device=device)
+    if entry == "solve":
+        end = ode.solve(lambda t, u: linear(u), u0, (0, 1)).u_final
+    else:
+        end = getattr(ode, entry)(lambda t, u: linear(u), u0, span)[-1]
+    expected = u0 @ linear.weight.t().matrix_exp()
+    results = ([y, *torch.autograd.grad(y.sum(), linear.weight)] for y in (end, expected))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)

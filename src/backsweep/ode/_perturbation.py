@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch_private
@@ -41,12 +42,15 @@ class Perturbation(TorchFunctionMode):
         self._known = {id(a): b for a, b in (*earlier, *zip(own, own, strict=True))}
         self.swaps = {id(swapped) for _, swapped in earlier}
         self._counts: collections.Counter[bool] | None = None
+        self._builds = False  # a lazy module, whose initial values must go to its own parameters
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if (name := getattr(function, "__name__", "")) == "__set__" or function in _METADATA:
             return function(*args)
+        if self._builds and not torch.is_grad_enabled():
+            return function(*args, **kwargs or {})
         known = self._known
         args = [known[id(each)] if id(each) in known else self._visit(each) for each in args]
         keywords = {key: self._visit(value) for key, value in kwargs.items()} if kwargs else {}
@@ -65,6 +69,9 @@ class Perturbation(TorchFunctionMode):
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self._known:
+            if is_lazy(value):
+                self._builds = True
+                return value
             swapped = value
             if _torch_private.transform_level(value) <= self._depth and self._is_wanted(value):
                 self._counts = self._counts or collections.Counter(map(is_matrix, self.captured))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch_private
@@ -192,6 +193,7 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self.entries, self.calls, self.tensors = list[Entry](), list[Call](), list[Tensor]()
         self.sites, self.is_replayable = Sites(), True
+        self.has_built = False  # a lazy module
         self._numbers: dict[int, int] = {}
         self._storages: dict[int, int] = {}
         self._depth = len(_torch_private.func_transforms())
@@ -214,6 +216,9 @@ class _Tracer(TorchFunctionMode):
         return number
 
     def _pack(self, value: Any, operands: list[int]) -> Any:
+        if is_lazy(value):
+            self.has_built = True
+            return None
         if isinstance(value, Tensor):
             operands.append(self.number(value))
             return Ref(operands[-1])
@@ -279,6 +284,8 @@ def trace(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Trace, list
         tracer.number(each)
     with uncompiled(), operators, tracer:
         result = function(*inputs)
+    if tracer.has_built:  # That call is unlike the later ones.
+        return trace(function, *inputs)
     last, entries = tracer.number(result), tracer.entries
     older = {
         _address(tracer.tensors[number])
