@@ -39,14 +39,15 @@ def uncompiled() -> contextlib.AbstractContextManager[object]:
 
 def eagerly(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """`torch.compiler.disable`, put off until the compiler is in use."""
-    disabled: list[Callable[_P, _T]] = []
+    disabled: Callable[_P, _T] | None = None
 
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        nonlocal disabled
         if not _may_be_compiled():
             return function(*args, **kwargs)
-        if not disabled:
-            disabled.append(torch.compiler.disable(function))
-        return disabled[0](*args, **kwargs)
+        if disabled is None:
+            disabled = torch.compiler.disable(function)
+        return disabled(*args, **kwargs)
 
     return run

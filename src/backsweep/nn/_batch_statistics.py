@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from backsweep._eager import eagerly
 from backsweep._torch_private import is_exported, tree_map
 from backsweep.nn._nested import tensors_of
 
@@ -150,6 +151,13 @@ def call_watched(
     if torch.compiler.is_compiling() or is_exported():
         with _BatchNormWatch(has_extra_rows):
             return cell(x, state)
+    return _call_eagerly(cell, has_extra_rows, x, state)
+
+
+@eagerly  # After a graph break, the compiler would try to trace `_Calls`.
+def _call_eagerly(
+    cell: Callable[[Any, Any], Any], has_extra_rows: Callable[[], bool], x: Any, state: Any
+) -> Any:
     calls = _Calls(tensors_of((x, state)))
     with calls, _BatchNormWatch(has_extra_rows):
         result = cell(x, state)
