@@ -200,3 +200,15 @@ def test_large_state_does_not_repeat_a_call_with_effects(tensor):
 
     ode.odeint(field, tensor([100.0]), tensor([0.0, 1.0], False))
     assert sum(each.item() == 0 for each in times) == 1
+
+
+def test_a_func_that_collects_terms_is_called_once_at_the_start(device):
+    rate, calls = torch.tensor(0.5, device=device, requires_grad=True), []
+
+    def func(t, y):
+        calls.append((t, rate * y.square().sum()))
+        return -rate * y * t.cos()
+
+    y0, t = torch.full([2], 10.0, device=device), torch.tensor([0.0, 1.0], device=device)
+    ode.odeint(func, y0, t)
+    assert sum(time == 0 for time, _ in calls) == 1

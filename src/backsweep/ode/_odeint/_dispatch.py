@@ -10,6 +10,8 @@ from torch import Tensor
 
 from backsweep import _torch_private
 from backsweep._warnings import SlowPathWarning
+from backsweep.fusion import Unsupported
+from backsweep.fusion.effects import Snapshot
 from backsweep.ode._host import largest
 from backsweep.ode._inspection import STATE, Trace, dataflow, find_switches, trace
 from backsweep.ode._integration import integrate
@@ -70,6 +72,7 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
 
 def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bool) -> Result:
     live, longest = LiveSolve(problem, u0, is_transposed), problem.max_step
+    before = _state_if_scales_matter(problem, u0)
     traced, made = _start(live)
     if live.has_tangent and not (is_transposed or dataflow(traced).is_plain):
         raise NoForwardMode
@@ -83,7 +86,7 @@ def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bo
     has_switches = bool(held or found.obstacle) and (moves or not lists_jumps)
     hides_times = flow.escapes_time and live.has_tangent and problem.clock.start.requires_grad
     can_scale = bool(made) and flow.uses_time and not traced.has_effects
-    needs_scales = can_scale and largest(u0.detach().abs().amax(1))[0] > _LARGE
+    needs_scales = can_scale and before is not None and not before.changes()
     if has_switches or hides_times or needs_scales:
         del live  # With its graph gone, only what func keeps is still alive.
         is_pure = not traced.has_effects and all(each() is None for each in made)
@@ -106,6 +109,14 @@ def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bo
             longest = min(longest, span / BLIND_STEPS or longest)
     is_rough = found.has_kinks or flow.escapes or not flow.is_plain or any(found.by_site.values())
     return live.finish(bool(is_rough), flow.uses_time, longest)
+
+
+def _state_if_scales_matter(problem: Problem, u0: Tensor) -> Snapshot | None:
+    """Measuring scales repeats the first call, which must then have changed nothing in Python."""
+    if torch.is_grad_enabled() and largest(u0.detach().abs().amax(1))[0] > _LARGE:
+        with contextlib.suppress(Unsupported):
+            return Snapshot([problem.given.field])
+    return None
 
 
 def _points_at_start(problem: Problem, u0: Tensor) -> list[Point]:
