@@ -492,3 +492,16 @@ def test_as_many_steps_as_samples(run, device):
         model, lambda i: loop(model.rnn, x[i].transpose(0, 1))[0].square().sum(), 4
     )
     assert_matches(grad_samples(model), expected)
+
+
+def test_a_converted_subclass_with_only_a_constructor(device):
+    class Small(nn.GRU):
+        def __init__(self):
+            super().__init__(2, 3, dtype=torch.float64, device=device)
+
+    layer, x = prepare(bs.convert(Small())), torch.randn(5, 4, 2).to(device, torch.float64)
+    private = GradSampleModule(layer)
+    losses_of(flatten(private(x))).mean().backward()
+    expected = one_by_one(layer, lambda i: losses_of(loop(layer, x[:, i])), 4)
+    assert_matches(grad_samples(layer), expected)
+    assert isinstance(restore(private.to_standard_module()), Small)

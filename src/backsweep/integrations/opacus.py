@@ -22,6 +22,7 @@ from backsweep.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, Recurrence, RNNCell,
 from backsweep.nn._checks import check_module
 from backsweep.nn._layers import Recurrent
 from backsweep.nn._opacus import UNPREPARED, USE_THE_TAPE, cannot_follow
+from backsweep.nn._subclasses import plain_class
 
 __all__ = ["prepare", "restore"]
 
@@ -45,13 +46,13 @@ def prepare(model: _Model) -> _Model:
         if obstacle := _obstacle(module):
             raise ValueError(f"{path or 'The model'} cannot be trained by Opacus. {obstacle}")
         if hasattr(module, "autograd_grad_sample_hooks") and any(
-            type(inner) in _PREPARED for inner in module.modules()
+            plain_class(type(inner)) in _PREPARED for inner in module.modules()
         ):
             raise ValueError("Opacus has hooked the model already. Call prepare(model) before it.")
     for module in model.modules():
-        if type(module) in _PREPARED:
-            module.__class__ = _PREPARED[type(module)]
-            vars(module)["_spread"] = Spread()
+        if prepared := _PREPARED.get(plain_class(type(module))):
+            vars(module).update(_spread=Spread(), _unprepared=type(module))
+            module.__class__ = prepared
         elif isinstance(module, Stateful):  # Its own layer may be frozen.
             vars(module)["_prepared_model"] = model
     if "_finds_opacus" not in vars(model):
@@ -71,10 +72,9 @@ def restore(model: _Model) -> _Model:
     check_module(model)
     if any(hasattr(module, "autograd_grad_sample_hooks") for module in model.modules()):
         raise ValueError("Opacus still hooks the model. Pass model.to_standard_module().")
-    plain = {prepared: cls for cls, prepared in _PREPARED.items()}
     for module in model.modules():
-        if type(module) in plain:
-            module.__class__ = plain[type(module)]
+        if isinstance(module, Private):
+            module.__class__ = vars(module).pop("_unprepared")
             del vars(module)["_spread"]
         vars(module).pop("_prepared_model", None)
         if hook := vars(module).pop("_finds_opacus", None):
@@ -90,7 +90,7 @@ def _obstacle(module: nn.Module) -> str | None:
     if isinstance(module, (*_CELLS, Recurrence)):
         return cannot_follow(module)
     if isinstance(module, Recurrent):
-        if type(module) in _PREPARED or type(module) in _PREPARED.values():
+        if plain_class(type(module)) in _PREPARED or type(module) in _PREPARED.values():
             return None
         return (
             f"{name} is a subclass, or has a parametrisation. Use the plain layer, {USE_THE_TAPE}"
