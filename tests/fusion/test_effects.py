@@ -193,6 +193,12 @@ def own_generators():
     return lambda u: sum(draw() for draw in draws), lambda: [each.random() for each in sources]
 
 
+@effect("spawned generator")
+def generator_spawned_in_each_call():
+    parent = np.random.default_rng(0)
+    return lambda u: parent.spawn(1)[0].random(), lambda: parent.spawn(1)[0].random()
+
+
 @effect("no seed")
 def generator_made_in_each_call():
     return lambda u: 1.0 + (np.random.default_rng().random() > 1), lambda: 0

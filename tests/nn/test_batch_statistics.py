@@ -41,6 +41,7 @@ OVER_THE_BATCH = {
     "transposed": lambda: lambda z: z - z.t().mean(1),
     "largest": lambda: lambda z: z / z.abs().max(),
     "softmax": lambda: lambda z: z.softmax(0),
+    "weak": lambda: lambda z: z + 1e-5 * z.mean(0),
     "neighbour": lambda: lambda z: z + z.roll(1, 0),
 }
 WITHIN_A_ROW = {
@@ -92,12 +93,17 @@ def test_statistics_within_a_row_are_not_refused(kind, x):
 
 def test_watching_draws_no_random_numbers(x):
     generator = torch.Generator(x.device)
-    cell = Cell(lambda z: F.dropout(z) + torch.empty_like(z).normal_(generator=generator)).to(x)
+    cell = Cell(
+        lambda z: (
+            F.dropout(z) + torch.poisson(z.exp()) + torch.empty_like(z).normal_(generator=generator)
+        )
+    ).to(x)
     results = []
     for run in lambda: bs.nn.Recurrence(cell)(x, lengths=[5] * 4)[0], lambda: by_hand(cell, x):
         torch.manual_seed(1), generator.manual_seed(2)
         results.append(run())
     assert_matches(*results)
+    assert not bs.nn.Recurrence(cell)(x, lengths=[5, 5, 5, 1])[0][1:, 3].any()
 
 
 def test_refused_after_a_reset_of_some_rows(x):

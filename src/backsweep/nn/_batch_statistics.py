@@ -4,6 +4,7 @@ The loop feeds ended rows copies of real steps, and runs the cell twice at a res
 statistics would count both.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
@@ -19,6 +20,8 @@ from backsweep.nn._nested import tensors_of
 _independent: set[Hashable] = set()
 _MOST_REMEMBERED = 1024
 _PLAIN = bool, int, str, type(None)
+# How many random numbers these use up depends on the other rows' values.
+_REJECTION_SAMPLERS = {"poisson", "binomial", "_standard_gamma", "_sample_dirichlet"}
 
 
 def _argument(args: Any, kwargs: Any, position: int, name: str) -> Any:
@@ -76,12 +79,14 @@ class _Calls(TorchFunctionMode):
 
         def describe(value: Any) -> Hashable:
             if isinstance(value, Tensor):
-                return numbers.setdefault(id(value), len(numbers)), value.shape
+                return numbers.setdefault(id(value), len(numbers)), value.shape, value.dtype
             if isinstance(value, tuple | list):
                 return tuple(map(describe, value))
             if isinstance(value, slice):
                 return describe((value.start, value.stop, value.step))
-            return value if isinstance(value, _PLAIN) else type(value)
+            if isinstance(value, float):  # A schedule may change it a little at each call.
+                return float, value and math.frexp(value)[1]
+            return value if isinstance(value, _PLAIN) else type(value).__name__
 
         calls = [
             (getattr(f, "__name__", ""), a, [*k.items()], made) for f, a, k, made in self.calls
@@ -129,13 +134,15 @@ class _Calls(TorchFunctionMode):
                     value[:] = 4 * value + 0.5 if value.is_floating_point() else kept
                     value[kept_row] = kept
             for function, args, kwargs, made in self.calls:
-                result = function(*tree_map(value_of, args), **tree_map(value_of, kwargs))
+                args, kwargs = tree_map(value_of, (args, kwargs))
+                is_sampler = getattr(function, "__name__", "") in _REJECTION_SAMPLERS and args
+                result = args[0].clone() if is_sampler else function(*args, **kwargs)
                 values.update(zip(map(id, made), _tensors_in(result), strict=True))
             return list(map(value_of, outputs))
 
 
 def _are_close(first: Tensor, second: Tensor) -> bool:
-    noise = torch.finfo(first.dtype).eps ** 0.5 if first.is_floating_point() else 1e-4
+    noise = torch.finfo(first.dtype).eps ** 0.7 if first.is_floating_point() else 1e-4
     return torch.allclose(first, second, noise, noise, equal_nan=True)
 
 

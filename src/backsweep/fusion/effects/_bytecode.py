@@ -41,7 +41,7 @@ class Mentions(NamedTuple):
     sets_globals: bool
     may_write: bool  # into a container, an array or an object
     reflects: bool  # It may get at attributes that it does not name.
-    uses_entropy: bool  # It makes a generator with no seed.
+    uses_entropy: bool  # It makes a generator with no seed, or spawns one.
 
 
 @functools.lru_cache(4096)
@@ -94,7 +94,7 @@ def mentions(code: CodeType) -> Mentions:
         sets_globals,
         may_write,
         reflects,
-        uses_entropy,
+        uses_entropy or "spawn" in attributes,
     )
 
 

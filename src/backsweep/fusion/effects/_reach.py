@@ -236,7 +236,9 @@ class Reach:
                 self._follow(filter(callable, _stores.CELL.read(cell)), name)
             return
         if (found := mentions(code)).uses_entropy:
-            raise Unsupported(f"{code.co_name} may draw random numbers that have no seed")
+            raise Unsupported(
+                f"{code.co_name} may draw from a spawned generator or one with no seed"
+            )
         for name, cell in cells:
             self._watch(_stores.CELL, cell, name)
             queue += [(x, name, found.variables.get(name, False)) for x in _stores.CELL.read(cell)]
@@ -296,7 +298,9 @@ class Reach:
 
     def _iterator(self, value: Any, name: str) -> None:
         if getattr(value, "gi_frame", True) is not None and not getattr(value, "closed", False):
-            raise Unsupported(f"it may advance {name}, an iterator ({type(value).__name__})")
+            raise Unsupported(
+                f"it may advance {name}, an iterator or a holder of one ({type(value).__name__})"
+            )
 
     def _reference(self, value: Any, name: str) -> None:
         is_proxy = type(value) in weakref.ProxyTypes
