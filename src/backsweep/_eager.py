@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import sys
+import threading
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -24,13 +25,35 @@ def _has_moved() -> bool:
     return importlib.util.find_spec(_COMPILER) is None
 
 
+class _EagerStance:
+    """The stance is global, so only the last thread to leave restores what the first one found."""
+
+    lock, users, restore = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __init__(self) -> None:
+        with self.lock:
+            stance = torch.compiler.set_stance("force_eager")
+            if not _EagerStance.users:
+                self.restore.enter_context(stance)
+            _EagerStance.users += 1
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            _EagerStance.users -= 1
+            if not _EagerStance.users:
+                self.restore.close()
+
+
 def uncompiled() -> contextlib.AbstractContextManager[object]:
     """Have compiled functions run eagerly."""
     if not _may_be_compiled():
         return contextlib.nullcontext()
     if not torch.compiler.is_compiling():
         with contextlib.suppress(RuntimeError):  # raised between two graphs of a compiled function
-            return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+            return _EagerStance()
     raise RuntimeError(
         "bs.record cannot run inside a compiled function, whose graph it cannot read. "
         "Decorate the function that records with torch.compiler.disable."
