@@ -169,8 +169,8 @@ class Tagger(nn.Module):
 
 
 class OwnGRU(nn.GRU):
-    def forward(self, x):
-        return super().forward(2 * x)
+    def permute_hidden(self, hx, permutation):  # so that `convert` leaves it alone
+        return hx
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
