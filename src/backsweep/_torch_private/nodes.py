@@ -84,6 +84,11 @@ def is_sync_batch_norm(node: Node) -> bool:
     return is_torchs or type(node).__name__.startswith("SyncBatchNorm")
 
 
+def innermost_mode() -> object:
+    """Return the `TorchFunctionMode` that sees a call first; None if torch does not tell."""
+    return getattr(torch.overrides, "_get_current_function_mode", lambda: None)()
+
+
 def hook_count() -> int | None:
     """Return a number that changes whenever any hook is registered; None if torch has none."""
     return RemovableHandle.next_id if _counts_hooks() else None

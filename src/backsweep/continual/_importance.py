@@ -22,7 +22,7 @@ from backsweep.per_sample import (
     differentiating,
     folded_jacobians,
     paired,
-    record,
+    record_untraced,
     sample_jacobian,
 )
 
@@ -78,7 +78,7 @@ def mean_power(
         wanted, samples = max_samples, 0
 
         def add_batch(batch: Any) -> int:
-            with record(inner) as tape:
+            with record_untraced(inner) as tape:
                 cotangents = measure(batch, wanted and wanted - samples)
             if size := len(cotangents.output):
                 _add(sums, tape, cotangents, parameters, power)

@@ -24,7 +24,7 @@ from backsweep.nn._lengths import Lengths
 from backsweep.nn._nested import filled, tensors_of
 from backsweep.nn._opacus import WITHIN_A_WHOLE, refuse_opacus
 from backsweep.nn._sequences import Sequences, read_sequences
-from backsweep.per_sample import record
+from backsweep.per_sample import record_untraced
 
 
 class Spread(nn.Module):
@@ -150,7 +150,7 @@ class _PerSample(torch.autograd.Function):
             value.detach().requires_grad_() if is_needed else value
             for value, is_needed in zip(inputs, ctx.needs_input_grad[4:], strict=True)
         ]
-        with torch.enable_grad(), record(layer) as ctx.tape:
+        with torch.enable_grad(), record_untraced(layer) as ctx.tape:
             results = run(*leaves)
         ctx.save_for_backward(copies, *leaves, *results)
         ctx.row_order = layer._spread.row_order

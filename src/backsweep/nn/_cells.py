@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.types import Device
 
 from backsweep import _torch_private
+from backsweep._recording import as_one_call
 from backsweep.kernels import CELLS
 from backsweep.nn._checks import check_like_weight, check_tensor
 from backsweep.nn._errors import like_torch
@@ -118,7 +119,7 @@ class RNNCell(nn.RNNCell):
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         """Return the next `h`. The arguments are those of `LSTMCell.forward`, with one state."""
-        return _run(self, nn.RNNCell, input, hx)[0]
+        return as_one_call(_run, self, nn.RNNCell, input, hx)[0]
 
 
 class GRUCell(nn.GRUCell):
@@ -126,7 +127,7 @@ class GRUCell(nn.GRUCell):
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         """Return the next `h`. The arguments are those of `LSTMCell.forward`, with one state."""
-        return _run(self, nn.GRUCell, input, hx)[0]
+        return as_one_call(_run, self, nn.GRUCell, input, hx)[0]
 
 
 class LSTMCell(nn.LSTMCell):
@@ -142,7 +143,7 @@ class LSTMCell(nn.LSTMCell):
             hx: `(h, c)`, each [B, H]; zeros by default. A state without a batch axis, or with a
                 batch of 1, is shared by every row.
         """
-        h, c = _run(self, nn.LSTMCell, input, hx)
+        h, c = as_one_call(_run, self, nn.LSTMCell, input, hx)
         return h, c
 
 

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
 from backsweep import _torch_private
+from backsweep._recording import as_one_call
 from backsweep._torch_private.rnn import Unflattened, weights_in_use
 from backsweep.kernels import CELLS
 from backsweep.nn._checks import (
@@ -45,7 +46,7 @@ class Recurrent(Unflattened):
         reset: Tensor | PackedSequence | None,
     ) -> tuple[Any, list[Tensor]]:
         refuse_opacus(self)
-        return run_layer(self, input, hx, lengths, reset)
+        return as_one_call(run_layer, self, input, hx, lengths, reset)
 
 
 def is_stock_layer(module: object) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch_private
+from backsweep._recording import as_one_call
 from backsweep._warnings import SlowPathWarning
 from backsweep.fusion import Unsupported
 from backsweep.nn._batch_statistics import call_watched
@@ -80,7 +81,7 @@ class Recurrence(nn.Module):
         cell = self.cell
         if isinstance(cell, STANDARD_CELLS):
             if _is_unchanged(cell):
-                return self._sweep(cell, input, hx, lengths, reset)
+                return as_one_call(self._sweep, cell, input, hx, lengths, reset)
             if isinstance(input, Tensor) and input.ndim == 2:
                 raise ValueError(
                     "A cell with hooks or its own forward needs batched input. Add a batch axis."

@@ -25,6 +25,7 @@ from backsweep.per_sample._tape import (
     check_parameters,
     check_samples_are_local,
     record,
+    record_untraced,
     sample_jacobian,
 )
 from backsweep.per_sample._terms import ALL, Dense, Term
@@ -63,6 +64,7 @@ __all__ = [
     "pull",
     "read_losses",
     "record",
+    "record_untraced",
     "sample_jacobian",
     "separate_losses",
     "walk",

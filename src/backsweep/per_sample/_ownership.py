@@ -36,6 +36,7 @@ Cotangents: TypeAlias = Sequence[Tensor | None]
 _LEVELS = 64  # powers of two, which leaves float32 room for cotangents up to 1e19
 _UNEQUAL = 64  # the ratio of two samples' cotangents at which one might hide the other
 _NOISE = 16  # roundings of a sample's largest cotangent that may stray to another's tokens
+_CANCELLED = 128  # roundings of the terms of a sum that may be left when they cancel
 _SKETCH = 4  # numbers that stand for a token
 
 
@@ -85,6 +86,8 @@ class Elements(Watch):
 
     def sketch(self, cotangents: Cotangents) -> Tensor:
         parts = [cotangent.reshape(-1, 1) for cotangent in cotangents if cotangent is not None]
+        if any(part.is_complex() for part in parts):
+            parts = [torch.view_as_real((part + 0j).resolve_conj())[:, 0] for part in parts]
         return torch.cat(
             [part.to(torch.promote_types(part.dtype, torch.float32)) for part in parts]
         )
@@ -325,10 +328,28 @@ def _observing(graph: Graph, watches: Sequence[Watch]) -> Iterator[Callable[[Ten
                 outputs = len(_torch_private.outputs_of(watch.node))
                 last.append((watch, slice(len(targets), len(targets) + outputs)))
                 targets += [GradientEdge(watch.node, number) for number in range(outputs)]
-        for node in graph.edges:
+        for node, edges in graph.edges.items():
             if kind_of(node) == "Logcumsumexp":
                 _normalise_scan(node, stack)
+            elif kind_of(node) == "Sub" and len(edges) == 2 and _is_extreme(edges[1][0]):
+                stack.enter_context(node.register_hook(_drop_cancelled_shift))
         yield run
+
+
+def _is_extreme(node: Node | None) -> bool:
+    """Whether `node` is a maximum or a minimum that gives one number."""
+    if node is None or kind_of(node) not in ("Max", "Amax", "Min", "Amin"):
+        return False
+    return math.prod(_torch_private.outputs_of(node)[0].shape) == 1
+
+
+def _drop_cancelled_shift(gradients: Cotangents, cotangents: Cotangents) -> Cotangents | None:
+    """Zero the gradient of the maximum in `a - a.max()` if only rounding is left of it."""
+    shift, terms = gradients[1], cotangents[0]
+    if shift is None or terms is None or (precision := torch.finfo(terms.dtype)).bits < 32:
+        return None
+    noise = _CANCELLED * precision.eps * terms.abs().sum()
+    return gradients[0], shift.masked_fill(shift.abs() < noise, 0)
 
 
 def _normalise_scan(node: Node, stack: contextlib.ExitStack) -> None:

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import GraphExecGroup
 
 from backsweep import _torch_private
 from backsweep._torch_private.nodes import has_node_hooks
-from backsweep.per_sample._coupling import Call, Coupling
+from backsweep.per_sample._coupling import Coupling, Trace
 from backsweep.per_sample._factored import Outer, add_terms
 from backsweep.per_sample._graph import Edge, Graph, kind_of, leaf_of, members, output_of
 from backsweep.per_sample._hooks import has_tensor_hook
@@ -88,25 +88,27 @@ class Planner:
         self,
         graph: Graph,
         model: nn.Module,
+        trace: Trace,
         chunk_size: int | None,
         stops: Collection[type[Exception]],
         unhooked: range,
     ) -> None:
         self.graph, self.count, self.model = graph, len(graph.losses), model
         self.chunk_size, self.stops, self.unhooked = chunk_size, stops, unhooked
+        self.trace = trace
         self.shared = 0  # the parameters upstream of activations that samples share
         self.reason = _SHARED
         self._hooked: dict[Edge, bool] = {}
 
-    def fill(self, jacobian: Jacobian, batch_norms: Sequence[Call] | None = None) -> None:
-        """Given the forward pass's `batch_norms`, raise if the samples are coupled."""
+    def fill(self, jacobian: Jacobian, independent: bool = False) -> None:
+        """With `independent`, raise if the samples are coupled."""
         graph = self.graph
         if self.count == 1:
             jacobian.pullbacks.append(Pullback.from_losses(graph, graph.used, 1))
             return
         cover = self.find_cover()
-        if batch_norms is not None:
-            cover.coupling.check(batch_norms)
+        if independent:
+            cover.coupling.check()
         self.use_cover(cover, jacobian)
         remaining = cover.remaining
         if remaining & ~self.shared:
@@ -133,7 +135,7 @@ class Planner:
     def find_cover(self) -> Cover:
         graph, sites = self.graph, self._sites
         if not sites:
-            return Cover({}, set(), graph.used, [], Coupling(graph, self.model, [], {}))
+            return Cover({}, set(), graph.used, [], Coupling(graph, self.model, self.trace, [], {}))
         survey, owned, shared = Survey(graph, sites), {}, []
         for site in sites:
             if (owners := survey.owners(site)) is not None or not site.sketches:
@@ -141,7 +143,7 @@ class Planner:
             elif site.takes_activations:
                 shared.append(site.node)
                 self.shared |= graph.reach[site.node]
-        coupling = Coupling(graph, self.model, sites, owned)
+        coupling = Coupling(graph, self.model, self.trace, sites, owned)
         if len(owned) < len(sites) and survey.largest == math.inf:
             if Overflow in self.stops:
                 raise Overflow

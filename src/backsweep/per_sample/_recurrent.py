@@ -42,6 +42,10 @@ class Sweep(Site):
         super().__init__(node, names)
         self.sweep, self.names = sweep, names
 
+    @property
+    def rows_in(self) -> Tensor:
+        return self.sweep.inputs.x
+
     def begin(self, tolerance: float) -> None:
         super().begin(tolerance)
         self._adjoint: Drive | None = None

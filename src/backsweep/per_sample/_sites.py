@@ -38,6 +38,11 @@ class Site(Watch):
         super().__init__(node)
         self.slots = slots
 
+    @property
+    def rows_in(self) -> Tensor | None:
+        """The layer's input, if it was saved."""
+        return getattr(self, "x", None)
+
     @abc.abstractmethod
     def terms(self, of_token: Tensor, count: int) -> dict[int, Term]:
         """Return a term for each of `slots`, given the owner of each row of the sketch."""
@@ -110,6 +115,10 @@ class Embedding(_BuiltIn):
         self.indices = saved(node, "indices").reshape(-1).long()
         names = "weight_sym_argsize_0", "padding_idx", "scale_grad_by_freq"
         self.rows, self.padding, self.by_frequency = (saved(node, name) for name in names)
+
+    @property
+    def rows_in(self) -> Tensor:
+        return self.indices  # type: ignore[no-any-return]
 
     def tokens(self, values: Tensor) -> Tensor:
         return values.reshape(len(self.indices), values.shape[-1])

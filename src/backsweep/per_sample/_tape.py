@@ -16,7 +16,7 @@ from backsweep._recording import recording
 from backsweep._torch_private.nodes import hook_count, is_sync_batch_norm
 from backsweep.kernels import without_vendor
 from backsweep.per_sample._clipping import MaxNorm, clip, read_bounds, refuse_infinite
-from backsweep.per_sample._coupling import Call, noting
+from backsweep.per_sample._coupling import Trace
 from backsweep.per_sample._graph import Graph, differentiating, kind_of
 from backsweep.per_sample._jacobian import Jacobian
 from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses
@@ -34,7 +34,7 @@ class Tape:
     def __init__(self, model: nn.Module, chunk_size: int | None) -> None:
         self._model, self._chunk_size = model, chunk_size
         self._recorded = range(_torch_private.serial_number(), sys.maxsize)
-        self._batch_norms: list[Call] = []
+        self._trace = Trace(model)
         self._hook_count = hook_count()  # While it stays so, nothing recorded has a hook.
 
     def gradients(self, losses: Losses) -> dict[str, Tensor]:
@@ -129,7 +129,7 @@ class Tape:
             jacobian = Jacobian(len(losses), parameters, losses.device)
             planner = planner_for(self, graph, stops=[Overflow] if independent else [])
             try:
-                planner.fill(jacobian, self._batch_norms if independent else None)
+                planner.fill(jacobian, independent)
             except Overflow:
                 refuse_infinite("A gradient")
             if planner.unhooked:  # The only hooks since were the planner's own.
@@ -154,6 +154,13 @@ def record(model: nn.Module, *, chunk_size: int | None = None) -> Iterator[Tape]
         chunk_size: the most samples in one batched backward pass, where no one-sweep rule applies.
             By default it is chosen from the size of the activations.
     """
+    with record_untraced(model, chunk_size) as tape, tape._trace:
+        yield tape
+
+
+@contextlib.contextmanager
+def record_untraced(model: nn.Module, chunk_size: int | None = None) -> Iterator[Tape]:
+    """`record` for a tape that will not clip, which saves watching each call of torch."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"record takes an nn.Module, but got a {type(model).__name__}.")
     check_chunk_size(chunk_size)
@@ -162,7 +169,6 @@ def record(model: nn.Module, *, chunk_size: int | None = None) -> Iterator[Tape]
         stack.enter_context(uncompiled())
         stack.enter_context(recording())
         tape = Tape(model, chunk_size)
-        stack.enter_context(noting(tape._batch_norms))
         try:
             yield tape
         finally:
@@ -189,7 +195,7 @@ def planner_for(
     check_samples_are_local(graph)
     is_unhooked = tape._hook_count is not None and tape._hook_count == hook_count()
     unhooked = tape._recorded if is_unhooked else range(0)
-    return Planner(graph, tape._model, chunk_size or tape._chunk_size, stops, unhooked)
+    return Planner(graph, tape._model, tape._trace, chunk_size or tape._chunk_size, stops, unhooked)
 
 
 def check_chunk_size(chunk_size: object) -> None:

@@ -1,27 +1,23 @@
-"""Note each use of batch statistics in a forward pass.
+"""The uses of batch statistics in a forward pass.
 
-A batch norm that is frozen, or runs without gradients, leaves nothing in the graph. Module hooks
-would miss functional calls, and a `TorchFunctionMode` slows every operation and turns off the fast
-paths of `torch.nn`. So while any tape records, the functions that all of those call are wrapped.
+A batch norm that is frozen, or runs without gradients, leaves nothing in the graph, and module
+hooks would miss functional calls. So the calls are read as they are made.
 """
 
-import contextlib
-import contextvars
 import dataclasses
-import functools
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.nn import functional
 
 from backsweep import _torch_private
-from backsweep._torch_private.nodes import building_graphs, views_parameter
+from backsweep._torch_private.nodes import views_parameter
 
-_ARGUMENTS = {
+_FUNCTIONAL = "input", "running_mean", "running_var", "weight", "bias", "training"
+BATCH_NORMS = {  # and their arguments
     "batch_norm": ("input", "weight", "bias", "running_mean", "running_var", "training"),
     "native_batch_norm": ("input", "weight", "bias", "running_mean", "running_var", "training"),
     "batch_norm_stats": ("input",),  # a SyncBatchNorm's
@@ -59,75 +55,21 @@ def may_be_within_samples(calls: Sequence[Call], count: int) -> bool:
     )
 
 
-_lists = contextvars.ContextVar[tuple[list[Call], ...]]("batch_norm_calls", default=())
-
-
-class _Wrapping:
-    lock, users = threading.Lock(), 0
-    originals: tuple[Callable[..., Any], ...] = ()
-
-
-@contextlib.contextmanager
-def noting(calls: list[Call]) -> Iterator[None]:
-    """Add this thread's uses of batch statistics to `calls`."""
-    with _Wrapping.lock:
-        if not _Wrapping.users:
-            _Wrapping.originals = tuple(getattr(torch, name) for name in _ARGUMENTS)
-            for name, function in zip(_ARGUMENTS, _Wrapping.originals, strict=True):
-                setattr(torch, name, _wrapped(name, function))
-        _Wrapping.users += 1
-    token = _lists.set((*_lists.get(), calls))
-    try:
-        yield
-    finally:
-        _lists.reset(token)
-        with _Wrapping.lock:
-            _Wrapping.users -= 1
-            if not _Wrapping.users:
-                for name, function in zip(_ARGUMENTS, _Wrapping.originals, strict=True):
-                    setattr(torch, name, function)
-
-
-@functools.lru_cache(len(_ARGUMENTS))
-def _wrapped(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        given = dict(zip(_ARGUMENTS[name], args, strict=False)) | kwargs
-        if not torch.compiler.is_compiling() and given.get("training", True) and _lists.get():
-            _note(given, result if isinstance(result, Tensor) else result[0])
-        return result
-
-    return wrapper
-
-
-def _note(given: dict[str, Any], output: Tensor) -> None:
+def read_call(function: Any, name: str, args: Any, kwargs: Any, result: Any) -> Call | None:
+    """Return a call of one of `BATCH_NORMS`, if it may have used the samples' statistics."""
+    names = _FUNCTIONAL if function is functional.batch_norm else BATCH_NORMS[name]
+    given = dict(zip(names, args, strict=False)) | kwargs
     x = given["input"]
+    if not given.get("training", True) or not x.numel():
+        return None
     # A checkpoint repeats its calls, and a weight's statistics are not the samples'.
-    if _torch_private.in_backward() or views_parameter(x) or not x.numel():
-        return
+    if _torch_private.in_backward() or views_parameter(x):
+        return None
     weight = given.get("weight")
     own = given.get("running_mean"), weight if isinstance(weight, nn.Parameter) else None
     layer = next((id(tensor) for tensor in own if tensor is not None), None)
     call = Call(tuple(x.shape), layer, _torch_private.untransformed(x).numel() // x.numel())
-    if output.grad_fn is not None:
-        output.grad_fn.metadata[_MARK] = call  # type: ignore[index]
-    for calls in _lists.get():
-        calls.append(call)
-
-
-@functools.cache
-def check_calls_are_noted() -> None:
-    """Raise unless this version of torch takes batch norm through the wrapped functions."""
-    calls: list[Call] = []
-
-    def probe() -> None:
-        with building_graphs(), noting(calls):
-            nn.BatchNorm1d(1, affine=False, track_running_stats=False).forward(torch.ones(2, 1))
-
-    contextvars.Context().run(probe)  # out of the sight of any tape
-    if not calls:
-        raise RuntimeError(
-            f"backsweep cannot see batch norm in torch {torch.__version__}, and so cannot tell "
-            "whether samples are coupled. Upgrade backsweep, or install an earlier torch."
-        )
+    output = result if isinstance(result, Tensor) else result[0]
+    if output.grad_fn is not None:  # Nested tapes share one call.
+        return output.grad_fn.metadata.setdefault(_MARK, call)  # type: ignore[attr-defined, no-any-return]
+    return call

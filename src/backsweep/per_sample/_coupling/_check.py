@@ -1,8 +1,7 @@
 """Tell coupled samples from those that merely share a value.
 
-A survey finds the values that several losses share, but samples may share a value that is none of
-theirs: a table of positions, or a weight that was computed. A shared value couples samples if it
-comes from data, and either has the batch's size or is used other than as a weight.
+A survey finds the values that several losses share, but samples may share a constant: a table of
+positions, or a weight that was computed. Any other shared value couples them.
 
 Batch norm is checked apart, since it may couple samples where no gradient goes.
 """
@@ -15,19 +14,21 @@ from typing import NoReturn
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from backsweep._torch_private import Output, outputs_of
+from backsweep._torch_private import outputs_of
 from backsweep._torch_private.nodes import uses_batch_statistics
 from backsweep.per_sample._coupling._batch_norm import (
     Call,
     call_of,
-    check_calls_are_noted,
     may_be_within_samples,
 )
-from backsweep.per_sample._coupling._provenance import Provenance, elements_in
+from backsweep.per_sample._coupling._provenance import Provenance
+from backsweep.per_sample._coupling._trace import Trace, check_calls_are_seen
 from backsweep.per_sample._graph import Graph, leaf_of, members
 from backsweep.per_sample._owners import NOBODY
 from backsweep.per_sample._ownership import Cotangents, Elements, Survey, Watch, project
 from backsweep.per_sample._sites import Broadcast, Site
+
+_COMPARED = 8  # earlier calls, which keeps a long loop linear
 
 
 class Coupling:
@@ -41,26 +42,28 @@ class Coupling:
         self,
         graph: Graph,
         model: nn.Module,
+        trace: Trace,
         sites: Sequence[Site],
         owned: Mapping[Site, Tensor | None],
     ) -> None:
         self.graph, self.model, self.count = graph, model, len(graph.losses)
-        self.sites, self.owned = sites, owned
+        self.sites, self.owned, self.trace = sites, owned, trace
         self._shared = [site for site in sites if site not in owned]
-        self._provenance = Provenance(graph, model, sites)
+        self._provenance = Provenance(graph, trace.constants, sites)
 
     @functools.cached_property
     def coupled(self) -> list[Node]:
         """The nodes of the sites that show samples to be coupled."""
-        return [s.node for s in self._shared if s.mixes_token and self._holds_samples(s)]
+        return [s.node for s in self._shared if s.mixes_token and self._is_data(s.node)]
 
-    def check(self, calls: Sequence[Call]) -> None:
-        """Raise if samples are coupled. `calls` are those of batch norm in the forward pass."""
-        check_calls_are_noted()
+    def check(self) -> None:
+        """Raise if samples are coupled."""
+        check_calls_are_seen()
         if self.coupled:
             self._refuse(self.coupled[0])
-        norms, owners = self._batch_norms(calls)
-        nodes = *self._unwatched_sources(), *self._doubtful_sources(), *self._inputs()
+        self._check_repeated_inputs()
+        norms, owners = self._batch_norms(self.trace.batch_norms)
+        nodes = *self._sources(), *self._inputs()
         sources = [Elements(node) for node in dict.fromkeys(nodes)]
         if watches := [*norms, *sources]:
             survey = Survey(Graph(self.graph.losses, [], [w.node for w in watches]), watches)
@@ -86,26 +89,15 @@ class Coupling:
             if (
                 node not in graph.edges
                 or node in self._provenance.activations
-                or self._provenance.comes_from_data(node)
+                or self._is_data(node)
             ):
                 watches[_Channels(node)], owners[call] = call, set()
             else:  # It standardises a weight.
                 owners.pop(call, None)
         return watches, owners
 
-    def _doubtful_sources(self) -> list[Node]:
-        """Return the sites where data enters and samples share tokens, but maybe not elements."""
-        return [
-            site.node
-            for site in self._shared
-            if not site.mixes_token
-            and site.node not in self._after_layers
-            and self._holds_samples(site)
-        ]
-
-    def _holds_samples(self, site: Site) -> bool:
-        is_data = self._provenance.comes_from_data(site.node)
-        return is_data and (site.node in self._provenance.activations or self._fits_batch(site))
+    def _is_data(self, node: Node | None) -> bool:
+        return node in self._provenance.from_data
 
     @functools.cached_property
     def _after_layers(self) -> set[Node]:
@@ -116,46 +108,45 @@ class Coupling:
         )
         return {node for node in edges if any(child in shown for child, _ in edges[node])}
 
-    def _unwatched_sources(self) -> list[Node]:
-        """Return the nodes without a rule where a batch of data first meets a parameter."""
-        watched = self.graph.downstream_of([site.node for site in self.sites])
+    def _sources(self) -> list[Node]:
+        """Return the nodes where data first meets a parameter, and no token shows its owner."""
+        owned = {site.node for site in self.owned}
         return [
             node
             for node, edges in self.graph.edges.items()
-            if edges
-            and node not in watched
-            and not self._provenance.mapped_operands(node)
-            and self._has_batch_axis(outputs_of(node)[0])
-            and self._provenance.comes_from_data(node)
+            if self._is_data(node)
+            and node not in owned
+            and not any(child in self.graph.edges and self._is_data(child) for child, _ in edges)
         ]
 
     def _inputs(self) -> list[Node]:
-        """Return the nodes of the batch's inputs, if they require grad."""
-        return [
-            node
-            for node in self.graph.beyond
-            if (leaf := leaf_of(node)) is not None
-            and not isinstance(leaf, nn.Parameter)
-            and leaf.is_floating_point()
-            and self._has_batch_axis(outputs_of(node)[0])
+        """Return the nodes of the inputs that require grad."""
+        return [n for n in self.graph.beyond if leaf_of(n) is not None and self._is_data(n)]
+
+    def _check_repeated_inputs(self) -> None:
+        """Raise if two first layers take the same rows of data, and give them different owners."""
+        alike: defaultdict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        firsts = [
+            (site, x, owners)
+            for site, owners in self.owned.items()
+            if owners is not None and (x := site.rows_in) is not None
+            if site.node not in self._after_layers
         ]
-
-    def _fits_batch(self, site: Site) -> bool:
-        """Whether the site has the batch on an axis, or as many tokens as one that samples own."""
-        tokens, output = len(site.sketches[0]), outputs_of(site.node)[0]
-        alike = (o for o in self.owned.values() if o is not None and len(o) == tokens)
-        if any(len(owners[owners != NOBODY].unique()) > 1 for owners in alike):
-            return True
-        users = (n for n, edges in self.graph.edges.items() if edges and edges[0][0] is site.node)
-        views = [v for n in users if elements_in(v := outputs_of(n)[0]) == elements_in(output)]
-        return tokens == self.count or any(
-            len(each.shape) > 2 and self._has_batch_axis(each) for each in [output, *views]
-        )
-
-    def _has_batch_axis(self, output: Output) -> bool:
-        if output.is_nested_tensor or len(shape := output.shape) < 2:
-            return False
-        return shape[0] == self.count or (shape[0] > 1 and shape[1] == self.count)
+        for site, x, owners in firsts if len(firsts) > 1 else ():
+            if not self._is_data(site.node):
+                continue
+            # Equal values are a sign only if the same samples have them, in another order.
+            samples = owners[owners != NOBODY].unique().tolist()
+            for key in (x.data_ptr(), x.stride()), frozenset(samples):
+                earlier = alike[key, x.shape, x.dtype, x.device, len(owners)]
+                for other_x, others in earlier:
+                    if (
+                        _disagree(owners, others)
+                        and x.equal(other_x)
+                        and not self.trace.constants.holds(x)
+                    ):
+                        self._refuse(site.node)
+                earlier[:] = [*earlier[-_COMPARED:], (x, owners)]
 
     def _refuse(self, node: Node) -> NoReturn:
         reach = self.graph.reach.get(node, 0)
@@ -166,7 +157,8 @@ class Coupling:
             f"The samples are coupled, so clipping cannot bound the influence of one: a row of "
             f"{place} reaches more than one loss. Look for batch norm in train mode, a mean over "
             "the batch, a contrastive loss, or losses that are not one for each sample. If those "
-            "rows come from a constant that all samples share, make it a buffer of the model."
+            "rows are no sample's data, register the tensor that they come from as a buffer of "
+            "the recorded model."
         )
 
 
@@ -176,6 +168,10 @@ class _Channels(Watch):
     def sketch(self, cotangents: Cotangents) -> Tensor:
         assert cotangents[0] is not None
         return project(cotangents[0].transpose(0, 1).flatten(1))
+
+
+def _disagree(first: Tensor, second: Tensor) -> bool:
+    return bool(((first != second) & (first != NOBODY) & (second != NOBODY)).any())
 
 
 def _check_layers(owners: Mapping[Call, set[int]], count: int) -> None:

@@ -1,6 +1,7 @@
 """Which values in a graph come from data, and which are only used as weights.
 
-Data is any constant but the model's own tensors, scalars, and indices that count positions.
+The trace has marked the nodes that made constants. Any other may take data, if it has an operand
+from outside the graph.
 """
 
 import functools
@@ -8,14 +9,13 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from backsweep._torch_private import Output, outputs_of
 from backsweep._torch_private.nodes import saved_constants
-from backsweep.per_sample._graph import Graph, kind_of, output_of, walk
+from backsweep.per_sample._coupling._constants import Constants
+from backsweep.per_sample._graph import Graph, kind_of, leaf_of, output_of, walk
 from backsweep.per_sample._sites import Broadcast, Site
 
 _ELEMENTWISE = {
@@ -25,53 +25,49 @@ _ELEMENTWISE = {
 
 
 class Provenance:
-    def __init__(self, graph: Graph, model: nn.Module, sites: Sequence[Site]) -> None:
-        self.graph, self.model, self.sites = graph, model, sites
-        self._has_data: dict[Node | None, bool] = {}
+    def __init__(self, graph: Graph, constants: Constants, sites: Sequence[Site]) -> None:
+        self.graph, self.constants, self.sites = graph, constants, sites
 
-    def comes_from_data(self, node: Node) -> bool:
-        if node not in self._has_data:
-            for each in walk([node]):
-                if each in self.graph.edges and each not in self._has_data:
-                    self._has_data[each] = self._has_data_operand(each)
-        return self._has_data[node]
+    @functools.cached_property
+    def from_data(self) -> set[Node | None]:
+        """The nodes whose results may depend on data."""
+        graph, found = self.graph, set[Node | None]()
+        nodes = [*graph.beyond, *graph.edges]  # upstream first
+        fixed = walk(filter(self.constants.made_by, nodes))
+        for node in nodes:
+            if node not in fixed and self._takes_data(node, found):
+                found.add(node)
+        return found
 
-    def _has_data_operand(self, node: Node) -> bool:
-        """`comes_from_data`, once that is known upstream of `node`."""
-        graph, edges = self.graph, self.graph.edges[node]
-        layers = [s for s in self._sites_at.get(node, ()) if not isinstance(s, Broadcast)]
-        if not layers and (operands := self.mapped_operands(node)):  # such as a masked weight
-            return any(self._has_data[child] for child in operands)
-        if not edges or any(self._has_data.get(child) for child, _ in edges):
-            return bool(edges)
-        constants = saved_constants(node)
-        if constants is None or not all(map(self._is_fixed, constants)):
+    def _takes_data(self, node: Node, found: set[Node | None]) -> bool:
+        """Whether `node` comes from data, given those that are `found` to upstream of it."""
+        if (leaf := leaf_of(node)) is not None:
+            return node not in self.graph.leaves and not self.constants.holds(leaf)
+        children = [child for child, _ in node.next_functions]
+        if any(child in found for child in children):
             return True
-        outside = [child for child, _ in edges if child not in graph.edges]
-        if constants or any(getattr(site, "x", ()) is not None for site in layers):
-            return any(child is not None for child in outside)
-        # An operand that was not saved is judged by how the result is used.
-        return bool(outside) and (bool(layers) or node in self.activations)
+        layers = [s for s in self._sites_at.get(node, ()) if not isinstance(s, Broadcast)]
+        if not layers and self._changes_weight(node):
+            return False
+        saved = saved_constants(node)
+        if saved is None or not all(map(self.constants.holds, saved)):
+            return True
+        # An operand that was not saved is unknown. A layer saves all that can be data.
+        has_saved_input = any(site.rows_in is not None for site in layers)
+        return children.count(None) > len(saved) and not has_saved_input
 
-    def mapped_operands(self, node: Node) -> list[Node]:
-        """Return the operands that `node` changes element by element, but for expanded ones."""
-        edges = self.graph.edges[node]
-        is_simple = len(edges) == 1 or isinstance(node, BackwardCFunction)
-        if not (is_simple or kind_of(node) in _ELEMENTWISE):
-            return []
-        return [
-            child
-            for child, number in edges
-            if child is not None
+    def _changes_weight(self, node: Node) -> bool:
+        """Whether `node` changes an operand element by element, as a mask or noise does."""
+        edges = self.graph.edges.get(node, ())
+        if not (isinstance(node, BackwardCFunction) or kind_of(node) in _ELEMENTWISE):
+            return False
+        return any(
+            child is not None
             and child in self.graph.edges
-            and elements_in(output_of((child, number))) == elements_in(outputs_of(node)[0])
+            and _elements_in(output_of((child, number))) == _elements_in(outputs_of(node)[0])
             and not (child in self._sites_at and len(self.graph.edges[child]) == 1 < len(edges))
-        ]
-
-    def _is_fixed(self, constant: Tensor) -> bool:
-        if constant.ndim == 0 or constant.layout != torch.strided or constant.is_nested:
-            return constant.ndim == 0
-        return constant.untyped_storage().data_ptr() in self._storages or _counts(constant)
+            for child, number in edges
+        )
 
     @functools.cached_property
     def activations(self) -> set[Node | None]:
@@ -90,23 +86,6 @@ class Provenance:
             found[site.node].append(site)
         return dict(found)
 
-    @functools.cached_property
-    def _storages(self) -> set[int]:
-        tensors = (*self.model.parameters(), *self.model.buffers())
-        return {t.untyped_storage().data_ptr() for t in tensors if t.layout == torch.strided}
 
-
-def elements_in(output: Output) -> int | None:
+def _elements_in(output: Output) -> int | None:
     return None if output.is_nested_tensor else math.prod(output.shape)
-
-
-def _counts(indices: Tensor) -> bool:
-    """Whether `indices` are positions: all equal, consecutive, or a square of distances."""
-    indices = indices.squeeze()
-    if indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
-        return False
-    if indices.ndim == 2 and 2 < len(indices) == indices.shape[1]:
-        return indices[1:, 1:].equal(indices[:-1, :-1])
-    return indices.ndim == 0 or (
-        indices.ndim == 1 and indices.diff().unique().tolist() in ([0], [1])
-    )

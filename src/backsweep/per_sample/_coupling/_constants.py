@@ -1,0 +1,170 @@
+"""Which tensors of a forward pass are constants, and so belong to no sample.
+
+A constant is made only from parameters, the model's own tensors, single numbers and factories such
+as `arange`. Anything else may be data. Memory is what is followed, so that views and writes count.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from backsweep import _torch_private
+
+_SIZED = {  # Their tensor arguments give only a size, a dtype or a device.
+    *("arange", "empty", "eye", "ones", "zeros", "empty_like", "ones_like", "zeros_like"),
+    *("new_empty", "new_ones", "new_zeros"),
+}
+_FILLED = {"full_like", "new_full"}  # That holds for their first argument,
+_LIKE = {"to", "type_as", "expand_as", "view_as", "reshape_as"}  # and for all but their first.
+_RANDOM = {
+    *("rand", "randn", "randint", "randperm", "normal"),
+    *("rand_like", "randn_like", "randint_like"),
+}
+_LITERAL = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+_EXPOSING = {"data_ptr", "numpy", "__array__"}  # Code that we cannot see may then write.
+_OPERATORS = "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
+_WRITING = {"__setitem__", "__set__", *(f"__i{name}__" for name in _OPERATORS)}
+_WITHOUT_RESULT = {"__setitem__", "__set__", *_EXPOSING}
+
+
+class Constants:
+    """What is known of a forward pass of `model`, from the calls given to `follow`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._known: dict[int, tuple[weakref.ref[object], bool]] = {}  # by the memory's id
+        self._mark = object()  # a key in the metadata of the nodes that make constants
+        self._modules: set[int] = set()
+        for module in model.modules():
+            self._modules.add(id(module))
+            for value in (*vars(module).values(), *module.buffers(recurse=False)):
+                if isinstance(value, Tensor) and value.grad_fn is None:
+                    self._set(_memory_of(value), True)
+        self._own = set(self._known)
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is a constant."""
+        if isinstance(tensor, nn.Parameter):
+            return True
+        if (node := tensor.grad_fn) is not None and not self.made_by(node):
+            return False
+        memory = _memory_of(tensor)
+        known = self._get(memory)
+        return _is_one_number(tensor, memory) if known is None else known
+
+    def made_by(self, node: Node) -> bool:
+        """Whether `node` is known to have made a constant."""
+        return self._mark in node.metadata  # type: ignore[operator]
+
+    def follow(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Take in a call of the torch function `name`."""
+        if isinstance(result, Tensor):
+            made = [result]
+        elif name in _WITHOUT_RESULT:
+            made = [*_tensors_in(args[:1])]
+        elif isinstance(result, tuple | list) and not isinstance(result, torch.Size):
+            made = [*_tensors_in(result)]
+        else:
+            return
+        if name in _EXPOSING:
+            for tensor in made:
+                if self._get(memory := _memory_of(tensor)) and id(memory) not in self._own:
+                    self._set(memory, False)
+        elif made and self._makes_constant(name, args, kwargs, made[0]):
+            for tensor in made:
+                self._set(_memory_of(tensor), True)
+                if (node := tensor.grad_fn) is not None:
+                    node.metadata[self._mark] = True  # type: ignore[index]
+        elif name in _WRITING or (name[-1:] == "_" and name[-2:] != "__") or "out" in kwargs:
+            for tensor in made:
+                self._set(_memory_of(tensor), False)
+        else:
+            for tensor in made:
+                if tensor.numel() == 1 and self._get(memory := _memory_of(tensor)) is None:
+                    self._set(memory, False)
+
+    def _makes_constant(self, name: str, args: Any, kwargs: dict[str, Any], made: Tensor) -> bool:
+        if name in _SIZED:
+            return True
+        if name in _LIKE:
+            return self._are_constant(args[:1])
+        if name in _FILLED or name in ("new_tensor", "new"):
+            args = args[1:]
+        operands = (*args, *kwargs.values()) if kwargs else args
+        if name in _RANDOM:  # Outside the model, a draw may stand in for data, or choose it.
+            if name.endswith("_like") and self._is_in_model():
+                return True
+            if next(_tensors_in(operands), None) is None:
+                return self._is_in_model()
+        elif name in _LITERAL and operands and not isinstance(operands[0], Tensor):
+            return self._are_constant(operands) and (made.numel() <= 1 or _counts(operands[0]))
+        elif name == "__getitem__" and self._are_constant(operands):
+            indices = args[1] if isinstance(args[1], tuple) else args[1:]
+            return all(_counts(index) for index in indices if isinstance(index, list))
+        return self._are_constant(operands)
+
+    def _are_constant(self, values: Iterable[Any]) -> bool:
+        layer = None  # one of ours, whose weights are looked at last
+        for value in values:
+            if isinstance(value, Tensor):
+                if not self.holds(value):
+                    return False
+            elif isinstance(value, tuple | list):
+                if not self._are_constant(value):
+                    return False
+            elif isinstance(value, np.ndarray):
+                return False
+            elif isinstance(value, nn.Module):
+                layer = value
+        return layer is None or self._are_constant(layer.parameters())
+
+    def _is_in_model(self) -> bool:
+        """Whether the `forward` of one of the model's modules is running."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            is_forward = frame.f_code.co_name == "forward" and frame.f_code.co_argcount
+            if is_forward and id(frame.f_locals.get(frame.f_code.co_varnames[0])) in self._modules:
+                return True
+            frame = frame.f_back
+        return False
+
+    def _get(self, memory: object) -> bool | None:
+        entry = self._known.get(id(memory))
+        return entry[1] if entry is not None and entry[0]() is memory else None
+
+    def _set(self, memory: object, is_constant: bool) -> None:
+        self._known[id(memory)] = weakref.ref(memory), is_constant
+
+
+def _memory_of(tensor: Tensor) -> object:
+    """Return the storage of `tensor`, or the tensor if it has none, as a sparse one."""
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, ValueError):
+        inner = _torch_private.untransformed(tensor)
+        return tensor if inner is tensor else _memory_of(inner)
+
+
+def _is_one_number(tensor: Tensor, memory: object) -> bool:
+    return isinstance(memory, torch.UntypedStorage) and memory.nbytes() == tensor.element_size()
+
+
+def _counts(values: object) -> bool:
+    """Whether `values` is `range(n)`, written out. Other lists may have been read from data."""
+    return isinstance(values, list | tuple | range) and all(
+        isinstance(value, int) and value == place for place, value in enumerate(values)
+    )
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list):
+            yield from _tensors_in(value)

@@ -1,0 +1,55 @@
+"""What a forward pass shows that its graph does not: its constants, and its batch statistics."""
+
+import functools
+import threading
+from typing import Any
+
+import torch
+from torch import nn
+
+from backsweep._recording import Observer
+from backsweep._torch_private.nodes import building_graphs
+from backsweep.per_sample._coupling._batch_norm import BATCH_NORMS, Call, read_call
+from backsweep.per_sample._coupling._constants import Constants
+
+
+class Trace(Observer):
+    """Sees this thread's calls of torch while it is entered. It keeps no tensor alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.constants = Constants(model)
+        self.batch_norms: list[Call] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return result
+        name = getattr(function, "__name__", "").partition(".")[0]  # without an overload's name
+        if name in BATCH_NORMS and (call := read_call(function, name, args, kwargs, result)):
+            self.batch_norms.append(call)
+        self.constants.follow(name, args, kwargs, result)
+        return result
+
+
+@functools.cache
+def check_calls_are_seen() -> None:
+    """Raise unless this version of torch shows a batch norm to a trace."""
+    norm = nn.BatchNorm1d(1, affine=False, track_running_stats=False)
+    trace = Trace(norm)
+
+    def probe() -> None:
+        with building_graphs(), trace:
+            norm.forward(torch.ones(2, 1))
+
+    thread = threading.Thread(target=probe)  # out of the sight of any tape
+    thread.start()
+    thread.join()
+    if not trace.batch_norms:
+        raise RuntimeError(
+            f"backsweep cannot see batch norm in torch {torch.__version__}, and so cannot tell "
+            "whether samples are coupled. Upgrade backsweep, or install an earlier torch."
+        )
