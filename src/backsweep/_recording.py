@@ -1,4 +1,4 @@
-"""Whether a tape will read the graph that is being built."""
+"""Whether a tape will read the graph that is being built, and which calls it is shown."""
 
 import contextlib
 import contextvars
@@ -8,7 +8,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from backsweep._torch_private.nodes import innermost_mode
+from backsweep._torch_private.nodes import innermost_mode, without_innermost_mode
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -26,7 +26,14 @@ def recording() -> Iterator[None]:
 
 
 class Observer(TorchFunctionMode):
-    """A mode that needs only the arguments and the results of our layers."""
+    """A tape's mode. It is kept out of our layers and solvers, which make many small calls."""
+
+    def is_constant(self, value: object) -> bool:
+        """Whether the tensors in `value` hold no data."""
+        raise NotImplementedError
+
+
+_paused = contextvars.ContextVar[Observer | None]("paused_observer", default=None)
 
 
 def as_one_call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -36,3 +43,26 @@ def as_one_call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs)
     ):
         return function(*args, **kwargs)
     return handle_torch_function(function, (), *args, **kwargs)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def unobserved(state: object) -> Iterator[None]:
+    """Hide a solve from an `Observer`, to which all that it makes from `state` is data anyway."""
+    mode = innermost_mode() if is_recording.get() else None
+    if not isinstance(mode, Observer) or mode.is_constant(state):
+        yield
+        return
+    token = _paused.set(mode)
+    try:
+        with without_innermost_mode():
+            yield
+    finally:
+        _paused.reset(token)
+
+
+def observed(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    """Call the user's `function` from an `unobserved` block. Our own modes must not see another."""
+    if (mode := _paused.get()) is None or innermost_mode() is not None:
+        return function(*args, **kwargs)
+    with mode:
+        return function(*args, **kwargs)

@@ -206,9 +206,16 @@ def projected_positions_in_a_buffer():
 
 
 @independent
-def projected_positions_from_outside():
+def projected_positions_in_an_attribute():
     m = nn.Linear(3, B)
-    return m, lambda x, p: per_row(x + m(p)), torch.randn(B, 2 * B, B), torch.randn(2 * B, 3)
+    m.positions = torch.randn(2 * B, 3)
+    return m, lambda x: per_row(x + m(m.positions.to(x))), torch.randn(B, 2 * B, B)
+
+
+@independent
+def position_ids_from_outside():
+    m = parts(words=nn.Embedding(6, 3), places=nn.Embedding(B, 3))
+    return m, lambda w, p: per_row(m.words(w) + m.places(p)[None]), words(), torch.arange(B)
 
 
 @independent

@@ -12,7 +12,7 @@ from backsweep import _torch_private
 from backsweep._torch_private import nodes
 from backsweep.per_sample import _graph, _losses, _plan, _pullback, _sites
 from backsweep.per_sample import _tape as tape_module
-from backsweep.per_sample._coupling import _batch_norm, _check, _provenance
+from backsweep.per_sample._coupling import _check, _provenance, _trace
 from tests.models.coupled import COUPLED
 from tests.models.fast import FAST
 from tests.models.parts import build, parts, per_row
@@ -25,7 +25,12 @@ MODELS = "language_model_with_tied_weights", "convolutions", "normalisations", "
 
 @pytest.fixture
 def patch(monkeypatch):
-    caches = nodes._shows_constants, nodes._counts_hooks, _batch_norm.check_calls_are_noted
+    caches = (
+        nodes._shows_constants,
+        nodes._counts_hooks,
+        nodes._shows_modes,
+        _trace.check_calls_are_seen,
+    )
     for cache in caches:
         cache.cache_clear()
     yield monkeypatch
@@ -83,9 +88,15 @@ def test_a_renamed_sync_batch_norm_is_still_refused(patch):
         tape.norms(losses)
 
 
+def test_modes_are_left_alone_if_torch_hides_them(patch):
+    patch.setattr(torch.overrides, "_get_current_function_mode", lambda: None)
+    assert nodes.innermost_mode() is None
+    check_clipping(*build(FAST[MODELS[0]], torch.device("cpu")))
+
+
 def test_batch_norm_that_takes_another_way_is_refused(patch):
     def elsewhere(x, mean, variance, weight, bias, *options):
-        return torch.ops.aten.batch_norm(x, weight, bias, mean, variance, *options, False)
+        return (x - x.mean(0)) / x.std(0)
 
     patch.setattr(F, "batch_norm", elsewhere)
     model, forward = build(COUPLED["batch norm, 1d, frozen"], torch.device("cpu"))
@@ -108,6 +119,10 @@ def test_hooks_are_obeyed_if_torch_does_not_count_them(patch):
 def test_what_nodes_show_today():
     weight, indices = nn.Parameter(torch.ones(3, 2)), torch.tensor([2, 0])
     node, count = weight[indices].grad_fn, nodes.hook_count()
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert nodes.innermost_mode() is mode
+        with nodes.without_innermost_mode():
+            assert nodes.innermost_mode() is None
     assert count == hooks.RemovableHandle.next_id
     assert [each.tolist() for each in nodes.saved_constants(node)] == [[2, 0]]
     assert type(node.next_functions[0][0]) is nodes.accumulator_type()

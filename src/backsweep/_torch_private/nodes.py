@@ -86,7 +86,23 @@ def is_sync_batch_norm(node: Node) -> bool:
 
 def innermost_mode() -> object:
     """Return the `TorchFunctionMode` that sees a call first; None if torch does not tell."""
-    return getattr(torch.overrides, "_get_current_function_mode", lambda: None)()
+    return torch.overrides._get_current_function_mode() if _shows_modes() else None
+
+
+def without_innermost_mode() -> contextlib.AbstractContextManager[object]:
+    """Suspend the mode that `innermost_mode` has returned."""
+    return torch.overrides._pop_mode_temporarily()  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _shows_modes() -> bool:
+    try:
+        with torch.overrides.BaseTorchFunctionMode() as mode:
+            before = torch.overrides._get_current_function_mode()
+            with without_innermost_mode():
+                return before is mode is not torch.overrides._get_current_function_mode()
+    except (AttributeError, TypeError):
+        return False
 
 
 def hook_count() -> int | None:

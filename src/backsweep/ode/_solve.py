@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from backsweep._eager import eagerly
+from backsweep._recording import unobserved
 from backsweep._warnings import SlowPathWarning
 from backsweep.fusion import Unsupported
 from backsweep.ode._callbacks import Callback
@@ -80,6 +81,7 @@ def solve(
         throw=throw,
     )
 
+    @unobserved(u0)
     def run(layout: Layout, span: Any, saveat: Any) -> Solution:
         u, obstacle = layout.flatten(u0, "u0"), None
         problem = prepare(functools.partial(setting, layout, span, saveat=saveat), u)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from backsweep._recording import observed
 from backsweep.ode._callbacks import Callback, ContinuousCallback, DiscreteCallback
 from backsweep.ode._rows import take_column
 from backsweep.ode._state import Layout
@@ -153,7 +154,7 @@ def build_system(
     dtype = layout.dtype
 
     def field(t: Tensor, u: Tensor) -> Tensor:
-        return layout.flatten(f(layout.time(t), layout.nest(u)), "f")
+        return layout.flatten(observed(f, layout.time(t), layout.nest(u)), "f")
 
     def rule(index: int, callback: Any) -> Rule:
         name = Rule(index, callback, None, None).name

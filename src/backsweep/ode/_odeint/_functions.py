@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from backsweep._eager import eagerly
+from backsweep._recording import unobserved
 from backsweep.ode import _tableaus
 from backsweep.ode._host import largest
 from backsweep.ode._numbers import as_tensor
@@ -260,6 +261,7 @@ def _integrate(
     def field(time: Tensor, y: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return _slopes(as_given(func, time, y), y, is_tuple)
 
+    @unobserved(parts)
     def solve(t: Tensor, *y0: Tensor) -> list[Tensor]:
         layout = Layout(y0 := tuple(each.float() if is_narrow else each for each in y0), False)
         u0, times = layout.flatten(y0, "y0"), t.float() if t.itemsize < 4 else t

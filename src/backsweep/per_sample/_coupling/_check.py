@@ -133,19 +133,14 @@ class Coupling:
             if site.node not in self._after_layers
         ]
         for site, x, owners in firsts if len(firsts) > 1 else ():
-            if not self._is_data(site.node):
+            if not self._is_data(site.node) or self.trace.constants.holds(x):
                 continue
             # Equal values are a sign only if the same samples have them, in another order.
             samples = owners[owners != NOBODY].unique().tolist()
             for key in (x.data_ptr(), x.stride()), frozenset(samples):
                 earlier = alike[key, x.shape, x.dtype, x.device, len(owners)]
-                for other_x, others in earlier:
-                    if (
-                        _disagree(owners, others)
-                        and x.equal(other_x)
-                        and not self.trace.constants.holds(x)
-                    ):
-                        self._refuse(site.node)
+                if any(_disagree(owners, o) and x.equal(other) for other, o in earlier):
+                    self._refuse(site.node)
                 earlier[:] = [*earlier[-_COMPARED:], (x, owners)]
 
     def _refuse(self, node: Node) -> NoReturn:

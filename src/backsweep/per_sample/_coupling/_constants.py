@@ -56,7 +56,12 @@ class Constants:
             return False
         memory = _memory_of(tensor)
         known = self._get(memory)
-        return _is_one_number(tensor, memory) if known is None else known
+        if known is not None:
+            return known
+        # One number is a setting, or a time from a grid. One of several integers may be an id.
+        return _is_lone_number(tensor, memory) or (
+            tensor.is_floating_point() and tensor.numel() == 1
+        )
 
     def made_by(self, node: Node) -> bool:
         """Whether `node` is known to have made a constant."""
@@ -78,7 +83,8 @@ class Constants:
                     self._set(memory, False)
         elif made and self._makes_constant(name, args, kwargs, made[0]):
             for tensor in made:
-                self._set(_memory_of(tensor), True)
+                if not self._views_number(memory := _memory_of(tensor), args):
+                    self._set(memory, True)
                 if (node := tensor.grad_fn) is not None:
                     node.metadata[self._mark] = True  # type: ignore[index]
         elif name in _WRITING or (name[-1:] == "_" and name[-2:] != "__") or "out" in kwargs:
@@ -86,14 +92,24 @@ class Constants:
                 self._set(_memory_of(tensor), False)
         else:
             for tensor in made:
-                if tensor.numel() == 1 and self._get(memory := _memory_of(tensor)) is None:
-                    self._set(memory, False)
+                if tensor.numel() == 1 and _is_lone_number(tensor, memory := _memory_of(tensor)):
+                    self._set(memory, bool(self._get(memory)))
+
+    def _is_unknown(self, tensor: Tensor) -> bool:
+        return not isinstance(tensor, nn.Parameter) and self._get(_memory_of(tensor)) is None
+
+    def _views_number(self, memory: object, args: Any) -> bool:
+        """Whether `memory` is that of a first argument which is a constant for being one number."""
+        first = args[0] if args else None
+        return isinstance(first, Tensor) and _memory_of(first) is memory and self._is_unknown(first)
 
     def _makes_constant(self, name: str, args: Any, kwargs: dict[str, Any], made: Tensor) -> bool:
         if name in _SIZED:
             return True
+        if name == "stack" and args and any(map(self._is_unknown, args[0])):
+            return False  # Single numbers are being collated into a batch.
         if name in _LIKE:
-            return self._are_constant(args[:1])
+            return self.holds_all(args[:1])
         if name in _FILLED or name in ("new_tensor", "new"):
             args = args[1:]
         operands = (*args, *kwargs.values()) if kwargs else args
@@ -103,26 +119,27 @@ class Constants:
             if next(_tensors_in(operands), None) is None:
                 return self._is_in_model()
         elif name in _LITERAL and operands and not isinstance(operands[0], Tensor):
-            return self._are_constant(operands) and (made.numel() <= 1 or _counts(operands[0]))
-        elif name == "__getitem__" and self._are_constant(operands):
+            return self.holds_all(operands) and (made.numel() <= 1 or _counts(operands[0]))
+        elif name == "__getitem__" and self.holds_all(operands):
             indices = args[1] if isinstance(args[1], tuple) else args[1:]
             return all(_counts(index) for index in indices if isinstance(index, list))
-        return self._are_constant(operands)
+        return self.holds_all(operands)
 
-    def _are_constant(self, values: Iterable[Any]) -> bool:
+    def holds_all(self, values: Iterable[Any]) -> bool:
+        """Whether the arguments `values` of a call are all constants."""
         layer = None  # one of ours, whose weights are looked at last
         for value in values:
             if isinstance(value, Tensor):
                 if not self.holds(value):
                     return False
             elif isinstance(value, tuple | list):
-                if not self._are_constant(value):
+                if not self.holds_all(value):
                     return False
             elif isinstance(value, np.ndarray):
                 return False
             elif isinstance(value, nn.Module):
                 layer = value
-        return layer is None or self._are_constant(layer.parameters())
+        return layer is None or self.holds_all(layer.parameters())
 
     def _is_in_model(self) -> bool:
         """Whether the `forward` of one of the model's modules is running."""
@@ -151,7 +168,8 @@ def _memory_of(tensor: Tensor) -> object:
         return tensor if inner is tensor else _memory_of(inner)
 
 
-def _is_one_number(tensor: Tensor, memory: object) -> bool:
+def _is_lone_number(tensor: Tensor, memory: object) -> bool:
+    """Whether `memory` holds just one number of `tensor`."""
     return isinstance(memory, torch.UntypedStorage) and memory.nbytes() == tensor.element_size()
 
 

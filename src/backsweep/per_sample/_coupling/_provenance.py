@@ -9,19 +9,21 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from torch.autograd.function import BackwardCFunction
+import torch
 from torch.autograd.graph import Node
 
 from backsweep._torch_private import Output, outputs_of
 from backsweep._torch_private.nodes import saved_constants
 from backsweep.per_sample._coupling._constants import Constants
 from backsweep.per_sample._graph import Graph, kind_of, leaf_of, output_of, walk
-from backsweep.per_sample._sites import Broadcast, Site
+from backsweep.per_sample._sites import Broadcast, Embedding, Site
 
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Addcmul", "Addcdiv", "Lerp"),
     *("Where", "MaskedFill", "Clamp", "Maximum", "Minimum"),
 }
+_JOINS = {"Stack", "Cat"}
+_VIEWS = {"Unsqueeze", "View", "Slice", "Transpose", "ToCopy"}
 
 
 class Provenance:
@@ -31,23 +33,27 @@ class Provenance:
     @functools.cached_property
     def from_data(self) -> set[Node | None]:
         """The nodes whose results may depend on data."""
-        graph, found = self.graph, set[Node | None]()
-        nodes = [*graph.beyond, *graph.edges]  # upstream first
+        found, masked = set[Node | None](), set[Node | None]()
+        nodes = [*self.graph.beyond, *self.graph.edges]  # upstream first
         fixed = walk(filter(self.constants.made_by, nodes))
-        for node in nodes:
-            if node not in fixed and self._takes_data(node, found):
+        for node in (node for node in nodes if node not in fixed):
+            children = [child for child, _ in node.next_functions]
+            changed = masked.intersection(children)
+            # Several of those, once joined, are no weight but the results of a loop over samples.
+            if found.intersection(children) or (len(changed) > 1 and kind_of(node) in _JOINS):
                 found.add(node)
+            elif self._takes_data(node, children):
+                (masked if self._changes_weight(node) else found).add(node)
+            elif changed:
+                masked.add(node)
         return found
 
-    def _takes_data(self, node: Node, found: set[Node | None]) -> bool:
-        """Whether `node` comes from data, given those that are `found` to upstream of it."""
+    def _takes_data(self, node: Node, children: Sequence[Node | None]) -> bool:
+        """Whether `node` may have an operand of its own that is no constant."""
         if (leaf := leaf_of(node)) is not None:
             return node not in self.graph.leaves and not self.constants.holds(leaf)
-        children = [child for child, _ in node.next_functions]
-        if any(child in found for child in children):
-            return True
         layers = [s for s in self._sites_at.get(node, ()) if not isinstance(s, Broadcast)]
-        if not layers and self._changes_weight(node):
+        if any(isinstance(site, Embedding) and self._adds_positions(site) for site in layers):
             return False
         saved = saved_constants(node)
         if saved is None or not all(map(self.constants.holds, saved)):
@@ -56,10 +62,38 @@ class Provenance:
         has_saved_input = any(site.rows_in is not None for site in layers)
         return children.count(None) > len(saved) and not has_saved_input
 
+    def _adds_positions(self, site: Embedding) -> bool:
+        """Whether `site` looks up 0, 1, 2 and so on, just to add each row to a token of its own."""
+        indices, node = site.indices, site.node
+        if not indices.equal(torch.arange(len(indices), device=indices.device)):
+            return False
+        while len(users := self._users[node]) == 1 and kind_of(users[0]) in _VIEWS:
+            node = users[0]
+        return all(kind_of(user) == "Add" and self._adds_to_tokens(user, node) for user in users)
+
+    def _adds_to_tokens(self, node: Node, rows: Node) -> bool:
+        """Whether the sum `node` repeats `rows`, but not its other operand, as a score would."""
+        size = _elements_in(outputs_of(node)[0])
+        return _elements_in(outputs_of(rows)[0]) != size and all(
+            kind_of(child) not in ("Expand", "Repeat")
+            and _elements_in(output_of((child, number))) == size
+            for child, number in node.next_functions
+            if child is not None and child is not rows
+        )
+
+    @functools.cached_property
+    def _users(self) -> dict[Node | None, list[Node]]:
+        found = defaultdict(list)
+        for node, edges in self.graph.edges.items():
+            for child, _ in edges:
+                found[child].append(node)
+        return found
+
     def _changes_weight(self, node: Node) -> bool:
         """Whether `node` changes an operand element by element, as a mask or noise does."""
         edges = self.graph.edges.get(node, ())
-        if not (isinstance(node, BackwardCFunction) or kind_of(node) in _ELEMENTWISE):
+        is_unary = len(edges) == 1 and saved_constants(node) is None  # It may have no other.
+        if not (is_unary or kind_of(node) in _ELEMENTWISE):
             return False
         return any(
             child is not None

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from backsweep._recording import Observer
+from backsweep._torch_private import tree_leaves
 from backsweep._torch_private.nodes import building_graphs
 from backsweep.per_sample._coupling._batch_norm import BATCH_NORMS, Call, read_call
 from backsweep.per_sample._coupling._constants import Constants
@@ -21,6 +22,9 @@ class Trace(Observer):
         self.constants = Constants(model)
         self.batch_norms: list[Call] = []
 
+    def is_constant(self, value: object) -> bool:
+        return self.constants.holds_all(tree_leaves(value))
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -28,7 +32,10 @@ class Trace(Observer):
         result = function(*args, **kwargs)
         if torch.compiler.is_compiling():
             return result
-        name = getattr(function, "__name__", "").partition(".")[0]  # without an overload's name
+        name = getattr(function, "__name__", "")
+        if name == "__get__" and not isinstance(result, torch.Tensor):  # a shape, most often
+            return result
+        name = name.partition(".")[0]  # without an operator's overload
         if name in BATCH_NORMS and (call := read_call(function, name, args, kwargs, result)):
             self.batch_norms.append(call)
         self.constants.follow(name, args, kwargs, result)
