@@ -42,7 +42,7 @@ def as_one_call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs)
         is_recording.get() and isinstance(innermost_mode(), Observer)
     ):
         return function(*args, **kwargs)
-    return handle_torch_function(function, (), *args, **kwargs)  # type: ignore[no-any-return]
+    return handle_torch_function(function, (), *args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -67,6 +67,8 @@ CONSTANTS = {
     "drawn": lambda m, x, _: m.right(torch.randn(D, D).to(x)),
     "counted": lambda m, x, _: m.table(torch.tensor(list(range(D)), device=x.device)),
     "indexed": lambda m, x, _: m.right(m.table.weight)[torch.arange(D).flip(0)],
+    "literal": lambda m, x, _: m.right(x.new_tensor([[0.5, -1, 2, 7], [3, 1, 0, 0.5]])),
+    "literal indices": lambda m, x, _: m.table.weight[[7, 2]],
     "sparse": lambda m, x, _: m.right(m.fixed.to_sparse() @ m.fixed),
 }
 DATA = {
@@ -131,6 +133,8 @@ def test_samples_may_have_equal_data(device):
     model, x, _ = setting(None, 2, device)
     rows = x[:1].repeat(4, 1)
     check_clipping(model, lambda: per_row(torch.cat([*map(model.left, rows.chunk(2))])))
+    zeros = torch.zeros(3, 3, D).to(x)
+    check_clipping(model, lambda: per_row(model.left(zeros) * model.right(zeros).transpose(0, 1)))
 
 
 def test_a_batch_that_is_drawn_inside_the_block_is_data(device):

@@ -91,7 +91,7 @@ def innermost_mode() -> object:
 
 def without_innermost_mode() -> contextlib.AbstractContextManager[object]:
     """Suspend the mode that `innermost_mode` has returned."""
-    return torch.overrides._pop_mode_temporarily()  # type: ignore[no-any-return]
+    return torch.overrides._pop_mode_temporarily()
 
 
 @functools.cache

@@ -71,5 +71,5 @@ def read_call(function: Any, name: str, args: Any, kwargs: Any, result: Any) -> 
     call = Call(tuple(x.shape), layer, _torch_private.untransformed(x).numel() // x.numel())
     output = result if isinstance(result, Tensor) else result[0]
     if output.grad_fn is not None:  # Nested tapes share one call.
-        return output.grad_fn.metadata.setdefault(_MARK, call)  # type: ignore[attr-defined, no-any-return]
+        return output.grad_fn.metadata.setdefault(_MARK, call)  # type: ignore[union-attr, no-any-return]
     return call

@@ -135,6 +135,8 @@ class Coupling:
         for site, x, owners in firsts if len(firsts) > 1 else ():
             if not self._is_data(site.node) or self.trace.constants.holds(x):
                 continue
+            if len(x) > 1 and x.equal(x[:1].expand_as(x)):  # Its rows are alike in any order.
+                continue
             # Equal values are a sign only if the same samples have them, in another order.
             samples = owners[owners != NOBODY].unique().tolist()
             for key in (x.data_ptr(), x.stride()), frozenset(samples):

@@ -4,7 +4,7 @@ A constant is made only from parameters, the model's own tensors, single numbers
 as `arange`. Anything else may be data. Memory is what is followed, so that views and writes count.
 """
 
-import sys
+import inspect
 import weakref
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -119,10 +119,10 @@ class Constants:
             if next(_tensors_in(operands), None) is None:
                 return self._is_in_model()
         elif name in _LITERAL and operands and not isinstance(operands[0], Tensor):
-            return self.holds_all(operands) and (made.numel() <= 1 or _counts(operands[0]))
+            return self.holds_all(operands) and (made.numel() <= 1 or _is_fixed(operands[0]))
         elif name == "__getitem__" and self.holds_all(operands):
             indices = args[1] if isinstance(args[1], tuple) else args[1:]
-            return all(_counts(index) for index in indices if isinstance(index, list))
+            return all(_is_fixed(index) for index in indices if isinstance(index, list))
         return self.holds_all(operands)
 
     def holds_all(self, values: Iterable[Any]) -> bool:
@@ -143,13 +143,11 @@ class Constants:
 
     def _is_in_model(self) -> bool:
         """Whether the `forward` of one of the model's modules is running."""
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
-            is_forward = frame.f_code.co_name == "forward" and frame.f_code.co_argcount
-            if is_forward and id(frame.f_locals.get(frame.f_code.co_varnames[0])) in self._modules:
-                return True
-            frame = frame.f_back
-        return False
+        return any(
+            id(frame.f_locals.get(frame.f_code.co_varnames[0])) in self._modules
+            for frame in _frames()
+            if frame.f_code.co_name == "forward" and frame.f_code.co_argcount
+        )
 
     def _get(self, memory: object) -> bool | None:
         entry = self._known.get(id(memory))
@@ -173,16 +171,29 @@ def _is_lone_number(tensor: Tensor, memory: object) -> bool:
     return isinstance(memory, torch.UntypedStorage) and memory.nbytes() == tensor.element_size()
 
 
-def _counts(values: object) -> bool:
-    """Whether `values` is `range(n)`, written out. Other lists may have been read from data."""
-    return isinstance(values, list | tuple | range) and all(
-        isinstance(value, int) and value == place for place, value in enumerate(values)
-    )
+def _is_fixed(values: object) -> bool:
+    """Whether a list counts from 0, or is in the caller's source. Others may be read from data."""
+    if not isinstance(values, list | tuple | range):
+        return False
+    if all(isinstance(value, int) and value == place for place, value in enumerate(values)):
+        return True
+    frames = _frames()
+    while next(frames).f_code.co_name != "__torch_function__":
+        pass
+    literals = {n for n in _flattened(next(frames).f_code.co_consts) if isinstance(n, int | float)}
+    return all(isinstance(n, int | float) and n in literals for n in _flattened(values))
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None and (frame := frame.f_back) is not None:
+        yield frame
+
+
+def _flattened(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from _flattened(value) if isinstance(value, tuple | list) else (value,)
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, tuple | list):
-            yield from _tensors_in(value)
+    return (value for value in _flattened(values) if isinstance(value, Tensor))
