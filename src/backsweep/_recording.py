@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
@@ -32,8 +33,21 @@ class Observer(TorchFunctionMode):
         """Whether the tensors in `value` hold no data."""
         raise NotImplementedError
 
+    def make_constant(self, value: object) -> None:
+        """Note that the tensors in `value`, which were made unseen, hold no data."""
+        raise NotImplementedError
 
-_paused = contextvars.ContextVar[Observer | None]("paused_observer", default=None)
+
+@dataclasses.dataclass
+class _Solve:
+    """A solve that is hidden from `mode`."""
+
+    mode: Observer
+    is_constant: bool  # so far
+    is_seen: bool = False  # whether `mode` has seen a call of its field
+
+
+_solve = contextvars.ContextVar[_Solve | None]("unobserved_solve", default=None)
 
 
 def as_one_call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -45,24 +59,33 @@ def as_one_call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs)
     return handle_torch_function(function, (), *args, **kwargs)
 
 
-@contextlib.contextmanager
-def unobserved(state: object) -> Iterator[None]:
-    """Hide a solve from an `Observer`, to which all that it makes from `state` is data anyway."""
+def unobserved(solve: Callable[[], _T], inputs: object, outputs: Callable[[_T], object]) -> _T:
+    """Run `solve`, of which an `Observer` sees only the calls that are `observed`.
+
+    Its `outputs` are constants if its `inputs` and the results of those calls are.
+    """
     mode = innermost_mode() if is_recording.get() else None
-    if not isinstance(mode, Observer) or mode.is_constant(state):
-        yield
-        return
-    token = _paused.set(mode)
-    try:
-        with without_innermost_mode():
-            yield
-    finally:
-        _paused.reset(token)
+    if not isinstance(mode, Observer):
+        return solve()
+    with without_innermost_mode():
+        token = _solve.set(hidden := _Solve(mode, mode.is_constant(inputs)))
+        try:
+            result = solve()
+        finally:
+            _solve.reset(token)
+        if hidden.is_constant and hidden.is_seen:
+            mode.make_constant(outputs(result))
+        return result
 
 
-def observed(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-    """Call the user's `function` from an `unobserved` block. Our own modes must not see another."""
-    if (mode := _paused.get()) is None or innermost_mode() is not None:
-        return function(*args, **kwargs)
-    with mode:
-        return function(*args, **kwargs)
+def observed(field: Callable[..., _T], *args: object) -> _T:
+    """Call the user's `field` in an `unobserved` solve. Our own modes must not see another."""
+    if (hidden := _solve.get()) is None or innermost_mode() is not None:
+        return field(*args)
+    if hidden.is_constant:
+        hidden.mode.make_constant(args)
+    with hidden.mode:
+        result = field(*args)
+    hidden.is_constant = hidden.is_constant and hidden.mode.is_constant(result)
+    hidden.is_seen = True
+    return result

@@ -52,6 +52,10 @@ def steps(x):
     return torch.arange(D).to(x)
 
 
+def solved(m, start, rate):
+    return bs.ode.solve(lambda t, u: rate * m.right(u).tanh(), start, (0, 0.1)).ys[-1]
+
+
 def time_grid(x):
     return torch.tensor([0.0, 0.1]).to(x)
 
@@ -69,6 +73,8 @@ CONSTANTS = {
     "indexed": lambda m, x, _: m.right(m.table.weight)[torch.arange(D).flip(0)],
     "literal": lambda m, x, _: m.right(x.new_tensor([[0.5, -1, 2, 7], [3, 1, 0, 0.5]])),
     "literal indices": lambda m, x, _: m.table.weight[[7, 2]],
+    "solved": lambda m, x, _: solved(m, m.fixed, 1),
+    "integrated": lambda m, x, _: bs.ode.odeint(lambda t, u: m.right(u), m.fixed, steps(x) / 9)[1],
     "sparse": lambda m, x, _: m.right(m.fixed.to_sparse() @ m.fixed),
 }
 DATA = {
@@ -88,6 +94,8 @@ DATA = {
     "written to a buffer": lambda m, x, _: m.right(written(m.fixed, x[:1])),
     "written by NumPy": lambda m, x, _: m.right(written_by_numpy(torch.zeros(9, D), x)),
     "a loop": lambda m, x, _: m.right(torch.stack([row + m.gain for row in x])),
+    "solved": lambda m, x, _: solved(m, x.repeat(2, 1), 1),
+    "in a field": lambda m, x, _: solved(m, m.fixed, x.mean(0)),
     "scaled": lambda m, x, _: x.repeat(2, 1) * m.gain,
 }
 REPEATED = {
@@ -172,7 +180,7 @@ def test_the_field_of_a_solve_is_followed(interface, device):
     model, x, _ = setting(None, 3, device)
     norm, times = nn.BatchNorm1d(D, affine=False).to(x), time_grid(x)
 
-    def solved(f):
+    def losses(f):
         if interface == "solve":
             return per_row(bs.ode.solve(f, x, (0, 0.1)).ys[-1])
         return per_row(bs.ode.odeint(f, x, times, method="rk4")[-1])
@@ -181,8 +189,8 @@ def test_the_field_of_a_solve_is_followed(interface, device):
         shift = model.left(t[..., None] * steps(u))
         return (u @ model.right(F.normalize(model.fixed)) + shift).tanh()
 
-    check_clipping(model, lambda: solved(field))
-    assert_refused(model, lambda: solved(lambda t, u: model.left(u) + 0 * norm(x).detach()))
+    check_clipping(model, lambda: losses(field))
+    assert_refused(model, lambda: losses(lambda t, u: model.left(u) + 0 * norm(x).detach()))
 
 
 @pytest.mark.parametrize("is_coupled", [False, True])

@@ -81,8 +81,11 @@ def solve(
         throw=throw,
     )
 
-    @unobserved(u0)
     def run(layout: Layout, span: Any, saveat: Any) -> Solution:
+        job = functools.partial(run_in, layout, span, saveat)
+        return unobserved(job, (u0, span, saveat, callbacks), lambda solution: solution.ys)
+
+    def run_in(layout: Layout, span: Any, saveat: Any) -> Solution:
         u, obstacle = layout.flatten(u0, "u0"), None
         problem = prepare(functools.partial(setting, layout, span, saveat=saveat), u)
         if compile:
@@ -93,7 +96,7 @@ def solve(
         solution = integrate(problem, u, sensitivity)
         if obstacle:  # Only now, so that a fault in the user's code is reported as itself.
             warnings.warn(
-                f"This solve ran eagerly, because {obstacle}.", SlowPathWarning, stacklevel=4
+                f"This solve ran eagerly, because {obstacle}.", SlowPathWarning, stacklevel=6
             )
         return solution
 

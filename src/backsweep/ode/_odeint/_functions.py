@@ -261,7 +261,6 @@ def _integrate(
     def field(time: Tensor, y: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return _slopes(as_given(func, time, y), y, is_tuple)
 
-    @unobserved(parts)
     def solve(t: Tensor, *y0: Tensor) -> list[Tensor]:
         layout = Layout(y0 := tuple(each.float() if is_narrow else each for each in y0), False)
         u0, times = layout.flatten(y0, "y0"), t.float() if t.itemsize < 4 else t
@@ -280,10 +279,11 @@ def _integrate(
         states = layout.nest(torch.stack([u0, result.u]))
         return [result.t[0].to(t), *(each.to(dtype) for each in states)]
 
+    def run() -> Sequence[Tensor]:
+        return solve(t, *parts) if parameters is None else only_in(solve, [t, *parts], parameters)
+
     try:
-        outputs = (
-            solve(t, *parts) if parameters is None else only_in(solve, [t, *parts], parameters)
-        )
+        outputs = unobserved(run, (t, parts, event_fn), list)
     except SolveError as error:
         error.add_note(_OTHER_NAMES)
         raise

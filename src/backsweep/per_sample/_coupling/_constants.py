@@ -67,6 +67,15 @@ class Constants:
         """Whether `node` is known to have made a constant."""
         return self._mark in node.metadata  # type: ignore[operator]
 
+    def add(self, tensor: Tensor, source: object = None) -> None:
+        """Note a constant. If it views a `source` that is one number, it vouches for no others."""
+        memory = _memory_of(tensor)
+        is_view = isinstance(source, Tensor) and _memory_of(source) is memory
+        if not (is_view and self._is_unknown(source)):  # type: ignore[arg-type]
+            self._set(memory, True)
+        if (node := tensor.grad_fn) is not None:
+            node.metadata[self._mark] = True  # type: ignore[index]
+
     def follow(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Take in a call of the torch function `name`."""
         if isinstance(result, Tensor):
@@ -83,10 +92,7 @@ class Constants:
                     self._set(memory, False)
         elif made and self._makes_constant(name, args, kwargs, made[0]):
             for tensor in made:
-                if not self._views_number(memory := _memory_of(tensor), args):
-                    self._set(memory, True)
-                if (node := tensor.grad_fn) is not None:
-                    node.metadata[self._mark] = True  # type: ignore[index]
+                self.add(tensor, args[0] if args else None)
         elif name in _WRITING or (name[-1:] == "_" and name[-2:] != "__") or "out" in kwargs:
             for tensor in made:
                 self._set(_memory_of(tensor), False)
@@ -98,18 +104,13 @@ class Constants:
     def _is_unknown(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, nn.Parameter) and self._get(_memory_of(tensor)) is None
 
-    def _views_number(self, memory: object, args: Any) -> bool:
-        """Whether `memory` is that of a first argument which is a constant for being one number."""
-        first = args[0] if args else None
-        return isinstance(first, Tensor) and _memory_of(first) is memory and self._is_unknown(first)
-
     def _makes_constant(self, name: str, args: Any, kwargs: dict[str, Any], made: Tensor) -> bool:
         if name in _SIZED:
             return True
         if name == "stack" and args and any(map(self._is_unknown, args[0])):
             return False  # Single numbers are being collated into a batch.
         if name in _LIKE:
-            return self.holds_all(args[:1])
+            return self._holds_all(args[:1])
         if name in _FILLED or name in ("new_tensor", "new"):
             args = args[1:]
         operands = (*args, *kwargs.values()) if kwargs else args
@@ -119,13 +120,13 @@ class Constants:
             if next(_tensors_in(operands), None) is None:
                 return self._is_in_model()
         elif name in _LITERAL and operands and not isinstance(operands[0], Tensor):
-            return self.holds_all(operands) and (made.numel() <= 1 or _is_fixed(operands[0]))
-        elif name == "__getitem__" and self.holds_all(operands):
+            return self._holds_all(operands) and (made.numel() <= 1 or _is_fixed(operands[0]))
+        elif name == "__getitem__" and self._holds_all(operands):
             indices = args[1] if isinstance(args[1], tuple) else args[1:]
             return all(_is_fixed(index) for index in indices if isinstance(index, list))
-        return self.holds_all(operands)
+        return self._holds_all(operands)
 
-    def holds_all(self, values: Iterable[Any]) -> bool:
+    def _holds_all(self, values: Iterable[Any]) -> bool:
         """Whether the arguments `values` of a call are all constants."""
         layer = None  # one of ours, whose weights are looked at last
         for value in values:
@@ -133,13 +134,13 @@ class Constants:
                 if not self.holds(value):
                     return False
             elif isinstance(value, tuple | list):
-                if not self.holds_all(value):
+                if not self._holds_all(value):
                     return False
             elif isinstance(value, np.ndarray):
                 return False
             elif isinstance(value, nn.Module):
                 layer = value
-        return layer is None or self.holds_all(layer.parameters())
+        return layer is None or self._holds_all(layer.parameters())
 
     def _is_in_model(self) -> bool:
         """Whether the `forward` of one of the model's modules is running."""

@@ -23,7 +23,17 @@ class Trace(Observer):
         self.batch_norms: list[Call] = []
 
     def is_constant(self, value: object) -> bool:
-        return self.constants.holds_all(tree_leaves(value))
+        return all(
+            self.constants.holds(leaf)
+            if isinstance(leaf, torch.Tensor)
+            else isinstance(leaf, int | float | None)
+            for leaf in tree_leaves(value)
+        )
+
+    def make_constant(self, value: object) -> None:
+        for leaf in tree_leaves(value):
+            if isinstance(leaf, torch.Tensor):
+                self.constants.add(leaf)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
