@@ -99,7 +99,8 @@ def _clip_in(
     def scales(samples: slice) -> Sequence[Tensor]:
         return (bounds / squares[:, samples].sqrt()).clamp_(max=1).unbind()
 
-    own = {index: term.squared_norms(dtype) for index, term in jacobian.terms.items()}
+    terms = {index: term.for_two_passes(dtype) for index, term in jacobian.terms.items()}
+    own = {index: term.squared_norms(dtype) for index, term in terms.items()}
     for index, part in own.items():
         squares[bound_of[index]].add_(part.to(device))
 
@@ -123,7 +124,7 @@ def _clip_in(
         del held, dense  # before the next are formed
 
     weights = scales(ALL)
-    for index, term in jacobian.terms.items():
+    for index, term in terms.items():
         totals[index] = _weighted(term, weights[bound_of[index]].to(term.device), own[index])
     return totals, squares
 

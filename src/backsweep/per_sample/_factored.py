@@ -17,7 +17,16 @@ from torch import Tensor
 
 from backsweep.kernels import requested_backend, try_cpu
 from backsweep.per_sample._owners import NOBODY, Owners
-from backsweep.per_sample._terms import ALL, Sum, Term, block_numbers, raised, row_squares, spans
+from backsweep.per_sample._terms import (
+    ALL,
+    Dense,
+    Sum,
+    Term,
+    block_numbers,
+    raised,
+    row_squares,
+    spans,
+)
 
 # The most that a squared norm's summands may exceed it by, for the factored form to stand.
 _CANCELLATION = 32
@@ -69,10 +78,18 @@ class Outer(Factored):
         scale = self.owners.spread(weights).unsqueeze(1)
         return (left * scale).T @ right if self.rows < self.columns else left.T @ (right * scale)
 
+    def for_two_passes(self, dtype: torch.dtype) -> Term:
+        # Norms form the gradients anyway. Where those are small, keeping them saves a product.
+        factors = self.owners.length * (self.rows + self.columns)
+        return Dense(self.block(dtype)) if 3 * self.rows * self.columns < factors else self
+
     def gross_squares(self, dtype: torch.dtype) -> Tensor | None:
         if self.owners.length <= 1:
             return None
-        return self.owners.sum(row_squares(self.left, dtype) * row_squares(self.right, dtype))
+        key = self.left.data_ptr(), self.left.shape, self.left.stride(), dtype
+        if key not in (known := self.owners.cotangent_squares):
+            known[key] = row_squares(self.left, dtype)
+        return self.owners.sum(known[key] * row_squares(self.right, dtype))
 
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
         if not self._has_few_tokens or (wide := self._squaring_dtype(dtype)) is None:

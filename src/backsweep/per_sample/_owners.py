@@ -23,6 +23,7 @@ class Owners:
 
     def __init__(self, of_token: Tensor, count: int) -> None:
         self.of_token, self.count = of_token, count
+        self.cotangent_squares: dict[object, Tensor] = {}  # which a layer's weights share
 
     @functools.cached_property
     def _axis(self) -> Literal[0, 1] | None:

@@ -67,6 +67,10 @@ class Term(abc.ABC):
         """Return [count]."""
         return torch.cat([block.square_().sum(1) for _, block in self.by_samples(dtype)])
 
+    def for_two_passes(self, dtype: torch.dtype) -> "Term":
+        """Return the form in which `squared_norms` and then `weighted` cost the least."""
+        return self
+
     def gross_squares(self, dtype: torch.dtype) -> Tensor | None:
         """Return roughly what `squared_norms` would be if no parts of a gradient cancelled.
 
@@ -128,6 +132,11 @@ class Dense(Term):
 
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
         out.copy_(self.values[samples, rows])
+
+    def squared_norms(self, dtype: torch.dtype) -> Tensor:
+        if self.values.dtype != dtype or self.columns == 1:
+            return super().squared_norms(dtype)
+        return row_squares(self.values.flatten(0, 1), dtype).view(self.count, self.rows).sum(1)
 
     def weighted(self, weights: Tensor) -> Tensor:
         if self.values.dtype != weights.dtype:
