@@ -100,6 +100,7 @@ class Outer(Factored):
             net.append(pairs.sum((1, 2)))
             if self.owners.length > 1:
                 gross.append(pairs.abs_().sum((1, 2)))
+            del pairs  # before the next are formed
         squares = torch.cat(net).to(dtype)
         if gross:
             for samples, block in self.by_samples(

@@ -134,6 +134,7 @@ class Tape:
                 refuse_infinite("A gradient")
             if planner.unhooked:  # The only hooks since were the planner's own.
                 self._hook_count = hook_count()
+            del planner, graph  # and the cotangents that its sites hold
             yield named, jacobian
 
 
