@@ -53,8 +53,7 @@ def swallowed(x):
 
 
 def masked_write(x):
-    y = x.clone().index_put_((x > 0,), x.new_zeros(()))
-    return y
+    return x.clone().index_put_((x > 0,), x.new_zeros(()))
 
 
 OBSTACLES = {
