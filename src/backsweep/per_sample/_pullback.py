@@ -19,6 +19,7 @@ from backsweep.kernels import prefer_huge_pages
 from backsweep.per_sample._graph import Edge, Edges, Graph, kind_of, members, output_of, walk
 from backsweep.per_sample._losses import separate_losses
 from backsweep.per_sample._terms import ALL, Masked, Term, block_numbers, spans
+from backsweep.recurrence import HandoverNode
 
 _STOCK_LAYER = "a recurrent layer from torch.nn, which bs.convert(model) replaces"
 _UNBATCHABLE = {
@@ -55,7 +56,7 @@ class Batching:
 
     def __init__(self, graph: Graph, nodes: Sequence[Node], chunk_size: int, count: int) -> None:
         self.graph, self.chunk_size = graph, min(chunk_size, count)
-        if self.chunk_size > 1 and (obstacle := next(filter(None, map(_obstacle, nodes)), None)):
+        if self.chunk_size > 1 and (obstacle := _first_obstacle(nodes)):
             self._stop(f"it contains {obstacle}")
 
     def attempt(self, function: Callable[[Any], Any], stack: Any, alone: Callable[[], Any]) -> Any:
@@ -181,6 +182,15 @@ def _dense(gradient: Tensor) -> Tensor:
     return gradient.to_dense() if gradient.is_sparse else gradient  # It has no batching rule.
 
 
+def _first_obstacle(nodes: Sequence[Node]) -> str | None:
+    # The vendor's graph behind one of our layers gets no gradient from a batched pass.
+    bypassed: set[Node] = set()
+    for handover in filter(None, map(HandoverNode.of, nodes)):
+        roots = (node for node, _ in handover.to_vendor if node is not None)
+        bypassed.update(walk(roots, stop=handover.to_inputs))
+    return next(filter(None, (_obstacle(node) for node in nodes if node not in bypassed)), None)
+
+
 def _obstacle(node: Node) -> str | None:
     if kind_of(node) == "Embedding" and _is_sparse(node):
         return "an embedding with sparse=True"
@@ -205,7 +215,9 @@ def _is_sparse(lookup: Node) -> bool:
 
 def largest_cotangent(nodes: Sequence[Node]) -> int:
     outputs = (output for node in nodes for output in _torch_private.outputs_of(node))
-    return max([1, *(math.prod(output.shape) for output in outputs if not output.is_nested_tensor)])
+    sizes = (math.prod(output.shape) for output in outputs if not output.is_nested_tensor)
+    gates = (handover.gates for handover in filter(None, map(HandoverNode.of, nodes)))
+    return max([1, *sizes, *gates])
 
 
 def _chunk_size(nodes: Sequence[Node], device: torch.device) -> int:

@@ -6,7 +6,7 @@ one goes through. Any other is done by our sweeps, and the vendor's node is sent
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -34,7 +34,8 @@ class _Handover(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, replay: Replay, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         output, *states = tensors[:count]
-        ctx.replay = replay
+        ctx.replay, ctx.count = replay, count
+        ctx.gates = len(output) * len(tensors[count + 1])
         ctx.save_for_backward(output, *tensors[count:])
         ctx.set_materialize_grads(False)
         # The vendor saves its output, and the caller may change ours in place.
@@ -50,6 +51,21 @@ class _Handover(torch.autograd.Function):
         wanted = [node is not None and _torch_private.will_execute(node) for node, _ in edges]
         gradients = _replayed_gradients(ctx.replay, inputs, output, cotangents, wanted)
         return None, None, *to_vendor, *gradients
+
+
+class HandoverNode(NamedTuple):
+    """A handover as it stands in an autograd graph, for code that plans a batched pass."""
+
+    to_vendor: Sequence[Any]  # the edges that only an ordinary pass sends a gradient along
+    to_inputs: Sequence[Any]  # where the vendor's graph ends
+    gates: int  # the numbers in one cotangent of a layer's gates, which no node shows
+
+    @classmethod
+    def of(cls, node: Any) -> "HandoverNode | None":
+        if _torch_private.function_of(node) is not _Handover:
+            return None
+        edges = node.next_functions
+        return cls(edges[: node.count], edges[node.count :], node.gates)
 
 
 def _replayed_gradients(
@@ -86,7 +102,12 @@ def _replayed_gradients(
 def with_all_derivatives(
     results: Sequence[Tensor], inputs: Sequence[Tensor], replay: Replay
 ) -> Sequence[Tensor]:
-    """Return `results`, which a vendor computed from `inputs`, differentiable in every mode."""
+    """Return `results`, which a vendor computed from `inputs`, differentiable in every mode.
+
+    Args:
+        results: the output [N, features], and then the final states.
+        inputs: the tokens, `weight_ih` of the first layer, and then the rest.
+    """
     if not results[0].requires_grad:
         return results
     arguments = replay, len(results), *results, *inputs
