@@ -17,18 +17,32 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+KINDS = "cpu", "cuda", "strict"
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 # Triton reads this on import: a process either interprets its kernels or compiles them.
 if "cuda" not in DEVICES:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-# cuDNN is a peer and a back end, and must be as precise as its dtype.
-torch.backends.cudnn.allow_tf32 = False
-
 
 def pytest_addoption(parser):
-    parser.addoption("--device", choices=DEVICES, help="run on this device only")
+    parser.addoption("--device", choices=[*DEVICES, "strict"], help="run on this device only")
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "strict":
+        try:
+            from tests.strict_device import DEVICE  # noqa: F401
+        except RuntimeError as error:
+            raise pytest.UsageError(error) from None
+    else:  # cuDNN is a peer and a back end, and must be as precise as its dtype.
+        torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc):
+    chosen = metafunc.config.getoption("--device")
+    metafunc.parametrize("device", [chosen] if chosen else DEVICES, indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -42,8 +56,8 @@ def pytest_collection_modifyitems(config, items):
         path, sensitivity = map(item.callspec.params.get, ("either_path", "sensitivity"))
         if path == "compiled" and isinstance(sensitivity, str) and sensitivity != "discrete":
             return False
-        only = {name for name in ("cpu", "cuda") if item.get_closest_marker(f"{name}_only")}
-        only |= {config.getoption("--device"), backend} & {"cpu", "cuda"}
+        only = {name for name in KINDS if item.get_closest_marker(f"{name}_only")}
+        only |= {backend} & {"cpu"}
         return only <= {device}
 
     items[:] = filter(applies, items)
@@ -59,9 +73,9 @@ def kernel_folder(tmp_path_factory):
         yield folder
 
 
-@pytest.fixture(params=DEVICES, autouse=True)
+@pytest.fixture(autouse=True)
 def device(request):
-    """Run every test on each device, unless it is marked `cpu_only` or `cuda_only`."""
+    """Run every test on each device, unless it is marked `<kind>_only`."""
     torch.manual_seed(0)
     return torch.device("cpu") if request.param == "cpu" else torch.device(request.param, 0)
 

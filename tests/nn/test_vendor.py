@@ -29,7 +29,7 @@ from tests.problems import Problem, compare, make_problem
 
 @pytest.fixture(autouse=True)
 def cudnn(device, monkeypatch):
-    if device.type == "cuda":
+    if device.type != "cpu":
         yield
     else:
         with stand_in_for_cudnn(monkeypatch):

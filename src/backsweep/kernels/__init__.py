@@ -35,7 +35,7 @@ from backsweep.kernels._selection import (
 )
 from backsweep.kernels._support import cudnn_serves, triton_obstacle
 from backsweep.kernels._threads import thread_count
-from backsweep.kernels._transfer import is_capturing, send
+from backsweep.kernels._transfer import send
 
 __all__ = [
     "CELLS",
@@ -60,7 +60,6 @@ __all__ = [
     "hidden_parts",
     "hidden_side",
     "input_side",
-    "is_capturing",
     "join_ports",
     "load_kernels",
     "prefer_huge_pages",

@@ -4,10 +4,11 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
+from backsweep import _devices
 from backsweep._warnings import SlowPathWarning
 from backsweep.kernels import _reference
 from backsweep.kernels._fallback import CpuSweeps
@@ -82,7 +83,7 @@ def choose_route(device: torch.device, dtype: torch.dtype) -> Route:
     # The compiler would unroll torch's layers over time.
     if torch.compiler.is_compiling() or not _request.vendor_allowed:
         return Route(name, False)
-    if name == "vendor" and device.type not in ("cpu", "cuda", "meta"):
+    if name == "vendor" and not (device.type in ("cpu", "meta") or _devices.is_cuda(device)):
         raise _refusal(name, device, "it serves the CPU and CUDA")
     if name == "auto":
         return Route(name, cudnn_serves(device, dtype))
@@ -97,7 +98,7 @@ def choose_sweeps(name: str, device: torch.device, precision: torch.dtype, units
         raise _refusal(name, device, obstacle)
     if name not in ("auto", "vendor"):
         return name
-    if device.type != "cuda":
+    if not _devices.is_cuda(device):
         return "cpu" if device.type == "cpu" else "reference"
     obstacle = triton_obstacle(device)
     if not obstacle and units <= TRITON_UNITS[precision]:
@@ -118,6 +119,8 @@ def load_kernels(name: str, device: torch.device, precision: torch.dtype, units:
     if chosen == "cpu":
         return CpuSweeps(name)
     if chosen == "triton":
+        if emulation := _devices.emulation_of(device):
+            return cast(Kernels, emulation.sweeps)
         from backsweep.kernels.triton import Sweeps
 
         return Sweeps(precision)

@@ -5,15 +5,12 @@ import itertools
 import torch
 from torch import Tensor
 
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether work for `device` is being recorded in a CUDA graph."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+from backsweep._devices import is_capturing, is_cuda
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Return `tensor` on `device`. It must not be pinned, so that CUDA reads it at once."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    return tensor.to(device, non_blocking=is_cuda(device))
 
 
 def step_starts(batch_sizes: Tensor, device: torch.device) -> Tensor:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch_private
-from backsweep.kernels import is_capturing, send
+from backsweep._devices import is_capturing
+from backsweep.kernels import send
 
 Lengths: TypeAlias = Tensor | Sequence[int] | int
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch_private
-from backsweep.kernels import Schedule, cudnn_serves, is_capturing, send
+from backsweep._devices import is_capturing
+from backsweep.kernels import Schedule, cudnn_serves, send
 from backsweep.nn._sequences import Sequences
 from backsweep.nn._swept import Job, Weights, cast, sweep_layers
 from backsweep.recurrence import check_batch_sizes, is_ordinary, with_all_derivatives

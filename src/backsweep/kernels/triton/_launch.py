@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import triton
 
+from backsweep import _devices
 from backsweep.kernels._cells import Cell
 from backsweep.kernels._interface import Drive, Inputs, Point, Scan, Schedule, Trajectory
 from backsweep.kernels.triton import _sweeps
@@ -70,7 +71,7 @@ class Sweeps:
         _run(_sweeps.scan, grid, scan.final.device, arguments, scalars, options)
 
     def _arithmetic(self) -> Arithmetic:
-        if self._name == "float32" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        if self._name == "float32" and _devices.multiplies_in_tf32():
             return ARITHMETICS["tf32"]
         if self._name == "bfloat16" and INTERPRETED:  # It would multiply the bits as integers.
             return ARITHMETICS[self._name]._replace(dtype=torch.float32)
@@ -140,16 +141,15 @@ def _run(
 ) -> None:
     """Launch on the current stream of `device`."""
     # NumPy would warn of the overflow in a saturated gate.
-    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
+    with np.errstate(all="ignore") if INTERPRETED else _devices.as_current(device):
         kernel[grid](*arguments, *map(scalar, scalars), **options)
 
 
 @functools.cache
 def _shared_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
+    if not _devices.is_cuda(device):
         return 227 * 1024  # as on an H100
-    properties: Any = torch.cuda.get_device_properties(device)
-    return int(properties.shared_memory_per_block_optin)
+    return int(_devices.properties(device).shared_memory_per_block_optin)
 
 
 def _steps(schedule: Schedule, tokens: int, batch: int) -> int:

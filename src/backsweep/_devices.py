@@ -1,0 +1,102 @@
+"""What kind a device is, and what it can do. No other module tests for CUDA.
+
+The tests run the CUDA branches on a device of their own, which they declare with `emulate_cuda`.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Emulation(NamedTuple):
+    """What a device that emulates CUDA has in place of NVIDIA's libraries."""
+
+    cudnn_version: int
+    sweeps: Any  # the `Kernels` that stand in for Triton's
+
+
+_emulations: dict[str, Emulation] = {}
+
+
+def emulate_cuda(device_type: str, emulation: Emulation) -> None:
+    """Drive `device_type` as CUDA. Its module in torch must answer as `torch.cuda` does."""
+    _emulations[device_type] = emulation
+
+
+def emulation_of(device: torch.device) -> Emulation | None:
+    return _emulations.get(device.type)
+
+
+def is_cuda(device: torch.device) -> bool:
+    """Whether `device` is driven as CUDA is. ROCm's GPUs are."""
+    return device.type == "cuda" or device.type in _emulations
+
+
+def is_nvidia(device: torch.device) -> bool:
+    return is_cuda(device) and not torch.version.hip
+
+
+def cuda_devices() -> list[torch.device]:
+    """Return this machine's CUDA devices."""
+    kind = next(iter(_emulations), "cuda")
+    module = torch.get_device_module(kind)
+    count = module.device_count() if module.is_available() else 0
+    return [torch.device(kind, index) for index in range(count)]
+
+
+def cudnn_version(device: torch.device) -> int | None:
+    """Return the version of the cuDNN that serves `device`, such as 91300; or None."""
+    if emulation := emulation_of(device):
+        return emulation.cudnn_version
+    return torch.backends.cudnn.version() if is_nvidia(device) else None
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for `device` is being recorded in a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    """Return a CUDA device's compute capability."""
+    major, minor = torch.get_device_module(device).get_device_capability(device)
+    return major, minor
+
+
+def name(device: torch.device) -> str:
+    """Return a CUDA device's model."""
+    return str(torch.get_device_module(device).get_device_name(device))
+
+
+def properties(device: torch.device) -> Any:
+    """Return what `torch.cuda.get_device_properties` does for a CUDA device."""
+    return torch.get_device_module(device).get_device_properties(device)
+
+
+def as_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Make a CUDA device the one that kernels are launched on."""
+    return torch.get_device_module(device).device(device)  # type: ignore[no-any-return]
+
+
+def multiplies_in_tf32() -> bool:
+    """Whether the user lets CUDA round the operands of float32 products to TF32."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+@contextlib.contextmanager
+def fork_rng(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Restore the random state of the CPU, and of `devices`, when the block ends."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in set(devices):
+            if device.type not in ("cpu", "meta"):
+                module = torch.get_device_module(device)
+                stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+        yield
+
+
+def seed_cuda(seed: int) -> None:
+    """Seed every CUDA device's default generator."""
+    if devices := cuda_devices():
+        torch.get_device_module(devices[0]).manual_seed_all(seed)
