@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -15,12 +16,22 @@ from benchmarks import accelerator, compiled, continual, descent, layers, ode, p
 from benchmarks.failures import reported_failures
 from benchmarks.tables import Table
 
+Suite = Callable[[torch.device], Table]
+
+
+def names(suite: Suite) -> tuple[str, str]:
+    """Return what `--only` takes for a table: its module, or the module and the function."""
+    module = suite.__module__.removeprefix("benchmarks.")
+    return module, f"{module}.{suite.__name__}"
+
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--output", type=Path, default=Path("docs/results"), help="a folder")
-    parser.add_argument("--only", metavar="MODULE", help="print one module's tables, such as ode")
+    parser.add_argument(
+        "--only", nargs="+", metavar="NAME", help="just print these, such as ode or ode.balls"
+    )
     options = parser.parse_args()
     device, folder = options.device, options.output
     folder.mkdir(parents=True, exist_ok=True)
@@ -47,33 +58,40 @@ def main() -> int:
     def work_precision(device: torch.device) -> Table:
         return compiled.work_precision(device, folder / "work_precision.png")
 
-    work_precision.__module__ = compiled.__name__
-    suites = [training, layers.other_uses, layers.memory, layers.scaling]
+    training.__module__, work_precision.__module__ = layers.__name__, compiled.__name__
+    suites: list[Suite] = [training, layers.other_uses, layers.memory, layers.scaling]
     suites += [per_sample.gradients, per_sample.reductions]
     suites += [descent.per_sample_steps, descent.per_task_steps, descent.weights, descent.growth]
     suites += [continual.fisher, streaming.steps]
     if importlib.util.find_spec("torchdiffeq"):
         suites += [ode.neural, ode.balls]
     suites += [ode.memory]
-    if device.type == "cpu" and importlib.util.find_spec("diffrax"):
-        suites += [compiled.against_diffrax, work_precision]
-    if importlib.util.find_spec("matplotlib"):  # The example imports it.
-        suites += [compiled.against_eager]
-    suites += [compiled.scaling]
-    if device.type != "cpu":
-        suites = [reported_failures, accelerator.other_modes, accelerator.training_by_size, *suites]
+    if device.type == "cpu":  # Loops are compiled for it alone.
+        if importlib.util.find_spec("diffrax"):
+            suites += [compiled.against_diffrax, work_precision]
+        if importlib.util.find_spec("matplotlib"):  # The example imports it.
+            suites += [compiled.against_eager]
+        suites += [compiled.scaling]
+    on_request = [reported_failures, accelerator.training_by_size, accelerator.other_modes]
     if options.only:
-        suites = [suite for suite in suites if suite.__module__ == f"benchmarks.{options.only}"]
-        if not suites:
-            parser.error(f"--only: no tables come from a module named {options.only}.")
+        suites = [*on_request, *suites]
+        if unknown := set(options.only) - {name for suite in suites for name in names(suite)}:
+            known = ", ".join(names(suite)[1] for suite in suites)
+            parser.error(f"--only: there is no {', '.join(sorted(unknown))}. Choose from {known}.")
+        suites = [suite for name in options.only for suite in suites if name in names(suite)]
+    elif device.type != "cpu":
+        suites = [*on_request, *suites]
     failed = False
     for suite in suites:
         torch.manual_seed(0)
         try:
-            sections.append(suite(device).markdown())
+            table = suite(device)
         except Exception:  # The other suites still count.
             sections.append(f"## {suite.__name__} failed\n\n```\n{traceback.format_exc()}```")
             failed = True
+        else:
+            sections.append(table.markdown())
+            failed |= table.failed
         print(sections[-1], end="\n\n", flush=True)
         if not options.only:
             page.write_text("\n\n".join(sections) + "\n", encoding="utf-8")

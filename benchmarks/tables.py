@@ -9,6 +9,7 @@ class Table:
     caption: str
     columns: list[str]
     rows: list[list[str]] = field(default_factory=list)
+    failed: bool = False  # a row shows a wrong result
 
     def markdown(self) -> str:
         lines = self.columns, ["---"] * len(self.columns), *self.rows

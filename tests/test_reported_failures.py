@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import backsweep as bs
-from benchmarks.failures import CALLS, example
+from benchmarks.failures import FAILURES, example
 from tests.oracle import assert_matches, loop
 
 
@@ -21,11 +21,11 @@ class Looped(torch.nn.Module):
 
 
 @pytest.mark.parametrize("cell", ["RNN", "GRU", "LSTM"])
-@pytest.mark.parametrize("call", CALLS)
-def test_call_is_right(call, cell, device):
+@pytest.mark.parametrize("job", ["vmapped backward (TorchJD)", "eval-mode backward (Avalanche)"])
+def test_call_is_right(job, cell, device):
     layer, x = example(cell, device)
-    layer = bs.convert(layer)
-    assert_matches(CALLS[call](layer, x), CALLS[call](Looped(layer), x), 1e-4)
+    layer, call = bs.convert(layer), FAILURES[job].ours
+    assert_matches(call(layer, x), call(Looped(layer), x), 1e-4)
 
 
 @pytest.mark.parametrize("learn_initial", [False, True])
