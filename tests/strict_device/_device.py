@@ -8,6 +8,7 @@ import torch.backends.cudnn.rnn
 
 from backsweep import _devices
 from tests import cudnn
+from tests.strict_device import _autocast  # noqa: F401
 from tests.strict_device._build import load
 from tests.strict_device._kernels import SWEEPS
 
