@@ -6,7 +6,6 @@ from hypothesis import HealthCheck, settings
 
 import backsweep as bs
 from backsweep.kernels import triton_obstacle
-from tests import cuda_graphs
 
 settings.register_profile(
     "seeded",
@@ -54,6 +53,8 @@ def pytest_collection_modifyitems(config, items):
                 return False
             item.add_marker("interpreted")
         path, sensitivity = map(item.callspec.params.get, ("either_path", "sensitivity"))
+        if path == "compiled" and device != "cpu":  # Other devices run eagerly.
+            return False
         if path == "compiled" and isinstance(sensitivity, str) and sensitivity != "discrete":
             return False
         only = {name for name in KINDS if item.get_closest_marker(f"{name}_only")}
@@ -97,15 +98,6 @@ def few_programs(backend, device, monkeypatch):
         from backsweep.kernels.triton._variants import ARITHMETICS
 
         monkeypatch.setitem(ARITHMETICS, "float64", ARITHMETICS["float64"]._replace(rows=128))
-
-
-@pytest.fixture(params=["native", "imitated graphs"])
-def machine(request, device, monkeypatch):
-    """Run compiled loops as the device does, and on a CPU also as CUDA would."""
-    if request.param != "native":
-        if device.type != "cpu":
-            pytest.skip("The real ones run here.")
-        cuda_graphs.imitate(monkeypatch)
 
 
 @pytest.fixture

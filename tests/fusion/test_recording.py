@@ -9,6 +9,8 @@ from backsweep import fusion
 from backsweep.fusion import _function
 from tests.torchscript import HAS_TORCHSCRIPT, needs_torchscript
 
+pytestmark = pytest.mark.cpu_only
+
 
 @pytest.fixture
 def x(device):
@@ -87,8 +89,6 @@ OBSTACLES = {
 
 @pytest.mark.parametrize("cause", OBSTACLES)
 def test_obstacle_is_named(cause, compiled, x):
-    if cause == "lgamma" and x.is_cuda:
-        pytest.skip("CUDA graphs replay any pointwise operation.")
     with pytest.raises(fusion.Unsupported, match=cause):
         compiled(OBSTACLES[cause], x)
 

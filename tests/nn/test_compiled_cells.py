@@ -11,6 +11,8 @@ import backsweep as bs
 from benchmarks.cells import LayerNormGRU, PeepholeLSTM
 from tests.models.cells import Averaging, leaves, row_by_row
 
+pytestmark = pytest.mark.cpu_only
+
 CELLS = {
     "gru": lambda: LayerNormGRU(2, 7),
     "lstm": lambda: PeepholeLSTM(2, 18),
@@ -29,7 +31,7 @@ def x(device):
 
 @pytest.mark.parametrize("name", CELLS)
 @pytest.mark.parametrize("is_ragged", [False, True])
-def test_values_and_gradients(name, is_ragged, x, machine):
+def test_values_and_gradients(name, is_ragged, x):
     cell, lengths, reset, options = CELLS[name]().to(x), None, None, {}
     if is_ragged:
         lengths, reset = [5, 0, 3], [[t == 2, False, t in (0, 1)] for t in range(5)]
@@ -132,7 +134,6 @@ def test_first_call_inside_a_checkpoint(x):
     torch.testing.assert_close(with_gradients([output, state], inputs), expected)
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("kind", [torch.nn.GRUCell, torch.nn.LSTMCell, torch.nn.RNNCell])
 def test_torchs_cell_inside_ones_own(kind, x):
     inner = kind(2, 3).to(x)

@@ -5,6 +5,8 @@ import torch
 
 import backsweep as bs
 
+pytestmark = pytest.mark.cpu_only
+
 
 def root(value):
     """Its slope is infinite at zero."""
@@ -33,7 +35,7 @@ def compare(cell, x, linear, loss, create_graph=False, **options):
 
 
 @pytest.mark.parametrize("lengths", [None, [5, 2, 4]])
-def test_state_that_no_later_step_reads(lengths, x, linear, machine):
+def test_state_that_no_later_step_reads(lengths, x, linear):
     def cell(x, h):
         return linear(x) + (0 if h is None else h), linear(x * linear.bias * root(x * linear.bias))
 

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import backsweep as bs
 from backsweep import fusion, ode
-from tests import cuda_graphs
+
+pytestmark = pytest.mark.cpu_only
 
 
 def decay(t, u):
@@ -53,7 +54,7 @@ def model(device, tensor):
 
 
 @pytest.mark.parametrize("solver", [ode.Tsit5(), ode.RK4(0.1)], ids=str)
-def test_same_steps_events_and_gradients_as_eager(solver, model, machine, threads):
+def test_same_steps_events_and_gradients_as_eager(solver, model, threads):
     threads(2)
     found, expected = (hybrid(*model, 19, solver=solver, compile=c) for c in (True, False))
     assert expected[2].events.callback.unique().tolist() == [-1, 0, 1, 2, 3]
@@ -78,7 +79,6 @@ def test_other_solvers(solver, tensor):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.cpu_only
 def test_nothing_but_the_code_recompiles(tensor, caplog, device):
     def solve(batch, number, span, times, **options):
         layer = nn.Linear(2, 2, dtype=torch.float64)
@@ -141,7 +141,7 @@ def test_batched_and_repeated_backward_passes(model):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_without_gradients_any_sensitivity_compiles(mode, model, machine):
+def test_without_gradients_any_sensitivity_compiles(mode, model):
     expected = hybrid(*model, 3)[0]
     with mode():
         network = nn.Sequential(nn.Linear(2, 5), nn.Tanh(), nn.Linear(5, 2)).to(model[1])
@@ -194,29 +194,6 @@ def test_model_is_not_kept_alive(device):
     assert weight() is None
 
 
-@pytest.mark.cpu_only
-def test_graphs_are_captured_once_however_many_steps(monkeypatch, tensor):
-    cuda_graphs.imitate(monkeypatch)
-    counts, u0 = [], tensor([1.0])
-    for steps in 2, 20:
-        monkeypatch.setattr(cuda_graphs.Graph, "captures", 0)
-        sol = ode.solve(decay, u0, (0, 1), solver=ode.Euler(1 / steps), compile=True)
-        slope = torch.autograd.grad(sol.u_final, u0)[0].item()
-        assert slope == pytest.approx((1 - 1 / steps) ** steps)
-        counts.append(cuda_graphs.Graph.captures)
-    assert counts[0] == counts[1] > 0
-
-
-@pytest.mark.cpu_only
-def test_failed_capture_is_still_right(monkeypatch, model):
-    cuda_graphs.imitate(monkeypatch)
-    monkeypatch.setattr(cuda_graphs.Graph, "forbidden", ("tanh",))
-    with pytest.warns(UserWarning, match="cannot capture .*tanh"):
-        found = gradients(*hybrid(*model, 3, compile=True))
-    torch.testing.assert_close(found, gradients(*hybrid(*model, 3)))
-
-
-@pytest.mark.cpu_only
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="It needs a timer's signal.")
 @pytest.mark.parametrize("endless", [slice(None), slice(-1, None)], ids=["all", "another thread's"])
 def test_signal_stops_a_kernel(endless, threads):

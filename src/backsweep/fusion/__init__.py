@@ -2,12 +2,12 @@
 
 `trace` records one call of a user's function, and finds the graph of one row of its batch.
 `trace_pure` also proves that it has no side effects. A driver is a loop around such functions,
-written in torch against a `Machine`. `launch` runs it: on a CPU it is lowered to a program on
-scalars and compiled, and on CUDA it is captured as graphs.
+written in torch against a `Machine`. `launch` lowers it to a program on scalars, compiles that
+for the CPU, and runs it. Other devices have no kernels.
 """
 
 from backsweep.fusion._bound import Bound, Tangents, leaf, pull_back
-from backsweep.fusion._function import Function, trace
+from backsweep.fusion._function import Function, check_device, trace
 from backsweep.fusion._graph import Graph, Unsupported
 from backsweep.fusion._job import Job
 from backsweep.fusion._launch import launch, prepare
@@ -27,6 +27,7 @@ __all__ = [
     "Tangents",
     "Uninitialised",
     "Unsupported",
+    "check_device",
     "launch",
     "leaf",
     "only",

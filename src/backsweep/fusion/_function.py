@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -60,6 +60,16 @@ def check_not_intercepted() -> None:
         raise Unsupported("it runs under a torch.func transform, forward mode or a tracer")
 
 
+def check_device(tensors: Iterable[Tensor]) -> None:
+    """Raise `Unsupported` unless there are kernels for the device of `tensors`."""
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            raise Unsupported(
+                f"compile=True has kernels for the CPU only, and its tensors are on {tensor.device}"
+                " (leave compile=True out, or move a small model to the CPU)"
+            )
+
+
 def trace(
     function: Callable[..., Sequence[Tensor]],
     site: object,
@@ -78,12 +88,13 @@ def trace(
     Raises:
         Unsupported: if it is not a pure function of each row, or uses what has no kernel.
     """
+    check_device(inputs)
     check_not_intercepted()
     device = inputs[0].device
     kinds = ((each.shape, each.dtype) for each in inputs)
     site, role = site if type(site) is tuple else (site, None)
     code: Any = getattr(site, "__code__", None) or type(site)
-    shelf = _shelf(code, role, device, torch.get_default_dtype(), torch.is_grad_enabled(), *kinds)
+    shelf = _shelf(code, role, torch.get_default_dtype(), torch.is_grad_enabled(), *kinds)
     mode = _outside_inference_mode if torch.is_inference_mode_enabled() else contextlib.nullcontext
     with mode(), _torch_private.own_saved_tensors():
         script, translation, numbers = shelf[0]

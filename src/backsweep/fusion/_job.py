@@ -43,10 +43,6 @@ class Job(NamedTuple):
     wanted: Sequence[Sequence[bool]] | None = None
     key: Hashable = None
 
-    @property
-    def device(self) -> torch.device:
-        return next(iter(self.rows.values())).device
-
     def with_more(self, rows: Mapping[str, Tensor], tables: Mapping[str, Tensor]) -> "Job":
         return self._replace(rows={**self.rows, **rows}, tables={**self.tables, **tables})
 
@@ -56,7 +52,6 @@ class Job(NamedTuple):
     def signature(self) -> Hashable:
         """Return all that decides the code."""
         return self.key or (
-            self.device.type,
             self.driver.__module__,
             self.driver.__qualname__,
             self.settings,

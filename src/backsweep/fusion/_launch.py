@@ -1,10 +1,9 @@
-"""Run a job on the device that its tensors are on."""
+"""Run a job as a CPU kernel."""
 
 from types import ModuleType
 
 from torch import Tensor
 
-from backsweep.fusion import _cuda
 from backsweep.fusion._graph import Unsupported
 from backsweep.fusion._job import Job
 from backsweep.kernels import cpu_obstacle, refuse_if_forced, requested_backend, summary
@@ -12,19 +11,13 @@ from backsweep.kernels import cpu_obstacle, refuse_if_forced, requested_backend,
 
 def prepare(job: Job) -> None:
     """Compile `job`, of whose tensors only the layouts matter, or raise `Unsupported`."""
-    if job.device.type == "cpu":
-        _cpu().kernel_for(job)
-    elif job.device.type != "cuda":
-        raise Unsupported(f"there are no kernels for {job.device.type}")
+    _cpu().kernel_for(job)
 
 
 def launch(job: Job) -> list[Tensor]:
     """Return the gradients that `job` wants, in the order of its functions' `tensors`."""
-    if job.device.type == "cpu":
-        gradients: list[Tensor] = _cpu().launch(job)
-        return gradients
-    prepare(job)
-    return _cuda.launch(job)
+    gradients: list[Tensor] = _cpu().launch(job)
+    return gradients
 
 
 def _cpu() -> ModuleType:

@@ -65,13 +65,13 @@ class Machine(abc.ABC):
     def assign(self, target: Tensor, value: Tensor) -> None:
         """Overwrite a result of `copy`."""
 
+    @abc.abstractmethod
     def shortcut(self, rows: Tensor, body: Body) -> None:
-        """Run `body`, which has no effect outside `rows`. It is skipped only if that is cheap."""
-        body()
+        """Run `body`, which has no effect outside `rows`."""
 
+    @abc.abstractmethod
     def routine(self, function: Routine) -> Routine:
         """Return `function`, with one copy of its code for all calls. It has no graph."""
-        return function
 
     def variable(self, initial: _T) -> "Variable[_T]":
         return Variable(self, initial)

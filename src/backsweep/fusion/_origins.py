@@ -27,7 +27,7 @@ class Recipe(NamedTuple):
     places: Tensor | None  # None for all of it, in order
 
     def apply(self, capture: Tensor, device: torch.device) -> Tensor:
-        if capture.device != device:  # Torch lets a scalar stay on the CPU.
+        if capture.device != device:  # The function may fetch it from a GPU.
             capture = capture.to(device)
         if self.places is None:
             return capture.reshape(self.rows, -1)

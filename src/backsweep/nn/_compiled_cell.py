@@ -22,6 +22,7 @@ def run_compiled(
         inputs: nested tensors [T, B, ...].
         y, state: the results of the first step.
     """
+    fusion.check_device(tensors_of((inputs[0], y, state)))
     if is_recording.get() and torch.is_grad_enabled():
         raise Unsupported("bs.record needs its graph")
     (y_outline, ys), (state_outline, parts) = _take_apart(y), _take_apart(state)

@@ -33,6 +33,7 @@ _JUMPS = JUMPS.keys() - {"to", "div"} | {"eq", "ne"}
 
 def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any) -> Solution:
     """Raises `Unsupported` before it has done anything that shows."""
+    fusion.check_device([u0])
     _check_options(problem, u0, sensitivity)
     layout, t0 = problem.clock.layout, problem.clock.start[:, 0].expand(len(u0))
     t, as_set_up = problem.clock.as_given(t0), problem

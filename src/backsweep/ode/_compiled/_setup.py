@@ -33,7 +33,7 @@ def recall_or_set_up(
     callbacks = list_callbacks(callbacks)
     scheduling = [[getattr(each, name, None) for name in _SCHEDULING] for each in callbacks]
     try:
-        if _torch_private.is_intercepted() or not callable(f):
+        if _torch_private.is_intercepted() or not callable(f) or layout.device.type != "cpu":
             raise _Varies
         shelf = _shelf(
             _by_value([span, scheduling, *options.items()]),
