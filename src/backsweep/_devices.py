@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+CUDA = "cuda"
+
 
 class Emulation(NamedTuple):
     """What a device that emulates CUDA has in place of NVIDIA's libraries."""
@@ -31,19 +33,30 @@ def emulation_of(device: torch.device) -> Emulation | None:
 
 def is_cuda(device: torch.device) -> bool:
     """Whether `device` is driven as CUDA is. ROCm's GPUs are."""
-    return device.type == "cuda" or device.type in _emulations
+    return device.type == CUDA or device.type in _emulations
+
+
+def kind(device: torch.device) -> str:
+    """Return the type that `device` is driven as, for reports."""
+    return CUDA if is_cuda(device) else device.type
 
 
 def is_nvidia(device: torch.device) -> bool:
     return is_cuda(device) and not torch.version.hip
 
 
+def current_cuda() -> torch.device | None:
+    """Return what `device="cuda"` means, or None if this machine has no such device."""
+    device = torch.device(next(iter(_emulations), CUDA))
+    return device if torch.get_device_module(device).is_available() else None
+
+
 def cuda_devices() -> list[torch.device]:
     """Return this machine's CUDA devices."""
-    kind = next(iter(_emulations), "cuda")
-    module = torch.get_device_module(kind)
-    count = module.device_count() if module.is_available() else 0
-    return [torch.device(kind, index) for index in range(count)]
+    if (current := current_cuda()) is None:
+        return []
+    count = torch.get_device_module(current).device_count()
+    return [torch.device(current.type, index) for index in range(count)]
 
 
 def cudnn_version(device: torch.device) -> int | None:
@@ -55,7 +68,7 @@ def cudnn_version(device: torch.device) -> int | None:
 
 def is_capturing(device: torch.device) -> bool:
     """Whether work for `device` is being recorded in a CUDA graph."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device.type == CUDA and torch.cuda.is_current_stream_capturing()
 
 
 def capability(device: torch.device) -> tuple[int, int]:
@@ -98,5 +111,5 @@ def fork_rng(devices: Iterable[torch.device]) -> Iterator[None]:
 
 def seed_cuda(seed: int) -> None:
     """Seed every CUDA device's default generator."""
-    if devices := cuda_devices():
-        torch.get_device_module(devices[0]).manual_seed_all(seed)
+    if device := current_cuda():
+        torch.get_device_module(device).manual_seed_all(seed)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
+from backsweep._devices import CUDA
 from backsweep._torch_private._checks import check_shortcut, has, probe, require
 from backsweep._torch_private._engine import in_backward
 from backsweep._torch_private._forward_mode import CURRENT_LEVEL
@@ -44,7 +45,7 @@ def runs_plainly() -> bool:
 def is_autocasting() -> bool:
     if has("torch._C._is_any_autocast_enabled"):
         return torch._C._is_any_autocast_enabled()
-    return any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")))
+    return any(map(torch.is_autocast_enabled, ("cpu", CUDA, "mps", "xpu")))
 
 
 def has_saved_tensor_hooks() -> bool:

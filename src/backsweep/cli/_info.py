@@ -7,7 +7,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from backsweep import __version__
+from backsweep import __version__, _devices
 from backsweep.kernels import (
     TRITON_UNITS,
     cpu_obstacle,
@@ -37,7 +37,7 @@ def describe(device: torch.device) -> str:
         return (
             f"{cpu.describe_cpu()[1]}, {cpu.host_target().name} vectors, {threads}; back end: cpu"
         )
-    if device.type != "cuda":
+    if not _devices.is_cuda(device):
         return f"{device.type}; back end: reference"
     if obstacle := triton_obstacle(device):
         sweeps = f"reference, which is slow ({obstacle})"
@@ -46,14 +46,14 @@ def describe(device: torch.device) -> str:
         sweeps = f"triton up to a hidden size of {limits}; reference beyond"
     if served := ", ".join(_name(dtype) for dtype in TRITON_UNITS if cudnn_serves(device, dtype)):
         sweeps = f"vendor (cuDNN) for inference and ordinary training in {served}; else {sweeps}"
-    return f"{torch.cuda.get_device_name(device)}; back end: {sweeps}"
+    return f"{_devices.name(device)}; back end: {sweeps}"
 
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _devices() -> list[torch.device]:
+def _all_devices() -> list[torch.device]:
     devices = [torch.device("cpu")]
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         count = torch.accelerator.device_count()
@@ -63,6 +63,6 @@ def _devices() -> list[torch.device]:
 
 def print_info(console: Console) -> None:
     table = Table.grid(padding=(0, 2))
-    for row in *versions().items(), *((str(device), describe(device)) for device in _devices()):
+    for row in *versions().items(), *((str(device), describe(device)) for device in _all_devices()):
         table.add_row(*row)
     console.print(table)

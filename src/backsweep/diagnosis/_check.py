@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from backsweep import _torch_private
+from backsweep import _devices, _torch_private
 from backsweep._eager import eagerly, uncompiled
 from backsweep.diagnosis import _blame
 from backsweep.diagnosis._attempt import Outcome, attempt
@@ -57,11 +57,13 @@ def check(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         results = [Result("every mode", "any", "skipped", *each) for each in omitted]
         cpu = home._replace(device=torch.device("cpu"))
         results += _results(cpu, PRECISION)
-        if torch.cuda.is_available():
-            gpu = home if home.device.type == "cuda" else home._replace(device=torch.device("cuda"))
+        if gpu_device := _devices.current_cuda():
+            gpu = home if _devices.is_cuda(home.device) else home._replace(device=gpu_device)
             results += _results(gpu, DEVICE)
         else:
-            results.append(Result(DEVICE.name, "cuda", "not applicable", cause="there is no GPU"))
+            results.append(
+                Result(DEVICE.name, _devices.CUDA, "not applicable", cause="there is no GPU")
+            )
             results += _predictions(cpu)
     skipped = tuple(each for each in results if each.status == "skipped")
     return Report(tuple(each for each in results if each.status != "skipped"), skipped)
@@ -115,7 +117,10 @@ def _results(subject: Subject, last: Mode) -> Iterator[Result]:
             mode = mode._replace(training=works[TRAIN.name])
         if mode.name not in (TRAIN.name, EVAL.name) and not any(works.values()):
             yield Result(
-                mode.name, subject.device.type, "not applicable", cause="backward fails already"
+                mode.name,
+                _devices.kind(subject.device),
+                "not applicable",
+                cause="backward fails already",
             )
             continue
         outcome = attempt(subject, mode)
@@ -123,11 +128,11 @@ def _results(subject: Subject, last: Mode) -> Iterator[Result]:
             works[mode.name] = outcome.error is None or isinstance(outcome.error, Unverifiable)
         yield _result(subject, mode, outcome)
         for name, cause in outcome.skipped:
-            yield Result(mode.name, subject.device.type, "skipped", name, cause)
+            yield Result(mode.name, _devices.kind(subject.device), "skipped", name, cause)
 
 
 def _result(subject: Subject, mode: Mode, outcome: Outcome) -> Result:
-    where = mode.name, subject.device.type
+    where = mode.name, _devices.kind(subject.device)
     if outcome.error is None:
         return Result(*where, "passed", cause=outcome.note)
     if not outcome.is_failure:
@@ -155,4 +160,4 @@ def _predictions(subject: Subject) -> Iterator[Result]:
         helps = not stuck and _blame.conversion_helps(subject, mode, subject.path)
         fix = _blame.CONVERT if helps else _blame.replacement_for((stuck or layers)[0])
         names = ", ".join(map(_blame.name_of, layers))
-        yield Result(mode.name, "cuda", "predicted", names, mode.on_cudnn, fix)
+        yield Result(mode.name, _devices.CUDA, "predicted", names, mode.on_cudnn, fix)

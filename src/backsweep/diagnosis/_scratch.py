@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from backsweep import _devices
+
 
 @contextlib.contextmanager
 def scratch(model: nn.Module) -> Iterator[None]:
@@ -77,7 +79,7 @@ class _CopyWithoutGraph(TorchFunctionMode):
 def own_random_numbers() -> Iterator[None]:
     states = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count())):
+        with _devices.fork_rng(_devices.cuda_devices()):
             yield
     finally:
         random.setstate(states[0])
@@ -88,8 +90,7 @@ def seed(number: int) -> None:
     random.seed(number)
     np.random.seed(number)  # noqa: NPY002
     torch.default_generator.manual_seed(number)
-    if torch.cuda.is_available():
-        torch.cuda.manual_seed_all(number)
+    _devices.seed_cuda(number)
 
 
 @contextlib.contextmanager
