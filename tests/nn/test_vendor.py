@@ -221,3 +221,22 @@ def test_our_sweeps_take_the_calls_that_it_lacks(call, device):
     assert not cudnn_nodes(actual[0])
     with bs.backend("reference"), torch.no_grad():
         assert_matches(actual, flatten(CALLS_IT_LACKS[call](layer, x)))
+
+
+@pytest.mark.usefixtures("vendor")
+@pytest.mark.parametrize("transform", [func.grad, func.jacfwd, func.hessian])
+def test_packed_input_that_a_transform_does_not_touch(transform, device):
+    """Only `batch_sizes` is then wrapped, by the layer's own cast."""
+    layer, x = make_layer("gru", 2, 3, device=device), sequence(device, 3, 2).detach()
+    packed, head = pack_padded_sequence(x, [3, 1]), torch.randn(3).to(x)
+    h = loop(layer, x, lengths=torch.tensor([3, 1], device=device))[1]
+    actual = transform(lambda head: (layer(packed)[1] @ head).sin().sum())(head)
+    assert_matches(actual, transform(lambda head: (h @ head).sin().sum())(head))
+
+
+@pytest.mark.usefixtures("vendor")
+def test_vmap_over_lengths_alone(device):
+    layer, x = make_layer("gru", 2, 3, device=device), sequence(device, 3, 2)
+    lengths = torch.tensor([[3, 1], [0, 2]], device=device)
+    expected = torch.stack([loop(layer, x, lengths=each)[0] for each in lengths])
+    assert_matches(func.vmap(lambda each: layer(x, lengths=each)[0])(lengths), expected)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from backsweep._devices import fork_rng
 from backsweep._eager import eagerly
 from backsweep._torch_private import is_exported, tree_map
 from backsweep.nn._nested import tensors_of
@@ -126,8 +127,7 @@ class _Calls(TorchFunctionMode):
                 values[id(leaf)] = value
             return values[id(leaf)]
 
-        devices = [] if device.type == "cpu" else [device]
-        with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type):
+        with torch.no_grad(), fork_rng([device]):
             for value in map(value_of, self.inputs):
                 if kept_row is not None and value.shape[:1] == (self.batch,):
                     kept = value[kept_row].clone()

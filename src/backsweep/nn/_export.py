@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch_private
+from backsweep._devices import is_cuda
 from backsweep.nn._cells import cell_step
 from backsweep.nn._lengths import live_steps
 from backsweep.nn._onnx import onnx_layer
@@ -113,7 +114,7 @@ def _torch_layer(
     flat = [weight for of_direction in weights for weight in of_direction if weight is not None]
     states = [state.contiguous() for state in states]
     # cuDNN has a backward pass only after a forward one in training mode.
-    options = weights[0].bias_ih is not None, 1, 0.0, x.is_cuda, len(weights) == 2, False
+    options = weights[0].bias_ih is not None, 1, 0.0, is_cuda(x.device), len(weights) == 2, False
     layer: Callable[..., Sequence[Tensor]] = getattr(torch, mode.lower())
     return layer(x, states if mode == "LSTM" else states[0], flat, *options)
 

@@ -54,7 +54,7 @@ def find_fresh(layer: nn.Module, state: Any, start: Any, axis: int) -> Tensor | 
     current = _hash_rows(map_tensors(_with_negative_zeros, start), axis)[:1]
     shared = [row for row in current if any(row in starts for starts in _starts.values())]
     found = [row in shared or row in _starts.get(layer, ()) for row in rows]
-    return torch.tensor(found, device=tensors_of(state)[0].device) if any(found) else None
+    return torch.tensor(found, device="cpu") if any(found) else None
 
 
 def _with_negative_zeros(tensor: Tensor) -> Tensor:

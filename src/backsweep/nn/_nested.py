@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep._torch_private import tree_map
+from backsweep.nn._transfer import to_device
 
 _CONSTANTS = type(None), bool, int, float, str
 
@@ -80,7 +81,7 @@ def where_rows(rows: Tensor, chosen: Any, others: Any, axis: int = 0) -> Any:
                 f"{list(second.shape)} at another, so its rows cannot end or restart one by one. "
                 "Keep its shape fixed, and give initial= without the batch axis."
             )
-        mask = rows.to(first.device).view(-1, *[1] * (first.ndim - axis - 1))
+        mask = to_device(rows, first.device).view(-1, *[1] * (first.ndim - axis - 1))
         batch = rows.shape[0]  # `len` would fix a dynamic batch.
         second = first.new_zeros(()) if second is None else check_rows(second, batch, axis)
         return torch.where(mask, check_rows(first, batch, axis), second)

@@ -37,8 +37,8 @@ class Recurrence(nn.Module):
             may be tensors nested in tuples, lists, dicts and dataclasses. An `RNNCell`, `GRUCell`
             or `LSTMCell` is taken as it is, and runs as fast as the layer of its kind.
         batch_first: whether the input and the output are [B, T, ...], not [T, B, ...].
-        compile: run the loop and its gradient as kernels. A cell that cannot be compiled runs as a
-            Python loop, with a warning that says why.
+        compile: run the loop and its gradient as CPU kernels. On another device, or if the cell
+            cannot be compiled, it runs as a Python loop, with a warning that says why.
     """
 
     compiles = False  # for layers that were pickled without it
@@ -108,10 +108,10 @@ class Recurrence(nn.Module):
         return sequences.write_output(output), state if len(state) > 1 else state[0]
 
     def _loop(self, timeline: Timeline, hx: Any) -> tuple[Any, Any]:
-        x, live, reset = timeline.x, timeline.live, timeline.reset
+        x, (live, reset) = timeline.x, timeline.masks_on(timeline.device)
         if live is not None:
             x = map_tensors(lambda tensor: _without_padding(tensor, live), x)
-        any_reset = steps_with_any(reset, timeline.steps)
+        any_reset = steps_with_any(timeline.reset, timeline.steps)
         compiles = self.compiles and timeline.steps > 1 and not _is_traced()
         state, outputs, obstacle = hx, [], None
         # A cell may take another branch once it has a state, so two steps are watched.

@@ -9,21 +9,23 @@ from torch import Tensor
 from backsweep.nn._nested import map_tensors, where_rows
 from backsweep.nn._state_layout import batch_axis
 from backsweep.nn._timeline import Timeline, steps_with_any, swap_axes
+from backsweep.nn._transfer import is_readable, to_device
 
 
 def run_from_nothing(layer: Any, timeline: Timeline, state: Any, rows: Tensor) -> tuple[Any, Any]:
     """Run a `Recurrence`, whose cell is to see None as the state of `rows`, booleans [B]."""
-    live, device = timeline.live, timeline.device
+    device = _where_read(timeline)
+    live, given = timeline.masks_on(device)
     first = torch.arange(timeline.steps, device=device).unsqueeze(1) == 0
-    reset = rows.to(device) & (first if live is None else first | ~live)
-    reset = reset if timeline.reset is None else reset | timeline.reset
+    reset = to_device(rows, device) & (first if live is None else first | ~live)
+    reset = reset if given is None else reset | given
     output, state = _run(layer, timeline.x, state, live, reset)
     return timeline.write(output), state
 
 
 def run_in_pieces(layer: Any, timeline: Timeline, state: Any, start: Any) -> tuple[Any, Any]:
     """Run from one reset to the next, putting rows back to `start`, which layers cannot do."""
-    live, reset = timeline.live, timeline.reset
+    live, reset = timeline.masks_on(_where_read(timeline))
     assert reset is not None
     reset = reset if live is None else reset & live
     marks = steps_with_any(reset, timeline.steps)
@@ -34,6 +36,11 @@ def run_in_pieces(layer: Any, timeline: Timeline, state: Any, start: Any) -> tup
         output, state = _run(layer, x, state, mask, None)
         outputs.append(output)
     return timeline.write(map_tensors(lambda *pieces: torch.cat(pieces), *outputs)), state
+
+
+def _where_read(timeline: Timeline) -> torch.device:
+    """Return the device for masks that will be read, so that they are fetched only once."""
+    return torch.device("cpu") if is_readable(timeline.device) else timeline.device
 
 
 def _between(first: int, last: int, structure: Any) -> Any:

@@ -11,6 +11,7 @@ from backsweep._torch_private.rnn import unrelated_view
 from backsweep.kernels import Schedule
 from backsweep.nn._checks import check_tensor
 from backsweep.nn._lengths import Lengths, live_steps, read_lengths
+from backsweep.nn._transfer import to_device, to_host
 
 MAX_TOKENS = 2**31 - 1
 
@@ -64,12 +65,12 @@ def read_sequences(
     (steps, batch, _), tokens = ordered.shape, ordered.flatten(0, 1)
     counts = live = flags = None
     if lengths is not None:
-        counts = read_lengths(lengths, batch, batched)
+        counts = to_host(read_lengths(lengths, batch, batched))  # Their check needs them there.
         live = live_steps(counts, steps, input.device).flatten()
         # The kernels skip padding, but weight gradients multiply it by zero, and NaN survives that.
         tokens = torch.where(live.unsqueeze(1), tokens, 0)
     if reset is not None:
-        flags = read_reset(reset, input.shape[:-1], input.device)
+        flags = to_device(read_reset(reset, input.shape[:-1]), input.device)
         flags = (flags.t() if batch_first else flags).flatten()
     schedule = Schedule(live, flags, None)
     return Sequences(tokens, schedule, steps, batch, batched, batch_first, lengths=counts)
@@ -125,6 +126,7 @@ def _read_packed(
         )
     check_size(data, input_size)
     flags = read_packed_reset(input, lengths, reset)
+    flags = None if flags is None else to_device(flags, data.device)
     batch = int(batch_sizes[0]) if order is None else len(order)
     schedule = Schedule(None, flags, batch_sizes.long())
     return Sequences(data, schedule, len(batch_sizes), batch, packed=input)
@@ -142,7 +144,7 @@ def read_packed_reset(
         if not _packed_alike(input, reset):
             raise ValueError("reset is packed differently from input. Pack both with one lengths.")
         reset = reset.data
-    return None if reset is None else read_reset(reset, input.data.shape[:1], input.data.device)
+    return None if reset is None else read_reset(reset, input.data.shape[:1])
 
 
 def _packed_alike(first: PackedSequence, second: PackedSequence) -> bool:
@@ -150,7 +152,9 @@ def _packed_alike(first: PackedSequence, second: PackedSequence) -> bool:
         indices = packed.sorted_indices
         return list(range(packed.batch_sizes[0])) if indices is None else indices.tolist()
 
-    return torch.equal(first.batch_sizes, second.batch_sizes) and order(first) == order(second)
+    return torch.equal(first.batch_sizes, second.batch_sizes) and (
+        first.sorted_indices is second.sorted_indices or order(first) == order(second)
+    )
 
 
 def check_size(input: Tensor, input_size: int) -> None:
@@ -167,7 +171,7 @@ def check_size(input: Tensor, input_size: int) -> None:
         )
 
 
-def read_reset(reset: object, shape: torch.Size, device: torch.device) -> Tensor:
+def read_reset(reset: object, shape: torch.Size) -> Tensor:
     flags = check_tensor("reset", reset)
     if flags.dtype != torch.bool:
         raise ValueError(
@@ -178,4 +182,4 @@ def read_reset(reset: object, shape: torch.Size, device: torch.device) -> Tensor
             f"reset has shape {list(flags.shape)}, but must be laid out like the input without its "
             f"feature axis: {list(shape)}."
         )
-    return flags.to(device)
+    return flags

@@ -22,6 +22,7 @@ from backsweep.nn._restarts import run_from_nothing, run_in_pieces
 from backsweep.nn._state_layout import batch_axis, check_layer, read_state, row_shapes, zero_row
 from backsweep.nn._stepping import quick_step
 from backsweep.nn._timeline import Timeline, sizes_of
+from backsweep.nn._transfer import to_device, to_host
 from backsweep.recurrence import autocast_dtype
 
 
@@ -137,6 +138,7 @@ class Stateful(nn.Module):
         if is_stock_layer(self.layer) and not (lengths is None and reset is None):
             raise TypeError("torch.nn's layers take no lengths= or reset=. Call bs.convert(model).")
         steps, batch = sizes_of(input, batch_first)
+        lengths = to_host(lengths) if isinstance(lengths, Tensor) else lengths
         state, fresh = self._entering(batch), self._live.fresh
         has_initial, is_cell = self._initial_form is not None, isinstance(self.layer, Recurrence)
         timeline = functools.partial(Timeline, input, lengths, reset, batch_first)
@@ -153,7 +155,7 @@ class Stateful(nn.Module):
         was_fresh = (has_initial or is_cell) and (fresh is not None or self._live.state is None)
         if was_fresh and (lengths is not None or not steps):
             idle = read_lengths([0] * batch if lengths is None else lengths, batch, True) == 0
-            idle = idle if fresh is None else idle.to(fresh.device) & fresh
+            idle = idle if fresh is None else torch.logical_and(*_together(idle, fresh))
         self._store(state, batch, idle)
         return output
 
@@ -213,7 +215,7 @@ class Stateful(nn.Module):
         if live.as_read is not None and live.fresh is not None:
             for now, then in zip(tensors_of(live.state), tensors_of(live.as_read), strict=True):
                 same = (now == then.to(now)).movedim(axis, 0).unsqueeze(-1).flatten(1).all(1)
-                live.fresh = live.fresh & same.to(live.fresh.device)
+                live.fresh = torch.logical_and(*_together(live.fresh, same))
         live.as_read = None
         return live
 
@@ -292,18 +294,24 @@ class Stateful(nn.Module):
         state = where_rows(rows, start, live.state, batch_axis(self.layer))
         if start is None and not isinstance(self.layer, Recurrence):
             return dataclasses.replace(live, state=state)
-        fresh = rows if live.fresh is None else rows | live.fresh.to(rows.device)
+        fresh = rows if live.fresh is None else torch.logical_or(*_together(rows, live.fresh))
         return dataclasses.replace(live, state=state, fresh=fresh)
 
     def _with_rows_kept(self, rows: Tensor, batch: int) -> Live:
         """Return the live state of `rows`, which are indices."""
         live, axis = self._edited(), batch_axis(self.layer)
         state = map_tensors(
-            lambda t: check_rows(t, batch, axis).index_select(axis, rows.to(t.device)),
+            lambda t: check_rows(t, batch, axis).index_select(axis, to_device(rows, t.device)),
             live.state,
         )
-        fresh = map_tensors(lambda t: t[rows.to(t.device)], live.fresh)
+        fresh = map_tensors(lambda t: t[to_device(rows, t.device)], live.fresh)
         return Live(state, len(rows), fresh, live.end)
+
+
+def _together(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Return two masks on one device. That is the host only if both are there."""
+    device = second.device if first.is_cpu else first.device
+    return to_device(first, device), to_device(second, device)
 
 
 def _has_graph(state: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from backsweep.nn._checks import check_module
 from backsweep.nn._nested import map_tensors
 from backsweep.nn._stateful import Stateful
+from backsweep.nn._transfer import to_host
 
 Rows: TypeAlias = Tensor | Sequence[int] | Sequence[bool] | slice
 
@@ -26,16 +28,8 @@ def reset(model: nn.Module, rows: Rows | int | None = None) -> None:
         for layer in _layers(model):
             layer.state = None
         return
-    changes = []
-    for layer in _running(model):
-        indices = _read_rows(rows, batch := _batch(layer))
-        if len(indices) == batch > len(indices.unique()) and indices.max() <= 1:
-            raise ValueError(
-                "rows has an integer, 0 or 1, for each row, so it looks like a mask but would be "
-                "read as indices. Pass rows.bool(), or each index once."
-            )
-        mask = indices.new_zeros(batch, dtype=torch.bool).index_fill_(0, indices, True)
-        changes.append((layer, layer._with_rows_reset(mask)))
+    masks = functools.cache(functools.partial(_read_mask, rows))
+    changes = [(layer, layer._with_rows_reset(masks(_batch(layer)))) for layer in _running(model)]
     for layer, live in changes:
         layer._live = live
 
@@ -61,8 +55,9 @@ def keep(model: nn.Module, rows: Rows) -> None:
             f"rows is the single number {rows}. Pass range({rows}) for that many rows, or "
             f"[{rows}] for that one."
         )
+    indices = functools.cache(functools.partial(_read_indices, rows))
     changes = [
-        (layer, layer._with_rows_kept(_read_rows(rows, _batch(layer)), _batch(layer)))
+        (layer, layer._with_rows_kept(indices(_batch(layer)), _batch(layer)))
         for layer in _running(model)
     ]
     for layer, live in changes:
@@ -106,12 +101,31 @@ def _batch(layer: Stateful) -> int:
     return layer._live.batch
 
 
+def _read_mask(rows: Rows | int, batch: int) -> Tensor:
+    """Return booleans [B]. A mask that is on a GPU stays there, so the host does not wait."""
+    given = _read_rows(rows, batch)
+    if given.dtype == torch.bool:
+        return given.clone()  # The layer keeps it, and the caller may write to theirs.
+    if len(given) == batch > len(given.unique()) and given.max() <= 1:
+        raise ValueError(
+            "rows has an integer, 0 or 1, for each row, so it looks like a mask but would be "
+            "read as indices. Pass rows.bool(), or each index once."
+        )
+    return given.new_zeros(batch, dtype=torch.bool).index_fill_(0, given, True)
+
+
+def _read_indices(rows: Rows, batch: int) -> Tensor:
+    given = _read_rows(rows, batch)
+    return to_host(given).nonzero().view(-1) if given.dtype == torch.bool else given
+
+
 def _read_rows(rows: Rows | int, batch: int) -> Tensor:
-    """Return indices from 0 to `batch`."""
+    """Return booleans [B], or indices from 0 to `batch`."""
     if isinstance(rows, slice):
         rows = range(batch)[rows]
     try:
-        given = torch.as_tensor(rows.copy() if isinstance(rows, np.ndarray) else rows)
+        home = rows.device if isinstance(rows, Tensor) else "cpu"
+        given = torch.as_tensor(rows.copy() if isinstance(rows, np.ndarray) else rows, device=home)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             "rows must be indices or a mask: a tensor, list, range or slice."
@@ -122,14 +136,14 @@ def _read_rows(rows: Rows | int, batch: int) -> Tensor:
                 f"rows is a mask of shape {list(given.shape)}, but the state has a batch of "
                 f"{batch}. Pass one boolean for each row."
             )
-        return given.nonzero().view(-1)
+        return given
     is_integer = given.dtype in (torch.int64, torch.int32, torch.int16) or not given.numel()
     if given.ndim > 1 or not is_integer:
         raise ValueError(
             f"rows has dtype {given.dtype} and shape {list(given.shape)}, but must be one "
             "dimension of indices or booleans. Pass rows.long(), or rows.bool() for a mask."
         )
-    indices = given.reshape(-1).long()
+    indices = to_host(given).reshape(-1).long()
     if len(outside := indices[(indices < -batch) | (indices >= batch)]):
         raise IndexError(f"rows holds {int(outside[0])}, but the state has a batch of {batch}.")
     return torch.where(indices < 0, indices + batch, indices)

@@ -11,6 +11,7 @@ from backsweep.nn._export import check_not_packed, is_dynamic
 from backsweep.nn._lengths import Lengths, live_steps, read_lengths
 from backsweep.nn._nested import map_tensors, tensors_of
 from backsweep.nn._sequences import read_packed_reset, read_reset
+from backsweep.nn._transfer import is_readable, to_device, to_host
 
 
 def sizes_of(input: Any, batch_first: bool) -> tuple[int, int]:
@@ -36,7 +37,7 @@ def swap_axes(structure: Any, batch_first: bool) -> Any:
 
 def steps_with_any(flags: Tensor | None, steps: int) -> list[bool]:
     """Return which steps may have a flag set. That is all of them if values cannot be read."""
-    if flags is None or not _torch_private.runs_plainly() or flags.is_meta:
+    if flags is None or not _torch_private.runs_plainly() or not is_readable(flags.device):
         return [True] * steps
     return flags.any(1).tolist()
 
@@ -50,7 +51,10 @@ def _check_fixed_length(steps: int) -> None:
 
 
 class Timeline:
-    """`x` [T, B, ...], with `live` and `reset`, which are booleans [T, B] or None."""
+    """`x` [T, B, ...], with `live` and `reset`, which are booleans [T, B] or None.
+
+    Masks that the host knows stay there, since reading them from a GPU would wait for it.
+    """
 
     def __init__(
         self,
@@ -74,9 +78,19 @@ class Timeline:
         first = tensors_of(input)[0]
         self.x, self.device = swap_axes(input, batch_first), first.device
         if lengths is not None:
-            self.live = live_steps(read_lengths(lengths, self.batch, True), self.steps, self.device)
+            counts = to_host(read_lengths(lengths, self.batch, True))
+            stays = counts.is_cpu and is_readable(self.device)
+            self.live = live_steps(counts, self.steps, counts.device if stays else self.device)
         if reset is not None:
-            self.reset = swap_axes(read_reset(reset, first.shape[:2], self.device), batch_first)
+            self.reset = swap_axes(read_reset(reset, first.shape[:2]), batch_first)
+
+    def masks_on(self, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
+        """Return `live` and `reset`."""
+        live, reset = self.live, self.reset
+        if live is not None and reset is not None and live.device == reset.device != device:
+            live, reset = to_device(torch.stack([live, reset]), device)  # in one copy
+        live, reset = (m if m is None else to_device(m, device) for m in (live, reset))
+        return live, reset
 
     def has_extra_rows(self, has_state: bool) -> bool:
         """Whether a loop may run its cell on padding, or twice at a step."""
@@ -93,11 +107,20 @@ class Timeline:
 
     def _unpack(self, input: PackedSequence, reset: Tensor | None) -> None:
         self._packed, self.device = input, input.data.device
-        sizes = input.batch_sizes.to(self.device).unsqueeze(1)
-        rows = torch.arange(self.batch, device=self.device)
-        ranks = rows if input.unsorted_indices is None else input.unsorted_indices
-        order = rows if input.sorted_indices is None else input.sorted_indices
-        steps = torch.arange(self.steps, device=self.device).unsqueeze(1)
-        self.live, self._places = ranks < sizes, (steps * self.batch + order)[rows < sizes]
-        tokens = torch.where(self.live, sizes.cumsum(0) - sizes + ranks, 0)
-        self.x, self.reset = input.data[tokens], None if reset is None else reset[tokens]
+        order, ranks, home = input.sorted_indices, input.unsorted_indices, input.batch_sizes.device
+        sizes = input.batch_sizes.unsqueeze(1)
+        live = torch.arange(self.batch, device=home) < sizes  # with the rows in packed order
+        tokens = torch.where(live, live.flatten().cumsum(0).view(live.shape) - 1, 0)
+        if reset is not None:
+            reset = reset[to_device(tokens, reset.device)]
+        steps, rows = to_device(live.nonzero(), self.device).unbind(1)
+        tokens = to_device(tokens, self.device)
+        if order is not None and ranks is not None:
+            rows, tokens, live = (
+                order[rows],
+                tokens[:, ranks],
+                to_device(live, self.device)[:, ranks],
+            )
+            reset = None if reset is None else to_device(reset, self.device)[:, ranks]
+        self.x, self.live, self.reset = input.data[tokens], live, reset
+        self._places = steps * self.batch + rows

@@ -33,7 +33,8 @@ def vendor_layers(
 ) -> Layers | None:
     """Return a stand-in for `sweep_layers`, or None if torch's layers cannot do this call."""
     x, (_, reset, batch_sizes), lengths = sequences.tokens, sequences.schedule, sequences.lengths
-    if reset is not None or not is_ordinary([x, *initial, *(w for ws in weights for w in ws)]):
+    operands = x, batch_sizes, lengths, *initial, *(w for ws in weights for w in ws)
+    if reset is not None or not is_ordinary(operands):
         return None
     widest = max(x.shape[1], 2 * weights[0].weight_hh.shape[1])
     if sequences.steps > _MAX_STEPS or not 0 < len(x) * widest <= _MAX_ELEMENTS:
@@ -45,7 +46,7 @@ def vendor_layers(
         return _run
     if is_capturing(x.device):  # Packing depends on the lengths, which a replay may change.
         return None
-    lengths = lengths.cpu()  # Their check has waited for the device already.
+    lengths = lengths.cpu()
     if not lengths.any():
         return None
     return _run if lengths.min() == sequences.steps else _packing(lengths, x.device)
