@@ -285,6 +285,15 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("is_set_to", at::native::is_set_to);
 }
 
+// `host_alias` keeps these lazy bits. PyTorch would resolve them with a copy, and so recurse.
+static void pass_copies_through(torch::Library& m) {
+  for (auto name : {"_to_cpu", "_copy_from", "_copy_from_and_resize"}) {
+    m.impl(name, torch::CppFunction::makeFallthrough());
+  }
+}
+TORCH_LIBRARY_IMPL(aten, Conjugate, m) { pass_copies_through(m); }
+TORCH_LIBRARY_IMPL(aten, Negative, m) { pass_copies_through(m); }
+
 // For Python, through ctypes
 extern "C" {
 long strict_launches() { return launches; }
