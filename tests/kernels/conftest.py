@@ -11,9 +11,20 @@ def allow_tf32():
 
 @pytest.fixture
 def launches(backend, monkeypatch):
-    """Return a list that gains the kernel, grid, device, arguments and options of each launch."""
+    """Return a list that gains each `Launch`."""
+    from backsweep.kernels.triton import _runtime
+
+    run, calls = _runtime.run, []
+    # It returns no compiled kernel, so that repeated launches come this way too.
+    monkeypatch.setattr(_runtime, "run", lambda call: (calls.append(call), run(call))[0])
+    return calls
+
+
+@pytest.fixture(params=["persistent", "stepwise"])
+def kind(request, monkeypatch):
+    """Run Triton's sweeps with one kind of kernel, whatever their size."""
+    pytest.importorskip("triton")
     from backsweep.kernels.triton import _launch
 
-    run, calls = _launch._run, []
-    monkeypatch.setattr(_launch, "_run", lambda *call: (calls.append(call), run(*call)))
-    return calls
+    monkeypatch.setattr(_launch, "is_stepwise", lambda *_: request.param == "stepwise")
+    return request.param

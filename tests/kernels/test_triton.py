@@ -5,13 +5,17 @@ import torch
 from torch import func
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from tests.modes import MODES
 from tests.oracle import CELLS, assert_matches, flatten, gradients, loop, make_layer, sequence
+from tests.problems import SETTINGS, compare, make_problem
 from tests.sweeps import assert_sweeps_match
 
 pytestmark = [
     pytest.mark.usefixtures("backend"),
     pytest.mark.parametrize("backend", ["triton"], indirect=True),
 ]
+persistent = pytest.mark.parametrize("kind", ["persistent"], indirect=True)
+stepwise = pytest.mark.parametrize("kind", ["stepwise"], indirect=True)
 
 
 @pytest.mark.parametrize(
@@ -21,21 +25,24 @@ pytestmark = [
     ids=str,
 )
 @pytest.mark.parametrize("cell", CELLS)
-def test_awkward_widths(cell, hidden, dtype, device):
+@persistent
+def test_awkward_widths(cell, hidden, dtype, kind, device):
     assert_sweeps_match(make_layer(cell, 5, hidden, dtype=dtype, device=device), 3, 7)
 
 
 @pytest.mark.parametrize("hidden", [5, 64, 65, 128, 131])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("cell", ["tanh", "gru", "lstm", "projected"])
-def test_awkward_widths_in_16_bits(cell, dtype, hidden, device):
+@persistent
+def test_awkward_widths_in_16_bits(cell, dtype, hidden, kind, device):
     layer = make_layer(cell, 5, hidden, dtype=dtype, device=device)
     assert_sweeps_match(layer, 3, 7, tolerance=3 * torch.finfo(dtype).eps)  # one for each step
 
 
 @pytest.mark.parametrize("hidden", [5, 100, 131])
 @pytest.mark.parametrize("cell", ["tanh", "gru", "projected"])
-def test_tf32_only_where_it_is_allowed(cell, hidden, launches, allow_tf32, device):
+@persistent
+def test_tf32_only_where_it_is_allowed(cell, hidden, kind, launches, allow_tf32, device):
     layer = make_layer(cell, 5, hidden, dtype=torch.float32, device=device)
     layer(torch.ones(1, 5, device=device))
     allow_tf32(True)
@@ -44,8 +51,45 @@ def test_tf32_only_where_it_is_allowed(cell, hidden, launches, allow_tf32, devic
     assert (first, set(others)) == ("ieee", {"tf32"})
 
 
+@pytest.mark.parametrize(
+    ("dtype", "hidden"),
+    [(torch.float64, 3), (torch.float32, 131), (torch.bfloat16, 128), (torch.float16, 5)],
+    ids=str,
+)
+@pytest.mark.parametrize("cell", CELLS)
+@stepwise
+def test_a_launch_for_each_step(cell, dtype, hidden, kind, device):
+    layer = make_layer(cell, 5, hidden, dtype=dtype, device=device)
+    tolerance = 3 * torch.finfo(dtype).eps if dtype.itemsize == 2 else None
+    assert_sweeps_match(layer, 3, 3, ragged=True, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("cell", ["gru", "projected"])
+@stepwise
+def test_second_derivatives_with_a_launch_for_each_step(cell, setting, kind, device):
+    compare("double_backward", make_problem(cell, setting, device))
+
+
+@pytest.mark.many_launches
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("cell", ["tanh", "gru", "projected"])
+@stepwise
+def test_every_mode_with_a_launch_for_each_step(cell, mode, kind, device):
+    compare(mode, make_problem(cell, "reset", device))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+def test_few_wide_rows_fill_the_gpu(cell, dtype, launches, device):
+    layer = make_layer(cell, 5, 1024, dtype=dtype, device=device)
+    tolerance = 3 * torch.finfo(dtype).eps if dtype.itemsize == 2 else None
+    assert_sweeps_match(layer, 2, 2, tolerance=tolerance)
+    assert [launch.grid for launch in launches] == [(1, 8, 1)] * 7  # The adjoint has one more.
+
+
 @pytest.mark.parametrize(("hidden", "projection"), [(20, 16), (40, 17), (40, 39)])
-def test_projection_of_several_tiles(hidden, projection, device):
+def test_projection_of_several_tiles(hidden, projection, kind, device):
     layer = make_layer("projected", 5, hidden, proj_size=projection, device=device)
     assert_sweeps_match(layer, 3, 2, ragged=True)
 
@@ -56,11 +100,15 @@ def test_awkward_batches(batch, dtype, device):
     assert_sweeps_match(make_layer("lstm", 5, 7, dtype=dtype, device=device), 4, batch, ragged=True)
 
 
-@pytest.mark.parametrize("hidden", [5, 20])
+@pytest.mark.parametrize(
+    ("kind", "hidden", "batch"),
+    [("persistent", 5, 19), ("persistent", 20, 19), ("stepwise", 5, 3)],
+    indirect=["kind"],
+)
 @pytest.mark.parametrize("mapped", ["weight_ih_l0", "weight_hh_l0", "bias_hh_l0", "weight_hr_l0"])
-def test_groups_that_straddle_programs(mapped, hidden, device):
-    layer, x = make_layer("projected", 2, hidden, device=device), sequence(device, 3, 19)
-    parameters, lengths = dict(layer.named_parameters()), torch.randint(4, (19,), device=device)
+def test_groups_that_straddle_programs(mapped, kind, hidden, batch, device):
+    layer, x = make_layer("projected", 2, hidden, device=device), sequence(device, 3, batch)
+    parameters, lengths = dict(layer.named_parameters()), torch.randint(4, (batch,), device=device)
     stack = torch.stack([parameters[mapped] * scale for scale in (1, -1, 0.5)])
 
     def ours(w):
@@ -72,9 +120,11 @@ def test_groups_that_straddle_programs(mapped, hidden, device):
     assert_matches(*(func.vmap(func.grad_and_value(f))(stack) for f in (ours, oracle)))
 
 
-def test_packed_rows_across_programs(device):
+def test_packed_rows_across_programs(kind, device):
     layer = make_layer("gru", 2, 20, bidirectional=True, device=device)
-    x, lengths = sequence(device, 5, 37), torch.randint(1, 6, (37,))
+    batch = 37 if kind == "persistent" else 5
+    x, lengths = sequence(device, 5, batch), torch.randint(1, 6, (batch,))
+    lengths[0] = 5
     output, h = layer(pack_padded_sequence(x, lengths, enforce_sorted=False))
     results = [pad_packed_sequence(output)[0], h], loop(layer, x, lengths=lengths.to(device))
     assert_matches(*results)
@@ -86,8 +136,8 @@ def test_one_launch_for_each_sweep(launches, device):
     y = layer(x)[0]
     torch.autograd.grad(y, x, torch.randn(5, *y.shape).to(y), is_grads_batched=True)
     assert [(kernel.__name__, grid) for kernel, grid, *_ in launches] == [
-        ("onward", (1,)),
-        ("adjoint", (1,)),  # ten rows: five cotangents of two
+        ("onward", (1, 1, 1)),
+        ("adjoint", (1, 1, 1)),  # ten rows: five cotangents of two
     ]
 
 
@@ -120,7 +170,7 @@ def test_tanh_keeps_its_relative_accuracy(dtype, device):
     torch.testing.assert_close(actual, x.tanh(), rtol=bound, atol=0, equal_nan=True)
 
 
-def test_infinity_does_not_turn_to_nan_in_the_padding(device):
+def test_infinity_does_not_turn_to_nan_in_the_padding(kind, device):
     layer = make_layer("relu", 1, 1, bias=False, device=device)
     for weight in layer.parameters():
         torch.nn.init.ones_(weight)
@@ -128,7 +178,7 @@ def test_infinity_does_not_turn_to_nan_in_the_padding(device):
     assert layer(x)[0].isposinf().all()
 
 
-def test_misaligned_views(device):
+def test_misaligned_views(kind, device):
     layer = make_layer("gru", 2, 3, dtype=torch.float32, device=device)
     x, h = torch.randn(4, 2, 2, device=device), torch.randn(7, device=device)[1:].view(1, 2, 3)
     assert_matches(flatten(layer(x, h)), loop(layer, x, [h]), 1e-5)

@@ -3,6 +3,7 @@
 The layers make the calls, so Triton specialises exactly as it would for a launch.
 """
 
+import contextlib
 import re
 import subprocess
 from types import SimpleNamespace
@@ -32,7 +33,8 @@ def gpu(request, monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
-    from backsweep.kernels.triton import _launch
+    from backsweep.kernels.triton import _runtime
+    from backsweep.kernels.triton._variants import Gpu
 
     gpu = SimpleNamespace(compiled=[], shared_bytes=SHARED_BYTES[request.param])
     stand_in = SimpleNamespace(
@@ -41,12 +43,14 @@ def gpu(request, monkeypatch):
         get_current_target=lambda: GPUTarget("cuda", request.param, 32),
     )
 
-    def compile_only(kernel, grid, device, arguments, scalars, options):
+    def compile_only(launch):
+        kernel, grid, _, arguments, scalars, options = launch
         gpu.compiled.append(kernel.warmup(*arguments, *scalars, grid=grid, **options))
 
     monkeypatch.setattr(driver, "_active", stand_in)
-    monkeypatch.setattr(_launch, "_run", compile_only)
-    monkeypatch.setattr(_launch, "_shared_bytes", lambda _: gpu.shared_bytes)
+    monkeypatch.setattr(_runtime, "run", compile_only)
+    monkeypatch.setattr(_runtime, "launching_on", contextlib.nullcontext)
+    monkeypatch.setattr(_runtime, "gpu_of", lambda _: Gpu(100, gpu.shared_bytes))
     monkeypatch.setattr(_selection, "triton_obstacle", lambda _: None)
     with bs.backend("triton"):
         yield gpu
@@ -59,7 +63,8 @@ def three_sweeps(layer, x, **options):
 
 @pytest.mark.parametrize("name", ARITHMETICS)
 @pytest.mark.parametrize("cell", CELLS)
-def test_every_variant_fits(cell, name, gpu, allow_tf32, tmp_path):
+@pytest.mark.parametrize("kind", ["persistent"], indirect=True)
+def test_every_variant_fits(cell, name, kind, gpu, allow_tf32, tmp_path):
     from backsweep.kernels.triton import _variants
 
     assert list(_variants.ARITHMETICS) == ARITHMETICS
@@ -78,6 +83,21 @@ def test_every_variant_fits(cell, name, gpu, allow_tf32, tmp_path):
             assert spilled_bytes(kernel.asm["cubin"], tmp_path) <= 1024
             assert kernel.metadata.shared <= variant.shared_bytes
             assert_sound(kernel.asm["ptx"], name, variant.resident)
+
+
+@pytest.mark.parametrize(
+    ("cell", "dtype"),
+    [("tanh", torch.float16), ("gru", torch.bfloat16), ("projected", torch.float64)],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", ["stepwise"], indirect=True)
+def test_single_steps_fit(cell, dtype, kind, gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch, "mm", lambda *_, out: out)  # The CPU has none for 16 bits.
+    three_sweeps(make_layer(cell, 2, 5, dtype=dtype), torch.zeros(2, 2, 2, dtype=dtype))
+    assert len(set(gpu.compiled)) == (6 if cell == "projected" else 3)
+    for kernel in set(gpu.compiled):
+        assert spilled_bytes(kernel.asm["cubin"], tmp_path) == 0
+        assert "ld.global.nc" not in kernel.asm["ptx"]
 
 
 def spilled_bytes(cubin, folder):
@@ -104,8 +124,13 @@ def assert_sound(ptx, arithmetic, resident):
     assert not re.search(r"\batom\.|\bred\.|ld\.global\.nc", ptx)
 
 
-@pytest.mark.parametrize("hidden", [(1, 16, 31), (129, 256, 1000)], ids=["resident", "streamed"])
-def test_no_size_or_option_compiles_again(hidden, gpu):
+@pytest.mark.parametrize(
+    ("kind", "hidden"),
+    [("persistent", (1, 16, 31)), ("persistent", (129, 256, 1000)), ("stepwise", (1, 16, 129))],
+    ids=["resident", "streamed", "stepwise"],
+    indirect=["kind"],
+)
+def test_no_size_or_option_compiles_again(kind, hidden, gpu):
     for units, (steps, batch) in zip(hidden, [(1, 1), (16, 32), (7, 3)], strict=True):
         layer = make_layer("gru", 3, units, num_layers=2, bidirectional=True, dtype=torch.float32)
         x, lengths = torch.zeros(steps, batch, 3), [steps] * batch

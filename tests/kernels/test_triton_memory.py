@@ -24,7 +24,7 @@ class Watch:
     def __init__(self, arguments):
         tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
         self.spans = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors]
-        self.scratch = next(t for t in arguments if isinstance(t, torch.Tensor))
+        self.scratch = next((t for t in arguments if isinstance(t, torch.Tensor)), torch.empty(0))
         self.read_by_others, self.written_by_others = set(), set()
         self.read, self.written = set(), set()
         self.meet()
@@ -59,7 +59,7 @@ class Watch:
 def watches(backend, monkeypatch):
     from triton.runtime.interpreter import interpreter_builder
 
-    from backsweep.kernels.triton import _launch
+    from backsweep.kernels.triton import _runtime
 
     made = []
 
@@ -67,7 +67,7 @@ def watches(backend, monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *call: (observe(*call), original(*call))[1])
 
-    before(_launch, "_run", lambda *call: made.append(Watch(call[3])))
+    before(_runtime, "run", lambda launch: made.append(Watch(launch.arguments)))
     observers = {
         "set_grid_idx": lambda *_: made[-1].next_program(),
         "create_barrier": lambda: made[-1].meet(),
@@ -79,9 +79,9 @@ def watches(backend, monkeypatch):
     return made
 
 
-def second_derivative(cell, hidden, packed=False):
+def second_derivative(cell, hidden, packed=False, batch=17):
     options = {"proj_size": hidden - 2} if cell == "projected" else {}
-    layer, lengths = make_layer(cell, 2, hidden, **options), torch.randint(1, 4, (17,))
+    layer, lengths = make_layer(cell, 2, hidden, **options), torch.randint(1, 4, (batch,))
 
     def f(x, w):
         given = pack_padded_sequence(x, lengths, enforce_sorted=False) if packed else x
@@ -89,7 +89,7 @@ def second_derivative(cell, hidden, packed=False):
         y = torch.func.functional_call(layer, {"weight_hh_l0": w}, (given,), masks)[0]
         return y.data if packed else y
 
-    x = torch.randn(3, 17, 2, dtype=torch.float64)
+    x = torch.randn(3, batch, 2, dtype=torch.float64)
     MODES["double_backward"](f, x, layer.weight_hh_l0.detach())
 
 
@@ -102,7 +102,16 @@ def test_every_access_is_in_bounds_and_free_of_races(cell, hidden, packed, watch
     assert all(watch.written and watch.written_by_others for watch in watches)
 
 
-def test_missing_barrier_would_be_noticed(watches, monkeypatch):
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("cell", ["gru", "projected"])
+@pytest.mark.parametrize("kind", ["stepwise"], indirect=True)
+def test_so_is_every_access_of_a_single_step(cell, packed, kind, watches):
+    second_derivative(cell, 131, packed, batch=3)
+    assert len(watches) > 4
+    assert all(watch.written_by_others for watch in watches)
+
+
+def test_missing_barrier_would_be_noticed(kind, watches, monkeypatch):
     monkeypatch.setattr("triton.runtime.interpreter.interpreter_builder.create_barrier", list)
     with pytest.raises(Exception, match="no barrier"):
         second_derivative("gru", 5)

@@ -1,6 +1,7 @@
-"""Private. The sweeps as Triton kernels: one launch for a whole sequence, at any size.
+"""Private. The sweeps as Triton kernels, at any size.
 
-`_launch` prepares a call, `_variants` picks its tiles, and `_sweeps` has the kernels.
+`_persistent` runs a whole sequence in one launch, and `_stepwise` has a launch for each step.
+`_variants` chooses between them, and `_launch` prepares the call.
 """
 
 from backsweep.kernels.triton._launch import Sweeps

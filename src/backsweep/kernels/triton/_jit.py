@@ -9,7 +9,7 @@ Function = TypeVar("Function")
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-_SIZES = "steps", "batch", "tokens", "set_rows", "units", "outputs"
+_SIZES = "steps", "batch", "tokens", "set_rows", "units", "outputs", "width", "done"
 
 
 def kernel(function: Any) -> Any:

@@ -1,26 +1,31 @@
-"""The host's side of a sweep: its variant, its grid, and one launch."""
+"""The host's side of a sweep: one launch of a persistent kernel, or a loop over the steps."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import triton
+from torch import Tensor
 
 from backsweep import _devices
 from backsweep.kernels._cells import Cell
 from backsweep.kernels._interface import Drive, Inputs, Point, Scan, Schedule, Trajectory
-from backsweep.kernels.triton import _sweeps
+from backsweep.kernels.triton import _persistent, _runtime, _stepwise
 from backsweep.kernels.triton._arguments import input_terms, operand, padded, schedule_operands
-from backsweep.kernels.triton._jit import INTERPRETED, scalar
+from backsweep.kernels.triton._jit import INTERPRETED
+from backsweep.kernels.triton._runtime import COMPILER_OPTIONS, Launch
 from backsweep.kernels.triton._scratch import PLANES
-from backsweep.kernels.triton._variants import ARITHMETICS, Arithmetic, choose_variant
+from backsweep.kernels.triton._tokens import PointOperands
+from backsweep.kernels.triton._variants import (
+    ARITHMETICS,
+    Arithmetic,
+    Variant,
+    choose_variant,
+    is_stepwise,
+)
 
 _SCAN_ROWS, _SCAN_TILE = 4, 32
-_COMPILER_OPTIONS = {
-    "enable_fp_fusion": True,  # Triton 3.9 warns if this is left to its default
-    "maxnreg": 255,  # left free, ptxas can settle for 32 registers and spill the rest
-}
 
 
 class Sweeps:
@@ -35,7 +40,7 @@ class Sweeps:
         z = input_terms(cell, inputs)
         point = Point(z, None, inputs.weight_hh, inputs.weight_hr)  # only its weights are read
         drive = Drive(z, None, None, inputs.h_0, inputs.c_0)
-        self._sweep(_sweeps.onward, cell, reverse, schedule, point, drive, out, TANGENT=False)
+        self._run(_Call(cell, reverse, schedule, point, drive, out, {"TANGENT": False}))
 
     def tangent(
         self,
@@ -46,7 +51,7 @@ class Sweeps:
         drive: Drive,
         out: Trajectory,
     ) -> None:
-        self._sweep(_sweeps.onward, cell, reverse, schedule, point, drive, out, TANGENT=True)
+        self._run(_Call(cell, reverse, schedule, point, drive, out, {"TANGENT": True}))
 
     def adjoint(
         self,
@@ -57,18 +62,16 @@ class Sweeps:
         cotangent: Trajectory,
         out: Drive,
     ) -> None:
-        self._sweep(_sweeps.adjoint, cell, reverse, schedule, point, cotangent, out)
+        self._run(_Call(cell, reverse, schedule, point, cotangent, out, {}))
 
     def scan(self, reverse: bool, schedule: Schedule, scan: Scan) -> None:
-        (tokens, units), batch = scan.shift.shape, len(scan.final)
-        arguments = [
-            *(operand(t, scan.final) for t in scan),
-            schedule_operands(schedule, scan.final.device),
-        ]
+        (tokens, units), batch, device = scan.shift.shape, len(scan.final), scan.final.device
+        arguments = [*(operand(t, scan.final) for t in scan), schedule_operands(schedule, device)]
         scalars = reverse, _steps(schedule, tokens, batch), batch, tokens, units
-        grid = triton.cdiv(batch, _SCAN_ROWS), triton.cdiv(units, _SCAN_TILE)
-        options = {"ROWS": _SCAN_ROWS, "TILE": _SCAN_TILE, **_COMPILER_OPTIONS}
-        _run(_sweeps.scan, grid, scan.final.device, arguments, scalars, options)
+        grid = triton.cdiv(batch, _SCAN_ROWS), triton.cdiv(units, _SCAN_TILE), 1
+        options = {"ROWS": _SCAN_ROWS, "TILE": _SCAN_TILE, **COMPILER_OPTIONS}
+        with _runtime.launching_on(device):
+            _runtime.run(Launch(_persistent.scan, grid, device, arguments, scalars, options))
 
     def _arithmetic(self) -> Arithmetic:
         if self._name == "float32" and _devices.multiplies_in_tf32():
@@ -77,79 +80,144 @@ class Sweeps:
             return ARITHMETICS[self._name]._replace(dtype=torch.float32)
         return ARITHMETICS[self._name]
 
-    def _sweep(
-        self,
-        kernel: Any,
-        cell: Cell,
-        reverse: bool,
-        schedule: Schedule,
-        point: Point,
-        given: Drive | Trajectory,
-        out: Drive | Trajectory,
-        **options: Any,
-    ) -> None:
-        state = out.h_0 if isinstance(out, Drive) else out.h_n
-        assert state is not None
+    def _run(self, call: "_Call") -> None:
+        state, projects = _states(call.out)[0], call.point.weight_hr is not None
         if not state.numel():
             return
-        (*groups, batch, outputs), tokens = state.shape, point.z.shape[-2]
-        units, projects = point.z.shape[-1] // cell.blocks, point.weight_hr is not None
-        arithmetic = self._arithmetic()
-        variant = choose_variant(cell, projects, arithmetic, units, _shared_bytes(state.device))
-
-        own_weights = any(weight is not None and weight.ndim == 3 for weight in point[2:])
-        sets = groups[0] if own_weights else 1
+        arithmetic, gpu = self._arithmetic(), _runtime.gpu_of(state.device)
+        variant = choose_variant(call.cell, projects, arithmetic, call.units, gpu.shared_bytes)
+        own_weights = any(weight is not None and weight.ndim == 3 for weight in call.point[2:])
+        sets = len(state) if own_weights else 1
         set_rows = state.shape[:-1].numel() // sets
         programs = sets * triton.cdiv(set_rows, arithmetic.rows)
-        transpose = kernel is _sweeps.onward
-        hh = hr = padded(point.weight_hh, cell.gates, sets, transpose, variant)
-        if point.weight_hr is not None:
-            hr = padded(point.weight_hr, 1, sets, transpose, variant)
-        tiles = triton.cdiv(units, variant.tile)
+        with _runtime.launching_on(state.device):
+            if is_stepwise(call.cell, projects, variant, call.units, programs, gpu):
+                _run_stepwise(call, arithmetic.dtype)
+            else:
+                _run_persistent(call, variant, sets, set_rows, programs)
 
-        def operands(part: Any) -> Any:
-            return part._make(operand(tensor, state) for tensor in part)
 
-        arguments = [
-            _sweeps.PointOperands(operand(point.z, state), operand(point.c, state), hh, hr),
-            operands(given),
-            operands(out),
-            state.new_empty(programs, PLANES.value, tiles, arithmetic.rows, variant.tile),
-            schedule_operands(schedule, state.device),
-        ]
-        scalars = reverse, _steps(schedule, tokens, batch), batch, tokens, set_rows, units, outputs
-        options.update(
-            CELL=cell.name,
-            PROJECTS=projects,
-            PRECISION=arithmetic.precision,
-            ROWS=arithmetic.rows,
-            TILE=variant.tile,
-            RESIDENT=variant.resident,
-            num_warps=variant.warps,
-            **_COMPILER_OPTIONS,
+class _Call(NamedTuple):
+    """The arguments of any of the three sweeps."""
+
+    cell: Cell
+    reverse: bool
+    schedule: Schedule
+    point: Point
+    given: Drive | Trajectory
+    out: Drive | Trajectory
+    constants: dict[str, Any]
+
+    @property
+    def is_adjoint(self) -> bool:
+        return isinstance(self.out, Drive)
+
+    @property
+    def units(self) -> int:
+        return self.point.z.shape[-1] // self.cell.blocks
+
+    def operands(self, state: Tensor) -> list[Any]:
+        """Return the first arguments of a kernel."""
+        point = PointOperands(operand(self.point.z, state), operand(self.point.c, state))
+        parts: tuple[Any, ...] = self.given, self.out
+        return [point, *(part._make(operand(tensor, state) for tensor in part) for part in parts)]
+
+    def sizes(self, state: Tensor) -> tuple[bool, int, int, int]:
+        """Return the first scalars of a kernel: the direction, steps, batch and tokens."""
+        batch, tokens = state.shape[-2], self.point.z.shape[-2]
+        return self.reverse, _steps(self.schedule, tokens, batch), batch, tokens
+
+
+def _run_persistent(call: _Call, variant: Variant, sets: int, set_rows: int, programs: int) -> None:
+    state, arithmetic, weight_hr = _states(call.out)[0], variant.arithmetic, call.point.weight_hr
+    hh = padded(call.point.weight_hh, call.cell.gates, sets, not call.is_adjoint, variant)
+    hr = hh if weight_hr is None else padded(weight_hr, 1, sets, not call.is_adjoint, variant)
+    tiles = triton.cdiv(call.units, variant.tile)
+    scratch = state.new_empty(programs, PLANES.value, tiles, arithmetic.rows, variant.tile)
+    schedule = schedule_operands(call.schedule, state.device)
+    arguments = [*call.operands(state), (hh, hr), scratch, schedule]
+    scalars = *call.sizes(state), set_rows, call.units, state.shape[-1]
+    options = dict(
+        CELL=call.cell.name,
+        PROJECTS=weight_hr is not None,
+        PRECISION=arithmetic.precision,
+        ROWS=arithmetic.rows,
+        TILE=variant.tile,
+        RESIDENT=variant.resident,
+        num_warps=variant.warps,
+        **call.constants,
+        **COMPILER_OPTIONS,
+    )
+    kernel = _persistent.adjoint if call.is_adjoint else _persistent.onward
+    _runtime.run(Launch(kernel, (programs, 1, 1), state.device, arguments, scalars, options))
+
+
+def _run_stepwise(call: _Call, dtype: torch.dtype) -> None:
+    """Do what `_run_persistent` does, with the state in its place in the results."""
+    (h, c), (*_, weight_hh, weight_hr) = _states(call.out), call.point
+    assert h is not None
+    for state, initial in zip((h, c), _states(call.given), strict=True):
+        if state is not None:
+            state.zero_() if initial is None else state.copy_(initial)
+    hh = _Product.of(weight_hh if call.is_adjoint else weight_hh.mT, h, dtype)
+    hr = hh
+    if weight_hr is not None:
+        hr = _Product.of(weight_hr if call.is_adjoint else weight_hr.mT, h, dtype)
+    buffers = _stepwise.Buffers._make(operand(t, h) for t in (h, c, *hh[:2], *hr[:2]))
+    arguments = [*call.operands(h), buffers, schedule_operands(call.schedule, h.device)]
+    rows, sizes = h.shape[:-1].numel(), call.sizes(h)
+
+    def part(width: int, at_cell: bool, at_output: bool) -> Callable[[int], None]:
+        kernel = _stepwise.adjoint if call.is_adjoint else _stepwise.onward
+        grid = triton.cdiv(rows, _stepwise.ROWS.value), triton.cdiv(width, _stepwise.TILE.value), 1
+        options = {"CELL": call.cell.name, "AT_CELL": at_cell, "AT_OUTPUT": at_output}
+        options |= call.constants | COMPILER_OPTIONS
+        return _runtime.repeated(
+            Launch(kernel, grid, h.device, arguments, (*sizes, rows, width), options)
         )
-        _run(kernel, (programs,), state.device, arguments, scalars, options)
+
+    at_cell = part(call.units, True, weight_hr is None)
+    step = [hh.multiply, at_cell]
+    if weight_hr is not None:
+        step += [hr.multiply, part(h.shape[-1], False, True)]
+    if call.is_adjoint:
+        step.reverse()
+    else:
+        hh.left.copy_(h)
+    for done in range(steps := sizes[1]):
+        for launch in step:
+            launch(done)
+    if call.is_adjoint:
+        step[0](steps)
 
 
-def _run(
-    kernel: Any,
-    grid: tuple[int, ...],
-    device: torch.device,
-    arguments: list[Any],
-    scalars: tuple[int, ...],
-    options: dict[str, Any],
-) -> None:
-    """Launch on the current stream of `device`."""
-    # NumPy would warn of the overflow in a saturated gate.
-    with np.errstate(all="ignore") if INTERPRETED else _devices.as_current(device):
-        kernel[grid](*arguments, *map(scalar, scalars), **options)
+class _Product(NamedTuple):
+    """A product that is taken at every step, always between the same two tensors."""
+
+    left: Tensor
+    result: Tensor
+    call: Callable[[], object]
+
+    @classmethod
+    def of(cls, weight: Tensor, state: Tensor, dtype: torch.dtype) -> "_Product":
+        """Give each row of `state` a row of both tensors. Only `left` is rounded to `dtype`."""
+        left = state.new_empty(*state.shape[:-1], weight.shape[-2], dtype=dtype)
+        result, weight = state.new_empty(*state.shape[:-1], weight.shape[-1]), weight.to(dtype)
+        if dtype != state.dtype and INTERPRETED:  # Only CUDA has products with a wider result.
+            return cls(left, result, lambda: result.copy_(left.float() @ weight.float()))
+        wider = () if dtype == state.dtype else (state.dtype,)
+        if weight.ndim == 3:
+            return cls(left, result, functools.partial(torch.bmm, left, weight, *wider, out=result))
+        rows, out = left.flatten(0, -2), result.flatten(0, -2)
+        return cls(left, result, functools.partial(torch.mm, rows, weight, *wider, out=out))
+
+    def multiply(self, done: int) -> None:
+        self.call()
 
 
-@functools.cache
-def _shared_bytes(device: torch.device) -> int:
-    if not _devices.is_cuda(device):
-        return 227 * 1024  # as on an H100
-    return int(_devices.properties(device).shared_memory_per_block_optin)
+def _states(part: Drive | Trajectory) -> tuple[Any, Any]:
+    """Return the `h` and `c` that start a sweep, if `part` is its input, or else that end it."""
+    return (part.h_0, part.c_0) if isinstance(part, Drive) else (part.h_n, part.c_n)
 
 
 def _steps(schedule: Schedule, tokens: int, batch: int) -> int:

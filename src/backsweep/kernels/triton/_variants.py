@@ -28,6 +28,11 @@ ARITHMETICS = {
 }
 
 
+class Gpu(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # for one program
+
+
 class Variant(NamedTuple):
     """All that a compiled sweep depends on, besides its cell."""
 
@@ -62,3 +67,10 @@ def choose_variant(
     *resident, streamed = variants(cell, projects, arithmetic)
     fitting = (v for v in resident if units <= v.tile and v.shared_bytes <= shared_bytes)
     return next(fitting, streamed)
+
+
+def is_stepwise(
+    cell: Cell, projects: bool, variant: Variant, units: int, programs: int, gpu: Gpu
+) -> bool:
+    """Whether a launch for each step beats `programs` programs of a persistent kernel."""
+    return not variant.resident and units > 200

@@ -1,0 +1,76 @@
+"""Launching kernels, and what the GPU offers them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backsweep import _devices
+from backsweep.kernels.triton._jit import INTERPRETED, scalar
+from backsweep.kernels.triton._variants import Gpu
+
+COMPILER_OPTIONS = {
+    "enable_fp_fusion": True,  # Triton 3.9 warns if this is left to its default
+    "maxnreg": 255,  # left free, ptxas can settle for 32 registers and spill the rest
+}
+
+
+class Launch(NamedTuple):
+    """A call of a kernel."""
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    device: torch.device
+    arguments: Sequence[Any]
+    scalars: Sequence[int]
+    options: dict[str, Any]  # its constants, and the compiler's options
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if not _devices.is_cuda(device):
+        return Gpu(132, 227 * 1024)  # an H100, for the interpreter
+    properties = _devices.properties(device)
+    return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Send the block's launches to the current stream of `device`."""
+    # NumPy would warn of the overflow in a saturated gate.
+    return np.errstate(all="ignore") if INTERPRETED else _devices.as_current(device)
+
+
+def run(launch: Launch) -> Any:
+    """Launch a kernel, and return it as compiled. In the interpreter that is None."""
+    call = launch.kernel[launch.grid]
+    return call(*launch.arguments, *map(scalar, launch.scalars), **launch.options)
+
+
+def repeated(launch: Launch) -> Callable[[int], None]:
+    """Return a function that launches the kernel with one more integer, after its scalars.
+
+    Triton takes far longer to find the compiled kernel for these arguments than the GPU takes to
+    run a step. So only the first call goes through it, and the others pass bare addresses.
+    """
+    compiled: Any = None
+    before, after = (*_addresses(tuple(launch.arguments)), *launch.scalars), []
+
+    def call(last: int) -> None:
+        nonlocal compiled
+        if compiled is not None:
+            compiled(*before, last, *after)
+        elif (kernel := run(launch._replace(scalars=(*launch.scalars, last)))) is not None:
+            compiled = kernel[launch.grid]
+            after.extend(launch.options[n] for n in launch.kernel.arg_names[len(before) + 1 :])
+
+    return call
+
+
+def _addresses(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple([_addresses(part) for part in value])
+    return value.data_ptr() if isinstance(value, Tensor) else value
