@@ -114,6 +114,8 @@ def test_field_that_uses_autograd(end, tensor):
 
 
 def test_sparse_gradients_and_other_dtypes(end, device):
+    if device.type == "strict":
+        pytest.skip("The strict device has no sparse tensors.")
     table = nn.Embedding(3, 1, sparse=True, device=device)
     nn.init.ones_(table.weight)
     subject = torch.tensor([1], device=device)

@@ -46,7 +46,8 @@ def control_for(sweep: Sweep, method: Method) -> Control:
     least = 2 * torch.finfo(rtol.dtype).eps
     rtol = rtol.amin().clamp(min=least)
     shares = [[1, *tableau.b], [0, *tableau.error]]
-    weights = [each.new_tensor(shares).view(2, -1, *[1] * each.ndim) for each in sweep.of_captured]
+    table = torch.tensor(shares, dtype=torch.float64, device=rtol.device)
+    weights = [table.to(each).view(2, -1, *[1] * each.ndim) for each in sweep.of_captured]
     return Control(method, rtol, atol.amin().clamp(min=least).minimum(rtol), weights)
 
 

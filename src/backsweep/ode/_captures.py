@@ -45,15 +45,22 @@ def _frontier(result: Tensor, is_inner: Callable[[Node], bool]) -> Iterator[_Edg
             yield edge
 
 
-def _traced(function: Function, inputs: Sequence[Tensor]) -> tuple[Tensor, Iterator[_Edge]]:
-    """Return the result of a call, and the edges from its graph to what is older."""
-    number = _torch_private.serial_number
-    first = number()
-    result = function(*inputs)
-    if not result.requires_grad:
-        return result, iter(())
-    last = number()
-    return result, _frontier(result, lambda node: first <= number(node) < last)
+def _is_leaf(node: Node) -> bool:
+    return _torch_private.leaf_of(node) is not None
+
+
+def _computed_among(edges: set[_Edge]) -> set[_Edge]:
+    return {edge for edge in edges if not _is_leaf(edge[0])}
+
+
+def _shared_edges(result: Tensor, other: Tensor) -> set[_Edge]:
+    """Return the edges from the graph of `result` to leaves, and to the graph of `other`."""
+    nodes, stack = set[Node | None]([None]), [other.grad_fn]
+    while stack:
+        if (node := stack.pop()) not in nodes and node is not None:
+            nodes.add(node)
+            stack += [each for each, _ in node.next_functions]
+    return set(_frontier(result, lambda node: node not in nodes and not _is_leaf(node)))
 
 
 class Captures:
@@ -63,24 +70,59 @@ class Captures:
         # A leaf that a call makes for its own use of autograd is gone by the end of the solve.
         self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._computed: dict[_Edge, Tensor | None] = {}
+        self._older: set[Node] = set()  # the nodes of those edges
+        self._makes_leaves = False
 
     def observe(self, function: Function, *arguments: Tensor) -> Tensor:
         """Call `function` for its value alone."""
-        result, edges = _traced(function, [argument.detach() for argument in arguments])
+        result, edges = self._traced(function, arguments)
+        if not all(map(self._is_expected, edges)):
+            edges = self._confirmed(result, edges, function, arguments)
+        elif not self._makes_leaves:
+            return result.detach()
         unknown = set()
         for edge in edges:
             if (leaf := _torch_private.leaf_of(edge[0])) is not None:
-                if id(leaf) not in self._leaves:
-                    self._leaves[id(leaf)] = leaf
+                self._leaves[id(leaf)] = leaf
             elif edge not in self._computed:
                 unknown.add(edge)
         if unknown:
             self._identify(unknown, function, arguments)
         return result.detach()
 
+    def _traced(self, function: Function, arguments: Sequence[Tensor]) -> tuple[Tensor, set[_Edge]]:
+        """Return the result of a call, and the edges from its graph to what seems to be older.
+
+        Each thread numbers its own nodes, so the number of another thread's node can mislead.
+        """
+        number, older = _torch_private.serial_number, self._older
+        first = number()
+        # Otherwise a device's thread would build the graph of any autograd.grad in the call.
+        with torch.autograd.set_multithreading_enabled(False):
+            result = function(*[argument.detach() for argument in arguments])
+        if not result.requires_grad:
+            return result, set()
+        own = range(first, number())
+        return result, set(_frontier(result, lambda x: number(x) in own and x not in older))
+
+    def _is_expected(self, edge: _Edge) -> bool:
+        leaf = _torch_private.leaf_of(edge[0])
+        return edge in self._computed if leaf is None else self._makes_leaves or self.has(leaf)
+
+    def _confirmed(
+        self, result: Tensor, edges: set[_Edge], function: Function, arguments: Sequence[Tensor]
+    ) -> set[_Edge]:
+        """Call again: whatever its thread, a node is older if the graphs of both calls have it."""
+        again, others = self._traced(function, arguments)
+        if _computed_among(edges) != _computed_among(others):
+            return _shared_edges(result, again)
+        self._makes_leaves |= edges != others
+        return edges
+
     def _identify(self, edges: set[_Edge], function: Function, arguments: Sequence[Tensor]) -> None:
         """A graph does not name its inner tensors, so call again and watch for them."""
         self._computed |= dict.fromkeys(edges)
+        self._older |= {node for node, _ in edges}
 
         def watch(tensor: Tensor) -> Tensor:
             if tensor.grad_fn is not None and _edge_of(tensor) in edges:
@@ -137,6 +179,7 @@ class Puller:
             for index, tensor in enumerate(captured)
             if id(tensor) in self._aliases and tensor.requires_grad
         }
+        self._older = {each.grad_fn for each in captured}
         self._unswappable: list[int] = []
 
     def _swap(self, tensor: Tensor) -> Tensor:
@@ -145,14 +188,14 @@ class Puller:
     def call(self, function: Function, *arguments: Tensor) -> Tensor:
         if not self._aliases:
             return function(*arguments)
-
-        def swapped(*arguments: Tensor) -> Tensor:
-            with Substitution(self._swap):
-                return self._swap(function(*arguments))
-
-        result, edges = _traced(swapped, arguments)
-        for index in [self._swapped.pop(edge) for edge in set(edges) if edge in self._swapped]:
-            self._target_directly(index)
+        with Substitution(self._swap):
+            result = self._swap(function(*arguments))
+        if result.requires_grad:
+            # The arguments' own graph is that of earlier calls, which have been through this.
+            older = self._older | {each.grad_fn for each in arguments}
+            edges = set(_frontier(result, lambda x: x not in older and not _is_leaf(x)))
+            for index in [self._swapped.pop(edge) for edge in edges if edge in self._swapped]:
+                self._target_directly(index)
         return result
 
     def _target_directly(self, index: int) -> None:

@@ -143,7 +143,7 @@ class _Walker:
         self.t = torch.where(is_kept, t_to, t)
         self.of_u = torch.where(is_kept, step.adjoint, self.of_u)
         totals = zip(step.integrals, sweep.of_captured, strict=True)
-        sweep.of_captured = [torch.where(is_kept, *pair) for pair in totals]
+        sweep.of_captured = [torch.where(is_kept.to(new.device), new, old) for new, old in totals]
         route.keep(is_kept)
 
     def _add_saves(self, route: Route, rows: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Reading the numbers that users pass."""
 
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,12 @@ def count(value: Any, name: str, least: int, most: int) -> int:
     return int(float(value))
 
 
+def common_device(values: Iterable[Any]) -> torch.device:
+    """Return the device of an operation on `values`, some of which may be scalars on the CPU."""
+    tensors = (each for each in values if isinstance(each, Tensor))
+    return min(tensors, key=lambda each: each.is_cpu).device
+
+
 def as_tensor(value: Any, name: str) -> Tensor:
     """Like `torch.as_tensor`, but floats keep their precision and a list's tensors their graphs."""
     try:
@@ -33,7 +40,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
             if all(isinstance(each, float | int) for each in value):
                 return torch.tensor(value, dtype=torch.float64)
             parts = [as_tensor(each, name) for each in value]
-            device = max((part.device for part in parts), key=lambda each: each.type != "cpu")
+            device = common_device(parts)
             return torch.stack(torch.broadcast_tensors(*(part.to(device) for part in parts)))
         if isinstance(value, np.ndarray):  # Torch takes none that is reversed or read-only.
             value = value.copy()

@@ -60,7 +60,7 @@ class Layout:
         return tree_map(lambda _: next(leaves), self._nesting)
 
     def flatten(self, state: Any, source: str) -> Tensor:
-        """Return `state`, which `source` gave, as [B, D] in the dtype of `u0`.
+        """Return `state`, which `source` gave, as [B, D] in the dtype and device of `u0`.
 
         It is a copy, since a function may return one tensor that it fills at each call.
         """
@@ -96,7 +96,7 @@ class Layout:
 
     def _checked(self, leaf: Any, shape: torch.Size, source: str) -> Tensor:
         if isinstance(leaf, Tensor) and leaf.dtype == self.dtype and leaf.shape == shape:
-            return leaf
+            return leaf if leaf.device == self.device else leaf.to(self.device)
         if not isinstance(leaf, Tensor) or leaf.is_complex():
             kind = "complex tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
             raise TypeError(
@@ -113,7 +113,7 @@ class Layout:
                 f"{source} returned shape {list(leaf.shape)} for a state of shape {list(shape)}. "
                 f"They must be equal.{advice * self.is_batched}{self.hint}"
             )
-        return leaf.to(self.dtype)
+        return leaf.to(self.device, self.dtype)
 
 
 def _check_leaves(leaves: list[Any], is_batched: bool) -> None:

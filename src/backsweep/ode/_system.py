@@ -163,7 +163,7 @@ def build_system(
         def condition(t: Tensor, u: Tensor) -> Tensor:
             value = callback.condition(layout.time(t), layout.nest(u))
             _check_condition(value, name, layout, is_continuous)
-            return value.reshape(-1).to(dtype if is_continuous else torch.bool)  # type: ignore[no-any-return]
+            return value.reshape(-1).to(u.device, dtype if is_continuous else torch.bool)  # type: ignore[no-any-return]
 
         def affect(t: Tensor, u: Tensor, *values: Tensor) -> Tensor:
             # It gets a copy, which it is free to change in place.

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from backsweep._devices import fork_rng
 from backsweep.ode._host import largest
 from backsweep.ode._inspection._dataflow import dataflow, sources
 from backsweep.ode._inspection._jumps import JUMPS, ORDERINGS, RULES, apply_rule
-from backsweep.ode._inspection._trace import READS, Call, Trace, own_random_stream
+from backsweep.ode._inspection._trace import READS, Call, Trace
 
 # Elementwise functions that would lose a NaN.
 _ELEMENTWISE = {*JUMPS, "eq", "ne", "isclose", "isnan", "isinf", "isfinite", "nan_to_num", "fmax"}
@@ -172,7 +173,7 @@ def _differs_by_others(function: Callable[..., Tensor], t: Tensor, u: Tensor, *r
     other_t, other_u = t + 1e-3 * (t.abs() + 1e-3), 1.3 * u + 0.1
 
     def call(t: Tensor, u: Tensor) -> Tensor:
-        with own_random_stream(u.device):
+        with fork_rng([u.device]):
             return function(t, u.clone(), *rest).detach().reshape(len(u), -1).double().nan_to_num()
 
     base, noticed = call(t, u), []

@@ -15,6 +15,7 @@ from backsweep.ode._inspection._dataflow import dataflow
 from backsweep.ode._inspection._jumps import RULES, apply_rule
 from backsweep.ode._inspection._switches import Switch, find_switches
 from backsweep.ode._inspection._trace import READS, Site, Sites, Trace, name_of, trace
+from backsweep.ode._numbers import common_device
 from backsweep.ode._solution import SolveError
 from backsweep.ode._system import ON_SURFACE, Function
 
@@ -130,7 +131,8 @@ class _Holding(TorchFunctionMode):
         if (switch := self._switches.get(self.sites.enter(name))) is None:
             result = function(*args, **kwargs)
         elif tuple(_shapes((*args, *kwargs.values()))) == switch.operands:
-            hold = functools.partial(self._hold, switch, iter(range(len(switch.shapes))))
+            device = common_device((*args, *kwargs.values()))
+            hold = functools.partial(self._hold, switch, device, iter(range(len(switch.shapes))))
             result = apply_rule(hold, function, name, args, kwargs)
         else:
             raise SolveError(
@@ -143,6 +145,7 @@ class _Holding(TorchFunctionMode):
     def _hold(
         self,
         switch: Switch,
+        device: torch.device,
         places: Iterator[int],
         live: Callable[[], Tensor],
         margins: Callable[[Tensor], Tensor],
@@ -153,10 +156,12 @@ class _Holding(TorchFunctionMode):
         self._column = columns.stop
 
         def shaped(table: Tensor) -> Tensor:
-            return table[:, columns].reshape(batch, outer, -1).transpose(0, 1).reshape(shape)
+            own = table[:, columns].to(device)
+            return own.reshape(batch, outer, -1).transpose(0, 1).reshape(shape)
 
         def by_row(value: Tensor) -> Tensor:
-            return value.reshape(outer, batch, -1).transpose(0, 1).reshape(batch, -1)
+            rows = value.reshape(outer, batch, -1).transpose(0, 1).reshape(batch, -1)
+            return rows.to(self._given.device)
 
         mode = shaped(self._given)
         if not self._watches:

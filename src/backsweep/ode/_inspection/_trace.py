@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch_private
+from backsweep._devices import fork_rng
 from backsweep._eager import uncompiled
 
 # These take a tensor's values into Python.
@@ -159,14 +160,9 @@ class Trace:
             _torch_private.outside_func_transforms(),
             torch.inference_mode(False),
             torch.no_grad(),
-            own_random_stream(self.tensors[0].device),
+            fork_rng([self.tensors[0].device]),
         ):
             yield
-
-
-def own_random_stream(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    devices = [] if device.type == "cpu" else [device]
-    return torch.random.fork_rng(devices, device_type=device.type if devices else "cuda")
 
 
 def _results(name: str, args: Sequence[Any], result: Any) -> list[Tensor]:

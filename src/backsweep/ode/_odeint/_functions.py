@@ -151,7 +151,8 @@ def _settings(
         if settings.get("max_steps") is not None:  # There it counts from each of the times `t`.
             settings["max_steps"] = min(settings["max_steps"] * max(len(t) - 1, 1), 2**31)
         if given := [options[name] for name in known[-2:] if options.get(name) is not None]:
-            settings["stops"] = torch.cat([torch.as_tensor(each).reshape(-1) for each in given])
+            stops = (torch.as_tensor(each, device=t.device).reshape(-1) for each in given)
+            settings["stops"] = torch.cat([*stops])
     elif method in _FIXED:
         known, step = ["step_size"], options.get("step_size")
         if step is None and has_event:
