@@ -3,27 +3,57 @@
 import contextlib
 import contextvars
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from backsweep._torch_private.checkpoints import Checkpoint, running_checkpoint
 from backsweep._torch_private.nodes import innermost_mode, without_innermost_mode
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
+_Wrapper: TypeAlias = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+class _Block(NamedTuple):
+    in_present_state: _Wrapper
+    checkpoints: weakref.WeakSet[Checkpoint]  # those that are wrapped, or surround the block
+
+
 is_recording = contextvars.ContextVar("is_recording", default=False)
+_block = contextvars.ContextVar[_Block | None]("recorded_block", default=None)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[None]:
-    token = is_recording.set(True)
+def recording(in_present_state: _Wrapper) -> Iterator[None]:
+    """Build graphs for a tape.
+
+    Args:
+        in_present_state: makes a function run as it would now, in any thread and at any time.
+    """
+    around = weakref.WeakSet(filter(None, [running_checkpoint()]))
+    flag, block = is_recording.set(True), _block.set(_Block(in_present_state, around))
     try:
         yield
     finally:
-        is_recording.reset(token)
+        is_recording.reset(flag)
+        _block.reset(block)
+
+
+def record_recomputation() -> None:
+    """Have a checkpoint that began inside the recording recompute the graph that it builds now.
+
+    It may recompute after the block, and on a GPU it does so in autograd's own thread.
+    """
+    if (block := _block.get()) is None or (checkpoint := running_checkpoint()) is None:
+        return
+    if checkpoint not in block.checkpoints:
+        block.checkpoints.add(checkpoint)
+        checkpoint.recompute_fn = block.in_present_state(checkpoint.recompute_fn)
 
 
 class Observer(TorchFunctionMode):
@@ -52,9 +82,10 @@ _solve = contextvars.ContextVar[_Solve | None]("unobserved_solve", default=None)
 
 def as_one_call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
     """Call `function`, which an `Observer` then sees in place of all that it calls."""
-    if torch.compiler.is_compiling() or not (
-        is_recording.get() and isinstance(innermost_mode(), Observer)
-    ):
+    if torch.compiler.is_compiling() or not is_recording.get():
+        return function(*args, **kwargs)
+    record_recomputation()
+    if not isinstance(innermost_mode(), Observer):
         return function(*args, **kwargs)
     return handle_torch_function(function, (), *args, **kwargs)
 
@@ -64,8 +95,10 @@ def unobserved(solve: Callable[[], _T], inputs: object, outputs: Callable[[_T], 
 
     Its `outputs` are constants if its `inputs` and the results of those calls are.
     """
-    mode = innermost_mode() if is_recording.get() else None
-    if not isinstance(mode, Observer):
+    if not is_recording.get():
+        return solve()
+    record_recomputation()
+    if not isinstance(mode := innermost_mode(), Observer):
         return solve()
     with without_innermost_mode():
         token = _solve.set(hidden := _Solve(mode, mode.is_constant(inputs)))

@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Literal, overload
 
 import torch
@@ -14,7 +14,7 @@ from backsweep import _torch_private
 from backsweep._eager import uncompiled
 from backsweep._recording import recording
 from backsweep._torch_private.nodes import hook_count, is_sync_batch_norm
-from backsweep.kernels import without_vendor
+from backsweep.kernels import backend, requested_backend, without_vendor
 from backsweep.per_sample._clipping import MaxNorm, clip, read_bounds, refuse_infinite
 from backsweep.per_sample._coupling import Trace
 from backsweep.per_sample._graph import Graph, differentiating, kind_of
@@ -165,15 +165,29 @@ def record_untraced(model: nn.Module, chunk_size: int | None = None) -> Iterator
     if not isinstance(model, nn.Module):
         raise TypeError(f"record takes an nn.Module, but got a {type(model).__name__}.")
     check_chunk_size(chunk_size)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(without_vendor())
-        stack.enter_context(uncompiled())
-        stack.enter_context(recording())
+    with _readable_graphs():
         tape = Tape(model, chunk_size)
         try:
             yield tape
         finally:
             tape._recorded = range(tape._recorded.start, _torch_private.serial_number())
+
+
+@contextlib.contextmanager
+def _readable_graphs() -> Iterator[None]:
+    """The state in which a forward pass builds a graph that a tape can read."""
+    with without_vendor(), uncompiled(), recording(_in_present_state):
+        yield
+
+
+def _in_present_state(function: Callable[..., None]) -> Callable[..., None]:
+    name = requested_backend()
+
+    def run(*args: object) -> None:
+        with backend(name), _readable_graphs():
+            function(*args)
+
+    return run
 
 
 def sample_jacobian(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from backsweep._recording import Observer
+from backsweep._recording import Observer, record_recomputation
 from backsweep._torch_private import tree_leaves
 from backsweep._torch_private.nodes import building_graphs
 from backsweep.per_sample._coupling._batch_norm import BATCH_NORMS, Call, read_call
@@ -45,6 +45,7 @@ class Trace(Observer):
         name = getattr(function, "__name__", "")
         if name == "__get__" and not isinstance(result, torch.Tensor):  # a shape, most often
             return result
+        record_recomputation()  # for a compiled module, which runs eagerly now
         name = name.partition(".")[0]  # without an operator's overload
         if name in BATCH_NORMS and (call := read_call(function, name, args, kwargs, result)):
             self.batch_norms.append(call)
