@@ -73,6 +73,7 @@ def main() -> int:
             suites += [compiled.against_eager]
         suites += [compiled.scaling]
     on_request = [reported_failures, accelerator.training_by_size, accelerator.other_modes]
+    on_request += [accelerator.wide_layers]
     if options.only:
         suites = [*on_request, *suites]
         if unknown := set(options.only) - {name for suite in suites for name in names(suite)}:

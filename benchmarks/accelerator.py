@@ -2,7 +2,9 @@
 
 import copy
 import importlib.util
+import itertools
 from collections.abc import Callable, Iterator
+from unittest import mock
 
 import torch
 from torch import Tensor, func, nn
@@ -12,12 +14,13 @@ import backsweep as bs
 from backsweep.kernels import triton_obstacle
 from benchmarks.measures import Job, milliseconds, ratio, seconds
 from benchmarks.tables import Table
-from benchmarks.workloads import CELLS, Shape, assert_agree, workload
+from benchmarks.workloads import CELLS, Shape, Workload, assert_agree, workload
 
 BATCH, STEPS = 64, 100
 HIDDEN = 32, 64, 128, 256, 512, 1024
 MODES_HIDDEN = 32, 64, 128, 256
 COTANGENTS = 16
+WIDE_HIDDEN, WIDE_BATCHES = (128, 256, 512, 1024), (64, 1024)
 
 Contest = Callable[[nn.Module, nn.Module, Tensor], tuple[Job, dict[str, Job]]]
 
@@ -42,6 +45,48 @@ def training_by_size(device: torch.device) -> Table:
                 name = str(dtype).removeprefix("torch.")
                 table.rows.append([cell, name, str(hidden), milliseconds(theirs), *speedups[:2]])
     return table
+
+
+def wide_layers(device: torch.device) -> Table:
+    caption = (
+        f"An LSTM, {STEPS} steps, forward and backward. Times over that of an ordinary torch.nn "
+        "step: with `reset=`, which cuDNN lacks; the same with each kind of kernel forced; and "
+        "with per-sample norms from the tape."
+    )
+    columns = ["dtype", "hidden", "batch", "torch.nn, ms", "`reset=`", "persistent", "stepwise"]
+    table = Table("Wide layers off the vendor route", caption, [*columns, "tape"])
+    dtypes = torch.float32, torch.bfloat16
+    for dtype, hidden, batch in itertools.product(dtypes, WIDE_HIDDEN, WIDE_BATCHES):
+        work = workload("LSTM", Shape(batch, STEPS, hidden, hidden), device, dtype=dtype)
+        theirs, *ours = seconds(device, work.theirs, *_wide_jobs(work), rounds=3)
+        ratios = (f"{ratio(times, theirs).median:.2f}" for times in ours)
+        name = str(dtype).removeprefix("torch.")
+        table.rows.append([name, str(hidden), str(batch), milliseconds(theirs), *ratios])
+    return table
+
+
+def _wide_jobs(work: Workload) -> list[Job]:
+    layer, x = bs.convert(copy.deepcopy(work.layer)), work.x
+    never = x.new_zeros(x.shape[:2], dtype=torch.bool)
+
+    def with_reset() -> Tensor:
+        return _weight_hh(layer, layer(x, reset=never)[0].square().sum())
+
+    def forced(stepwise: bool) -> Job:
+        if not importlib.util.find_spec("triton"):
+            return with_reset
+        choice = "backsweep.kernels.triton._launch.is_stepwise"
+        return mock.patch(choice, lambda *_: stepwise)(with_reset)
+
+    def norms() -> Tensor:
+        with bs.record(layer) as tape:
+            losses = layer(x)[0].square().sum((0, 2))
+        return tape.norms(losses)
+
+    jobs = [with_reset, forced(False), forced(True)]
+    for job in jobs:
+        assert_agree(job(), work.theirs())
+    return [*jobs, norms]
 
 
 def other_modes(device: torch.device) -> Table:

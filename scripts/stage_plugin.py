@@ -2,12 +2,12 @@
 
 import os
 import random
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-import torch
 
 _VENDOR = (
     "tests/test_reported_failures.py",
@@ -56,7 +56,7 @@ def pytest_runtest_teardown() -> Iterator[None]:
     try:
         return (yield)
     finally:
-        if torch.cuda.is_initialized():
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
             try:
                 torch.cuda.synchronize()
             except RuntimeError:

@@ -9,7 +9,6 @@ import sys
 
 import pytest
 
-from backsweep.kernels import TRITON_UNITS
 from tests.manual import INTEGRATIONS, PAGES, ROOT, examples_in, run_page
 
 pytestmark = pytest.mark.cpu_only
@@ -40,12 +39,3 @@ def test_quoted_messages_are_in_the_source():
     cells = re.findall(r"^\| (`.*?`) \|", text, re.MULTILINE)
     assert len(cells) > 10
     assert [each for each in re.findall("`(.*?)`", " ".join(cells)) if each not in strings] == []
-
-
-def test_table_of_back_ends_is_the_one_in_use():
-    text = (ROOT / "docs" / "backends.md").read_text(encoding="utf-8")
-    rows = re.findall(r"\| CUDA \| (.*?) \| vendor \| triton to hidden size (\d+)", text)
-    listed = {
-        f"torch.{n}": int(units) for names, units in rows for n in re.findall(r"\w+\d", names)
-    }
-    assert listed == {str(dtype): units for dtype, units in TRITON_UNITS.items()}

@@ -7,14 +7,14 @@ import torch
 
 import backsweep as bs
 from backsweep.cli import _info
-from backsweep.kernels import TRITON_UNITS, _selection, _support, choose_route, triton_obstacle
+from backsweep.kernels import _selection, _support, choose_route, triton_obstacle
 from tests.oracle import assert_matches, loop, make_layer, sequence
 
 CPU, CUDA, MPS = map(torch.device, ("cpu", "cuda", "mps"))
 
 
-def chosen(device, dtype=torch.float32, units=8):
-    return _selection.choose_sweeps(choose_route(device, dtype).backend, device, dtype, units)
+def chosen(device, dtype=torch.float32):
+    return _selection.choose_sweeps(choose_route(device, dtype).backend, device)
 
 
 @pytest.fixture
@@ -54,21 +54,21 @@ def test_other_devices_fall_to_the_reference():
     assert not choose_route(MPS, torch.float32).vendor
 
 
-@pytest.mark.parametrize("dtype", TRITON_UNITS, ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16], ids=str
+)
 def test_auto_on_a_gpu(dtype, machine):
     assert choose_route(CUDA, dtype).vendor
-    assert chosen(CUDA, dtype, TRITON_UNITS[dtype]) == "triton"
-    with pytest.warns(UserWarning, match=f"slow: .* hidden sizes up to {TRITON_UNITS[dtype]}"):
-        assert chosen(CUDA, dtype, TRITON_UNITS[dtype] + 1) == "reference"
+    assert chosen(CUDA, dtype) == "triton"
     with bs.backend("triton"):
         assert not choose_route(CUDA, dtype).vendor
-        assert chosen(CUDA, dtype, 10**5) == "triton"
+        assert chosen(CUDA, dtype) == "triton"
 
 
 def test_auto_leaves_out_a_cudnn_that_would_not_run(machine, monkeypatch):
     machine.cudnn = 91000
     assert not choose_route(CUDA, torch.bfloat16).vendor
-    assert "training in float64, float32, float16; else triton up to" in _info.describe(CUDA)
+    assert "training in float64, float32, float16; else triton" in _info.describe(CUDA)
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
     assert not choose_route(CUDA, torch.float32).vendor
 

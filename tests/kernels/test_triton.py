@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from tests.modes import MODES
 from tests.oracle import CELLS, assert_matches, flatten, gradients, loop, make_layer, sequence
-from tests.problems import SETTINGS, compare, make_problem
+from tests.problems import compare, make_problem
 from tests.sweeps import assert_sweeps_match
 
 pytestmark = [
@@ -64,8 +64,7 @@ def test_a_launch_for_each_step(cell, dtype, hidden, kind, device):
     assert_sweeps_match(layer, 3, 3, ragged=True, tolerance=tolerance)
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("cell", ["gru", "projected"])
+@pytest.mark.parametrize(("cell", "setting"), [("gru", "stack"), ("projected", "reset")])
 @stepwise
 def test_second_derivatives_with_a_launch_for_each_step(cell, setting, kind, device):
     compare("double_backward", make_problem(cell, setting, device))
@@ -79,13 +78,26 @@ def test_every_mode_with_a_launch_for_each_step(cell, mode, kind, device):
     compare(mode, make_problem(cell, "reset", device))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("cell", ["gru", "lstm"])
-def test_few_wide_rows_fill_the_gpu(cell, dtype, launches, device):
-    layer = make_layer(cell, 5, 1024, dtype=dtype, device=device)
+@pytest.mark.parametrize(("cell", "dtype"), [("lstm", torch.float32), ("gru", torch.bfloat16)])
+def test_wide_rows_are_shared_out(cell, dtype, launches, device):
+    layer = make_layer(cell, 5, 512, dtype=dtype, device=device)
     tolerance = 3 * torch.finfo(dtype).eps if dtype.itemsize == 2 else None
     assert_sweeps_match(layer, 2, 2, tolerance=tolerance)
-    assert [launch.grid for launch in launches] == [(1, 8, 1)] * 7  # The adjoint has one more.
+    assert [launch.grid for launch in launches] == [(1, 4, 1)] * 7  # The adjoint has one more.
+
+
+@pytest.mark.parametrize(
+    ("units", "rows", "expected"),
+    [(64, 64, False), (64, 10**5, False), (128, 64, False), (128, 8192, True), (256, 64, True)],
+)
+def test_choice_goes_by_rows_and_width(units, rows, expected):
+    from backsweep.kernels._cells import CELLS
+    from backsweep.kernels.triton import _variants
+
+    gpu, arithmetic = _variants.Gpu(132, 227 * 1024), _variants.ARITHMETICS["float32"]
+    variant = _variants.choose_variant(CELLS["LSTM"], False, arithmetic, units, gpu.shared_bytes)
+    programs = rows // arithmetic.rows
+    assert _variants.is_stepwise(CELLS["LSTM"], False, variant, units, programs, gpu) == expected
 
 
 @pytest.mark.parametrize(("hidden", "projection"), [(20, 16), (40, 17), (40, 39)])

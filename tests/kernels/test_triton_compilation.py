@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils._pytree import tree_leaves
 
 import backsweep as bs
 from backsweep.kernels import CELLS as EQUATIONS
@@ -37,6 +38,7 @@ def gpu(request, monkeypatch):
     from backsweep.kernels.triton._variants import Gpu
 
     gpu = SimpleNamespace(compiled=[], shared_bytes=SHARED_BYTES[request.param])
+    gpu.launch = _runtime.run
     stand_in = SimpleNamespace(
         get_current_device=lambda: request.param,  # Triton keeps a cache for each
         get_current_stream=lambda _: 0,
@@ -98,6 +100,26 @@ def test_single_steps_fit(cell, dtype, kind, gpu, monkeypatch, tmp_path):
     for kernel in set(gpu.compiled):
         assert spilled_bytes(kernel.asm["cubin"], tmp_path) == 0
         assert "ld.global.nc" not in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("kind", ["stepwise"], indirect=True)
+def test_repeated_launches_pass_what_triton_would(kind, gpu, monkeypatch):
+    from triton.compiler import CompiledKernel
+
+    from backsweep.kernels.triton import _runtime
+
+    calls = []
+    monkeypatch.setattr(_runtime, "run", gpu.launch)
+    monkeypatch.setattr(CompiledKernel, "_init_handles", lambda _: None)
+    monkeypatch.setattr(CompiledKernel, "run", lambda _, *arguments: calls.append(arguments))
+    make_layer("gru", 2, 5, dtype=torch.float32)(torch.zeros(3, 2, 2))
+
+    first, *others = (
+        [leaf.data_ptr() if torch.is_tensor(leaf) else leaf for leaf in tree_leaves(call[9:])]
+        for call in calls  # The first nine are the launcher's own.
+    )
+    assert [call[:3] for call in calls] == [(1, 1, 1)] * 3
+    assert others == [[*first[:-5], done, *first[-4:]] for done in (1, 2)]
 
 
 def spilled_bytes(cubin, folder):

@@ -8,13 +8,9 @@ from rich.console import Console
 from rich.table import Table
 
 from backsweep import __version__, _devices
-from backsweep.kernels import (
-    TRITON_UNITS,
-    cpu_obstacle,
-    cudnn_serves,
-    thread_count,
-    triton_obstacle,
-)
+from backsweep.kernels import cpu_obstacle, cudnn_serves, thread_count, triton_obstacle
+
+_DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16
 
 
 def versions() -> dict[str, str]:
@@ -39,12 +35,9 @@ def describe(device: torch.device) -> str:
         )
     if not _devices.is_cuda(device):
         return f"{device.type}; back end: reference"
-    if obstacle := triton_obstacle(device):
-        sweeps = f"reference, which is slow ({obstacle})"
-    else:
-        limits = ", ".join(f"{units} in {_name(dtype)}" for dtype, units in TRITON_UNITS.items())
-        sweeps = f"triton up to a hidden size of {limits}; reference beyond"
-    if served := ", ".join(_name(dtype) for dtype in TRITON_UNITS if cudnn_serves(device, dtype)):
+    obstacle = triton_obstacle(device)
+    sweeps = f"reference, which is slow ({obstacle})" if obstacle else "triton"
+    if served := ", ".join(_name(dtype) for dtype in _DTYPES if cudnn_serves(device, dtype)):
         sweeps = f"vendor (cuDNN) for inference and ordinary training in {served}; else {sweeps}"
     return f"{_devices.name(device)}; back end: {sweeps}"
 

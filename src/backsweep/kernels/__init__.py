@@ -25,7 +25,6 @@ from backsweep.kernels._ports import (
 )
 from backsweep.kernels._rebuild import rebuild_trajectory
 from backsweep.kernels._selection import (
-    TRITON_UNITS,
     Route,
     backend,
     choose_route,
@@ -40,7 +39,6 @@ from backsweep.kernels._transfer import send
 __all__ = [
     "CELLS",
     "STATES",
-    "TRITON_UNITS",
     "VECTORS",
     "Cell",
     "DiskCache",

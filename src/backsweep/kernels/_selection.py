@@ -17,10 +17,6 @@ from backsweep.kernels._support import cudnn_serves, triton_obstacle
 
 _NAMES = ("auto", "reference", "cpu", "triton", "vendor")
 
-# The largest hidden size that "auto" gives to Triton. Each program reads all the weights at each
-# step, which past this costs more than the launches of plain torch. docs/backends.md repeats it.
-TRITON_UNITS = {torch.float64: 256, torch.float32: 512, torch.bfloat16: 1024, torch.float16: 1024}
-
 
 class _Request(threading.local):
     # Not a ContextVar: torch.compile can read and guard a thread-local attribute.
@@ -46,7 +42,7 @@ def backend(name: str) -> Iterator[None]:
     Args:
         name: `"cpu"` for the compiled CPU kernels, `"triton"` for the GPU's, `"reference"` for
             plain torch on any device, `"vendor"` for torch's own layers (cuDNN on a GPU) in all
-            that they can do, or `"auto"`, the default, which picks by device, size and dtype.
+            that they can do, or `"auto"`, the default, which picks by device and dtype.
     """
     if name not in _NAMES:
         raise ValueError(f"The back end {name!r} does not exist. Choose one of {_NAMES}.")
@@ -90,7 +86,7 @@ def choose_route(device: torch.device, dtype: torch.dtype) -> Route:
     return Route(name, name == "vendor" and device.type != "meta")
 
 
-def choose_sweeps(name: str, device: torch.device, precision: torch.dtype, units: int) -> str:
+def choose_sweeps(name: str, device: torch.device) -> str:
     """Return whose sweeps serve a request for the back end `name`."""
     if name == "cpu" and device.type != "cpu":
         raise _refusal(name, device, "move the layer and its input to the CPU")
@@ -100,22 +96,20 @@ def choose_sweeps(name: str, device: torch.device, precision: torch.dtype, units
         return name
     if not _devices.is_cuda(device):
         return "cpu" if device.type == "cpu" else "reference"
-    obstacle = triton_obstacle(device)
-    if not obstacle and units <= TRITON_UNITS[precision]:
+    if not (obstacle := triton_obstacle(device)):
         return "triton"
-    reason = obstacle or f"in {precision}, Triton gets hidden sizes up to {TRITON_UNITS[precision]}"
     warnings.warn(
         f"backsweep is running a sweep on {device} in plain torch, a step at a time, which is "
-        f"slow: {reason}. To accept that in silence, use bs.backend('reference').",
+        f"slow: {obstacle}. To accept that in silence, use bs.backend('reference').",
         SlowPathWarning,
         stacklevel=1,
     )
     return "reference"
 
 
-def load_kernels(name: str, device: torch.device, precision: torch.dtype, units: int) -> Kernels:
+def load_kernels(name: str, device: torch.device, precision: torch.dtype) -> Kernels:
     """Return the sweeps that `choose_sweeps` names. Triton is slow to import."""
-    chosen = choose_sweeps(name, device, precision, units)
+    chosen = choose_sweeps(name, device)
     if chosen == "cpu":
         return CpuSweeps(name)
     if chosen == "triton":

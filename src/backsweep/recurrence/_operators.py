@@ -44,9 +44,8 @@ class Plan:
     def arguments(self) -> tuple[str, str, torch.dtype, int, bool, bool]:
         return self.cell, self.backend, self.precision, self.batch, self.reverse, self.record
 
-    def kernels(self, weight_hh: Tensor) -> Kernels:
-        units = weight_hh.shape[-2] // CELLS[self.cell].gates
-        return load_kernels(self.backend, weight_hh.device, self.precision, units)
+    def kernels(self, device: torch.device) -> Kernels:
+        return load_kernels(self.backend, device, self.precision)
 
 
 PLAN_SCHEMA = "str cell, str backend, ScalarType precision, SymInt batch, bool reverse, bool record"
@@ -128,7 +127,7 @@ class Operator:
         schedule, given, *others = self.split(tensors)
         _check_operands(plan, schedule, given[0], tensors[len(schedule) :])
         out = self.result._make(self._allocate(plan, tensors, given))
-        kernel = getattr(plan.kernels(given.weight_hh), self.name)
+        kernel = getattr(plan.kernels(given[0].device), self.name)
         with without_autocast(given[0].device):
             kernel(CELLS[plan.cell], plan.reverse, schedule, given, *others, out)
         return [result for result in out if result is not None]

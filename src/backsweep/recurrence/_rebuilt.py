@@ -20,7 +20,7 @@ class _RebuiltSweep(ForwardSweep):
     @classmethod
     def forward(cls, *arguments: Any) -> Tensors:
         plan, (schedule, inputs) = arguments[0], cls.operator.split(arguments[1:])
-        kernels, cell = plan.kernels(inputs.weight_hh), CELLS[plan.cell]
+        kernels, cell = plan.kernels(inputs.x.device), CELLS[plan.cell]
         return tuple(
             rebuild_trajectory(
                 kernels, cell, plan.reverse, plan.batch, schedule, inputs, plan.output

@@ -1,6 +1,7 @@
 """The forms in which a sweep is compiled, and the choice among them."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,15 +17,16 @@ class Arithmetic(NamedTuple):
     rows: int  # of a program
     resident_tiles: tuple[int, ...]
     streamed_tile: int
+    streamed_weights: int  # that a program reads in the time that the host takes to launch a step
 
 
 # Tensor cores take 16 rows at once. IEEE float32 cannot use them, and gains from more programs.
 ARITHMETICS = {
-    "float64": Arithmetic(torch.float64, "ieee", 16, (16,), 16),
-    "float32": Arithmetic(torch.float32, "ieee", 8, (32, 64, 128), 32),
-    "tf32": Arithmetic(torch.float32, "tf32", 16, (64, 128), 32),
-    "bfloat16": Arithmetic(torch.bfloat16, "ieee", 16, (64, 128), 64),
-    "float16": Arithmetic(torch.float16, "ieee", 16, (64, 128), 64),
+    "float64": Arithmetic(torch.float64, "ieee", 16, (16,), 16, 50_000),
+    "float32": Arithmetic(torch.float32, "ieee", 8, (32, 64, 128), 32, 140_000),
+    "tf32": Arithmetic(torch.float32, "tf32", 16, (64, 128), 32, 140_000),
+    "bfloat16": Arithmetic(torch.bfloat16, "ieee", 16, (64, 128), 64, 190_000),
+    "float16": Arithmetic(torch.float16, "ieee", 16, (64, 128), 64, 190_000),
 }
 
 
@@ -72,5 +74,13 @@ def choose_variant(
 def is_stepwise(
     cell: Cell, projects: bool, variant: Variant, units: int, programs: int, gpu: Gpu
 ) -> bool:
-    """Whether a launch for each step beats `programs` programs of a persistent kernel."""
-    return not variant.resident and units > 200
+    """Whether a launch for each step beats `programs` programs of a persistent kernel.
+
+    A program that streams its weights reads them all at each step, however few rows it has, and
+    programs beyond one for each multiprocessor wait their turn. A library's product shares the
+    weights out instead, so its time is mostly the host's.
+    """
+    if variant.resident:
+        return False
+    waves = math.ceil(programs / gpu.multiprocessors)
+    return waves * cell.gates * units**2 > (1 + projects) * variant.arithmetic.streamed_weights
