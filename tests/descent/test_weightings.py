@@ -1,5 +1,6 @@
 """The weightings, against their papers' values and against their definitions solved by search."""
 
+import functools
 import itertools
 
 import pytest
@@ -7,7 +8,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from backsweep.descent import IMTLG, MGDA, CAGrad, DualProj, Mean, PCGrad, UPGrad, _quadratic
+from backsweep.descent import (
+    IMTLG,
+    MGDA,
+    CAGrad,
+    DualProj,
+    Mean,
+    PCGrad,
+    UPGrad,
+    _offload,
+    _quadratic,
+)
 
 J = [[-4.0, 1, 1], [6, 1, 1]]
 UPDATES = {
@@ -164,18 +175,62 @@ def test_pcgrad_is_surgery_in_some_order(device):
     assert torch.get_rng_state().equal(stream)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("width", [3, 60, 130, 2000])
 @pytest.mark.parametrize("pivots", [0, _quadratic._PIVOTS], ids=["interior point", "pivoting"])
-def test_many_programs_meet_the_conditions_of_a_minimum(width, pivots, monkeypatch, device):
+def test_many_programs_meet_the_conditions_of_a_minimum(width, pivots, monkeypatch):
     monkeypatch.setattr(_quadratic, "_PIVOTS", pivots)
     monkeypatch.setattr(_quadratic, "_CPU_NUMBERS", 2**16)
-    rows = torch.nn.functional.normalize(torch.randn(100, width, dtype=torch.float64)).to(device)
+    assert_minimises(_quadratic.minimise_nonnegative, 100, width)
+
+
+@pytest.mark.parametrize(
+    ("width", "settings", "host_has_work"),
+    [
+        (200, {}, False),
+        (24, {"_HOST_PROGRAMS": 48}, True),
+        (24, {"_HOST_PROGRAMS": 0}, False),
+        (24, {"_HOST_PROGRAMS": 0, "_PIVOTS": 2}, False),
+        (24, {"_HOST_PROGRAMS": 0, "_PIVOTS": 2, "_INTERIOR_STEPS": 2}, True),
+    ],
+    ids=["one round", "then the host", "more rounds", "interior point", "all, then the host"],
+)
+def test_offloaded_programs_meet_them_too(width, settings, host_has_work, monkeypatch, device):
+    left, finish = [], _quadratic.minimise_nonnegative
+    monkeypatch.setattr(
+        _quadratic, "minimise_nonnegative", lambda A, b, x: left.extend(b) or finish(A, b, x)
+    )
+    monkeypatch.setattr(_quadratic, "_NUMBERS", 2**16)
+    for name, value in {"_HOST_WORK": 0, "is_cuda": lambda _: True, **settings}.items():
+        monkeypatch.setattr(_offload, name, value)
+    assert_minimises(functools.partial(_offload.minimise_with, device), 48, width)
+    assert bool(left) == host_has_work
+
+
+def assert_minimises(minimise, count, width):
+    rows = torch.nn.functional.normalize(torch.randn(count, width, dtype=torch.float64))
     cosines = rows @ rows.T
-    matrix = cosines + 1e-9 * torch.eye(100, device=device)
-    x = _quadratic.minimise_nonnegative(matrix, cosines)
+    matrix = cosines + 1e-9 * torch.eye(count)
+    cosines[0].abs_()  # Its solution is zero.
+    x = minimise(matrix, cosines)
     slack = x @ matrix + cosines
     assert x.min() >= 0
     assert x.minimum(slack).abs().max() < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"), [(UPGrad, 130), (PCGrad, 130), (DualProj, 520), (MGDA, 520), (CAGrad, 520)]
+)
+def test_large_gramians_have_the_same_weights_on_each_device(kind, count, device):
+    if device.type == "cpu":
+        pytest.skip("The CPU's weights are the reference.")
+    rows = torch.randn(count, count + 20, dtype=torch.float64)
+    found = []
+    for gramian in rows @ rows.T, (rows @ rows.T).to(device):
+        torch.manual_seed(0)
+        found.append(kind()(gramian))
+    assert found[1].device == device
+    assert_near(found[1], found[0], 1e-9 * found[0].abs().max())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -187,7 +242,8 @@ def test_upgrad_factorises_little_at_any_rank(width, dtype, monkeypatch, device)
     rows = torch.randn(192, width, dtype=torch.float64) * torch.logspace(0, -1, width)
     rows = rows.to(device)
     step = update(UPGrad(torch.arange(192) < 3), rows, dtype)
-    assert sum(systems) <= (5 if width == 96 else 2) * len(rows)  # Half the rows is the worst rank.
+    if device.type == "cpu":  # A GPU repeats rounds, so as not to wait for their results.
+        assert sum(systems) <= (5 if width == 96 else 2) * len(rows)  # Half is the worst rank.
     # The projection of a row is the row plus the least-squares fit of its negative.
     nnls = pytest.importorskip("scipy.optimize").nnls
     columns = rows.T.cpu().numpy()

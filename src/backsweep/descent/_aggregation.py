@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from backsweep import _torch_private
+from backsweep.descent._weighting import Weighting
 
 # These are declared to take any matrix. The first four read only its number of rows. The other two
 # take `J1 @ J2.T` for two batches, which for one batch is the Gramian.
@@ -31,7 +32,14 @@ class Aggregation(NamedTuple):
     gives_weights: bool = True
 
     def __call__(self, matrix: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """Return the weights [m] and the update [n], each None if it is not given."""
+        """Return the weights [m], on the CPU, and the update [n].
+
+        Each is None if it is not given, and both are if `matrix` is not finite.
+        """
+        if type(self.function).__call__ is Weighting.__call__:  # Ours wait for the device once.
+            return self.function._on_host(matrix), None
+        if not matrix.isfinite().all():
+            return None, None
         if not self.gives_update:
             return self._read_weights(self.function(matrix), matrix), None
         if not self.gives_weights:
@@ -51,13 +59,14 @@ class Aggregation(NamedTuple):
                 f"The weighting returned weights of shape {list(weights.shape)}, but there are "
                 f"{len(matrix)} losses. It must return one weight for each: shape [{len(matrix)}]."
             )
+        weights = weights.detach().to("cpu", copy=True)  # They may be the weighting's own state.
         if not weights.isfinite().all():
             raise ValueError(
                 "The weighting returned weights that are not finite, from a finite "
                 f"{'Jacobian' if self.takes_jacobian else 'Gramian'}. "
                 "Have it handle zero gradients, or use one of bs.descent's."
             )
-        return weights.detach().to(matrix, copy=True)  # They may be the weighting's own state.
+        return weights.to(matrix.dtype)
 
 
 def _read_update(update: object, jacobian: Tensor) -> Tensor:

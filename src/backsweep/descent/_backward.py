@@ -22,6 +22,7 @@ from backsweep.descent._arguments import (
 from backsweep.descent._shards import averaged, concatenated
 from backsweep.descent._step import Report, Step
 from backsweep.descent._weighting import Weighting
+from backsweep.kernels import send
 from backsweep.per_sample import (
     Losses,
     Tape,
@@ -137,8 +138,8 @@ def backward(
         step.apply(updates, retain_graph)
     if weights is None:
         return None
-    narrow = weights.to(step.jacobian.dtype)
-    return weights if narrow.isinf().any() else narrow  # A tiny gradient can have a huge weight.
+    narrow = weights.to(step.jacobian.dtype)  # A tiny gradient can have a huge weight.
+    return send(weights if narrow.isinf().any() else narrow, step.jacobian.device)
 
 
 def _count_objectives(calls: Sequence[_Call]) -> int:
@@ -192,7 +193,7 @@ def _aggregate(
     reports: Sequence[Report],
     count: int,
 ) -> tuple[Tensor | None, Sequence[Tensor | None] | None]:
-    """Return the weights, if there are any, and the `sums` of `Step.updates`."""
+    """Return the weights, if there are any, on the CPU; and the `sums` of `Step.updates`."""
     # Unused parameters keep their columns, so that an aggregator's state keeps its shape.
     has_heads = any(report.has_heads for report in reports)
     columns = [used or not has_heads for used in _on_any([report.shared for report in reports])]
@@ -202,15 +203,15 @@ def _aggregate(
         matrix = _jacobian(team, step, calls, columns)
     else:
         matrix = _gramian(team, step, calls, reports, count)
-    if matrix is None or not matrix.isfinite().all():
-        nans = step.parameters[0].new_full((count,), torch.nan, dtype=step.jacobian.dtype)
-        return nans if aggregation.gives_weights else None, None
-    weights, update = _agree(team, aggregation, matrix)
+    weights, update = (None, None) if matrix is None else _agree(team, aggregation, matrix)
     if update is not None:
         return weights, step.unflatten(update, columns)
-    assert weights is not None
+    if weights is None:  # A gradient is not finite.
+        nans = torch.full((count,), torch.nan, dtype=step.jacobian.dtype, device="cpu")
+        return nans if aggregation.gives_weights else None, None
     start = _place(team, calls)[1]
-    return weights, step.jacobian.weighted(weights[start : start + len(step.losses)])
+    own = weights[start : start + len(step.losses)]
+    return weights, step.jacobian.weighted(send(own, step.jacobian.device))
 
 
 def _jacobian(team: Team, step: Step, calls: Sequence[_Call], columns: Sequence[bool]) -> Tensor:
@@ -258,12 +259,12 @@ def _agree(
         with torch.enable_grad():  # Some weightings learn.
             weights, update = aggregation(matrix)
         updates.append(update)
-        return weights if weights is None or team.size == 1 else weights.cpu()
+        return weights
 
     weights, (update,) = team.share(aggregate)[0], updates
     if update is not None and team.size > 1:
         update = team.add(torch.zeros_like(update) if team.rank else update.clone())
-    return None if weights is None else weights.to(matrix.device), update
+    return weights, update
 
 
 def _on_any(flags: Sequence[Sequence[bool]]) -> list[bool]:

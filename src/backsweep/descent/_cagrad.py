@@ -10,13 +10,15 @@ import numbers
 
 from torch import Tensor
 
+from backsweep.descent._offload import minimise_with
 from backsweep.descent._quadratic import minimise_nonnegative
-from backsweep.descent._weighting import Gradients, Weighting
+from backsweep.descent._weighting import CosineWeighting, Gradients
 
 _NEWTON_STEPS = 100
+_CLOSE = 1.01  # times the radius, from where the next solution has nearly the same zeros
 
 
-class CAGrad(Weighting):
+class CAGrad(CosineWeighting):
     """The update near the mean gradient that does most for the objective that it helps least.
 
     Args:
@@ -36,16 +38,20 @@ class CAGrad(Weighting):
         if not radius:
             return mean
 
-        def nearest(level: float) -> Tensor:
-            return minimise_nonnegative(matrix, (agreement - level / norms).unsqueeze(0))[0]
+        def nearest(level: float, guess: Tensor | None = None) -> Tensor:
+            linear = (agreement - level / norms).unsqueeze(0)
+            if guess is None:
+                return minimise_with(gradients.device, matrix, linear)[0]
+            return minimise_nonnegative(matrix, linear, guess.unsqueeze(0))[0]
 
-        level = float(((agreement + radius) * norms * live).min())
+        level, guess = float(((agreement + radius) * norms * live).min()), None
         for _ in range(_NEWTON_STEPS):
-            move = nearest(level)
+            move = nearest(level, guess)
             distance = math.sqrt(max(float(move @ matrix @ move), 0))
             if distance <= radius * (1 + 1e-11):
                 break
             level -= (distance - radius) * distance / float((move / norms).sum())
+            guess = move if distance < _CLOSE * radius else None
         # If no update helps every objective, the ridge has taken up the rest of the radius.
         if level > 0 and 2 * ridge * float(move @ move) > distance**2:
             move = nearest(0)

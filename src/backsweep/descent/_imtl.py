@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from backsweep.descent._weighting import Gradients, Weighting
+from backsweep.descent._weighting import CosineWeighting, Gradients
 
 
-class IMTLG(Weighting):
+class IMTLG(CosineWeighting):
     """The combination, with weights that sum to one, that has one projection on every gradient.
 
     Weights may be negative. Zero gradients are left out. If no such combination exists, the result

@@ -6,11 +6,11 @@ The `w` on the simplex that minimises `w G w` is proportional to the `y >= 0` th
 
 from torch import Tensor
 
-from backsweep.descent._quadratic import minimise_nonnegative
-from backsweep.descent._weighting import Gradients, Weighting
+from backsweep.descent._offload import minimise_with
+from backsweep.descent._weighting import CosineWeighting, Gradients
 
 
-class MGDA(Weighting):
+class MGDA(CosineWeighting):
     """The shortest convex combination of the gradients. It is zero if any gradient is."""
 
     def _weights(self, gradients: Gradients) -> Tensor:
@@ -19,5 +19,5 @@ class MGDA(Weighting):
         else:
             ones = gradients.norms.min() / gradients.norms  # in units of each gradient's norm
             matrix = gradients.definite.matrix + ones.outer(ones)
-            weights = minimise_nonnegative(matrix, -ones.unsqueeze(0))[0] * ones
+            weights = minimise_with(gradients.device, matrix, -ones.unsqueeze(0))[0] * ones
         return weights / weights.sum()

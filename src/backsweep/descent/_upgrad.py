@@ -11,15 +11,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from backsweep.descent._quadratic import minimise_nonnegative
-from backsweep.descent._weighting import Gradients, Weighting
+from backsweep.descent._offload import minimise_with
+from backsweep.descent._weighting import CosineWeighting, Gradients
 
 
-class _Preferring(Weighting):
+class _Preferring(CosineWeighting):
     def __init__(self, pref_vector: Tensor | Sequence[float] | None = None) -> None:
         self.pref_vector = None
         if pref_vector is not None:
-            self.pref_vector = vector = torch.as_tensor(pref_vector, dtype=torch.float64).detach()
+            vector = torch.as_tensor(pref_vector, dtype=torch.float64, device="cpu").detach()
+            self.pref_vector = vector
             if vector.ndim != 1 or not ((vector >= 0) & vector.isfinite()).all():
                 raise ValueError(
                     "pref_vector must hold one finite number for each objective, none below zero, "
@@ -53,7 +54,7 @@ class UPGrad(_Preferring):
 
     def _weights(self, gradients: Gradients) -> Tensor:
         preferences, norms = self._preferences(gradients), gradients.norms
-        corrections = minimise_nonnegative(gradients.definite.matrix, gradients.cosines)
+        corrections = minimise_with(gradients.device, gradients.definite.matrix, gradients.cosines)
         return preferences + (preferences * norms) @ corrections / norms
 
 
@@ -66,6 +67,6 @@ class DualProj(_Preferring):
 
     def _weights(self, gradients: Gradients) -> Tensor:
         preferences, norms = self._preferences(gradients), gradients.norms
-        agreement = (preferences * norms) @ gradients.cosines
-        correction = minimise_nonnegative(gradients.definite.matrix, agreement.unsqueeze(0))[0]
+        agreement = ((preferences * norms) @ gradients.cosines).unsqueeze(0)
+        correction = minimise_with(gradients.device, gradients.definite.matrix, agreement)[0]
         return preferences + correction / norms

@@ -1,6 +1,9 @@
 """What the weightings share: checks, and a Gramian split into norms and cosines.
 
 Working on cosines makes every tolerance relative, so no result depends on the gradients' scale.
+
+The Gramian comes to the host in one transfer. The weightings take many small steps that depend on
+values, and on a GPU each would wait for the device. Only their largest parts go back to it.
 """
 
 import abc
@@ -10,11 +13,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from backsweep.kernels import send
+
 
 class Gradients:
-    """What a Gramian says of its gradients, in float64."""
+    """What a Gramian says of its gradients, in float64 on the host.
 
-    def __init__(self, gramian: Tensor) -> None:
+    Args:
+        device: where the Gramian came from.
+    """
+
+    def __init__(self, gramian: Tensor, device: torch.device) -> None:
+        self.device = device
         self.count, self._precision = len(gramian), torch.finfo(gramian.dtype).eps
         self._gramian, self._lengths = gramian, gramian.diagonal().double().clamp(min=0).sqrt()
         self.is_zero = self._lengths == 0
@@ -68,9 +78,9 @@ class Weighting(abc.ABC):
                 "For a Jacobian J, pass J @ J.T."
             )
         self.check_count(len(gramian))
-        if not gramian.isfinite().all():
+        if (weights := self._on_host(gramian.detach())) is None:
             raise ValueError("gramian is not finite. Form it in float64, or skip this batch.")
-        return self._weights(Gradients(gramian.detach())).to(gramian.dtype)
+        return send(weights, gramian.device)
 
     def check_count(self, count: int) -> None:
         """Raise unless this weighting can serve `count` objectives."""
@@ -81,11 +91,25 @@ class Weighting(abc.ABC):
             )
 
     @abc.abstractmethod
-    def _weights(self, gradients: Gradients) -> Tensor: ...
+    def _on_host(self, gramian: Tensor) -> Tensor | None:
+        """Return the weights on the CPU, or None if `gramian` is not finite."""
 
     def __repr__(self) -> str:
         options = (f"{name}={value!r}" for name, value in vars(self).items() if value is not None)
         return f"{type(self).__name__}({', '.join(options)})"
+
+
+class CosineWeighting(Weighting):
+    """A weighting that works on the gradients' norms and cosines."""
+
+    def _on_host(self, gramian: Tensor) -> Tensor | None:
+        fetched = gramian.cpu()
+        if not fetched.isfinite().all():
+            return None
+        return self._weights(Gradients(fetched, gramian.device)).to(gramian.dtype)
+
+    @abc.abstractmethod
+    def _weights(self, gradients: Gradients) -> Tensor: ...
 
 
 class Mean(Weighting):
@@ -94,5 +118,8 @@ class Mean(Weighting):
     def check_count(self, count: int) -> None:
         pass
 
-    def _weights(self, gradients: Gradients) -> Tensor:
-        return gradients.mean()
+    def _on_host(self, gramian: Tensor) -> Tensor | None:
+        # The Gramian, which may be gigabytes, stays where it is.
+        count = len(gramian)
+        weights = torch.full([count], 1 / count, dtype=gramian.dtype, device="cpu")
+        return weights if gramian.isfinite().all() else None
