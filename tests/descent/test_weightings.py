@@ -201,6 +201,8 @@ def test_offloaded_programs_meet_them_too(width, settings, host_has_work, monkey
         _quadratic, "minimise_nonnegative", lambda A, b, x: left.extend(b) or finish(A, b, x)
     )
     monkeypatch.setattr(_quadratic, "_NUMBERS", 2**16)
+    if "_PIVOTS" in settings:  # Poor guesses leave work for the last method.
+        monkeypatch.setattr(_quadratic, "WINDOWS", (2, 2))
     for name, value in {"_HOST_WORK": 0, "is_cuda": lambda _: True, **settings}.items():
         monkeypatch.setattr(_offload, name, value)
     assert_minimises(functools.partial(_offload.minimise_with, device), 48, width)
