@@ -20,8 +20,7 @@ def backprop(
     start = moves[0].start
     tables, scripts, rest = tables_of(problem), scripts_for(problem, moves), Rest.near(start)
     t = problem.clock.start[:, 0].expand(len(u))
-    inputs = [each for each in (t, u, *tables.values(), *captured) if each.requires_grad]
-    nothing = sum((each.unsqueeze(0)[:0].real.sum().to(u) for each in inputs), u.new_zeros(()))
+    inputs = [t, u, *tables.values(), *captured]
 
     collector, changed = Collector(problem, start, deferred=True), torch.zeros_like(start.active)
     for script, read in zip(scripts, _read_all(tables, scripts), strict=True):
@@ -33,7 +32,14 @@ def backprop(
         if script.fired:
             collector.add_event(move, t, replayed.before, u)
     refuse_changes(changed)
-    return Outputs(*(each + nothing for each in collector.outputs(t, u, events)))
+    return depending_on(inputs, collector.outputs(t, u, events))
+
+
+def depending_on(inputs: Sequence[Tensor], outputs: Outputs) -> Outputs:
+    """Return `outputs`, from each of which all of `inputs` get a gradient, if only zero."""
+    u, wanted = outputs.u, (each for each in inputs if each.requires_grad)
+    nothing = sum((each.unsqueeze(0)[:0].real.sum().to(u) for each in wanted), u.new_zeros(()))
+    return Outputs(*(each + nothing for each in outputs))
 
 
 def _read_all(tables: dict[int, Tensor], scripts: Sequence[Script]) -> list[dict[int, Tensor]]:

@@ -7,6 +7,7 @@ only a late branch uses it, or only TorchScript or a custom function sees it.
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -221,28 +222,41 @@ class Puller:
         self, pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[Sequence[Tensor], list[Tensor]]:
         """Return the gradients of `inputs` and of `captured`, from outputs and their cotangents."""
+        found, captured = self.pull_used(pairs, inputs, keep)
+        return found, list(map(self._or_zeros, captured, self.captured))
+
+    def pull_used(
+        self, pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], keep: bool = False
+    ) -> tuple[Sequence[Tensor], list[Tensor | None]]:
+        """`pull`, but a captured tensor that the outputs do not depend on may get None."""
         targets = [*inputs, *self._targets, *(self.captured[i] for i in self._unswappable)]
         pairs = [pair for pair in pairs if pair[0].requires_grad]
         outputs, cotangents = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
-        def gradients(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
-            found = torch.autograd.grad(outputs, targets, cotangents, keep, materialize_grads=True)
-            return [each.to_dense() if each.is_sparse else each for each in found]
+        def gradients(cotangents: Sequence[Tensor]) -> Sequence[Any]:
+            fills = bool(self.tail)  # vmap returns only tensors
+            found = torch.autograd.grad(
+                outputs, targets, cotangents, keep, allow_unused=True, materialize_grads=fills
+            )
+            return [x.to_dense() if x is not None and x.is_sparse else x for x in found]
 
         def mapped(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
             # With out_dims=-1, vmap reads out of bounds for a result that is not batched.
             return [each.movedim(0, -1) for each in torch.vmap(gradients, -1)(cotangents)]
 
-        if not pairs:
-            found: Sequence[Tensor] = [t.new_zeros((*t.shape, *self.tail)) for t in targets]
-        else:
+        found: Sequence[Tensor | None] = [None] * len(targets)
+        if pairs:
             with _without_autocast(outputs[0].device.type):
                 found = (mapped if self.tail else gradients)(cotangents)
         end = len(inputs) + len(self.captured)
         captured = list(found[len(inputs) : end])
         for index, direct in zip(self._unswappable, found[end:], strict=True):
-            captured[index] = captured[index] + direct
-        return found[: len(inputs)], captured
+            if direct is not None:
+                captured[index] = self._or_zeros(captured[index], self.captured[index]) + direct
+        return list(map(self._or_zeros, found, inputs)), captured
+
+    def _or_zeros(self, gradient: Tensor | None, of: Tensor) -> Tensor:
+        return of.new_zeros((*of.shape, *self.tail)) if gradient is None else gradient
 
 
 def _without_autocast(device: str) -> contextlib.AbstractContextManager[object]:

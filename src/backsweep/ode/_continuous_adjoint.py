@@ -24,7 +24,7 @@ from backsweep.ode._routes import Route, inside
 from backsweep.ode._rows import add_at, select, take, take_one
 from backsweep.ode._runge_kutta import Interval, method_for
 from backsweep.ode._solution import SolveError
-from backsweep.ode._sweep import Sweep
+from backsweep.ode._sweep import History, Sweep
 from backsweep.ode._tableaus import BOSH3
 from backsweep.ode._trail import CHANGED, differs
 
@@ -33,9 +33,11 @@ _CAUTION = 2  # One row's rejected step costs the whole batch, so aim this far b
 _HOPE = 1.05  # by which the cheap method's reach grows in each step without it
 
 
-def continuous_adjoint(routes: Callable[[Sweep], Iterator[Route]], sweep: Sweep) -> list[Tensor]:
-    walker = _Walker(sweep)
-    for route in routes(sweep):
+def continuous_adjoint(
+    routes: Callable[[History, Sweep], Iterator[Route]], history: History, sweep: Sweep
+) -> list[Tensor]:
+    walker = _Walker(history, sweep)
+    for route in routes(history, sweep):
         walker.follow(route)
     return walker.finish(route)
 
@@ -47,8 +49,9 @@ class _Walker:
     an event at the same instant, or from `t0`.
     """
 
-    def __init__(self, sweep: Sweep) -> None:
-        self.sweep, self.problem, end = sweep, sweep.problem, sweep.record.end
+    def __init__(self, history: History, sweep: Sweep) -> None:
+        self.sweep, self.problem, end = sweep, sweep.problem, history.end
+        self.notes = history.notes
         self.t, self.saved, self.events, self.modes = end.t, end.saved, end.events, end.modes
         self.h = torch.maximum(end.h, 1e-3 * (end.t - sweep.record.start.t))
         self.of_u, self.of_t = sweep.cotangents.u, sweep.cotangents.t
@@ -108,12 +111,12 @@ class _Walker:
         """Return its time, whether it is a save, and its callback's rank if it is an event."""
         record, rules = self.sweep.record, len(self.problem.system.rules)
         target, saved, rank = floor.t, floor.saved, torch.full_like(self.events, rules)
-        if record.notes.rank.shape[1]:
+        if self.notes.rank.shape[1]:
             has_event = self.events > floor.events
             last = (self.events - 1) * has_event
             target = torch.where(has_event, take_one(record.outputs.times, last), target)
-            saved = torch.where(has_event, take_one(record.notes.saved, last), saved)
-            rank = torch.where(has_event, take_one(record.notes.rank, last), rank)
+            saved = torch.where(has_event, take_one(self.notes.saved, last), saved)
+            rank = torch.where(has_event, take_one(self.notes.rank, last), rank)
         is_save = self.saved > saved
         if self.problem.saves.at.shape[1]:
             time = take_one(self.problem.saves.at, (self.saved - 1) * is_save)
@@ -163,7 +166,7 @@ class _Walker:
         """Pull back through an event that may be delayed: the old field then runs for longer, the
         affect sees a later time and state, and the new field has less time."""
         sweep, rest = self.sweep, self.sweep.rest
-        outputs, given, notes = sweep.record.outputs, sweep.cotangents, sweep.record.notes
+        outputs, given, notes = sweep.record.outputs, sweep.cotangents, self.notes
         rows = rank < len(self.problem.system.rules)
         last = (self.events - 1) * rows
         time = torch.where(rows, take_one(outputs.times, last), rest.t)

@@ -5,18 +5,18 @@ from torch import Tensor
 
 from backsweep.ode._replay import SAVES, STOPS, replay, scripts_for
 from backsweep.ode._rows import take, take_where
-from backsweep.ode._sweep import Sweep
+from backsweep.ode._sweep import History, Sweep
 from backsweep.ode._trail import differs, refuse_changes
 
 
-def discrete_adjoint(sweep: Sweep) -> list[Tensor]:
+def discrete_adjoint(history: History, sweep: Sweep) -> list[Tensor]:
     problem, given = sweep.problem, sweep.cotangents
     of_t, of_u = given.t, given.u
     tables = {key: table.detach() for key, table in sweep.tables.items()}
     if not sweep.is_timed:
         del tables[STOPS]
     changed = torch.zeros_like(sweep.record.start.active)
-    for run in sweep.record.trail.runs(problem):
+    for run in history.trail.runs(problem):
         for script in reversed(scripts_for(problem, run)):
             move, slots = script.move, script.slots
             t = move.start.t.detach().requires_grad_(sweep.is_timed)

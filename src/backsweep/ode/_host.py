@@ -7,7 +7,9 @@ the mapped axis too, and masks do the rest.
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from backsweep import _torch_private
@@ -33,6 +35,24 @@ def largest(*columns: Tensor) -> list[Any]:
     if _torch_private.in_func_transform():
         return [value.item() for value in _Unmapped.apply(values)]
     return values.tolist()
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether `vmap` hides an axis of `tensor`."""
+    return _torch_private.untransformed(tensor).ndim > tensor.ndim
+
+
+def to_numpy(rows: int, *tables: Tensor) -> list[NDArray[np.float64]]:
+    """Return the first `rows` of `tables`, which are [B or 1, n] and not mapped, in one copy."""
+    table = torch.cat([each.detach()[:rows].expand(rows, -1) for each in tables], 1)
+    with _torch_private.outside_func_transforms():
+        values = _torch_private.untransformed(table).numpy(force=True)
+    return np.split(values, np.cumsum([each.shape[1] for each in tables[:-1]]), 1)
+
+
+def from_numpy(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Send `values` to `device`, without waiting for it."""
+    return torch.from_numpy(np.ascontiguousarray(values)).to(device, non_blocking=True)
 
 
 def joined(tensors: Iterable[Tensor], device: torch.device) -> Tensor:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,10 +18,18 @@ from backsweep.ode._adjoint import (
     probes,
     same_autocast,
 )
-from backsweep.ode._backprop import backprop
+from backsweep.ode._backprop import backprop, depending_on
 from backsweep.ode._captures import HIDDEN, Captures
 from backsweep.ode._continuous_adjoint import continuous_adjoint
 from backsweep.ode._discrete_adjoint import discrete_adjoint
+from backsweep.ode._fixed_steps import (
+    Checkpoints,
+    Schedule,
+    fixed_step_adjoint,
+    run_while_finite,
+    schedule_for,
+    summarise,
+)
 from backsweep.ode._host import largest
 from backsweep.ode._inspection import TooFewModes, dataflow, find_switches
 from backsweep.ode._linearisation import Linearisation, NoForwardMode, transform_order
@@ -41,7 +49,7 @@ from backsweep.ode._sensitivities import (
     Sensitivity,
 )
 from backsweep.ode._solution import Solution, Stats
-from backsweep.ode._sweep import Record
+from backsweep.ode._sweep import History, Record, Sweep
 from backsweep.ode._system import detached_call
 from backsweep.ode._tangent import TangentControl
 from backsweep.ode._trail import Trail
@@ -126,14 +134,11 @@ def _integrate(
     adjoint, trail = _choose(sensitivity, problem, is_transformed)
     is_continuous = adjoint not in (None, discrete_adjoint)
     captures = Captures()
-    has_graph = torch.is_grad_enabled() and not _torch_private.in_func_transform()
-    observe = captures.observe if has_graph else detached_call
+    observe = _observer(captures)
     observed = dataclasses.replace(problem, frozen=problem.system.through(observe))
 
     def has_gradients() -> bool:
-        inputs = u0, problem.clock.start, *tables_of(problem).values(), *captures.tensors
-        is_wanted = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
-        return is_wanted or is_transformed or not captures.is_complete
+        return _has_gradients(problem, u0, captures)
 
     # A continuous adjoint has error control of its own.
     may_need_tangent = problem.is_adaptive and not is_continuous
@@ -142,6 +147,14 @@ def _integrate(
         # A callback that never fires still has its result checked, and gradients of zero.
         for function, arguments in probes(problem.holding(start.modes), start.t, start.u)[1:]:
             observe(function, *arguments)
+
+    # A replay is what refuses a random field, and Backprop needs none over a schedule.
+    if (adjoint is not None or not field.trace.has_effects) and (schedule := schedule_for(problem)):
+        kept = None if adjoint is None else Checkpoints(0, schedule.length, trail.limit)
+        if found := _integrate_scheduled(problem, schedule, u0, start, captures, kept):
+            return found
+
+    with own_saved_tensors():
         if may_need_tangent and (plan.is_certain or has_gradients()):
             if isinstance(sensitivity, Backprop) and _is_degenerate(start, captures.tensors):
                 plan = plan._replace(order=2)
@@ -183,14 +196,64 @@ def _integrate(
     if is_differentiated and adjoint is None:
         outputs = backprop(problem, next(trail.runs(problem)), u0, captured, events)
     elif is_differentiated and adjoint is not None:
-        if not captures.is_complete:
-            raise RuntimeError(HIDDEN)
-        with own_saved_tensors():
-            record = Record(problem, start, trajectory.end, outputs, notes, trail, captured)
-            outputs = attach(adjoint, record, u0)
+        sweep = functools.partial(adjoint, History(trajectory.end, notes, trail))
+        outputs = _attach(sweep, Record(problem, start, outputs, captured), u0, captures)
     stats = Stats(trajectory.accepted, trajectory.rejected, False)
     has_kinks = problem.is_adaptive and find_switches(field.trace, 0).has_kinks
     return _Integrated(*without_switches(problem, end, outputs), stats, captured, has_kinks)
+
+
+def _integrate_scheduled(
+    problem: Problem,
+    schedule: Schedule,
+    u0: Tensor,
+    start: Cursor,
+    captures: Captures,
+    kept: Checkpoints | None,
+) -> _Integrated | None:
+    """Return None where `march` is needed: to tell how a sample fails, or for a save's curvature.
+
+    Args:
+        kept: takes the states for the adjoint. Without it, autograd follows the steps.
+    """
+    if kept is None and schedule.is_timed and schedule.has_instant_saves:
+        return None
+    if kept is None:
+        outputs = run_while_finite(problem, schedule, u0)
+    else:
+        visit = kept.visit if torch.is_grad_enabled() else None
+        with own_saved_tensors():
+            observed = problem.without_graph(_observer(captures))
+            outputs = run_while_finite(observed, schedule, start.u, False, visit)
+    if outputs is None:
+        return None
+    (end, stats), captured = summarise(problem, schedule, outputs), captures.tensors
+    if _has_gradients(problem, u0, captures):
+        if kept is None:
+            inputs = [u0, problem.clock.start, *tables_of(problem).values(), *captured]
+            outputs = depending_on(inputs, outputs)
+        else:
+            adjoint = functools.partial(fixed_step_adjoint, schedule, kept)
+            outputs = _attach(adjoint, Record(problem, start, outputs, captured), u0, captures)
+    return _Integrated(end, outputs, stats, captured, False)
+
+
+def _observer(captures: Captures) -> Callable[..., Tensor]:
+    has_graph = torch.is_grad_enabled() and not _torch_private.in_func_transform()
+    return captures.observe if has_graph else detached_call
+
+
+def _has_gradients(problem: Problem, u0: Tensor, captures: Captures) -> bool:
+    inputs = u0, problem.clock.start, *tables_of(problem).values(), *captures.tensors
+    is_wanted = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+    return is_wanted or _is_transformed() or not captures.is_complete
+
+
+def _attach(adjoint: Adjoint, record: Record, u0: Tensor, captures: Captures) -> Outputs:
+    if not captures.is_complete:
+        raise RuntimeError(HIDDEN)
+    with own_saved_tensors():
+        return attach(adjoint, record, u0)
 
 
 def _is_degenerate(start: Cursor, captured: Sequence[Tensor]) -> bool:
@@ -204,7 +267,7 @@ def _is_degenerate(start: Cursor, captured: Sequence[Tensor]) -> bool:
 
 def _choose(
     sensitivity: Sensitivity, problem: Problem, is_transformed: bool
-) -> tuple[Adjoint | None, Trail]:
+) -> tuple[Callable[[History, Sweep], list[Tensor]] | None, Trail]:
     """Return the backward pass, or None for autograd's own, and the trail that it needs."""
     # The default has the very derivative of Backprop, and no promise about memory to keep.
     needs_graph = is_transformed or is_recording.get()

@@ -4,6 +4,7 @@ A move is one try at a step for every row, and then at most one callback for eac
 due at that time follows in moves of length zero. A tie so needs no derivative rule of its own.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -63,6 +64,15 @@ class Problem:
     def with_functions(self, given: System) -> "Problem":
         system = given.oriented(self.clock.direction, self.clock.dtype)
         return replace(self, given=given, system=system, frozen=system.through(detached_call))
+
+    def through(self, call: Callable[..., Tensor]) -> "Problem":
+        """Return the problem whose functions run as `call(function, *arguments)`."""
+        return replace(self, given=self.given.through(call), system=self.system.through(call))
+
+    def without_graph(self, call: Callable[..., Tensor] = detached_call) -> "Problem":
+        """`through`, for a `call` that returns values alone."""
+        problem = self.through(call)
+        return replace(problem, system=replace(problem.system, skips_idle_rows=True))
 
     def oriented(self, field: Function) -> Function:
         """Take another field from the user's time to solver time."""

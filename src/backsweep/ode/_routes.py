@@ -9,7 +9,7 @@ from backsweep.ode._derivatives import row_jacobians
 from backsweep.ode._problem import Cursor, Move, Problem
 from backsweep.ode._rows import select, take, take_one
 from backsweep.ode._runge_kutta import Interval, Piece, interpolate
-from backsweep.ode._sweep import Sweep
+from backsweep.ode._sweep import History, Sweep
 from backsweep.ode._trail import differs, refuse_changes
 
 _PIECES = 3  # A backward step spans no more forward steps, so that it cannot miss what they saw.
@@ -98,10 +98,9 @@ class _Backsolved(Route):
         "dissipative or stiff. Use sensitivity=bs.ode.InterpolatingAdjoint(checkpointing=True)."
     )
 
-    def __init__(self, sweep: Sweep) -> None:
-        record = sweep.record
-        super().__init__(sweep.problem, record.start, record.trail.checkpoints)
-        self._sweep, self._u = sweep, record.end.u
+    def __init__(self, history: History, sweep: Sweep) -> None:
+        super().__init__(sweep.problem, sweep.record.start, history.trail.checkpoints)
+        self._sweep, self._u = sweep, history.end.u
         self._next = self._u
         self._peak, self._is_known = self._u.abs().amax(1, keepdim=True), ~self.has_drifted
 
@@ -137,10 +136,10 @@ class _Backsolved(Route):
         self._peak = select(rows, self._u.abs().amax(1, keepdim=True), self._peak)
 
 
-def interpolated(sweep: Sweep) -> Iterator[Route]:
-    for moves in sweep.record.trail.runs(sweep.problem):
+def interpolated(history: History, sweep: Sweep) -> Iterator[Route]:
+    for moves in history.trail.runs(sweep.problem):
         yield _Interpolated(sweep.problem, moves)
 
 
-def backsolved(sweep: Sweep) -> Iterator[Route]:
-    yield _Backsolved(sweep)
+def backsolved(history: History, sweep: Sweep) -> Iterator[Route]:
+    yield _Backsolved(history, sweep)

@@ -120,11 +120,19 @@ class Piece(NamedTuple):
         return interpolate(method, self.h, self.u, self.slopes, offset)
 
 
-def interpolate(method: Method, h: Tensor, u: Tensor, slopes: Tensor, offset: Tensor) -> Tensor:
-    """Evaluate pieces, [..., D]. Far outside one, as in any of length zero, follow its tangent."""
+def dense_weights(method: Method, h: Tensor, offset: Tensor) -> Tensor:
+    """Return the weights of a piece's slopes at `offset`, [..., s], in float64.
+
+    Far outside the piece, as in any of length zero, they follow its tangent.
+    """
     theta = (offset / torch.where(offset.abs() < 1.5 * h.abs(), h, torch.inf)).unsqueeze(-1)
     weights = method.dense[0]
     for coefficients in method.dense[1:]:
         weights = torch.addcmul(coefficients, weights, theta)
-    weights = (weights * offset.unsqueeze(-1)).to(u.dtype)
+    return weights * offset.unsqueeze(-1)
+
+
+def interpolate(method: Method, h: Tensor, u: Tensor, slopes: Tensor, offset: Tensor) -> Tensor:
+    """Evaluate pieces, [..., D]."""
+    weights = dense_weights(method, h, offset).to(u.dtype)
     return u + (weights.unsqueeze(-1) * slopes).sum(-2)

@@ -54,7 +54,8 @@ class Layout:
         """Turn [..., B, D] into the user's structure."""
         if self._is_matrix:
             return flat
-        parts = zip(flat.split(self.sizes, -1), self._shapes, strict=True)
+        columns = flat.split(self.sizes, -1) if len(self.sizes) > 1 else [flat]
+        parts = zip(columns, self._shapes, strict=True)
         # Copies, since autograd forbids changing the results of a split in place.
         leaves = iter([part.reshape((*flat.shape[:-2], *shape)).clone() for part, shape in parts])
         return tree_map(lambda _: next(leaves), self._nesting)

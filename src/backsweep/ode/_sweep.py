@@ -19,11 +19,16 @@ from backsweep.ode._trajectory import Notes, Outputs
 class Record(NamedTuple):
     problem: Problem
     start: Cursor
-    end: Cursor
     outputs: Outputs
+    captured: Sequence[Tensor]
+
+
+class History(NamedTuple):
+    """What `march` leaves to an adjoint, besides."""
+
+    end: Cursor
     notes: Notes
     trail: Trail
-    captured: Sequence[Tensor]
 
 
 class Sweep:
@@ -35,9 +40,7 @@ class Sweep:
         self.puller = Puller(record.captured, self.tail)
         system = record.problem.system
         self.problem = dataclasses.replace(
-            record.problem,
-            system=system.through(self.puller.call),
-            frozen=system.through(detached_call),
+            record.problem.through(self.puller.call), frozen=system.through(detached_call)
         )
         self.tables = tables_of(self.problem)
         self.of_tables = {key: self._zeros(t) for key, t in self.tables.items() if t.requires_grad}
@@ -64,11 +67,12 @@ class Sweep:
     ) -> Sequence[Tensor]:
         """Return the gradients of `inputs`. Add up those of captures, and of what was `read`."""
         keys = [key for key, entries in read.items() if entries.requires_grad]
-        found, captured = self.puller.pull(pairs, [*inputs, *(read[key] for key in keys)])
+        found, captured = self.puller.pull_used(pairs, [*inputs, *(read[key] for key in keys)])
         for key, gradient in zip(keys, found[len(inputs) :], strict=True):
             add_at(self.of_tables[key], slots[key], gradient)
-        for total, gradient in zip(self.of_captured, captured, strict=True):
-            total.add_(gradient)
+        for total, term in zip(self.of_captured, captured, strict=True):
+            if term is not None:
+                total.add_(term)
         return found[: len(inputs)]
 
     def gradients(self, of_t0: Tensor, of_u0: Tensor) -> list[Tensor]:

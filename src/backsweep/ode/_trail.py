@@ -19,10 +19,10 @@ CHANGED = (
 
 
 def differs(value: Tensor, expected: Tensor, origin: Tensor | None = None) -> Tensor:
-    """Return the rows in which two results [B, D] of `origin` differ by more than rounding."""
+    """Return the rows in which two results [..., D] of `origin` differ by more than rounding."""
     size = expected.abs() if origin is None else torch.maximum(expected.abs(), origin.abs())
-    allowed = size.amax(1) * (64 * torch.finfo(expected.dtype).eps)
-    return ~((value - expected).abs().amax(1) <= allowed) & allowed.isfinite()
+    allowed = size.amax(-1) * (64 * torch.finfo(expected.dtype).eps)
+    return ~((value - expected).abs().amax(-1) <= allowed) & allowed.isfinite()
 
 
 def refuse_changes(rows: Tensor) -> None:
@@ -40,10 +40,10 @@ class Trail:
     """
 
     def __init__(self, limit: int | None, with_pieces: bool, stride: int | None = None) -> None:
-        self._limit, self._with_pieces = limit and max(limit, 2), with_pieces
+        self.limit, self._with_pieces = limit and max(limit, 2), with_pieces
         self._moves: list[Move] = []
         self.checkpoints: list[Cursor] = []
-        self._stride, self._count = stride or self._limit or 1, 0
+        self._stride, self._count = stride or self.limit or 1, 0
 
     def add(self, move: Move) -> None:
         self._end = move.end
@@ -53,22 +53,22 @@ class Trail:
             self._moves.append(move._replace(start=start, end=end, piece=piece))
         else:
             self._moves.clear()
-        if self._limit is not None and self._count % self._stride == 0:
+        if self.limit is not None and self._count % self._stride == 0:
             self.checkpoints.append(move.start)
-            if len(self.checkpoints) > self._limit:
+            if len(self.checkpoints) > self.limit:
                 self.checkpoints, self._stride = self.checkpoints[::2], 2 * self._stride
         self._count += 1
 
     def _keeps_all(self, count: int) -> bool:
-        return self._limit is None or count <= self._limit
+        return self.limit is None or count <= self.limit
 
     def runs(self, problem: Problem) -> Iterator[list[Move]]:
-        if self._limit is None or self._keeps_all(self._count):
+        if self.limit is None or self._keeps_all(self._count):
             yield self._moves
             return
         for start, end in reversed([*itertools.pairwise([*self.checkpoints, self._end])]):
             length = end.moves - start.moves
-            inner = Trail(self._limit, self._with_pieces)
+            inner = Trail(self.limit, self._with_pieces)
             for move in itertools.islice(march(problem, start), length):
                 inner.add(move)
             found = inner._end

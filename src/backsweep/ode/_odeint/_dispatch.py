@@ -12,6 +12,7 @@ from backsweep import _torch_private
 from backsweep._warnings import SlowPathWarning
 from backsweep.fusion import Unsupported
 from backsweep.fusion.effects import Snapshot
+from backsweep.ode._fixed_steps import run_schedule, schedule_for
 from backsweep.ode._host import largest
 from backsweep.ode._inspection import STATE, Trace, dataflow, find_switches, trace
 from backsweep.ode._integration import integrate
@@ -20,7 +21,12 @@ from backsweep.ode._odeint._live import LiveSolve, Result
 from backsweep.ode._preparation import BLIND_STEPS, first_calls
 from backsweep.ode._problem import Problem
 from backsweep.ode._scaling import Point, measure_scales
-from backsweep.ode._sensitivities import Backprop, InterpolatingAdjoint, Sensitivity
+from backsweep.ode._sensitivities import (
+    Backprop,
+    DiscreteAdjoint,
+    InterpolatingAdjoint,
+    Sensitivity,
+)
 from backsweep.ode._solution import SolveError
 
 _LARGE = 4  # a state that may make one parameter's sensitivity hide another's
@@ -46,8 +52,11 @@ def by_adjoint(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
                 stacklevel=2,
             )
         return by_backprop(problem, u0, lists_jumps)
+    sensitivity: Sensitivity = InterpolatingAdjoint(checkpointing=True)
+    if not (problem.is_adaptive or problem.system.watched):
+        sensitivity = DiscreteAdjoint(checkpoints=32)  # Up to 1,024 steps are solved again once.
     try:
-        return _repeating(problem, u0, InterpolatingAdjoint(checkpointing=True))
+        return _repeating(problem, u0, sensitivity)
     except SolveError:
         if problem.is_adaptive:
             raise
@@ -61,6 +70,10 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
     if is_mapped or problem.method.tableau.diagonal:
         return _repeating(problem, u0, Backprop())
 
+    if schedule := schedule_for(problem, is_exact=True):
+        outputs = run_schedule(problem, schedule, u0)
+        ys = torch.cat([u0.unsqueeze(0), outputs.ys.transpose(0, 1)[1:]])  # y0, whatever its slope
+        return Result(ys, problem.clock.orient(outputs.t.unsqueeze(1))[:, 0], outputs.u)
     if not problem.is_adaptive:
         return LiveSolve(problem, u0, False).finish(False, False, problem.max_step)
     # Forward mode has one level, which the user may have taken.
