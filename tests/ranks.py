@@ -35,6 +35,8 @@ class Scenarios:
         assert (reports, codes) == (expected, [0, 0]), (reports, codes)
 
     def main(self):
+        if sys.argv[3].startswith("strict"):
+            from tests.strict_device import collectives  # noqa: F401
         rank, folder, device = int(sys.argv[1]), Path(sys.argv[2]), torch.device(sys.argv[3])
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         torch.set_num_threads(1)

@@ -1,7 +1,8 @@
 """A device in host memory that backsweep drives as CUDA, and that counts what a GPU pays for.
 
 It has CUDA's rules on mixing devices and generators, an autograd thread of its own, and stand-ins
-for cuDNN and for Triton's sweeps. It has no streams, graphs or sparse tensors.
+for cuDNN, which round to TF32 by default, and for Triton's sweeps. It has no streams, graphs or
+sparse tensors.
 
     with counted() as counts:
         layer(x)

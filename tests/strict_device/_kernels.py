@@ -14,16 +14,20 @@ aten = torch.ops.aten
 library = torch.library.Library("aten", "IMPL")
 
 
-def _check_devices(operands):
+def check_devices(operands):
     if any(isinstance(each, torch.Tensor) and each.is_cpu for each in tree_leaves(operands)):
         raise RuntimeError("Expected all tensors to be on the same device, but got one on cpu")
+
+
+def host_aliases(operands):
+    return tree_map_only(torch.Tensor, lambda x: aten._to_cpu([x])[0], operands)
 
 
 def _register(name, function):
     """Make `function`, of CPU tensors, the device's kernel for an operator."""
 
     def kernel(*arguments):
-        _check_devices(arguments)
+        check_devices(arguments)
         with one_launch():
             results = function(*tree_map_only(torch.Tensor, torch.Tensor.cpu, arguments))
             return tree_map_only(torch.Tensor, lambda x: x.to("strict"), results)
@@ -31,17 +35,33 @@ def _register(name, function):
     library.impl(name, kernel, "PrivateUse1")
 
 
+def _with_tf32(function):
+    """Return `function` on float32 operands with 10 bits of mantissa, if cuDNN may use TF32."""
+
+    def rounded(x):
+        if x.dtype != torch.float32 or x.ndim < 2:  # A bias enters no product.
+            return x
+        bits = (x.view(torch.int32) + 2**12) & -(2**13)
+        return torch.where(x.isfinite(), bits.view(torch.float32), x)
+
+    def run(*arguments):
+        if torch.backends.cudnn.enabled and torch.backends.cudnn.allow_tf32:
+            arguments = tree_map_only(torch.Tensor, rounded, arguments)
+        return function(*arguments)
+
+    return run
+
+
 # Triton's sweeps
 
 
 def _sweep(name, *operands):
     *_, schedule = (each for each in operands if hasattr(each, "batch_sizes"))
-    _check_devices([each for each in operands if each is not schedule])
-    _check_devices(schedule._replace(batch_sizes=None))
+    check_devices([each for each in operands if each is not schedule])
+    check_devices(schedule._replace(batch_sizes=None))
     with one_launch():
         # On aliases in host memory, which is several times faster than through the fallback.
-        aliases = tree_map_only(torch.Tensor, lambda x: aten._to_cpu([x])[0], operands)
-        getattr(_reference, name)(*aliases)
+        getattr(_reference, name)(*host_aliases(operands))
 
 
 SWEEPS = types.SimpleNamespace(
@@ -56,8 +76,8 @@ def _convolution_backward(cotangent, x, weight, *options):
     return aten.convolution_backward(cotangent, x, weight, [cotangent.shape[1]], *options)
 
 
-_register("convolution_overrideable", torch.convolution)
-_register("convolution_backward_overrideable", _convolution_backward)
+_register("convolution_overrideable", _with_tf32(torch.convolution))
+_register("convolution_backward_overrideable", _with_tf32(_convolution_backward))
 
 
 # The fused cells, which torch's cells use, and its layers when cuDNN is off
@@ -117,13 +137,15 @@ def _flatten_weights(*arguments):
 
 def _layers(mode, operator, x, *arguments):
     if not (torch.backends.cudnn.enabled and x.numel()):
+        if torch.compiler.is_compiling():  # Tracers prefer the decomposition in Python.
+            return operator.decompose(x, *arguments)
         return operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, x, *arguments)
     return cudnn.layers(mode, x, *arguments)
 
 
 library.impl("_cudnn_rnn_flatten_weight", _flatten_weights, "PrivateUse1")
-_register("_cudnn_rnn", cudnn.forward)
-_register("_cudnn_rnn_backward", cudnn.backward)
+_register("_cudnn_rnn", _with_tf32(cudnn.forward))
+_register("_cudnn_rnn_backward", _with_tf32(cudnn.backward))
 for mode in cudnn.MODES:
     for operator in (packet := getattr(aten, mode.lower())).input, packet.data:
         for key in "AutogradPrivateUse1", "PrivateUse1":

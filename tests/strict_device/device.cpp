@@ -18,9 +18,10 @@
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
-#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
 
 #include <atomic>
+#include <mutex>
 #include <set>
 
 namespace {
@@ -71,6 +72,28 @@ struct Allocator : c10::Allocator {
     memcpy(to, from, bytes);
   }
 } allocator;
+
+// Host memory that is remembered as pinned.
+struct PinnedAllocator : Allocator {
+  static inline std::mutex mutex;
+  static inline std::set<const void*> blocks;
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = c10::alloc_cpu(bytes);
+    std::lock_guard lock(mutex);
+    blocks.insert(data);
+    return {data, data, &release, at::kCPU};
+  }
+  static void release(void* data) {
+    std::lock_guard lock(mutex);
+    blocks.erase(data);
+    c10::free_cpu(data);
+  }
+  static bool holds(const void* data) {
+    std::lock_guard lock(mutex);
+    return blocks.count(data);
+  }
+} pinned_allocator;
 
 void reallocate(const c10::Storage& storage, size_t bytes) {
   auto fresh = allocator.allocate(bytes);
@@ -246,7 +269,8 @@ struct Hooks : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
+  bool isPinnedPtr(const void* data) const override { return PinnedAllocator::holds(data); }
   at::Generator getNewGenerator(c10::DeviceIndex) const override {
     return at::make_generator<Generator>();
   }
