@@ -20,13 +20,17 @@ TORCH_oldest := torch==$(OLDEST_TORCH)
 TORCH_newest := torch
 TEST_PACKAGES := hypothesis pytest pytest-xdist torchdiffeq "torchjd[quadprog-projector]"
 
-.PHONY: demo test torch-matrix integration-test avalanche-test triton-check lint docs bench wheel-check
+.PHONY: demo test device-test torch-matrix integration-test avalanche-test triton-check lint docs bench wheel-check
 
 demo: $(VENV)/has-package
 	$(BIN)/backsweep demo
 
 test: $(VENV)/has-dev
 	$(PYTEST) -m "not interpreted and not compiled"
+
+# The CUDA branches, on a device in host memory. It needs a C++ compiler.
+device-test: $(VENV)/has-dev
+	$(PYTEST) -m "not interpreted and not compiled" --device=strict --sample
 
 torch-matrix: test-on-oldest-torch test-on-newest-torch
 

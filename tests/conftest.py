@@ -1,8 +1,10 @@
+import gc
 import os
+import zlib
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 import backsweep as bs
 from backsweep.kernels import triton_obstacle
@@ -26,6 +28,7 @@ if "cuda" not in DEVICES:
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=[*DEVICES, "strict"], help="run on this device only")
+    parser.addoption("--sample", action="store_true", help="run one case of each test function")
 
 
 def pytest_configure(config):
@@ -57,11 +60,45 @@ def pytest_collection_modifyitems(config, items):
             return False
         if path == "compiled" and isinstance(sensitivity, str) and sensitivity != "discrete":
             return False
+        if device == "cpu" and item.get_closest_marker("accelerator_only"):
+            return False
         only = {name for name in KINDS if item.get_closest_marker(f"{name}_only")}
         only |= {backend} & {"cpu"}
         return only <= {device}
 
     items[:] = filter(applies, items)
+    if config.getoption("--sample"):
+        items[:] = sample(items)
+
+
+def sample(items):
+    """Return all tests that are about accelerators, and one case of each other test function.
+
+    That is the case whose name has the least checksum, so that the functions take different values
+    of the parameters that they share. Property tests, each of which is many cases, are left out.
+    """
+    chosen = {}
+    for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
+        if any(map(item.get_closest_marker, ("strict_only", "accelerator_only"))):
+            chosen[item] = item
+        elif not is_hypothesis_test(item.obj):
+            chosen.setdefault(item.function, item)
+    kept = set(chosen.values())
+    return [item for item in items if item in kept]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would walk torch and all the tests again.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        if "from the 'Sparsestrict' backend" in str(error):
+            pytest.skip("The strict device has no sparse tensors.")
+        raise
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -98,6 +135,18 @@ def few_programs(backend, device, monkeypatch):
         from backsweep.kernels.triton._variants import ARITHMETICS
 
         monkeypatch.setitem(ARITHMETICS, "float64", ARITHMETICS["float64"]._replace(rows=128))
+
+
+@pytest.fixture
+def tf32(monkeypatch):
+    """Leave cuDNN's TF32 on, as it is for users. On a real GPU the other tests turn it off."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+
+
+@pytest.fixture
+def no_tf32(monkeypatch):
+    """For a comparison with cuDNN to the precision of float32."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 @pytest.fixture

@@ -11,9 +11,14 @@ import pytest
 
 from tests.manual import INTEGRATIONS, PAGES, ROOT, examples_in, run_page
 
-pytestmark = pytest.mark.cpu_only
+WITH_EXAMPLES = [
+    page
+    for page in PAGES
+    if page.name not in (*INTEGRATIONS, "compile.md") and examples_in(page.read_text("utf-8"))
+]
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
     if page.name not in INTEGRATIONS:
@@ -23,6 +28,14 @@ def test_page(page):
         assert (page.parent / link).exists()
 
 
+@pytest.mark.accelerator_only
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+def test_page_with_the_accelerator_as_the_default_device(page, device):
+    with device:
+        run_page(page)
+
+
+@pytest.mark.cpu_only
 def test_commands_that_check_a_model(tmp_path):
     text = (ROOT / "docs" / "check.md").read_text(encoding="utf-8")
     (tmp_path / "model.py").write_text("\n".join(examples_in(text)), encoding="utf-8")
@@ -31,6 +44,7 @@ def test_commands_that_check_a_model(tmp_path):
     assert json.loads(output)["ok"]
 
 
+@pytest.mark.cpu_only
 def test_quoted_messages_are_in_the_source():
     text = (ROOT / "docs" / "errors.md").read_text(encoding="utf-8").split("## From backsweep")[1]
     trees = (ast.parse(path.read_bytes()) for path in ROOT.glob("src/**/*.py"))

@@ -10,10 +10,19 @@ from backsweep.cli import main
 from backsweep.cli._comparison import compare
 from backsweep.cli._modes import MODES
 from backsweep.cli._vowels import load_vowels
+from tests.manual import ROOT
+
+ON_STRICT_DEVICE = f"""
+import runpy, sys
+sys.path.append({str(ROOT)!r})
+from tests.strict_device import DEVICE
+runpy.run_module("backsweep", run_name="__main__")
+"""
 
 
 def test_demo_learns_and_every_mode_is_right(device, tmp_path):
-    command = [sys.executable, "-m", "backsweep", "demo", "--device", str(device), "--plot"]
+    program = ["-c", ON_STRICT_DEVICE] if device.type == "strict" else ["-m", "backsweep"]
+    command = [sys.executable, *program, "demo", "--device", str(device), "--plot"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert result.stderr == ""
     assert float(re.search(r"Test accuracy: (\S+)", result.stdout)[1]) >= 0.95

@@ -8,6 +8,7 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 
 import backsweep as bs
+from backsweep import _devices
 
 
 def applying(backward, forward=torch.sin):
@@ -183,7 +184,7 @@ def test_stock_layer_is_told_to_convert(kind):
     expected = ["backward in eval mode", "batched backward", "double backward", "forward mode"]
     on_cuda = [r.mode for r in (*report.failures, *report.predicted) if r.device == "cuda"]
     assert on_cuda[:4] == expected
-    assert bool(report.predicted) != torch.cuda.is_available()
+    assert bool(report.predicted) != bool(_devices.cuda_devices())
     assert type(model.rnn) is kind
 
     after = bs.check(bs.convert(model), x)

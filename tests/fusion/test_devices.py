@@ -9,11 +9,7 @@ from tests.models.cells import row_by_row
 from tests.oracle import assert_matches, gradients
 from tests.strict_device import counted
 
-
-@pytest.fixture(autouse=True)
-def other_device(device):
-    if device.type == "cpu":
-        pytest.skip("The CPU has kernels.")
+pytestmark = pytest.mark.accelerator_only
 
 
 def warned_once(run, device):

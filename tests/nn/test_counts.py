@@ -64,6 +64,7 @@ def most_waits(layer, call):
     return steers and call in ("reset on the device", "unsorted, reset", "unsorted")
 
 
+@pytest.mark.accelerator_only
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_values_are_those_of_the_cpu(layer, call, device):

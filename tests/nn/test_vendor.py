@@ -178,6 +178,8 @@ def test_graph_is_freed_without_the_collector(create_graph, device):
     gc.disable()
     try:
         torch.autograd.grad(layer(x)[0].sum(), x, create_graph=create_graph)
+        # A device's autograd thread holds its last task until it takes the next.
+        x.new_ones((), requires_grad=True).sin().backward()
         watched = weakref.ref(x.untyped_storage())
         del x
         assert watched() is None

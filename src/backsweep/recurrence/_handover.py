@@ -33,12 +33,13 @@ def is_ordinary(tensors: Tensors) -> bool:
 class _Handover(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, replay: Replay, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        output = tensors[0]
+        output, *states = tensors[:count]
         ctx.replay, ctx.count = replay, count
         ctx.gates = len(output) * len(tensors[count + 1])
         ctx.save_for_backward(output, *tensors[count:])
         ctx.set_materialize_grads(False)
-        return tuple(result.detach() for result in tensors[:count])
+        # The vendor saves its output, and the caller may change ours in place.
+        return output.clone(), *(state.detach() for state in states)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
@@ -110,6 +111,4 @@ def with_all_derivatives(
     if not results[0].requires_grad:
         return results
     arguments = replay, len(results), *results, *inputs
-    # The vendor saves its output, and the caller may change ours in place. Copying here also gives
-    # each result a built-in node, as torch's layers do: TorchJD cannot find the edge of any other.
-    return [result.clone() for result in _torch_private.apply_untransformed(_Handover, *arguments)]
+    return tuple(_torch_private.apply_untransformed(_Handover, *arguments))
