@@ -94,7 +94,7 @@ def test_fixed_step_with_a_dose_after_each_third(is_own, cost):
     assert_beside(cost(by_odeint(torchdiffeq.odeint, "rk4", "end")), cost(solve, 6, 18))
 
 
-@pytest.mark.parametrize(("is_watched", "most"), [(False, (150, 476)), (True, (506, 881))])
+@pytest.mark.parametrize(("is_watched", "most"), [(False, (150, 476)), (True, (415, 790))])
 def test_adaptive_step(is_watched, most, cost, request):
     idle = [ode.ContinuousCallback(lambda t, u: u[:, 0] - 100)] * is_watched
 

@@ -1,13 +1,13 @@
 """The first half of a move: a try at a step, made without a word to the host."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from backsweep.ode._controller import next_step
-from backsweep.ode._crossings import Scan, scan
+from backsweep.ode._crossings import Conditions, Scan, scan
 from backsweep.ode._problem import Cursor, Problem
 from backsweep.ode._rows import select, take_one
 from backsweep.ode._runge_kutta import Interval, Piece, Stages
@@ -134,13 +134,14 @@ def _is_negligible(problem: Problem, cursor: Cursor, h: Tensor, first: Tensor) -
     return cursor.active & ((is_small & is_brief) | (h <= 32 * problem.clock.hair(cursor.t)))
 
 
-def conditions_along(problem: Problem, piece: Piece, reach: Interval) -> Callable[[Tensor], Tensor]:
-    """Return the function from offsets in time, [B], to the conditions there, [B, C]."""
-
-    def conditions(offset: Tensor) -> Tensor:
-        t, u = piece.t + offset, piece.at_one(problem.method, offset)
+def conditions_along(problem: Problem, piece: Piece, reach: Interval) -> Conditions:
+    def conditions(offsets: Tensor) -> list[Tensor]:
+        times = piece.t.unsqueeze(1) + offsets
         # Like the field, its switches are not read past a stop.
-        t_margins = None if problem.system.switches is None else torch.minimum(t, reach.last)
-        return problem.frozen.conditions(t, u, t_margins)
+        t_margins: Sequence[Tensor | None] = [None] * offsets.shape[1]
+        if problem.system.switches is not None:
+            t_margins = torch.minimum(times, reach.last.unsqueeze(1)).unbind(1)
+        points = zip(times.unbind(1), piece.along(problem.method, offsets), t_margins, strict=True)
+        return [problem.frozen.conditions(*point) for point in points]
 
     return conditions

@@ -16,6 +16,7 @@ from backsweep.ode._rows import least_column, select, take_column, take_one
 from backsweep.ode._system import System
 
 Path: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]  # offsets in time [B] to t and u
+Conditions: TypeAlias = Callable[[Tensor], list[Tensor]]  # offsets [B, n] to n values, [B, C]
 
 _SAMPLES = 8  # in each step, and one more where a condition comes nearest to zero
 _REACHED = -1e-300  # for a sample of zero: the condition may have been zero for a while
@@ -39,19 +40,18 @@ class Scan(NamedTuple):
     undefined: Tensor  # [B, C]: the conditions that were NaN
 
 
-def scan(
-    conditions: Callable[[Tensor], Tensor], start: Sides, directions: Tensor, length: Tensor
-) -> Scan:
-    """Sample a step of `length` [B]. `conditions` maps offsets [B] to values [B, C]."""
+def scan(conditions: Conditions, start: Sides, directions: Tensor, length: Tensor) -> Scan:
+    """Sample a step of `length` [B]."""
     grid = torch.linspace(0, 1, _SAMPLES + 1, dtype=length.dtype, device=length.device)
     offsets = length.unsqueeze(1) * grid
-    values = torch.stack([start.value, *map(conditions, offsets[:, 1:].unbind(1))], 1)
+    values = torch.stack([start.value, *conditions(offsets[:, 1:])], 1)
     roughness = values.diff(3, 1).abs().amax(1) / (values.abs().amax(1) + 1e3 * start.band)
     growth = _RADIANS / roughness.nan_to_num(0, 0).amax(1) ** (1 / 3)
 
     dip = length * _likeliest_dip(values)
     place = (offsets <= dip.unsqueeze(1)).sum(1, keepdim=True)
-    offsets, values = _insert(offsets, place, dip), _insert(values, place, conditions(dip))
+    [at_dip] = conditions(dip.unsqueeze(1))
+    offsets, values = _insert(offsets, place, dip), _insert(values, place, at_dip)
 
     side, band = start.side.unsqueeze(1), start.band.unsqueeze(1)
     has_left = ((values[:, 1:].abs() > band) | (band == 0)).cumsum(1) > 0
@@ -105,7 +105,7 @@ def _margin(values: Tensor, near: Sides, armed: Tensor, at_zero: Tensor) -> Tens
 
 
 def narrow(
-    conditions: Callable[[Tensor], Tensor],
+    conditions: Conditions,
     found: Scan,
     bracket: Bracket,
     tolerance: Tensor,
@@ -118,7 +118,7 @@ def narrow(
     """
 
     def margin(offset: Tensor, at_zero: Tensor) -> Tensor:
-        value = _margin(conditions(offset), found.near, found.armed, at_zero)
+        value = _margin(conditions(offset.unsqueeze(1))[0], found.near, found.armed, at_zero)
         return torch.where((value == 0) & (found.bracket.far_value == _REACHED), _REACHED, value)
 
     bracket = tighten(margin, bracket, tolerance)
@@ -129,10 +129,8 @@ def narrow(
         )
         is_past = (margin(x, near_value.isnan()) <= 0) & bracket.is_tight(tolerance)
         bracket = bracket._replace(far=torch.where(is_past, x, far))
-    here, beyond = (
-        found.near.side * conditions(offset) <= found.near.band
-        for offset in (bracket.far, bracket.far + 4 * tolerance)
-    )
+    offsets = torch.stack([bracket.far, bracket.far + 4 * tolerance], 1)
+    here, beyond = (found.near.side * each <= found.near.band for each in conditions(offsets))
     return bracket, found.armed & (here | beyond)
 
 

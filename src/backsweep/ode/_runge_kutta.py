@@ -5,7 +5,7 @@ loses less to the large coefficients. No matrix product is used: autocast and TF
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -116,6 +116,11 @@ class Piece(NamedTuple):
         """Return the states at `t + offsets`: [B, n, D] for offsets [B, n]."""
         return interpolate(method, self.h[:, None], self.u[:, None], self.slopes[:, None], offsets)
 
+    def along(self, method: Method, offsets: Tensor) -> Iterator[Tensor]:
+        """`at`, for one column of `offsets` after another."""
+        weights = dense_weights(method, self.h.unsqueeze(1), offsets).to(self.u.dtype)
+        return (_weighted(self.u, self.slopes, each) for each in weights.unbind(1))
+
     def at_one(self, method: Method, offset: Tensor) -> Tensor:
         return interpolate(method, self.h, self.u, self.slopes, offset)
 
@@ -134,5 +139,8 @@ def dense_weights(method: Method, h: Tensor, offset: Tensor) -> Tensor:
 
 def interpolate(method: Method, h: Tensor, u: Tensor, slopes: Tensor, offset: Tensor) -> Tensor:
     """Evaluate pieces, [..., D]."""
-    weights = dense_weights(method, h, offset).to(u.dtype)
+    return _weighted(u, slopes, dense_weights(method, h, offset).to(u.dtype))
+
+
+def _weighted(u: Tensor, slopes: Tensor, weights: Tensor) -> Tensor:
     return u + (weights.unsqueeze(-1) * slopes).sum(-2)

@@ -35,6 +35,9 @@ class Layout:
         self._shapes = [leaf.shape for leaf in leaves]
         self.sizes = [math.prod(shape[is_batched:]) for shape in self._shapes]
         self._is_matrix = is_batched and isinstance(u0, Tensor) and u0.ndim == 2
+        # The usual nestings are spared the cost of `tree_map` at each call of the field.
+        self._is_tensor = isinstance(u0, Tensor)
+        self._is_tuple = type(u0) is tuple and all(isinstance(each, Tensor) for each in u0)
 
     @property
     def hint(self) -> str:
@@ -58,6 +61,8 @@ class Layout:
         parts = zip(columns, self._shapes, strict=True)
         # Copies, since autograd forbids changing the results of a split in place.
         leaves = iter([part.reshape((*flat.shape[:-2], *shape)).clone() for part, shape in parts])
+        if self._is_tensor or self._is_tuple:
+            return next(leaves) if self._is_tensor else tuple(leaves)
         return tree_map(lambda _: next(leaves), self._nesting)
 
     def flatten(self, state: Any, source: str) -> Tensor:
@@ -88,6 +93,10 @@ class Layout:
         return torch.cat([part.reshape(self.batch, -1) for part in parts], 1)
 
     def _leaves(self, state: Any, source: str) -> list[Any]:
+        if self._is_tensor:
+            return [state]
+        if self._is_tuple and type(state) is tuple and len(state) == len(self.sizes):
+            return list(state)
         leaves: list[Any] = []
         try:
             tree_map(lambda _, leaf: leaves.append(leaf), self._nesting, state)

@@ -16,7 +16,15 @@ from torch.nn.functional import pad
 from backsweep import _torch_private
 from backsweep.ode._attempt import conditions_along, within_quiet_limit
 from backsweep.ode._controller import first_step, next_step, smallest_step
-from backsweep.ode._crossings import Scan, Sides, crossing_rates, narrow, read_sides, scan
+from backsweep.ode._crossings import (
+    Conditions,
+    Scan,
+    Sides,
+    crossing_rates,
+    narrow,
+    read_sides,
+    scan,
+)
 from backsweep.ode._failures import describe
 from backsweep.ode._host import largest
 from backsweep.ode._implicit import HIGHEST_ORDER, pin
@@ -207,7 +215,7 @@ class LiveSolve:
         own = problem.tolerance.ratio(stages.error.detach(), start[:, :width], stages.end.detach())
         return stages, torch.maximum(own, ratio), whole
 
-    def _conditions(self, piece: Piece) -> Function:
+    def _conditions(self, piece: Piece) -> Conditions:
         piece = Piece(*(each.detach() for each in piece))
         return conditions_along(self.problem, piece, Interval(piece.h, piece.t, piece.t + piece.h))
 
