@@ -104,6 +104,45 @@ def neural(device: torch.device) -> Table:
     return table
 
 
+def fixed_steps(device: torch.device) -> Table:
+    import torchdiffeq
+
+    caption = (
+        f"Milliseconds for a loss and its gradient, with the same field, {STEPS[0]} steps of RK4 "
+        f"and {SAVES} saves."
+    )
+    columns = ["batch, W", "call", "ms", "torchdiffeq", "ms", "speed-up"]
+    table, dt = Table("Fixed steps", caption, columns), END / STEPS[0]
+
+    def by_solve(field: Field, u0: Tensor, times: Tensor, **options: object) -> Tensor:
+        sol = ode.solve(field, u0, (0, END), saveat=times, solver=ode.RK4(dt), **options)
+        return _gradient(sol.ys, field)
+
+    def by_odeint(odeint: Callable, field: Field, u0: Tensor, times: Tensor) -> Tensor:
+        return _gradient(odeint(field, u0, times, method="rk4", options={"step_size": dt}), field)
+
+    peers = {
+        name: functools.partial(by_odeint, getattr(torchdiffeq, name))
+        for name in ("odeint", "odeint_adjoint")
+    }
+    calls = [
+        ("solve", by_solve, "odeint"),
+        ("solve, Backprop()", functools.partial(by_solve, sensitivity=ode.Backprop()), "odeint"),
+        *((name, functools.partial(by_odeint, getattr(ode, name)), name) for name in peers),
+    ]
+    for batch, width in SIZES:
+        field, u0 = Field(width).to(device), torch.randn(batch, 4, device=device)
+        inputs = field, u0, torch.linspace(0, END, SAVES, device=device)
+        for name, call, peer in calls:
+            jobs = [functools.partial(each, *inputs) for each in (call, peers[peer])]
+            found, expected = (job() for job in jobs)
+            assert (found - expected).norm() < 1e-2 * expected.norm(), name
+            ours, theirs = seconds(device, *jobs, rounds=5)
+            cells = milliseconds(ours), peer, milliseconds(theirs), str(ratio(theirs, ours))
+            table.rows.append([f"{batch}, {width}", name, *cells])
+    return table
+
+
 def _fall(t: Tensor, u: Tensor) -> Tensor:
     return torch.stack([u[..., 1], torch.full_like(u[..., 1], -9.81)], -1)
 

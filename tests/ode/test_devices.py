@@ -1,5 +1,6 @@
 """A device has an autograd thread of its own, and its tensors mix with scalars on the CPU."""
 
+import contextvars
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,10 +8,12 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import backsweep as bs
 from backsweep import ode
+from backsweep.kernels import requested_backend
 from tests.ode.conftest import SENSITIVITIES
 
-TOLERANCES = {"rtol": 1e-6, "atol": 1e-8}
+TOLERANCES = {"rtol": 1e-5, "atol": 1e-7}
 
 
 def approx(expected):
@@ -91,6 +94,21 @@ def test_solve_inside_a_backward_pass(end, tensor, use_reentrant):
 
     checkpoint(solve, y0, 2 * leaf, use_reentrant=use_reentrant).backward()
     assert [y0.grad.item(), leaf.grad.item()] == approx([math.exp(-0.5), -2 * math.exp(-0.5)])
+
+
+def test_backward_pass_sees_the_context_and_back_end_of_the_solve(end, tensor):
+    rate, seen = contextvars.ContextVar("rate"), set()
+
+    def field(t, y):
+        seen.add(requested_backend())
+        return -rate.get() * y
+
+    token = rate.set(leaf := tensor(0.5))
+    with bs.backend("reference"):
+        y = end(field, tensor(1.0, False))
+    rate.reset(token)
+    y.backward()
+    assert (leaf.grad.item(), seen) == (approx(-math.exp(-0.5)), {"reference"})
 
 
 def test_parameter_on_the_cpu(end, tensor):

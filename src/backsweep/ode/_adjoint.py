@@ -16,6 +16,7 @@ from backsweep.ode._replay import Rest, tables_of
 from backsweep.ode._solution import SolveError
 from backsweep.ode._sweep import Record, Sweep
 from backsweep.ode._system import Function
+from backsweep.ode._thread_state import in_present_state
 from backsweep.ode._trail import CHANGED
 from backsweep.ode._trajectory import Outputs
 
@@ -38,17 +39,18 @@ def attach(adjoint: Adjoint, record: Record, u0: Tensor) -> Outputs:
     problem = record.problem
     t0 = problem.clock.start[:, 0].expand(len(u0))
     tables = [table for table in tables_of(problem).values() if table.requires_grad]
-    precision, expected = same_autocast(u0.device), _fingerprint(record)
+    expected = _fingerprint(record)
 
     def pullback(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
-        with torch.enable_grad(), precision():
+        with torch.enable_grad():
             if not expected.matches(_fingerprint(record)):
                 raise SolveError(CHANGED)
             return adjoint(Sweep(record, Outputs(*cotangents)))
 
     outputs = Outputs(*(output.clone() for output in record.outputs))
     inputs = [t0, u0, *tables, *record.captured]
-    return as_node(outputs, refusing_nan(problem, pullback, inputs), inputs, record.captured)
+    checked = refusing_nan(problem, in_present_state(u0.device, pullback), inputs)
+    return as_node(outputs, checked, inputs, record.captured)
 
 
 def refusing_nan(problem: Problem, pullback: _Pullback, inputs: Sequence[Tensor]) -> _Pullback:
@@ -77,13 +79,6 @@ def as_node(
         reread: what must not change before it runs.
     """
     return Outputs(*_Solve.apply((outputs, pullback, reread), *inputs))
-
-
-def same_autocast(device: torch.device) -> Callable[[], torch.autocast]:
-    """Return a maker of today's autocast mode, without the cache, which hides weights from us."""
-    kind = device.type
-    dtype, is_enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-    return functools.partial(torch.autocast, kind, dtype, is_enabled, cache_enabled=False)
 
 
 class _Solve(torch.autograd.Function):

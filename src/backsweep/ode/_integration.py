@@ -11,13 +11,7 @@ from torch import Tensor
 from backsweep import _torch_private
 from backsweep._recording import is_recording
 from backsweep._torch_private import own_saved_tensors
-from backsweep.ode._adjoint import (
-    FIRST_ORDER,
-    Adjoint,
-    attach,
-    probes,
-    same_autocast,
-)
+from backsweep.ode._adjoint import FIRST_ORDER, Adjoint, attach, probes
 from backsweep.ode._backprop import backprop, depending_on
 from backsweep.ode._captures import HIDDEN, Captures
 from backsweep.ode._continuous_adjoint import continuous_adjoint
@@ -52,6 +46,7 @@ from backsweep.ode._solution import Solution, Stats
 from backsweep.ode._sweep import History, Record, Sweep
 from backsweep.ode._system import detached_call
 from backsweep.ode._tangent import TangentControl
+from backsweep.ode._thread_state import in_present_state, same_autocast
 from backsweep.ode._trail import Trail
 from backsweep.ode._trajectory import Ending, Outputs, Trajectory
 
@@ -77,13 +72,12 @@ def integrate(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Solutio
         and outputs.u.requires_grad
         and not (is_transformed or is_recording.get())
     ):
-        precision = same_autocast(u0.device)
 
         def solve(problem: Problem, u0: Tensor) -> Outputs:
-            with precision():
-                return _inspect_and_integrate(problem, u0, sensitivity, 2).outputs
+            return _inspect_and_integrate(problem, u0, sensitivity, 2).outputs
 
-        outputs = solved_again_for_graphs(outputs, problem, u0, found.captured, solve)
+        again = in_present_state(u0.device, solve)
+        outputs = solved_again_for_graphs(outputs, problem, u0, found.captured, again)
     return present(problem, found.end, outputs, found.stats)
 
 

@@ -85,6 +85,8 @@ def odeint_adjoint(
 ) -> Any:
     """`odeint`, differentiated by `InterpolatingAdjoint(checkpointing=True)`.
 
+    With fixed steps it gives the exact gradient of those steps, from checkpoints.
+
     Only `y0`, `t` and `adjoint_params` get gradients; without those, so does whatever `func`
     captures. Both passes use the same method and options, and the tighter of each pair of
     tolerances.

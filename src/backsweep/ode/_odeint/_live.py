@@ -1,7 +1,8 @@
 """A solve that calls the field once a stage, on the graph that the user's backward pass will use.
 
 Nothing is repeated, so the field may draw random numbers, update buffers, or keep its tensors. The
-state is one row, and the host steers: it reads one number after each adaptive step.
+state is one row, and the host steers: it reads one number after each adaptive step. Fixed steps
+come here only where they have no schedule, as when an event may end them.
 """
 
 import bisect
