@@ -217,14 +217,15 @@ def _project(pairs: Sequence[tuple[Tensor, Tensor]]) -> bool:
     if not pairs:
         return False
     device = pairs[0][1].device
-    largest = float(torch.stack([r.abs().max().to(device) for _, r in pairs if r.numel()]).max())
-    if not math.isfinite(largest):
+    largest = torch.stack([r.abs().max().to(device) for _, r in pairs if r.numel()]).max()
+    scale = largest.masked_fill(largest == 0, 1)
+    pairs = [(p, r / scale.to(r.device)) for p, r in pairs]  # Its square must not underflow.
+    squares = [r.square().sum() for _, r in pairs]
+    products = [(_widened(p.grad) * r).sum() for p, r in pairs if p.grad is not None]
+    totals = (sum((part.to(device) for part in parts), 0 * scale) for parts in (squares, products))
+    square, product = torch.stack(list(totals)).tolist()  # One wait for the device serves both.
+    if not math.isfinite(square):
         raise ValueError("The memory's gradient is not finite. Skip this step.")
-    pairs = [(p, r / (largest or 1)) for p, r in pairs]  # Its square must not underflow.
-    square = float(sum(r.square().sum().to(device) for _, r in pairs))
-    product = float(
-        sum((_widened(p.grad) * r).sum().to(device) for p, r in pairs if p.grad is not None)
-    )
     if not -math.inf < product < 0:  # An overflow stays as it is, for a GradScaler to see.
         return False
     for parameter, reference in pairs:

@@ -25,8 +25,8 @@ def restored_options(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[s
     """Return `own` with the saved options in their place. Functions are taken from `own`."""
     options = dict(own)
     for name, value in saved.items():
-        if name == "generator" and isinstance(value, Mapping):
-            options[name] = _generator(value)
+        if name == "generator" and value is not None:
+            options[name] = _generator(value) or own.get(name) or _GENERATOR
         elif value == _FUNCTION:
             options[name] = own[name] if callable(own.get(name)) else value
         elif not (value is None and name in _OPEN_IF_NONE):
@@ -47,7 +47,9 @@ def check_none_missing(options: Mapping[str, Any]) -> None:
         )
 
 
-def _generator(saved: Mapping[str, Any]) -> torch.Generator | str:
-    if saved["device"] != "cpu" and not torch.accelerator.is_available():
-        return _GENERATOR
+def _generator(saved: Mapping[str, Any] | str) -> torch.Generator | None:
+    """Return None if this machine lacks its kind of device, or one that loaded it before did."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if isinstance(saved, str) or saved["device"] not in ("cpu", accelerator and accelerator.type):
+        return None
     return torch.Generator(saved["device"]).set_state(saved["state"].cpu())

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from backsweep._devices import fork_rng
 from backsweep.continual._batches import Leaf, copied, leaves_of, map_batch, values_of, with_values
 from backsweep.continual._evaluation import undisturbed
 
@@ -103,11 +104,10 @@ class Probe:
             for name, weight in call.named_parameters()
             if weight.ndim > 1 and weight.is_floating_point() and not weight.any()
         }
-        devices = {p.device.index for p in call.parameters() if p.is_cuda}
         with (
             undisturbed(self._model),
             torch.no_grad(),
-            torch.random.fork_rng(devices),
+            fork_rng(parameter.device for parameter in call.parameters()),
             warnings.catch_warnings(action="ignore"),
         ):
             try:

@@ -17,6 +17,15 @@ from backsweep.continual._evaluation import named_parameters
 from backsweep.continual._penalty import Penalty, check_number, corner, grown, snapshot
 
 _LARGEST_WEIGHT = 64  # that the penalty may have in a loss before it is taken for a loss scale
+_PASS_THE_SCALE = (
+    "With a GradScaler, pass loss_scale=scaler.get_scale() before scaler.update(); else pass "
+    "loss_scale=1."
+)
+_CHANGED = (
+    ".grad has changed since the penalty's backward pass, as clipping and some optimisers make it, "
+    "so SI may misread the task's gradient. Call si.observe() after the last backward pass of each "
+    "step."
+)
 
 
 class SI(Penalty):
@@ -40,6 +49,8 @@ class SI(Penalty):
     _NUMBERS = *Penalty._NUMBERS, "damping", "_steps"
     _TABLES = *Penalty._TABLES, "path", "_start", "_previous"
     _gradients: dict[str, Tensor] | None  # the task's, once this step has been observed
+    _is_unscaled = False  # whether this task's last step is known to have had no loss scale
+    _left_out: Tensor | None = None  # the number of steps that looked scaled on a GPU
 
     def __init__(
         self,
@@ -69,27 +80,28 @@ class SI(Penalty):
         Args:
             loss_scale: a `GradScaler`'s scale for this step, once it has been taken out of `.grad`.
         """
-        weight = float(self._weight or 0) / (loss_scale or 1)
         if self._weight is None and self._was_differentiated and self.tasks:
             raise RuntimeError(
                 "SI cannot tell the penalty's share of .grad, because it did not get there by an "
                 "ordinary backward pass. Call si.penalty().backward() apart from the rest."
             )
-        if loss_scale is None and abs(weight) > _LARGEST_WEIGHT:
-            raise ValueError(
-                f"The penalty had a weight of {weight:g} in the loss. With a GradScaler, pass "
-                "loss_scale=scaler.get_scale() before scaler.update(); else pass loss_scale=1."
-            )
+        weight, is_scaled = self._weight, self._find_scale(loss_scale)
         parameters = self._follow()
         dense = {name: p.grad.to_dense() for name, p in parameters.items() if p.grad is not None}
         if not dense:
             raise RuntimeError("No parameter has a .grad. Call si.update() before zero_grad().")
         gradients = {name: g.to(self.path[name], copy=True) for name, g in dense.items()}
-        for name, _ in self._matched() if weight else ():
-            if name in gradients:
+        factor = -self.strength / (loss_scale or 1)
+        for name, _ in self._matched():
+            if weight is not None and name in gradients:
                 anchor = self.anchor[name]
                 pull = self.importance[name] * (corner(self._previous[name], anchor) - anchor)
-                corner(gradients[name], anchor).sub_(pull, alpha=weight * self.strength)
+                corner(gradients[name], anchor).addcmul_(pull, weight.to(pull), value=factor)
+        if is_scaled is not None:
+            before = 0 if self._left_out is None else self._left_out.to(is_scaled.device)
+            self._left_out = is_scaled + before
+            for gradient in gradients.values():
+                gradient.masked_fill_(is_scaled.to(gradient.device), 0)
         self._gradients = gradients
 
     @torch.no_grad()
@@ -100,9 +112,9 @@ class SI(Penalty):
             loss_scale: as for `observe`, unless that was called.
         """
         if self._gradients is None:
-            if loss_scale is None and self._versions not in (None, self._grad_versions()):
-                self._warn_of_change()
             self.observe(loss_scale)
+            if loss_scale is None and self._versions not in (None, self._grad_versions()):
+                warnings.warn(_CHANGED, stacklevel=3)
         assert self._gradients is not None
         for name, parameter in self._follow().items():
             if name in self._gradients:
@@ -117,6 +129,13 @@ class SI(Penalty):
         """End a task. A negative `path` counts as zero. `loader` is not needed, and is not read."""
         if not self._steps:
             raise RuntimeError("SI has seen no step. Call si.update() after each optimiser step.")
+        left_out, self._left_out = self._left_out, None
+        if left_out:
+            raise ValueError(
+                f"In {int(left_out)} steps the penalty had a weight above {_LARGEST_WEIGHT} in the "
+                f"loss, so they were left out of the path. {_PASS_THE_SCALE} To end this task "
+                "without those steps, call consolidate() again."
+            )
         task = {}
         for name, parameter in self._follow().items():
             moved, path = (parameter.detach() - self._start[name]).square(), self.path[name]
@@ -127,13 +146,14 @@ class SI(Penalty):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
+        self._is_unscaled, self._left_out = False, None
         self._begin_step()
 
     def _begin_task(self) -> None:
         self.path: dict[str, Tensor] = {}
         self._start: dict[str, Tensor] = {}
         self._previous: dict[str, Tensor] = {}
-        self._steps = 0
+        self._steps, self._is_unscaled = 0, False
         self._begin_step()
         self._follow()
 
@@ -165,14 +185,25 @@ class SI(Penalty):
             _torch_private.version(p.grad) for p in self.model.parameters() if p.grad is not None
         ]
 
-    def _warn_of_change(self) -> None:
-        if self._grad_versions() and abs(float(self._weight or 0)) <= _LARGEST_WEIGHT:
-            warnings.warn(
-                ".grad has changed since the penalty's backward pass, as clipping and some "
-                "optimisers make it, so SI may misread the task's gradient. Call si.observe() "
-                "after the last backward pass of each step.",
-                stacklevel=4,
+    def _find_scale(self, loss_scale: float | None) -> Tensor | None:
+        """Raise if the penalty's weight looks like a loss scale that was not passed.
+
+        Reading it waits for a GPU. So after a task's first step, whether it does is returned.
+        """
+        if loss_scale is not None:
+            self._is_unscaled = False
+        if loss_scale is not None or self._weight is None:
+            return None
+        is_scaled = self._weight.abs() > _LARGEST_WEIGHT
+        if self._is_unscaled and not is_scaled.is_cpu:
+            return is_scaled
+        if is_scaled:
+            weight = float(self._weight)
+            raise ValueError(
+                f"The penalty had a weight of {weight:g} in the loss. {_PASS_THE_SCALE}"
             )
+        self._is_unscaled = True
+        return None
 
     @torch.inference_mode(False)
     def _follow(self) -> dict[str, nn.Parameter]:

@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from backsweep._eager import eagerly
 from backsweep._torch_private import tree_leaves
+from backsweep.kernels import send
 from backsweep.nn._opacus import USE_THE_TAPE
 
 _KEPT = "_backsweep_row_order"  # on the object that holds Opacus's hooks
@@ -142,12 +143,16 @@ def _site(name: str, result: Tensor, samples: Tensor, batch: int) -> list[_Site]
 def _first_out_of_order(sites: list[_Site]) -> str | None:
     if len(sites) < 2:
         return None
-    batch, generator = sites[0].batch, torch.Generator().manual_seed(0)
-    seeds = [torch.randn(s.like.shape, generator=generator, device="cpu").to(s.like) for s in sites]
+    batch, devices = sites[0].batch, {site.like.device for site in sites}
+    generators = {device: torch.Generator(device).manual_seed(0) for device in devices}
+    seeds = [
+        site.like.new_empty(site.like.shape).normal_(generator=generators[site.like.device])
+        for site in sites
+    ]
 
     def arriving(factors: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Return what reaches each site from later ones, and the factors of its elements."""
-        scales = [factors.to(site.like)[site.samples] for site in sites]
+        scales = [send(factors.to(s.like.dtype), s.like.device)[s.samples] for s in sites]
         scaled = [seed * scale for seed, scale in zip(seeds, scales, strict=True)]
         edges: Any = [site.edge for site in sites]
         totals = torch.autograd.grad(edges, edges, scaled, retain_graph=True)
@@ -157,10 +162,12 @@ def _first_out_of_order(sites: list[_Site]) -> str | None:
     rows = torch.arange(batch, device="cpu")
     codes = rows % (11 if any(site.like.dtype == torch.float16 for site in sites) else 61)
     plain, coded = arriving(torch.ones_like(rows)), arriving((-1) ** codes * 2 ** (codes // 2))
-    if not any(
-        before.numel() and (after / scale - before).abs().max() > 0.01 * before.abs().max()
+    mismatches = [
+        (after / scale - before).abs().max() > 0.01 * before.abs().max()
         for (before, _), (after, scale) in zip(plain, coded, strict=True)
-    ):
+        if before.numel()
+    ]
+    if not sum(mismatch.to(sites[0].like.device) for mismatch in mismatches):  # one wait for all
         return None
     # A backward pass that is not linear does that too. Zeros settle it, at more cost.
     for bit in range((batch - 1).bit_length()):

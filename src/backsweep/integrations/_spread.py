@@ -117,8 +117,9 @@ class Private(Recurrent):
         output, *final = _PerSample.apply(self, layout, run, copies, _data(input), *tensors_of(hx))
         samples, order = _samples_of_output(layout), self._spread.row_order
         order.add(self, output, samples.view(*output.shape[:-1], 1), layout.batch)
+        of_state = torch.arange(layout.batch, device=samples.device).unsqueeze(1)
         for state in final:
-            order.add(self, state, torch.arange(layout.batch).to(samples)[:, None], layout.batch)
+            order.add(self, state, of_state, layout.batch)
         return laid_out(output), final
 
 
