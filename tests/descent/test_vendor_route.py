@@ -12,7 +12,7 @@ import backsweep as bs
 from backsweep.descent import UPGrad, backward
 from backsweep.per_sample import _pullback, walk
 from tests.cudnn import stand_in_for_cudnn
-from tests.models.parts import descend_by_loop, grads, jacobian_by_loop, parts, per_row
+from tests.models.parts import as_matrix, descend_by_loop, grads, jacobian_by_loop, parts, per_row
 from tests.oracle import CELLS, as_hx, assert_matches, flatten, loop, make_layer, random_state
 
 STACK = {"num_layers": 2, "bidirectional": True}
@@ -127,6 +127,18 @@ def test_a_stock_layer_beside_ours_still_warns(stock, x, device):
     assert_matches((weights, grads(model)), expected, 1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")  # CUDA's fused cells
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+def test_a_stock_cell_after_our_layer(kind, x, device):
+    model = parts(rnn=bs.nn.GRU(2, 3), cell=kind(3, 3, bias=False)).to(device, x.dtype)
+
+    def losses(output):
+        state = model.cell(output[-1], model.cell(output[0]))
+        return per_row(state[0] if kind is nn.LSTMCell else state)
+
+    assert_descends(losses(model.rnn(x)[0]), losses(loop(model.rnn, x)[0]), model)
+
+
 def test_a_layer_that_ran_before_the_recording(x, device):
     model = parts(rnn=bs.nn.LSTM(2, 3), head=nn.Linear(3, 2)).to(device, x.dtype)
     features = model.rnn(x)[0]
@@ -143,6 +155,14 @@ def test_chunks_have_room_for_the_gates(x, device):
         swept = layer(long)[0]
     sizes = [_pullback.largest_cotangent(list(walk([y.grad_fn]))) for y in (layer(long)[0], swept)]
     assert sizes == [4 * swept.numel()] * 2
+
+
+def test_torchjds_gramian_engine_finds_the_layer(x, device):
+    engine_of = pytest.importorskip("torchjd.autogram").Engine
+    layer = make_layer("lstm", 2, 3, device=device)
+    rows = as_matrix(jacobian_by_loop(per_row(loop(layer, x)[0], 1), list(layer.parameters())))
+    engine = engine_of(layer, batch_dim=None)
+    assert_matches(engine.compute_gramian(per_row(layer(x)[0], 1)), rows @ rows.T)
 
 
 def test_the_graph_is_freed_unless_retained(x, device):

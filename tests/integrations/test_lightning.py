@@ -31,7 +31,16 @@ def trainer_on(device, host=lightning, **options):
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
-    return host.Trainer(accelerator=device.type, devices=1, **quiet, **options)
+    if device.type != "strict":
+        return host.Trainer(accelerator=device.type, devices=1, **quiet, **options)
+    package = getattr(host, "pytorch", host)
+
+    class Strict(package.accelerators.CPUAccelerator):
+        def setup_device(self, device):
+            pass
+
+    strategy = package.strategies.SingleDeviceStrategy(device, Strict())
+    return host.Trainer(strategy=strategy, devices=1, **quiet, **options)
 
 
 def chunks(*sizes):

@@ -33,13 +33,12 @@ def is_ordinary(tensors: Tensors) -> bool:
 class _Handover(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, replay: Replay, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        output, *states = tensors[:count]
+        output = tensors[0]
         ctx.replay, ctx.count = replay, count
         ctx.gates = len(output) * len(tensors[count + 1])
         ctx.save_for_backward(output, *tensors[count:])
         ctx.set_materialize_grads(False)
-        # The vendor saves its output, and the caller may change ours in place.
-        return output.clone(), *(state.detach() for state in states)
+        return tuple(result.detach() for result in tensors[:count])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
@@ -111,4 +110,6 @@ def with_all_derivatives(
     if not results[0].requires_grad:
         return results
     arguments = replay, len(results), *results, *inputs
-    return tuple(_torch_private.apply_untransformed(_Handover, *arguments))
+    # The vendor saves its output, and the caller may change ours in place. Copying here also gives
+    # each result a built-in node, as torch's layers do: TorchJD cannot find the edge of any other.
+    return [result.clone() for result in _torch_private.apply_untransformed(_Handover, *arguments)]
