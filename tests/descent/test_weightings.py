@@ -220,12 +220,11 @@ def assert_minimises(minimise, count, width):
     assert x.minimum(slack).abs().max() < 1e-9
 
 
+@pytest.mark.accelerator_only
 @pytest.mark.parametrize(
     ("kind", "count"), [(UPGrad, 130), (PCGrad, 130), (DualProj, 520), (MGDA, 520), (CAGrad, 520)]
 )
 def test_large_gramians_have_the_same_weights_on_each_device(kind, count, device):
-    if device.type == "cpu":
-        pytest.skip("The CPU's weights are the reference.")
     rows = torch.randn(count, count + 20, dtype=torch.float64)
     found = []
     for gramian in rows @ rows.T, (rows @ rows.T).to(device):
