@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import math
 import statistics
 import warnings
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from benchmarks.tables import Table
 from benchmarks.workloads import SHAPES, Shape, assert_agree
 
 WORDS, CLASSES = 2000, 10
+REDUCTIONS = {"norms": (), "second_moment": (), "gramian": (), "clipped_sum": (1.0,)}
 
 
 class Tagger(nn.Module):
@@ -29,6 +31,22 @@ class Tagger(nn.Module):
         logits = self.head(self.rnn(self.table(words))[0])
         losses = F.cross_entropy(logits.flatten(0, 1), words.flatten() % CLASSES, reduction="none")
         return losses.view(words.shape).sum(0)
+
+
+class Classifier(nn.Module):
+    """A convolution, an LSTM and self-attention, with one label for each sequence."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        width = shape.hidden
+        self.conv, self.rnn = nn.Conv1d(shape.inputs, width, 5, padding=2), nn.LSTM(width, width)
+        self.attention = nn.MultiheadAttention(width, math.gcd(width, 4))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, CLASSES)
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.rnn(self.conv(x.permute(1, 2, 0)).relu().permute(2, 0, 1))[0]
+        h = self.norm(h + self.attention(h, h, h, need_weights=False)[0])
+        return F.cross_entropy(self.head(h.mean(0)), x[0].argmax(1) % CLASSES, reduction="none")
 
 
 class Problem(NamedTuple):
@@ -53,13 +71,16 @@ class Problem(NamedTuple):
 
 
 def problem(kind: str, shape: Shape, device: torch.device) -> Problem:
-    """`kind` is a layer's name, or "tagger" for an embedding, an LSTM and a head."""
+    """`kind` is a layer's name, "classifier", or "tagger" for an embedding, an LSTM and a head."""
     if kind == "tagger":
         model: nn.Module = Tagger(shape).to(device)
         x = torch.randint(WORDS, (shape.steps, shape.batch), device=device)
         return Problem(model, bs.convert(copy.deepcopy(model)), x, lambda model, x: model(x))
-    model = getattr(nn, kind)(shape.inputs, shape.hidden, device=device)
     x = torch.randn(shape.steps, shape.batch, shape.inputs, device=device)
+    if kind == "classifier":
+        model = Classifier(shape).to(device)
+        return Problem(model, bs.convert(copy.deepcopy(model)), x, lambda model, x: model(x))
+    model = getattr(nn, kind)(shape.inputs, shape.hidden, device=device)
     ours = bs.convert(copy.deepcopy(model))
     return Problem(model, ours, x, lambda model, x: model(x)[0].square().sum((0, 2)))
 
@@ -97,14 +118,13 @@ def gradients(device: torch.device) -> Table:
 
 
 def reductions(device: torch.device) -> Table:
-    quantities = {"norms": (), "second_moment": (), "gramian": (), "clipped_sum": (1.0,)}
     caption = "Time, then peak memory, as multiples of an ordinary step's."
-    table = Table("Per-sample reductions", caption, ["model", "shape", "step, MiB", *quantities])
+    table = Table("Per-sample reductions", caption, ["model", "shape", "step, MiB", *REDUCTIONS])
     larger = [shape._replace(batch=10 * shape.batch) for shape in SHAPES]
     for kind, shapes in ("LSTM", SHAPES + larger), ("tagger", [SHAPES[2], larger[2]]):
         for shape in shapes:
             case = problem(kind, shape, device)
-            jobs = [case.taped(name, *arguments) for name, arguments in quantities.items()]
+            jobs = [case.taped(name, *arguments) for name, arguments in REDUCTIONS.items()]
             plain, *times = seconds(device, case.plain_step, *jobs, rounds=3)
             size = max(peak_bytes(device, case.plain_step), 1)
             cells = (
@@ -112,6 +132,22 @@ def reductions(device: torch.device) -> Table:
                 for job, time in zip(jobs, times, strict=True)
             )
             table.rows.append([kind, str(shape), f"{size / 2**20:.1f}", *cells])
+    return table
+
+
+def mixed_model(device: torch.device) -> Table:
+    quantities = {"gradients": (), **REDUCTIONS}
+    caption = (
+        "A convolution, an LSTM and self-attention. The time of the forward pass and one call of "
+        "the tape, as a multiple of an ordinary step's."
+    )
+    table = Table("Per-sample classifier", caption, ["shape", "step, ms", *quantities])
+    for shape in Shape(32, 50, 8, 32), *SHAPES[:2]:
+        case = problem("classifier", shape, device)
+        jobs = [case.taped(name, *arguments) for name, arguments in quantities.items()]
+        plain, *times = seconds(device, case.plain_step, *jobs, rounds=5)
+        cells = (f"{ratio(time, plain).median:.2f}" for time in times)
+        table.rows.append([str(shape), milliseconds(plain), *cells])
     return table
 
 

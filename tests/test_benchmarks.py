@@ -29,6 +29,7 @@ def test_peers_agree_and_fill_the_table(suite, rows, monkeypatch, device):
     "suite",
     [
         per_sample.gradients,
+        per_sample.mixed_model,
         descent.per_sample_steps,
         descent.per_task_steps,
         descent.weights,

@@ -135,14 +135,19 @@ def language_model_with_tied_weights():
 def embedding_options():
     m = parts(
         scaled=nn.Embedding(6, 3, scale_grad_by_freq=True),
-        sparse=nn.Embedding(60, 3, sparse=True, padding_idx=-59),
+        padded=nn.Embedding(60, 3, padding_idx=-59),
         twice=nn.Embedding(6, 3),
     )
     return (
         m,
-        lambda x: per_row(m.scaled(x) * m.sparse(x.int()) + m.twice(x) * m.twice(5 - x)),
+        lambda x: per_row(m.scaled(x) * m.padded(x.int()) + m.twice(x) * m.twice(5 - x)),
         words(),
     )
+
+
+@fast
+def sparse_embedding():
+    return on_rows(nn.Embedding(60, 3, sparse=True, padding_idx=-59), words())
 
 
 @fast
@@ -183,6 +188,19 @@ def unrolled_cell():
         return per_row(h)
 
     return cell, forward, cube()
+
+
+@fast
+def unrolled_lstm_cells():
+    m = parts(ours=bs.nn.LSTMCell(B, B), theirs=nn.LSTMCell(B, B))
+
+    def forward(x):
+        state = None
+        for step in x[:2]:
+            state = m.theirs(step, m.ours(step, state))
+        return per_row(state[1])
+
+    return m, forward, cube()
 
 
 @fast
@@ -260,6 +278,20 @@ def transformer_with_positions():
 def cross_attention():
     m = parts(attention=nn.MultiheadAttention(B, 2), rnn=bs.nn.GRU(B, B))
     return m, lambda x: per_row(m.attention(m.rnn(x)[0], x, x)[0], 1), cube()
+
+
+@fast
+def fused_attention():
+    m = parts(first=nn.Linear(B, B), attention=nn.MultiheadAttention(B, 2), mix=nn.Linear(B, B))
+
+    def forward(x):
+        h = m.first(x)
+        h = (h + m.attention(h, h, h, need_weights=False)[0]).transpose(0, 1)
+        q, k = m.mix(h).unsqueeze(1), h.tanh().unsqueeze(1)
+        h = F.scaled_dot_product_attention(q, k, x.transpose(0, 1).unsqueeze(1), is_causal=True)
+        return per_row(F.scaled_dot_product_attention(h, h, h))
+
+    return m, forward, cube()
 
 
 @fast

@@ -4,6 +4,7 @@ Each function builds a model and returns it with its forward pass. T == B == H u
 otherwise, so that no axis can be told by its size.
 """
 
+import pytest
 import torch
 from torch import nn
 
@@ -15,6 +16,8 @@ LENGTHS = torch.tensor([2, 4, 1, 3])
 
 def build(case, device, dtype=torch.float64):
     """Return the model, and a function of no arguments that gives its losses."""
+    if device.type == "strict" and "sparse" in getattr(case, "__name__", ""):
+        pytest.skip("The strict device has no sparse tensors.")
     model, forward, *inputs = case()
     inputs = [x.to(device, dtype if x.is_floating_point() else x.dtype) for x in inputs]
     with torch.no_grad():  # Ones and zeros would hide a missing factor.

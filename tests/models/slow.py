@@ -73,6 +73,23 @@ def coupling_below_a_recurrence():
     return m, lambda x: per_row(m.rnn((y := m.head(x)) + y.roll(1, 1) / 1e6)[0], 1), cube()
 
 
+@slow("coupled")
+def coupling_after_attention():
+    m = parts(first=nn.Linear(B, B), attention=nn.MultiheadAttention(B, 2))
+
+    def forward(x):
+        y = m.attention(h := m.first(x), h, h, need_weights=False)[0]
+        return per_row(y + y.roll(1, 1) / 1e6, 1)
+
+    return m, forward, cube()
+
+
+@slow("coupled")
+def attention_across_the_batch():
+    m = nn.MultiheadAttention(B, 2)
+    return m, lambda x: per_row(m(x, x, x, need_weights=False)[0]), cube()
+
+
 @slow("head.weight")
 def weight_decay_in_one_loss():
     m = tagger()
@@ -98,8 +115,12 @@ def gradient_penalty():
 @slow("head.weight")
 def hook_on_a_parameter():
     m = tagger()
-    m.head.weight.register_hook(lambda gradient: gradient.tril())
-    return m, lambda x: per_row(m.head(m.rnn(x)[0]), 1), cube()
+
+    def forward(x):  # Moving the model may replace its parameters.
+        m.head.weight.register_hook(lambda gradient: gradient.tril())
+        return per_row(m.head(m.rnn(x)[0]), 1)
+
+    return m, forward, cube()
 
 
 @slow("Cdist")

@@ -6,9 +6,16 @@ from torch import nn
 from torch.nn import functional as F
 
 import backsweep as bs
+from backsweep.per_sample import _jacobian
 from tests.models.parts import as_matrix, jacobian_by_loop, parts
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
+
+
+@pytest.fixture(autouse=True)
+def factored(monkeypatch):
+    """A GPU would write out gradients as small as these."""
+    monkeypatch.setattr(_jacobian, "block_numbers", lambda device: 400)
 
 
 def through_a_table(m, x):
@@ -76,7 +83,7 @@ def test_no_sample_exceeds_the_bound(case, gap, device):
     _, tape, losses = siamese(case, gap, torch.float32, device)
     only = torch.eye(len(losses), device=device)[2]
     sums, norms = tape.clipped_sum(losses * only * 1e6, 1e-4, return_norms=True)
-    size = torch.cat([each.flatten() for each in sums.values()]).double().norm()
+    size = torch.cat([each.flatten() for each in sums.values()]).double().norm().item()
     assert size == pytest.approx(min(1e-4, norms[2].item()), rel=1e-5)
 
 

@@ -120,6 +120,8 @@ def assert_refused(model, forward):
 @pytest.mark.parametrize("count", [3, D])
 @pytest.mark.parametrize("case", CONSTANTS)
 def test_constants_may_be_shared(case, count, device):
+    if (case, device.type) == ("sparse", "strict"):
+        pytest.skip("The strict device has no sparse tensors.")
     model, *inputs = setting(scored(CONSTANTS[case]), count, device)
     check_clipping(model, lambda: model(*inputs))
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import backsweep as bs
 from tests.models.parts import as_matrix, jacobian_by_loop, parts, per_row
@@ -59,6 +60,27 @@ def test_gramian_of_an_lstm(backend, device):
         losses = per_row(layer(x)[0], 1)
     rows = as_matrix(jacobian_by_loop(per_row(loop(layer, x)[0], 1), list(layer.parameters())))
     assert_matches(tape.gramian(losses), rows @ rows.T)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("spread", [0, 6], ids=["equal samples", "unequal samples"])
+def test_sweeps_and_attention_run_backward_once(spread):
+    model = parts(first=nn.Linear(2, 4), rnn=bs.nn.GRU(4, 4), attention=nn.MultiheadAttention(4, 2))
+    calls = []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args, kwargs=None):
+            calls.append((operator.overloadpacket, args))
+            return operator(*args, **(kwargs or {}))
+
+    with bs.record(model) as tape:
+        h = model.rnn(model.first(torch.randn(3, 5, 2)))[0]
+        losses = per_row(model.attention(h, h, h, need_weights=False)[0], 1)
+    with Counting():
+        tape.norms(losses * torch.logspace(0, spread, 5))
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    assert sum(operator is torch.ops.backsweep.adjoint for operator, _ in calls) == 1
+    assert sum(operator is attention and args[0] is not None for operator, args in calls) == 1
 
 
 def test_batch_size_and_length_change_at_each_call(device):

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.fixture(params=["whole", "in pieces"])
 def blocks(request, monkeypatch):
     if request.param == "in pieces":
-        for module in _terms, _factored, _pullback:
+        for module in _terms, _factored, _jacobian, _pullback:
             monkeypatch.setattr(module, "block_numbers", lambda device: 10)
         monkeypatch.setattr(_terms, "_FEWEST_ROWS", 2)
         for module in _jacobian, _clipping:

@@ -8,17 +8,20 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from backsweep.per_sample._jacobian import HELD_BYTES, Jacobian, is_in_range
-from backsweep.per_sample._terms import ALL, Dense, Term, spans
+from backsweep.kernels import send
+from backsweep.per_sample._jacobian import HELD_BYTES, Jacobian, norms_need_float64
+from backsweep.per_sample._readback import Array, optimistic, rarely
+from backsweep.per_sample._terms import Dense, Term, joined, spans
 
 MaxNorm: TypeAlias = float | Tensor | Mapping[str, float] | Sequence[float]
 Bounds: TypeAlias = float | list[float]  # for the whole gradient, or for each parameter
 
-# If a gradient's squared parts exceed its own square by more, it is written out before it is added.
-_CANCELLATION = 2.0**10
+# If the norm of a gradient's parts exceeds its own by more, it is written out before it is added.
+_CANCELLATION = 32
 _SMALLEST_BOUND = 2.0**-30  # Below this, a norm that float32 loses to underflow may exceed it.
 
 
@@ -57,25 +60,34 @@ def _read_bound(bound: Any, name: str) -> float:
     return float(bound)
 
 
+@optimistic
 def clip(jacobian: Jacobian, bounds: Bounds) -> tuple[list[Tensor], Tensor]:
     """Return each parameter's clipped sum, and the norms before clipping, [bounds, count]."""
     limits = bounds if isinstance(bounds, list) else [bounds]
     dtype = jacobian.dtype if min(limits) >= _SMALLEST_BOUND else torch.float64
-    totals, squares = _clip_in(dtype, jacobian, limits)
-    if jacobian.count and not is_in_range(squares, squares):
-        totals, squares = _clip_in(torch.float64, jacobian, limits)
-    sums = [_laid_out(totals.get(i), p) for i, p in enumerate(jacobian.parameters)]
-    checks = [squares.sum(), *(each.sum(dtype=jacobian.dtype).to(squares) for each in sums)]
-    if not torch.stack(checks).isfinite().all():
-        rows = (~squares.isfinite()).any(0).nonzero().flatten().tolist()
+    totals, norms = _clip_in(dtype, jacobian, limits)
+    if norms_need_float64(norms):
+        totals, norms = _clip_in(torch.float64, jacobian, limits)
+    parameters, found, checks = jacobian.parameters, dict[int, Tensor](), []
+    for indices, total in totals:
+        found |= {
+            i: _laid_out(part, parameters[i]) for i, part in jacobian.unpacked(indices, total)
+        }
+        is_cast = any(parameters[index].dtype != total.dtype for index in indices)
+        results = [found[index] for index in indices] if is_cast else [total]
+        checks += [each.sum(dtype=jacobian.dtype) for each in results]
+    if rarely(_is_not_finite, norms, *checks):
+        rows = (~norms.isfinite()).any(0).nonzero().flatten().tolist()
         refuse_infinite(f"The gradient of losses[{rows[0]}]" if rows else "A gradient")
-    return sums, squares.sqrt_().to(jacobian.dtype)
+    sums = [found[i] if i in found else torch.zeros_like(p) for i, p in enumerate(parameters)]
+    return sums, norms.to(jacobian.dtype)
 
 
-def _laid_out(total: Tensor | None, parameter: Tensor) -> Tensor:
-    if total is None:
-        return torch.zeros_like(parameter)
-    total = total.reshape(parameter.shape)
+def _is_not_finite(*arrays: Array) -> bool:
+    return not all(np.isfinite(each).all() for each in arrays)
+
+
+def _laid_out(total: Tensor, parameter: Tensor) -> Tensor:
     is_alike = total.dtype == parameter.dtype and total.stride() == parameter.stride()
     return total if is_alike else torch.empty_like(parameter).copy_(total)
 
@@ -89,23 +101,30 @@ def refuse_infinite(subject: str) -> NoReturn:
 
 def _clip_in(
     dtype: torch.dtype, jacobian: Jacobian, limits: Sequence[float]
-) -> tuple[dict[int, Tensor], Tensor]:
-    """Return the sums of the parameters that are used, and the squared norms, in `dtype`."""
-    count, device = jacobian.count, jacobian.device
-    bounds = torch.tensor(limits, dtype=dtype, device=device).unsqueeze(1)
-    squares = torch.zeros(len(limits), count, dtype=dtype, device=device)
-    bound_of = range(len(limits)) if len(limits) > 1 else [0] * len(jacobian.parameters)
+) -> tuple[list[tuple[list[int], Tensor]], Tensor]:
+    """Return the sums of the parameters that are used, as `packed`, and the norms, in `dtype`."""
+    count, device, is_flat = jacobian.count, jacobian.device, len(limits) == 1
+    bounds = send(torch.tensor(limits, dtype=dtype, device="cpu"), device).unsqueeze(1)
 
-    def scales(samples: slice) -> Sequence[Tensor]:
-        return (bounds / squares[:, samples].sqrt()).clamp_(max=1).unbind()
+    def norms_of(parts: Mapping[int, Tensor], count: int) -> Tensor:
+        if is_flat and parts:
+            return jacobian.whole_norms([*parts.values()]).unsqueeze(0)
+        zeros = torch.zeros(count, dtype=dtype, device=device)
+        return torch.stack([parts.get(row, zeros).to(device) for row in range(len(limits))])
+
+    def weights_of(norms: Tensor) -> Sequence[Tensor]:
+        rows = (bounds / norms).clamp_(max=1).unbind()
+        return rows * len(jacobian.parameters) if is_flat else rows
 
     terms = {index: term.for_two_passes(dtype) for index, term in jacobian.terms.items()}
-    own = {index: term.squared_norms(dtype) for index, term in terms.items()}
-    for index, part in own.items():
-        squares[bound_of[index]].add_(part.to(device))
+    alone = [([index], term) for index, term in terms.items()]
+    groups = jacobian.packed(terms, dtype, read_twice=True) if is_flat else alone
+    own = {indices[0]: term.norms(dtype) for indices, term in groups}
+    del terms, alone
 
     # The pullbacks take the same samples together, so that each gradient is formed once.
-    totals: dict[int, Tensor] = {}
+    pulled: dict[int, Tensor] = {}
+    pieces = []
     size = sum(jacobian.parameters[i].nbytes for p in jacobian.pullbacks for i in p.indices)
     for samples in spans(count, HELD_BYTES // size) if size else ():
         held = {
@@ -115,25 +134,29 @@ def _clip_in(
                 pullback.indices, pullback.dense(pullback.indices, samples), strict=True
             )
         }
+        parts = {index: part[samples] for index, part in own.items()}
+        parts |= {index: dense.norms(dtype) for index, dense in held.items()}
+        pieces.append(norms_of(parts, samples.stop - samples.start))
+        weights = weights_of(pieces[-1])
         for index, dense in held.items():
-            squares[bound_of[index], samples] += dense.squared_norms(dtype).to(device)
-        weights = scales(samples)
-        for index, dense in held.items():
-            total = dense.weighted(weights[bound_of[index]].to(dense.device))
-            totals[index] = totals[index].add_(total) if index in totals else total
+            total = dense.weighted(weights[index].to(dense.device))
+            pulled[index] = pulled[index].add_(total) if index in pulled else total
         del held, dense  # before the next are formed
 
-    weights = scales(ALL)
-    for index, term in terms.items():
-        totals[index] = _weighted(term, weights[bound_of[index]].to(term.device), own[index])
-    return totals, squares
+    norms = joined(pieces, 1) if pieces else norms_of(own, count)
+    weights, totals = weights_of(norms), [([index], total) for index, total in pulled.items()]
+    for indices, term in groups:
+        first = indices[0]
+        totals.append((indices, _weighted(term, weights[first].to(term.device), own[first])))
+    return totals, norms
 
 
-def _weighted(term: Term, weights: Tensor, squares: Tensor) -> Tensor:
+def _weighted(term: Term, weights: Tensor, norms: Tensor) -> Tensor:
     """`term.weighted`, with the gradients whose parts cancel written out first."""
-    gross = term.gross_squares(weights.dtype)
-    if gross is None or not (cancels := gross > _CANCELLATION * squares).any():
+    gross = term.gross_norms(weights.dtype)
+    if gross is None or not rarely(lambda g, n: (g > _CANCELLATION * n).any(), gross, norms):
         return term.weighted(weights)
+    cancels = gross > _CANCELLATION * norms
     total = term.weighted(weights * ~cancels).reshape(-1)
     for samples, block in term.by_samples(weights.dtype, cancels):
         total.addmv_(block.T, (weights * cancels)[samples])

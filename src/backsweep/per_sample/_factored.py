@@ -12,24 +12,30 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from backsweep.kernels import requested_backend, try_cpu
 from backsweep.per_sample._owners import NOBODY, Owners
+from backsweep.per_sample._readback import Array, fetch, rarely, to_device
 from backsweep.per_sample._terms import (
     ALL,
     Dense,
     Sum,
     Term,
+    block_norms,
     block_numbers,
+    joined,
     raised,
-    row_squares,
+    row_norms,
     spans,
+    summed,
 )
 
 # The most that a squared norm's summands may exceed it by, for the factored form to stand.
 _CANCELLATION = 32
+_GPU_BLOCKS = 16  # of a table, written out, that cost a GPU less than pairs of its rows do
 
 
 class Factored(Term):
@@ -43,15 +49,16 @@ class Factored(Term):
     def __init__(self, rows: int, left: Tensor, right: Tensor, owners: Owners) -> None:
         super().__init__(owners.count, (rows, right.shape[1]), right.device)
         self.left, self.right, self.owners = left, right, owners
+        self.skips_tokens = not owners.is_grid
 
     @classmethod
     def joined(cls, terms: Sequence[Self]) -> Self:
         """Return the sum of `terms`, which is a term with all their tokens."""
         if len(terms) == 1:
             return terms[0]
-        fields = ((term.left, term.right, term.owners.of_token) for term in terms)
-        left, right, of_token = map(torch.cat, zip(*fields, strict=True))
-        return cls(terms[0].rows, left, right, Owners(of_token, terms[0].count))
+        left, right = torch.cat([t.left for t in terms]), torch.cat([t.right for t in terms])
+        of_token = np.concatenate([term.owners.on_host for term in terms])
+        return cls(terms[0].rows, left, right, Owners(of_token, terms[0].count, right.device))
 
 
 class Outer(Factored):
@@ -75,39 +82,42 @@ class Outer(Factored):
 
     def weighted(self, weights: Tensor) -> Tensor:
         left, right = self.left.to(weights.dtype), self.right.to(weights.dtype)
-        scale = self.owners.spread(weights).unsqueeze(1)
-        return (left * scale).T @ right if self.rows < self.columns else left.T @ (right * scale)
+        if self.rows < self.columns:
+            return self.owners.scale(left, weights).T @ right
+        return left.T @ self.owners.scale(right, weights)
 
     def for_two_passes(self, dtype: torch.dtype) -> Term:
         # Norms form the gradients anyway. Where those are small, keeping them saves a product.
         factors = self.owners.length * (self.rows + self.columns)
         return Dense(self.block(dtype)) if 3 * self.rows * self.columns < factors else self
 
-    def gross_squares(self, dtype: torch.dtype) -> Tensor | None:
+    def gross_norms(self, dtype: torch.dtype) -> Tensor | None:
         if self.owners.length <= 1:
             return None
         key = self.left.data_ptr(), self.left.shape, self.left.stride(), dtype
-        if key not in (known := self.owners.cotangent_squares):
-            known[key] = row_squares(self.left, dtype)
-        return self.owners.sum(known[key] * row_squares(self.right, dtype))
+        if key not in (known := self.owners.cotangent_norms):
+            known[key] = row_norms(self.left, dtype)
+        return self.owners.norm(known[key] * row_norms(self.right, dtype))
 
-    def squared_norms(self, dtype: torch.dtype) -> Tensor:
-        if not self._has_few_tokens or (wide := self._squaring_dtype(dtype)) is None:
-            return super().squared_norms(dtype)
-        net, gross = [], []
+    def norms(self, dtype: torch.dtype) -> Tensor:
+        if self.owners.length == 1:
+            left, right = (row_norms(factor, dtype) for factor in self._gathered())
+            if not rarely(functools.partial(_exceed, dtype), left, right):
+                return (left * right).to(dtype)
+        if not self.has_factored_norms or (wide := self._squaring_dtype(dtype)) is None:
+            return super().norms(dtype)
+        nets, grosses = [], []
         for _, left, right in self._factors(wide, extra=2 * self.owners.length**2):
             pairs = (left @ left.mT).mul_(right @ right.mT)
-            net.append(pairs.sum((1, 2)))
-            if self.owners.length > 1:
-                gross.append(pairs.abs_().sum((1, 2)))
+            nets.append(pairs.sum((1, 2)))
+            grosses.append(pairs.abs_().sum((1, 2)))
             del pairs  # before the next are formed
-        squares = torch.cat(net).to(dtype)
-        if gross:
-            for samples, block in self.by_samples(
-                dtype, torch.cat(gross) > _CANCELLATION * squares
-            ):
-                squares[samples] = block.square_().sum(1)
-        return squares
+        net, gross = joined(nets), joined(grosses)
+        norms = net.sqrt().to(dtype)
+        if rarely(lambda net, gross: (gross > _CANCELLATION * net).any(), net, gross):
+            for samples, block in self.by_samples(dtype, gross > _CANCELLATION * net):
+                norms[samples] = block_norms(block)
+        return norms
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
         if self.owners.length > 1 or (wide := self._squaring_dtype(dtype)) is None:
@@ -121,41 +131,47 @@ class Outer(Factored):
         is_cheaper = 0 < factored < (length + count) * self.rows * self.columns
         if is_cheaper and (narrowest := self._squaring_dtype(dtype)):
             for wide in dict.fromkeys([narrowest, torch.float64]):
-                gramian, gross = self._factored_gramian(wide)
-                allowed = _CANCELLATION * torch.finfo(dtype).eps / torch.finfo(wide).eps
-                if not (gross > allowed * gramian.diagonal()).any():
+                if (gramian := self._factored_gramian(wide, dtype)) is not None:
                     return gramian.to(dtype)
         return super().gramian(dtype)
 
-    def _factored_gramian(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Return the Gramian, and the sum of the magnitudes that make up its diagonal."""
+    def _factored_gramian(self, wide: torch.dtype, dtype: torch.dtype) -> Tensor | None:
+        """Return the Gramian in `wide`, unless its tokens cancel too far for `dtype`."""
         count, length = self.count, self.owners.length
-        left, right = (factor.flatten(0, 1) for factor in self._whole(dtype))
-        pieces, gross = [], []
+        left, right = (factor.flatten(0, 1) for factor in self._whole(wide))
+        if length == 1:
+            return (left @ left.T).mul_(right @ right.T)
+        pieces, grosses = [], []
         for samples in spans(count, block_numbers(self.device) // (count * length**2)):
             tokens = slice(samples.start * length, samples.stop * length)
             pairs = (left[tokens] @ left.T).mul_(right[tokens] @ right.T)
             pairs = pairs.view(-1, length, count, length)
             pieces.append(pairs.sum((1, 3)))
-            gross.append(pairs.diagonal(samples.start, 0, 2).abs().sum((0, 1)))
-        return torch.cat(pieces), torch.cat(gross)
+            grosses.append(pairs.diagonal(samples.start, 0, 2).abs().sum((0, 1)))
+        gramian, allowed = joined(pieces), torch.finfo(dtype).eps / torch.finfo(wide).eps
+
+        def cancels(net: Array, gross: Array) -> object:
+            return (gross > _CANCELLATION * allowed * net).any()
+
+        return None if rarely(cancels, gramian.diagonal().clone(), joined(grosses)) else gramian
 
     def _squaring_dtype(self, dtype: torch.dtype) -> torch.dtype | None:
-        """Return `dtype` or float64, whichever first has room to square the factors apart.
-
-        A large factor's square could overflow, or make up for a small one's that has underflowed.
-        """
+        """Return `dtype` or float64, whichever first has room to square the factors apart."""
         ends = [end for t in (self.left, self.right) if t.numel() for end in t.aminmax()]
-        largest = float(torch.stack(ends).abs().max()) if ends else 0.0
-        fitting = (d for d in (dtype, torch.float64) if largest <= torch.finfo(d).max ** (1 / 7))
-        return next(fitting, None)
+        for wide in dtype, torch.float64:
+            if not (ends and rarely(functools.partial(_exceed, wide), *ends)):
+                return wide
+        return None
 
     @property
-    def _has_few_tokens(self) -> bool:
+    def has_factored_norms(self) -> bool:
         return self.owners.length * (self.rows + self.columns) < self.rows * self.columns
 
+    def _gathered(self) -> list[Tensor]:
+        return [self.owners.gather(factor) for factor in (self.left, self.right)]
+
     def _whole(self, dtype: torch.dtype) -> list[Tensor]:
-        return [self.owners.gather(factor).to(dtype) for factor in (self.left, self.right)]
+        return [factor.to(dtype) for factor in self._gathered()]
 
     def _factors(
         self, dtype: torch.dtype, samples: slice = ALL, rows: slice = ALL, extra: int = 0
@@ -174,6 +190,15 @@ class Outer(Factored):
             yield place, left, right
 
 
+def _exceed(dtype: torch.dtype, *sizes: Array) -> bool:
+    """Whether any of `sizes`, of factors, leave `dtype` no room to square the factors apart.
+
+    A large factor's square could overflow, or make up for a small one's that has underflowed.
+    """
+    limit = torch.finfo(dtype).max ** (1 / 7)
+    return not all(float(abs(each).max()) <= limit for each in sizes)
+
+
 class CompiledOuter(Outer):
     """A weight of a layer that ran on the CPU kernels, which can form its products too."""
 
@@ -184,18 +209,15 @@ class CompiledOuter(Outer):
             for place, left, right in self._factors(out.dtype, samples, rows):
                 cpu.outer_products(left, right, out[place])
 
-    def squared_norms(self, dtype: torch.dtype) -> Tensor:
-        if self._has_few_tokens or (cpu := self._kernels(dtype)) is None:
-            return super().squared_norms(dtype)
-        return torch.cat([cpu.outer_norms(left, right) for _, left, right in self._factors(dtype)])
+    def norms(self, dtype: torch.dtype) -> Tensor:
+        if self.has_factored_norms or (cpu := self._kernels(dtype)) is None:
+            return super().norms(dtype)
+        return joined([cpu.outer_norms(*factors) for _, *factors in self._factors(dtype)]).sqrt_()
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
         if power != 2 or (cpu := self._kernels(dtype)) is None:
             return super().powers(dtype, power)
-        total = self.right.new_zeros(self.shape, dtype=dtype)
-        for _, left, right in self._factors(dtype):
-            total += cpu.outer_squares(left, right)
-        return total
+        return summed(cpu.outer_squares(*factors) for _, *factors in self._factors(dtype))
 
     def _kernels(self, dtype: torch.dtype) -> ModuleType | None:
         form = dtype.itemsize, self.owners.length
@@ -203,51 +225,89 @@ class CompiledOuter(Outer):
 
 
 class Lookup(Factored):
-    """An embedding table. `left` is [N], the row that each token took."""
+    """An embedding table. `left` is [N], the row that each token took.
+
+    Args:
+        taken: `left` on the host, if it is there already.
+    """
+
+    def __init__(
+        self, rows: int, left: Tensor, right: Tensor, owners: Owners, taken: Array | None = None
+    ) -> None:
+        super().__init__(rows, left, right, owners)
+        if taken is not None:
+            self._taken = taken
+
+    @classmethod
+    def joined(cls, terms: Sequence[Self]) -> Self:
+        whole = super().joined(terms)
+        whole._taken = np.concatenate([term._taken for term in terms])
+        return whole
+
+    @property
+    def has_factored_norms(self) -> bool:
+        return True
 
     @functools.cached_property
-    def _entries(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The sample, row and value of each row that is not zero, in order of row."""
-        owners = self.owners.of_token
-        keys = (self.left * self.count + owners).masked_fill_(owners == NOBODY, -1)
-        keys, places = keys.unique(return_inverse=True)
-        values = self.right.to(torch.promote_types(self.right.dtype, torch.float32))
-        values = values.new_zeros(len(keys), self.columns).index_add_(0, places, values)
-        skipped = int((keys[:1] < 0).sum())
-        keys, values = keys[skipped:], values[skipped:]
-        return keys % self.count, keys // self.count, values
+    def _taken(self) -> Array:
+        return fetch(self.left)[0]
+
+    @functools.cached_property
+    def _entries(self) -> tuple[Array, Tensor]:
+        """One token for each row that a sample took, in order of row; and every token's value.
+
+        Those tokens hold the sum over the sample's tokens that took the row, and the rest zeros.
+        """
+        owners, total = self.owners.on_host, len(self.right)
+        owned = np.flatnonzero(owners != NOBODY)
+        keys = (self._taken * self.count + owners)[owned]
+        order = keys.argsort()
+        is_first = np.diff(keys[order], prepend=-1) != 0
+        tokens = owned[order[is_first]]
+        places = np.full(total, total)
+        places[owned[order]] = tokens[is_first.cumsum() - 1]
+        right = self.right.to(torch.promote_types(self.right.dtype, torch.float32))
+        values = right.new_zeros(total + 1, self.columns)
+        return tokens, values.index_add_(0, to_device(places, self.device), right)[:total]
 
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
-        sample, row, values = self._entries
-        sample, row = sample - (samples.start or 0), row - (rows.start or 0)
+        sample, row = self.owners.on_host - (samples.start or 0), self._taken - (rows.start or 0)
         inside = (sample >= 0) & (sample < out.shape[0]) & (row >= 0) & (row < out.shape[1])
-        out.zero_()[sample[inside], row[inside]] = values[inside].to(out.dtype)
+        places, values = sample * out.shape[1] + row, self.right
+        if not (out.itemsize > 2 and inside.all()):
+            tokens, values = self._entries
+            tokens = tokens[inside[tokens]]
+            places, values = places[tokens], values.index_select(0, to_device(tokens, self.device))
+        table = out.zero_().view(-1, self.columns)
+        table.index_add_(0, to_device(places, self.device), values.to(out.dtype))
 
     def weighted(self, weights: Tensor) -> Tensor:
-        sample, row, values = self._entries
-        table = weights.new_zeros(self.shape)
-        return table.index_add_(0, row, values.to(weights.dtype) * weights[sample, None])
+        values = self.owners.scale(self._entries[1].to(weights.dtype), weights)
+        return weights.new_zeros(self.shape).index_add_(0, self.left, values)
 
-    def squared_norms(self, dtype: torch.dtype) -> Tensor:
-        sample, _, values = self._entries
-        squares = values.to(dtype).square().sum(1)
-        return squares.new_zeros(self.count).index_add_(0, sample, squares)
+    def norms(self, dtype: torch.dtype) -> Tensor:
+        return self.owners.norm(row_norms(self._entries[1].to(dtype), dtype))
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
-        _, row, values = self._entries
-        values = raised(values.to(dtype), power)
-        return values.new_zeros(self.shape).index_add_(0, row, values)
+        values = raised(self._entries[1].to(dtype), power)
+        return values.new_zeros(self.shape).index_add_(0, self.left, values)
 
     def gramian(self, dtype: torch.dtype) -> Tensor:
-        sample, row, values = self._entries
+        if self.device.type != "cpu":
+            used, taken = np.unique(self._taken, return_inverse=True)
+            compact = Lookup(len(used), self.left, self.right, self.owners, taken)
+            if compact.numbers <= _GPU_BLOCKS * block_numbers(self.device):
+                return Term.gramian(compact, dtype)
+        tokens, values = self._entries
         total = values.new_zeros(self.count * self.count, dtype=dtype)
-        sizes = row.unique_consecutive(return_counts=True)[1]
-        starts = sizes.cumsum(0) - sizes
-        for size in sizes.unique().tolist():  # the rows that this many samples took
-            entries = starts[sizes == size, None] + torch.arange(size, device=self.device)
+        _, starts, sizes = np.unique(self._taken[tokens], return_index=True, return_counts=True)
+        for size in np.unique(sizes).tolist():  # the rows that this many samples took
+            entries = tokens[starts[sizes == size, None] + np.arange(size)]
             for span in spans(len(entries), block_numbers(self.device) // size**2):
-                vectors, owners = values[entries[span]].to(dtype), sample[entries[span]]
-                pairs = owners.unsqueeze(2) * self.count + owners.unsqueeze(1)
+                both = np.stack([entries[span], self.owners.on_host[entries[span]]])
+                chosen, owners = to_device(both, self.device)
+                vectors = torch.embedding(values, chosen).to(dtype)
+                pairs = owners.unsqueeze(1).add(owners.unsqueeze(2), alpha=self.count)
                 total.index_add_(0, pairs.view(-1), (vectors @ vectors.mT).view(-1))
         return total.view(self.count, self.count)
 

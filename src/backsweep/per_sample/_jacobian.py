@@ -1,12 +1,14 @@
 """The gradients of many losses, held as terms and pullbacks, and the reductions over them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from backsweep.per_sample._pullback import Pullback
-from backsweep.per_sample._terms import Dense, Term
+from backsweep.per_sample._readback import Array, optimistic, rarely
+from backsweep.per_sample._terms import Dense, Term, block_numbers, joined, row_norms
 
 # Bytes of a pullback's gradients that a Gramian holds. Past this it repeats the pass for the rest.
 HELD_BYTES = 2**28
@@ -40,42 +42,102 @@ class Jacobian:
                 pullback = self.pullbacks.pop()
                 self.terms |= self._run(pullback, pullback.indices)
 
+    @optimistic
     def norms(self) -> Tensor:
         """Return [count], in float64 if the squares need its range."""
 
-        def squared(dtype: torch.dtype) -> Tensor:
-            total = torch.zeros(self.count, dtype=dtype, device=self.device)
-            for _, samples, term in self._pieces():
-                total[samples] += term.squared_norms(dtype).to(self.device)
-            return total
+        def norms_in(dtype: torch.dtype) -> Tensor:
+            parts = [term.norms(dtype) for _, term in self.packed(self.terms, dtype)]
+            for pullback in self.pullbacks:
+                chunks = (gradients for _, gradients in pullback.chunks(pullback.indices))
+                pieces = [self.whole_norms([Dense(g).norms(dtype) for g in c]) for c in chunks]
+                parts.append(joined(pieces))
+            return self.whole_norms(parts) if parts else self._zeros(self.count, dtype=dtype)
 
-        squares = squared(self.dtype)
-        return (squares if is_in_range(squares, squares) else squared(torch.float64)).sqrt_()
+        norms = norms_in(self.dtype)
+        return norms_in(torch.float64) if norms_need_float64(norms) else norms
 
-    def powers(self, power: int) -> Iterator[tuple[int, Tensor]]:
+    def whole_norms(self, parts: Sequence[Tensor]) -> Tensor:
+        """Return the norms of whole gradients, given those of their parts."""
+        parts = [part.to(self.device) for part in parts]
+        return parts[0] if len(parts) == 1 else row_norms(torch.stack(parts, 1), parts[0].dtype)
+
+    def packed(
+        self, terms: Mapping[int, Term], dtype: torch.dtype, read_twice: bool = False
+    ) -> list[tuple[list[int], Term]]:
+        """Return `terms` with their parameters' indices, the small ones side by side as one term.
+
+        Small factored terms are written out too: on a GPU, where that takes fewer launches, and if
+        they are `read_twice` and their norms would write them out anyway.
+        """
+        room = block_numbers(self.device)
+        small: dict[int, Tensor] = {}
+        for index, term in sorted(terms.items(), key=lambda item: item[1].numbers):
+            if term.device != self.device or term.numbers > room // 4:
+                continue
+            if isinstance(term, Dense) and term.values.dtype == dtype:
+                small[index] = term.values.flatten(1)
+            elif read_twice and term.skips_tokens:
+                continue
+            elif self.device.type != "cpu" or (read_twice and not term.has_factored_norms):
+                small[index] = term.block(dtype).flatten(1)
+            room -= term.numbers * (index in small)
+        groups = [([index], term) for index, term in terms.items() if index not in small]
+        return [*groups, ([*small], Dense(joined([*small.values()], 1)))] if small else groups
+
+    def unpacked(self, indices: Sequence[int], values: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Yield the parameters of a `packed` term, each with its part of a reduction's `values`."""
+        parameters = [self.parameters[index] for index in indices]
+        parts = values.view(-1).split([p.numel() for p in parameters]) if indices[1:] else [values]
+        for index, parameter, part in zip(indices, parameters, parts, strict=True):
+            yield (
+                index,
+                part.view(parameter.shape) if indices[1:] else part.reshape(parameter.shape),
+            )
+
+    def powers(self, power: int, divisor: int = 1) -> Iterator[tuple[int, Tensor]]:
         """Yield a parameter's index, and `Term.powers` of some samples, in at least float32."""
-        for index, _, term in self._pieces():
-            dtype = torch.promote_types(self.parameters[index].dtype, torch.float32)
-            yield index, term.powers(dtype, power).view(term.shape)
+        dtypes = [torch.promote_types(p.dtype, torch.float32) for p in self.parameters]
 
+        def pieces() -> Iterator[tuple[list[int], Term]]:
+            for dtype in dict.fromkeys(dtypes):
+                terms = {i: term for i, term in self.terms.items() if dtypes[i] == dtype}
+                yield from self.packed(terms, dtype)
+            for pullback in self.pullbacks:
+                for _, gradients in pullback.chunks(pullback.indices):
+                    for index, gradient in zip(pullback.indices, gradients, strict=True):
+                        yield [index], Dense(gradient)
+
+        for indices, term in pieces():
+            total = term.powers(dtypes[indices[0]], power)
+            yield from self.unpacked(indices, total if divisor == 1 else total.div_(divisor))
+
+    @optimistic
     def second_moment(self) -> list[Tensor]:
         """Return the mean squared gradient of each parameter, in at least float32."""
         totals: dict[int, Tensor] = {}
-        dtypes = [torch.promote_types(p.dtype, torch.float32) for p in self.parameters]
-        for index, squares in self.powers(2):
+        for index, squares in self.powers(2, self.count):
             totals[index] = totals[index].add_(squares) if index in totals else squares
         return [
-            totals[i].div_(self.count) if i in totals else torch.zeros_like(p, dtype=dtypes[i])
+            totals[i]
+            if i in totals
+            else torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32))
             for i, p in enumerate(self.parameters)
         ]
 
+    @optimistic
     def gramian(self) -> Tensor:
         """Return [count, count], in float64 if the products need its range."""
         if not self.count:
-            return torch.zeros(0, 0, dtype=self.dtype, device=self.device)
-        return gramian_of(
-            self.count, lambda: filter(None, self.in_order()), self.dtype, self.device
-        )
+            return self._zeros(0, 0, dtype=self.dtype)
+
+        def terms() -> Iterator[Term]:
+            yield from (term for _, term in self.packed(self.terms, self.dtype))
+            for index, term in enumerate(self.in_order() if self.pullbacks else ()):
+                if term and index not in self.terms:
+                    yield term
+
+        return gramian_of(self.count, terms, self.dtype, self.device)
 
     def weighted(self, weights: Tensor) -> list[Tensor | None]:
         """Return the gradients of `weights @ losses`; None for a parameter that is not used."""
@@ -101,14 +163,8 @@ class Jacobian:
                 ready |= self._run(sources[index], group)
             yield ready.pop(index, None) or self.terms.get(index)
 
-    def _pieces(self) -> Iterator[tuple[int, slice, Term]]:
-        """Yield a parameter's index, some samples, and the term for those samples alone."""
-        for index, term in self.terms.items():
-            yield index, slice(None), term
-        for pullback in self.pullbacks:
-            for samples, gradients in pullback.chunks(pullback.indices):
-                for index, gradient in zip(pullback.indices, gradients, strict=True):
-                    yield index, samples, Dense(gradient)
+    def _zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
 
     @staticmethod
     def _run(pullback: Pullback, indices: Sequence[int]) -> dict[int, Term]:
@@ -129,21 +185,32 @@ def gramian_of(
     """
 
     def total(dtype: torch.dtype) -> Tensor:
-        gramian = torch.zeros(count, count, dtype=dtype, device=device)
-        for term in terms():
-            gramian += term.gramian(dtype).to(device)
+        parts = (term.gramian(dtype).to(device) for term in terms())
+        if (gramian := next(parts, None)) is None:
+            gramian = torch.zeros(count, count, dtype=dtype, device=device)
+        for part in parts:
+            gramian += part
         gramian = agree(gramian)
-        return gramian.tril() + gramian.tril(-1).T
+        return gramian.maximum(gramian.T)  # The two halves may have rounded apart.
 
     gramian = total(dtype)
-    fits = is_in_range(gramian.diagonal(), gramian.abs().amax(1))
-    return gramian if fits else total(torch.float64)
+    if dtype == torch.float64:
+        return gramian
+    largest = torch.linalg.vector_norm(gramian, torch.inf, 1)
+    return (
+        total(torch.float64) if rarely(_is_out_of_range, gramian.diagonal(), largest) else gramian
+    )
 
 
-def is_in_range(squares: Tensor, signs_of_life: Tensor) -> bool:
-    """Whether squared norms neither overflowed nor underflowed. Some rows may be truly zero."""
-    if squares.dtype == torch.float64:
-        return True
+def norms_need_float64(norms: Tensor) -> bool:
+    """Whether the squares that make up `norms` may have overflowed or underflowed."""
+    if norms.dtype == torch.float64 or not norms.numel():
+        return False
+    return rarely(lambda norms: _is_out_of_range(np.square(norms), norms), norms)
+
+
+def _is_out_of_range(squares: Array, signs_of_life: Array) -> bool:
+    """Whether squared norms overflowed or underflowed. Some rows may be truly zero."""
     smallest = 2.0**-80  # Much below this, the terms of the sum have underflowed.
     fine = (squares >= smallest) | (signs_of_life == 0)
-    return bool(fine.all() & signs_of_life.isfinite().all() & squares.any())
+    return not (fine.all() and np.isfinite(signs_of_life).all() and squares.any())

@@ -1,8 +1,10 @@
 """The losses that a user passes, and their checks."""
 
+import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
@@ -10,17 +12,25 @@ from torch.autograd.graph import Node
 
 from backsweep import _torch_private
 from backsweep.per_sample._graph import Edges, kind_of
+from backsweep.per_sample._readback import Array, Readback, fetch
 
 Losses: TypeAlias = Tensor | Sequence[Tensor]
 
 MAX_GRAMIAN = 2**15  # rows; 4 GiB in float32
 
 
-def read_losses(losses: Losses, *, allow_empty: bool = False, allow_scaled: bool = False) -> Tensor:
+def read_losses(
+    losses: Losses,
+    *,
+    allow_empty: bool = False,
+    allow_scaled: bool = False,
+    readback: Readback | None = None,
+) -> Tensor:
     """Return `losses` as one tensor, [m].
 
     Args:
         allow_scaled: accept values that are not finite, if a GradScaler has scaled them.
+        readback: puts off the test for such values until it next waits.
     """
     values = losses if isinstance(losses, Tensor) else _stack(losses)
     if values.ndim == 0:
@@ -48,15 +58,22 @@ def read_losses(losses: Losses, *, allow_empty: bool = False, allow_scaled: bool
         )
     if not _torch_private.is_plain(values.as_subclass(Tensor)):
         raise ValueError("losses comes from inside a torch.func transform. Call this outside it.")
-    finite = values.isfinite()
-    if not (finite.all() or (allow_scaled and _is_scaled(values.grad_fn))):
-        rows = (~finite).nonzero().flatten().tolist()
+    check = functools.partial(_check_finite, values.grad_fn, allow_scaled)
+    if readback is None:
+        check(*fetch(values))
+    else:
+        readback.request(check, values)
+    return values
+
+
+def _check_finite(node: Node | None, allow_scaled: bool, values: Array) -> None:
+    rows = np.flatnonzero(~np.isfinite(values))
+    if len(rows) and not (allow_scaled and _is_scaled(node)):
         raise ValueError(
             f"losses is not finite in {len(rows)} of {len(values)} rows: losses[{rows[0]}] is "
             f"{values[rows[0]].item()}. Check the input of those rows, or skip this batch."
             + (" With a GradScaler, scale the losses last of all." if allow_scaled else "")
         )
-    return values
 
 
 def check_gramian_size(rows: int) -> None:

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import GraphExecGroup
@@ -26,10 +26,11 @@ from backsweep.per_sample._factored import Outer, add_terms
 from backsweep.per_sample._graph import Edge, Graph, kind_of, leaf_of, members, output_of
 from backsweep.per_sample._hooks import has_tensor_hook
 from backsweep.per_sample._jacobian import Jacobian
-from backsweep.per_sample._ownership import Elements, Survey
 from backsweep.per_sample._pullback import Pullback, Seed, warn_once
+from backsweep.per_sample._readback import Array, Readback, to_device
 from backsweep.per_sample._recurrent import Sweep, sweep_site
 from backsweep.per_sample._sites import Site, built_in_sites
+from backsweep.per_sample._survey import Attention, Elements, Survey
 from backsweep.per_sample._terms import Masked, Term
 
 _NEARBY = 6  # meeting points to try for each parameter
@@ -55,11 +56,12 @@ STOPS = Overflow, StepsAsSamples
 class _Meeting(Elements):
     """A node that all the paths to some parameters pass."""
 
-    def seeds(self, owners: Tensor, count: int) -> list[Seed]:
+    def seeds(self, owners: Array, count: int) -> list[Seed]:
         present = {
             n: cotangent for n, cotangent in enumerate(self.cotangents) if cotangent is not None
         }
-        pieces = owners.split([cotangent.numel() for cotangent in present.values()])
+        device = next(iter(present.values())).device
+        pieces = to_device(owners, device).split([each.numel() for each in present.values()])
         return [
             Seed((self.node, number), Masked(cotangent, piece, count))
             for (number, cotangent), piece in zip(present.items(), pieces, strict=True)
@@ -69,7 +71,7 @@ class _Meeting(Elements):
 class Cover(NamedTuple):
     """How far the sites serve the parameters."""
 
-    owned: dict[Site, Tensor | None]  # each token's sample; None if no cotangent arrives
+    owned: dict[Site, Array | None]  # each token's sample; None if no cotangent arrives
     cut: set[tuple[Node, int]]  # the sites' edges that no path crosses two of
     remaining: int  # the parameters that they do not serve
     shared: list[Node]  # the sites whose activations samples share
@@ -82,6 +84,7 @@ class Planner:
     Args:
         stops: those of `STOPS` to raise, instead of going on to a slow result.
         unhooked: the serial numbers of the nodes that are known to have no hook.
+        readback: has requests to serve before anything is decided.
     """
 
     def __init__(
@@ -92,10 +95,11 @@ class Planner:
         chunk_size: int | None,
         stops: Collection[type[Exception]],
         unhooked: range,
+        readback: Readback,
     ) -> None:
         self.graph, self.count, self.model = graph, len(graph.losses), model
         self.chunk_size, self.stops, self.unhooked = chunk_size, stops, unhooked
-        self.trace = trace
+        self.trace, self.readback = trace, readback
         self.shared = 0  # the parameters upstream of activations that samples share
         self.reason = _SHARED
         self._hooked: dict[Edge, bool] = {}
@@ -104,6 +108,7 @@ class Planner:
         """With `independent`, raise if the samples are coupled."""
         graph = self.graph
         if self.count == 1:
+            self.readback.wait()
             jacobian.pullbacks.append(Pullback.from_losses(graph, graph.used, 1))
             return
         cover = self.find_cover()
@@ -135,8 +140,13 @@ class Planner:
     def find_cover(self) -> Cover:
         graph, sites = self.graph, self._sites
         if not sites:
+            self.readback.wait()
             return Cover({}, set(), graph.used, [], Coupling(graph, self.model, self.trace, [], {}))
-        survey, owned, shared = Survey(graph, sites), {}, []
+        for site in sites:
+            site.request(self.readback)
+        serial_number = _torch_private.serial_number
+        attention = [a for a in Attention.all_in(graph) if serial_number(a.node) in self.unhooked]
+        survey, owned, shared = Survey(graph, [*sites, *attention], self.readback), {}, []
         for site in sites:
             if (owners := survey.owners(site)) is not None or not site.sketches:
                 owned[site] = owners
@@ -227,7 +237,7 @@ class Planner:
         on_the_way = graph.downstream_of(meetings) - meetings.keys()
         survey = Survey(graph, [*meetings.values(), *(s for s in sweeps if s.node in on_the_way)])
 
-        owners: dict[_Meeting, Tensor | None] = {}
+        owners: dict[_Meeting, Array | None] = {}
         served: defaultdict[_Meeting, int] = defaultdict(int)
         for index, chain in chains.items():
             for meeting in chain:

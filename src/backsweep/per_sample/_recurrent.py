@@ -8,17 +8,18 @@ rows whose owners are measured, and the sweep runs once however many passes that
 import contextlib
 import functools
 
-import torch
+import numpy as np
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from backsweep.kernels import STATES, Drive, Inputs, Trajectory, hidden_side, input_side, send
+from backsweep.kernels import STATES, Drive, Inputs, Trajectory, hidden_side, input_side
 from backsweep.per_sample._factored import CompiledOuter, Outer
 from backsweep.per_sample._graph import Graph
 from backsweep.per_sample._owners import Owners
-from backsweep.per_sample._ownership import Cotangents, common_factors, project, random_matrix
+from backsweep.per_sample._readback import Array, to_device
 from backsweep.per_sample._sites import Site
-from backsweep.per_sample._terms import Dense, Term
+from backsweep.per_sample._survey import Cotangents, Rows, project, random_matrix
+from backsweep.per_sample._terms import Dense, Term, joined
 from backsweep.recurrence import SweepNode
 
 _WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"
@@ -37,7 +38,7 @@ def sweep_site(graph: Graph, node: Node) -> Site | None:
     )
 
 
-class Sweep(Site):
+class Sweep(Site, Rows):
     def __init__(self, node: Node, sweep: SweepNode, names: dict[int, str]) -> None:
         super().__init__(node, names)
         self.sweep, self.names = sweep, names
@@ -46,27 +47,29 @@ class Sweep(Site):
     def rows_in(self) -> Tensor:
         return self.sweep.inputs.x
 
-    def begin(self, tolerance: float) -> None:
-        super().begin(tolerance)
+    def begin(self, may_rescale: bool) -> None:
+        super().begin(may_rescale)
         self._adjoint: Drive | None = None
         self._gradients: Cotangents = ()
 
     def sketch(self, cotangents: Cotangents) -> Tensor:
-        parts = [
-            cotangent if field in STATES else self._over_time(cotangent)
-            for field, cotangent in zip(Trajectory._fields, cotangents, strict=True)
-            if cotangent is not None
+        fields = list(zip(Trajectory._fields, cotangents, strict=True))
+        parts = [c for field, c in fields if c is not None and field in STATES]
+        parts += [
+            self._over_time(c) for field, c in fields if c is not None and field not in STATES
         ]
-        return torch.cat(parts, 1)
+        return project(joined(parts, 1))
 
     def listening(self) -> contextlib.AbstractContextManager[object]:
         return self.sweep.replaced_by(self._backward)
 
-    def terms(self, of_token: Tensor, count: int) -> dict[int, Term]:
+    def terms(self, of_token: Array, count: int) -> dict[int, Term]:
         sweep, cell = self.sweep, self.sweep.cell
         adjoint = self._adjoint or sweep.adjoint(self.cotangents)
         assert adjoint.z is not None
-        z, owners = adjoint.z, Owners(self._for_tokens(of_token), count)
+        z, rows = adjoint.z, self._packed_rows
+        of_token = np.tile(of_token, len(z) // sweep.batch) if rows is None else of_token[rows]
+        owners = Owners(of_token, count, z.device)
         outer = (CompiledOuter if sweep.is_compiled_for_cpu else Outer).of
         sums = functools.cache(lambda: owners.sum(z))
 
@@ -105,12 +108,11 @@ class Sweep(Site):
         self.observe(cotangents)
         if len(self.sketches) == passes:
             return [None] * len(wanted)
-        if passes and self.is_intact and not any(getattr(wanted, name) for name in _WEIGHTS):
-            factors = common_factors(self.sketches[0], self.sketches[-1], self.tolerance)
-            if factors is not None:
-                x, *others = self._gradients
-                x = None if x is None else x * self._for_tokens(factors).unsqueeze(1)
-                return [x, *(None if g is None else g * factors.unsqueeze(1) for g in others)]
+        may_rescale = passes and self.may_rescale and self.is_intact
+        if may_rescale and not any(getattr(wanted, name) for name in _WEIGHTS):
+            (x, *others), factors = self._gradients, self.factors().unsqueeze(1)
+            x = None if x is None else self._scaled_tokens(x, factors)
+            return [x, *(None if g is None else g * factors for g in others)]
         adjoint = self.sweep.adjoint(cotangents)
         gradients = self.sweep.gradients(adjoint, wanted)
         if not passes:
@@ -119,24 +121,29 @@ class Sweep(Site):
         return gradients
 
     @functools.cached_property
-    def _packed_rows(self) -> Tensor | None:
+    def _packed_rows(self) -> Array | None:
         """The row of each token, if the input was packed."""
-        sizes = self.sweep.schedule.batch_sizes
-        if sizes is None:
+        if self.sweep.schedule.batch_sizes is None:
             return None
-        starts = (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
-        return send(torch.arange(len(starts), device="cpu") - starts, self.sweep.inputs.x.device)
+        sizes = self.sweep.schedule.batch_sizes.numpy()
+        return np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)  # type: ignore[no-any-return]
 
-    def _for_tokens(self, of_row: Tensor) -> Tensor:
-        if self._packed_rows is not None:
-            return of_row[self._packed_rows]
-        return of_row.repeat(len(self.sweep.inputs.x) // self.sweep.batch)
+    @functools.cached_property
+    def _packed_index(self) -> Tensor | None:
+        rows = self._packed_rows
+        return None if rows is None else to_device(rows, self.sweep.inputs.x.device)
+
+    def _scaled_tokens(self, tokens: Tensor, factors: Tensor) -> Tensor:
+        """Multiply `tokens` [N, F] by the `factors` [B, 1] of their rows."""
+        if self._packed_index is not None:
+            return tokens * factors[self._packed_index]
+        return (tokens.unflatten(0, (-1, self.sweep.batch)) * factors).flatten(0, 1)  # type: ignore[no-any-return]
 
     def _over_time(self, tokens: Tensor) -> Tensor:
-        """Return a random combination of each row's `tokens` [N, F]."""
+        """Return a random combination of each row's `tokens` [N, F], [B, some]."""
         batch, like = self.sweep.batch, (tokens.dtype, tokens.device)
-        if self._packed_rows is None:
+        if self._packed_index is None:
             steps = len(tokens) // batch
             return (random_matrix(1, steps, *like) @ tokens.reshape(steps, -1)).view(batch, -1)
-        sketch = project(tokens) * random_matrix(len(tokens), 1, *like)
-        return sketch.new_zeros(batch, sketch.shape[1]).index_add_(0, self._packed_rows, sketch)
+        sketch = project(tokens) * random_matrix(1, len(tokens), *like)
+        return sketch.new_zeros(len(sketch), batch).index_add_(1, self._packed_index, sketch).T

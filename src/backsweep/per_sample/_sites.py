@@ -7,10 +7,13 @@ operations, not modules, so functional calls and subclasses have them too.
 
 import abc
 import contextlib
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection
+from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
@@ -20,8 +23,9 @@ from backsweep._torch_private import outputs_of, saved
 from backsweep.per_sample._factored import Lookup, Outer
 from backsweep.per_sample._graph import Graph, kind_of, output_of
 from backsweep.per_sample._owners import NOBODY, Owners
-from backsweep.per_sample._ownership import Cotangents, Watch, project, random_matrix
-from backsweep.per_sample._terms import Dense, Term, row_squares
+from backsweep.per_sample._readback import Array, Readback, to_device
+from backsweep.per_sample._survey import Cotangents, Watch, convolves_in_tf32, project, widened
+from backsweep.per_sample._terms import Dense, Term, joined, row_norms
 
 
 class Site(Watch):
@@ -44,8 +48,11 @@ class Site(Watch):
         return getattr(self, "x", None)
 
     @abc.abstractmethod
-    def terms(self, of_token: Tensor, count: int) -> dict[int, Term]:
+    def terms(self, of_token: Array, count: int) -> dict[int, Term]:
         """Return a term for each of `slots`, given the owner of each row of the sketch."""
+
+    def request(self, readback: Readback) -> None:
+        """Ask for what `terms` will need on the host."""
 
     def passing(self) -> contextlib.AbstractContextManager[object]:
         """Surround a pass whose cotangents will be given to `hold`."""
@@ -69,15 +76,12 @@ class _BuiltIn(Site):
 
     def sketch(self, cotangents: Cotangents) -> Tensor:
         assert cotangents[0] is not None
-        tokens = self.tokens(cotangents[0])
-        if tokens.ndim > 2:  # Channels first: reduce the positions, then the channels.
-            tokens = tokens.flatten(2).to(torch.promote_types(tokens.dtype, torch.float32))
-            tokens = tokens @ random_matrix(tokens.shape[2], 1, tokens.dtype, tokens.device)[:, 0]
-        return project(tokens)
+        return project(self.tokens(cotangents[0]))
 
-    def terms(self, of_token: Tensor, count: int) -> dict[int, Term]:
+    def terms(self, of_token: Array, count: int) -> dict[int, Term]:
         assert self.cotangents[0] is not None
-        cotangent, owners = self.tokens(self.cotangents[0]), Owners(of_token, count)
+        cotangent = self.tokens(self.cotangents[0])
+        owners = Owners(of_token, count, cotangent.device)
         return {slot: self.term(slot, cotangent, owners) for slot in self.slots}
 
     @abc.abstractmethod
@@ -109,6 +113,7 @@ class Product(_BuiltIn):
 
 class Embedding(_BuiltIn):
     takes_activations = False  # A table of positions is shared by the batch.
+    taken: Array  # `indices` on the host
 
     def __init__(self, node: Node, slots: Collection[int]) -> None:
         super().__init__(node, slots)
@@ -123,15 +128,17 @@ class Embedding(_BuiltIn):
     def tokens(self, values: Tensor) -> Tensor:
         return values.reshape(len(self.indices), values.shape[-1])
 
+    def request(self, readback: Readback) -> None:
+        readback.request(functools.partial(setattr, self, "taken"), self.indices)
+
     def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
-        rows, padding = self.rows, self.padding
+        rows, padding, taken = self.rows, self.padding, self.taken
         if 0 <= padding < rows:
-            owners = Owners(
-                owners.of_token.masked_fill(self.indices == padding, NOBODY), owners.count
-            )
+            of_token = np.where(taken == padding, NOBODY, owners.on_host)
+            owners = Owners(of_token, owners.count, owners.device)
         if self.by_frequency:
-            cotangent = cotangent / torch.bincount(self.indices)[self.indices, None]
-        return Lookup(rows, self.indices, cotangent, owners)
+            cotangent = cotangent / to_device(np.bincount(taken)[taken, None], owners.device)
+        return Lookup(rows, self.indices, cotangent, owners, taken)
 
 
 class Convolution(_BuiltIn):
@@ -158,6 +165,7 @@ class _Kernels(Term):
         super().__init__(owners.count, shape, site.x.device)
         self.x, self.cotangent, self.owners = site.x, cotangent, owners
         self.groups, self.geometry = site.groups, site.geometry
+        self.skips_tokens = not owners.is_grid
 
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
         dtype = torch.promote_types(out.dtype, torch.float32)
@@ -169,15 +177,26 @@ class _Kernels(Term):
         out.copy_(gradients.reshape(len(out), self.rows, self.columns)[:, rows])
 
     def weighted(self, weights: Tensor) -> Tensor:
-        scale = self.owners.spread(weights).view(-1, *[1] * (self.x.ndim - 1))
-        x, cotangent = self.x.to(weights.dtype), self.cotangent.to(weights.dtype) * scale
-        return self._gradient(x, cotangent, 1).reshape(self.rows, self.columns)
+        if self._is_rounded(weights.dtype):
+            return super().weighted(weights)
+        cotangent = self.owners.scale(self.cotangent.to(weights.dtype), weights)
+        return self._gradient(self.x.to(weights.dtype), cotangent, 1).reshape(self.rows, -1)
 
-    def gross_squares(self, dtype: torch.dtype) -> Tensor:
+    def for_two_passes(self, dtype: torch.dtype) -> Term:
+        is_small = 3 * self.numbers < self.x.numel() + self.cotangent.numel()
+        return Dense(self.dense(dtype)) if is_small and not self.skips_tokens else self
+
+    def gross_norms(self, dtype: torch.dtype) -> Tensor | None:
+        if self._is_rounded(dtype):
+            return None
         # Each number of one factor meets `columns` numbers of the other, which is cut in patches.
         patched = self.cotangent if self.geometry["transposed"] else self.x
-        squares = row_squares(self.x, dtype) * row_squares(self.cotangent, dtype)
-        return self.owners.sum(squares) * (self.columns / math.prod(patched.shape[1:]))
+        norms = self.owners.norm(row_norms(self.x, dtype) * row_norms(self.cotangent, dtype))
+        return norms * math.sqrt(self.columns / math.prod(patched.shape[1:]))
+
+    def _is_rounded(self, dtype: torch.dtype) -> bool:
+        """Whether a weighted cotangent would round so differently as to spoil a clipped norm."""
+        return dtype == torch.float32 and convolves_in_tf32(self.device)
 
     def _gradient(self, x: Tensor, cotangent: Tensor, copies: int) -> Tensor:
         weight = x.new_empty(copies * self.rows, *self.shape[1:])  # Only its shape is read.
@@ -202,7 +221,7 @@ class Normalisation(_BuiltIn):
             self.mean = torch.zeros_like(self.scale)
         elif "Batch" in kind and ("NoTraining" in kind or not saved(node, "training")):
             eps = saved(node, "eps" if kind.startswith("Native") else "epsilon")
-            variance = _widened(saved(node, "running_var"))
+            variance = widened(saved(node, "running_var"))
             self.mean, self.scale = saved(node, "running_mean"), (variance + eps).rsqrt()
         else:
             self.mean, self.scale = saved(node, "result1"), saved(node, "result2")
@@ -214,7 +233,7 @@ class Normalisation(_BuiltIn):
 
     def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
         if slot == 1:
-            x = _widened(self.x).reshape(self.layout)
+            x = widened(self.x).reshape(self.layout)
             normalised = (x - self.mean.reshape(-1, 1)).mul_(self.scale.reshape(-1, 1))
             cotangent = normalised.reshape(cotangent.shape).mul_(cotangent)
         return self.summed(slot, _over_positions(cotangent), owners)
@@ -246,12 +265,22 @@ class Broadcast(_BuiltIn):
         return self.summed(slot, cotangent, owners)
 
 
-def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+class FusedCell(Site):
+    """The gates of torch's LSTM or GRU cell on a GPU, where one kernel also adds the biases."""
+
+    GATES: ClassVar = {3: 0, 4: 1}  # from the slot of each bias to that of the gates it is added to
+
+    def sketch(self, cotangents: Cotangents) -> Tensor:
+        return project(joined([each for each in cotangents if each is not None], 1))
+
+    def terms(self, of_token: Array, count: int) -> dict[int, Term]:
+        gradients = self.node(*self.cotangents)  # type: ignore[operator]
+        gates = {slot: gradients[self.GATES[slot]] for slot in self.slots}
+        return {s: Dense(Owners(of_token, count, g.device).sum(g)) for s, g in gates.items()}
 
 
 def _over_positions(values: Tensor) -> Tensor:
-    return values if values.ndim == 2 else _widened(values).flatten(2).sum(2)
+    return values if values.ndim == 2 else widened(values).flatten(2).sum(2)
 
 
 _NORMALISATIONS = (
@@ -263,6 +292,7 @@ _RULES: dict[str, tuple[type[Site], tuple[int, ...]]] = {
     "Mm": (Product, (1,)),
     "Embedding": (Embedding, (0,)),
     "Convolution": (Convolution, (1, 2)),
+    **dict.fromkeys(("ThnnFusedLstmCell", "ThnnFusedGruCell"), (FusedCell, (3, 4))),
     **dict.fromkeys(_NORMALISATIONS, (Normalisation, (1, 2))),
 }
 _BROADCASTS = {"Add", "Sub", "Mul", "Div", "Addcmul", "Where", "PreluKernel", "Expand", "Repeat"}
@@ -293,6 +323,8 @@ def built_in_sites(graph: Graph, node: Node, activations: Collection[Node | None
     if kind == "Addmm" and operands.get(0) not in (result.shape[1:], [1, result.shape[1]]):
         operands.pop(0, None)  # not a bias
     rule, slots = _RULES[kind]
+    if rule is FusedCell:  # The node gives no gradient to gates that need none.
+        slots = tuple(slot for slot in slots if edges[FusedCell.GATES[slot]][0] is not None)
     if not (present := [slot for slot in slots if slot in operands]):
         return []
     try:

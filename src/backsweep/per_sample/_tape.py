@@ -21,6 +21,7 @@ from backsweep.per_sample._graph import Graph, differentiating, kind_of
 from backsweep.per_sample._jacobian import Jacobian
 from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses
 from backsweep.per_sample._plan import Overflow, Planner
+from backsweep.per_sample._readback import Readback
 
 
 class Tape:
@@ -39,24 +40,22 @@ class Tape:
 
     def gradients(self, losses: Losses) -> dict[str, Tensor]:
         """Return each parameter's gradients by name, [B, *shape], in the parameter's dtype."""
-        with self._jacobian(read_losses(losses, allow_empty=True)) as (names, jacobian):
+        with self._jacobian(losses) as (names, jacobian):
             return dict(zip(names, jacobian.dense(), strict=True))
 
     def norms(self, losses: Losses) -> Tensor:
         """Return the Euclidean norm of each sample's whole gradient, [B], in at least float32."""
-        with self._jacobian(read_losses(losses, allow_empty=True)) as (_, jacobian):
+        with self._jacobian(losses) as (_, jacobian):
             return jacobian.norms().to(jacobian.dtype)
 
     def gramian(self, losses: Losses) -> Tensor:
         """Return the inner products of the samples' gradients, [B, B], in at least float32."""
-        values = read_losses(losses, allow_empty=True)
-        check_gramian_size(len(values))
-        with self._jacobian(values) as (_, jacobian):
+        with self._jacobian(losses, check_count=check_gramian_size) as (_, jacobian):
             return jacobian.gramian().to(jacobian.dtype)
 
     def second_moment(self, losses: Losses) -> dict[str, Tensor]:
         """Return the mean over samples of each squared gradient, in at least float32."""
-        with self._jacobian(read_losses(losses)) as (names, jacobian):
+        with self._jacobian(losses, allow_empty=False) as (names, jacobian):
             return dict(zip(names, jacobian.second_moment(), strict=True))
 
     @overload
@@ -92,8 +91,7 @@ class Tape:
             ValueError: if samples are coupled, or a gradient is not finite.
         """
         bounds = read_bounds(max_norm, self._model, list(self._trainable()))
-        values = read_losses(losses, allow_empty=True)
-        with self._jacobian(values, independent=True) as (names, jacobian):
+        with self._jacobian(losses, independent=True) as (names, jacobian):
             totals, norms = clip(jacobian, bounds)
             sums = dict(zip(names, totals, strict=True))
         if not return_norms:
@@ -111,13 +109,22 @@ class Tape:
 
     @contextlib.contextmanager
     def _jacobian(
-        self, losses: Tensor, independent: bool = False
+        self,
+        given: Losses,
+        *,
+        allow_empty: bool = True,
+        check_count: Callable[[int], None] | None = None,
+        independent: bool = False,
     ) -> Iterator[tuple[Iterable[str], Jacobian]]:
         """Yield the parameters' names and their Jacobian.
 
         Args:
             independent: raise unless each loss depends on the data of its own sample alone.
         """
+        readback = Readback()
+        losses = read_losses(given, allow_empty=allow_empty, readback=readback)
+        if check_count:
+            check_count(len(losses))
         named = self._trainable()
         parameters = list(named.values())
         check_parameters(parameters)
@@ -127,7 +134,7 @@ class Tape:
         graph = Graph(losses, parameters)
         with differentiating(losses.device):
             jacobian = Jacobian(len(losses), parameters, losses.device)
-            planner = planner_for(self, graph, stops=[Overflow] if independent else [])
+            planner = planner_for(self, graph, None, [Overflow] if independent else [], readback)
             try:
                 planner.fill(jacobian, independent)
             except Overflow:
@@ -204,13 +211,18 @@ def sample_jacobian(
 
 
 def planner_for(
-    tape: Tape, graph: Graph, chunk_size: int | None = None, stops: Collection[type[Exception]] = ()
+    tape: Tape,
+    graph: Graph,
+    chunk_size: int | None = None,
+    stops: Collection[type[Exception]] = (),
+    readback: Readback | None = None,
 ) -> Planner:
     _check_recorded(tape, graph)
     check_samples_are_local(graph)
     is_unhooked = tape._hook_count is not None and tape._hook_count == hook_count()
     unhooked = tape._recorded if is_unhooked else range(0)
-    return Planner(graph, tape._model, tape._trace, chunk_size or tape._chunk_size, stops, unhooked)
+    chunk_size, readback = chunk_size or tape._chunk_size, readback or Readback()
+    return Planner(graph, tape._model, tape._trace, chunk_size, stops, unhooked, readback)
 
 
 def check_chunk_size(chunk_size: object) -> None:

@@ -5,8 +5,9 @@ Every reduction works through that array in blocks, unless a subclass has a fact
 """
 
 import abc
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from backsweep.per_sample._owners import by_owner
 
 ALL = slice(None)
 _FEWEST_ROWS = 64  # in a block for all samples, each of which reads a whole factor again
+_LONGEST_RUN = 2**11
 
 
 def block_numbers(device: torch.device) -> int:
@@ -37,20 +39,49 @@ def raised(values: Tensor, power: int, out: Tensor | None = None) -> Tensor:
     return (torch.abs if power == 1 else torch.square)(values, out=out)
 
 
-def row_squares(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return the sum of squares of each of `values` [N, ...], in `dtype` or a wider one."""
+def row_norms(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the Euclidean norm of each of `values` [N, ...], in `dtype` or a wider one."""
     axes, dtype = tuple(range(1, values.ndim)), torch.promote_types(values.dtype, dtype)
-    squares: Tensor = torch.linalg.vector_norm(values, dim=axes, dtype=dtype).square_()
-    return squares
+    return torch.linalg.vector_norm(values, dim=axes, dtype=dtype)  # type: ignore[no-any-return]
+
+
+def joined(pieces: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """`torch.cat`, which does not copy a single piece."""
+    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), axis)
+
+
+def summed(pieces: Iterable[Tensor]) -> Tensor:
+    """Return the sum of one or more new tensors, in the first."""
+    return functools.reduce(Tensor.add_, pieces)
+
+
+def _sums_accurately(block: Tensor) -> bool:
+    """Whether `row_norms` suits `block`. On a CPU it adds in one run, which loses digits."""
+    return not block.is_cpu or block.numel() <= _LONGEST_RUN * len(block)
+
+
+def block_norms(block: Tensor) -> Tensor:
+    """Return the norm of each row of `block` [N, numbers], which may be overwritten."""
+    if _sums_accurately(block):
+        return row_norms(block, block.dtype)
+    return block.square_().sum(1).sqrt_()
 
 
 class Term(abc.ABC):
     # Whether a few rows for all samples cost less than the whole.
     splits_rows = True
+    # Whether `fill` leaves out tokens that `weighted` reads, and so would miss a NaN in them.
+    skips_tokens = False
+
+    @property
+    def has_factored_norms(self) -> bool:
+        """Whether `norms` does without the written-out gradients."""
+        return False
 
     def __init__(self, count: int, shape: Sequence[int], device: torch.device) -> None:
         self.count, self.shape, self.device = count, tuple(shape), device
         self.rows, self.columns = math.prod(shape[:1]), math.prod(shape[1:])
+        self.numbers = count * self.rows * self.columns  # when it is written out
 
     @abc.abstractmethod
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
@@ -58,21 +89,19 @@ class Term(abc.ABC):
 
     def weighted(self, weights: Tensor) -> Tensor:
         """Return the sum over samples of weight times gradient, [R, C], in the weights' dtype."""
-        total = weights.new_zeros(self.rows * self.columns)
-        for samples, block in self.by_samples(weights.dtype):
-            total.addmv_(block.T, weights[samples])
-        return total.view(self.rows, self.columns)
+        parts = (weights[samples] @ block for samples, block in self.by_samples(weights.dtype))
+        return summed(parts).view(self.rows, self.columns)
 
-    def squared_norms(self, dtype: torch.dtype) -> Tensor:
-        """Return [count]."""
-        return torch.cat([block.square_().sum(1) for _, block in self.by_samples(dtype)])
+    def norms(self, dtype: torch.dtype) -> Tensor:
+        """Return the Euclidean norm of each sample's gradient, [count]."""
+        return joined([block_norms(block) for _, block in self.by_samples(dtype)])
 
     def for_two_passes(self, dtype: torch.dtype) -> "Term":
-        """Return the form in which `squared_norms` and then `weighted` cost the least."""
+        """Return the form in which `norms` and then `weighted` cost the least."""
         return self
 
-    def gross_squares(self, dtype: torch.dtype) -> Tensor | None:
-        """Return roughly what `squared_norms` would be if no parts of a gradient cancelled.
+    def gross_norms(self, dtype: torch.dtype) -> Tensor | None:
+        """Return roughly what `norms` would be if no parts of a gradient cancelled.
 
         None means that `weighted` adds up whole gradients, not their parts.
         """
@@ -80,19 +109,15 @@ class Term(abc.ABC):
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
         """Return the sum over samples of the gradient's magnitude (1) or square (2), [R, C]."""
-        total = torch.zeros(self.rows * self.columns, dtype=dtype, device=self.device)
-        for _, block in self.by_samples(dtype):
-            total += raised(block, power, out=block).sum(0)
-        return total.view(self.rows, self.columns)
+        parts = (raised(block, power, out=block).sum(0) for _, block in self.by_samples(dtype))
+        return summed(parts).view(self.rows, self.columns)
 
     def gramian(self, dtype: torch.dtype) -> Tensor:
         """Return [count, count]."""
-        total = torch.zeros(self.count, self.count, dtype=dtype, device=self.device)
         height = max(block_numbers(self.device) // max(self.count * self.columns, 1), _FEWEST_ROWS)
-        for rows in spans(self.rows, height if self.splits_rows else self.rows):
-            block = self.block(dtype, ALL, rows).flatten(1)
-            total.addmm_(block, block.T)
-        return total
+        pieces = spans(self.rows, height) if self.splits_rows and self.rows else [ALL]
+        blocks = (self.block(dtype, ALL, rows).flatten(1) for rows in pieces)
+        return summed(block @ block.T for block in blocks)
 
     def block(self, dtype: torch.dtype, samples: slice = ALL, rows: slice = ALL) -> Tensor:
         """Return a new tensor, [samples, rows, C]."""
@@ -133,10 +158,17 @@ class Dense(Term):
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
         out.copy_(self.values[samples, rows])
 
-    def squared_norms(self, dtype: torch.dtype) -> Tensor:
+    def norms(self, dtype: torch.dtype) -> Tensor:
+        if self.values.dtype == dtype and _sums_accurately(self.values):
+            return row_norms(self.values, dtype)
         if self.values.dtype != dtype or self.columns == 1:
-            return super().squared_norms(dtype)
-        return row_squares(self.values.flatten(0, 1), dtype).view(self.count, self.rows).sum(1)
+            return super().norms(dtype)
+        return row_norms(row_norms(self.values.flatten(0, 1), dtype).view(self.count, -1), dtype)
+
+    def powers(self, dtype: torch.dtype, power: int) -> Tensor:
+        if self.values.dtype != dtype or self.numbers > block_numbers(self.device):
+            return super().powers(dtype, power)
+        return raised(self.values, power).sum(0)
 
     def weighted(self, weights: Tensor) -> Tensor:
         if self.values.dtype != weights.dtype:
@@ -170,6 +202,7 @@ class Sum(Term):
     def __init__(self, terms: Sequence[Term]) -> None:
         super().__init__(terms[0].count, terms[0].shape, terms[0].device)
         self.terms, self.splits_rows = terms, all(term.splits_rows for term in terms)
+        self.skips_tokens = any(term.skips_tokens for term in terms)
 
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
         self.terms[0].fill(out, samples, rows)
@@ -180,7 +213,7 @@ class Sum(Term):
         first, *others = (term.weighted(weights) for term in self.terms)
         return sum(others, first)
 
-    def gross_squares(self, dtype: torch.dtype) -> Tensor:
-        parts = ((term, term.gross_squares(dtype)) for term in self.terms)
-        first, *others = (t.squared_norms(dtype) if gross is None else gross for t, gross in parts)
-        return sum(others, first)
+    def gross_norms(self, dtype: torch.dtype) -> Tensor:
+        parts = ((term, term.gross_norms(dtype)) for term in self.terms)
+        norms = [term.norms(dtype) if gross is None else gross for term, gross in parts]
+        return row_norms(torch.stack(norms, 1), dtype)

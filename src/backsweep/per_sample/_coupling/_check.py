@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+import numpy as np
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
@@ -25,8 +26,9 @@ from backsweep.per_sample._coupling._provenance import Provenance
 from backsweep.per_sample._coupling._trace import Trace, check_calls_are_seen
 from backsweep.per_sample._graph import Graph, leaf_of, members
 from backsweep.per_sample._owners import NOBODY
-from backsweep.per_sample._ownership import Cotangents, Elements, Survey, Watch, project
+from backsweep.per_sample._readback import Array
 from backsweep.per_sample._sites import Broadcast, Site
+from backsweep.per_sample._survey import Cotangents, Elements, Survey, Watch, project
 
 _COMPARED = 8  # earlier calls, which keeps a long loop linear
 
@@ -44,7 +46,7 @@ class Coupling:
         model: nn.Module,
         trace: Trace,
         sites: Sequence[Site],
-        owned: Mapping[Site, Tensor | None],
+        owned: Mapping[Site, Array | None],
     ) -> None:
         self.graph, self.model, self.count = graph, model, len(graph.losses)
         self.sites, self.owned, self.trace = sites, owned, trace
@@ -69,7 +71,7 @@ class Coupling:
             survey = Survey(Graph(self.graph.losses, [], [w.node for w in watches]), watches)
             for watch, call in norms.items():
                 if (found := survey.owners(watch)) is not None:
-                    owners[call] = set(found.unique().tolist()) - {NOBODY}
+                    owners[call] = set(np.unique(found).tolist()) - {NOBODY}
                 elif watch.sketches:
                     _refuse_batch_norm(call)
             for source in sources:
@@ -125,7 +127,7 @@ class Coupling:
 
     def _check_repeated_inputs(self) -> None:
         """Raise if two first layers take the same rows of data, and give them different owners."""
-        alike: defaultdict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        alike: defaultdict[object, list[tuple[Tensor, Array]]] = defaultdict(list)
         firsts = [
             (site, x, owners)
             for site, owners in self.owned.items()
@@ -135,13 +137,13 @@ class Coupling:
         for site, x, owners in firsts if len(firsts) > 1 else ():
             if not self._is_data(site.node) or self.trace.constants.holds(x):
                 continue
-            if len(x) > 1 and x.equal(x[:1].expand_as(x)):  # Its rows are alike in any order.
-                continue
             # Equal values are a sign only if the same samples have them, in another order.
-            samples = owners[owners != NOBODY].unique().tolist()
+            samples = np.unique(owners[owners != NOBODY]).tolist()
             for key in (x.data_ptr(), x.stride()), frozenset(samples):
                 earlier = alike[key, x.shape, x.dtype, x.device, len(owners)]
                 if any(_disagree(owners, o) and x.equal(other) for other, o in earlier):
+                    if len(x) > 1 and x.equal(x[:1].expand_as(x)):  # alike in any order
+                        break
                     self._refuse(site.node)
                 earlier[:] = [*earlier[-_COMPARED:], (x, owners)]
 
@@ -167,7 +169,7 @@ class _Channels(Watch):
         return project(cotangents[0].transpose(0, 1).flatten(1))
 
 
-def _disagree(first: Tensor, second: Tensor) -> bool:
+def _disagree(first: Array, second: Array) -> bool:
     return bool(((first != second) & (first != NOBODY) & (second != NOBODY)).any())
 
 

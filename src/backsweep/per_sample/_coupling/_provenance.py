@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-import torch
+import numpy as np
 from torch.autograd.graph import Node
 
 from backsweep._torch_private import Output, outputs_of
@@ -64,8 +64,8 @@ class Provenance:
 
     def _adds_positions(self, site: Embedding) -> bool:
         """Whether `site` looks up 0, 1, 2 and so on, just to add each row to a token of its own."""
-        indices, node = site.indices, site.node
-        if not indices.equal(torch.arange(len(indices), device=indices.device)):
+        node = site.node
+        if not np.array_equal(site.taken, np.arange(len(site.taken))):
             return False
         while len(users := self._users[node]) == 1 and kind_of(users[0]) in _VIEWS:
             node = users[0]

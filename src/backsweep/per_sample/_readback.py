@@ -1,0 +1,119 @@
+"""Values that the host needs from a GPU, gathered so that it waits once for many.
+
+Small arrays are handled in NumPy on the host, where an operation costs less than a launch.
+"""
+
+import contextvars
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from backsweep.kernels import send
+
+Array: TypeAlias = NDArray[Any]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def to_device(values: Array, device: torch.device) -> Tensor:
+    """Return `values` on `device`, without waiting for it."""
+    return send(torch.from_numpy(values), device)
+
+
+class Readback:
+    """Tensors that are on their way to the host. They must not change until `wait`."""
+
+    def __init__(self) -> None:
+        self._requests: list[tuple[Callable[..., object], Sequence[Tensor]]] = []
+
+    def request(self, receive: Callable[..., object], *tensors: Tensor) -> None:
+        """Call `receive` with `tensors` as arrays: at the next `wait`, or now if they are here."""
+        if all(tensor.is_cpu for tensor in tensors):
+            receive(*map(_as_array, tensors))
+        else:
+            self._requests.append((receive, tensors))
+
+    def wait(self) -> None:
+        """Serve all the requests, in order, with one transfer from each device."""
+        requests, self._requests = self._requests, []
+        arrays = iter(fetch(*(tensor for _, tensors in requests for tensor in tensors)))
+        for receive, tensors in requests:
+            receive(*(next(arrays) for _ in tensors))
+
+
+def fetch(*tensors: Tensor) -> list[Array]:
+    """Return `tensors` as arrays, with one transfer from each device."""
+    copies, places = [tensor.detach() for tensor in tensors], defaultdict(list)
+    # The widest come first, so that each is aligned.
+    for place in sorted(range(len(tensors)), key=lambda place: -tensors[place].itemsize):
+        if not tensors[place].is_cpu:
+            places[tensors[place].device].append(place)
+    for group in places.values():
+        parts = [_as_bytes(copies[place]) for place in group]
+        joined = (torch.cat(parts) if len(parts) > 1 else parts[0]).cpu()
+        for place, part in zip(group, joined.split([len(p) for p in parts]), strict=True):
+            copies[place] = part.view(tensors[place].dtype).view(tensors[place].shape)
+    return [_as_array(copy) for copy in copies]
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def _as_array(tensor: Tensor) -> Array:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+class _Assumptions:
+    """The tests that an `optimistic` function has taken to be false."""
+
+    def __init__(self) -> None:
+        self.readback, self.hold = Readback(), True
+
+    def verify(self, test: Callable[..., object], *arrays: Array) -> None:
+        self.hold = self.hold and not _evaluate(test, arrays)
+
+
+_assumptions = contextvars.ContextVar[_Assumptions | None]("assumptions", default=None)
+
+
+def rarely(test: Callable[..., object], *tensors: Tensor) -> bool:
+    """Return `test` of `tensors` as arrays. They must not change afterwards.
+
+    Inside an `optimistic` function, the answer for a GPU's tensors is False, and is verified later.
+    """
+    if (assumptions := _assumptions.get()) is None or tensors[0].is_cpu:
+        return _evaluate(test, fetch(*tensors))
+    assumptions.readback.request(functools.partial(assumptions.verify, test), *tensors)
+    return False
+
+
+def _evaluate(test: Callable[..., object], arrays: Sequence[Array]) -> bool:
+    with np.errstate(all="ignore"):
+        return bool(test(*arrays))
+
+
+def optimistic(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Have `function` wait once for all its `rarely` tests, and run again if any was true."""
+
+    @functools.wraps(function)
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        token = _assumptions.set(assumptions := _Assumptions())
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            _assumptions.reset(token)
+        assumptions.readback.wait()
+        if assumptions.hold:
+            return result
+        del result
+        return function(*args, **kwargs)
+
+    return run

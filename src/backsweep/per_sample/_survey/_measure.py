@@ -1,0 +1,170 @@
+"""The survey of a graph: which sample owns each token of the watched nodes.
+
+Sizes cannot tell: T may equal B, rows may be packed or flattened, and a loss may couple them. So
+the losses are differentiated a few times, without any weight gradient: once as they are, and then
+each multiplied by a code of its own. A token that only sample i reaches has its cotangent
+multiplied by exactly the code of i. A token that several reach matches no code.
+
+Codes are signed powers of two, which commute with rounding, so the test is sharp in any precision.
+A large code could drown a small one, so a second pass has them in the opposite order. A large
+gradient could drown a small one too, so if they differ much, a last pass makes them equal.
+
+Some backward passes round differently at each scale, or overflow at the largest codes. So a token
+that matches no code has a second test, in `_presence.py`.
+
+The device reduces each token to a few numbers, and the host decides. That is one wait, and another
+if the samples are unequal.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from backsweep.kernels import send
+from backsweep.per_sample._graph import Graph
+from backsweep.per_sample._readback import Array, Readback, fetch
+from backsweep.per_sample._survey._codes import Codes, Tokens, loss_factors
+from backsweep.per_sample._survey._passes import Pass, observing
+from backsweep.per_sample._survey._precision import Precision
+from backsweep.per_sample._survey._presence import owners_by_presence
+from backsweep.per_sample._survey._watches import Watch
+
+_UNEQUAL = 64  # the ratio of two samples' cotangents at which one might hide the other
+_NEARLY = 1e-3  # the relative error at which tokens that match no code may yet have owners
+
+
+class Survey:
+    """The outcome of the passes over `graph`, as seen by `watches`.
+
+    Args:
+        readback: has requests that the survey's first wait will serve too.
+    """
+
+    def __init__(
+        self, graph: Graph, watches: Sequence[Watch], readback: Readback | None = None
+    ) -> None:
+        self._watches, self._losses = watches, graph.losses
+        self._precision, self._readback = Precision.of(graph), readback or Readback()
+        self._codes = Codes.of(len(graph.losses), self._precision.levels)
+        with observing(graph, watches) as run, np.errstate(all="ignore"):
+            if not self._measure(run, may_rescale=True):
+                self._measure(run, may_rescale=False)
+            failed = [w for w in watches if w.sketches and w not in self._owners]
+            if any(map(self._is_doubtful, failed)) and self.largest < math.inf:
+                for watch in watches:
+                    watch.may_rescale = False
+                self._owners |= owners_by_presence(
+                    failed, watches, run, graph.losses, self._precision.drift, self._underflow
+                )
+
+    def owners(self, watch: Watch) -> Array | None:
+        """Return the sample of each token that `watch` saw, or None if samples share any."""
+        return self._owners.get(watch) if watch.is_intact else None
+
+    @functools.cached_property
+    def largest(self) -> float:
+        """The largest plain cotangent anywhere, roughly. It is infinite if any is not finite."""
+        others = [w.sketches[0] for w in self._watches if w.sketches and w not in self._tokens]
+        plain = [group.sizes[0] for group in self._groups] + [abs(p) for p in fetch(*others)]
+        sizes = [float(each.max(initial=0)) for each in plain]
+        return max(sizes, default=0.0) if all(map(math.isfinite, sizes)) else math.inf
+
+    def _measure(self, run: Pass, may_rescale: bool) -> bool:
+        """Find owners by their codes. Return False if a node was rescaled that could not be."""
+        losses = self._losses
+        for watch in self._watches:
+            watch.begin(may_rescale)
+        for factors in loss_factors(self._codes, losses.dtype, losses.device).clone():
+            run(factors)
+        self._decode()
+        rescaled = [watch for watch in self._watches if watch.has_rescaled]
+        if not all(watch in self._exact and watch.is_intact for watch in rescaled):
+            return False
+        if (equalisers := self._equalisers()) is not None:
+            run(send(torch.from_numpy(equalisers).to(losses.dtype, copy=True), losses.device))
+            self._confirm(equalisers)
+        return all(watch in self._exact and watch.is_intact for watch in rescaled)
+
+    def _decode(self) -> None:
+        alike = defaultdict(list)
+        for watch in self._watches:
+            if len(watch.sketches) == self._codes.passes:
+                plain = watch.sketches[0]
+                alike[plain.shape[0], plain.dtype, plain.device].append(watch)
+        options = self._codes, self._precision.tolerance, self._readback
+        self._groups = [Tokens(watches, *options) for watches in alike.values()]
+        self._readback.wait()
+        vars(self).pop("largest", None)
+        self._tokens = {watch: group for group in self._groups for watch in group.spans}
+        self._owners: dict[Watch, Array] = {}
+        self._exact: set[Watch] = set()  # those whose every token has matched a code
+        for group in self._groups:
+            all_match = group.matched.all()
+            for watch, span in group.spans.items():
+                if all_match or group.matched[span].all():
+                    self._exact.add(watch)
+                elif not (group.matched[span] | self._negligible(watch)).all():
+                    continue
+                self._owners[watch] = group.owners[span]
+
+    def _equalisers(self) -> Array | None:
+        """Return powers of two that give all samples cotangents of one size, if they need any."""
+        if self._precision.headroom == 1 or not self._owners:
+            return None
+        scales = np.zeros(self._codes.samples + 1)  # The last is NOBODY's.
+        for group in self._groups:
+            is_whole = all(watch in self._owners for watch in group.spans)
+            spans = [span for watch, span in group.spans.items() if watch in self._owners]
+            own = np.zeros_like(scales, group.sizes.dtype)
+            for span in [slice(None)] if is_whole else spans:
+                np.maximum.at(own, group.owners[span], group.sizes[0, span])
+            scales = np.maximum(scales, own)
+        smallest, largest = scales[:-1].min(), scales[:-1].max()
+        if not _UNEQUAL * smallest < largest < math.inf:
+            return None
+        ratios = np.minimum(largest / scales[:-1], self._precision.headroom)
+        return np.exp2(np.log2(ratios).round())  # type: ignore[no-any-return]
+
+    def _confirm(self, equalisers: Array) -> None:
+        """Drop the owners that the latest pass, which had `equalisers`, does not agree with."""
+        factors = [np.append(equalisers, 0)[group.owners] for group in self._groups]
+        found = fetch(*map(Tokens.errors_of_latest, self._groups, factors))
+        for group, of_token, errors in zip(self._groups, factors, found, strict=True):
+            sizes = group.sizes[0] * of_token
+            excess = errors - sizes * self._precision.tolerance
+            for watch, span in () if (excess <= 0).all() else group.spans.items():
+                if (excess[span] <= 0).all():
+                    continue
+                self._exact.discard(watch)
+                is_noise = excess[span] <= group.format.eps * sizes[span].max()
+                underflowed = group.sizes[0, span] <= self._underflow(group.format)
+                if not (is_noise | (underflowed & np.isfinite(errors[span]))).all():
+                    self._owners.pop(watch, None)
+
+    def _is_doubtful(self, watch: Watch) -> bool:
+        """Whether samples may not share the tokens of `watch`, although they matched no code."""
+        if watch.takes_activations or (group := self._tokens.get(watch)) is None:
+            return watch.takes_activations
+        sizes, errors = group.sizes[:, group.spans[watch]], group.errors[group.spans[watch]]
+        mean = np.minimum(errors / (len(sizes) - 1), sizes[0]).sum() / sizes[0].sum()
+        return not np.isfinite(sizes).all() or bool(mean < max(_NEARLY, self._precision.drift))
+
+    def _underflow(self, precision: torch.finfo) -> float:
+        """Return the size below which a cotangent may have lost digits on its way."""
+        return float(min(precision.tiny * 1e8, precision.eps * self.largest))
+
+    def _negligible(self, watch: Watch) -> Array:
+        """Return which tokens are too small to measure: rounding noise, or near underflow."""
+        group, digits = self._tokens[watch], self._codes.digits
+        sizes = group.sizes[:, group.spans[watch]].astype(np.float64)
+        plain, coded, mirrored = sizes[0], sizes[1 : 1 + digits], sizes[-digits:]
+        if self.largest == math.inf:
+            return np.zeros_like(plain, bool)
+        # Contributions that cancel in the plain pass show in the coded ones.
+        hidden = (np.sqrt(coded) * np.sqrt(mirrored)).max(0) / 2 ** ((self._codes.levels - 1) / 2)
+        noise = max(group.format.eps * plain.max(), self._underflow(group.format))
+        return np.maximum(plain, hidden) <= noise  # type: ignore[no-any-return]

@@ -1,0 +1,86 @@
+"""The backward passes of a survey, which form no weight's gradient."""
+
+import contextlib
+import ctypes
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
+
+from backsweep import _torch_private
+from backsweep.per_sample._graph import Graph, kind_of
+from backsweep.per_sample._survey._watches import Cotangents, Watch
+
+Pass: TypeAlias = Callable[[Tensor], None]  # given a factor for each loss
+
+_CANCELLED = 128  # roundings of the terms of a sum that may be left when they cancel
+
+
+@contextlib.contextmanager
+def observing(graph: Graph, watches: Sequence[Watch]) -> Iterator[Pass]:
+    """Yield a function that runs one pass, no further upstream than the last watched node."""
+    below = graph.downstream_of([watch.node for watch in watches])
+    last: list[tuple[Watch, slice]] = []
+    targets: list[GradientEdge] = []
+
+    def run(factors: Tensor) -> None:
+        roots = [(graph.losses, factors), *(root for w in watches for root in w.roots())]
+        starts, cotangents = zip(*roots, strict=True)
+        captured = torch.autograd.grad(
+            starts, targets, cotangents, retain_graph=True, allow_unused=True
+        )
+        for watch, span in last:
+            watch.observe(captured[span])
+
+    with contextlib.ExitStack() as stack:
+        for watch in watches:
+            if any(child in below for child, _ in graph.edges[watch.node]):
+                stack.enter_context(watch.listening())
+            else:
+                outputs = len(_torch_private.outputs_of(watch.node))
+                last.append((watch, slice(len(targets), len(targets) + outputs)))
+                targets += [GradientEdge(watch.node, number) for number in range(outputs)]
+        for node, edges in graph.edges.items():
+            if (kind := kind_of(node)) == "Logcumsumexp":
+                _normalise_scan(node, stack)
+            elif kind == "Sub" and len(edges) == 2 and _is_extreme(edges[1][0]):
+                stack.enter_context(node.register_hook(_drop_cancelled_shift))
+        yield run
+
+
+def _is_extreme(node: Node | None) -> bool:
+    """Whether `node` is a maximum or a minimum that gives one number."""
+    if node is None or kind_of(node) not in ("Max", "Amax", "Min", "Amin"):
+        return False
+    return math.prod(_torch_private.outputs_of(node)[0].shape) == 1
+
+
+def _drop_cancelled_shift(gradients: Cotangents, cotangents: Cotangents) -> Cotangents | None:
+    """Zero the gradient of the maximum in `a - a.max()` if only rounding is left of it."""
+    shift, terms = gradients[1], cotangents[0]
+    if shift is None or terms is None or (precision := torch.finfo(terms.dtype)).bits < 32:
+        return None
+    noise = _CANCELLED * precision.eps * terms.abs().sum()
+    return gradients[0], shift.masked_fill(shift.abs() < noise, 0)
+
+
+def _normalise_scan(node: Node, stack: contextlib.ExitStack) -> None:
+    """Have a `logcumsumexp`, which takes the log of its cotangent, round alike at every scale."""
+    try:
+        # A negative axis is shown without its sign.
+        axis, scales = ctypes.c_int64(_torch_private.saved(node, "dim")).value, []
+    except AttributeError:  # The second test will serve.
+        return
+
+    def divide(cotangents: Cotangents) -> Cotangents | None:
+        if (cotangent := cotangents[0]) is None or not cotangent.numel():
+            return None
+        scale = cotangent.abs().amax(axis, keepdim=True)
+        scales.append(scale.masked_fill_(scale == 0, 1))
+        return (cotangent / scale,)
+
+    stack.enter_context(node.register_prehook(divide))
+    stack.enter_context(node.register_hook(lambda g, _: (g[0] * scales.pop(),) if scales else None))

@@ -1,0 +1,98 @@
+"""The second test of ownership, in which each loss is either left as it is or left out.
+
+It takes more passes than codes do, but asks only that zeros give zeros. No sample's set of passes
+contains another's, so whatever a second sample adds to a token shows alone in some pass.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backsweep.kernels import send
+from backsweep.per_sample._owners import NOBODY
+from backsweep.per_sample._readback import Array, Readback
+from backsweep.per_sample._survey._passes import Pass
+from backsweep.per_sample._survey._watches import Watch, magnitudes
+
+_NOISE = 16  # roundings of a sample's largest cotangent that may stray to another's tokens
+
+
+def owners_by_presence(
+    tested: Sequence[Watch],
+    watches: Sequence[Watch],
+    run: Pass,
+    losses: Tensor,
+    tolerance: float,
+    underflow: Callable[[torch.finfo], float],
+) -> dict[Watch, Array]:
+    """Return the owners of those `tested`, among all the `watches`, whose tokens each have one."""
+    halves, readback = _halves(len(losses)), Readback()
+    numbers = np.arange(int(halves[-1]).bit_length())
+    factors = torch.from_numpy(halves >> numbers[:, None] & 1).to(losses.dtype)
+    tests = {w: _Presence(w.sketches[0], tolerance, underflow, readback) for w in tested}
+    for number, row in enumerate(send(factors, losses.device)):
+        for watch in watches:
+            del watch.sketches[1:]
+        run(row)
+        tests = {watch: test for watch, test in tests.items() if len(watch.sketches) == 2}
+        for watch, test in tests.items():
+            test.observe(number, watch.sketches[1])
+        if number in (0, numbers[-1]):  # Most sharing shows at once.
+            readback.wait()
+        if not (tests := {watch: test for watch, test in tests.items() if test.may_pass}):
+            break
+    found = {watch: test.owners(halves) for watch, test in tests.items()}
+    return {watch: owners for watch, owners in found.items() if owners is not None}
+
+
+@functools.lru_cache(32)
+def _halves(count: int) -> Array:
+    """Return a set of passes for each sample, as bits, in order. None contains another."""
+    passes = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= count)
+    sets = itertools.islice(itertools.combinations(range(passes), passes // 2), count)
+    return np.array(sorted(sum(1 << n for n in each) for each in sets), np.int64)
+
+
+class _Presence:
+    """In which passes each token of a watch has its plain cotangent, and in which it has none."""
+
+    sizes: Array
+
+    def __init__(
+        self,
+        plain: Tensor,
+        tolerance: float,
+        underflow: Callable[[torch.finfo], float],
+        readback: Readback,
+    ) -> None:
+        self.plain, self.tolerance, self.readback = plain, tolerance, readback
+        self.eps, self.underflow = torch.finfo(plain.dtype).eps, underflow(torch.finfo(plain.dtype))
+        self.passes = np.zeros(plain.shape[1], np.int64)
+        self.error, self.may_pass = 0.0, True
+        readback.request(functools.partial(setattr, self, "sizes"), magnitudes(plain, 0))
+
+    def observe(self, number: int, sketch: Tensor) -> None:
+        distances = magnitudes(sketch, 0), magnitudes(sketch - self.plain, 0)
+        self.readback.request(functools.partial(self._update, number), *distances)
+
+    def _update(self, number: int, absent: Array, present: Array) -> None:
+        self.passes += (present < absent).astype(np.int64) << number
+        errors = np.minimum(absent, present - self.tolerance * self.sizes)
+        self.error = float(errors.max(initial=self.error))
+        self.may_pass &= self.error <= self._noise(self.sizes.max(initial=0))
+
+    def owners(self, halves: Array) -> Array | None:
+        owners = np.minimum(np.searchsorted(halves, self.passes), len(halves) - 1)
+        owners[halves[owners] != self.passes] = NOBODY
+        scales = np.zeros(len(halves) + 1, self.sizes.dtype)  # The last is NOBODY's.
+        np.maximum.at(scales, owners, self.sizes)
+        # Terms that cancel, as those of a maximum subtracted from all logits, leave rounding noise.
+        return owners if max(self.error, scales[-1]) <= self._noise(scales[:-1].min()) else None
+
+    def _noise(self, size: float) -> float:
+        return float(size) * _NOISE * self.eps + self.underflow
