@@ -75,13 +75,14 @@ def sample(items):
     """Return all tests that are about accelerators, and one case of each other test function.
 
     That is the case whose name has the least checksum, so that the functions take different values
-    of the parameters that they share. Property tests, each of which is many cases, are left out.
+    of the parameters that they share. Property tests, each of which is many cases, are left out,
+    and so are those marked `unsampled`.
     """
     chosen = {}
     for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
         if any(map(item.get_closest_marker, ("strict_only", "accelerator_only"))):
             chosen[item] = item
-        elif not is_hypothesis_test(item.obj):
+        elif not (is_hypothesis_test(item.obj) or item.get_closest_marker("unsampled")):
             chosen.setdefault(item.function, item)
     kept = set(chosen.values())
     return [item for item in items if item in kept]

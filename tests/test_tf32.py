@@ -112,8 +112,8 @@ def test_fisher(model, batch):
     assert_near(flat(ewc.importance.values()), expected)
 
 
-def test_check_finds_nothing_wrong(model, batch):
-    report = bs.check(model, batch[0][:3, :, :5])
+def test_check_finds_nothing_wrong(device):
+    report = bs.check(bs.nn.LSTM(8, 16, device=device), torch.randn(3, 8, 8, device=device))
     assert report.ok, report
 
 

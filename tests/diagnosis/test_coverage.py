@@ -104,7 +104,9 @@ SKIPS = {
 def test_what_is_skipped_is_listed(name, backward_only):
     build, endings, cause = SKIPS[name]
     report = bs.check(build(nn.Linear(3, 2)), torch.eye(4, 3))
-    assert report.ok, report
+    # A closure's tensor stays on the CPU, so that model does fail on a GPU.
+    stuck = [r for r in report.failures if r.device == "cuda" and "as buffers" in r.fix]
+    assert report.failures == (stuck if name == "closure" else []), report
     names = list(dict.fromkeys(each.module for each in report.skipped))
     assert len(names) == len(endings), report
     assert all(map(str.endswith, names, endings)), report
@@ -125,3 +127,13 @@ def test_a_sparse_input_is_listed(backward_only):
 def test_leaves_that_a_call_makes_are_not_listed(backward_only):
     model = Wrapped(lambda f, x: f(x) + x.new_ones(2).requires_grad_(), nn.Linear(3, 2))
     assert bs.check(model, torch.randn(4, 3)).skipped == ()
+
+
+@pytest.mark.accelerator_only
+@pytest.mark.parametrize("is_sound", [False, True])
+def test_model_that_cannot_leave_its_gpu_is_checked_there(is_sound, backward_only, device):
+    gain = torch.rand(2, device=device)
+    model = Wrapped(lambda f, x: gain * f(x) * (1 if is_sound else f(x).detach()), nn.Linear(3, 2))
+    report = bs.check(model.to(device), torch.randn(4, 3, device=device))
+    assert [each.status for each in report.results if each.device == "cpu"] == ["not applicable"]
+    assert report.ok == is_sound, report

@@ -219,6 +219,7 @@ def test_no_false_alarm(name):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", [RoughODE, Ball])
+@pytest.mark.unsampled
 def test_adaptive_steps_raise_no_alarm(kind, seed, monkeypatch):
     monkeypatch.setattr(_check, "MODES", _check.MODES[:2])  # The others take long, run eagerly.
     torch.manual_seed(seed)

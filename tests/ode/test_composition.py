@@ -76,6 +76,7 @@ def test_batched_cotangents_share_one_sweep(model, x):
     assert_close((each.flatten(0, 1) for each in nested), (each[:6] for each in expected))
 
 
+@pytest.mark.unsampled
 def test_batched_cotangents_with_the_stiff_solver(tensor):
     matrix = tensor([[-1.0, 2.0], [0.0, -300.0]], False)
     for sensitivity in ode.DiscreteAdjoint(), ode.InterpolatingAdjoint():

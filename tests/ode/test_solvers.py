@@ -42,6 +42,7 @@ def test_tolerance_is_met_by_each_sample(kind, rtol, tensor):
 
 
 @pytest.mark.parametrize("solver", SOLVERS, ids=lambda solver: type(solver).__name__)
+@pytest.mark.unsampled
 def test_gradient_is_that_of_the_steps_taken(solver, tensor):
     def outputs(u0, rate, level, dose_time, dose, t0, t1, save):
         callbacks = [

@@ -56,7 +56,11 @@ def check(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         omitted = omissions(model, home, _check_call(home, model.training))
         results = [Result("every mode", "any", "skipped", *each) for each in omitted]
         cpu = home._replace(device=torch.device("cpu"))
-        results += _results(cpu, PRECISION)
+        if home.device != cpu.device and _mixes_devices(cpu, model.training):
+            cause = f"the model uses tensors that stay on {home.device}"
+            results.append(Result("every mode", "cpu", "not applicable", cause=cause))
+        else:
+            results += _results(cpu, PRECISION)
         if gpu_device := _devices.current_cuda():
             gpu = home if _devices.is_cuda(home.device) else home._replace(device=gpu_device)
             results += _results(gpu, DEVICE)
@@ -108,6 +112,15 @@ def _check_call(subject: Subject, training: bool) -> bool:
         f"model(*inputs) raised {_blame.cause_of(errors[0])} Pass inputs that the model takes, one "
         "argument each."
     ) from errors[0]
+
+
+def _mixes_devices(subject: Subject, training: bool) -> bool:
+    """Whether the call fails since `to` misses a tensor, such as one in a closure."""
+    try:
+        with prepare(subject, training):
+            return False
+    except Exception as error:
+        return "same device" in str(error)
 
 
 def _results(subject: Subject, last: Mode) -> Iterator[Result]:

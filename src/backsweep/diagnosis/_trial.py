@@ -207,6 +207,8 @@ def prepare(
             for name, value in vars(module).items():
                 if type(value) is Tensor and not value.requires_grad:
                     vars(module)[name] = moved(value)
+                elif type(value) is Tensor and value.device != subject.device:
+                    vars(module)[name] = moved(value).requires_grad_()
         if is_measured:
             make_measurable(harness)
         modes = InFloat64() if in_float64 else None, TrueDerivatives() if is_measured else None
