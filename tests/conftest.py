@@ -62,6 +62,8 @@ def pytest_collection_modifyitems(config, items):
             return False
         if device == "cpu" and item.get_closest_marker("accelerator_only"):
             return False
+        if device == "strict" and item.path.name.startswith("test_triton"):  # It has a stand-in.
+            return False
         only = {name for name in KINDS if item.get_closest_marker(f"{name}_only")}
         only |= {backend} & {"cpu"}
         return only <= {device}

@@ -71,7 +71,7 @@ def test_compiled_jobs_agree_at_a_small_size(monkeypatch, device):
     assert {len(row) for row in table.rows} == {len(table.columns)}
 
 
-def test_record_of_reported_failures(device):
+def test_record_of_reported_failures(no_tf32, device):
     table = reported_failures(device)
     assert len({job for job, *_ in table.rows}) == 5
     assert not table.failed
@@ -79,3 +79,13 @@ def test_record_of_reported_failures(device):
         cudnn_refuses = device.type != "cpu" and job.endswith(("(TorchJD)", "(Avalanche)"))
         assert theirs.startswith("raises") if cudnn_refuses else float(theirs) < 1e-4
         assert float(ours) < 1e-4
+
+
+@pytest.mark.strict_only
+def test_table_of_counts(monkeypatch, device):
+    for name, value in {"DEPTHS": [2], "OBJECTIVES": [2], "SPANS": (0.5, 1.5)}.items():
+        monkeypatch.setattr(counts, name, value)
+    rows = list(counts.rows(device))
+    assert {len(row.cells()) for row in rows} == {7}
+    assert all(row.ours.launches > 0 for row in rows)
+    assert rows[0].ours.waits == rows[0].theirs.waits == 0  # an ordinary step

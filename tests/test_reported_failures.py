@@ -22,7 +22,7 @@ class Looped(torch.nn.Module):
 
 @pytest.mark.parametrize("cell", ["RNN", "GRU", "LSTM"])
 @pytest.mark.parametrize("job", ["vmapped backward (TorchJD)", "eval-mode backward (Avalanche)"])
-def test_call_is_right(job, cell, device):
+def test_call_is_right(job, cell, no_tf32, device):
     layer, x = example(cell, device)
     layer, call = bs.convert(layer), FAILURES[job].ours
     assert_matches(call(layer, x), call(Looped(layer), x), 1e-4)
