@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from benchmarks import accelerator, compiled, continual, descent, ode, per_sample, streaming
+from benchmarks import accelerator, compiled, continual, counts, descent, ode, per_sample, streaming
 from benchmarks.failures import reported_failures
 from benchmarks.workloads import Shape
 
@@ -63,6 +63,7 @@ def test_solvers_agree_at_a_small_size(suite, monkeypatch, device):
     assert {len(row) for row in table.rows} == {len(table.columns)}
 
 
+@pytest.mark.cpu_only
 def test_compiled_jobs_agree_at_a_small_size(monkeypatch, device):
     pytest.importorskip("matplotlib")
     monkeypatch.setattr(compiled, "CELL_SHAPE", Shape(2, 3, 2, 4))
