@@ -179,6 +179,19 @@ def test_failure_is_reported_though_the_field_refuses_nan(tensor):
         ode.solve(field, tensor([1.0], False), (0, 1), solver=ode.Euler(0.25))
 
 
+@pytest.mark.cpu_only
+def test_failure_ends_a_long_solve_early(tensor):
+    times = []
+
+    def field(t, u):
+        times.append(t.item())
+        return u / (2 - t)
+
+    with pytest.raises(ode.SolveError, match="t = 2: the state"):
+        ode.solve(field, tensor([1.0], False), (0, 1e6), solver=ode.Euler(1))
+    assert max(times) < 100
+
+
 def test_row_that_has_ended_spoils_no_gradient(sensitivity, tensor):
     """It ends at zero, where the field has no derivative."""
     rate, options = tensor(1.0), {"solver": ode.Euler(1.0), "sensitivity": sensitivity}

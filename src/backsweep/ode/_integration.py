@@ -131,9 +131,6 @@ def _integrate(
     observe = _observer(captures)
     observed = dataclasses.replace(problem, frozen=problem.system.through(observe))
 
-    def has_gradients() -> bool:
-        return _has_gradients(problem, u0, captures)
-
     # A continuous adjoint has error control of its own.
     may_need_tangent = problem.is_adaptive and not is_continuous
     with own_saved_tensors():
@@ -149,7 +146,7 @@ def _integrate(
             return found
 
     with own_saved_tensors():
-        if may_need_tangent and (plan.is_certain or has_gradients()):
+        if may_need_tangent and (plan.is_certain or _has_gradients(problem, u0, captures)):
             if isinstance(sensitivity, Backprop) and _is_degenerate(start, captures.tensors):
                 plan = plan._replace(order=2)
             order = 1 if plan.is_transposed else plan.order
@@ -180,7 +177,7 @@ def _integrate(
             if keeps_trail:
                 trail.add(move)
 
-    captured, is_differentiated = captures.tensors, has_gradients()
+    captured, is_differentiated = captures.tensors, _has_gradients(problem, u0, captures)
     if is_differentiated and may_need_tangent and problem.tangent is None:
         raise _Unforeseen
     [events] = largest(trajectory.end.events)

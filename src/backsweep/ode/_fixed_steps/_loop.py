@@ -17,6 +17,8 @@ from backsweep.ode._rows import Ledger, select, take, take_one
 from backsweep.ode._solution import Stats
 from backsweep.ode._trajectory import Ending, Outputs
 
+_STEPS_UNCHECKED = 64  # on the CPU. Elsewhere a check would wait, so the only one is at the end.
+
 
 def run_schedule(
     problem: Problem,
@@ -80,6 +82,8 @@ def run_while_finite(
     def note(number: int, state: Tensor) -> None:
         nonlocal u
         u = state
+        if number % _STEPS_UNCHECKED == 0 and u.is_cpu and not _are_finite(u):
+            raise FloatingPointError
         if visit:
             visit(number, state)
 
