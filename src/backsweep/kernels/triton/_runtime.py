@@ -57,15 +57,16 @@ def repeated(launch: Launch) -> Callable[[int], None]:
     run a step. So only the first call goes through it, and the others pass bare addresses.
     """
     compiled: Any = None
-    before, after = (*_addresses(tuple(launch.arguments)), *launch.scalars), []
+    before = *_addresses(tuple(launch.arguments)), *launch.scalars
+    constants: list[Any] = []
 
     def call(last: int) -> None:
         nonlocal compiled
         if compiled is not None:
-            compiled(*before, last, *after)
+            compiled(*before, last, *constants)
         elif (kernel := run(launch._replace(scalars=(*launch.scalars, last)))) is not None:
             compiled = kernel[launch.grid]
-            after.extend(launch.options[n] for n in launch.kernel.arg_names[len(before) + 1 :])
+            constants.extend(launch.options[n] for n in launch.kernel.arg_names[len(before) + 1 :])
 
     return call
 
