@@ -12,7 +12,17 @@ from pathlib import Path
 import torch
 
 from backsweep.cli._info import describe, versions
-from benchmarks import accelerator, compiled, continual, descent, layers, ode, per_sample, streaming
+from benchmarks import (
+    accelerator,
+    compiled,
+    continual,
+    counts,
+    descent,
+    layers,
+    ode,
+    per_sample,
+    streaming,
+)
 from benchmarks.failures import reported_failures
 from benchmarks.tables import Table
 
@@ -60,18 +70,18 @@ def main() -> int:
 
     training.__module__, work_precision.__module__ = layers.__name__, compiled.__name__
     suites: list[Suite] = [training, layers.other_uses, layers.memory, layers.scaling]
-    suites += [per_sample.gradients, per_sample.reductions]
+    suites += [per_sample.gradients, per_sample.reductions, per_sample.mixed_model]
     suites += [descent.per_sample_steps, descent.per_task_steps, descent.weights, descent.growth]
     suites += [continual.fisher, streaming.steps]
     if importlib.util.find_spec("torchdiffeq"):
-        suites += [ode.neural, ode.balls]
+        suites += [ode.neural, ode.fixed_steps, ode.balls]
     suites += [ode.memory]
     if device.type == "cpu":  # Loops are compiled for it alone.
         if importlib.util.find_spec("diffrax"):
             suites += [compiled.against_diffrax, work_precision]
         if importlib.util.find_spec("matplotlib"):  # The example imports it.
             suites += [compiled.against_eager]
-        suites += [compiled.scaling]
+        suites += [compiled.scaling, counts.launches_and_waits]
     on_request = [reported_failures, accelerator.training_by_size, accelerator.other_modes]
     on_request += [accelerator.wide_layers]
     if options.only:
