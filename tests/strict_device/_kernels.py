@@ -73,11 +73,15 @@ SWEEPS = types.SimpleNamespace(
 
 
 def _convolution_backward(cotangent, x, weight, *options):
-    return aten.convolution_backward(cotangent, x, weight, [cotangent.shape[1]], *options)
+    arguments = cotangent, x, weight, [cotangent.shape[1]], *options
+    of_x, of_weight, of_bias = _with_tf32(aten.convolution_backward)(*arguments)
+    if of_bias is not None:  # It is a plain sum.
+        of_bias = cotangent.transpose(0, 1).flatten(1).sum(1)
+    return of_x, of_weight, of_bias
 
 
 _register("convolution_overrideable", _with_tf32(torch.convolution))
-_register("convolution_backward_overrideable", _with_tf32(_convolution_backward))
+_register("convolution_backward_overrideable", _convolution_backward)
 
 
 # The fused cells, which torch's cells use, and its layers when cuDNN is off

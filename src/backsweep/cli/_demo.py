@@ -48,7 +48,7 @@ def run_demo(console: Console, device: torch.device, folder: Path | None = None)
     sample = Utterances(*(each[:: total // BATCH][:BATCH] for each in test))
     _show(console, "descent", lambda: jacobian_descent(model, sample), folder)
     _show(console, "ewc", lambda: ewc(model, data, test), folder)
-    _show(console, "doses", lambda: dosed_ode(device), folder)
+    _show(console, "doses", dosed_ode, folder)
     return all_right
 
 

@@ -65,8 +65,12 @@ def ewc(trained: SpeakerModel, data: Utterances, test: Utterances) -> Showcase:
     return Showcase("EWC, with the features shuffled for a second task", lines, axes, curves)
 
 
-def dosed_ode(device: torch.device) -> Showcase:
-    """Three made-up patients, who clear a drug at different, saturable rates."""
+def dosed_ode() -> Showcase:
+    """Three made-up patients, who clear a drug at different, saturable rates.
+
+    It runs on the CPU, which alone has compiled solves. A GPU would take minutes over these steps.
+    """
+    device = torch.device("cpu")
     rates = torch.tensor([0.4, 0.8, 1.6], device=device)
     times = torch.arange(0.0, _HOURS, 8, device=device).unsqueeze(1).expand(-1, len(rates))
     log_doses = torch.full(times.shape, 1.5, device=device, requires_grad=True)
@@ -100,7 +104,7 @@ def dosed_ode(device: torch.device) -> Showcase:
     curves = {
         f"patient {i}": (hours.tolist(), each.tolist()) for i, each in enumerate(levels().T, 1)
     }
-    return Showcase("A dosed ODE, compiled", lines, ("hours", "mg/L"), curves, _TARGET)
+    return Showcase("A dosed ODE, compiled for the CPU", lines, ("hours", "mg/L"), curves, _TARGET)
 
 
 def save_plot(showcase: Showcase, path: Path) -> None:
