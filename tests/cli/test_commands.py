@@ -64,6 +64,17 @@ def test_comparison_tells_wrong_values_from_right_ones(device):
     assert ours > 0
 
 
+def test_comparison_checks_without_tf32_and_times_with_it(tf32, device):
+    seen = []
+
+    def mode(layer, x):
+        return lambda: seen.append(torch.backends.cudnn.allow_tf32) or layer(x)[0]
+
+    compare(mode, bs.nn.GRU(2, 3, device=device), torch.randn(4, 2, device=device))
+    assert seen[1:3] == [False, False]  # after the reference
+    assert all(seen[3:])
+
+
 def test_data_is_whole(device):
     train, test = load_vowels(device)
     assert (train.frames.shape, test.frames.shape) == ((270, 26, 12), (370, 29, 12))

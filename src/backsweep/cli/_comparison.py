@@ -1,9 +1,10 @@
 """Which gradient modes work in `torch.nn` and here, and how long each takes."""
 
+import contextlib
 import copy
 import statistics
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from backsweep import backend, revert
 from backsweep.cli._modes import Job
 from backsweep.cli._timing import time_in_turns
 
-_TOLERANCE = 5e-3  # of the largest value; TF32, cuDNN's default, keeps three digits
+_TOLERANCE = 1e-3  # of the largest value
 
 
 class Comparison(NamedTuple):
@@ -29,10 +30,21 @@ def compare(mode: Callable[[nn.Module, Tensor], Job], layer: nn.Module, x: Tenso
         with backend("reference"):
             expected = mode(copy.deepcopy(layer).cpu().double(), x.cpu().double())()
         jobs = [mode(twin, x) for twin in (revert(copy.deepcopy(layer)), copy.deepcopy(layer))]
-        failures = [_failure(job, expected) for job in jobs]
+        with _without_tf32():
+            failures = [_failure(job, expected) for job in jobs]
         working = [job for job, failure in zip(jobs, failures, strict=True) if not failure]
         times = map(statistics.median, time_in_turns(working, x.device, rounds=5, turn=0.03))
     return Comparison(*(failure or next(times) for failure in failures))
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """cuDNN's TF32 keeps three digits, and a trained layer's second derivative loses one more."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
 
 
 def _failure(job: Job, expected: Tensor) -> str | None:
