@@ -295,6 +295,12 @@ def fused_attention():
 
 
 @fast
+def checkpointed_attention():
+    m = nn.TransformerEncoderLayer(B, 2, 5, dropout=0.0, batch_first=True)
+    return m, lambda x: per_row(checkpoint(m, x, use_reentrant=False)), cube()
+
+
+@fast
 def checkpointed():
     m = tagger(num_layers=2, dropout=0.5)
     return (

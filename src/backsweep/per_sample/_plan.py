@@ -102,6 +102,7 @@ class Planner:
         self.trace, self.readback = trace, readback
         self.shared = 0  # the parameters upstream of activations that samples share
         self.reason = _SHARED
+        self._reading = GraphExecGroup()  # A checkpoint is recomputed once for all that is read.
         self._hooked: dict[Edge, bool] = {}
 
     def fill(self, jacobian: Jacobian, independent: bool = False) -> None:
@@ -128,7 +129,7 @@ class Planner:
     def _sites(self) -> list[Site]:
         graph, sites = self.graph, []
         activations: set[Node | None] = set()
-        with GraphExecGroup():  # A checkpoint is recomputed once for all that is read.
+        with self._reading:
             for node, edges in graph.edges.items():
                 sweep = sweep_site(graph, node)
                 found = [sweep] if sweep else built_in_sites(graph, node, activations)
@@ -137,6 +138,15 @@ class Planner:
                     activations.add(node)
         return sites
 
+    def _attention(self) -> list[Attention]:
+        """Return the attention nodes that the later passes may skip, as no hook would miss them."""
+        try:
+            with self._reading:
+                found = Attention.all_in(self.graph)
+        except _torch_private.UnsupportedTorchError:  # It has other names for what they save.
+            return []
+        return [each for each in found if _torch_private.serial_number(each.node) in self.unhooked]
+
     def find_cover(self) -> Cover:
         graph, sites = self.graph, self._sites
         if not sites:
@@ -144,9 +154,7 @@ class Planner:
             return Cover({}, set(), graph.used, [], Coupling(graph, self.model, self.trace, [], {}))
         for site in sites:
             site.request(self.readback)
-        serial_number = _torch_private.serial_number
-        attention = [a for a in Attention.all_in(graph) if serial_number(a.node) in self.unhooked]
-        survey, owned, shared = Survey(graph, [*sites, *attention], self.readback), {}, []
+        survey, owned, shared = Survey(graph, [*sites, *self._attention()], self.readback), {}, []
         for site in sites:
             if (owners := survey.owners(site)) is not None or not site.sketches:
                 owned[site] = owners

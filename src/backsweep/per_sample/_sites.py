@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from backsweep._torch_private import outputs_of, saved
+from backsweep._torch_private import UnsupportedTorchError, outputs_of, saved
 from backsweep.per_sample._factored import Lookup, Outer
 from backsweep.per_sample._graph import Graph, kind_of, output_of
 from backsweep.per_sample._owners import NOBODY, Owners
@@ -329,7 +329,7 @@ def built_in_sites(graph: Graph, node: Node, activations: Collection[Node | None
         return []
     try:
         site = rule(node, present)
-    except AttributeError:  # This torch has other names for what the node saves.
+    except (AttributeError, UnsupportedTorchError):  # It has other names for what is saved.
         return []
     x = getattr(site, "x", None)
     return [site] if x is None or x.layout == torch.strided else []

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
-from backsweep._torch_private import outputs_of
+from backsweep._torch_private import outputs_of, saved
 from backsweep.per_sample._graph import Graph, kind_of, output_of
 from backsweep.per_sample._survey._watches import Cotangents, Rows, project
 
+_INPUTS = "query", "key", "value"
 _KINDS = {
     "ScaledDotProductFlashAttentionForCpu",
     "ScaledDotProductFlashAttention",
@@ -29,6 +30,12 @@ class Attention(Rows):
 
     takes_activations = False  # It serves no parameter, so its owners are not worth a second test.
 
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        # A gradient that is laid out like its input passes the views upstream without a copy.
+        strides = (saved(node, name).stride() for name in _INPUTS)
+        self._layouts = [sorted(range(4), key=each.__getitem__, reverse=True) for each in strides]
+
     @classmethod
     def all_in(cls, graph: Graph) -> list["Attention"]:
         """Return a watch for each such node that alone uses its inputs, a row for each row."""
@@ -41,7 +48,7 @@ class Attention(Rows):
             and _is_batch((node, 0), node)
             and outputs_of(node)[0].shape[0] >= len(graph.losses)  # or samples lie within a row
             and all(
-                slot < 3 and uses[child, number] == 1 and _is_batch((child, number), node)
+                slot < len(_INPUTS) and uses[child, number] == 1 and _is_batch((child, number), node)
                 for slot, (child, number) in enumerate(graph.edges[node])
                 if child is not None
             )
@@ -58,7 +65,10 @@ class Attention(Rows):
 
     def roots(self) -> Sequence[tuple[GradientEdge, Tensor]]:
         gradients = self._gradients if self.may_rescale and self.is_intact else {}
-        self._rescaled = {slot: torch.empty_like(each) for slot, each in gradients.items()}
+        self._rescaled = {
+            slot: torch.empty_permuted(g.shape, self._layouts[slot], dtype=g.dtype, device=g.device)
+            for slot, g in gradients.items()
+        }
         self.has_rescaled |= bool(gradients)
         edges = self.node.next_functions
         return [(GradientEdge(*edges[slot]), each) for slot, each in self._rescaled.items()]  # type: ignore[arg-type]

@@ -72,7 +72,7 @@ def _normalise_scan(node: Node, stack: contextlib.ExitStack) -> None:
     try:
         # A negative axis is shown without its sign.
         axis, scales = ctypes.c_int64(_torch_private.saved(node, "dim")).value, []
-    except AttributeError:  # The second test will serve.
+    except (AttributeError, _torch_private.UnsupportedTorchError):  # The second test will serve.
         return
 
     def divide(cotangents: Cotangents) -> Cotangents | None:
