@@ -68,6 +68,15 @@ class Observer(TorchFunctionMode):
         raise NotImplementedError
 
 
+@contextlib.contextmanager
+def without_observers() -> Iterator[None]:
+    """Hide what is no part of a forward pass from the tapes whose blocks it runs in."""
+    with contextlib.ExitStack() as stack:
+        while is_recording.get() and isinstance(innermost_mode(), Observer):
+            stack.enter_context(without_innermost_mode())
+        yield
+
+
 @dataclasses.dataclass
 class _Solve:
     """A solve that is hidden from `mode`."""

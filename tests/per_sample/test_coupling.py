@@ -31,6 +31,17 @@ def test_independent_samples_are_clipped(case, device):
     check_clipping(*build(INDEPENDENT[case], device))
 
 
+@pytest.mark.parametrize("case", ["relative_positions", "learned_queries"])
+def test_a_call_inside_the_block_leaves_constants_as_they_were(case, device):
+    model, forward = build(INDEPENDENT[case], device)
+    with bs.record(model) as tape:
+        losses = forward()
+        inside = tape.clipped_sum(losses, 1e9)
+    expected = [rows.sum(0) for rows in jacobian_by_loop(losses, [*model.parameters()])]
+    for sums in inside, tape.clipped_sum(losses, 1e9):
+        assert_matches([*sums.values()], expected)
+
+
 def test_one_sample_is_coupled_to_none(device):
     model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(5, 2)).to(device, torch.float64)
     check_clipping(model, lambda: per_row(model(torch.randn(1, 3, 5).to(model[1].weight))))

@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 
 from backsweep import _torch_private
+from backsweep._recording import without_observers
 from backsweep._torch_private.nodes import accumulator_type
 from backsweep.recurrence import without_autocast
 
@@ -164,7 +165,7 @@ class Graph:
 def differentiating(device: torch.device) -> Iterator[None]:
     """The state in which graphs are read and gradients formed."""
     try:
-        with torch.no_grad(), without_autocast(device):
+        with without_observers(), torch.no_grad(), without_autocast(device):
             yield
     except RuntimeError as error:
         if "Trying to backward through the graph a second time" in str(error):

@@ -125,7 +125,7 @@ class Sweep(Site, Rows):
         """The row of each token, if the input was packed."""
         if self.sweep.schedule.batch_sizes is None:
             return None
-        sizes = self.sweep.schedule.batch_sizes.numpy()
+        sizes = np.array(self.sweep.schedule.batch_sizes.tolist())
         return np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)  # type: ignore[no-any-return]
 
     @functools.cached_property

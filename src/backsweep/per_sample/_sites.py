@@ -129,7 +129,9 @@ class Embedding(_BuiltIn):
         return values.reshape(len(self.indices), values.shape[-1])
 
     def request(self, readback: Readback) -> None:
-        readback.request(functools.partial(setattr, self, "taken"), self.indices)
+        # A trace takes memory that NumPy can write to for data.
+        indices = self.indices.clone() if self.indices.is_cpu else self.indices
+        readback.request(functools.partial(setattr, self, "taken"), indices)
 
     def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
         rows, padding, taken = self.rows, self.padding, self.taken

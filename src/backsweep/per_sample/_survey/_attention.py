@@ -48,7 +48,9 @@ class Attention(Rows):
             and _is_batch((node, 0), node)
             and outputs_of(node)[0].shape[0] >= len(graph.losses)  # or samples lie within a row
             and all(
-                slot < len(_INPUTS) and uses[child, number] == 1 and _is_batch((child, number), node)
+                slot < len(_INPUTS)
+                and uses[child, number] == 1
+                and _is_batch((child, number), node)
                 for slot, (child, number) in enumerate(graph.edges[node])
                 if child is not None
             )
