@@ -31,7 +31,8 @@ def test_independent_samples_are_clipped(case, device):
     check_clipping(*build(INDEPENDENT[case], device))
 
 
-@pytest.mark.parametrize("case", ["relative_positions", "learned_queries"])
+@pytest.mark.parametrize("case", ["relative_positions", "projected_positions_in_a_buffer"])
+@pytest.mark.filterwarnings("ignore:backsweep is(?!.*coupled)")
 def test_a_call_inside_the_block_leaves_constants_as_they_were(case, device):
     model, forward = build(INDEPENDENT[case], device)
     with bs.record(model) as tape:
