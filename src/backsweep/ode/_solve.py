@@ -62,8 +62,8 @@ def solve(
             times, `dt` and `max_step` call for.
         max_events: the most events of a sample. By default, 10,000 more than are scheduled.
         throw: whether a sample's failure raises `SolveError`. If not, it shows in `status`.
-        compile: run the whole solve and its gradient as kernels. What cannot be compiled runs
-            eagerly, with a warning that says why. `stats.compiled` tells which ran.
+        compile: run the whole solve and its gradient as CPU kernels. On another device, or if it
+            cannot be compiled, it runs eagerly and warns why. `stats.compiled` tells which ran.
         batched: if false, `u0` is one system, and no argument or result has the axis B.
     """
     setting = functools.partial(
