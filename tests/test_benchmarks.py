@@ -84,7 +84,7 @@ def test_record_of_reported_failures(no_tf32, device):
 
 @pytest.mark.strict_only
 def test_table_of_counts(monkeypatch, device):
-    for name, value in {"DEPTHS": [2], "OBJECTIVES": [2], "SPANS": (0.5, 1.5)}.items():
+    for name, value in {"DEPTHS": [2], "OBJECTIVES": [2]}.items():
         monkeypatch.setattr(counts, name, value)
     rows = list(counts.rows(device))
     assert {len(row.cells()) for row in rows} == {7}
