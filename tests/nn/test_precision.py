@@ -9,7 +9,7 @@ import backsweep as bs
 from tests.modes import MODES
 from tests.oracle import CELLS, as_hx, assert_matches, flatten, loop, make_layer, random_state
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = pytest.mark.usefixtures("backend", "no_tf32")
 
 
 def assert_within_rounding(actual, expected, dtype, roundings=1):

@@ -221,6 +221,7 @@ def test_an_assigned_state_gets_its_gradient(device):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("no_tf32")
 def test_state_follows_copies_and_moves(kind, device):
     rnn, alone = make_stateful(kind, "cpu", detach=False)
     x = sequence("cpu", 4, 2)
