@@ -44,11 +44,13 @@ def counts(case, depth, batch, device, spread=0):
     """Return the launches of an ordinary step, and the counts of each call of a tape."""
     model, forward, x = case(depth, batch)
     model, x, labels = model.to(device), x.to(device), torch.randint(8, (batch,)).to(device)
-    weights = torch.logspace(0, spread, batch).to(device)
+    weights = (torch.zeros(batch) if spread is None else torch.logspace(0, spread, batch)).to(
+        device
+    )
 
     def losses():
         values = F.cross_entropy(forward(x), labels, reduction="none")
-        return values * weights if spread else values
+        return values if spread == 0 else values * weights
 
     def taped(quantity):
         with counted() as found:
@@ -80,6 +82,15 @@ def counts(case, depth, batch, device, spread=0):
 )
 def test_three_waits_and_five_steps_of_launches(case, depth, batch, spread, device):
     step, calls = counts(case, depth, batch, device, spread)
+    for quantity, found in calls.items():
+        assert found.waits.total() <= 3, (quantity, found.waits)
+        assert found.launches <= 5 * step, (quantity, found.launches, step)
+
+
+@pytest.mark.parametrize("spread", [-14, None], ids=["well fitted", "all zero"])
+@pytest.mark.parametrize(("case", "depth"), [(perceptron, 6), (transformer, 2)])
+def test_samples_with_little_or_no_gradient(case, depth, spread, device):
+    step, calls = counts(case, depth, 8, device, spread)
     for quantity, found in calls.items():
         assert found.waits.total() <= 3, (quantity, found.waits)
         assert found.launches <= 5 * step, (quantity, found.launches, step)

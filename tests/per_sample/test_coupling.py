@@ -153,3 +153,19 @@ def test_rounding_hides_no_weak_coupling(dtype, strength, device):
     with pytest.warns(bs.SlowPathWarning, match="coupled"):
         gradients = as_matrix(tape.gradients(losses).values())
     assert_matches(gradients, as_matrix(jacobian_by_loop(losses, [*model.parameters()])), 1e-5)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize("first", ["the same layer", "another layer", "a linear map"])
+def test_one_input_that_also_makes_the_initial_state(first, shift, device):
+    m = parts(rnn=bs.nn.GRU(3, 4), other=bs.nn.GRU(3, 4), linear=nn.Linear(3, 4))
+    m, x = m.to(device, torch.float64), torch.randn(4, 4, 3, dtype=torch.float64, device=device)
+
+    def forward():
+        if first == "a linear map":
+            state = m.linear(x).mean(0, keepdim=True)
+        else:
+            state = (m.rnn if first == "the same layer" else m.other)(x)[1]
+        return m.rnn(x, state.roll(shift, 1))[0].square().sum((0, 2))
+
+    check_tape(m, forward, coupled=bool(shift))

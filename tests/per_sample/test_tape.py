@@ -180,6 +180,15 @@ def test_an_optimiser_step_before_the_tape_is_read(model, x):
         tape.gradients(losses)
 
 
+@pytest.mark.parametrize("quantity", QUANTITIES)
+def test_tape_is_read_in_inference_mode(quantity, model, x):
+    with bs.record(model) as tape:
+        losses = list(per_row(model(x)))
+    with torch.inference_mode():
+        actual = take(tape, quantity, losses)
+    torch.testing.assert_close(actual, take(tape, quantity, losses))
+
+
 def test_other_bad_input(model, x):
     with pytest.raises(TypeError, match=r"nn\.Module"), bs.record(model.parameters()):
         pass

@@ -64,7 +64,7 @@ def _read_bound(bound: Any, name: str) -> float:
 def clip(jacobian: Jacobian, bounds: Bounds) -> tuple[list[Tensor], Tensor]:
     """Return each parameter's clipped sum, and the norms before clipping, [bounds, count]."""
     limits = bounds if isinstance(bounds, list) else [bounds]
-    dtype = jacobian.dtype if min(limits) >= _SMALLEST_BOUND else torch.float64
+    dtype = jacobian.first_dtype if min(limits) >= _SMALLEST_BOUND else torch.float64
     totals, norms = _clip_in(dtype, jacobian, limits)
     if norms_need_float64(norms):
         totals, norms = _clip_in(torch.float64, jacobian, limits)

@@ -165,7 +165,12 @@ class Graph:
 def differentiating(device: torch.device) -> Iterator[None]:
     """The state in which graphs are read and gradients formed."""
     try:
-        with without_observers(), torch.no_grad(), without_autocast(device):
+        with (
+            torch.inference_mode(False),
+            without_observers(),
+            torch.no_grad(),
+            without_autocast(device),
+        ):
             yield
     except RuntimeError as error:
         if "Trying to backward through the graph a second time" in str(error):

@@ -12,6 +12,7 @@ from backsweep.per_sample._terms import Dense, Term, block_numbers, joined, row_
 
 # Bytes of a pullback's gradients that a Gramian holds. Past this it repeats the pass for the rest.
 HELD_BYTES = 2**28
+_TINY = 2.0**-36  # a little above the least norm that `_is_out_of_range` lets stand
 
 
 class Jacobian:
@@ -23,6 +24,13 @@ class Jacobian:
         self.pullbacks: list[Pullback] = []
         is_double = any(parameter.dtype == torch.float64 for parameter in parameters)
         self.dtype = torch.float64 if is_double else torch.float32
+        self.first_dtype = self.dtype  # in which squares are tried
+
+    def expect(self, scales: Array) -> None:
+        """Go straight to float64 if gradients of these sizes would be done again in it."""
+        sizes = scales[scales > 0]
+        if not len(sizes) or sizes.min() < _TINY:
+            self.first_dtype = torch.float64
 
     def dense(self) -> list[Tensor]:
         """Return [count, *shape] for each parameter, in its dtype."""
@@ -54,7 +62,7 @@ class Jacobian:
                 parts.append(joined(pieces))
             return self.whole_norms(parts) if parts else self._zeros(self.count, dtype=dtype)
 
-        norms = norms_in(self.dtype)
+        norms = norms_in(self.first_dtype)
         return norms_in(torch.float64) if norms_need_float64(norms) else norms
 
     def whole_norms(self, parts: Sequence[Tensor]) -> Tensor:
@@ -132,12 +140,12 @@ class Jacobian:
             return self._zeros(0, 0, dtype=self.dtype)
 
         def terms() -> Iterator[Term]:
-            yield from (term for _, term in self.packed(self.terms, self.dtype))
+            yield from (term for _, term in self.packed(self.terms, self.first_dtype))
             for index, term in enumerate(self.in_order() if self.pullbacks else ()):
                 if term and index not in self.terms:
                     yield term
 
-        return gramian_of(self.count, terms, self.dtype, self.device)
+        return gramian_of(self.count, terms, self.first_dtype, self.device)
 
     def weighted(self, weights: Tensor) -> list[Tensor | None]:
         """Return the gradients of `weights @ losses`; None for a parameter that is not used."""

@@ -111,7 +111,7 @@ def _stack(losses: object) -> Tensor:
             )
     if not losses:
         return torch.empty(0)
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         scalars = [loss.reshape(()) if loss.ndim else loss for loss in losses]
         return torch.stack([scalar.to(scalars[0].device) for scalar in scalars])
 

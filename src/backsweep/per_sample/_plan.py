@@ -102,6 +102,7 @@ class Planner:
         self.trace, self.readback = trace, readback
         self.shared = 0  # the parameters upstream of activations that samples share
         self.reason = _SHARED
+        self._scales: Array | None = None  # of each sample's cotangents
         self._reading = GraphExecGroup()  # A checkpoint is recomputed once for all that is read.
         self._hooked: dict[Edge, bool] = {}
 
@@ -117,6 +118,8 @@ class Planner:
             cover.coupling.check()
         self.use_cover(cover, jacobian)
         remaining = cover.remaining
+        if self._scales is not None and not remaining:
+            jacobian.expect(self._scales)
         if remaining & ~self.shared:
             sweeps = [site for site in self._sites if isinstance(site, Sweep)]
             remaining &= ~self._use_meetings(remaining & ~self.shared, sweeps, jacobian)
@@ -155,6 +158,7 @@ class Planner:
         for site in sites:
             site.request(self.readback)
         survey, owned, shared = Survey(graph, [*sites, *self._attention()], self.readback), {}, []
+        self._scales = survey.scales
         for site in sites:
             if (owners := survey.owners(site)) is not None or not site.sketches:
                 owned[site] = owners

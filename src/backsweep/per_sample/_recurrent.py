@@ -7,6 +7,7 @@ rows whose owners are measured, and the sweep runs once however many passes that
 
 import contextlib
 import functools
+from collections.abc import Collection
 
 import numpy as np
 from torch import Tensor
@@ -47,6 +48,15 @@ class Sweep(Site, Rows):
     def rows_in(self) -> Tensor:
         return self.sweep.inputs.x
 
+    @property
+    def input_slots(self) -> Collection[int]:
+        return [self.sweep.slots["x"]]
+
+    def owners_of_rows_in(self, of_token: Array) -> Array:
+        if self._packed_rows is None:
+            return np.tile(of_token, len(self.rows_in) // self.sweep.batch)
+        return of_token[self._packed_rows]  # type: ignore[no-any-return]
+
     def begin(self, may_rescale: bool) -> None:
         super().begin(may_rescale)
         self._adjoint: Drive | None = None
@@ -67,9 +77,8 @@ class Sweep(Site, Rows):
         sweep, cell = self.sweep, self.sweep.cell
         adjoint = self._adjoint or sweep.adjoint(self.cotangents)
         assert adjoint.z is not None
-        z, rows = adjoint.z, self._packed_rows
-        of_token = np.tile(of_token, len(z) // sweep.batch) if rows is None else of_token[rows]
-        owners = Owners(of_token, count, z.device)
+        z = adjoint.z
+        owners = Owners(self.owners_of_rows_in(of_token), count, z.device)
         outer = (CompiledOuter if sweep.is_compiled_for_cpu else Outer).of
         sums = functools.cache(lambda: owners.sum(z))
 

@@ -47,6 +47,15 @@ class Site(Watch):
         """The layer's input, if it was saved."""
         return getattr(self, "x", None)
 
+    @property
+    def input_slots(self) -> Collection[int]:
+        """The node's edges from which `rows_in` may have come."""
+        return range(len(self.node.next_functions))
+
+    def owners_of_rows_in(self, of_token: Array) -> Array:
+        """Return the owners of `rows_in`, given those of the rows of the sketch."""
+        return of_token
+
     @abc.abstractmethod
     def terms(self, of_token: Array, count: int) -> dict[int, Term]:
         """Return a term for each of `slots`, given the owner of each row of the sketch."""

@@ -8,7 +8,7 @@ Batch norm is checked apart, since it may couple samples where no gradient goes.
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -102,13 +102,15 @@ class Coupling:
         return node in self._provenance.from_data
 
     @functools.cached_property
-    def _after_layers(self) -> set[Node]:
-        """The nodes downstream of a layer whose tokens have owners."""
-        edges = self.graph.edges
-        shown = self.graph.downstream_of(
-            [s.node for s in self.owned if not isinstance(s, Broadcast)]
-        )
-        return {node for node in edges if any(child in shown for child, _ in edges[node])}
+    def _from_layers(self) -> Collection[Node | None]:
+        """The layers whose tokens have owners, and all that is downstream of them."""
+        layers = [site.node for site in self.owned if not isinstance(site, Broadcast)]
+        return self.graph.downstream_of(layers)
+
+    def _is_first(self, site: Site) -> bool:
+        """Whether the input of `site` has passed no such layer. Its initial state may have."""
+        edges = self.graph.edges[site.node]
+        return not any(edges[slot][0] in self._from_layers for slot in site.input_slots)
 
     def _sources(self) -> list[Node]:
         """Return the nodes where data first meets a parameter, and no token shows its owner."""
@@ -129,10 +131,10 @@ class Coupling:
         """Raise if two first layers take the same rows of data, and give them different owners."""
         alike: defaultdict[object, list[tuple[Tensor, Array]]] = defaultdict(list)
         firsts = [
-            (site, x, owners)
+            (site, x, site.owners_of_rows_in(owners))
             for site, owners in self.owned.items()
             if owners is not None and (x := site.rows_in) is not None
-            if site.node not in self._after_layers
+            if self._is_first(site)
         ]
         for site, x, owners in firsts if len(firsts) > 1 else ():
             if not self._is_data(site.node) or self.trace.constants.holds(x):

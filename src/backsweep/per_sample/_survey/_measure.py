@@ -42,6 +42,9 @@ class Survey:
 
     Args:
         readback: has requests that the survey's first wait will serve too.
+
+    Attributes:
+        scales: the size of each sample's largest cotangent, roughly.
     """
 
     def __init__(
@@ -110,11 +113,18 @@ class Survey:
                 elif not (group.matched[span] | self._negligible(watch)).all():
                     continue
                 self._owners[watch] = group.owners[span]
+        self.scales = self._scales()
 
     def _equalisers(self) -> Array | None:
         """Return powers of two that give all samples cotangents of one size, if they need any."""
         if self._precision.headroom == 1 or not self._owners:
             return None
+        if not _UNEQUAL * self.scales.min() < (largest := self.scales.max()) < math.inf:
+            return None
+        ratios = np.minimum(largest / self.scales, self._precision.headroom)
+        return np.exp2(np.log2(ratios).round())  # type: ignore[no-any-return]
+
+    def _scales(self) -> Array:
         scales = np.zeros(self._codes.samples + 1)  # The last is NOBODY's.
         for group in self._groups:
             is_whole = all(watch in self._owners for watch in group.spans)
@@ -123,11 +133,7 @@ class Survey:
             for span in [slice(None)] if is_whole else spans:
                 np.maximum.at(own, group.owners[span], group.sizes[0, span])
             scales = np.maximum(scales, own)
-        smallest, largest = scales[:-1].min(), scales[:-1].max()
-        if not _UNEQUAL * smallest < largest < math.inf:
-            return None
-        ratios = np.minimum(largest / scales[:-1], self._precision.headroom)
-        return np.exp2(np.log2(ratios).round())  # type: ignore[no-any-return]
+        return scales[:-1]
 
     def _confirm(self, equalisers: Array) -> None:
         """Drop the owners that the latest pass, which had `equalisers`, does not agree with."""
