@@ -105,7 +105,7 @@ class Page:
         self.sections[name] = f"## Stage `{name}`: {STAGES[name].title}\n\n{body.strip()}"
         head = (
             f"# Results: {self._path.stem}\n\n"
-            "Written by `python scripts/check_gpu.py`; [method](../performance.md)."
+            "Written by `python scripts/check_gpu.py`. `docs/performance.md` has the method."
         )
         sections = (self.sections[stage] for stage in STAGES if stage in self.sections)
         self._path.write_text("\n\n".join([head, *sections]) + "\n", encoding="utf-8")
@@ -156,7 +156,10 @@ def main() -> int:
             f"dependencies, and a build of torch that can use {device}."
         )
     folder = options.output.resolve()
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--output must be a folder that can be made: {error}")
     path, log = folder / f"{device}.md", folder / f"{device}.log"
     page, passed = Page(path), True
     log.write_bytes(b"")

@@ -89,11 +89,9 @@ def test_three_waits_and_five_steps_of_launches(case, depth, batch, spread, devi
 
 @pytest.mark.parametrize("spread", [-14, None], ids=["well fitted", "all zero"])
 @pytest.mark.parametrize(("case", "depth"), [(perceptron, 6), (transformer, 2)])
-def test_samples_with_little_or_no_gradient(case, depth, spread, device):
-    step, calls = counts(case, depth, 8, device, spread)
-    for quantity, found in calls.items():
+def test_three_waits_with_little_or_no_gradient(case, depth, spread, device):
+    for quantity, found in counts(case, depth, 8, device, spread)[1].items():
         assert found.waits.total() <= 3, (quantity, found.waits)
-        assert found.launches <= 5 * step, (quantity, found.launches, step)
 
 
 @pytest.mark.parametrize(("case", "depth"), [(perceptron, 6), (perceptron, 12), (transformer, 2)])

@@ -1,6 +1,8 @@
 """Importing this registers the device with torch and with backsweep."""
 
+import atexit
 import contextlib
+import time
 import types
 
 import torch
@@ -40,5 +42,8 @@ torch.utils.rename_privateuse1_backend("strict")
 torch._register_device_module("strict", _module)
 torch.backends.cudnn.rnn.get_cudnn_mode = cudnn.MODES.index  # A CPU build of torch lacks it.
 _devices.emulate_cuda("strict", _devices.Emulation(cudnn_version=91900, sweeps=SWEEPS))
+
+# The autograd thread frees a pass after it has returned, and aborts if Python is gone by then.
+atexit.register(time.sleep, 0.2)
 
 DEVICE = torch.device("strict", 0)

@@ -13,8 +13,9 @@ from backsweep.ode._solution import SolveError
 
 CHANGED = (
     "f or a callback gave another result when the solve was repeated for its gradient. They must "
-    "be deterministic, so turn dropout off. And nothing that they read may change before the "
-    "backward pass: call it first, or pass sensitivity=bs.ode.Backprop(), which keeps its graph."
+    "be deterministic, so turn dropout off, or use bs.ode.odeint, which does not repeat a call. "
+    "With an adjoint, nothing that they read may change before the backward pass either: call it "
+    "first, or pass sensitivity=bs.ode.Backprop(), which keeps its graph."
 )
 
 

@@ -70,6 +70,8 @@ def clip(jacobian: Jacobian, bounds: Bounds) -> tuple[list[Tensor], Tensor]:
         totals, norms = _clip_in(torch.float64, jacobian, limits)
     parameters, found, checks = jacobian.parameters, dict[int, Tensor](), []
     for indices, total in totals:
+        if len(dtypes := {parameters[index].dtype for index in indices}) == 1:
+            total = total.to(*dtypes)
         found |= {
             i: _laid_out(part, parameters[i]) for i, part in jacobian.unpacked(indices, total)
         }

@@ -12,7 +12,7 @@ from backsweep._eager import eagerly
 from backsweep._recording import unobserved
 from backsweep.ode import _tableaus
 from backsweep.ode._host import largest
-from backsweep.ode._numbers import as_tensor
+from backsweep.ode._numbers import as_tensor, positive
 from backsweep.ode._odeint._dispatch import by_adjoint, by_backprop
 from backsweep.ode._odeint._events import first_zero, refuse_lost_gradient
 from backsweep.ode._odeint._live import Result
@@ -161,7 +161,8 @@ def _settings(
             raise ValueError(
                 f"With event_fn, method={method!r} needs options={{'step_size': ...}}."
             )
-        solver = _FIXED_SOLVERS[method](math.inf if step is None else step)
+        dt = math.inf if step is None else positive(step, "options['step_size']")
+        solver = _FIXED_SOLVERS[method](dt)
         settings = {"solver": solver, "stops": t[1:-1] if step is None else None}
     else:
         names = ", ".join([*_ADAPTIVE, *_FIXED])
