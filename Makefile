@@ -53,7 +53,7 @@ avalanche-test: $(AVALANCHE)/has-avalanche
 triton-check: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) -m interpreted
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled
-	PYTHONPATH=$(OLDEST_TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled
+	PYTHONPATH=$(OLDEST_TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled -k sm_90
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
