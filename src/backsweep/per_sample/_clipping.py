@@ -71,7 +71,7 @@ def clip(jacobian: Jacobian, bounds: Bounds) -> tuple[list[Tensor], Tensor]:
     parameters, found, checks = jacobian.parameters, dict[int, Tensor](), []
     for indices, total in totals:
         if len(dtypes := {parameters[index].dtype for index in indices}) == 1:
-            total = total.to(*dtypes)
+            total = total.to(dtypes.pop())
         found |= {
             i: _laid_out(part, parameters[i]) for i, part in jacobian.unpacked(indices, total)
         }

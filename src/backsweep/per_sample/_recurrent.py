@@ -55,7 +55,7 @@ class Sweep(Site, Rows):
     def owners_of_rows_in(self, of_token: Array) -> Array:
         if self._packed_rows is None:
             return np.tile(of_token, len(self.rows_in) // self.sweep.batch)
-        return of_token[self._packed_rows]  # type: ignore[no-any-return]
+        return of_token[self._packed_rows]
 
     def begin(self, may_rescale: bool) -> None:
         super().begin(may_rescale)
