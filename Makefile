@@ -20,7 +20,8 @@ TORCH_oldest := torch==$(OLDEST_TORCH)
 TORCH_newest := torch
 TEST_PACKAGES := hypothesis pytest pytest-xdist torchdiffeq "torchjd[quadprog-projector]"
 
-.PHONY: demo test device-test torch-matrix integration-test avalanche-test triton-check lint docs bench wheel-check
+.PHONY: demo test device-test torch-matrix integration-test avalanche-test triton-check \
+	triton-matrix lint docs bench wheel-check
 
 demo: $(VENV)/has-package
 	$(BIN)/backsweep demo
@@ -50,10 +51,19 @@ avalanche-test: $(AVALANCHE)/has-avalanche
 	OMP_NUM_THREADS=1 $(AVALANCHE)/bin/pytest --quiet $(AVALANCHE_TESTS)
 
 # The GPU kernels without a GPU: run by the interpreter, and compiled for sm_80 and sm_90.
-triton-check: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
+triton-matrix: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) -m interpreted
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled
-	PYTHONPATH=$(OLDEST_TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled -k sm_90
+	PYTHONPATH=$(OLDEST_TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled
+
+# The part of that which CI has time for: each cell, arithmetic, GPU and release, not each mix.
+triton-check: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
+	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) -m interpreted \
+		-k "not (test_modes.py and (relu or lstm))"
+	PYTHONPATH=$(TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled \
+		-k "sm_80 and (not every_variant or lstm-float32 or gru-bfloat16 or relu-float16)"
+	PYTHONPATH=$(OLDEST_TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled \
+		-k "sm_90 and (not every_variant or projected or tanh-float32)"
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
