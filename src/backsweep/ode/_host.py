@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from backsweep import _torch_private
+from backsweep.kernels import send
 
 
 class _Unmapped(torch.autograd.Function):
@@ -52,7 +53,7 @@ def to_numpy(rows: int, *tables: Tensor) -> list[NDArray[np.float64]]:
 
 def from_numpy(values: NDArray[Any], device: torch.device) -> Tensor:
     """Send `values` to `device`, without waiting for it."""
-    return torch.from_numpy(np.ascontiguousarray(values)).to(device, non_blocking=True)
+    return send(torch.from_numpy(np.ascontiguousarray(values)), device)
 
 
 def joined(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
