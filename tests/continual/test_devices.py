@@ -150,3 +150,25 @@ def test_si_does_not_wait_when_grad_is_clipped(device):
         assert counts.waits.total() == (number % 2 == 0)  # in each task's first step
         if number == 1:
             si.consolidate()
+
+
+@pytest.mark.accelerator_only
+def test_checkpoint_remembers_the_steps_that_si_left_out(device):
+    model = torch.nn.Linear(2, 1).to(device)
+    si, optimiser = SI(model), torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(weight):
+        optimiser.zero_grad()
+        (model(torch.ones(2, device=device)).square().sum() + weight * si.penalty()).backward()
+        optimiser.step()
+        si.update()
+
+    step(1)
+    si.consolidate()
+    step(1)
+    assert "left_out" not in si.state_dict()
+    step(1000)
+    resumed = SI(model)
+    resumed.load_state_dict(si.state_dict())
+    with pytest.raises(ValueError, match="In 1 steps"):
+        resumed.consolidate()

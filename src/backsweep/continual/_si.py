@@ -144,9 +144,15 @@ class SI(Penalty):
         self._absorb(task)
         self._begin_task()
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of what has been learned, and of the task under way."""
+        state = super().state_dict()
+        return state | {"left_out": int(self._left_out)} if self._left_out else state
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._is_unscaled, self._left_out = False, None
+        self._is_unscaled = False
+        self._left_out = torch.tensor(state["left_out"]) if "left_out" in state else None
         self._begin_step()
 
     def _begin_task(self) -> None:
