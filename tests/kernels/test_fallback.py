@@ -10,7 +10,7 @@ from numba.core.ccallback import CFunc
 
 import backsweep as bs
 from backsweep.cli import _info
-from backsweep.fusion.cpu import _kernel
+from backsweep.compiler.cpu import _kernel
 from backsweep.kernels import _fallback, cpu
 from backsweep.nn import _stepping
 from tests.models.parts import as_matrix, jacobian_by_loop, per_row

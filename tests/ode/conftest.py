@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from backsweep import _torch_private, ode
+from backsweep import _torch, ode
 
 SENSITIVITIES = {
     "discrete": ode.DiscreteAdjoint(),
@@ -36,7 +36,7 @@ def either_path(request, monkeypatch):
     def compiled(*arguments, **options):
         is_stiff = isinstance(options.get("solver"), ode.Kvaerno5)
         is_default = options.get("sensitivity", ode.DiscreteAdjoint()) == ode.DiscreteAdjoint()
-        can = is_default and not (is_stiff or _torch_private.is_intercepted())
+        can = is_default and not (is_stiff or _torch.is_intercepted())
         sol = solve(*arguments, **options, compile=can)
         assert sol.stats.compiled == can
         return sol

@@ -8,8 +8,8 @@ from torch.utils import hooks
 from torch.utils.checkpoint import checkpoint
 
 import backsweep as bs
-from backsweep import _torch_private
-from backsweep._torch_private import nodes
+from backsweep import _torch
+from backsweep._torch import nodes
 from backsweep.per_sample import _graph, _losses, _plan, _pullback, _sites
 from backsweep.per_sample import _tape as tape_module
 from backsweep.per_sample._coupling import _check, _provenance, _trace
@@ -48,7 +48,7 @@ def renamed(request, patch):
         for module in _graph, _losses, _plan, _provenance, _pullback, _sites, tape_module:
             patch.setattr(module, "kind_of", lambda node: "Other")
     else:
-        for module in _torch_private, _sites:
+        for module in _torch, _sites:
             patch.setattr(module, "saved", missing)
         patch.setattr(nodes, "_saved_arguments", lambda kind: [])
 

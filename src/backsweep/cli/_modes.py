@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, func, nn
 from torch.autograd import grad
 
-from backsweep._torch_private import load_forward_mode
+from backsweep._torch import load_forward_mode
 
 Job: TypeAlias = Callable[[], Tensor]
 Weights: TypeAlias = dict[str, Tensor]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from backsweep._eager import eagerly
-from backsweep._team import Team
+from backsweep._process_group import Team
 from backsweep.continual._batch_axis import BatchAxis, check_inputs
 from backsweep.continual._batches import copied
 from backsweep.continual._checkpoint import header, read_checkpoint

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.nn._checks import check_module
 from backsweep.nn._layers import is_stock_layer
 from backsweep.nn._streams import reset, state_set_aside
@@ -20,14 +20,14 @@ Forward: TypeAlias = Callable[[Any, Any], tuple[Any, ...]]
 def unwrapped(model: nn.Module) -> nn.Module:
     """Return the model inside DDP, whose forward pass would wait for the other ranks."""
     check_module(model)
-    model = _torch_private.before_compiling(model)
+    model = _torch.before_compiling(model)
     is_wrapper = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
     return unwrapped(model.module) if is_wrapper else model  # type: ignore[arg-type]
 
 
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return the parameters, by the names that they have without DDP or `torch.compile`."""
-    return {_torch_private.uncompiled_name(n): p for n, p in unwrapped(model).named_parameters()}
+    return {_torch.uncompiled_name(n): p for n, p in unwrapped(model).named_parameters()}
 
 
 @contextlib.contextmanager

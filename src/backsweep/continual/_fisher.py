@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from backsweep._eager import eagerly
-from backsweep._team import Team
+from backsweep._process_group import Team
 from backsweep.continual._batch_axis import BatchAxis, check_output
 from backsweep.continual._class_axis import ClassAxis, candidates, check_class_dim
 from backsweep.continual._evaluation import Forward, unwrapped

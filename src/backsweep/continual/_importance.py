@@ -9,7 +9,7 @@ import rich.progress
 import torch
 from torch import Tensor, nn
 
-from backsweep._team import Team
+from backsweep._process_group import Team
 from backsweep.continual._class_axis import ClassAxis
 from backsweep.continual._evaluation import check_loader, check_not_empty, undisturbed, unwrapped
 from backsweep.per_sample import (

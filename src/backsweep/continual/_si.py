@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.continual._evaluation import named_parameters
 from backsweep.continual._penalty import Penalty, check_number, corner, grown, snapshot
 
@@ -173,10 +173,10 @@ class SI(Penalty):
         if not self._was_differentiated:
             self._catch_up()
         self._was_differentiated = True
-        if all(map(_torch_private.will_accumulate, held)) and _torch_private.is_plain(weight):
+        if all(map(_torch.will_accumulate, held)) and _torch.is_plain(weight):
             is_new = self._weight is None or all(parameter.grad is None for parameter in held)
             self._weight = weight.detach() + (0 if is_new else self._weight)  # type: ignore[operator]
-            _torch_private.after_backward(lambda: setattr(self, "_versions", self._grad_versions()))
+            _torch.after_backward(lambda: setattr(self, "_versions", self._grad_versions()))
 
     @torch.no_grad()
     def _catch_up(self) -> None:
@@ -187,9 +187,7 @@ class SI(Penalty):
                 self._start[name].copy_(parameter)
 
     def _grad_versions(self) -> list[int]:
-        return [
-            _torch_private.version(p.grad) for p in self.model.parameters() if p.grad is not None
-        ]
+        return [_torch.version(p.grad) for p in self.model.parameters() if p.grad is not None]
 
     def _find_scale(self, loss_scale: float | None) -> Tensor | None:
         """Raise if the penalty's weight looks like a loss scale that was not passed.

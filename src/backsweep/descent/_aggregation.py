@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.descent._weighting import Weighting
 
 # These are declared to take any matrix. The first four read only its number of rows. The other two
@@ -122,7 +122,7 @@ def _read_aggregator(torchjd: ModuleType, aggregator: Any) -> Aggregation:
 
 def _of_jacobian(torchjd: ModuleType, weighting: Any) -> Aggregation:
     """Return the way to `weighting(J)`, without writing out `J` if the Gramian gives the same."""
-    if not _torch_private.has_hooks(weighting):
+    if not _torch.has_hooks(weighting):
         if type(weighting) in _classes(torchjd, *_READ_NO_ENTRIES):
             return Aggregation(weighting)
         if _starts_with_gramian(weighting):
@@ -183,5 +183,5 @@ def _is_stock(torchjd: ModuleType, aggregator: Any) -> bool:
     return (
         _is_torchjds(type(aggregator))
         and getattr(aggregator.forward, "__func__", None) is torchjd.WeightedAggregator.forward
-        and not _torch_private.has_hooks(aggregator)
+        and not _torch.has_hooks(aggregator)
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep._eager import eagerly
-from backsweep._team import Team
+from backsweep._process_group import Team
 from backsweep.descent._aggregation import Aggregation, read_weighting
 from backsweep.descent._arguments import (
     UNUSED,

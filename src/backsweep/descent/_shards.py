@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep._team import Team
+from backsweep._process_group import Team
 from backsweep.per_sample import ALL, NOBODY, Factored, Jacobian, Lookup, Outer, Owners, Term
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.descent._heads import Heads
 from backsweep.descent._shards import Tokens, tokens_of
 from backsweep.per_sample import (
@@ -155,7 +155,7 @@ def _sparse_tables(graph: Graph) -> set[int]:
         for node, edges in graph.edges.items()
         if kind_of(node) == "Embedding"
         and edges[0][0] in graph.leaves
-        and _torch_private.saved(node, "sparse")
+        and _torch.saved(node, "sparse")
     }
     sparse = graph.used & ~graph.reached_around(lookups) if lookups else 0
     return {id(p) for index, p in enumerate(graph.parameters) if sparse >> index & 1}

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.diagnosis import _modes
 from backsweep.diagnosis._attempt import attempt
 from backsweep.diagnosis._batches import find_batch
@@ -159,7 +159,7 @@ def replacement_for(layer: Subject) -> str:
 
 def _custom_functions(subject: Subject, training: bool) -> str:
     with contextlib.suppress(Exception), prepare(subject, training) as trial:
-        functions = filter(None, map(_torch_private.function_of, nodes_behind(trial.terms())))
+        functions = filter(None, map(_torch.function_of, nodes_behind(trial.terms())))
         theirs = {f.__name__ for f in functions if not f.__module__.startswith("backsweep.")}
         return " or ".join(sorted(theirs))
     return ""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from backsweep import _devices, _torch_private
+from backsweep import _devices, _torch
 from backsweep._eager import eagerly, uncompiled
 from backsweep.diagnosis import _blame
 from backsweep.diagnosis._attempt import Outcome, attempt
@@ -43,7 +43,7 @@ def check(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         ValueError: if the call itself fails, or returns nothing to differentiate.
     """
     _check_model(model)
-    harness, given = Harness(_torch_private.before_compiling(model)), Inputs.of(inputs, keywords)
+    harness, given = Harness(_torch.before_compiling(model)), Inputs.of(inputs, keywords)
     tensors = (x for x in (*model.parameters(), *given.leaves) if isinstance(x, torch.Tensor))
     home = Subject(harness, "model", given, next((x.device for x in tensors), torch.device("cpu")))
     with (

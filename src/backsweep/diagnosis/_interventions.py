@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from backsweep._torch_private import DispatchMode, tree_map
+from backsweep._torch import DispatchMode, tree_map
 from backsweep.diagnosis._verdicts import Unverifiable
 
 _WIDER = dict.fromkeys([torch.float32, torch.float16, torch.bfloat16], torch.float64)

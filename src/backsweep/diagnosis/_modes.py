@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from backsweep._torch_private import load_forward_mode
+from backsweep._torch import load_forward_mode
 from backsweep.diagnosis._batches import find_batch
 from backsweep.diagnosis._differences import (
     Claim,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.diagnosis._inputs import is_differentiable
 from backsweep.diagnosis._trial import Subject, Trial, leaves_behind, prepare
 
@@ -12,14 +12,14 @@ from backsweep.diagnosis._trial import Subject, Trial, leaves_behind, prepare
 def omissions(model: nn.Module, subject: Subject, training: bool) -> Iterator[tuple[str, str]]:
     """`model` is as the user gave it, and `subject` is known to run in the mode `training`."""
     for name, module in model.named_modules(prefix=subject.path):
-        if _torch_private.before_compiling(module) is not module:
-            yield _torch_private.uncompiled_name(name), "It ran eagerly, not as it is compiled."
+        if _torch.before_compiling(module) is not module:
+            yield _torch.uncompiled_name(name), "It ran eagerly, not as it is compiled."
     for name, parameter in subject.harness.named_parameters():
         if not parameter.requires_grad:
             yield name, "It is frozen. Call requires_grad_() to have its gradient checked."
         elif not is_differentiable(parameter):
             yield name, "It is sparse."
-        elif _torch_private.has_gradient_hooks(parameter):
+        elif _torch.has_gradient_hooks(parameter):
             yield name, "Its gradient was checked without its hooks."
     with prepare(subject, training) as trial:
         yield from _of_inputs(trial)

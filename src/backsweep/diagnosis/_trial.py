@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from backsweep._torch_private import leaf_of
+from backsweep._torch import leaf_of
 from backsweep.diagnosis._inputs import Inputs, as_real, is_differentiable, leaves_of
 from backsweep.diagnosis._interventions import InFloat64, TrueDerivatives, make_measurable, widened
 from backsweep.diagnosis._scratch import default_dtype, scratch, seed

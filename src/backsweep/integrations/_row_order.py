@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from backsweep._eager import eagerly
-from backsweep._torch_private import tree_leaves
+from backsweep._torch import tree_leaves
 from backsweep.kernels import send
 from backsweep.nn._opacus import USE_THE_TAPE
 

@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.hooks import RemovableHandle
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._eager import eagerly
 from backsweep.integrations._row_order import RowOrder, row_order_of
 from backsweep.nn import GRU, LSTM, RNN
@@ -79,9 +79,9 @@ class Private(Recurrent):
         lengths: Lengths | None,
         reset: Tensor | PackedSequence | None,
     ) -> tuple[Any, list[Tensor]]:
-        if torch.is_grad_enabled() and _torch_private.has_hooks(self._spread) and _trainable(self):
+        if torch.is_grad_enabled() and _torch.has_hooks(self._spread) and _trainable(self):
             return self._run_watched(input, hx, lengths, reset)
-        if not _torch_private.has_hooks(self._spread):  # Opacus may hook a module around it.
+        if not _torch.has_hooks(self._spread):  # Opacus may hook a module around it.
             refuse_opacus(self, WITHIN_A_WHOLE)
         return run_layer(self, input, hx, lengths, reset)
 
@@ -112,7 +112,7 @@ class Private(Recurrent):
         rows = _trainable(self)[0].new_empty(layout.batch, layout.batch, 0).requires_grad_()
         spread = self._spread.train(self.training)
         # Opacus would wait for the backward pass of a checkpoint's second run too.
-        is_repeat = _torch_private.in_backward() and _torch_private.has_saved_tensor_hooks()
+        is_repeat = _torch.in_backward() and _torch.has_saved_tensor_hooks()
         copies = spread.forward(rows) if is_repeat else spread(rows)
         output, *final = _PerSample.apply(self, layout, run, copies, _data(input), *tensors_of(hx))
         samples, order = _samples_of_output(layout), self._spread.row_order

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.continual import EWC, MAS, SI
 from backsweep.continual._evaluation import unwrapped
 
@@ -39,7 +39,7 @@ class PenaltyPlugin:
         penalty = method.penalty()
         if isinstance(method, SI):
             # Other plugins clip or project `.grad` in `after_backward`, perhaps before our turn.
-            penalty.register_hook(lambda _: _torch_private.after_backward(method.observe))
+            penalty.register_hook(lambda _: _torch.after_backward(method.observe))
         strategy.loss = strategy.loss + penalty
 
     def after_update(self, strategy: Any, **kwargs: Any) -> None:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from backsweep._devices import fork_rng
 from backsweep._eager import eagerly
-from backsweep._torch_private import is_exported, tree_map
+from backsweep._torch import is_exported, tree_map
 from backsweep.nn._nested import tensors_of
 
 # Sequences of calls that have proved to keep their rows apart.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.types import Device
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._recording import as_one_call
 from backsweep.kernels import CELLS
 from backsweep.nn._checks import check_like_weight, check_tensor
@@ -23,7 +23,7 @@ _NATIVE = {"GRU": torch.gru_cell, "RNN_TANH": torch.rnn_tanh_cell, "RNN_RELU": t
 def cell_step(mode: str, weights: Weights, x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
     """Return the next `h`, with `c` for an LSTM. Each tensor is [B, features]."""
     is_lstm = mode == "LSTM"
-    if x.is_cpu and weights.weight_hr is None and _torch_private.runs_plainly():
+    if x.is_cpu and weights.weight_hr is None and _torch.runs_plainly():
         if is_lstm:
             return list(torch.lstm_cell(x, list(state), *weights[:4]))
         return [_NATIVE[mode](x, state[0], *weights[:4])]

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep import fusion
+from backsweep import compiler
 from backsweep._recording import is_recording
-from backsweep.fusion import Unsupported
+from backsweep.compiler import Unsupported
 from backsweep.nn._nested import filled, map_tensors, tensors_of
 
 
@@ -22,7 +22,7 @@ def run_compiled(
         inputs: nested tensors [T, B, ...].
         y, state: the results of the first step.
     """
-    fusion.check_device(tensors_of((inputs[0], y, state)))
+    compiler.check_device(tensors_of((inputs[0], y, state)))
     if is_recording.get() and torch.is_grad_enabled():
         raise Unsupported("bs.record needs its graph")
     (y_outline, ys), (state_outline, parts) = _take_apart(y), _take_apart(state)
@@ -39,8 +39,10 @@ def run_compiled(
             raise Unsupported("its output or state changes in shape, dtype or a Python value")
         return results
 
-    [function] = fusion.trace_pure([fusion.Call(flat_step, cell, [*(x[0] for x in xs), *parts])])
-    results = fusion.scan(function, xs, parts)
+    [function] = compiler.trace_pure(
+        [compiler.Call(flat_step, cell, [*(x[0] for x in xs), *parts])]
+    )
+    results = compiler.scan(function, xs, parts)
     outputs = [
         torch.cat([first.unsqueeze(0), rest.view(-1, *first.shape)])
         for first, rest in zip(ys, results, strict=False)

@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from backsweep._torch_private.rnn import change_class
+from backsweep._torch.rnn import change_class
 from backsweep.nn._checks import DTYPES
 from backsweep.nn._subclasses import (
     OURS,

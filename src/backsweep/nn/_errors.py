@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from backsweep import _torch_private
+from backsweep import _torch
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -33,7 +33,7 @@ def like_torch(
 ) -> Exception:
     """Return `error` as a `RuntimeError` too, with what torch's own `forward` objects to."""
     kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
-    if torch.compiler.is_compiling() or _torch_private.is_exported():
+    if torch.compiler.is_compiling() or _torch.is_exported():
         return kind(*error.args)
     try:
         with torch.no_grad(), _ChecksOnly():

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._devices import is_cuda
 from backsweep.nn._cells import cell_step
 from backsweep.nn._lengths import live_steps
@@ -75,9 +75,9 @@ def export_stack(
             layer = slice(first, first + directions)
             x = functional.dropout(x, dropout) if first and dropout else x
             states = [state[layer] for state in initial]
-            if _torch_private.is_exporting_to_onnx():
+            if _torch.is_exporting_to_onnx():
                 x, *final = onnx_layer(mode, x, weights[layer], states, lengths)
-            elif live is not None or (_torch_private.is_exporting() and is_dynamic(x.shape[0])):
+            elif live is not None or (_torch.is_exporting() and is_dynamic(x.shape[0])):
                 x, *final = _scanned_layer(mode, x, weights[layer], states, live)
             else:
                 x, *final = _torch_layer(mode, x, weights[layer], states)
@@ -88,13 +88,13 @@ def export_stack(
 
 
 def _check_supported(weights: Weights, lengths: Tensor | None) -> None:
-    is_traced = not _torch_private.is_exporting()
+    is_traced = not _torch.is_exporting()
     if is_traced and lengths is not None:
         raise RuntimeError(
             "lengths= cannot be traced, as torch's recurrent operators have no such input. "
             "Use torch.export.export, or torch.onnx.export without dynamo=False."
         )
-    to_onnx = torch.onnx.is_in_onnx_export() if is_traced else _torch_private.is_exporting_to_onnx()
+    to_onnx = torch.onnx.is_in_onnx_export() if is_traced else _torch.is_exporting_to_onnx()
     if to_onnx and weights.weight_hr is not None:
         raise RuntimeError(
             "An LSTM with proj_size cannot be exported to ONNX, whose LSTM has no projection. "
@@ -143,5 +143,5 @@ def _scanned(mode: str, weights: Weights, start: list[Tensor], steps: list[Tenso
     start, steps = (
         [t.clone(memory_format=torch.contiguous_format) for t in each] for each in (start, steps)
     )
-    final, y = _torch_private.scan(step, start, steps)
+    final, y = _torch.scan(step, start, steps)
     return [y, *final]

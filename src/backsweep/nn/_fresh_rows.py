@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._eager import eagerly
 from backsweep.nn._nested import map_tensors, tensors_of, where_rows
 
@@ -63,8 +63,8 @@ def _with_negative_zeros(tensor: Tensor) -> Tensor:
 
 
 def _values(tensor: Tensor) -> Any:
-    with _torch_private.outside_func_transforms():
-        data = _torch_private.untransformed(tensor).detach().cpu()
+    with _torch.outside_func_transforms():
+        data = _torch.untransformed(tensor).detach().cpu()
         return (data.double() if data.is_floating_point() else data).numpy(force=True)
 
 
@@ -79,5 +79,5 @@ def _hash_rows(state: Any, axis: int) -> list[int]:
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    data = _torch_private.untransformed(tensor)
-    return data.shape == tensor.shape and _torch_private.is_plain(data) and not data.is_meta
+    data = _torch.untransformed(tensor)
+    return data.shape == tensor.shape and _torch.is_plain(data) and not data.is_meta

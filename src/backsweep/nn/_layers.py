@@ -12,9 +12,9 @@ from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._recording import as_one_call
-from backsweep._torch_private.rnn import Unflattened, weights_in_use
+from backsweep._torch.rnn import Unflattened, weights_in_use
 from backsweep.kernels import CELLS
 from backsweep.nn._checks import (
     DTYPES,
@@ -64,7 +64,7 @@ def run_layer(
     """Return the output, and the parts of the final state."""
     if isinstance(input, Proxy):
         refuse_scripting()
-    if _torch_private.is_exported():
+    if _torch.is_exported():
         with checking_shapes():
             return _export(layer, check_exportable(input, reset), hx, lengths)
     if reset is not None and layer.bidirectional:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._devices import is_capturing
 from backsweep.kernels import send
 
@@ -19,7 +19,7 @@ _library.define("live_steps(Tensor lengths, SymInt steps, Device device) -> Tens
 
 def _assert_in_range(lengths: Tensor, steps: int) -> None:
     valid = ((lengths >= 0) & (lengths <= steps)).all()
-    _torch_private.assert_on_device(valid, "lengths must be from 0 to the number of steps")
+    _torch.assert_on_device(valid, "lengths must be from 0 to the number of steps")
 
 
 @torch.library.impl(_library, "live_steps", "CompositeExplicitAutograd")
@@ -56,7 +56,7 @@ def live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
     """Return a mask [T, B] on `device`."""
     if lengths.is_meta and device.type != "meta":
         raise ValueError(f"lengths is on meta, so it has no values. Create it on {device}.")
-    if _torch_private.is_exported():  # The program must run without our operators.
+    if _torch.is_exported():  # The program must run without our operators.
         lengths = lengths.to(device)
         _assert_in_range(lengths, steps)
         return torch.arange(steps, device=device).unsqueeze(1) < lengths
@@ -67,7 +67,7 @@ def live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
 def read_lengths(lengths: Lengths, batch: int, batched: bool) -> Tensor:
     """Return `lengths` as [B] int64. `live_steps` checks the values."""
     if not isinstance(lengths, Tensor):
-        if _torch_private.is_exported():
+        if _torch.is_exported():
             raise RuntimeError(
                 "lengths is not a tensor, so export would fix its values in the program. "
                 "Pass it as a tensor that is an input of the model."

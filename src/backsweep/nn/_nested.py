@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep._torch_private import tree_map
+from backsweep._torch import tree_map
 from backsweep.nn._transfer import to_device
 
 _CONSTANTS = type(None), bool, int, float, str

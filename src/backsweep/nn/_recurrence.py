@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._recording import as_one_call
 from backsweep._warnings import SlowPathWarning
-from backsweep.fusion import Unsupported
+from backsweep.compiler import Unsupported
 from backsweep.nn._batch_statistics import call_watched
 from backsweep.nn._cells import STANDARD_CELLS, mode_of, read_state, read_weights
 from backsweep.nn._checks import DTYPES, check_like_weight
@@ -186,7 +186,7 @@ class Recurrence(nn.Module):
 
 
 def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or _torch_private.is_exported()
+    return torch.compiler.is_compiling() or _torch.is_exported()
 
 
 def _is_unchanged(cell: nn.RNNCellBase) -> bool:
@@ -194,8 +194,8 @@ def _is_unchanged(cell: nn.RNNCellBase) -> bool:
     return (
         any(type(cell).forward is standard.forward for standard in STANDARD_CELLS)
         and "forward" not in vars(cell)
-        and not _torch_private.has_hooks(cell)
-        and not _torch_private.is_exported()
+        and not _torch.has_hooks(cell)
+        and not _torch.is_exported()
         and all(parameter.dtype in DTYPES for parameter in cell.parameters())
     )
 

@@ -9,7 +9,7 @@ import weakref
 import torch
 from torch import nn
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._recording import is_recording
 from backsweep.kernels import Route, choose_route
 
@@ -18,11 +18,11 @@ _checkpointed: weakref.WeakKeyDictionary[nn.Module, Route] = weakref.WeakKeyDict
 
 def route_of(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> Route:
     route = choose_route(device, dtype)
-    if torch.compiler.is_compiling() or not _torch_private.has_saved_tensor_hooks():
+    if torch.compiler.is_compiling() or not _torch.has_saved_tensor_hooks():
         return route
     if is_recording.get():  # `record` restores its own state for a recomputation.
         return route
-    if _torch_private.in_backward():
+    if _torch.in_backward():
         return _checkpointed.get(layer, route)
     _checkpointed[layer] = route
     return route

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from backsweep._torch_private import is_exporting
-from backsweep._torch_private.rnn import unrelated_view
+from backsweep._torch import is_exporting
+from backsweep._torch.rnn import unrelated_view
 from backsweep.kernels import Schedule
 from backsweep.nn._checks import check_tensor
 from backsweep.nn._lengths import Lengths, live_steps, read_lengths

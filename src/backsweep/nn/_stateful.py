@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.nn._fresh_rows import any_handed_out, find_fresh, handed_out
 from backsweep.nn._layers import is_stock_layer
 from backsweep.nn._lengths import Lengths, read_lengths
@@ -161,7 +161,7 @@ class Stateful(nn.Module):
 
     def step(self, input: Any) -> Any:
         """Take one time step: [B, I] to [B, H], or [I] to [H]."""
-        live, layer = self._live, _torch_private.own_modules(self)["layer"]
+        live, layer = self._live, _torch.own_modules(self)["layer"]
         is_tensor = isinstance(input, Tensor)
         if is_tensor and input.ndim == 2:
             batch = input.shape[0]
@@ -236,12 +236,12 @@ class Stateful(nn.Module):
     def _entering(self, batch: int) -> Any:
         """Return the state that a call on `batch` rows starts from."""
         live = self._edited()
-        if _torch_private.is_exported():
+        if _torch.is_exported():
             raise RuntimeError(
                 "A Stateful cannot be exported or traced, as the program would not carry its "
                 "state. Export its layer, with the state as an input and an output."
             )
-        if _torch_private.is_checkpointing():
+        if _torch.is_checkpointing():
             raise RuntimeError(
                 "A Stateful cannot run inside a checkpoint, whose second run would start from the "
                 "state that the first left. Checkpoint its layer, and pass the state yourself."

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from backsweep import _torch_private
-from backsweep._torch_private.rnn import has_assigned_weights
+from backsweep import _torch
+from backsweep._torch.rnn import has_assigned_weights
 from backsweep.kernels import CELLS, requested_backend, try_cpu
 from backsweep.nn._cells import cell_step
 from backsweep.nn._layers import GRU, LSTM, RNN, Recurrent
@@ -31,8 +31,8 @@ def quick_step(layer: Any, x: Any, state: Any) -> tuple[Tensor, Any] | None:
         or type(x) is not Tensor
         or x.dtype not in _DTYPES
         or x.shape[1:] != (layer.input_size,)
-        or not _torch_private.runs_plainly()
-        or _torch_private.has_hooks(layer)
+        or not _torch.runs_plainly()
+        or _torch.has_hooks(layer)
         or has_assigned_weights(layer)
         or requested_backend() != "auto"
     ):
@@ -78,7 +78,7 @@ def _in_kernel(layer: Recurrent, x: Tensor, state: Any) -> tuple[Tensor, Any] | 
         return None
     x, outputs, is_lstm = x.contiguous(), layer.proj_size or units, layer.mode == "LSTM"
     h, c = state if is_lstm else (state, None)
-    parameters, addresses = _torch_private.own_parameters(layer), []
+    parameters, addresses = _torch.own_parameters(layer), []
     operands: list[tuple[Any, tuple[int, ...]]]
     operands = [(h, (layers, rows, outputs)), (c, (layers, rows, units) if is_lstm else ())]
     for tensor, shape in operands + [(parameters.get(name), s) for name, s in kernel.weights]:

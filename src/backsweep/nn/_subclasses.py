@@ -10,7 +10,7 @@ from typing import Any, Generic
 
 from torch import nn
 
-from backsweep._torch_private.rnn import STEPS_OF_FORWARD
+from backsweep._torch.rnn import STEPS_OF_FORWARD
 from backsweep.nn._cells import GRUCell, LSTMCell, RNNCell
 from backsweep.nn._layers import GRU, LSTM, RNN
 from backsweep.nn._redirection import Redirection

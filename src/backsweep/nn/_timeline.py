@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.nn._export import check_not_packed, is_dynamic
 from backsweep.nn._lengths import Lengths, live_steps, read_lengths
 from backsweep.nn._nested import map_tensors, tensors_of
@@ -37,7 +37,7 @@ def swap_axes(structure: Any, batch_first: bool) -> Any:
 
 def steps_with_any(flags: Tensor | None, steps: int) -> list[bool]:
     """Return which steps may have a flag set. That is all of them if values cannot be read."""
-    if flags is None or not _torch_private.runs_plainly() or not is_readable(flags.device):
+    if flags is None or not _torch.runs_plainly() or not is_readable(flags.device):
         return [True] * steps
     return flags.any(1).tolist()
 
@@ -63,10 +63,10 @@ class Timeline:
         reset: Tensor | PackedSequence | None,
         batch_first: bool,
     ) -> None:
-        if _torch_private.is_exported():
+        if _torch.is_exported():
             check_not_packed(input)
         self.steps, self.batch = sizes_of(input, batch_first)
-        if _torch_private.is_exporting():
+        if _torch.is_exporting():
             _check_fixed_length(self.steps)
         self._batch_first = batch_first
         self._packed: PackedSequence | None = None

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._devices import is_capturing
 from backsweep.kernels import send
 
 
 def is_readable(device: torch.device) -> bool:
     """Whether the host may look at the values of a call on `device`."""
-    return not (_torch_private.is_intercepted() or device.type == "meta" or is_capturing(device))
+    return not (_torch.is_intercepted() or device.type == "meta" or is_capturing(device))
 
 
 def to_host(tensor: Tensor) -> Tensor:

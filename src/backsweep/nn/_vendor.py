@@ -7,7 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._devices import is_capturing
 from backsweep.kernels import Schedule, cudnn_serves, send
 from backsweep.nn._sequences import Sequences
@@ -87,10 +87,10 @@ def _run(
     options = "bias_ih" in present, layers, 0.0, train, job.directions == 2
     function = _FUNCTIONS[job.mode]
 
-    with _torch_private.outside_func_transforms():
+    with _torch.outside_func_transforms():
         given = [cast(weight, job.dtype) for weight in flat]
         if cudnn_serves(x.device, job.dtype):
-            given = _torch_private.flatten_for_cudnn(given, job.mode, layers, job.directions)
+            given = _torch.flatten_for_cudnn(given, job.mode, layers, job.directions)
         states = [cast(s, job.dtype).contiguous() for s in initial] or _zeros(job, weights)
         hx, x = states if job.mode == "LSTM" else states[0], cast(x, job.dtype)
         if batch_sizes is None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.ode._captures import Puller
 from backsweep.ode._host import joined, largest
 from backsweep.ode._problem import Problem
@@ -93,12 +93,12 @@ class _Solve(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError(FIRST_ORDER.format("create_graph=True and second derivatives"))
         _ = ctx.saved_tensors  # It raises if they were changed in place, or freed.
-        if _torch_private.is_intercepted() or not all(map(_torch_private.is_plain, cotangents)):
+        if _torch.is_intercepted() or not all(map(_torch.is_plain, cotangents)):
             sweep = functools.partial(_Sweep.apply, ctx.pullback)
             gradients = _without_legacy_batch(sweep, cotangents)
         else:
             gradients = ctx.pullback(cotangents)
-        if not _torch_private.keeps_graph():
+        if not _torch.keeps_graph():
             del ctx.pullback
         return None, *gradients
 
@@ -142,20 +142,20 @@ def _without_legacy_batch(
     sweep: Callable[..., Any], cotangents: Sequence[Tensor], level: int = 1
 ) -> Sequence[Tensor]:
     """Serve `is_grads_batched` and `vectorize=True`, whose vmap knows nothing of `_Sweep.vmap`."""
-    if not any(map(_torch_private.is_legacy_batched, cotangents)):
+    if not any(map(_torch.is_legacy_batched, cotangents)):
         return sweep(*cotangents)  # type: ignore[no-any-return]
 
     def next_level(*merged: Tensor) -> Sequence[Tensor]:
         return _without_legacy_batch(sweep, merged, level + 1)
 
-    stacks = [_torch_private.expose_legacy_axis(each, level) for each in cotangents]
+    stacks = [_torch.expose_legacy_axis(each, level) for each in cotangents]
     if not (size := max(map(len, stacks))):
         return next_level(*cotangents)
     exposed = [
         stack if len(stack) else each for each, stack in zip(cotangents, stacks, strict=True)
     ]
     results = _fold(next_level, exposed, [0 if len(stack) else None for stack in stacks], size)
-    return [_torch_private.hide_legacy_axis(each, level) for each in results]
+    return [_torch.hide_legacy_axis(each, level) for each in results]
 
 
 class _Fingerprint(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.ode._derivatives import Substitution
 from backsweep.ode._system import Function
 
@@ -47,7 +47,7 @@ def _frontier(result: Tensor, is_inner: Callable[[Node], bool]) -> Iterator[_Edg
 
 
 def _is_leaf(node: Node) -> bool:
-    return _torch_private.leaf_of(node) is not None
+    return _torch.leaf_of(node) is not None
 
 
 def _computed_among(edges: set[_Edge]) -> set[_Edge]:
@@ -83,7 +83,7 @@ class Captures:
             return result.detach()
         unknown = set()
         for edge in edges:
-            if (leaf := _torch_private.leaf_of(edge[0])) is not None:
+            if (leaf := _torch.leaf_of(edge[0])) is not None:
                 self._leaves[id(leaf)] = leaf
             elif edge not in self._computed:
                 unknown.add(edge)
@@ -96,7 +96,7 @@ class Captures:
 
         Each thread numbers its own nodes, so the number of another thread's node can mislead.
         """
-        number, older = _torch_private.serial_number, self._older
+        number, older = _torch.serial_number, self._older
         first = number()
         # Otherwise a device's thread would build the graph of any autograd.grad in the call.
         with torch.autograd.set_multithreading_enabled(False):
@@ -107,7 +107,7 @@ class Captures:
         return result, set(_frontier(result, lambda x: number(x) in own and x not in older))
 
     def _is_expected(self, edge: _Edge) -> bool:
-        leaf = _torch_private.leaf_of(edge[0])
+        leaf = _torch.leaf_of(edge[0])
         return edge in self._computed if leaf is None else self._makes_leaves or self.has(leaf)
 
     def _confirmed(
@@ -154,7 +154,7 @@ class Captures:
 
 
 def _is_watched(tensor: Tensor) -> bool:
-    return _torch_private.has_gradient_hooks(tensor) or tensor.retains_grad
+    return _torch.has_gradient_hooks(tensor) or tensor.retains_grad
 
 
 class Puller:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.ode._system import Function
 
 _Pull = Callable[[Tensor], Sequence[Tensor]]
@@ -39,7 +39,7 @@ def _recordable(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _linearised(function: Function, inputs: Sequence[Tensor]) -> Iterator[tuple[Tensor, _Pull]]:
-    if _torch_private.in_func_transform():
+    if _torch.in_func_transform():
         yield torch.func.vjp(function, *(each.detach() for each in inputs))[:2]
         return
     with contextlib.ExitStack() as stack:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.kernels import send
 
 
@@ -33,21 +33,21 @@ class _Unmapped(torch.autograd.Function):
 def largest(*columns: Tensor) -> list[Any]:
     """Return the largest value in each of `columns`, which are [B] and have no gradient."""
     values = torch.stack(columns).amax(1)
-    if _torch_private.in_func_transform():
+    if _torch.in_func_transform():
         return [value.item() for value in _Unmapped.apply(values)]
     return values.tolist()
 
 
 def is_mapped(tensor: Tensor) -> bool:
     """Whether `vmap` hides an axis of `tensor`."""
-    return _torch_private.untransformed(tensor).ndim > tensor.ndim
+    return _torch.untransformed(tensor).ndim > tensor.ndim
 
 
 def to_numpy(rows: int, *tables: Tensor) -> list[NDArray[np.float64]]:
     """Return the first `rows` of `tables`, which are [B or 1, n] and not mapped, in one copy."""
     table = torch.cat([each.detach()[:rows].expand(rows, -1) for each in tables], 1)
-    with _torch_private.outside_func_transforms():
-        values = _torch_private.untransformed(table).numpy(force=True)
+    with _torch.outside_func_transforms():
+        values = _torch.untransformed(table).numpy(force=True)
     return np.split(values, np.cumsum([each.shape[1] for each in tables[:-1]]), 1)
 
 

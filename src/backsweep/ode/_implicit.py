@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from backsweep import _torch_private
+from backsweep import _torch
 
 HIGHEST_ORDER = 3
 
@@ -60,6 +60,6 @@ class _Fuse(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Any:
-        with _torch_private.forward_ad_enabled():
+        with _torch.forward_ad_enabled():
             x = forward_ad.unpack_dual(ctx.saved_tensors[0], level=0).primal
             return tangent * _Fuse.apply(x, ctx.order - 1)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._recording import is_recording
-from backsweep._torch_private import own_saved_tensors
+from backsweep._torch import own_saved_tensors
 from backsweep.ode._adjoint import FIRST_ORDER, Adjoint, attach, probes
 from backsweep.ode._backprop import backprop, depending_on
 from backsweep.ode._captures import HIDDEN, Captures
@@ -90,7 +90,7 @@ class _Integrated(NamedTuple):
 
 
 def _is_transformed() -> bool:
-    return _torch_private.in_func_transform() or _torch_private.in_dual_level()
+    return _torch.in_func_transform() or _torch.in_dual_level()
 
 
 def _inspect_and_integrate(
@@ -230,7 +230,7 @@ def _integrate_scheduled(
 
 
 def _observer(captures: Captures) -> Callable[..., Tensor]:
-    has_graph = torch.is_grad_enabled() and not _torch_private.in_func_transform()
+    has_graph = torch.is_grad_enabled() and not _torch.in_func_transform()
     return captures.observe if has_graph else detached_call
 
 
@@ -250,7 +250,7 @@ def _attach(adjoint: Adjoint, record: Record, u0: Tensor, captures: Captures) ->
 def _is_degenerate(start: Cursor, captured: Sequence[Tensor]) -> bool:
     """Whether second derivatives may move faster than first ones: only if some of those vanish."""
     assert start.slope is not None
-    if _torch_private.in_func_transform():
+    if _torch.in_func_transform():
         return False
     zeros = ((each == 0).any().to(start.u.device).expand(len(start.u)) for each in captured)
     return any(largest(~start.slope.any(1), *zeros))

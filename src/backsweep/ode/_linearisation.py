@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._eager import uncompiled
 from backsweep.ode._captures import Captures
 from backsweep.ode._directions import direction, factors
@@ -34,7 +34,7 @@ class NoForwardMode(Exception):
 
 def transform_order() -> int:
     """Return how often the running `torch.func` transforms differentiate: 0, 1, or 2 for more."""
-    return min(2, sum(kind in ("Grad", "Jvp") for kind in _torch_private.func_transforms()))
+    return min(2, sum(kind in ("Grad", "Jvp") for kind in _torch.func_transforms()))
 
 
 class Linearisation:
@@ -56,7 +56,7 @@ class Linearisation:
         self._apply: Callable[..., list[Tensor]] = self._by_duals
         if is_transposed:
             self._apply = self._by_backward_passes
-        elif order > 1 or _torch_private.in_func_transform():
+        elif order > 1 or _torch.in_func_transform():
             self._apply = self._by_transforms
 
     def __call__(self, field: Function, t: Tensor, both: Tensor, *rest: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ class Linearisation:
         key = place, order, tensor.shape, tensor.dtype, tensor.device
         if key not in self._directions:
             seed = place + 1000 * order
-            with _torch_private.outside_func_transforms():
+            with _torch.outside_func_transforms():
                 if is_matrix(tensor):
                     pair = factors(len(tensor), tensor.shape[1:].numel(), seed, tensor)
                     self._directions[key] = torch.outer(*pair).view(tensor.shape)
@@ -86,11 +86,11 @@ class Linearisation:
         return is_differentiated(tensor) or bool(self._captures and self._captures.has(tensor))
 
     def _observe(self, field: Function, t: Tensor, u: Tensor) -> None:
-        if self._captures is not None and not _torch_private.in_func_transform():
+        if self._captures is not None and not _torch.in_func_transform():
             self._captures.observe(field, t, u)
 
     def _by_duals(self, field: Function, t: Tensor, u: Tensor, tangent: Tensor) -> list[Tensor]:
-        new, make_dual = [], _torch_private.make_dual
+        new, make_dual = [], _torch.make_dual
 
         def swap(tensor: Tensor, place: int) -> Tensor:
             primal = tensor if self._captures is None else tensor.detach()
@@ -98,12 +98,12 @@ class Linearisation:
             return make_dual(*new[-1][1:])
 
         try:
-            with _torch_private.shared_dual_level(), _torch_private.forward_ad_enabled():
+            with _torch.shared_dual_level(), _torch.forward_ad_enabled():
                 dual = make_dual(u, tangent.detach())
                 earlier = [(x, make_dual(primal, change)) for x, primal, change in self._duals]
                 with DualPerturbation(swap, [t, dual], self._is_wanted, earlier):
                     result = field(t, dual)
-                slope, change = _torch_private.unpack_dual(result)
+                slope, change = _torch.unpack_dual(result)
         except RuntimeError as error:
             raise NoForwardMode from error
         if self._captures is not None:
@@ -135,7 +135,7 @@ class Linearisation:
             pair = torch.func.jvp(lambda x, new: along(x, *amounts, new), primals, tangents)
             return [*pair[0], *pair[1]]
 
-        _torch_private.load_forward_mode()
+        _torch.load_forward_mode()
         try:
             slope, *others = along(blocks)
         except RuntimeError as error:
@@ -148,7 +148,7 @@ class Linearisation:
     ) -> list[Tensor]:
         """Return `∂f/∂uᵀ δ + c (cᵀ ∂f/∂p v)`, for a fixed `c`. It varies as the tangent would."""
         weights = self._direction(u[0], 0).expand_as(u)
-        passes = _transformed_passes if _torch_private.in_func_transform() else _plain_passes
+        passes = _transformed_passes if _torch.in_func_transform() else _plain_passes
         slope, change, forcing = passes(
             field, t, u, tangent, weights, self._direction, self._is_wanted
         )
@@ -187,13 +187,13 @@ def _plain_passes(
 ) -> _Passes:
     """The passes end at views of their own, so they run no hook and enter no older graph."""
     aliases, directions = list[Tensor](), list[Tensor]()
-    had_graph, was_custom = u.requires_grad or t.requires_grad, _torch_private.in_custom_forward()
+    had_graph, was_custom = u.requires_grad or t.requires_grad, _torch.in_custom_forward()
 
     def alias(tensor: Tensor, place: int = 0) -> Tensor:
         directions.extend([along(tensor, place)] if place else [])
         # A custom function's node already points at the tensor itself.
-        is_bound = tensor.requires_grad and _torch_private.in_custom_forward() and not was_custom
-        with _torch_private.outside_func_transforms(), torch.enable_grad():
+        is_bound = tensor.requires_grad and _torch.in_custom_forward() and not was_custom
+        with _torch.outside_func_transforms(), torch.enable_grad():
             anchor = aliases[0] if aliases else u.new_zeros(0).requires_grad_()
             aliases.append(tensor if is_bound else _Alias.apply(tensor, anchor))
         return aliases[-1]
@@ -223,9 +223,9 @@ def _plain_passes(
 
 
 def _without_graph(tensor: Tensor) -> Tensor:
-    if not (_torch_private.in_dual_level() and has_tangent(tensor)):
+    if not (_torch.in_dual_level() and has_tangent(tensor)):
         return tensor.detach()
-    return _torch_private.make_dual(*(each.detach() for each in forward_ad.unpack_dual(tensor)))
+    return _torch.make_dual(*(each.detach() for each in forward_ad.unpack_dual(tensor)))
 
 
 def _transformed_passes(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep._torch_private import tree_map
+from backsweep._torch import tree_map
 from backsweep.ode._host import largest
 from backsweep.ode._numbers import as_tensor
 from backsweep.ode._solution import Solution

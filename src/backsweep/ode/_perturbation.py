@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from backsweep import _torch_private
+from backsweep import _torch
 
 # Given an operand without a tangent, these take thirty times as long as with a tangent of zero.
 _ARITHMETIC = {"add", "sub", "mul", "div", "add_", "sub_", "mul_", "div_", "__rdiv__"}
@@ -37,7 +37,7 @@ class Perturbation(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._swap, self._is_wanted, self.captured = swap, is_wanted, [x for x, _ in earlier]
-        self._depth = len(_torch_private.func_transforms())  # Any deeper ones are the field's own.
+        self._depth = len(_torch.func_transforms())  # Any deeper ones are the field's own.
         # Every key is the id of its value or of a captured tensor, so none is used twice.
         self._known = {id(a): b for a, b in (*earlier, *zip(own, own, strict=True))}
         self.swaps = {id(swapped) for _, swapped in earlier}
@@ -73,7 +73,7 @@ class Perturbation(TorchFunctionMode):
                 self._builds = True
                 return value
             swapped = value
-            if _torch_private.transform_level(value) <= self._depth and self._is_wanted(value):
+            if _torch.transform_level(value) <= self._depth and self._is_wanted(value):
                 self._counts = self._counts or collections.Counter(map(is_matrix, self.captured))
                 self._counts[kind := is_matrix(value)] += 1
                 self.captured.append(value)
@@ -99,7 +99,7 @@ class DualPerturbation(Perturbation):
                 return value
             if not (value.is_floating_point() or value.is_complex()):
                 value = value.to(duals[0].dtype)
-            return _torch_private.make_dual(value, torch.zeros_like(value))
+            return _torch.make_dual(value, torch.zeros_like(value))
 
         # The target of an operation in place must stay itself.
         kept = name.endswith("_") and not name.endswith("__")
@@ -111,12 +111,12 @@ def is_matrix(tensor: Tensor) -> bool:
 
 
 def has_tangent(value: Any) -> bool:
-    return isinstance(value, Tensor) and _torch_private.unpack_dual(value)[1] is not None
+    return isinstance(value, Tensor) and _torch.unpack_dual(value)[1] is not None
 
 
 def is_differentiated(tensor: Tensor) -> bool:
     if not (tensor.is_floating_point() and tensor.layout == torch.strided):
         return False
-    if _torch_private.is_transformed(tensor):
+    if _torch.is_transformed(tensor):
         return True
-    return tensor.requires_grad or (_torch_private.in_dual_level() and has_tangent(tensor))
+    return tensor.requires_grad or (_torch.in_dual_level() and has_tangent(tensor))

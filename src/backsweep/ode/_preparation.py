@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.ode._host import largest
 from backsweep.ode._inspection import (
     SAWTOOTHS,
@@ -141,7 +141,7 @@ def inspect_field(problem: Problem, u: Tensor, order: int) -> Field:
     """
     traces, calls = [], first_calls(problem, u)
     tables = u, problem.clock.start, *tables_of(problem).values()
-    is_wanted = _torch_private.in_func_transform() or _torch_private.in_dual_level()
+    is_wanted = _torch.in_func_transform() or _torch.in_dual_level()
     for name, function, arguments in calls:
         try:
             traced, tensors = trace(function, *arguments)

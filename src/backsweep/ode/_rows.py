@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from backsweep.fusion import Table
+from backsweep.compiler import Table
 
 
 def select(rows: Tensor, chosen: Tensor, others: Tensor | float) -> Tensor:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.ode._system import Function
 from backsweep.ode._tableaus import Tableau
 
@@ -32,7 +32,7 @@ def method_for(tableau: Tableau, dtype: torch.dtype, device: torch.device) -> Me
     shares = [[sum(row), *row[1:], *[0.0] * (stages - len(row))] for row in rows]
     shares[-2][0], shares[-1][0] = 1.0, 0.0  # exactly, as are the first slope's dense weights
     dense = [[float(power == 0), *row[1:]] for power, row in enumerate(tableau.dense)]
-    with torch.inference_mode(False), _torch_private.outside_func_transforms():
+    with torch.inference_mode(False), _torch.outside_func_transforms():
         precise = functools.partial(torch.tensor, dtype=torch.float64, device=device)
         columns = precise(shares).T.to(dtype).contiguous()[..., None, None]
         return Method(

@@ -10,7 +10,7 @@ from torch import Tensor
 from backsweep._eager import eagerly
 from backsweep._recording import unobserved
 from backsweep._warnings import SlowPathWarning
-from backsweep.fusion import Unsupported
+from backsweep.compiler import Unsupported
 from backsweep.ode._callbacks import Callback
 from backsweep.ode._compiled import integrate_compiled, recall_or_set_up
 from backsweep.ode._integration import integrate

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep._torch_private import is_exported, tree_map
+from backsweep._torch import is_exported, tree_map
 
 ONE_SYSTEM = " If u0 is one system, with no batch axis, pass batched=False."
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.ode._problem import Cursor, Move, Problem
 from backsweep.ode._rows import Ledger, take
 
@@ -85,7 +85,7 @@ class Trajectory:
     def __init__(self, problem: Problem, start: Cursor, keeps_modes: bool) -> None:
         self.start = self.end = start
         self.accepted = self.rejected = torch.zeros_like(start.saved)
-        deferred = _torch_private.in_func_transform()
+        deferred = _torch.in_func_transform()
         self._problem, self._collector = problem, Collector(problem, start, deferred)
         self._modes = start.modes.shape[1] if keeps_modes and start.modes is not None else 0
         self._notes = Ledger(start.t, _NUMBERS + self._modes, deferred)

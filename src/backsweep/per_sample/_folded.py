@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.per_sample._graph import Graph
 from backsweep.per_sample._jacobian import HELD_BYTES, Jacobian
 from backsweep.per_sample._plan import STOPS
@@ -77,7 +77,7 @@ def folded_jacobians(
 def _bring_to_sites(sites: Sequence[Site], output: Tensor, cotangent: Tensor) -> Any:
     """Return what each site needs for its terms, by `Site.hold`."""
     edges = [
-        [GradientEdge(site.node, n) for n in range(len(_torch_private.outputs_of(site.node)))]
+        [GradientEdge(site.node, n) for n in range(len(_torch.outputs_of(site.node)))]
         for site in sites
     ]
     with contextlib.ExitStack() as stack:

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._recording import without_observers
-from backsweep._torch_private.nodes import accumulator_type
+from backsweep._torch.nodes import accumulator_type
 from backsweep.recurrence import without_autocast
 
 Edge: TypeAlias = tuple[Node, int]  # a node, and which of its operation's results is meant
@@ -58,8 +58,8 @@ def kind_of(node: Node) -> str:
     return type(node).__name__.rpartition("Backward")[0]
 
 
-def output_of(edge: Edge) -> _torch_private.Output:
-    return _torch_private.outputs_of(edge[0])[edge[1]]
+def output_of(edge: Edge) -> _torch.Output:
+    return _torch.outputs_of(edge[0])[edge[1]]
 
 
 def members(parameters: int) -> list[int]:
@@ -69,15 +69,12 @@ def members(parameters: int) -> list[int]:
 
 def _check_node(node: Node) -> None:
     # Other libraries have copies of it, under the same name.
-    if (
-        _torch_private.function_of(node) is CheckpointFunction
-        or kind_of(node) == "CheckpointFunction"
-    ):
+    if _torch.function_of(node) is CheckpointFunction or kind_of(node) == "CheckpointFunction":
         raise ValueError(
             "The losses pass through a reentrant checkpoint, which hides the parameters "
             "inside it. Call checkpoint with use_reentrant=False."
         )
-    if _torch_private.starts_static_graph(node):
+    if _torch.starts_static_graph(node):
         raise ValueError(
             "DDP with static_graph=True would learn from this pass, and then stop averaging "
             "gradients. Take one ordinary backward pass first, or leave static_graph out."
@@ -158,7 +155,7 @@ class Graph:
     def free(self) -> None:
         """Drop what the nodes have saved, as an ordinary backward pass does."""
         for node in self.edges:
-            _torch_private.free_saved(node, _FREED)
+            _torch.free_saved(node, _FREED)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.per_sample._graph import Edge, output_of
 
 
@@ -23,7 +23,7 @@ def has_tensor_hook(edge: Edge) -> bool:
         def __torch_function__(
             cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            if _torch_private.in_backward():
+            if _torch.in_backward():
                 uses.append(func)
             return super().__torch_function__(func, types, args, kwargs)
 

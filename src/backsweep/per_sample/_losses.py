@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.per_sample._graph import Edges, kind_of
 from backsweep.per_sample._readback import Array, Readback, fetch
 
@@ -56,7 +56,7 @@ def read_losses(
         raise ValueError(
             f"losses has dtype {values.dtype}, but must be real. Take .abs() or .real."
         )
-    if not _torch_private.is_plain(values.as_subclass(Tensor)):
+    if not _torch.is_plain(values.as_subclass(Tensor)):
         raise ValueError("losses comes from inside a torch.func transform. Call this outside it.")
     check = functools.partial(_check_finite, values.grad_fn, allow_scaled)
     if readback is None:
@@ -124,6 +124,6 @@ def _is_scaled(node: Node | None) -> bool:
         return all(_is_scaled(child) for child, _ in node.next_functions if child is not None)
     if kind_of(node) != "Mul" or node.next_functions[1][0] is not None:
         return False
-    scale = _torch_private.saved(node, "other")
+    scale = _torch.saved(node, "other")
     is_scalar = isinstance(scale, Tensor) and scale.ndim == 0 and scale.dtype == torch.float32
     return is_scalar and 0 < scale.item() < torch.inf

@@ -19,8 +19,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import GraphExecGroup
 
-from backsweep import _torch_private
-from backsweep._torch_private.nodes import has_node_hooks
+from backsweep import _torch
+from backsweep._torch.nodes import has_node_hooks
 from backsweep.per_sample._coupling import Coupling, Trace
 from backsweep.per_sample._factored import Outer, add_terms
 from backsweep.per_sample._graph import Edge, Graph, kind_of, leaf_of, members, output_of
@@ -146,9 +146,9 @@ class Planner:
         try:
             with self._reading:
                 found = Attention.all_in(self.graph)
-        except _torch_private.UnsupportedTorchError:  # It has other names for what they save.
+        except _torch.UnsupportedTorchError:  # It has other names for what they save.
             return []
-        return [each for each in found if _torch_private.serial_number(each.node) in self.unhooked]
+        return [each for each in found if _torch.serial_number(each.node) in self.unhooked]
 
     def find_cover(self) -> Cover:
         graph, sites = self.graph, self._sites
@@ -189,7 +189,7 @@ class Planner:
         }
         remaining = graph.reached_around(cut)
         for node, index in graph.leaves.items():  # A hook is owed each sample's gradient.
-            remaining |= _torch_private.has_gradient_hooks(leaf_of(node)) << index  # type: ignore[arg-type]
+            remaining |= _torch.has_gradient_hooks(leaf_of(node)) << index  # type: ignore[arg-type]
         return Cover(owned, cut, remaining, shared, coupling)
 
     def use_cover(self, cover: Cover, jacobian: Jacobian) -> None:
@@ -238,7 +238,7 @@ class Planner:
         for node, index in graph.leaves.items():
             while parameters >> index & 1 and len(chains[index]) < _NEARBY and node in dominators:
                 node = dominators[node]
-                outputs = _torch_private.outputs_of(node)
+                outputs = _torch.outputs_of(node)
                 # A pass that began with a hook's result would run the hook again.
                 if all(
                     _is_real(o) and not self._has_hook((node, n)) for n, o in enumerate(outputs)
@@ -288,7 +288,7 @@ class Planner:
         return edge, term
 
     def _has_hook(self, edge: Edge) -> bool:
-        if _torch_private.serial_number(edge[0]) in self.unhooked:
+        if _torch.serial_number(edge[0]) in self.unhooked:
             return False
         if edge not in self._hooked:
             self._hooked[edge] = has_node_hooks(edge[0]) or has_tensor_hook(edge)
@@ -310,5 +310,5 @@ class Planner:
         )
 
 
-def _is_real(output: _torch_private.Output) -> bool:
+def _is_real(output: _torch.Output) -> bool:
     return not (output.is_nested_tensor or output.dtype.is_complex)

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from backsweep import _torch_private
-from backsweep._torch_private.nodes import building_graphs
+from backsweep import _torch
+from backsweep._torch.nodes import building_graphs
 from backsweep._warnings import SlowPathWarning
 from backsweep.kernels import prefer_huge_pages
 from backsweep.per_sample._graph import Edge, Edges, Graph, kind_of, members, output_of, walk
@@ -208,13 +208,13 @@ def _cdist_type() -> type:
 
 def _is_sparse(lookup: Node) -> bool:
     try:
-        return bool(_torch_private.saved(lookup, "sparse"))
+        return bool(_torch.saved(lookup, "sparse"))
     except AttributeError:  # If it is, vmap will say so.
         return False
 
 
 def largest_cotangent(nodes: Sequence[Node]) -> int:
-    outputs = (output for node in nodes for output in _torch_private.outputs_of(node))
+    outputs = (output for node in nodes for output in _torch.outputs_of(node))
     sizes = (math.prod(output.shape) for output in outputs if not output.is_nested_tensor)
     gates = (handover.gates for handover in filter(None, map(HandoverNode.of, nodes)))
     return max([1, *sizes, *gates])

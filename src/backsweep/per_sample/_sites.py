@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from backsweep._torch_private import UnsupportedTorchError, outputs_of, saved
+from backsweep._torch import UnsupportedTorchError, outputs_of, saved
 from backsweep.per_sample._factored import Lookup, Outer
 from backsweep.per_sample._graph import Graph, kind_of, output_of
 from backsweep.per_sample._owners import NOBODY, Owners

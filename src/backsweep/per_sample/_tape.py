@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._eager import uncompiled
 from backsweep._recording import recording
-from backsweep._torch_private.nodes import hook_count, is_sync_batch_norm
+from backsweep._torch.nodes import hook_count, is_sync_batch_norm
 from backsweep.kernels import backend, requested_backend, without_vendor
 from backsweep.per_sample._clipping import MaxNorm, clip, read_bounds, refuse_infinite
 from backsweep.per_sample._coupling import Trace
@@ -34,7 +34,7 @@ class Tape:
 
     def __init__(self, model: nn.Module, chunk_size: int | None) -> None:
         self._model, self._chunk_size = model, chunk_size
-        self._recorded = range(_torch_private.serial_number(), sys.maxsize)
+        self._recorded = range(_torch.serial_number(), sys.maxsize)
         self._trace = Trace(model)
         self._hook_count = hook_count()  # While it stays so, nothing recorded has a hook.
 
@@ -177,7 +177,7 @@ def record_untraced(model: nn.Module, chunk_size: int | None = None) -> Iterator
         try:
             yield tape
         finally:
-            tape._recorded = range(tape._recorded.start, _torch_private.serial_number())
+            tape._recorded = range(tape._recorded.start, _torch.serial_number())
 
 
 @contextlib.contextmanager
@@ -262,7 +262,7 @@ def _check_recorded(tape: Tape, graph: Graph) -> None:
     weights = set(graph.leaves)
     for node, edges in graph.edges.items():
         if any(child in weights for child, _ in edges):
-            if _torch_private.serial_number(node) in tape._recorded:
+            if _torch.serial_number(node) in tape._recorded:
                 return
             if kind_of(node) == "ToCopy":  # Autocast keeps its casts from earlier calls.
                 weights.add(node)

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.recurrence._operators import Operator, Tensors
 
 Sweep: TypeAlias = Callable[[Tensors], Tensors]
@@ -52,13 +52,13 @@ def unbatch_legacy(sweep: Sweep, operator: Operator, tensors: Tensors, level: in
     That older vmap knows nothing of `Function.vmap`, and a Function that is applied to its
     wrappers loses its graph, so they are taken off here, a level at a time.
     """
-    if not any(t is not None and _torch_private.is_legacy_batched(t) for t in tensors):
+    if not any(t is not None and _torch.is_legacy_batched(t) for t in tensors):
         return sweep(tensors)
 
     def next_level(merged: Tensors) -> Tensors:
         return unbatch_legacy(sweep, operator, merged, level + 1)
 
-    stacks = [None if t is None else _torch_private.expose_legacy_axis(t, level) for t in tensors]
+    stacks = [None if t is None else _torch.expose_legacy_axis(t, level) for t in tensors]
     sizes = [0 if stack is None else len(stack) for stack in stacks]
     if not any(sizes):
         return next_level(tensors)
@@ -66,4 +66,4 @@ def unbatch_legacy(sweep: Sweep, operator: Operator, tensors: Tensors, level: in
     results = fold(
         next_level, operator, exposed, [0 if size else None for size in sizes], max(sizes)
     )
-    return [None if r is None else _torch_private.hide_legacy_axis(r, level) for r in results]
+    return [None if r is None else _torch.hide_legacy_axis(r, level) for r in results]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.recurrence._autocast import without_autocast
 from backsweep.recurrence._operators import Tensors
 
@@ -23,9 +23,9 @@ Replay: TypeAlias = Callable[[Sequence[Tensor], Tensor], Sequence[Tensor]]
 def is_ordinary(tensors: Tensors) -> bool:
     """Whether no transform, tangent or subclass comes with `tensors`."""
     present = [tensor for tensor in tensors if tensor is not None]
-    if not all(map(_torch_private.is_plain, present)):
+    if not all(map(_torch.is_plain, present)):
         return False
-    return not _torch_private.in_dual_level() or all(
+    return not _torch.in_dual_level() or all(
         forward_ad.unpack_dual(tensor).tangent is None for tensor in present
     )
 
@@ -47,7 +47,7 @@ class _Handover(torch.autograd.Function):
         if not torch.is_grad_enabled() and is_ordinary(cotangents):
             return None, None, *cotangents, *to_inputs
         edges = ctx.next_functions[len(cotangents) :]
-        wanted = [node is not None and _torch_private.will_execute(node) for node, _ in edges]
+        wanted = [node is not None and _torch.will_execute(node) for node, _ in edges]
         gradients = _replayed_gradients(ctx.replay, inputs, output, cotangents, wanted)
         return None, None, *to_vendor, *gradients
 
@@ -61,7 +61,7 @@ class HandoverNode(NamedTuple):
 
     @classmethod
     def of(cls, node: Any) -> "HandoverNode | None":
-        if _torch_private.function_of(node) is not _Handover:
+        if _torch.function_of(node) is not _Handover:
             return None
         edges = node.next_functions
         return cls(edges[: node.count], edges[node.count :], node.gates)
@@ -79,7 +79,7 @@ def _replayed_gradients(
     if not (given and any(wanted)):
         return [None] * len(inputs)
     with (
-        _torch_private.outside_func_transforms(),
+        _torch.outside_func_transforms(),
         torch.inference_mode(False),
         torch.enable_grad(),
         without_autocast(output.device),
@@ -112,4 +112,4 @@ def with_all_derivatives(
     arguments = replay, len(results), *results, *inputs
     # The vendor saves its output, and the caller may change ours in place. Copying here also gives
     # each result a built-in node, as torch's layers do: TorchJD cannot find the edge of any other.
-    return [result.clone() for result in _torch_private.apply_untransformed(_Handover, *arguments)]
+    return [result.clone() for result in _torch.apply_untransformed(_Handover, *arguments)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.kernels import CELLS, Drive, Inputs, Schedule
 from backsweep.recurrence import _terms
 from backsweep.recurrence._operators import FORWARD, Tensors
@@ -21,7 +21,7 @@ class SweepNode:
 
     @staticmethod
     def matches(node: Any) -> bool:
-        return _torch_private.function_of(node) is ForwardSweep
+        return _torch.function_of(node) is ForwardSweep
 
     def __init__(self, node: Any) -> None:
         self._node, tensors = node, node.saved_tensors

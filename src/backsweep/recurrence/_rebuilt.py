@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.kernels import CELLS, Inputs, Schedule, rebuild_trajectory
 from backsweep.recurrence._operators import Plan, Tensors
 from backsweep.recurrence._rules import ForwardSweep
@@ -33,5 +33,5 @@ def rebuild_recurrence(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Do what `run_recurrence` does, given its `y`. No transform may apply to the arguments."""
     known = _Known(*plan.arguments(), output=y.detach())
-    y, h_n, c_n, *_ = _torch_private.apply_untransformed(_RebuiltSweep, known, *schedule, *inputs)
+    y, h_n, c_n, *_ = _torch.apply_untransformed(_RebuiltSweep, known, *schedule, *inputs)
     return y, h_n, c_n

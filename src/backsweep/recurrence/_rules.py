@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.kernels import CELLS, Schedule
 from backsweep.recurrence import _terms
 from backsweep.recurrence._autocast import without_autocast
@@ -49,7 +49,7 @@ class _Sweep(torch.autograd.Function):
 
     @classmethod
     def _enter(cls, plan: Plan, tensors: Tensors) -> Tensors:
-        dual, transformed = _torch_private.in_dual_level(), _torch_private.in_func_transform()
+        dual, transformed = _torch.in_dual_level(), _torch.in_func_transform()
         builds_graph = _builds_graph(tensors)
         if not (dual or transformed or builds_graph):
             return cls.operator(plan, tensors)
@@ -58,7 +58,7 @@ class _Sweep(torch.autograd.Function):
             plan = plan.recording()
         if transformed:
             return cls.apply(plan, *tensors)  # type: ignore[no-any-return]
-        return _torch_private.apply_untransformed(cls, plan, *tensors)  # type: ignore[no-any-return]
+        return _torch.apply_untransformed(cls, plan, *tensors)  # type: ignore[no-any-return]
 
     @classmethod
     def forward(cls, *arguments: Any) -> Tensors:
@@ -91,7 +91,7 @@ class _Sweep(torch.autograd.Function):
             if for_jvp:
                 # Without this, forward mode over forward mode silently loses its second-order
                 # terms. The level is explicit because compiled graphs leave the default unset.
-                stack.enter_context(_torch_private.forward_ad_enabled())
+                stack.enter_context(_torch.forward_ad_enabled())
                 tensors = [
                     t if t is None else forward_ad.unpack_dual(t, level=0)[0] for t in tensors
                 ]
@@ -108,7 +108,7 @@ class _Sweep(torch.autograd.Function):
         # needs_input_grad alone would have a gradient for the input pay for the weights' too.
         wanted = [False] * len(cls.operator.ranks)
         for position, (node, _) in zip(ctx.present, ctx.next_functions, strict=True):
-            wanted[position] = node is not None and _torch_private.will_execute(node)
+            wanted[position] = node is not None and _torch.will_execute(node)
         return cls.operator.split(wanted)[1:]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from backsweep.fusion import Bound, Machine, Table, leaf, only, pull_back
+from backsweep.compiler import Bound, Machine, Table, leaf, only, pull_back
 from backsweep.ode._compiled._problem import Form, Step, put_together
 from backsweep.ode._implicit import pin
 from backsweep.ode._jumps import apply_affects

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep import fusion
+from backsweep import compiler
 from backsweep._recording import is_recording
-from backsweep._torch_private import own_saved_tensors
-from backsweep.fusion import Job, Unsupported
+from backsweep._torch import own_saved_tensors
+from backsweep.compiler import Job, Unsupported
 from backsweep.ode._adjoint import as_node, refusing_nan
 from backsweep.ode._compiled._march import march
 from backsweep.ode._compiled._passes import Pullback, run_forward
@@ -33,7 +33,7 @@ _JUMPS = JUMPS.keys() - {"to", "div"} | {"eq", "ne"}
 
 def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any) -> Solution:
     """Raises `Unsupported` before it has done anything that shows."""
-    fusion.check_device([u0])
+    compiler.check_device([u0])
     _check_options(problem, u0, sensitivity)
     layout, t0 = problem.clock.layout, problem.clock.start[:, 0].expand(len(u0))
     t, as_set_up = problem.clock.as_given(t0), problem
@@ -94,7 +94,7 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     )
 
 
-def _wants_gradient(problem: Problem, u0: Tensor, functions: Sequence[fusion.Function]) -> bool:
+def _wants_gradient(problem: Problem, u0: Tensor, functions: Sequence[compiler.Function]) -> bool:
     captured = (tensor for function in functions for tensor in function.tensors)
     inputs = u0, problem.clock.start, *tables_of(problem).values(), *captured
     return torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
@@ -111,28 +111,28 @@ def _check_options(problem: Problem, u0: Tensor, sensitivity: Any) -> None:
         raise Unsupported(f"a sample has more than {_LARGEST_STATE:,} states")
 
 
-def _call(name: str, site: object, function: Function, *inputs: Tensor) -> fusion.Call:
-    return fusion.Call(lambda *inputs: [function(*inputs)], site, inputs, name)
+def _call(name: str, site: object, function: Function, *inputs: Tensor) -> compiler.Call:
+    return compiler.Call(lambda *inputs: [function(*inputs)], site, inputs, name)
 
 
-def _trace(calls: Sequence[fusion.Call]) -> list[fusion.Function]:
+def _trace(calls: Sequence[compiler.Call]) -> list[compiler.Function]:
     try:
-        return fusion.trace_pure(calls)
-    except fusion.Uninitialised:
+        return compiler.trace_pure(calls)
+    except compiler.Uninitialised:
         for call in calls:
             call.function(*(each.detach().clone() for each in call.inputs))
-    return fusion.trace_pure(calls)
+    return compiler.trace_pure(calls)
 
 
-def _trace_again(site: object, function: Function, *inputs: Tensor) -> fusion.Function:
+def _trace_again(site: object, function: Function, *inputs: Tensor) -> compiler.Function:
     """Trace a function that is made of `f`, which is known by now to have no side effects."""
     try:
-        return fusion.trace(lambda *inputs: [function(*inputs)], site, *inputs)
+        return compiler.trace(lambda *inputs: [function(*inputs)], site, *inputs)
     except Unsupported as obstacle:
         raise Unsupported(f"f cannot be compiled: {obstacle}") from None
 
 
-def _may_jump(graph: fusion.Graph) -> bool:
+def _may_jump(graph: compiler.Graph) -> bool:
     for name, arguments, keywords in graph.operations:
         is_whole = name == "to" and arguments[1] in (torch.int32, torch.int64, torch.bool)
         if name in _JUMPS or is_whole or dict(keywords).get("rounding_mode"):
@@ -142,7 +142,7 @@ def _may_jump(graph: fusion.Graph) -> bool:
 
 def _callback_calls(
     problem: Problem, t: Tensor, u: Tensor
-) -> tuple[list[fusion.Call], list[tuple[bool, bool]]]:
+) -> tuple[list[compiler.Call], list[tuple[bool, bool]]]:
     """Return each rule's condition and affect, and which of those the rules have."""
     given, calls, rules = problem.given, [], []
     for rank, rule in enumerate(given.rules):
@@ -160,7 +160,7 @@ def _callback_calls(
     return calls, rules
 
 
-def _trace_switches(f: object, problem: Problem, t: Tensor, u: Tensor) -> list[fusion.Function]:
+def _trace_switches(f: object, problem: Problem, t: Tensor, u: Tensor) -> list[compiler.Function]:
     """Return the field with its modes held, its margins, and the refresh of its modes."""
     assert problem.given.switches is not None
     margins, refresh, width, dtype = problem.given.switches

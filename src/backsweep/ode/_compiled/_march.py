@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.fusion import Bound, Machine, Table, only
+from backsweep.compiler import Bound, Machine, Table, only
 from backsweep.ode._compiled._problem import Form, Step, put_together
 from backsweep.ode._firing import fail
 from backsweep.ode._march import (

@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from backsweep import fusion
-from backsweep.fusion import Job
+from backsweep import compiler
+from backsweep.compiler import Job
 from backsweep.ode._compiled._adjoint import sweep
 from backsweep.ode._compiled._march import Counts
 from backsweep.ode._compiled._problem import Step, flat_entries
@@ -48,7 +48,7 @@ def run_forward(
         numbers = job.rows["last"].new_zeros(len(Counts._fields), batch)
         rows = {"u0": u0, "t": t, "u": u, "counts": numbers.T}
         tables = {"ys": ys, "notes": notes, "u_before": before, "u_after": after, **tape}
-        fusion.launch(job.with_more(rows, tables))
+        compiler.launch(job.with_more(rows, tables))
         most = dict(zip(Counts._fields, numbers.amax(1).tolist(), strict=True))
         room[:] = steps_needed, events_needed = most["taped"], most["events"]
         if steps_needed * keeps_tape <= steps and events_needed <= events:
@@ -87,7 +87,7 @@ class Pullback:
     def prepare(self, outputs: Outputs) -> None:
         """Compile now, while a solve that cannot be differentiated can still run eagerly."""
         if self._job.key not in self._prepared:
-            fusion.prepare(self._complete(outputs)[0])
+            compiler.prepare(self._complete(outputs)[0])
             self._prepared.add(self._job.key)
 
     def __call__(self, cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -95,7 +95,7 @@ class Pullback:
             found = map(self, zip(*(each.unbind(-1) for each in given), strict=True))
             return [torch.stack(each, -1) for each in zip(*found, strict=True)]
         job, gradients = self._complete(given)
-        return [*gradients, *fusion.launch(job)]
+        return [*gradients, *compiler.launch(job)]
 
     def _complete(self, given: Outputs) -> tuple[Job, list[Tensor]]:
         """Return the job, and where it puts the gradients of t0, u0 and the tables."""

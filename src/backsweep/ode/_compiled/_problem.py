@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep import fusion
-from backsweep.fusion import Bound, Machine, Table, Tangents
+from backsweep import compiler
+from backsweep.compiler import Bound, Machine, Table, Tangents
 from backsweep.ode._controller import Tolerance
 from backsweep.ode._directions import direction, factors
 from backsweep.ode._problem import Problem
@@ -106,7 +106,7 @@ def take_apart(
     return rows, tables
 
 
-def directions(field: fusion.Function, scales: Mapping[int, Tensor]) -> dict[str, Tensor]:
+def directions(field: compiler.Function, scales: Mapping[int, Tensor]) -> dict[str, Tensor]:
     """Return the rows of a job that hold the direction of its tangent.
 
     Args:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from backsweep import fusion
+from backsweep import compiler
 from backsweep.ode._compiled._problem import Step
 from backsweep.ode._derivatives import row_gradients
 from backsweep.ode._directions import direction
@@ -13,7 +13,7 @@ from backsweep.ode._timetable import Clock
 
 
 def scales_from_tape(
-    field: fusion.Function, clock: Clock, tape: dict[str, Tensor], taped: Tensor
+    field: compiler.Function, clock: Clock, tape: dict[str, Tensor], taped: Tensor
 ) -> dict[int, Tensor]:
     """Return them as `directions` takes them. All the points go through `field` as one batch."""
     count, batch = POINTS + 1, len(taped)

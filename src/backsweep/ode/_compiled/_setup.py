@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.ode._problem import Problem
 from backsweep.ode._setup import list_callbacks, set_up
 from backsweep.ode._solvers import Solver
@@ -33,7 +33,7 @@ def recall_or_set_up(
     callbacks = list_callbacks(callbacks)
     scheduling = [[getattr(each, name, None) for name in _SCHEDULING] for each in callbacks]
     try:
-        if _torch_private.is_intercepted() or not callable(f) or layout.device.type != "cpu":
+        if _torch.is_intercepted() or not callable(f) or layout.device.type != "cpu":
             raise _Varies
         shelf = _shelf(
             _by_value([span, scheduling, *options.items()]),

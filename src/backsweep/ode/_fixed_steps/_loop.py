@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.ode._fixed_steps._schedule import Schedule
 from backsweep.ode._fixed_steps._step import Stepper
 from backsweep.ode._fixed_steps._window import Sources, window, window_length
@@ -39,7 +39,7 @@ def run_schedule(
             sources.start.detach(), {k: x.detach() for k, x in sources.tables.items()}
         )
     stepper = stepper_for(problem, schedule, u)
-    deferred = has_graph or _torch_private.in_func_transform()
+    deferred = has_graph or _torch.in_func_transform()
     ys, before, after = (Ledger(u, u.shape[1], deferred) for _ in range(3))
     saves, events, length = problem.saves.at.shape[1], schedule.most_events, window_length(u)
     if visit:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.ode._controller import smallest_step
 from backsweep.ode._host import is_mapped, to_numpy
 from backsweep.ode._perturbation import is_differentiated
@@ -140,6 +140,6 @@ def _count_until(table: Array, values: Array) -> Array:
     """Return how many entries of each sorted row are at most each of that row's `values`."""
     if len(table) == 1:
         return np.searchsorted(table[0], values, "right")
-    with _torch_private.outside_func_transforms():
+    with _torch.outside_func_transforms():
         pair = (torch.from_numpy(np.ascontiguousarray(each)) for each in (table, values))
         return torch.searchsorted(*pair, right=True).numpy()

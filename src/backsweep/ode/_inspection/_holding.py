@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._eager import uncompiled
 from backsweep.ode._inspection._dataflow import dataflow
 from backsweep.ode._inspection._jumps import RULES, apply_rule
@@ -126,7 +126,7 @@ class _Holding(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, name_of(function)
-        if not (name in RULES or name in READS) or _torch_private.is_operator(function):
+        if not (name in RULES or name in READS) or _torch.is_operator(function):
             return function(*args, **kwargs)
         if (switch := self._switches.get(self.sites.enter(name))) is None:
             result = function(*args, **kwargs)

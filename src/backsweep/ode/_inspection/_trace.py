@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._devices import fork_rng
 from backsweep._eager import uncompiled
 
@@ -157,7 +157,7 @@ class Trace:
     def replaying(self) -> Iterator[None]:
         """Leave the caller's transforms, graph and random streams alone."""
         with (
-            _torch_private.outside_func_transforms(),
+            _torch.outside_func_transforms(),
             torch.inference_mode(False),
             torch.no_grad(),
             fork_rng([self.tensors[0].device]),
@@ -173,14 +173,14 @@ def _results(name: str, args: Sequence[Any], result: Any) -> list[Tensor]:
 
 
 def _is_trained(tensor: Tensor) -> bool:
-    if _torch_private.in_dual_level() and "Vmap" not in _torch_private.func_transforms()[-1:]:
-        return tensor.requires_grad or _torch_private.unpack_dual(tensor)[1] is not None
+    if _torch.in_dual_level() and "Vmap" not in _torch.func_transforms()[-1:]:
+        return tensor.requires_grad or _torch.unpack_dual(tensor)[1] is not None
     return tensor.requires_grad
 
 
 def _address(tensor: Tensor) -> int:
-    data = _torch_private.untransformed(tensor)
-    has_memory = _torch_private.is_plain(data) and data.layout == torch.strided and data.numel()
+    data = _torch.untransformed(tensor)
+    has_memory = _torch.is_plain(data) and data.layout == torch.strided and data.numel()
     return data.untyped_storage().data_ptr() if has_memory else id(tensor)
 
 
@@ -192,9 +192,9 @@ class _Tracer(TorchFunctionMode):
         self.has_built = False  # a lazy module
         self._numbers: dict[int, int] = {}
         self._storages: dict[int, int] = {}
-        self._depth = len(_torch_private.func_transforms())
-        self._was_custom = _torch_private.in_custom_forward()
-        self._had_hooks = _torch_private.has_saved_tensor_hooks()
+        self._depth = len(_torch.func_transforms())
+        self._was_custom = _torch.in_custom_forward()
+        self._had_hooks = _torch.has_saved_tensor_hooks()
 
     def number(self, tensor: Tensor, is_given: bool = True) -> int:
         if (number := self._numbers.get(id(tensor))) is None:
@@ -203,8 +203,8 @@ class _Tracer(TorchFunctionMode):
             content, is_inexact = None, tensor.is_floating_point() or tensor.is_complex()
             if is_given and tensor.layout != torch.strided:
                 self.is_replayable = False
-            elif is_given and not is_inexact and _torch_private.is_plain(tensor):
-                with _torch_private.outside_func_transforms():
+            elif is_given and not is_inexact and _torch.is_plain(tensor):
+                with _torch.outside_func_transforms():
                     content = tensor.numpy(force=True).tobytes()
             storage = self._storages.setdefault(_address(tensor), number)
             kind = tuple(tensor.shape), tensor.dtype, tensor.device
@@ -233,7 +233,7 @@ class _Tracer(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, name_of(function)
-        is_operator = _torch_private.is_operator(function)
+        is_operator = _torch.is_operator(function)
         site = (self.sites.branch, name, 0) if is_operator else self.sites.enter(name)
         result = function(*args, **kwargs)
         self.sites.leave(name, result)
@@ -242,9 +242,9 @@ class _Tracer(TorchFunctionMode):
             operands: list[int] = []
             packed = tuple(self._pack(each, operands) for each in args)
             named = tuple((key, self._pack(each, operands)) for key, each in kwargs.items())
-            is_hidden = is_operator or len(_torch_private.func_transforms()) > self._depth
-            is_hidden |= _torch_private.has_saved_tensor_hooks() and not self._had_hooks
-            is_custom = _torch_private.in_custom_forward() and not self._was_custom
+            is_hidden = is_operator or len(_torch.func_transforms()) > self._depth
+            is_hidden |= _torch.has_saved_tensor_hooks() and not self._had_hooks
+            is_custom = _torch.in_custom_forward() and not self._was_custom
             numbers = tuple(self.number(each, False) for each in results)
             traits = is_hidden, is_custom, any(_is_trained(self.tensors[n]) for n in operands)
             self.calls.append(
@@ -256,7 +256,7 @@ class _Tracer(TorchFunctionMode):
 _CONSTANTS = int, float, complex, str, torch.dtype, torch.device, torch.memory_format, torch.layout
 
 
-class _Operators(_torch_private.DispatchMode):
+class _Operators(_torch.DispatchMode):
     """Notes effects. By calling operators from Python, it shows the tracer TorchScript's too."""
 
     def __init__(self) -> None:
@@ -268,7 +268,7 @@ class _Operators(_torch_private.DispatchMode):
     ) -> Any:
         if "attention" not in operation.__name__:  # That has the tag even without dropout.
             self.is_random |= torch.Tag.nondeterministic_seeded in operation.tags
-        if _torch_private.is_mutating(operation) and isinstance(args[0], Tensor):
+        if _torch.is_mutating(operation) and isinstance(args[0], Tensor):
             self.written.append((kwargs or {}).get("out", args[0]))
         return operation(*args, **kwargs or {})
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep._warnings import SlowPathWarning
-from backsweep.fusion import Unsupported
-from backsweep.fusion.effects import Snapshot
+from backsweep.compiler import Unsupported
+from backsweep.compiler.effects import Snapshot
 from backsweep.ode._fixed_steps import run_schedule, schedule_for
 from backsweep.ode._host import largest
 from backsweep.ode._inspection import STATE, Trace, dataflow, find_switches, trace
@@ -35,7 +35,7 @@ _IMPURE = "it draws random numbers, updates buffers or keeps tensors. Make it fr
 
 def _repeating(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Result:
     solution, layout = integrate(problem, u0, sensitivity), problem.clock.layout
-    saves = _torch_private.tree_leaves(solution.ys)
+    saves = _torch.tree_leaves(solution.ys)
     ys = torch.cat([each.reshape(len(each), 1, -1) for each in saves], 2)
     return Result(ys, solution.t_final, layout.flatten(solution.u_final, "y0"))
 
@@ -64,8 +64,8 @@ def by_adjoint(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
 
 
 def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
-    is_mapped = "Vmap" in _torch_private.func_transforms() and (
-        problem.system.watched or _torch_private.untransformed(problem.saves.at).ndim > 2
+    is_mapped = "Vmap" in _torch.func_transforms() and (
+        problem.system.watched or _torch.untransformed(problem.saves.at).ndim > 2
     )
     if is_mapped or problem.method.tableau.diagonal:
         return _repeating(problem, u0, Backprop())
@@ -77,7 +77,7 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
     if not problem.is_adaptive:
         return LiveSolve(problem, u0, False).finish(False, False, problem.max_step)
     # Forward mode has one level, which the user may have taken.
-    if _torch_private.in_func_transform() or not _torch_private.in_dual_level():
+    if _torch.in_func_transform() or not _torch.in_dual_level():
         with contextlib.suppress(NoForwardMode):
             return _adaptive(problem, u0, lists_jumps, is_transposed=False)
     return _adaptive(problem, u0, lists_jumps, is_transposed=True)

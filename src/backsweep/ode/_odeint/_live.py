@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.ode._attempt import conditions_along, within_quiet_limit
 from backsweep.ode._controller import first_step, next_step, smallest_step
 from backsweep.ode._crossings import (
@@ -47,8 +47,8 @@ class Result(NamedTuple):
 
 
 def _on_host(table: Tensor) -> list[float]:
-    with _torch_private.outside_func_transforms():
-        return _torch_private.untransformed(table)[0].tolist()
+    with _torch.outside_func_transforms():
+        return _torch.untransformed(table)[0].tolist()
 
 
 class LiveSolve:
@@ -62,7 +62,7 @@ class LiveSolve:
         self._state, self._control = u0, None  # with any tangents beside it
         self._slope: Tensor | None = None
         order = transform_order()
-        self._is_forward = bool(order) or _torch_private.in_dual_level()
+        self._is_forward = bool(order) or _torch.in_dual_level()
         self.has_tangent = problem.is_adaptive and (torch.is_grad_enabled() or self._is_forward)
         if self.has_tangent:
             order = 1 if is_transposed else max(order, 1)

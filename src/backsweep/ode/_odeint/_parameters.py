@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep import _torch_private
+from backsweep import _torch
 
 
 def only_in(
@@ -39,7 +39,7 @@ class _Gate(torch.autograd.Function):
             # What func captures may have a graph that the outer pass still needs.
             ends, weights = zip(*pairs, strict=True)
             found = torch.autograd.grad(ends, wanted, weights, True, materialize_grads=True)
-        if not _torch_private.keeps_graph():
+        if not _torch.keeps_graph():
             del ctx.graph
         gradients = iter(found)
         return None, *(next(gradients) if each.requires_grad else None for each in sources)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn import functional
 
-from backsweep import _torch_private
-from backsweep._torch_private.nodes import views_parameter
+from backsweep import _torch
+from backsweep._torch.nodes import views_parameter
 
 _FUNCTIONAL = "input", "running_mean", "running_var", "weight", "bias", "training"
 BATCH_NORMS = {  # and their arguments
@@ -63,12 +63,12 @@ def read_call(function: Any, name: str, args: Any, kwargs: Any, result: Any) -> 
     if not given.get("training", True) or not x.numel():
         return None
     # A checkpoint repeats its calls, and a weight's statistics are not the samples'.
-    if _torch_private.in_backward() or views_parameter(x):
+    if _torch.in_backward() or views_parameter(x):
         return None
     weight = given.get("weight")
     own = given.get("running_mean"), weight if isinstance(weight, nn.Parameter) else None
     layer = next((id(tensor) for tensor in own if tensor is not None), None)
-    call = Call(tuple(x.shape), layer, _torch_private.untransformed(x).numel() // x.numel())
+    call = Call(tuple(x.shape), layer, _torch.untransformed(x).numel() // x.numel())
     output = result if isinstance(result, Tensor) else result[0]
     if output.grad_fn is not None:  # Nested tapes share one call.
         return output.grad_fn.metadata.setdefault(_MARK, call)  # type: ignore[union-attr, no-any-return]

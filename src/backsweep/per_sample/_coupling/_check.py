@@ -15,8 +15,8 @@ import numpy as np
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from backsweep._torch_private import outputs_of
-from backsweep._torch_private.nodes import uses_batch_statistics
+from backsweep._torch import outputs_of
+from backsweep._torch.nodes import uses_batch_statistics
 from backsweep.per_sample._coupling._batch_norm import (
     Call,
     call_of,

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from backsweep import _torch_private
+from backsweep import _torch
 
 _SIZED = {  # Their tensor arguments give only a size, a dtype or a device.
     *("arange", "empty", "eye", "ones", "zeros", "empty_like", "ones_like", "zeros_like"),
@@ -163,7 +163,7 @@ def _memory_of(tensor: Tensor) -> object:
     try:
         return tensor.untyped_storage()
     except (RuntimeError, ValueError):
-        inner = _torch_private.untransformed(tensor)
+        inner = _torch.untransformed(tensor)
         return tensor if inner is tensor else _memory_of(inner)
 
 

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch.autograd.graph import Node
 
-from backsweep._torch_private import Output, outputs_of
-from backsweep._torch_private.nodes import saved_constants
+from backsweep._torch import Output, outputs_of
+from backsweep._torch.nodes import saved_constants
 from backsweep.per_sample._coupling._constants import Constants
 from backsweep.per_sample._graph import Graph, kind_of, leaf_of, output_of, walk
 from backsweep.per_sample._sites import Broadcast, Embedding, Site

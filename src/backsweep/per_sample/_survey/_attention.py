@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
-from backsweep._torch_private import outputs_of, saved
+from backsweep._torch import outputs_of, saved
 from backsweep.per_sample._graph import Graph, kind_of, output_of
 from backsweep.per_sample._survey._watches import Cotangents, Rows, project
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.per_sample._graph import Graph, kind_of
 from backsweep.per_sample._survey._watches import Cotangents, Watch
 
@@ -40,7 +40,7 @@ def observing(graph: Graph, watches: Sequence[Watch]) -> Iterator[Pass]:
             if any(child in below for child, _ in graph.edges[watch.node]):
                 stack.enter_context(watch.listening())
             else:
-                outputs = len(_torch_private.outputs_of(watch.node))
+                outputs = len(_torch.outputs_of(watch.node))
                 last.append((watch, slice(len(targets), len(targets) + outputs)))
                 targets += [GradientEdge(watch.node, number) for number in range(outputs)]
         for node, edges in graph.edges.items():
@@ -55,7 +55,7 @@ def _is_extreme(node: Node | None) -> bool:
     """Whether `node` is a maximum or a minimum that gives one number."""
     if node is None or kind_of(node) not in ("Max", "Amax", "Min", "Amin"):
         return False
-    return math.prod(_torch_private.outputs_of(node)[0].shape) == 1
+    return math.prod(_torch.outputs_of(node)[0].shape) == 1
 
 
 def _drop_cancelled_shift(gradients: Cotangents, cotangents: Cotangents) -> Cotangents | None:
@@ -71,8 +71,8 @@ def _normalise_scan(node: Node, stack: contextlib.ExitStack) -> None:
     """Have a `logcumsumexp`, which takes the log of its cotangent, round alike at every scale."""
     try:
         # A negative axis is shown without its sign.
-        axis, scales = ctypes.c_int64(_torch_private.saved(node, "dim")).value, []
-    except (AttributeError, _torch_private.UnsupportedTorchError):  # The second test will serve.
+        axis, scales = ctypes.c_int64(_torch.saved(node, "dim")).value, []
+    except (AttributeError, _torch.UnsupportedTorchError):  # The second test will serve.
         return
 
     def divide(cotangents: Cotangents) -> Cotangents | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from backsweep._devices import is_cuda, multiplies_in_tf32
-from backsweep._torch_private import outputs_of
+from backsweep._torch import outputs_of
 from backsweep.per_sample._graph import Graph, kind_of
 
 _LEVELS = 64  # powers of two, which leaves float32 room for cotangents up to 1e19

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from backsweep import _torch_private
+from backsweep import _torch
 from backsweep.kernels import send
 
 Cotangents: TypeAlias = Sequence[Tensor | None]
@@ -49,12 +49,12 @@ class Watch(abc.ABC):
         self.sketches.append(self.sketch(cotangents))
 
     def guard(self, tensors: Cotangents) -> None:
-        self._versions += [(t, _torch_private.version(t)) for t in tensors if t is not None]
+        self._versions += [(t, _torch.version(t)) for t in tensors if t is not None]
 
     @property
     def is_intact(self) -> bool:
         """Whether no later node has overwritten what is held, as some fused kernels do."""
-        return all(_torch_private.version(tensor) == seen for tensor, seen in self._versions)
+        return all(_torch.version(tensor) == seen for tensor, seen in self._versions)
 
     def listening(self) -> contextlib.AbstractContextManager[object]:
         """Observe the node whenever it runs."""

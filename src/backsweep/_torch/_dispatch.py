@@ -1,0 +1,99 @@
+"""The dispatcher: its operators, and the modes and subclasses that see them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backsweep._torch._checks import has, probe, require
+
+try:
+    from torch.utils._python_dispatch import TorchDispatchMode
+except ImportError:  # Subclasses are defined at import, and raise when they are used.
+    TorchDispatchMode = object  # type: ignore[assignment, misc]
+
+_MODE = "torch.utils._python_dispatch.TorchDispatchMode"
+NO_TORCH_FUNCTION: Any = getattr(torch._C, "_disabled_torch_function_impl", None)
+
+
+class _Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class DispatchMode(_Mode):
+    """Sees every ATen operation, below autograd, without importing the compiler."""
+
+    def __init__(self) -> None:
+        require(_MODE)
+        super().__init__()
+
+
+@probe(_MODE)
+def _sees_operations() -> bool:
+    class Watcher(_Mode):
+        def __torch_dispatch__(
+            self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            seen.append(operation)
+            return operation(*args)
+
+    seen, x = list[Any](), torch.ones(1)
+    with Watcher():
+        x.sin()
+    return seen == [torch.ops.aten.sin.default]
+
+
+def require_wrappers() -> None:
+    """Raise now what `make_wrapper` would raise later."""
+    require("torch._C._disabled_torch_function_impl")
+    require("torch.Tensor._make_wrapper_subclass")
+
+
+def make_wrapper(cls: type[Tensor], like: Tensor, dtype: torch.dtype) -> Any:
+    """Return a `cls` with no data of its own, laid out as `like` is."""
+    require_wrappers()
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=like.device
+    )
+
+
+def is_operator(function: Any) -> bool:
+    """Whether `function` is one of the dispatcher's, such as `torch.ops.aten.gt.Scalar`."""
+    return isinstance(function, type(torch.ops.aten.gt.Scalar))
+
+
+def is_mutating(operation: Any) -> bool:
+    require("OpOverload._schema")
+    return bool(operation._schema.is_mutable)
+
+
+def argument_names(operation: Any) -> list[str]:
+    require("OpOverload._schema")
+    return [argument.name for argument in operation._schema.arguments]
+
+
+@probe("OpOverload._schema")
+def _describes_operators() -> bool:
+    writes, reads = torch.ops.aten.mul_.Tensor._schema, torch.ops.aten.mul.Tensor._schema
+    names = [argument.name for argument in reads.arguments]
+    return (writes.is_mutable, reads.is_mutable, names) == (True, False, ["self", "other"])
+
+
+def decomposition_of(operation: Any) -> Callable[..., Any] | None:
+    """Return `operation` in terms of others, if torch knows how."""
+    if not has("torch._decomp.decomposition_table"):
+        return None
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(operation)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Check `condition` without reading it on the host. On a GPU, a failure ends the context."""
+    if has("torch._assert_async"):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise RuntimeError(message)

@@ -1,0 +1,111 @@
+"""The transforms of `torch.func`, and the older vmap behind `is_grads_batched`."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backsweep._torch._checks import has, probe, require
+
+TRANSFORMS_ACTIVE = "torch._C._are_functorch_transforms_active"
+_IS_WRAPPED = "torch._C._functorch.is_functorch_wrapped_tensor"
+_IS_LEGACY_BATCHED = "torch._C._functorch.is_legacy_batchedtensor"
+
+
+def func_transforms() -> list[str]:
+    """Return the kinds of the running `torch.func` transforms, such as "Grad", "Jvp" and "Vmap"."""
+    require("torch._C._functorch.get_interpreter_stack")
+    if not (stack := torch._C._functorch.get_interpreter_stack()):
+        return []
+    require("torch._C._functorch.CInterpreter.key")
+    require("torch._C._functorch.TransformType")
+    return [each.key().name for each in stack]
+
+
+@probe("torch._C._functorch.TransformType")
+def _kinds_keep_their_names() -> bool:
+    kinds = torch._C._functorch.TransformType
+    return all(getattr(kinds, name).name == name for name in ("Grad", "Jvp", "Vmap"))
+
+
+def in_func_transform() -> bool:
+    """Whether a `torch.func` transform is running."""
+    if has(TRANSFORMS_ACTIVE):
+        return torch._C._are_functorch_transforms_active()
+    return bool(func_transforms())
+
+
+def outside_func_transforms() -> contextlib.AbstractContextManager[object]:
+    """Suspend the running `torch.func` transforms."""
+    if not in_func_transform():
+        return contextlib.nullcontext()
+    require("torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack")
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `tensor` is the wrapper of a `torch.func` transform."""
+    if has(_IS_WRAPPED):
+        return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return untransformed(tensor) is not tensor
+
+
+def transform_level(tensor: Tensor) -> int:
+    """Return the depth, from 1, of the transform that wraps `tensor`; -1 if none does."""
+    require("torch._C._functorch.maybe_get_level")
+    return torch._C._functorch.maybe_get_level(tensor)
+
+
+def untransformed(tensor: Tensor) -> Tensor:
+    """Return the tensor that holds the data, with any axes that `vmap` hides."""
+    return torch.func.debug_unwrap(tensor)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether `tensor` is neither a subclass nor the wrapper of a transform."""
+    return type(tensor) in (Tensor, nn.Parameter) and not (
+        is_transformed(tensor) or is_legacy_batched(tensor)
+    )
+
+
+def apply_untransformed(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """Do what `function.apply` does outside `torch.func`, less its slow search for defaults."""
+    if not has("torch._functorch.utils.unwrap_dead_wrappers", "torch._C._FunctionBase.apply"):
+        return function.apply(*arguments)
+    arguments = torch._functorch.utils.unwrap_dead_wrappers(arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+
+
+@probe("torch._C._FunctionBase.apply")
+def _base_class_builds_the_node() -> bool:
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: object, x: Tensor) -> Tensor:
+            return 2 * x
+
+    x = torch.ones((), requires_grad=True)
+    y = super(torch.autograd.Function, Double).apply(x)
+    return y.item() == 2 and type(y.grad_fn) is type(Double.apply(x).grad_fn)
+
+
+def is_legacy_batched(tensor: Tensor) -> bool:
+    """Whether `tensor` belongs to the vmap behind `is_grads_batched` and `vectorize=True`."""
+    if not has(_IS_LEGACY_BATCHED):
+        with contextlib.suppress(NotImplementedError):  # A batched tensor has no storage.
+            untransformed(tensor).untyped_storage()
+            return False
+        require(_IS_LEGACY_BATCHED)
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def expose_legacy_axis(tensor: Tensor, level: int) -> Tensor:
+    """Make the axis that `level` maps over the first one; it is empty if there is none."""
+    require("torch._remove_batch_dim")
+    return torch._remove_batch_dim(tensor, level, 0, 0)
+
+
+def hide_legacy_axis(tensor: Tensor, level: int) -> Tensor:
+    """Undo `expose_legacy_axis`."""
+    require("torch._add_batch_dim")
+    return torch._add_batch_dim(tensor, 0, level)
