@@ -1,6 +1,9 @@
-"""The API reference's examples run, among the names that they take for granted."""
+"""The reference: each public name has an example that runs, and describes all its arguments."""
 
+import doctest
+import enum
 import inspect
+import re
 
 import pytest
 import torch
@@ -8,52 +11,67 @@ from torch import nn
 from torch.nn import functional as F
 
 import backsweep as bs
-from tests.manual import examples_in
 
 pytestmark = pytest.mark.cpu_only
 
 PUBLIC = {
-    name: getattr(module, name)
+    f"{module.__name__}.{name}": getattr(module, name)
     for module in (bs, bs.nn, bs.descent, bs.continual, bs.ode)
     for name in module.__all__
     if not inspect.ismodule(getattr(module, name))
 }
+each_name = pytest.mark.parametrize("name", PUBLIC)
 
 
-def for_sequences():
-    return {
-        "x": torch.randn(5, 2, 12),
-        "lengths": [5, 3],
-        "episode_starts": torch.rand(5, 2) < 0.5,
-        "layer": bs.nn.LSTM(12, 4),
-        "MyCell": lambda: bs.nn.GRUCell(12, 4),
-        "sequence": torch.randn(40, 2, 16),
-    }
+def is_ours(value):
+    return getattr(value, "__module__", "").startswith("backsweep")
 
 
-def for_a_stream():
-    model = bs.nn.Stateful(bs.nn.GRU(2, 3))
-    model(torch.randn(5, 4, 2))
-    return {"model": model, "short_batch": torch.randn(3, 5, 2)}
+def methods_of(value):
+    """Return the public methods that we wrote, but for those that only override torch's."""
+    members = inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else []
+    return [
+        method
+        for name, method in members
+        if is_ours(method)
+        and (name in ("forward", "__call__") or not name.startswith("_"))
+        and (name == "forward" or not hasattr(nn.RNNBase, name) or name.endswith("state_dict"))
+        and not (issubclass(value, nn.Module) and name.endswith("state_dict"))
+    ]
 
 
-def for_training():
-    model, x, y = nn.Linear(2, 3), torch.randn(4, 2), torch.randint(3, (4,))
-    agem, loader = bs.continual.AGEM(model), [(x, y)]
-    agem.consolidate(loader)
-    losses = {n: F.cross_entropy(model(x), y) for n in ("loss", "task_loss", "loss_a", "loss_b")}
-    methods = {"agem": agem, "si": bs.continual.SI(model)}
-    data = {"x": x, "y": y, "loader": loader, "tests": [loader]}
-    return (
-        {"model": model, "optimiser": torch.optim.SGD(model.parameters())} | losses | methods | data
-    )
+def has_signature(value):
+    return not (inspect.isclass(value) and issubclass(value, BaseException | enum.Enum))
 
 
-@pytest.mark.parametrize("name", PUBLIC)
-def test_public_name_is_documented_and_its_example_runs(name):
-    text = inspect.getdoc(PUBLIC[name])
-    assert text
-    given = for_sequences if name in (*bs.nn.__all__, "backend") else for_training
-    for example in examples_in(text):
-        names = for_a_stream() if name == "keep" else given()
-        exec(example, names | {"torch": torch, "nn": nn, "F": F, "bs": bs})
+@each_name
+def test_examples_give_their_output(name):
+    value = PUBLIC[name]
+    assert ">>>" in value.__doc__
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    for each in value, *methods_of(value):
+        names = {"torch": torch, "nn": nn, "F": F, "bs": bs}
+        test = doctest.DocTestParser().get_doctest(each.__doc__ or "", names, name, None, 0)
+        report = []
+        assert not runner.run(test, out=report.append).failed, "".join(report)
+
+
+@each_name
+def test_every_argument_is_described(name):
+    value = PUBLIC[name]
+    for each in filter(has_signature, [value, *methods_of(value)]):
+        text = inspect.getdoc(each)
+        assert text, each
+        for argument in inspect.signature(each).parameters.keys() - {"self"}:
+            assert re.search(rf"^\s+\**{argument}( \(.*\))?:", text, re.MULTILINE), (each, argument)
+
+
+@each_name
+def test_no_signature_has_any(name):
+    for each in filter(has_signature, [PUBLIC[name], *methods_of(PUBLIC[name])]):
+        assert not re.search(r"\bAny\b", str(inspect.signature(each))), each
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if inspect.isclass(PUBLIC[name])])
+def test_class_has_a_public_module(name):
+    assert f"{PUBLIC[name].__module__}.{PUBLIC[name].__name__}" == name
