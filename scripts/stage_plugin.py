@@ -11,7 +11,7 @@ import pytest
 
 _VENDOR = (
     "tests/test_reported_failures.py",
-    "tests/nn/test_vendor.py",
+    "tests/nn/dispatch/test_vendor.py",
     "tests/nn/test_cuda.py",
     "tests/descent/",
     "tests/per_sample/",

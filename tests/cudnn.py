@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from backsweep.nn import _vendor
+from backsweep.nn._dispatch import _vendor
 
 MODES = ["RNN_RELU", "RNN_TANH", "LSTM", "GRU"]  # as cuDNN numbers them
 

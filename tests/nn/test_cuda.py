@@ -6,7 +6,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import backsweep as bs
 from backsweep.kernels import _transfer
-from backsweep.nn import _lengths
+from backsweep.nn._inputs import _lengths
 from tests.oracle import assert_matches, flatten, gradients, loop, make_layer, sequence
 
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch
-from backsweep.nn._checks import check_module
+from backsweep.nn._inputs._checks import check_module
 from backsweep.nn._layers import is_stock_layer
-from backsweep.nn._streams import reset, state_set_aside
+from backsweep.nn._state._control import reset, state_set_aside
 
 Forward: TypeAlias = Callable[[Any, Any], tuple[Any, ...]]
 

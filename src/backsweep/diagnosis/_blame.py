@@ -16,7 +16,7 @@ from backsweep.diagnosis._scratch import scratch
 from backsweep.diagnosis._trial import Subject, nodes_behind, prepare
 from backsweep.diagnosis._verdicts import NaNOutput, NotFinite, WrongValues
 from backsweep.nn._cells import is_stock_cell
-from backsweep.nn._conversion import convert
+from backsweep.nn._conversion._convert import convert
 from backsweep.nn._layers import is_stock_layer
 
 CONVERT = "Call model = bs.convert(model). On a copy, that made this mode pass here."

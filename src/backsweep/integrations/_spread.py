@@ -19,11 +19,11 @@ from backsweep import _torch
 from backsweep._eager import eagerly
 from backsweep.integrations._row_order import RowOrder, row_order_of
 from backsweep.nn import GRU, LSTM, RNN
+from backsweep.nn._inputs._lengths import Lengths
+from backsweep.nn._inputs._tokens import Sequences, read_sequences
 from backsweep.nn._layers import Recurrent, run_layer
-from backsweep.nn._lengths import Lengths
 from backsweep.nn._nested import filled, tensors_of
 from backsweep.nn._opacus import WITHIN_A_WHOLE, refuse_opacus
-from backsweep.nn._sequences import Sequences, read_sequences
 from backsweep.per_sample import record_untraced
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch import nn
 
 from backsweep.integrations._hosts import import_hosts
-from backsweep.nn import _streams
+from backsweep.nn._state import _control
 
 __all__ = ["ResetState"]
 
@@ -32,7 +32,7 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         self,
         every: Literal["batch", "epoch"] = "batch",
         *,
-        keep: Callable[[Any], _streams.Rows] | None = None,
+        keep: Callable[[Any], _control.Rows] | None = None,
     ) -> None:
         super().__init__()
         if every not in ("batch", "epoch"):
@@ -53,7 +53,7 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         self._to_end: Callable[[], None] | None = None
 
     def on_train_epoch_start(self, trainer: Any, pl_module: nn.Module) -> None:
-        _streams.reset(pl_module)
+        _control.reset(pl_module)
 
     # A run that resumes inside an epoch does not start one.
     on_train_start = on_train_end = on_train_epoch_start
@@ -62,12 +62,12 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         self, trainer: Any, pl_module: nn.Module, batch: Any, batch_idx: int
     ) -> None:
         self._begin_batch(pl_module, batch)
-        self._to_start, self._to_end = _streams.bookmark(pl_module), None
+        self._to_start, self._to_end = _control.bookmark(pl_module), None
 
     def on_after_backward(self, trainer: Any, pl_module: nn.Module) -> None:
         # An optimiser such as LBFGS runs the batch again, and must see the same start.
         if pl_module.automatic_optimization and self._to_start is not None:
-            self._to_end = _streams.bookmark(pl_module)
+            self._to_end = _control.bookmark(pl_module)
             self._to_start()
 
     def on_train_batch_end(
@@ -76,11 +76,11 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         if self._to_end is not None:
             self._to_end()
         self._to_start = self._to_end = None
-        _streams.detach(pl_module)
+        _control.detach(pl_module)
 
     def on_validation_start(self, trainer: Any, pl_module: nn.Module) -> None:
         # Validation may come in the middle of an epoch, whose sequences go on afterwards.
-        self._aside.enter_context(_streams.state_set_aside(pl_module))
+        self._aside.enter_context(_control.state_set_aside(pl_module))
         self._loader = 0
 
     def on_validation_batch_start(
@@ -92,7 +92,7 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         dataloader_idx: int = 0,
     ) -> None:
         if dataloader_idx != self._loader:
-            _streams.reset(pl_module)
+            _control.reset(pl_module)
             self._loader = dataloader_idx
         self._begin_batch(pl_module, batch)
 
@@ -108,6 +108,6 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
 
     def _begin_batch(self, module: nn.Module, batch: Any) -> None:
         if self._every == "batch":
-            _streams.reset(module)
+            _control.reset(module)
         elif self._keep is not None:
-            _streams.keep(module, self._keep(batch))
+            _control.keep(module, self._keep(batch))

@@ -19,10 +19,10 @@ from backsweep.integrations._spread import (
     spread_gradients,
 )
 from backsweep.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, Recurrence, RNNCell, Stateful
-from backsweep.nn._checks import check_module
+from backsweep.nn._conversion._subclasses import plain_class
+from backsweep.nn._inputs._checks import check_module
 from backsweep.nn._layers import Recurrent
 from backsweep.nn._opacus import UNPREPARED, USE_THE_TAPE, cannot_follow
-from backsweep.nn._subclasses import plain_class
 
 __all__ = ["prepare", "restore"]
 

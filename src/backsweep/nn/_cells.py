@@ -10,11 +10,11 @@ from torch.types import Device
 from backsweep import _torch
 from backsweep._recording import as_one_call
 from backsweep.kernels import CELLS
-from backsweep.nn._checks import check_like_weight, check_tensor
-from backsweep.nn._errors import like_torch
+from backsweep.nn._dispatch._sweeps import Weights
+from backsweep.nn._inputs._checks import check_like_weight, check_tensor
+from backsweep.nn._inputs._errors import like_torch
+from backsweep.nn._inputs._tokens import check_size
 from backsweep.nn._opacus import refuse_opacus
-from backsweep.nn._sequences import check_size
-from backsweep.nn._swept import Weights
 
 # On a CPU these are the same operations, called from C++. On a GPU they lack forward mode.
 _NATIVE = {"GRU": torch.gru_cell, "RNN_TANH": torch.rnn_tanh_cell, "RNN_RELU": torch.rnn_relu_cell}

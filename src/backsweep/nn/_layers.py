@@ -16,20 +16,20 @@ from backsweep import _torch
 from backsweep._recording import as_one_call
 from backsweep._torch.rnn import Unflattened, weights_in_use
 from backsweep.kernels import CELLS
-from backsweep.nn._checks import (
+from backsweep.nn._dispatch._stack import run_stack
+from backsweep.nn._dispatch._sweeps import Weights
+from backsweep.nn._export._operators import check_exportable, export_stack
+from backsweep.nn._inputs._checks import (
     DTYPES,
     check_like_weight,
     check_tensor,
     checking_shapes,
     refuse_scripting,
 )
-from backsweep.nn._errors import like_torch
-from backsweep.nn._export import check_exportable, export_stack
-from backsweep.nn._lengths import Lengths, read_lengths
+from backsweep.nn._inputs._errors import like_torch
+from backsweep.nn._inputs._lengths import Lengths, read_lengths
+from backsweep.nn._inputs._tokens import check_input, expand_state, read_sequences
 from backsweep.nn._opacus import refuse_opacus
-from backsweep.nn._sequences import check_input, expand_state, read_sequences
-from backsweep.nn._stack import run_stack
-from backsweep.nn._swept import Weights
 
 
 class Recurrent(Unflattened):

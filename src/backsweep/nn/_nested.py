@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep._torch import tree_map
-from backsweep.nn._transfer import to_device
+from backsweep.nn._inputs._transfer import to_device
 
 _CONSTANTS = type(None), bool, int, float, str
 

@@ -15,14 +15,14 @@ from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Unsupported
 from backsweep.nn._batch_statistics import call_watched
 from backsweep.nn._cells import STANDARD_CELLS, mode_of, read_state, read_weights
-from backsweep.nn._checks import DTYPES, check_like_weight
-from backsweep.nn._compiled_cell import run_compiled
-from backsweep.nn._lengths import Lengths
+from backsweep.nn._dispatch._compiled_cell import run_compiled
+from backsweep.nn._dispatch._stack import run_stack
+from backsweep.nn._inputs._checks import DTYPES, check_like_weight
+from backsweep.nn._inputs._lengths import Lengths
+from backsweep.nn._inputs._padded import Timeline, steps_with_any
+from backsweep.nn._inputs._tokens import read_sequences
 from backsweep.nn._nested import filled, map_tensors, tensors_of, where_rows
 from backsweep.nn._opacus import refuse_opacus
-from backsweep.nn._sequences import read_sequences
-from backsweep.nn._stack import run_stack
-from backsweep.nn._timeline import Timeline, steps_with_any
 
 
 class Recurrence(nn.Module):

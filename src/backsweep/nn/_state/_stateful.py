@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch
-from backsweep.nn._fresh_rows import any_handed_out, find_fresh, handed_out
+from backsweep.nn._inputs._lengths import Lengths, read_lengths
+from backsweep.nn._inputs._padded import Timeline, sizes_of
+from backsweep.nn._inputs._transfer import to_device, to_host
 from backsweep.nn._layers import is_stock_layer
-from backsweep.nn._lengths import Lengths, read_lengths
 from backsweep.nn._nested import check_rows, map_tensors, tensors_of, where_rows
 from backsweep.nn._opacus import BatchEnd, under_opacus
 from backsweep.nn._recurrence import Recurrence
-from backsweep.nn._restarts import run_from_nothing, run_in_pieces
-from backsweep.nn._state_layout import batch_axis, check_layer, read_state, row_shapes, zero_row
-from backsweep.nn._stepping import quick_step
-from backsweep.nn._timeline import Timeline, sizes_of
-from backsweep.nn._transfer import to_device, to_host
+from backsweep.nn._state._fingerprints import any_handed_out, find_fresh, handed_out
+from backsweep.nn._state._layout import batch_axis, check_layer, read_state, row_shapes, zero_row
+from backsweep.nn._state._resets import run_from_nothing, run_in_pieces
+from backsweep.nn._state._streaming import quick_step
 from backsweep.recurrence import autocast_dtype
 
 

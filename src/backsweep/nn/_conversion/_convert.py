@@ -8,8 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from backsweep._torch.rnn import change_class
-from backsweep.nn._checks import DTYPES
-from backsweep.nn._subclasses import (
+from backsweep.nn._conversion._subclasses import (
     OURS,
     converted_subclass,
     members,
@@ -17,6 +16,7 @@ from backsweep.nn._subclasses import (
     obstacle,
     original_of,
 )
+from backsweep.nn._inputs._checks import DTYPES
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

@@ -12,8 +12,8 @@ from torch import nn
 
 from backsweep._torch.rnn import STEPS_OF_FORWARD
 from backsweep.nn._cells import GRUCell, LSTMCell, RNNCell
+from backsweep.nn._conversion._redirection import Redirection
 from backsweep.nn._layers import GRU, LSTM, RNN
-from backsweep.nn._redirection import Redirection
 
 OURS: dict[type, type] = {
     nn.RNN: RNN,

@@ -9,9 +9,9 @@ from torch.nn.utils.rnn import PackedSequence
 from backsweep._torch import is_exporting
 from backsweep._torch.rnn import unrelated_view
 from backsweep.kernels import Schedule
-from backsweep.nn._checks import check_tensor
-from backsweep.nn._lengths import Lengths, live_steps, read_lengths
-from backsweep.nn._transfer import to_device, to_host
+from backsweep.nn._inputs._checks import check_tensor
+from backsweep.nn._inputs._lengths import Lengths, live_steps, read_lengths
+from backsweep.nn._inputs._transfer import to_device, to_host
 
 MAX_TOKENS = 2**31 - 1
 

@@ -8,7 +8,7 @@ import torch
 
 import backsweep as bs
 from backsweep.nn._nested import map_tensors
-from tests.nn.test_stateful import make_stateful
+from tests.nn.state.test_stateful import make_stateful
 from tests.oracle import assert_matches, gradients, loop, make_layer
 
 

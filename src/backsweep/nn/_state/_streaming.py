@@ -16,8 +16,8 @@ from backsweep import _torch
 from backsweep._torch.rnn import has_assigned_weights
 from backsweep.kernels import CELLS, requested_backend, try_cpu
 from backsweep.nn._cells import cell_step
+from backsweep.nn._dispatch._sweeps import Weights
 from backsweep.nn._layers import GRU, LSTM, RNN, Recurrent
-from backsweep.nn._swept import Weights
 from backsweep.recurrence import autocast_dtype
 
 _LAYERS, _PLAIN, _DTYPES = (LSTM, GRU, RNN), (nn.Parameter, Tensor), (torch.float32, torch.float64)

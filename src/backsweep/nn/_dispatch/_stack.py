@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from backsweep.nn._route import route_of
-from backsweep.nn._sequences import Sequences
-from backsweep.nn._swept import Job, Weights, cast, sweep_layers
-from backsweep.nn._vendor import vendor_layers
+from backsweep.nn._dispatch._route import route_of
+from backsweep.nn._dispatch._sweeps import Job, Weights, cast, sweep_layers
+from backsweep.nn._dispatch._vendor import vendor_layers
+from backsweep.nn._inputs._tokens import Sequences
 from backsweep.recurrence import autocast_dtype, without_autocast
 
 

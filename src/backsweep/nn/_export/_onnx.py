@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep.nn._swept import Weights
+from backsweep.nn._dispatch._sweeps import Weights
 
 # Where each of ONNX's gates is in torch's weights: iofc from ifgo, and zrh from rzn.
 _GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}

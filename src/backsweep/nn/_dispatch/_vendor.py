@@ -10,8 +10,8 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep._devices import is_capturing
 from backsweep.kernels import Schedule, cudnn_serves, send
-from backsweep.nn._sequences import Sequences
-from backsweep.nn._swept import Job, Weights, cast, sweep_layers
+from backsweep.nn._dispatch._sweeps import Job, Weights, cast, sweep_layers
+from backsweep.nn._inputs._tokens import Sequences
 from backsweep.recurrence import check_batch_sizes, is_ordinary, with_all_derivatives
 
 Layers: TypeAlias = Callable[[Job, Tensor, Sequence[Weights], Sequence[Tensor]], Sequence[Tensor]]

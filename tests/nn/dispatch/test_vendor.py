@@ -62,7 +62,9 @@ def test_mode(mode, cell, setting, device):
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("mode", ["vmap_autograd_grad", "is_grads_batched", "double_backward"])
 def test_cudnn_alone_lacks_these_modes(mode, monkeypatch, device):
-    monkeypatch.setattr("backsweep.nn._vendor.with_all_derivatives", lambda results, *_: results)
+    monkeypatch.setattr(
+        "backsweep.nn._dispatch._vendor.with_all_derivatives", lambda results, *_: results
+    )
     ours, _, x, w = make_problem("lstm", "plain", device)
     with pytest.raises(RuntimeError):
         MODES[mode](ours, x, w)
@@ -201,7 +203,7 @@ def test_compiled_model_reaches_it_through_a_graph_break(disabled, device):
 
 @pytest.mark.usefixtures("vendor")
 def test_lengths_are_not_packed_into_a_cuda_graph(monkeypatch, device):
-    monkeypatch.setattr("backsweep.nn._vendor.is_capturing", lambda _: True)
+    monkeypatch.setattr("backsweep.nn._dispatch._vendor.is_capturing", lambda _: True)
     layer, x = make_layer("gru", 2, 3, device=device), sequence(device, 3, 2)
     assert not cudnn_nodes(layer(x, lengths=[3, 1])[0])
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from backsweep.nn._checks import check_module
+from backsweep.nn._inputs._checks import check_module
+from backsweep.nn._inputs._transfer import to_host
 from backsweep.nn._nested import map_tensors
-from backsweep.nn._stateful import Stateful
-from backsweep.nn._transfer import to_host
+from backsweep.nn._state._stateful import Stateful
 
 Rows: TypeAlias = Tensor | Sequence[int] | Sequence[bool] | slice
 

@@ -14,9 +14,9 @@ from torch.nn.utils.rnn import PackedSequence
 from backsweep import _torch
 from backsweep._devices import is_cuda
 from backsweep.nn._cells import cell_step
-from backsweep.nn._lengths import live_steps
-from backsweep.nn._onnx import onnx_layer
-from backsweep.nn._swept import Weights, cast
+from backsweep.nn._dispatch._sweeps import Weights, cast
+from backsweep.nn._export._onnx import onnx_layer
+from backsweep.nn._inputs._lengths import live_steps
 from backsweep.recurrence import autocast_dtype, without_autocast
 
 

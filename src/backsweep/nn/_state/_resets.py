@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backsweep.nn._inputs._padded import Timeline, steps_with_any, swap_axes
+from backsweep.nn._inputs._transfer import is_readable, to_device
 from backsweep.nn._nested import map_tensors, where_rows
-from backsweep.nn._state_layout import batch_axis
-from backsweep.nn._timeline import Timeline, steps_with_any, swap_axes
-from backsweep.nn._transfer import is_readable, to_device
+from backsweep.nn._state._layout import batch_axis
 
 
 def run_from_nothing(layer: Any, timeline: Timeline, state: Any, rows: Tensor) -> tuple[Any, Any]:

@@ -1,0 +1,1 @@
+"""`convert` and `revert`: changing the class of `torch.nn`'s layers to ours, and back."""

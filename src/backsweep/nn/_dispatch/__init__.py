@@ -1,0 +1,1 @@
+"""The loop over stacked layers, and the back ends that run a layer or a cell."""

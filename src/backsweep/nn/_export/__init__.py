@@ -1,0 +1,1 @@
+"""Layers under `torch.export`, ONNX and `torch.jit.trace`, in standard operators."""
