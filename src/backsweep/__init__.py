@@ -1,6 +1,7 @@
 """Every gradient, through time: layers and ODE solvers whose derivatives work in every mode."""
 
 from backsweep import continual, descent, nn, ode
+from backsweep._exports import set_public_module
 from backsweep._warnings import SlowPathWarning
 from backsweep.diagnosis import Report, Result, check
 from backsweep.kernels import backend
@@ -28,3 +29,5 @@ __all__ = [
     "reset",
     "revert",
 ]
+
+set_public_module(globals())

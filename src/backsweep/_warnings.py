@@ -10,6 +10,3 @@ class SlowPathWarning(UserWarning):
     warnings.simplefilter("error", bs.SlowPathWarning)  # or "ignore"
     ```
     """
-
-
-SlowPathWarning.__module__ = "backsweep"

@@ -1,5 +1,6 @@
 """Continual learning: train on one task after another, without forgetting the earlier ones."""
 
+from backsweep._exports import set_public_module
 from backsweep.continual._agem import AGEM
 from backsweep.continual._ewc import EWC, MAS
 from backsweep.continual._fisher import fisher, mas
@@ -8,6 +9,4 @@ from backsweep.continual._si import SI
 
 __all__ = ["AGEM", "EWC", "MAS", "SI", "AccuracyMatrix", "accuracy", "fisher", "mas"]
 
-# Pickles name the public path, so that they outlive any move of the private one.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+set_public_module(globals())

@@ -1,5 +1,6 @@
 """Jacobian descent: update a model on several losses at once, without trading one for another."""
 
+from backsweep._exports import set_public_module
 from backsweep.descent._backward import backward
 from backsweep.descent._cagrad import CAGrad
 from backsweep.descent._imtl import IMTLG
@@ -22,3 +23,5 @@ __all__ = [
     "gramian",
     "jacobian",
 ]
+
+set_public_module(globals())

@@ -1,5 +1,6 @@
 """Differential equations with events, for a batch, differentiable in everything."""
 
+from backsweep._exports import set_public_module
 from backsweep.ode._callbacks import (
     ContinuousCallback,
     DiscreteCallback,
@@ -43,3 +44,5 @@ __all__ = [
     "odeint_event",
     "solve",
 ]
+
+set_public_module(globals())
