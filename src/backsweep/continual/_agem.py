@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backsweep._eager import eagerly
+from backsweep._dynamo import dynamo_disabled
 from backsweep._process_group import Team
 from backsweep.continual._batch_axis import BatchAxis, check_inputs
 from backsweep.continual._batches import copied
@@ -91,7 +91,7 @@ class AGEM:
             self._memory.add(self._checked(loader, classes))
         self._class_dims = [*self._class_dims, -1 if classes.dim is None else classes.dim]
 
-    @eagerly
+    @dynamo_disabled
     def project(self) -> bool:
         """Remove from `.grad` what opposes the memory's gradient, and return whether any did.
 

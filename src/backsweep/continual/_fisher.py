@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backsweep._eager import eagerly
+from backsweep._dynamo import dynamo_disabled
 from backsweep._process_group import Team
 from backsweep.continual._batch_axis import BatchAxis, check_output
 from backsweep.continual._class_axis import ClassAxis, candidates, check_class_dim
@@ -34,7 +34,7 @@ MAX_EXACT = 2**16
 _KINDS = "auto", "empirical", "sampled", "exact"
 
 
-@eagerly
+@dynamo_disabled
 def fisher(
     model: nn.Module,
     loader: Iterable[Any],
@@ -99,7 +99,7 @@ def fisher(
     return mean_power(model, loader, measure, classes, 2, max_samples, progress, team)
 
 
-@eagerly
+@dynamo_disabled
 def mas(
     model: nn.Module,
     loader: Iterable[Any],

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep._eager import eagerly
+from backsweep._dynamo import dynamo_disabled
 from backsweep._process_group import Team
 from backsweep.descent._aggregation import Aggregation, read_weighting
 from backsweep.descent._arguments import (
@@ -46,7 +46,7 @@ class _Call(NamedTuple):
     shard_size: float | None
 
 
-@eagerly
+@dynamo_disabled
 def backward(
     losses: Losses,
     params: Params,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from backsweep._eager import eagerly
+from backsweep._dynamo import dynamo_disabled
 from backsweep.descent._arguments import UNUSED, Params, read_params, trainable
 from backsweep.per_sample import (
     Graph,
@@ -18,7 +18,7 @@ from backsweep.per_sample import (
 )
 
 
-@eagerly
+@dynamo_disabled
 def jacobian(losses: Losses, params: Params, chunk_size: int | None = None) -> list[Tensor]:
     """Return the gradient of each of m losses: for each of `params`, a tensor [m, *shape].
 
@@ -40,7 +40,7 @@ def jacobian(losses: Losses, params: Params, chunk_size: int | None = None) -> l
         ]
 
 
-@eagerly
+@dynamo_disabled
 def gramian(losses: Losses, params: Params, chunk_size: int | None = None) -> Tensor:
     """Return `J @ J.T`, [m, m], in at least float32. The arguments are those of `jacobian`."""
     values, parameters = read_losses(losses), trainable(read_params(params))

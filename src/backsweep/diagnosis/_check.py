@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from backsweep import _devices, _torch
-from backsweep._eager import eagerly, uncompiled
+from backsweep._dynamo import dynamo_disabled, force_eager
 from backsweep.diagnosis import _blame
 from backsweep.diagnosis._attempt import Outcome, attempt
 from backsweep.diagnosis._inputs import Inputs
@@ -23,7 +23,7 @@ from backsweep.nn._layers import is_stock_layer
 MOST_PARAMETERS = 200_000_000
 
 
-@eagerly
+@dynamo_disabled
 def check(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     """Try every gradient mode on `model(*inputs, **keywords)`, on the CPU and on CUDA if present.
 
@@ -49,7 +49,7 @@ def check(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     with (
         own_random_numbers(),
         warnings.catch_warnings(action="ignore"),
-        uncompiled(),
+        force_eager(),
         torch.inference_mode(False),
         torch.enable_grad(),
     ):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from backsweep._eager import eagerly
+from backsweep._dynamo import dynamo_disabled
 from backsweep._torch import tree_leaves
 from backsweep.kernels import send
 from backsweep.nn._opacus import USE_THE_TAPE
@@ -58,12 +58,12 @@ class RowOrder:
         self._sites = [] if torch.is_grad_enabled() and self._opacus.hooks_enabled else None
         self._input = _first_tensor(arguments).shape
 
-    @eagerly
+    @dynamo_disabled
     def _after_module(self, module: nn.Module, _: object, result: object) -> None:
         if self._sites is not None and isinstance(result, Tensor) and result.ndim > self._axis:
             self._sites += _sites_along(self._names[module], result, [self._axis])
 
-    @eagerly
+    @dynamo_disabled
     def _end(self, model: nn.Module, _: object, results: object) -> None:
         sites, self._sites, output = self._sites, None, _first_tensor(results)
         if not (sites and model.training):

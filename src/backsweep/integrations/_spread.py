@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.hooks import RemovableHandle
 
 from backsweep import _torch
-from backsweep._eager import eagerly
+from backsweep._dynamo import dynamo_disabled
 from backsweep.integrations._row_order import RowOrder, row_order_of
 from backsweep.nn import GRU, LSTM, RNN
 from backsweep.nn._inputs._lengths import Lengths
@@ -85,7 +85,7 @@ class Private(Recurrent):
             refuse_opacus(self, WITHIN_A_WHOLE)
         return run_layer(self, input, hx, lengths, reset)
 
-    @eagerly
+    @dynamo_disabled
     def _run_watched(
         self,
         input: Tensor | PackedSequence,

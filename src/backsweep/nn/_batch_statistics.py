@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from backsweep._devices import fork_rng
-from backsweep._eager import eagerly
+from backsweep._dynamo import dynamo_disabled
 from backsweep._torch import is_exported, tree_map
 from backsweep.nn._nested import tensors_of
 
@@ -161,7 +161,7 @@ def call_watched(
     return _call_eagerly(cell, has_extra_rows, x, state)
 
 
-@eagerly  # After a graph break, the compiler would try to trace `_Calls`.
+@dynamo_disabled  # After a graph break, the compiler would try to trace `_Calls`.
 def _call_eagerly(
     cell: Callable[[Any, Any], Any], has_extra_rows: Callable[[], bool], x: Any, state: Any
 ) -> Any:

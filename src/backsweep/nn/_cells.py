@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.types import Device
 
 from backsweep import _torch
-from backsweep._recording import as_one_call
+from backsweep._tape_context import as_one_call
 from backsweep.kernels import CELLS
 from backsweep.nn._dispatch._sweeps import Weights
 from backsweep.nn._inputs._checks import check_like_weight, check_tensor

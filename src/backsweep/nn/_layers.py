@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
 from backsweep import _torch
-from backsweep._recording import as_one_call
+from backsweep._tape_context import as_one_call
 from backsweep._torch.rnn import Unflattened, weights_in_use
 from backsweep.kernels import CELLS
 from backsweep.nn._dispatch._stack import run_stack

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from backsweep._eager import eagerly
+from backsweep._dynamo import dynamo_disabled
 
 USE_THE_TAPE = "or take the clipped gradients from bs.record(model), which serves any model."
 UNPREPARED = (
@@ -50,7 +50,7 @@ class BatchEnd:
         self._is_past = False
         self._hooks: list[RemovableHandle] = []
 
-    @eagerly
+    @dynamo_disabled
     def watch(self, model: nn.Module) -> None:
         if not model.training:  # A batch for evaluation is never one for training.
             self._is_past = True

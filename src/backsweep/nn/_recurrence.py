@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch
-from backsweep._recording import as_one_call
+from backsweep._tape_context import as_one_call
 from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Unsupported
 from backsweep.nn._batch_statistics import call_watched

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep._recording import is_recording
+from backsweep._tape_context import is_recording
 from backsweep._torch import own_saved_tensors
 from backsweep.ode._adjoint import FIRST_ORDER, Adjoint, attach, probes
 from backsweep.ode._backprop import backprop, depending_on

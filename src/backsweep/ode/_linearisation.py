@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from backsweep import _torch
-from backsweep._eager import uncompiled
+from backsweep._dynamo import force_eager
 from backsweep.ode._captures import Captures
 from backsweep.ode._directions import direction, factors
 from backsweep.ode._perturbation import (
@@ -61,7 +61,7 @@ class Linearisation:
 
     def __call__(self, field: Function, t: Tensor, both: Tensor, *rest: Tensor) -> Tensor:
         blocks = [each.contiguous() for each in both.chunk(2**self._order, 1)]
-        with uncompiled():
+        with force_eager():
             slope, *others = self._apply(lambda t, u: field(t, u, *rest), t, *blocks)
         return torch.cat([slope, *(each.detach().nan_to_num(0, 0, 0) for each in others)], 1)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from backsweep._eager import uncompiled
+from backsweep._dynamo import force_eager
 from backsweep.ode._derivatives import Substitution, row_gradients
 from backsweep.ode._directions import direction
 from backsweep.ode._host import joined, largest
@@ -66,7 +66,7 @@ def points_along(problem: Problem, moves: Iterable[Move]) -> list[Point]:
 def measure_scales(points: Sequence[Point]) -> Scales:
     """Return the scales of the differentiated tensors that the points' fields capture."""
     found: Scales = {}
-    with uncompiled():
+    with force_eager():
         for seed, point in enumerate(points):
             for tensor, size in _influences(point, seed):
                 _, earlier = found.get(id(tensor), (tensor, size))

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from backsweep._eager import eagerly
-from backsweep._recording import unobserved
+from backsweep._dynamo import dynamo_disabled
+from backsweep._tape_context import unobserved
 from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Unsupported
 from backsweep.ode._callbacks import Callback
@@ -23,7 +23,7 @@ from backsweep.ode._solvers import Solver, Tsit5
 from backsweep.ode._state import Layout
 
 
-@eagerly
+@dynamo_disabled
 def solve(
     f: Callable[[Tensor, Any], Any],
     u0: Any,

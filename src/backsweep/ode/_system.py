@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from backsweep._recording import observed
+from backsweep._tape_context import observed
 from backsweep.ode._callbacks import Callback, ContinuousCallback, DiscreteCallback
 from backsweep.ode._rows import take_column
 from backsweep.ode._state import Layout

@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from backsweep._recording import is_recording
+from backsweep._tape_context import is_recording
 from backsweep.kernels import backend, requested_backend
 
 _P = ParamSpec("_P")

@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 
 from backsweep import _torch
-from backsweep._recording import without_observers
+from backsweep._tape_context import without_observers
 from backsweep._torch.nodes import accumulator_type
 from backsweep.recurrence import without_autocast
 

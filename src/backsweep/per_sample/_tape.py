@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from backsweep import _torch
-from backsweep._eager import uncompiled
-from backsweep._recording import recording
+from backsweep._dynamo import force_eager
+from backsweep._tape_context import recording
 from backsweep._torch.nodes import hook_count, is_sync_batch_norm
 from backsweep.kernels import backend, requested_backend, without_vendor
 from backsweep.per_sample._clipping import MaxNorm, clip, read_bounds, refuse_infinite
@@ -183,7 +183,7 @@ def record_untraced(model: nn.Module, chunk_size: int | None = None) -> Iterator
 @contextlib.contextmanager
 def _readable_graphs() -> Iterator[None]:
     """The state in which a forward pass builds a graph that a tape can read."""
-    with without_vendor(), uncompiled(), recording(_in_present_state):
+    with without_vendor(), force_eager(), recording(_in_present_state):
         yield
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from backsweep import compiler
-from backsweep._recording import is_recording
+from backsweep._tape_context import is_recording
 from backsweep.compiler import Unsupported
 from backsweep.nn._nested import filled, map_tensors, tensors_of
 

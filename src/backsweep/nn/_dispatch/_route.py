@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from backsweep import _torch
-from backsweep._recording import is_recording
+from backsweep._tape_context import is_recording
 from backsweep.kernels import Route, choose_route
 
 _checkpointed: weakref.WeakKeyDictionary[nn.Module, Route] = weakref.WeakKeyDictionary()

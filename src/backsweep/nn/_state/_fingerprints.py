@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from backsweep import _torch
-from backsweep._eager import eagerly
+from backsweep._dynamo import dynamo_disabled
 from backsweep.nn._nested import map_tensors, tensors_of, where_rows
 
 MOST_STARTS = 2**18  # A learned initial state is a new one after each step of the optimiser.
@@ -25,7 +25,7 @@ def any_handed_out() -> bool:
     return len(_starts) > 0
 
 
-@eagerly
+@dynamo_disabled
 def handed_out(layer: nn.Module, state: Any, fresh: Tensor, axis: int) -> Any:
     """Return `state` with values that `find_fresh` will know in its `fresh` rows."""
     with torch.inference_mode(False), torch.enable_grad():
@@ -40,7 +40,7 @@ def handed_out(layer: nn.Module, state: Any, fresh: Tensor, axis: int) -> Any:
     return state
 
 
-@eagerly
+@dynamo_disabled
 def find_fresh(layer: nn.Module, state: Any, start: Any, axis: int) -> Tensor | None:
     """Return booleans [B], or None if no row was handed out as fresh.
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep import compiler
-from backsweep._recording import is_recording
+from backsweep._tape_context import is_recording
 from backsweep._torch import own_saved_tensors
 from backsweep.compiler import Job, Unsupported
 from backsweep.ode._adjoint import as_node, refusing_nan

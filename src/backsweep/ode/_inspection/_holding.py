@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch
-from backsweep._eager import uncompiled
+from backsweep._dynamo import force_eager
 from backsweep.ode._inspection._dataflow import dataflow
 from backsweep.ode._inspection._jumps import RULES, apply_rule
 from backsweep.ode._inspection._switches import Switch, find_switches
@@ -85,7 +85,7 @@ class SwitchedField:
 
     def _run(self, t: Tensor, u: Tensor, *held: Any) -> tuple[Tensor, "_Holding"]:
         while True:
-            with uncompiled(), _Holding(self._switches, *held) as holding:
+            with force_eager(), _Holding(self._switches, *held) as holding:
                 slope = self._field(t, u)
             if not self._has_branches or holding.sites.branch in self._branches:
                 return slope, holding

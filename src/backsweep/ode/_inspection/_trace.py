@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch
 from backsweep._devices import fork_rng
-from backsweep._eager import uncompiled
+from backsweep._dynamo import force_eager
 
 # These take a tensor's values into Python.
 READS = {"item", "tolist", "numpy", "array", "dlpack", "data_ptr", "float_of", "int_of", "bool_of"}
@@ -278,7 +278,7 @@ def trace(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Trace, list
     tracer, operators = _Tracer(), _Operators()
     for each in inputs:
         tracer.number(each)
-    with uncompiled(), operators, tracer:
+    with force_eager(), operators, tracer:
         result = function(*inputs)
     if tracer.has_built:  # That call is unlike the later ones.
         return trace(function, *inputs)

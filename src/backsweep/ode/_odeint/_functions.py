@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep._eager import eagerly
-from backsweep._recording import unobserved
+from backsweep._dynamo import dynamo_disabled
+from backsweep._tape_context import unobserved
 from backsweep.ode import _tableaus
 from backsweep.ode._host import largest
 from backsweep.ode._numbers import as_tensor, positive
@@ -45,7 +45,7 @@ _OTHER_NAMES = (
 )
 
 
-@eagerly
+@dynamo_disabled
 def odeint(
     func: Callable[[Tensor, Any], Any],
     y0: Any,
@@ -66,7 +66,7 @@ def odeint(
     return _integrate(func, y0, t, rtol, atol, method, options, event_fn, by_backprop)
 
 
-@eagerly
+@dynamo_disabled
 def odeint_adjoint(
     func: Callable[[Tensor, Any], Any],
     y0: Any,

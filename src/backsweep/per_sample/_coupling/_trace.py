@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from backsweep._recording import Observer, record_recomputation
+from backsweep._tape_context import TapeObserver, record_recomputation
 from backsweep._torch import tree_leaves
 from backsweep._torch.nodes import building_graphs
 from backsweep.per_sample._coupling._batch_norm import BATCH_NORMS, Call, read_call
 from backsweep.per_sample._coupling._constants import Constants
 
 
-class Trace(Observer):
+class Trace(TapeObserver):
     """Sees this thread's calls of torch while it is entered. It keeps no tensor alive."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -2,12 +2,12 @@
 
 import torch
 
-from backsweep._eager import uncompiled
+from backsweep._dynamo import force_eager
 
 
 def test_blocks_that_overlap_as_in_two_threads_leave_the_compiler_on():
     is_compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
-    first, second, zero = uncompiled(), uncompiled(), torch.zeros(())
+    first, second, zero = force_eager(), force_eager(), torch.zeros(())
     with second:
         with first:
             pass

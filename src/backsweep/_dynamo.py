@@ -47,7 +47,7 @@ class _EagerStance:
                 self.restore.close()
 
 
-def uncompiled() -> contextlib.AbstractContextManager[object]:
+def force_eager() -> contextlib.AbstractContextManager[object]:
     """Have compiled functions run eagerly."""
     if not _may_be_compiled():
         return contextlib.nullcontext()
@@ -60,7 +60,7 @@ def uncompiled() -> contextlib.AbstractContextManager[object]:
     )
 
 
-def eagerly(function: Callable[_P, _T]) -> Callable[_P, _T]:
+def dynamo_disabled(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """`torch.compiler.disable`, put off until the compiler is in use."""
     disabled: Callable[_P, _T] | None = None
 

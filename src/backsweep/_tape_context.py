@@ -56,7 +56,7 @@ def record_recomputation() -> None:
         checkpoint.recompute_fn = block.in_present_state(checkpoint.recompute_fn)
 
 
-class Observer(TorchFunctionMode):
+class TapeObserver(TorchFunctionMode):
     """A tape's mode. It is kept out of our layers and solvers, which make many small calls."""
 
     def is_constant(self, value: object) -> bool:
@@ -72,45 +72,45 @@ class Observer(TorchFunctionMode):
 def without_observers() -> Iterator[None]:
     """Hide what is no part of a forward pass from the tapes whose blocks it runs in."""
     with contextlib.ExitStack() as stack:
-        while is_recording.get() and isinstance(innermost_mode(), Observer):
+        while is_recording.get() and isinstance(innermost_mode(), TapeObserver):
             stack.enter_context(without_innermost_mode())
         yield
 
 
 @dataclasses.dataclass
-class _Solve:
+class _UnobservedSolve:
     """A solve that is hidden from `mode`."""
 
-    mode: Observer
+    mode: TapeObserver
     is_constant: bool  # so far
     is_seen: bool = False  # whether `mode` has seen a call of its field
 
 
-_solve = contextvars.ContextVar[_Solve | None]("unobserved_solve", default=None)
+_solve = contextvars.ContextVar[_UnobservedSolve | None]("unobserved_solve", default=None)
 
 
 def as_one_call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-    """Call `function`, which an `Observer` then sees in place of all that it calls."""
+    """Call `function`, which an `TapeObserver` then sees in place of all that it calls."""
     if torch.compiler.is_compiling() or not is_recording.get():
         return function(*args, **kwargs)
     record_recomputation()
-    if not isinstance(innermost_mode(), Observer):
+    if not isinstance(innermost_mode(), TapeObserver):
         return function(*args, **kwargs)
     return handle_torch_function(function, (), *args, **kwargs)
 
 
 def unobserved(solve: Callable[[], _T], inputs: object, outputs: Callable[[_T], object]) -> _T:
-    """Run `solve`, of which an `Observer` sees only the calls that are `observed`.
+    """Run `solve`, of which an `TapeObserver` sees only the calls that are `observed`.
 
     Its `outputs` are constants if its `inputs` and the results of those calls are.
     """
     if not is_recording.get():
         return solve()
     record_recomputation()
-    if not isinstance(mode := innermost_mode(), Observer):
+    if not isinstance(mode := innermost_mode(), TapeObserver):
         return solve()
     with without_innermost_mode():
-        token = _solve.set(hidden := _Solve(mode, mode.is_constant(inputs)))
+        token = _solve.set(hidden := _UnobservedSolve(mode, mode.is_constant(inputs)))
         try:
             result = solve()
         finally:
