@@ -10,7 +10,7 @@ from numba.core.ccallback import CFunc
 
 import backsweep as bs
 from backsweep.cli import _info
-from backsweep.compiler.cpu import _kernel
+from backsweep.compiler.backends.cpu import _jit
 from backsweep.kernels import _fallback, cpu
 from backsweep.nn._state import _streaming
 from tests.models.parts import as_matrix, jacobian_by_loop, per_row
@@ -25,7 +25,7 @@ def fail(*arguments):
 
 def break_compilers(patch):
     patch.setattr(CFunc, "compile", fail)
-    patch.setattr(_kernel, "_compile", fail)
+    patch.setattr(_jit, "_compile", fail)
 
 
 FAULTS = {
@@ -45,7 +45,7 @@ def cause(request, tmp_path):
         patch.setattr(bs.kernels, "cpu", cpu)  # A new import replaces it.
         for name in [name for name in sys.modules if name.startswith(cpu.__name__)]:
             patch.delitem(sys.modules, name)
-        patch.setattr(_kernel, "_kernels", {})
+        patch.setattr(_jit, "_kernels", {})
         patch.setenv("BACKSWEEP_CACHE_DIR", str(tmp_path))
         FAULTS[request.param](patch)
         for cache in caches:

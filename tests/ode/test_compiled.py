@@ -215,7 +215,7 @@ def test_signal_stops_a_kernel(endless, threads):
 
 
 def test_function_past_the_limit_is_refused_before_its_end(monkeypatch, tensor, capsys):
-    monkeypatch.setattr(compiler._recorder, "MOST_OPERATIONS", 10)
+    monkeypatch.setattr(compiler.tracing._recorder, "MOST_OPERATIONS", 10)
 
     def field(t, u):
         print("call")  # A list's entries would be taken back.

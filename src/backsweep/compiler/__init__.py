@@ -6,15 +6,15 @@ written in torch against a `Machine`. `launch` lowers it to a program on scalars
 for the CPU, and runs it. Other devices have no kernels.
 """
 
-from backsweep.compiler._bound import Bound, Tangents, leaf, pull_back
-from backsweep.compiler._function import Function, check_device, trace
-from backsweep.compiler._graph import Graph, Unsupported
-from backsweep.compiler._job import Job
 from backsweep.compiler._launch import launch, prepare
-from backsweep.compiler._machine import Machine, Table, only
-from backsweep.compiler._purity import Call, trace_pure
-from backsweep.compiler._recorder import Uninitialised
 from backsweep.compiler._scan import scan
+from backsweep.compiler._spec import Job
+from backsweep.compiler.autodiff._bound_function import Bound, Tangents, leaf, pull_back
+from backsweep.compiler.ir._builder import Machine, Table, only
+from backsweep.compiler.ir._graph import Graph, Unsupported
+from backsweep.compiler.tracing._purity import Call, trace_pure
+from backsweep.compiler.tracing._recorder import Uninitialised
+from backsweep.compiler.tracing._trace import Function, check_device, trace
 
 __all__ = [
     "Bound",

@@ -4,8 +4,8 @@ from types import ModuleType
 
 from torch import Tensor
 
-from backsweep.compiler._graph import Unsupported
-from backsweep.compiler._job import Job
+from backsweep.compiler._spec import Job
+from backsweep.compiler.ir._graph import Unsupported
 from backsweep.kernels import cpu_obstacle, refuse_if_forced, requested_backend, summary
 
 
@@ -23,7 +23,7 @@ def launch(job: Job) -> list[Tensor]:
 def _cpu() -> ModuleType:
     if not (obstacle := cpu_obstacle()):
         try:
-            from backsweep.compiler import cpu  # Numba is slow to import.
+            from backsweep.compiler.backends import cpu  # Numba is slow to import.
         except (ImportError, AttributeError) as error:
             obstacle = f"they fail to load ({summary(error)}); reinstall numba and llvmlite"
         else:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from backsweep.compiler import _program
-from backsweep.compiler._job import Job
-from backsweep.compiler._machine import Body, Machine, Routine, Table, Variable, Weight
-from backsweep.compiler._program import Block, Program, Slots
-from backsweep.compiler._symbols import Symbol, emit, lift, slots_of, symbol
+from backsweep.compiler._spec import Job
+from backsweep.compiler.ir import _program
+from backsweep.compiler.ir._builder import Body, Machine, Routine, Table, Variable, Weight
+from backsweep.compiler.ir._program import Block, Program, Slots
+from backsweep.compiler.ir._symbolic_tensor import Symbol, emit, lift, slots_of, symbol
 
 
 def lower(job: Job) -> Program:

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from backsweep import _torch
 from backsweep._warnings import SlowPathWarning
-from backsweep.compiler._bound import Bound
-from backsweep.compiler._demand import Demand
-from backsweep.compiler._function import Function
-from backsweep.compiler._graph import Graph
-from backsweep.compiler._job import Job
 from backsweep.compiler._launch import launch, prepare
-from backsweep.compiler._machine import Machine, Table
+from backsweep.compiler._spec import Job
+from backsweep.compiler.autodiff._activity import Demand
+from backsweep.compiler.autodiff._bound_function import Bound
+from backsweep.compiler.ir._builder import Machine, Table
+from backsweep.compiler.ir._graph import Graph
+from backsweep.compiler.tracing._trace import Function
 
 
 def scan(step: Function, xs: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:

@@ -1,0 +1,1 @@
+"""Code generators and their runtimes, one for each kind of device."""

@@ -1,0 +1,224 @@
+"""A program as LLVM code, with a row of the batch in each vector lane."""
+
+import contextlib
+from collections.abc import Iterator
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from backsweep.compiler.backends.cpu import _interrupts, _matmul
+from backsweep.compiler.backends.cpu._frame import BYTES, ROUTINE, Frame, Header, read_words
+from backsweep.compiler.backends.cpu._pointwise import compute, constant, scalar_type
+from backsweep.compiler.backends.cpu._schedule import Fused, Item, Plan, is_uniform
+from backsweep.compiler.ir import _program
+from backsweep.compiler.ir._program import Block, Load, Map, Outer, Store
+from backsweep.kernels.cpu import INDEX, VectorUnit
+
+ENTRY = "run_tasks"
+
+
+def emit_module(plan: Plan) -> ir.Module:
+    """Its `ENTRY` is a routine for PyTorch's thread pool. `plan.frame_bytes` is final after it."""
+    module, program = ir.Module(), plan.program
+    functions = [ir.Function(module, ROUTINE, f"routine{n}") for n in range(len(program.routines))]
+    halts = ir.IntType(1)
+    functions[0] = ir.Function(module, ir.FunctionType(halts, ROUTINE.args), "run_group")
+    sums: dict[int, _matmul.Sums] = {}
+    for function in functions:
+        function.linkage = "internal"
+        function.args[0].add_attribute("noalias")
+        function.attributes.add("noinline")
+    for function, routine in zip(functions[1:], program.routines[1:], strict=True):
+        emitter = _Emitter(plan, function, functions, sums)
+        emitter.block(routine)
+        emitter.builder.ret_void()
+    _Emitter(plan, functions[0], functions, sums).group(program.routines[0])
+    _emit_entry(plan, functions[0])
+    return module
+
+
+def _emit_entry(plan: Plan, run_group: ir.Function) -> None:
+    """Tasks take the groups in turn, so that a hard part of the batch is shared."""
+    kind = ir.FunctionType(ir.VoidType(), [INDEX, INDEX, BYTES])
+    function = ir.Function(run_group.module, kind, ENTRY)
+    builder, lanes = ir.IRBuilder(function.append_basic_block()), INDEX(plan.lanes)
+    begin, end, context = function.args
+    header = Header(*read_words(builder, context, 0, len(Header._fields)))
+    with cgutils.for_range_slice(builder, begin, end, INDEX(1)) as (task, _):
+        frame = builder.add(header.frames, builder.mul(task, INDEX(plan.frame_bytes)))
+        rows = builder.mul(task, lanes), header.batch, builder.mul(header.tasks, lanes)
+        done = function.append_basic_block()
+        _interrupts.emit_start(builder, builder.inttoptr(frame, BYTES), plan)
+        with cgutils.for_range_slice(builder, *rows) as (first, _):
+            left = builder.sub(header.batch, first)
+            count = builder.select(builder.icmp_signed("<", left, lanes), left, lanes)
+            arguments = builder.inttoptr(frame, BYTES), context, task, first, count
+            with builder.if_then(builder.call(run_group, arguments)):
+                builder.branch(done)
+        builder.branch(done)
+        builder.position_at_end(done)
+    _interrupts.emit_finish(builder, context, begin, end)
+    builder.ret_void()
+
+
+@contextlib.contextmanager
+def _do_while(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
+    """Loop `count` times, at least once. LLVM takes quadratic time to bring loops to this form."""
+    before, body = builder.block, builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(INDEX)
+    index.add_incoming(INDEX(0), before)
+    yield index
+    following, after = builder.add(index, INDEX(1), flags=["nsw"]), builder.append_basic_block()
+    index.add_incoming(following, builder.block)
+    builder.cbranch(builder.icmp_signed("<", following, count), body, after)
+    builder.position_at_end(after)
+
+
+class _Emitter(Frame):
+    def __init__(
+        self,
+        plan: Plan,
+        function: ir.Function,
+        functions: list[ir.Function],
+        sums: dict[int, _matmul.Sums],
+    ) -> None:
+        super().__init__(plan, function)
+        self._functions, self._sums = functions, sums
+        self._registers: dict[int, ir.Value] = {}
+        self._real = VectorUnit(self.builder, 4, self.lanes).first_lanes(self.rows)
+
+    def group(self, block: Block) -> None:
+        """Emit the work on one group of rows. It returns whether to halt."""
+        program = self.plan.program
+        for slot, value in program.constants.items():
+            self._write(slot, constant(value, program.dtypes[slot], self.lanes))
+        for sums in self._sums.values():
+            _matmul.emit_clear(self, sums)
+        self.block(block)
+        for number, sums in self._sums.items():
+            _matmul.emit_flush(self, number, sums)
+        arguments = self.builder.function.args[:3]
+        self.builder.ret(
+            self.builder.not_(_interrupts.emit_check(self.builder, self.plan, *arguments))
+        )
+
+    def block(self, block: Block) -> None:
+        for item in self.plan.items(block):
+            self._item(item)
+
+    def _item(self, item: Item) -> None:
+        builder = self.builder
+        match item:
+            case Map():
+                columns = zip(*(each.tolist() for each in item.operands), strict=True)
+                for slot, operands in zip(item.results.tolist(), columns, strict=True):
+                    self._write(slot, self._compute(item, list(map(self._read, operands))))
+            case Fused():
+                self._loop(item.maps)
+            case _program.Multiply():
+                _matmul.emit_product(self, item)
+            case Outer():
+                if item.table not in self._sums:
+                    self._sums[item.table] = _matmul.reserve_sums(self, item)
+                _matmul.emit_outer(self, item, self._sums[item.table])
+            case Load() | Store():
+                self._transfer(item)
+            case _program.Call():
+                builder.call(self._functions[item.routine], builder.function.args)
+            case _program.When():
+                with builder.if_else(self._any(item.rows)) as branches:
+                    for branch, block in zip(branches, (item.body, item.otherwise), strict=True):
+                        with branch:
+                            self.block(block)
+            case _program.Loop():
+                test = builder.append_basic_block()
+                builder.branch(test)
+                builder.position_at_end(test)
+                self.block(item.test)
+                goes_on = _interrupts.emit_check(builder, self.plan, *builder.function.args[:3])
+                with builder.if_then(builder.and_(self._any(item.rows), goes_on)):
+                    self.block(item.body)
+                    builder.branch(test)
+            case _program.Halt():
+                with builder.if_then(self._any(item.rows)):
+                    builder.ret(cgutils.true_bit)
+
+    def _any(self, slot: int) -> ir.Value:
+        bits = ir.IntType(self.lanes)
+        flags = self.builder.bitcast(self.builder.and_(self._read(slot), self._real), bits)
+        return self.builder.icmp_unsigned("!=", flags, bits(0))
+
+    def _read(self, slot: int) -> ir.Value:
+        program = self.plan.program
+        if slot in self._registers:
+            return self._registers[slot]
+        if slot in program.constants:
+            return constant(program.constants[slot], program.dtypes[slot], self.lanes)
+        assert self.plan.offsets[slot] >= 0
+        return self.load(INDEX(int(self.plan.offsets[slot])), program.dtypes[slot])
+
+    def _write(self, slot: int, value: ir.Value) -> None:
+        if slot not in self.plan.program.variables:
+            self._registers[slot] = value
+        if (offset := int(self.plan.offsets[slot])) >= 0:
+            self.store(value, INDEX(offset), self.plan.program.dtypes[slot])
+
+    def _compute(self, statement: Map, operands: list[ir.Value]) -> ir.Value:
+        dtypes = self.dtype(statement.operands[-1]), self.dtype(statement.results)
+        return compute(self.builder, statement.operation, operands, *dtypes)
+
+    def _loop(self, maps: list[Map]) -> None:
+        values = {
+            operand.tobytes(): self._read(int(operand[0]))
+            for statement in maps
+            for operand in statement.operands
+            if is_uniform(operand)
+        }
+        with _do_while(self.builder, INDEX(len(maps[0].results))) as index:
+            for statement in maps:
+                for operand in statement.operands:
+                    if operand.tobytes() not in values:
+                        place = self.places(operand)(index)
+                        values[operand.tobytes()] = self.load(place, self.dtype(operand))
+                operands = [values[operand.tobytes()] for operand in statement.operands]
+                results = statement.results
+                values[results.tobytes()] = value = self._compute(statement, operands)
+                if self.plan.offsets[results[0]] >= 0:
+                    self.store(value, self.places(results)(index), self.dtype(results))
+
+    def _transfer(self, statement: Load | Store) -> None:
+        """Copy between a table and the frame, a row at a time, since each has its own slot."""
+        builder, table = self.builder, self.table(statement.table)
+        slots = statement.results if isinstance(statement, Load) else statement.operand
+        if not len(slots):
+            return
+        dtype, places, count = self.dtype(slots), self.places(slots), INDEX(len(slots))
+        if isinstance(statement, Load):
+            with _do_while(builder, count) as element:
+                self.store(constant(0, dtype, self.lanes), places(element), dtype)
+        start = builder.inttoptr(table.address, scalar_type(dtype).as_pointer())
+        with _do_while(builder, self.rows) as lane:
+            slot = INDEX(0)
+            if statement.slot is not None:
+                own = INDEX(int(self.plan.offsets[statement.slot]))
+                slot = builder.load(self.lane(own, self.plan.program.dtypes[statement.slot], lane))
+            row = builder.add(self.first_row, lane)
+            terms = (
+                (self.task, table.task_stride),
+                (row, table.row_stride),
+                (slot, table.slot_stride),
+            )
+            first = self.affine(0, *terms)
+            exists = builder.icmp_unsigned("<", slot, table.slots)
+            with builder.if_then(exists), _do_while(builder, count) as element:
+                far = builder.gep(start, [self.affine(first, (element, table.element_stride))])
+                near = self.lane(places(element), dtype, lane)
+                if isinstance(statement, Load):
+                    builder.store(builder.load(far), near)
+                else:
+                    value = builder.load(near)
+                    builder.store(
+                        builder.fadd(builder.load(far), value) if statement.add else value, far
+                    )

@@ -1,0 +1,102 @@
+"""The memory that a routine works in: a thread's frame of slots, and the job's tables."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from llvmlite import ir
+
+from backsweep.compiler.backends.cpu._pointwise import scalar_type, vector_type
+from backsweep.compiler.backends.cpu._schedule import Plan
+from backsweep.compiler.ir._program import Slots
+from backsweep.kernels.cpu import INDEX
+
+BYTES = ir.IntType(8).as_pointer()
+# The frame, the context, the task, its group's first row, and how many rows that has.
+ROUTINE = ir.FunctionType(ir.VoidType(), [BYTES, BYTES, INDEX, INDEX, INDEX])
+
+Places: TypeAlias = Callable[[ir.Value], ir.Value]  # from an index to an offset in the frame
+
+
+class Header(NamedTuple):
+    """A context is these words, and then those of each table."""
+
+    frames: ir.Value
+    batch: ir.Value
+    tasks: ir.Value
+    poll: ir.Value  # what task 0 calls now and then, with whether it is only waiting
+    is_cancelled: ir.Value  # set by that
+    unfinished: ir.Value  # tasks
+
+
+class Descriptor(NamedTuple):
+    """Strides count elements."""
+
+    address: ir.Value
+    task_stride: ir.Value
+    row_stride: ir.Value
+    slot_stride: ir.Value
+    slots: ir.Value
+    element_stride: ir.Value
+
+
+def read_words(builder: ir.IRBuilder, context: ir.Value, start: int, count: int) -> list[ir.Value]:
+    words = builder.bitcast(context, INDEX.as_pointer())
+    return [builder.load(builder.gep(words, [INDEX(start + i)])) for i in range(count)]
+
+
+class Frame:
+    def __init__(self, plan: Plan, function: ir.Function) -> None:
+        self.plan, self.lanes = plan, plan.lanes
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        self._base, self._context, self.task, self.first_row, self.rows = function.args
+
+    def dtype(self, slots: Slots) -> torch.dtype:
+        return self.plan.program.dtypes[int(slots[0])]
+
+    def table(self, number: int) -> Descriptor:
+        size = len(Descriptor._fields)
+        start = len(Header._fields) + number * size
+        return Descriptor(*read_words(self.builder, self._context, start, size))
+
+    def affine(self, start: ir.Value | int, *terms: tuple[ir.Value, ir.Value | int]) -> ir.Value:
+        """Return `start` plus the product of each pair."""
+        total = INDEX(start) if isinstance(start, int) else start
+        for index, step in terms:
+            step = INDEX(step) if isinstance(step, int) else step
+            total = self.builder.add(total, self.builder.mul(index, step))
+        return total
+
+    def places(self, slots: Slots) -> Places:
+        offsets = self.plan.offsets[slots]
+        steps = np.diff(offsets) if len(slots) > 1 else np.zeros(1, np.int64)
+        if (steps == steps[0]).all():
+            return lambda index: self.affine(int(offsets[0]), (index, int(steps[0])))
+        builder, content = self.builder, bytearray(offsets.astype(np.int32).tobytes())
+        kind = ir.ArrayType(ir.IntType(8), len(content))
+        listed = ir.GlobalVariable(builder.module, kind, builder.module.get_unique_name("places"))
+        listed.initializer, listed.global_constant = ir.Constant(kind, content), True
+        listed.linkage, listed.align = "private", 4
+        words = listed.bitcast(ir.IntType(32).as_pointer())
+        return lambda index: builder.zext(builder.load(builder.gep(words, [index])), INDEX)
+
+    def pointer(self, offset: ir.Value, kind: ir.Type) -> ir.Value:
+        return self.builder.bitcast(self.builder.gep(self._base, [offset]), kind.as_pointer())
+
+    def lane(self, offset: ir.Value, dtype: torch.dtype, lane: ir.Value) -> ir.Value:
+        """Return a pointer to one row's scalar."""
+        return self.builder.gep(self.pointer(offset, scalar_type(dtype)), [lane])
+
+    def load(self, offset: ir.Value, dtype: torch.dtype) -> ir.Value:
+        kind = ir.VectorType(scalar_type(dtype), self.lanes)
+        value = self.builder.load(self.pointer(offset, kind), align=dtype.itemsize)
+        if dtype == torch.bool:
+            return self.builder.icmp_signed("!=", value, ir.Constant(kind, None))
+        return value
+
+    def store(self, value: ir.Value, offset: ir.Value, dtype: torch.dtype) -> None:
+        kind = ir.VectorType(scalar_type(dtype), self.lanes)
+        if kind != vector_type(dtype, self.lanes):
+            value = self.builder.zext(value, kind)
+        self.builder.store(value, self.pointer(offset, kind), align=dtype.itemsize)

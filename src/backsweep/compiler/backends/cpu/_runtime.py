@@ -1,0 +1,78 @@
+"""Run a job's kernel on PyTorch's threads."""
+
+import functools
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backsweep.compiler._spec import Job
+from backsweep.compiler.backends.cpu._interrupts import answering_signals
+from backsweep.compiler.backends.cpu._jit import kernel_for
+from backsweep.compiler.backends.cpu._matmul import padded_shape
+from backsweep.kernels import thread_count
+from backsweep.kernels.cpu import run_on_threads
+
+
+def launch(job: Job) -> list[Tensor]:
+    """Return the wanted gradients."""
+    kernel = kernel_for(job)
+    tasks = min(thread_count(), -(-job.batch // kernel.lanes))
+    frames = torch.empty(tasks, kernel.frame_bytes, dtype=torch.uint8, device="cpu")
+    context = _Context(tasks, kernel.lanes, [frames.data_ptr(), job.batch, tasks, 0, 0, tasks])
+    job.bind(context)
+    words = array("q", context.words)
+    with answering_signals(words):
+        run_on_threads(kernel.address, tasks, words.buffer_info()[0])
+    return [read() for read in context.gradients]
+
+
+def _summed(total: Tensor) -> Tensor:
+    return total if len(total) == 1 else total.sum(0, keepdim=True)
+
+
+class _Context:
+    """Writes down a `Descriptor` for each table."""
+
+    def __init__(self, tasks: int, lanes: int, header: list[int]) -> None:
+        self.words, self._tasks, self._lanes = header, tasks, lanes
+        self.gradients: list[Callable[[], Tensor]] = []
+        self._alive: list[Tensor] = []
+
+    def table(self, tensor: Tensor, has_slots: bool) -> Any:
+        shape, strides = tensor.shape, tensor.stride()
+        slots = (strides[1], shape[1]) if has_slots else (0, 1)
+        self.words += tensor.data_ptr(), 0, strides[0] * (shape[0] > 1), *slots, strides[-1]
+
+    def total(self, argument: Tensor) -> Any:
+        if len(argument) > 1:
+            total = argument.new_zeros(argument.shape, dtype=torch.float64)
+            self.gradients.append(lambda: total)
+            self.table(total, False)
+        else:
+            total = self._for_each_task(argument, argument.shape[1:])
+            self.gradients.append(functools.partial(_summed, total))
+
+    def weight(self, weight: Tensor, is_trained: bool) -> Any:
+        weight = weight.detach()
+        self._alive += (layouts := [weight.T.contiguous(), weight.contiguous()])
+        for layout in layouts:
+            self.words += layout.data_ptr(), 0, 0, 0, 0, 0
+        if not is_trained:
+            self.words += 0, 0, 0, 0, 0, 0
+            return
+        rows, columns = weight.shape
+        total = self._for_each_task(weight, padded_shape(rows, columns, self._lanes))
+
+        def read() -> Tensor:
+            strides = (total.shape[2], 1) if rows < columns else (1, total.shape[2])
+            return torch.empty_like(weight).copy_(_summed(total).as_strided(weight.shape, strides))
+
+        self.gradients.append(read)
+
+    def _for_each_task(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        total = like.new_zeros(self._tasks, *shape, dtype=torch.float64)
+        self.words += total.data_ptr(), total.stride(0), 0, 0, 1, 1
+        return total

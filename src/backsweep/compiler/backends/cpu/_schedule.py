@@ -1,0 +1,152 @@
+"""Which statements become loops, and which slots need a place in memory.
+
+A slot holds one vector: its scalar for each row of a group. Short statements are unrolled and live
+in registers. Long ones are loops, and neighbours of one length share theirs.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from backsweep.compiler.ir._program import (
+    Block,
+    Load,
+    Map,
+    Multiply,
+    Outer,
+    Program,
+    Slots,
+    Statement,
+    Store,
+    reads,
+    walk,
+)
+from backsweep.compiler.ir._symbolic_tensor import FUNCTIONS
+
+ALIGNMENT = 64
+_UNROLLED, _UNROLLED_IF_COSTLY = 15, 4
+_COSTLY = {"tanh", "sigmoid", *FUNCTIONS}
+_LONGEST_BODY = 48
+
+
+@dataclass(eq=False)
+class Fused:
+    """Maps of one length, in which no element depends on another iteration."""
+
+    maps: list[Map]
+
+
+Item: TypeAlias = Statement | Fused
+
+
+def is_uniform(slots: Slots) -> bool:
+    return bool((slots == slots[0]).all())
+
+
+def _is_long(statement: Map) -> bool:
+    limit = _UNROLLED_IF_COSTLY if statement.operation in _COSTLY else _UNROLLED
+    return len(statement.results) > limit
+
+
+def _can_join(loop: Fused, new: Map) -> bool:
+    if len(loop.maps[0].results) != len(new.results) or len(loop.maps) >= _LONGEST_BODY:
+        return False
+    pairs = [(old.results, each) for old in loop.maps for each in (new.results, *new.operands)]
+    pairs += [(new.results, operand) for old in loop.maps for operand in old.operands]
+    return not any(_cross(*pair) for pair in pairs)
+
+
+def _cross(written: Slots, other: Slots) -> bool:
+    """Whether an iteration touches what another writes. Results are in ascending order."""
+    if other.min() > written[-1] or other.max() < written[0] or np.array_equal(written, other):
+        return False
+    return bool(np.isin(other, written).any())
+
+
+def _fuse(block: Block) -> Iterator[Item]:
+    loop: Fused | None = None
+    for statement in block:
+        if not (isinstance(statement, Map) and _is_long(statement)):
+            loop = None
+            yield statement
+        elif loop is not None and _can_join(loop, statement):
+            loop.maps.append(statement)
+        else:
+            loop = Fused([statement])
+            yield loop
+
+
+class Plan:
+    """`offsets` has each slot's place in the frame, in bytes, or -1."""
+
+    def __init__(self, program: Program, lanes: int) -> None:
+        self.program, self.lanes = program, lanes
+        self._items = {
+            id(block): list(_fuse(block)) for each in program.routines for block in walk(each)
+        }
+        widths = np.array([dtype.itemsize * lanes for dtype in program.dtypes])
+        stored = self._stored()
+        # Placing the widest first keeps every vector aligned, and neighbours next to each other.
+        order = np.flatnonzero(stored)[np.argsort(-widths[stored], kind="stable")]
+        self.offsets = np.full(len(widths), -1)
+        self.offsets[order] = np.cumsum(widths[order]) - widths[order]
+        self.frame_bytes = 0
+        self.reserve(int(widths[order].sum()))
+        self.countdown = self.reserve(8)  # of the loops' turns, to the next look for a signal
+
+    def items(self, block: Block) -> list[Item]:
+        return self._items[id(block)]
+
+    @functools.cached_property
+    def work(self) -> int:
+        """Roughly how many vector operations it takes to run each statement once."""
+        blocks = (block for routine in self.program.routines for block in walk(routine))
+        products = (each for block in blocks for each in block if isinstance(each, Multiply))
+        return len(self.program.dtypes) + sum(len(x.results) * len(x.operand) for x in products)
+
+    def reserve(self, size: int) -> int:
+        """Return the offset of `size` more bytes."""
+        offset = self.frame_bytes
+        self.frame_bytes += -(-size // ALIGNMENT) * ALIGNMENT
+        return offset
+
+    def _stored(self) -> np.ndarray:
+        program = self.program
+        count = len(program.dtypes)
+        addressed, is_far = np.zeros(count, bool), np.zeros(count, bool)
+        makers = np.full(count, -1)  # the routine that has each in a register, if any
+        readers: list[tuple[int, Slots]] = []
+        for number, routine in enumerate(program.routines):
+            for item in (each for block in walk(routine) for each in self.items(block)):
+                if isinstance(item, Fused):
+                    for operand in _from_outside(item):
+                        readers.append((number, operand))
+                        addressed[operand] |= not is_uniform(operand)
+                    continue
+                readers += [(number, operand) for operand in reads(item)]
+                if isinstance(item, Map):
+                    makers[item.results] = number
+                elif isinstance(item, Multiply | Outer | Load | Store):
+                    for operand in reads(item):
+                        addressed[operand] = True
+                if isinstance(item, Multiply | Load):
+                    addressed[item.results] = True
+        for number, operand in readers:
+            is_far[operand] |= makers[operand] != number
+        is_far[list(program.constants)] = False
+        is_far[list(program.variables)] = True
+        stored: np.ndarray = addressed | is_far
+        for items in self._items.values():  # A loop stores all of a result, or none.
+            for each in (each for item in items if isinstance(item, Fused) for each in item.maps):
+                stored[each.results] = stored[each.results].any()
+        return stored
+
+
+def _from_outside(loop: Fused) -> Iterator[Slots]:
+    made: set[bytes] = set()
+    for each in loop.maps:
+        yield from (operand for operand in each.operands if operand.tobytes() not in made)
+        made.add(each.results.tobytes())

@@ -1,0 +1,1 @@
+"""The two intermediate representations: a graph on tensors, and a program on scalars."""

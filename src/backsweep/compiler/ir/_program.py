@@ -1,0 +1,185 @@
+"""What a driver does for one row, as statements on scalars. An emitter turns it into a kernel.
+
+Each scalar has a numbered slot, and a statement names its operands by arrays of slots, so that it
+can be unrolled or be a loop. A slot is written once, unless it belongs to a variable.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from backsweep.compiler.ir._graph import Unsupported
+
+Slots: TypeAlias = npt.NDArray[np.int64]
+
+MOST_SLOTS = 2_000_000
+MOST_STATEMENTS = 100_000
+
+
+@dataclass(eq=False)
+class Map:
+    """`results[i] = operation(*(operand[i] for operand in operands))`."""
+
+    operation: str
+    results: Slots
+    operands: list[Slots]
+
+
+@dataclass(eq=False)
+class Multiply:
+    """`results = matrix @ operand`, for a table that holds a contiguous matrix."""
+
+    table: int
+    results: Slots
+    operand: Slots
+
+
+@dataclass(eq=False)
+class Outer:
+    """Add `outer(left, right)` to a table that is summed over all rows."""
+
+    table: int
+    left: Slots
+    right: Slots
+
+
+@dataclass(eq=False)
+class Load:
+    table: int
+    slot: int | None
+    results: Slots
+
+
+@dataclass(eq=False)
+class Store:
+    table: int
+    slot: int | None
+    operand: Slots
+    add: bool
+
+
+@dataclass(eq=False)
+class Call:
+    routine: int
+
+
+@dataclass(eq=False)
+class When:
+    rows: int
+    body: "Block"
+    otherwise: "Block"
+
+
+@dataclass(eq=False)
+class Loop:
+    test: "Block"
+    rows: int
+    body: "Block"
+
+
+@dataclass(eq=False)
+class Halt:
+    rows: int
+
+
+Statement: TypeAlias = Map | Multiply | Outer | Load | Store | Call | When | Loop | Halt
+Block: TypeAlias = list[Statement]
+
+
+def blocks_in(statement: Statement) -> list[Block]:
+    if isinstance(statement, When):
+        return [statement.body, statement.otherwise]
+    return [statement.test, statement.body] if isinstance(statement, Loop) else []
+
+
+def walk(block: Block) -> Iterator[Block]:
+    """Yield `block`, and all blocks inside it."""
+    yield block
+    for statement in block:
+        for inner in blocks_in(statement):
+            yield from walk(inner)
+
+
+def reads(statement: Statement) -> list[Slots]:
+    match statement:
+        case Map(operands=operands):
+            return operands
+        case Multiply(operand=operand) | Store(operand=operand, slot=None):
+            return [operand]
+        case Store(operand=operand, slot=slot):
+            return [operand, np.array([slot])]
+        case Outer(left=left, right=right):
+            return [left, right]
+        case Load(slot=int(slot)) | When(rows=slot) | Loop(rows=slot) | Halt(rows=slot):
+            return [np.array([slot])]
+    return []
+
+
+@dataclass(eq=False)
+class Program:
+    """Slot 0 stands for a zero of any dtype while the program is built. No statement names it."""
+
+    routines: list[Block] = field(default_factory=lambda: [[]])  # The first is the entry.
+    dtypes: list[torch.dtype] = field(default_factory=lambda: [torch.bool])  # by slot
+    constants: dict[int, float] = field(default_factory=dict)
+    variables: set[int] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._block, self._statements = self.routines[0], 0
+        self._interned: dict[tuple[str, torch.dtype], int] = {}
+
+    def allocate(self, count: int, dtype: torch.dtype) -> Slots:
+        if len(self.dtypes) + count > MOST_SLOTS:
+            raise Unsupported(f"a row would need more than {MOST_SLOTS:,} values")
+        self.dtypes += [dtype] * count
+        return np.arange(len(self.dtypes) - count, len(self.dtypes))
+
+    def constant(self, value: float, dtype: torch.dtype) -> int:
+        key = repr(value), dtype
+        if key not in self._interned:
+            self._interned[key] = int(self.allocate(1, dtype)[0])
+            self.constants[self._interned[key]] = value
+        return self._interned[key]
+
+    def append(self, statement: Statement) -> None:
+        self._statements += 1
+        if self._statements > MOST_STATEMENTS:
+            raise Unsupported(f"it would take more than {MOST_STATEMENTS:,} operations")
+        self._block.append(statement)
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[Block]:
+        """Collect the statements that are appended meanwhile."""
+        outer, self._block = self._block, []
+        yield self._block
+        self._block = outer
+
+    def prune(self) -> None:
+        """Drop every element that no store, gradient or branch depends on."""
+        blocks = [block for routine in self.routines for block in walk(routine)]
+        live, count = np.zeros(len(self.dtypes), bool), -1
+        while count != (count := int(live.sum())):
+            for statement in (each for block in blocks[::-1] for each in block[::-1]):
+                if isinstance(statement, Map):
+                    wanted = live[statement.results]
+                    for operand in statement.operands:
+                        live[operand[wanted]] = True
+                elif not isinstance(statement, Multiply | Load) or live[statement.results].any():
+                    for operand in reads(statement):
+                        live[operand] = True
+        for block in blocks:
+            block[:] = [
+                each
+                for each in block
+                if not isinstance(each, Map | Multiply | Load) or live[each.results].any()
+            ]
+            for each in block:
+                if isinstance(each, Map):
+                    wanted = live[each.results]
+                    each.results = each.results[wanted]
+                    each.operands = [operand[wanted] for operand in each.operands]

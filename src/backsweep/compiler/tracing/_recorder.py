@@ -1,0 +1,373 @@
+"""One call of a function, written down as ATen operations.
+
+Only what depends on the inputs is written down. Torch computes the rest as usual, with its graph,
+and the results are captured. Dependence is followed by storage, so views need no rules and writes
+through them are seen. Equal transcripts mean equal functions of the inputs, captures and numbers.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
+
+from backsweep import _torch
+from backsweep.compiler.ir._graph import Unsupported
+from backsweep.compiler.tracing._rewrites import REWRITES
+
+MOST_OPERATIONS = 5_000
+
+
+class View(NamedTuple):
+    """A tensor that depends on the inputs."""
+
+    storage: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+class Capture(NamedTuple):
+    place: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Number(NamedTuple):
+    """A Python number that may change without a new kernel."""
+
+    place: int
+
+
+class Float(NamedTuple):
+    """One that may not. As text, NaN equals itself and the two zeros differ."""
+
+    text: str
+
+
+class Indices(NamedTuple):
+    values: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Step(NamedTuple):
+    operation: Any
+    arguments: tuple[Any, ...]
+    keywords: tuple[tuple[str, Any], ...]
+    results: tuple[View, ...]
+
+
+class Transcript(NamedTuple):
+    inputs: tuple[View, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[View | Capture, ...]
+
+
+_TAKE_NUMBERS = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge", "eq", "ne"}
+_TAKE_NUMBERS |= {"clamp", "clamp_min", "clamp_max", "fill", "masked_fill"}
+_INDEX_PLACES = {"index": 1, "index_put": 1, "index_select": 2, "gather": 2}
+
+# These read a tensor's values, or attach something to it, unseen by the dispatcher.
+_ESCAPES = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
+_ESCAPES |= {Tensor.register_hook, Tensor.retain_grad, Tensor.__repr__, Tensor.__format__}
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_CONVERSIONS = {Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__bool__, Tensor.__index__}
+_DETACHERS = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_WATCHED = _ESCAPES | _CONSTRUCTORS | _CONVERSIONS | _DETACHERS
+
+
+class _Traits(NamedTuple):
+    name: str
+    is_view: bool
+    writes: bool
+    reads_shape_only: bool
+    is_random: bool
+    takes_numbers: bool
+    index_place: int | None
+
+
+@functools.cache
+def traits_of(operation: Any) -> _Traits:
+    name = operation.overloadpacket.__name__
+    is_view = operation.is_view or torch.Tag.inplace_view in operation.tags
+    is_view = is_view or name.startswith("unsafe_split")  # a view that autograd is not told of
+    writes = _torch.is_mutating(operation) and not is_view
+    name = name.removesuffix("_")
+    return _Traits(
+        name if operation.namespace == "aten" else f"{operation.namespace}::{name}",
+        is_view,
+        writes,
+        name.endswith("_like") or name.startswith("new_"),
+        torch.Tag.nondeterministic_seeded in operation.tags,
+        name in _TAKE_NUMBERS,
+        _INDEX_PLACES.get(name),
+    )
+
+
+def address_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors_in(value)
+    return found
+
+
+class Uninitialised(Unsupported):
+    """The function has a lazy module, which one ordinary call would build."""
+
+
+class _Stop(BaseException):
+    """Ends a call before an effect that could not be undone. `except Exception` lets it pass."""
+
+
+class Recorder(_torch.DispatchMode):
+    """Watches one call.
+
+    Attributes:
+        constants: the addresses of the storages that were made from no tensor's values, in order.
+        unscriptable: counts writes, and reads of values that do not depend on the inputs.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.captures: list[Tensor] = []
+        self.numbers: list[float] = []
+        self.constants, self.unscriptable = list[int](), 0
+        self._steps: list[Step] = []
+        self._storages: dict[int, int] = {}  # the numbers of those that depend on the inputs
+        self._made: dict[int, Tensor] = {}  # kept alive, so that no address is used twice
+        self._captured: set[int] = set()
+        self._detached: set[int] = set()
+        self._visited: set[object] = set()  # autograd's nodes
+        self._obstacle: str | None = None
+        self._differentiates = torch.is_grad_enabled()
+
+    def record(
+        self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
+    ) -> Transcript:
+        """`inputs` are contiguous leaves. In grad mode they require a gradient if they can."""
+        self._inputs, given = inputs, tuple(map(self._define, inputs))
+        try:
+            with _Lookout(self), self:
+                results = function(*inputs)
+        except Unsupported:
+            raise
+        except _Stop as stop:
+            raise (stop.__cause__ or Unsupported(self._obstacle)) from None
+        except Exception as error:
+            raise Unsupported(self._obstacle or f"it raised {error!r} when recorded") from error
+        outputs = tuple(map(self._describe, results))
+        self._check_histories(results)
+        if self._obstacle:
+            raise Unsupported(self._obstacle)
+        return Transcript(given, tuple(self._steps), outputs)
+
+    def refuse(self, obstacle: str) -> None:
+        """Note the first obstacle. The call goes on, since a custom function may yet explain it."""
+        self._obstacle = self._obstacle or obstacle
+
+    def stop(self, obstacle: str) -> NoReturn:
+        self.refuse(obstacle)
+        raise _Stop
+
+    def outlives(self, tensor: Tensor) -> bool:
+        """Whether the tensor's memory is older than the call."""
+        if not _torch.is_plain(tensor) or tensor.layout != torch.strided:
+            return True
+        return bool(tensor.numel()) and address_of(tensor) not in self._made
+
+    def depends(self, tensor: Tensor) -> bool:
+        if _torch.is_plain(tensor) and tensor.layout == torch.strided:
+            return address_of(tensor) in self._storages
+        self.refuse("it uses a sparse tensor, a tensor subclass or a torch.func transform")
+        return False
+
+    def note_detached(self, tensor: Tensor) -> None:
+        if self.depends(tensor):
+            self._detached.add(address_of(tensor))
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, traits = kwargs or {}, traits_of(operation)
+        if traits.is_random:
+            self.stop(f"it draws random numbers, in {traits.name}")
+        tensors = _tensors_in((*args, *kwargs.values()))
+        self._check_histories(tensors)
+        if any(map(self.outlives, _written(operation, traits, args, kwargs))):
+            self.stop(f"it writes to a tensor that outlives the call, by {traits.name}_")
+        dependent = [tensor for tensor in tensors if self.depends(tensor)]
+        for tensor in dependent:
+            if tensor.requires_grad and tensor.is_leaf and not self._is_input(tensor):
+                self.refuse("it calls requires_grad_ on a tensor that it detached")
+        if traits.name == "lift_fresh":  # what `torch.tensor` makes
+            self._made[address_of(args[0])] = args[0]
+        if traits.is_view:
+            return operation(*args, **kwargs)
+        if self._obstacle:
+            result = operation(*args, **kwargs)
+            made = (each for each in _tensors_in([result]) if _torch.is_plain(each))
+            self._made |= {address_of(x): x for x in made if x.layout == torch.strided}
+            return result
+        is_constant = traits.reads_shape_only or not tensors
+        self.unscriptable += traits.writes or not (dependent or is_constant)
+        if traits.writes:
+            self._prepare_write(traits.name, tensors[0], bool(dependent), "out" in kwargs)
+        if not dependent or traits.reads_shape_only:
+            result = operation(*args, **kwargs)
+            for each in _tensors_in([] if traits.writes else [result]):
+                if each.layout == torch.strided:
+                    self._made[address_of(each)] = each
+                    self.constants += [address_of(each)] * is_constant
+            return result
+
+        if len(self._steps) >= MOST_OPERATIONS:  # The rest of it is not worth the wait.
+            self.stop(f"it has more than {MOST_OPERATIONS:,} operations")
+        arguments = tuple(self._argument(traits, args, place) for place in range(len(args)))
+        keywords = tuple((name, self._describe(value)) for name, value in kwargs.items())
+        result = operation(*args, **kwargs)
+        if not (results := _tensors_in([result])):
+            self.refuse(f"it reads a tensor's value into Python, by {traits.name}")
+        views = tuple(map(self._view if traits.writes else self._define, results))
+        self._steps.append(Step(operation, arguments, keywords, views))
+        return result
+
+    def _is_input(self, tensor: object) -> bool:
+        return any(tensor is each for each in self._inputs)
+
+    def _prepare_write(self, name: str, target: Tensor, is_dependent: bool, has_out: bool) -> None:
+        address = address_of(target)
+        if has_out:
+            self.refuse(f"it passes out= to {name}")
+        elif address in self._captured or self._storages.get(address, 2**31) < len(self._inputs):
+            self.refuse(f"it changes an input or a captured tensor in place, by {name}_")
+        elif not is_dependent or not target.numel():
+            return
+        elif address in self._detached or (target.requires_grad and not torch.is_grad_enabled()):
+            self.refuse(f"it changes a tensor behind autograd's back, by {name}_")
+        elif address not in self._storages:
+            whole = self._made[address]
+            with enable_reentrant_dispatch():  # type: ignore[no-untyped-call, unused-ignore]
+                before = self._describe(whole.clone())
+            self._steps.append(
+                Step(torch.ops.aten.clone.default, (before,), (), (self._define(whole),))
+            )
+
+    def _define(self, tensor: Tensor) -> View:
+        if address := address_of(tensor):
+            self._made[address] = tensor
+            self._storages.setdefault(address, len(self._storages))
+        return self._view(tensor)
+
+    def _view(self, tensor: Tensor) -> View:
+        place = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        storage = self._storages.get(address_of(tensor), -1)
+        # Without gradients the flag is never read, so it is what lets one kernel serve both modes.
+        flows = tensor.requires_grad if self._differentiates else tensor.is_floating_point()
+        return View(storage, *place, tensor.dtype, flows)
+
+    def _argument(self, traits: _Traits, args: Sequence[Any], place: int) -> Any:
+        value = args[place]
+        if place == traits.index_place:
+            return self._indices(value)
+        kind = type(value)
+        is_real = kind is float or (kind is int and place > 0 and traits.takes_numbers)
+        if traits.takes_numbers and is_real and (kind is float or _is_floating(args[0])):
+            self.numbers.append(value)
+            return Number(len(self.numbers) - 1)
+        return self._describe(value)
+
+    def _indices(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(self._indices, value))
+        if value is None or self.depends(value):
+            return self._describe(value)
+        self.unscriptable += 1
+        return Indices(tuple(value.flatten().tolist()), value.shape, value.dtype)
+
+    def _describe(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if self.depends(value):
+                return self._view(value)
+            if not self._obstacle and value.numel():
+                self._captured.add(address_of(value))
+            self.captures.append(value)
+            return Capture(len(self.captures) - 1, value.shape, value.dtype)
+        if isinstance(value, list | tuple):
+            return tuple(map(self._describe, value))
+        return Float(repr(float(value))) if isinstance(value, float) else value
+
+    def _check_histories(self, tensors: Sequence[Tensor]) -> None:
+        """The operations of a custom function's forward pass do not say what its backward does."""
+        for tensor in tensors:
+            if (custom := _torch.function_of(node := tensor.grad_fn)) is not None:
+                culprit = f"the custom autograd function {custom.__name__}"
+            elif node is not None and not _torch.is_builtin(node):
+                culprit = "TorchScript, or an autograd function written in C++"
+            else:
+                continue
+            if self.depends(tensor) or self._leads_to_input(node):
+                self._obstacle = f"it uses {culprit}"
+
+    def _leads_to_input(self, start: Any) -> bool:
+        nodes = [start]
+        while nodes:
+            if (node := nodes.pop()) is not None and node not in self._visited:
+                self._visited.add(node)
+                if self._is_input(_torch.leaf_of(node)):
+                    return True
+                nodes += [edge[0] for edge in node.next_functions]
+        return False
+
+
+def _written(operation: Any, traits: _Traits, args: Any, kwargs: Any) -> list[Tensor]:
+    if "batch_norm" in traits.name:  # Its schema does not tell of the running statistics.
+        named = dict(zip(_torch.argument_names(operation), args, strict=False))
+        if named.get("training", traits.writes):
+            return _tensors_in([named.get("running_mean"), named.get("running_var")])
+    return _tensors_in([kwargs.get("out", args[:1])]) if traits.writes else []
+
+
+def _is_floating(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+class _Lookout(TorchFunctionMode):
+    """Tells the recorder of what never reaches the dispatcher."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function == _SET_DATA and is_lazy(args[0]):
+            raise _Stop from Uninitialised("it builds a lazy module")
+        if function == _SET_DATA and self._recorder.outlives(args[0]):
+            self._recorder.stop("it sets the .data of a tensor that outlives the call")
+        elif function in _DETACHERS:
+            self._recorder.note_detached(args[0])
+        elif function in _WATCHED:
+            self._recorder.unscriptable += 1
+            read = [*args, *kwargs.values()]
+            if function in _CONSTRUCTORS:
+                read = [each for each in read if isinstance(each, list | tuple)]
+            if any(map(self._recorder.depends, _tensors_in(read))):
+                self._recorder.stop(f"it calls {function.__name__} on what its inputs decide")
+        result = REWRITES[function](*args, **kwargs) if function in REWRITES else NotImplemented
+        return function(*args, **kwargs) if result is NotImplemented else result

@@ -1,0 +1,368 @@
+"""The mutable Python objects that some functions can reach.
+
+The search follows closures, globals and attributes, but only by names that the code which it has
+met mentions. So a dataset or a model that a function merely sits beside costs nothing. It errs
+towards too much: a name counts for every object, and in every branch.
+
+The code of torch, the standard library and the like is not read. Of their objects it follows
+everything, and of their modules the children and hooks.
+"""
+
+import array
+import collections
+import functools
+import gc
+import logging
+import random
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from backsweep._torch import module_tables
+from backsweep.compiler.ir._graph import Unsupported
+from backsweep.compiler.tracing.effects import _accessors
+from backsweep.compiler.tracing.effects._accessors import Store
+from backsweep.compiler.tracing.effects._bytecode import MUTATORS, mentions, uses_self
+
+# Past this many items in all, containers are copied only if some code may write to one.
+FEW_ITEMS = 128
+# Past this many, only the items at their ends are searched in turn.
+MOST_ITEMS = 20_000
+_BYTES_PER_ITEM = 1024
+_HEAP_TYPE = 1 << 9
+
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "scipy", "pandas", "einops", "backsweep"}
+_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, slice, Tensor, nn.Parameter}
+_ATOMS |= {torch.dtype, torch.device, torch.Size}
+_ON_ACCESS = {"__getattr__", "__getattribute__", "__setattr__", "__get__", "__set__"}
+_NOT_ON_USE = {"__init__", "__post_init__", "__new__", "__setstate__", "__getstate__", "__repr__"}
+
+
+class Place(NamedTuple):
+    store: Store
+    value: Any
+    name: str
+    has_attributes: bool = False  # Its keys are attributes of what `name` names, or else globals.
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _is_library(kind: type) -> bool:
+    is_from_exec = kind.__module__ == "builtins" and kind.__flags__ & _HEAP_TYPE
+    is_cython = str(kind.__module__).startswith("_cython")  # as some of NumPy's functions are
+    return is_cython or (_package(kind.__module__) in _LIBRARIES and not is_from_exec)
+
+
+class _Kind(NamedTuple):
+    """What the search needs to know of a class."""
+
+    visit: Callable[..., None] | None
+    own_classes: tuple[type, ...]  # the bases whose code is read
+    has_library_base: bool  # of a module. Its code may call any child or attribute.
+    keeps_state: bool  # That base is not torch.nn's, and may change any attribute's contents.
+    has_slots: bool
+    on_access: tuple[str, ...]  # the methods that Python calls without their being named
+    on_use: tuple[str, ...]
+
+
+class Reach:
+    """Raises `Unsupported` at state that could not be put back, such as a generator's.
+
+    Attributes:
+        module_tables: the attributes of modules, which `module_names` name. They are most of a
+            usual function's state, and are kept apart from `places` to be compared all at once.
+    """
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.places: list[Place] = []
+        self.module_tables, self.module_names = list[dict[str, Any]](), list[str]()
+        self._queue: list[tuple[Any, str, bool]] = [(each, "it", True) for each in roots]
+        self._seen: dict[int, bool] = {}  # whether as a used value
+        self._kept: list[object] = []  # so that no id is used twice
+        self._watched: set[int] = set()
+        self._names: dict[str, bool] = {}
+        self._new_names: dict[str, bool] = {}
+        self._namespaces: list[tuple[Mapping[str, Any], object]] = []  # and whose methods they are
+        self._instances: list[Mapping[str, Any]] = []  # the attributes of each
+        self._large: list[tuple[Any, str]] = []
+        self._items, self._may_write, self._reflects = 0, False, False
+        try:
+            self._follow_hooks(module_tables.global_forward_hook_tables())
+            self._search()
+        except Unsupported:
+            raise
+        except Exception as error:  # an odd object, or a torch that keeps its hooks elsewhere
+            raise Unsupported(f"the search for its side effects raised {error!r}") from error
+
+    def _search(self) -> None:
+        queue, seen = self._queue, self._seen
+        while queue:
+            while queue:
+                value, name, is_used = queue.pop()
+                if type(value) in _ATOMS or (before := seen.get(id(value))) in (True, is_used):
+                    continue
+                seen[id(value)] = is_used
+                self._kept.append(value)
+                kind = _kind_of(type(value))
+                if kind.visit is not None:
+                    kind.visit(self, value, name)
+                if kind.own_classes:
+                    self._instance(value, kind, is_used, is_new=before is None)
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Apply what the latest code has shown to the objects that were met before it."""
+        if names := self._new_names:
+            self._new_names = {}
+            self._names.update(names)
+            for namespace, owner in self._namespaces:
+                self._follow_names(namespace, owner, names)
+        while self._reflects and self._instances:
+            self._queue += [(x, name, True) for name, x in self._instances.pop().items()]
+        while self._may_write and self._large:
+            self._open(*self._large.pop())
+
+    def _watch(self, store: Store, value: Any, name: str, has_attributes: bool = False) -> None:
+        if id(value) not in self._watched:
+            self._watched.add(id(value))
+            self.places.append(Place(store, value, name, has_attributes))
+
+    def _follow(self, values: Iterable[Any], name: str) -> None:
+        self._queue += [(each, name, True) for each in values if type(each) not in _ATOMS]
+
+    def _follow_names(
+        self, namespace: Mapping[str, Any], owner: object, names: Mapping[str, bool]
+    ) -> None:
+        for name in namespace.keys() & names.keys():
+            self._follow_member(namespace[name], name, names[name], owner)
+
+    def _follow_member(self, value: Any, name: str, is_used: bool, owner: object) -> None:
+        self._queue.append((value, name, is_used))
+        if owner is not None and hasattr(type(value), "__get__") and uses_self(value):
+            self._queue.append((owner, type(owner).__name__, True))
+
+    def _add_namespace(self, namespace: Mapping[str, Any], owner: object = None) -> None:
+        self._namespaces.append((namespace, owner))
+        if self._names:
+            self._follow_names(namespace, owner, self._names)
+
+    def _add_attributes(self, attributes: Mapping[str, Any]) -> None:
+        self._instances.append(attributes)
+        self._add_namespace(attributes)
+
+    def _follow_hooks(self, tables: Iterable[dict[int, Any]]) -> None:
+        for table in filter(None, tables):
+            self._watch(_accessors.MAPPING, table, "a module's hooks")
+            self._follow(table.values(), "a hook")
+
+    def _note_library(self, module: object) -> None:
+        """Watch the global generator that a library's module draws from, if any."""
+        if module == "random":
+            self._watch(_accessors.RANDOM, random.random.__self__, "random")  # type: ignore[attr-defined]
+        elif module == "numpy":
+            self._add_namespace({"random": np.random})
+        elif str(module).startswith(("numpy.random", "scipy", "pandas")):
+            self._watch(_accessors.RANDOM_STATE, np.random, "numpy.random")
+
+    def _instance(self, value: Any, kind: _Kind, is_used: bool, is_new: bool) -> None:
+        """Visit an object whose class has code to read."""
+        if is_new and not isinstance(value, nn.Module | type):
+            name = type(value).__name__
+            if attributes := self._attributes(value, name):
+                self._add_attributes(attributes)
+            if kind.has_slots:
+                self.places.append(Place(_accessors.SLOTS, value, name, True))
+                self._add_attributes(_accessors.as_dict(_accessors.SLOTS.read(value)))
+        for base in kind.own_classes:
+            members = vars(base)
+            if is_new:
+                self._watch(_accessors.CLASS, base, base.__name__, True)
+                self._add_namespace(members, value)
+            for name in kind.on_use if is_used else kind.on_access:
+                if name in members:
+                    self._follow_member(members[name], name, True, value)
+
+    def _class(self, value: type, name: str) -> None:
+        kind = _kind_of(value)
+        for base in kind.own_classes:
+            self._watch(_accessors.CLASS, base, base.__name__, True)
+            self._add_namespace(members := vars(base))
+            if self._seen[id(value)]:
+                names = members.keys() & {*kind.on_use, *_NOT_ON_USE}
+                self._follow([members[each] for each in names], name)
+
+    def _module(self, module: nn.Module, _: str) -> None:
+        if id(attributes := vars(module)) in self._watched:
+            return
+        self._watched.add(id(attributes))
+        kind, name = _kind_of(type(module)), type(module).__name__
+        if any(hooks := module_tables.forward_hook_tables(attributes)):
+            self._follow_hooks(hooks)
+        parameters, buffers, children = module_tables.member_tables(attributes)
+        if not isinstance(children, dict):  # TorchScript
+            return
+        self.module_tables += attributes, parameters, buffers, children
+        self.module_names += [name] * 4
+        self._add_attributes(attributes)
+        if kind.has_library_base:
+            own = attributes.values() if kind.keeps_state else filter(callable, attributes.values())
+            self._follow((*children.values(), *own), name)
+        else:
+            self._add_attributes(children)
+            self._queue.append((attributes.get("forward"), name, True))
+
+    def _python_module(self, module: ModuleType, _: str) -> None:
+        if _package(module.__name__) in _LIBRARIES:
+            self._note_library(module.__name__)
+        else:
+            self._watch(_accessors.MAPPING, vars(module), module.__name__, True)
+            self._add_namespace(vars(module))
+
+    def _function(self, function: FunctionType, _: str) -> None:
+        code, globals_, queue = function.__code__, function.__globals__, self._queue
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        if _package(module := globals_.get("__name__")) in _LIBRARIES:  # It may be a decorator's.
+            self._note_library(module)
+            for name, cell in cells:
+                self._follow(filter(callable, _accessors.CELL.read(cell)), name)
+            return
+        if (found := mentions(code)).uses_entropy:
+            raise Unsupported(
+                f"{code.co_name} may draw from a spawned generator or one with no seed"
+            )
+        for name, cell in cells:
+            self._watch(_accessors.CELL, cell, name)
+            queue += [
+                (x, name, found.variables.get(name, False)) for x in _accessors.CELL.read(cell)
+            ]
+        queue += [(globals_.get(name), name, is_used) for name, is_used in found.globals.items()]
+        queue += [(sys.modules.get(name), name, True) for name in found.imports]
+        if function.__defaults__ or function.__kwdefaults__:
+            defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+            self._follow(defaults, f"a default argument of {function.__name__}")
+        if attributes := self._attributes(function, function.__name__):
+            self._add_attributes(attributes)
+        if found.sets_globals:
+            self._watch(_accessors.MAPPING, globals_, "", True)
+        for name, is_used in found.attributes.items():
+            if self._names.get(name) not in (True, is_used):
+                self._new_names[name] = is_used or self._new_names.get(name, False)
+        self._may_write |= found.may_write
+        self._reflects |= found.reflects
+
+    def _method(self, method: MethodType, name: str) -> None:
+        function, owner = method.__func__, method.__self__
+        self._queue += [(function, name, True), (owner, name, uses_self(function))]
+
+    def _builtin(self, function: BuiltinFunctionType, name: str) -> None:
+        self._may_write |= function.__name__ in MUTATORS or function.__name__.startswith("__")
+        self._note_library(function.__module__)
+        self._follow([function.__self__], name)
+
+    def _container(self, value: Any, name: str) -> None:
+        if isinstance(value, collections.defaultdict):  # A read may add to it.
+            self._follow([value.default_factory], name)
+        size = value.nbytes // _BYTES_PER_ITEM if isinstance(value, np.ndarray) else len(value)
+        if self._may_write or self._items + size <= FEW_ITEMS:
+            self._open(value, name)
+        else:
+            self._large.append((value, name))
+            self._follow(_accessors.ends(value), name)
+
+    def _open(self, value: Any, name: str) -> None:
+        if (store := _accessors.store_of(value)) is not None:
+            self._watch(store, value, name)
+        if store is None or not store.is_copied:
+            items = _accessors.items(value)
+            is_few = self._items + len(items) <= MOST_ITEMS
+            self._items += len(items) * is_few
+            self._follow(items if is_few else _accessors.ends(value), name)
+
+    def _generator(self, value: Any, name: str) -> None:
+        self._may_write = True  # It may be one of a long list.
+        if isinstance(value, random.SystemRandom):
+            raise Unsupported(f"it may draw random numbers from {name}")
+        if isinstance(value, random.Random):
+            self._watch(_accessors.RANDOM, value, name)
+        elif isinstance(value, np.random.RandomState):
+            self._watch(_accessors.RANDOM_STATE, value, name)
+        else:
+            self._watch(_accessors.BIT_GENERATOR, getattr(value, "bit_generator", value), name)
+
+    def _iterator(self, value: Any, name: str) -> None:
+        if getattr(value, "gi_frame", True) is not None and not getattr(value, "closed", False):
+            raise Unsupported(
+                f"it may advance {name}, an iterator or a holder of one ({type(value).__name__})"
+            )
+
+    def _reference(self, value: Any, name: str) -> None:
+        is_proxy = type(value) in weakref.ProxyTypes
+        self._follow([value.__repr__.__self__ if is_proxy else value()], name)
+
+    def _library_object(self, value: Any, name: str) -> None:
+        self._note_library(getattr(value, "__module__", None))
+        if hasattr(type(value), "cache_info"):  # Its links must stay as they are.
+            self._follow([value.__wrapped__], name)
+            return
+        attributes = self._attributes(value, type(value).__name__)
+        parts = (each for each in gc.get_referents(value) if not isinstance(each, type))
+        if not _kind_of(type(value)).own_classes:
+            self._follow([*attributes.values(), *parts], name)
+        elif callable(value):
+            self._follow(parts, name)
+
+    def _attributes(self, value: object, name: str) -> dict[str, Any]:
+        if not (type(value).__dictoffset__ or isinstance(value, threading.local)):
+            return {}
+        self._watch(_accessors.MAPPING, attributes := vars(value), name, True)
+        return attributes
+
+
+_CONTAINERS = dict, list, tuple, set, frozenset, collections.deque, bytearray, array.array
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
+_VISITS: list[tuple[Any, Callable[..., None] | None]] = [
+    (nn.Module, Reach._module),
+    (FunctionType, Reach._function),
+    (MethodType, Reach._method),
+    (BuiltinFunctionType, Reach._builtin),
+    (ModuleType, Reach._python_module),
+    (type, Reach._class),
+    ((*_CONTAINERS, np.ndarray), Reach._container),
+    (_GENERATORS, Reach._generator),
+    ((weakref.ref, *weakref.ProxyTypes), Reach._reference),
+    ((Tensor, np.generic, np.dtype, np.ufunc, logging.Logger, str, int, float), None),
+]
+
+
+def _classify(kind: type) -> _Kind:
+    own = tuple(each for each in kind.__mro__ if not _is_library(each))
+    bases = [each for each in kind.__mro__ if each not in (*own, object, nn.Module)]
+    is_open = bases and not kind.__module__.startswith("torch._")  # not the compiler's own state
+    visit: Callable[..., None] | None = Reach._library_object if is_open else None
+    if any("__next__" in vars(each) for each in bases if each.__module__ != "collections.abc"):
+        visit = Reach._iterator
+    visit = next((each for kinds, each in _VISITS if issubclass(kind, kinds)), visit)
+    methods = {name for each in own for name, member in vars(each).items() if callable(member)}
+    special = {name for name in methods if name.startswith("__") or name == "forward"}
+    modules = [each for each in bases if issubclass(each, nn.Module)]
+    return _Kind(
+        visit,
+        own,
+        bool(modules),
+        any(not each.__module__.startswith("torch.nn.") for each in modules),
+        any(vars(each).get("__slots__") for each in own),
+        tuple(special & _ON_ACCESS),
+        tuple(special - _NOT_ON_USE),
+    )
+
+
+_kind_of: Callable[[type], _Kind] = functools.lru_cache(1024)(_classify)
