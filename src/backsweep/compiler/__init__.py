@@ -1,39 +1,41 @@
-"""Private. Small torch functions, and the loops around them, as kernels.
+"""Private. Compiles small torch functions, and the loops around them, into kernels.
 
-`trace` records one call of a user's function, and finds the graph of one row of its batch.
-`trace_pure` also proves that it has no side effects. A driver is a loop around such functions,
-written in torch against a `Machine`. `launch` lowers it to a program on scalars, compiles that
-for the CPU, and runs it. Other devices have no kernels.
+`trace` records one call of a user's function as the graph of one row of its batch, and
+`trace_pure` also proves that it has no side effects. A kernel's body is a loop around such
+functions, written in torch against a `KernelBuilder`. `launch` lowers a `KernelSpec` to a program
+on scalars, has a back end compile that, and runs it. Only the CPU has a back end.
 """
 
-from backsweep.compiler._launch import launch, prepare
+from backsweep.compiler._launch import launch, precompile
 from backsweep.compiler._scan import scan
-from backsweep.compiler._spec import Job
-from backsweep.compiler.autodiff._bound_function import Bound, Tangents, leaf, pull_back
-from backsweep.compiler.ir._builder import Machine, Table, only
-from backsweep.compiler.ir._graph import Graph, Unsupported
-from backsweep.compiler.tracing._purity import Call, trace_pure
+from backsweep.compiler._spec import KernelSpec
+from backsweep.compiler.autodiff._bound_function import BoundFunction, CaptureTangents, leaf, vjp
+from backsweep.compiler.ir._builder import Buffer, KernelBuilder, masked_index
+from backsweep.compiler.ir._graph import RowGraph, Unsupported
+from backsweep.compiler.tracing._purity import TraceRequest, trace_pure
 from backsweep.compiler.tracing._recorder import Uninitialised
-from backsweep.compiler.tracing._trace import Function, check_device, trace
+from backsweep.compiler.tracing._trace import TracedFunction, check_device, trace
+from backsweep.compiler.tracing.effects._snapshot import Snapshot
 
 __all__ = [
-    "Bound",
-    "Call",
-    "Function",
-    "Graph",
-    "Job",
-    "Machine",
-    "Table",
-    "Tangents",
+    "BoundFunction",
+    "Buffer",
+    "CaptureTangents",
+    "KernelBuilder",
+    "KernelSpec",
+    "RowGraph",
+    "Snapshot",
+    "TraceRequest",
+    "TracedFunction",
     "Uninitialised",
     "Unsupported",
     "check_device",
     "launch",
     "leaf",
-    "only",
-    "prepare",
-    "pull_back",
+    "masked_index",
+    "precompile",
     "scan",
     "trace",
     "trace_pure",
+    "vjp",
 ]

@@ -4,19 +4,19 @@ from types import ModuleType
 
 from torch import Tensor
 
-from backsweep.compiler._spec import Job
+from backsweep.compiler._spec import KernelSpec
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.kernels import cpu_obstacle, refuse_if_forced, requested_backend, summary
 
 
-def prepare(job: Job) -> None:
-    """Compile `job`, of whose tensors only the layouts matter, or raise `Unsupported`."""
-    _cpu().kernel_for(job)
+def precompile(spec: KernelSpec) -> None:
+    """Compile `spec`, of whose tensors only the layouts matter, or raise `Unsupported`."""
+    _cpu().kernel_for(spec)
 
 
-def launch(job: Job) -> list[Tensor]:
-    """Return the gradients that `job` wants, in the order of its functions' `tensors`."""
-    gradients: list[Tensor] = _cpu().launch(job)
+def launch(spec: KernelSpec) -> list[Tensor]:
+    """Return the gradients that `spec` wants, in the order of its functions' `tensors`."""
+    gradients: list[Tensor] = _cpu().launch(spec)
     return gradients
 
 

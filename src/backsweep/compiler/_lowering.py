@@ -7,22 +7,22 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from backsweep.compiler._spec import Job
+from backsweep.compiler._spec import KernelSpec
 from backsweep.compiler.ir import _program
-from backsweep.compiler.ir._builder import Body, Machine, Routine, Table, Variable, Weight
+from backsweep.compiler.ir._builder import Body, Buffer, KernelBuilder, Routine, Variable, Weight
 from backsweep.compiler.ir._program import Block, Program, Slots
 from backsweep.compiler.ir._symbolic_tensor import Symbol, emit, lift, slots_of, symbol
 
 
-def lower(job: Job) -> Program:
-    """Tables are numbered as `job.bind` meets them.
+def lower(spec: KernelSpec) -> Program:
+    """Tables are numbered as `spec.bind` meets them.
 
     A weight takes three numbers: for its transpose, itself and its transpose's gradient.
     """
-    machine = _Lowering()
-    job.drive(machine, *job.bind(machine))
-    machine.program.prune()
-    return machine.program
+    builder = _Lowering()
+    spec.drive(builder, *spec.bind(builder))
+    builder.program.prune()
+    return builder.program
 
 
 def _slots(program: Program, value: Tensor, dtype: torch.dtype) -> Slots:
@@ -33,7 +33,7 @@ def _slot(program: Program, value: Tensor | None) -> int | None:
     return None if value is None else int(_slots(program, value, torch.int64).item())
 
 
-class _Table(Table):
+class _Table(Buffer):
     def __init__(self, program: Program, number: int, shape: Sequence[int], dtype: torch.dtype):
         self._program, self._number, self._shape, self._dtype = program, number, (1, *shape), dtype
 
@@ -67,35 +67,35 @@ class _Weight(Weight):
             self._program.append(_program.Outer(self._numbers[2], left, right))
 
 
-class _Lowering(Machine):
+class _Lowering(KernelBuilder):
     batch, device = 1, torch.device("cpu")
 
     def __init__(self) -> None:
         self.program, self._numbers = Program(), itertools.count()
 
-    def table(self, tensor: Tensor, has_slots: bool) -> Table:
+    def table(self, tensor: Tensor, has_slots: bool) -> Buffer:
         shape = tensor.shape[1 + has_slots :]
         return _Table(self.program, next(self._numbers), shape, tensor.dtype)
 
-    def total(self, argument: Tensor) -> Table:
+    def total(self, argument: Tensor) -> Buffer:
         return _Table(self.program, next(self._numbers), argument.shape[1:], torch.float64)
 
     def weight(self, weight: Tensor, is_trained: bool) -> Weight:
         return _Weight(self.program, list(itertools.islice(self._numbers, 3)), weight.shape)
 
-    def when(self, rows: Tensor, body: Body, otherwise: Body | None = None) -> None:
+    def if_any(self, rows: Tensor, body: Body, otherwise: Body | None = None) -> None:
         flag = self._flag(rows)
         self.program.append(_program.When(flag, self._block(body), self._block(otherwise)))
 
     def shortcut(self, rows: Tensor, body: Body) -> None:
-        self.when(rows, body)
+        self.if_any(rows, body)
 
-    def loop(self, rows: Callable[[], Tensor], body: Body) -> None:
+    def while_any(self, rows: Callable[[], Tensor], body: Body) -> None:
         with self.program.block() as test:
             flag = self._flag(rows())
         self.program.append(_program.Loop(test, flag, self._block(body)))
 
-    def halt(self, rows: Tensor) -> None:
+    def halt_if_any(self, rows: Tensor) -> None:
         self.program.append(_program.Halt(self._flag(rows)))
 
     def copy(self, value: Tensor) -> Tensor:

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from backsweep import _torch
 from backsweep._warnings import SlowPathWarning
-from backsweep.compiler._launch import launch, prepare
-from backsweep.compiler._spec import Job
+from backsweep.compiler._launch import launch, precompile
+from backsweep.compiler._spec import KernelSpec
 from backsweep.compiler.autodiff._activity import Demand
-from backsweep.compiler.autodiff._bound_function import Bound
-from backsweep.compiler.ir._builder import Machine, Table
-from backsweep.compiler.ir._graph import Graph
-from backsweep.compiler.tracing._trace import Function
+from backsweep.compiler.autodiff._bound_function import BoundFunction
+from backsweep.compiler.ir._builder import Buffer, KernelBuilder
+from backsweep.compiler.ir._graph import RowGraph
+from backsweep.compiler.tracing._trace import TracedFunction
 
 
-def scan(step: Function, xs: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
+def scan(step: TracedFunction, xs: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
     """Run `step(*x_t, *state) -> (*y_t, *state)` on `xs` [T, B, ...] from `state` [B, ...].
 
     Returns:
@@ -36,8 +36,8 @@ def _numbered(name: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     return {f"{name}{place}": each for place, each in enumerate(tensors)}
 
 
-def _listed(name: str, tables: Mapping[str, Table]) -> list[Table]:
-    return [table for key, table in tables.items() if key.rstrip("0123456789") == name]
+def _listed(name: str, buffers: Mapping[str, Buffer]) -> list[Buffer]:
+    return [table for key, table in buffers.items() if key.rstrip("0123456789") == name]
 
 
 def _over_time(**groups: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -46,54 +46,60 @@ def _over_time(**groups: Sequence[Tensor]) -> dict[str, Tensor]:
 
 
 def _forward(
-    machine: Machine, _: None, tables: Mapping[str, Table], functions: Sequence[Bound]
+    builder: KernelBuilder,
+    _: None,
+    buffers: Mapping[str, Buffer],
+    functions: Sequence[BoundFunction],
 ) -> None:
-    steps, ys = tables["steps"].load(), _listed("y", tables)
-    time = machine.variable(torch.zeros_like(steps))
-    state = machine.variable([table.load() for table in _listed("first", tables)])
+    steps, ys = buffers["steps"].load(), _listed("y", buffers)
+    time = builder.variable(torch.zeros_like(steps))
+    state = builder.variable([table.load() for table in _listed("first", buffers)])
 
     def advance() -> None:
         t, before = time.get(), state.get()
-        results = functions[0](*(table.load(t) for table in _listed("x", tables)), *before)
-        written = zip((*_listed("state", tables), *ys), (*before, *results), strict=False)
+        results = functions[0](*(table.load(t) for table in _listed("x", buffers)), *before)
+        written = zip((*_listed("state", buffers), *ys), (*before, *results), strict=False)
         for table, value in written:
             table.store(value.detach(), t)
         state.set(list(results[len(ys) :]))
         time.set(t + 1)
 
-    machine.loop(lambda: time.get() < steps, advance)
-    for table, value in zip(_listed("last", tables), state.get(), strict=True):
+    builder.while_any(lambda: time.get() < steps, advance)
+    for table, value in zip(_listed("last", buffers), state.get(), strict=True):
         table.store(value)
 
 
 def _backward(
-    machine: Machine, _: None, tables: Mapping[str, Table], functions: Sequence[Bound]
+    builder: KernelBuilder,
+    _: None,
+    buffers: Mapping[str, Buffer],
+    functions: Sequence[BoundFunction],
 ) -> None:
-    time, of_xs = machine.variable(tables["steps"].load()), _listed("of_x", tables)
-    of_state = machine.variable([table.load() for table in _listed("of_last", tables)])
-    has_results, n_y = tables["present"].load().unbind(1), len(_listed("of_y", tables))
-    has_ys, has_state = has_results[:n_y], machine.variable(list(has_results[n_y:]))
+    time, of_xs = builder.variable(buffers["steps"].load()), _listed("of_x", buffers)
+    of_state = builder.variable([table.load() for table in _listed("of_last", buffers)])
+    has_results, n_y = buffers["present"].load().unbind(1), len(_listed("of_y", buffers))
+    has_ys, has_state = has_results[:n_y], builder.variable(list(has_results[n_y:]))
 
     def retreat() -> None:
         t = time.get() - 1
-        inputs = [table.load(t) for name in ("x", "state") for table in _listed(name, tables)]
-        of_ys = [table.load(t) for table in _listed("of_y", tables)]
+        inputs = [table.load(t) for name in ("x", "state") for table in _listed(name, buffers)]
+        of_ys = [table.load(t) for table in _listed("of_y", buffers)]
         present = [*has_ys, *has_state.get()]
-        gradients = functions[0].pull(inputs, [*of_ys, *of_state.get()], present)
-        has_state.set(functions[0].reached(inputs, present)[len(of_xs) :])
+        gradients = functions[0].vjp(inputs, [*of_ys, *of_state.get()], present)
+        has_state.set(functions[0].active_inputs(inputs, present)[len(of_xs) :])
         for table, gradient in zip(of_xs, gradients, strict=False):
             table.store(gradient, t)
         of_state.set(list(gradients[len(of_xs) :]))
         time.set(t)
 
-    machine.loop(lambda: time.get() > 0, retreat)
-    for table, value in zip(_listed("of_first", tables), of_state.get(), strict=True):
+    builder.while_any(lambda: time.get() > 0, retreat)
+    for table, value in zip(_listed("of_first", buffers), of_state.get(), strict=True):
         table.store(value)
 
 
 @functools.lru_cache(256)
 def _reach(
-    graph: Graph, n_x: int, n_state: int, n_arguments: int, steps: int, used: frozenset[int]
+    graph: RowGraph, n_x: int, n_state: int, n_arguments: int, steps: int, used: frozenset[int]
 ) -> set[int]:
     """Return the places of the tensors that get a gradient from the `used` results of a scan."""
     offsets = {"input": 0, "argument": n_x + n_state, "weight": n_x + n_state + n_arguments}
@@ -113,10 +119,10 @@ def _reach(
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, step: Function, n_x: int, n_state: int, keeps: bool, *given: Tensor
+        ctx: Any, step: TracedFunction, n_x: int, n_state: int, keeps: bool, *given: Tensor
     ) -> Any:
         xs, first = given[:n_x], given[n_x : n_x + n_state]
-        step = step.reading(given[n_x + n_state :])
+        step = step.with_tensors(given[n_x + n_state :])
         steps, batch = xs[0].shape[:2]
         outputs = step.graph.outputs[: len(step.graph.outputs) - n_state]
         ys = [xs[0].new_empty(steps, batch, math.prod(y.shape), dtype=y.dtype) for y in outputs]
@@ -124,17 +130,17 @@ class _Scan(torch.autograd.Function):
         last = [each.new_empty(each.shape) for each in first]
         is_single = any(each.dtype == torch.float32 for each in (*ys, *last))
         rows = {"steps": xs[0].new_full((1,), steps, dtype=torch.int64)}
-        job = Job(
+        spec = KernelSpec(
             "a cell", _forward, None, batch, torch.float32 if is_single else torch.float64,
             rows | _numbered("first", first) | _numbered("last", last),
             _over_time(x=xs, state=states, y=ys), [step],
         )  # fmt: skip
         ctx.counts, ctx.graph, ctx.arguments = (n_x, n_state), step.graph, len(step.arguments)
-        ctx.job = job._replace(rows=rows, tables={}, functions=[])
+        ctx.spec = spec._replace(per_row=rows, indexed={}, functions=[])
         ctx.layouts = [(each.shape, each.dtype) for each in (*ys, *last)]
         if keeps:  # What cannot be differentiated must be refused while the caller can fall back.
-            prepare(_backward_job(ctx, given, states, [*ys, *last], xs, first))
-        launch(job)
+            precompile(_backward_spec(ctx, given, states, [*ys, *last], xs, first))
+        launch(spec)
         ctx.save_for_backward(*given, *states)
         ctx.set_materialize_grads(False)
         ctx.reach = functools.partial(_reach, step.graph, n_x, n_state, ctx.arguments, steps)
@@ -164,25 +170,25 @@ def _in_kernel(
     xs, first = given[:n_x], given[n_x : n_x + n_state]
     of_xs = [x.new_empty(len(x) * n, *x.shape[1:]) for x, n in zip(xs, needs, strict=False)]
     of_first = [each.new_empty(each.shape) for each in first]
-    captured = iter(launch(_backward_job(ctx, given, states, cotangents, of_xs, of_first)))
+    captured = iter(launch(_backward_spec(ctx, given, states, cotangents, of_xs, of_first)))
     found = *of_xs, *of_first, *(n and next(captured) for n in needs[n_x + n_state :])
     return [each if needs[at] and at in reached else None for at, each in enumerate(found)]
 
 
-def _step_of(ctx: Any, given: Sequence[Tensor]) -> Function:
+def _step_of(ctx: Any, given: Sequence[Tensor]) -> TracedFunction:
     captured = given[sum(ctx.counts) :]
-    return Function(ctx.graph, captured[: ctx.arguments], captured[ctx.arguments :])
+    return TracedFunction(ctx.graph, captured[: ctx.arguments], captured[ctx.arguments :])
 
 
-def _backward_job(
+def _backward_spec(
     ctx: Any,
     given: Sequence[Tensor],
     states: Sequence[Tensor],
     cotangents: Sequence[Tensor | None],
     of_xs: Sequence[Tensor],
     of_first: Sequence[Tensor],
-) -> Job:
-    (n_x, n_state), job = ctx.counts, ctx.job
+) -> KernelSpec:
+    (n_x, n_state), spec = ctx.counts, ctx.spec
     n_y = len(cotangents) - n_state
     filled = [
         given[0].new_zeros((), dtype=dtype).expand(shape) if each is None else each
@@ -191,11 +197,14 @@ def _backward_job(
     of_ys, of_last = filled[:n_y], filled[n_y:]
     present = [each is not None for each in cotangents]
     rows = {"present": given[0].new_tensor([present], dtype=torch.bool)}
-    return job._replace(  # type: ignore[no-any-return]
+    return spec._replace(  # type: ignore[no-any-return]
         title="a cell's gradient",
-        driver=_backward,
-        rows=job.rows | rows | _numbered("of_last", of_last) | _numbered("of_first", of_first),
-        tables=_over_time(x=given[:n_x], state=states, of_y=of_ys, of_x=of_xs),
+        body=_backward,
+        per_row=spec.per_row
+        | rows
+        | _numbered("of_last", of_last)
+        | _numbered("of_first", of_first),
+        indexed=_over_time(x=given[:n_x], state=states, of_y=of_ys, of_x=of_xs),
         functions=[_step_of(ctx, given)],
         wanted=[ctx.needs_input_grad[4 + n_x + n_state :]],
     )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from backsweep.compiler import Table
+from backsweep.compiler import Buffer
 
 
 def select(rows: Tensor, chosen: Tensor, others: Tensor | float) -> Tensor:
@@ -24,7 +24,7 @@ def take(table: Tensor, slots: Tensor) -> Tensor:
     return table.gather(1, _spread(slots, table.shape[2:]))
 
 
-def take_one(table: Tensor | Table, slot: Tensor) -> Tensor:
+def take_one(table: Tensor | Buffer, slot: Tensor) -> Tensor:
     """Return [B, ...] for `slot` [B]."""
     if not isinstance(table, Tensor):
         return table.load(slot)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from backsweep.compiler.ir._graph import Apply, Graph, Input, Operand, Product
+from backsweep.compiler.ir._graph import Apply, Input, Operand, Product, RowGraph
 
 
 class _Path(NamedTuple):
@@ -30,7 +30,7 @@ class _Path(NamedTuple):
 _Paths: TypeAlias = frozenset[_Path]
 
 
-def _condition(graph: Graph, node: Apply) -> tuple[int, int] | None:
+def _condition(graph: RowGraph, node: Apply) -> tuple[int, int] | None:
     """Return the input and the column that alone decide a `where`, if any do."""
     if node.operation.partition(".")[0] != "where" or not isinstance(node.arguments[0], Operand):
         return None
@@ -40,7 +40,7 @@ def _condition(graph: Graph, node: Apply) -> tuple[int, int] | None:
     return (source.place, run.start) if is_single and isinstance(source, Input) else None
 
 
-def _operands(graph: Graph, node: Any, paths: _Paths) -> Iterator[tuple[Any, _Paths]]:
+def _operands(graph: RowGraph, node: Any, paths: _Paths) -> Iterator[tuple[Any, _Paths]]:
     """Yield each argument of a node, and the paths that lead to it through that node."""
     if isinstance(node, Product):
         yield node.operand, paths
@@ -62,7 +62,7 @@ def _flows(value: Any) -> Iterator[int]:
 
 
 @functools.lru_cache(256)
-def _paths_to_nodes(graph: Graph) -> list[_Paths]:
+def _paths_to_nodes(graph: RowGraph) -> list[_Paths]:
     found: list[_Paths] = [frozenset()] * len(graph.nodes)
     for place, output in enumerate(graph.outputs):
         for source in _flows(output):
@@ -81,7 +81,9 @@ class Demand:
         outputs: for each, the rows in which it has a cotangent, as booleans [B].
     """
 
-    def __init__(self, graph: Graph, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self, graph: RowGraph, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> None:
         self._graph, self._outputs, self._inputs = graph, outputs, inputs
         self._paths, self._rows = _paths_to_nodes(graph), dict[_Paths, Tensor]()
         self._all = {_Path(place) for place, each in enumerate(graph.outputs) if [*_flows(each)]}

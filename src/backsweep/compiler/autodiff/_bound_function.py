@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from backsweep.compiler.autodiff._activity import Demand
-from backsweep.compiler.ir._builder import Machine, Routine, Table, Weight
-from backsweep.compiler.ir._graph import Graph
+from backsweep.compiler.ir._builder import Buffer, KernelBuilder, Routine, Weight
+from backsweep.compiler.ir._graph import RowGraph
 
 
-def pull_back(
+def vjp(
     pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], create_graph: bool = False
 ) -> list[Tensor]:
     """Return the gradients of `inputs` from outputs and their cotangents, with zeros for none."""
@@ -32,14 +32,14 @@ def leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.is_floating_point())
 
 
-class Tangents(NamedTuple):
+class CaptureTangents(NamedTuple):
     """Of the tensors that a function captures, by their places. Each is [B, n]."""
 
     arguments: Mapping[int, Tensor]
     weights: Mapping[int, tuple[Tensor, Tensor]]  # of rank one, which needs no second product
 
 
-class Bound:
+class BoundFunction:
     """Rows whose cotangent is zero add nothing to any gradient, even if their values are NaN.
 
     Args:
@@ -49,32 +49,32 @@ class Bound:
 
     def __init__(
         self,
-        machine: Machine,
-        graph: Graph,
-        arguments: Sequence[Table],
+        builder: KernelBuilder,
+        graph: RowGraph,
+        arguments: Sequence[Buffer],
         weights: Sequence[Weight],
-        totals: Sequence[Table | None],
+        totals: Sequence[Buffer | None],
         trained: Sequence[bool],
     ) -> None:
-        self._machine, self._graph, self._weights, self._trained = machine, graph, weights, trained
+        self._builder, self._graph, self._weights, self._trained = builder, graph, weights, trained
         self._arguments, self._totals = [table.load() for table in arguments], totals
         self._sums = {
-            place: machine.variable(torch.zeros_like(self._arguments[place]))
+            place: builder.variable(torch.zeros_like(self._arguments[place]))
             for place, total in enumerate(totals)
             if total is not None
         }
-        self.rows = machine.variable(machine.full(True, torch.bool))  # No other row's counts.
-        self._forward = machine.routine(self._evaluate)
-        self._backward = machine.routine(functools.partial(self._differentiate, False))
-        self._gated_backward = machine.routine(functools.partial(self._differentiate, True))
+        self.mask = builder.variable(builder.full(True, torch.bool))  # No other row's counts.
+        self._forward = builder.routine(self._evaluate)
+        self._backward = builder.routine(functools.partial(self._differentiate, False))
+        self._gated_backward = builder.routine(functools.partial(self._differentiate, True))
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Return the results, each [B, n]."""
         # The last input makes autograd call us even if only the captures want a gradient.
         anchor = torch.empty(0, requires_grad=True)
-        return _Call.apply(self._forward, self.pull, *inputs, anchor)  # type: ignore[no-any-return]
+        return _Call.apply(self._forward, self.vjp, *inputs, anchor)  # type: ignore[no-any-return]
 
-    def pull(
+    def vjp(
         self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], present: Sequence[Tensor] = ()
     ) -> Sequence[Tensor]:
         """Return the gradients of `inputs`, and add to those of the captures.
@@ -83,22 +83,22 @@ class Bound:
             present: the rows in which each cotangent is there, and not a zero that stands for none.
                 By default all are.
         """
-        rows = torch.cat([each != 0 for each in cotangents], 1).any(1) & self.rows.get()
-        gradients = self._machine.variable([torch.zeros_like(each) for each in inputs])
+        rows = torch.cat([each != 0 for each in cotangents], 1).any(1) & self.mask.get()
+        gradients = self._builder.variable([torch.zeros_like(each) for each in inputs])
         backward = self._gated_backward if present else self._backward
-        self._machine.shortcut(
+        self._builder.shortcut(
             rows, lambda: gradients.set(list(backward(rows, *inputs, *cotangents, *present)))
         )
         return gradients.get()
 
-    def reached(self, inputs: Sequence[Tensor], present: Sequence[Tensor]) -> list[Tensor]:
-        """Return the rows in which `pull` gives each input a gradient."""
+    def active_inputs(self, inputs: Sequence[Tensor], present: Sequence[Tensor]) -> list[Tensor]:
+        """Return the rows in which `vjp` gives each input a gradient."""
         return Demand(self._graph, present, inputs).of_inputs()
 
-    def linearised(self, tangents: Tangents) -> Routine:
+    def make_jvp(self, tangents: CaptureTangents) -> Routine:
         """Return the function from a tangent of the second input, and the inputs, to the first
         result and its derivative. Neither has a graph."""
-        return self._machine.routine(functools.partial(self._jvp, tangents))
+        return self._builder.routine(functools.partial(self._jvp, tangents))
 
     def finish(self) -> None:
         for place, total in enumerate(self._totals):
@@ -108,7 +108,7 @@ class Bound:
     def _evaluate(self, *inputs: Tensor) -> Sequence[Tensor]:
         return self._graph(inputs, self._arguments, lambda x, at, _: self._weights[at].multiply(x))
 
-    def _jvp(self, moves: Tangents, tangent: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+    def _jvp(self, moves: CaptureTangents, tangent: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         """Transpose the backward pass, which is linear in a cotangent that is never computed."""
         (t, u, *rest), anchor = inputs, torch.empty(0, requires_grad=True)
         with torch.enable_grad():
@@ -129,8 +129,8 @@ class Bound:
             result = self._graph([t, u, *rest], arguments, multiply)[0]
             cotangent = leaf(torch.zeros_like(result))
             targets, tangents = zip(*pairs, strict=True)
-            gradients = pull_back([(result, cotangent)], targets, create_graph=True)
-            [change] = pull_back(list(zip(gradients, tangents, strict=True)), [cotangent])
+            gradients = vjp([(result, cotangent)], targets, create_graph=True)
+            [change] = vjp(list(zip(gradients, tangents, strict=True)), [cotangent])
         return result.detach(), change
 
     def _differentiate(self, is_gated: bool, rows: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
@@ -153,7 +153,7 @@ class Bound:
                 for place, each in enumerate(self._arguments)
             ]
             pairs = zip(self._graph(inputs, arguments, multiply, gates), cotangents, strict=True)
-            found = pull_back(list(pairs), [*inputs, *arguments, anchor])
+            found = vjp(list(pairs), [*inputs, *arguments, anchor])
         for place, total in self._sums.items():
             total.add(masked(found[split + place]))
         return [masked(each) for each in found[:split]]
@@ -161,13 +161,13 @@ class Bound:
 
 class _Call(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, forward: Any, pull: Any, *inputs: Tensor) -> Any:
-        ctx.pull, ctx.inputs = pull, [each.detach() for each in inputs[:-1]]
+    def forward(ctx: Any, forward: Any, backward: Any, *inputs: Tensor) -> Any:
+        ctx.vjp, ctx.inputs = backward, [each.detach() for each in inputs[:-1]]
         return tuple(each.clone() for each in forward(*ctx.inputs))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        return None, None, *ctx.pull(ctx.inputs, cotangents), None
+        return None, None, *ctx.vjp(ctx.inputs, cotangents), None
 
 
 class _Multiply(torch.autograd.Function):

@@ -19,7 +19,7 @@ Body: TypeAlias = Callable[[], None]
 Routine: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
-class Table(abc.ABC):
+class Buffer(abc.ABC):
     """A tensor [B, N, ...], of which each row uses its own slots, or else [B, ...] with no slots.
 
     A slot that does not exist reads as zero, and a write to it is dropped.
@@ -44,18 +44,18 @@ class Weight(abc.ABC):
         """Add up the outer products of `x` [B, groups, k] and `cotangent` [B, groups, m]."""
 
 
-class Machine(abc.ABC):
+class KernelBuilder(abc.ABC):
     batch: int
     device: torch.device
 
     @abc.abstractmethod
-    def when(self, rows: Tensor, body: Body, otherwise: Body | None = None) -> None: ...
+    def if_any(self, rows: Tensor, body: Body, otherwise: Body | None = None) -> None: ...
 
     @abc.abstractmethod
-    def loop(self, rows: Callable[[], Tensor], body: Body) -> None: ...
+    def while_any(self, rows: Callable[[], Tensor], body: Body) -> None: ...
 
     @abc.abstractmethod
-    def halt(self, rows: Tensor) -> None:
+    def halt_if_any(self, rows: Tensor) -> None:
         """Let the groups that have not begun be left out, if any of `rows` is set."""
 
     @abc.abstractmethod
@@ -83,18 +83,18 @@ class Machine(abc.ABC):
 class Variable(Generic[_T]):
     """Nested tensors that can be set again, in the same shapes and dtypes."""
 
-    def __init__(self, machine: Machine, initial: _T) -> None:
-        self._machine = machine
-        self._cells = _each(machine.copy, initial)
+    def __init__(self, builder: KernelBuilder, initial: _T) -> None:
+        self._builder = builder
+        self._cells = _each(builder.copy, initial)
 
     def get(self) -> _T:
-        return _each(self._machine.copy, self._cells)  # type: ignore[no-any-return]
+        return _each(self._builder.copy, self._cells)  # type: ignore[no-any-return]
 
     def set(self, value: _T) -> None:
-        _each(self._machine.assign, self._cells, value)
+        _each(self._builder.assign, self._cells, value)
 
     def add(self, value: _T) -> None:
-        _each(lambda cell, more: self._machine.assign(cell, cell + more), self._cells, value)
+        _each(lambda cell, more: self._builder.assign(cell, cell + more), self._cells, value)
 
 
 def _each(function: Callable[..., Any], *structures: Any) -> Any:
@@ -105,6 +105,6 @@ def _each(function: Callable[..., Any], *structures: Any) -> Any:
         return tree_map(visit, *structures)
 
 
-def only(rows: Tensor, slot: Tensor) -> Tensor:
+def masked_index(rows: Tensor, slot: Tensor) -> Tensor:
     """Return `slot` in `rows`, and elsewhere one that does not exist."""
     return torch.where(rows, slot, -1)

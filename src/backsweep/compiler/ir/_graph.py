@@ -79,7 +79,7 @@ class Gates(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Graph:
+class RowGraph:
     """Each node's value is a matrix [B, n]."""
 
     nodes: tuple[Node, ...]

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from backsweep.compiler.ir._graph import Unsupported
-from backsweep.compiler.tracing._trace import Function, check_not_intercepted, trace
+from backsweep.compiler.tracing._trace import TracedFunction, check_not_intercepted, trace
 from backsweep.compiler.tracing.effects import Change, Snapshot, is_same
 
 
-class Call(NamedTuple):
+class TraceRequest(NamedTuple):
     """The arguments of `trace`. Side effects are looked for in all that `site` can reach."""
 
     function: Callable[..., Sequence[Tensor]]
@@ -27,7 +27,7 @@ class Call(NamedTuple):
     needs_grad: bool = False  # whatever the caller's grad mode
 
 
-def trace_pure(calls: Sequence[Call]) -> list[Function]:
+def trace_pure(calls: Sequence[TraceRequest]) -> list[TracedFunction]:
     """Trace functions that may share their state.
 
     Raises:
@@ -56,21 +56,21 @@ def trace_pure(calls: Sequence[Call]) -> list[Function]:
     return functions
 
 
-def _values(function: Function) -> list[Tensor]:
+def _values(function: TracedFunction) -> list[Tensor]:
     return [each.detach() for each in function.tensors]
 
 
-def _refusal(call: Call, reason: Change | Unsupported) -> Unsupported:
+def _refusal(call: TraceRequest, reason: Change | Unsupported) -> Unsupported:
     kind = type(reason) if isinstance(reason, Unsupported) else Unsupported
     return kind(f"{call.name} cannot be compiled: {reason}" if call.name else str(reason))
 
 
 class _Watch:
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[TraceRequest]) -> None:
         self._calls, self._changes = calls, list[Change]()
         self._snapshots = [self._take_snapshot()]
 
-    def trace(self, call: Call) -> tuple[Function, list[Change]]:
+    def trace(self, call: TraceRequest) -> tuple[TracedFunction, list[Change]]:
         """Return the function, and what its call changed."""
         if self._changes:
             self._snapshots.append(self._take_snapshot())

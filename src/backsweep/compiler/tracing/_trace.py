@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch
-from backsweep.compiler.ir._graph import Gates, Graph, Unsupported
+from backsweep.compiler.ir._graph import Gates, RowGraph, Unsupported
 from backsweep.compiler.tracing._graph_builder import NUMBERS
 from backsweep.compiler.tracing._guards import Script, Writer
 from backsweep.compiler.tracing._recorder import Recorder, Transcript
@@ -20,8 +20,8 @@ from backsweep.compiler.tracing._unbatching import Translation, translate
 _T = TypeVar("_T")
 
 
-class Function(NamedTuple):
-    graph: Graph
+class TracedFunction(NamedTuple):
+    graph: RowGraph
     arguments: Sequence[Tensor]  # [B or 1, n]
     weights: Sequence[Tensor]  # [k, m]
 
@@ -29,9 +29,11 @@ class Function(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [*self.arguments, *self.weights]
 
-    def reading(self, tensors: Sequence[Tensor]) -> "Function":
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "TracedFunction":
         """Return the function with other `tensors`."""
-        return Function(self.graph, tensors[: len(self.arguments)], tensors[len(self.arguments) :])
+        return TracedFunction(
+            self.graph, tensors[: len(self.arguments)], tensors[len(self.arguments) :]
+        )
 
     def __call__(self, *inputs: Tensor, gates: Gates | None = None) -> list[Tensor]:
         """Run in plain torch. The results are [B, n]."""
@@ -75,7 +77,7 @@ def trace(
     site: object,
     *inputs: Tensor,
     observer: Observer | None = None,
-) -> Function:
+) -> TracedFunction:
     """Call `function`, whose inputs and results have the batch first.
 
     The graph has the right derivatives only if this call is in grad mode.
@@ -117,7 +119,7 @@ def trace(
     weights = [captures[at].T if flips else captures[at] for at, flips in translation.weights]
     if any(weight.device != device for weight in weights):  # A kernel would read a bare address.
         raise Unsupported(f"it multiplies by a tensor that is not on {device}")
-    return Function(translation.graph, arguments, weights)
+    return TracedFunction(translation.graph, arguments, weights)
 
 
 def _record(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep.compiler.ir._graph import Apply, Graph, Input, Product, Unsupported
+from backsweep.compiler.ir._graph import Apply, Input, Product, RowGraph, Unsupported
 from backsweep.compiler.tracing._graph_builder import DETACHED, NUMBERS, Builder, Recipe
 from backsweep.compiler.tracing._recorder import (
     Capture,
@@ -42,7 +42,7 @@ _PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"}
 
 
 class Translation(NamedTuple):
-    graph: Graph
+    graph: RowGraph
     recipes: Sequence[Recipe]  # of its arguments
     weights: Sequence[tuple[int, bool]]  # the capture behind each, and whether to transpose it
 
@@ -115,7 +115,7 @@ class _Translator:
             )
         except Unsupported as fault:
             raise Unsupported(f"its result {fault}") from None
-        graph = Graph(tuple(builder.nodes), outputs)
+        graph = RowGraph(tuple(builder.nodes), outputs)
         self.translation = Translation(graph, builder.recipes, self._weights)
 
     def _read(self, value: Any) -> Any:

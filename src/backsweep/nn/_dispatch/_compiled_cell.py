@@ -40,7 +40,7 @@ def run_compiled(
         return results
 
     [function] = compiler.trace_pure(
-        [compiler.Call(flat_step, cell, [*(x[0] for x in xs), *parts])]
+        [compiler.TraceRequest(flat_step, cell, [*(x[0] for x in xs), *parts])]
     )
     results = compiler.scan(function, xs, parts)
     outputs = [

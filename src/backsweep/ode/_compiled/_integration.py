@@ -10,7 +10,7 @@ from torch import Tensor
 from backsweep import compiler
 from backsweep._tape_context import is_recording
 from backsweep._torch import own_saved_tensors
-from backsweep.compiler import Job, Unsupported
+from backsweep.compiler import KernelSpec, Unsupported
 from backsweep.ode._adjoint import as_node, refusing_nan
 from backsweep.ode._compiled._march import march
 from backsweep.ode._compiled._passes import Pullback, run_forward
@@ -74,16 +74,16 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     )  # fmt: skip
     rows, tables = take_apart(problem, u0.requires_grad or t0.requires_grad)
     rows |= directions(field, {}) if has_tangent else {}
-    job = Job("a solve", march, form, len(u0), u0.dtype, rows, tables, functions)
-    job = job._replace(key=job.signature())
-    outputs, end, counts, tape = run_forward(job, u0, has_gradients)
+    spec = KernelSpec("a solve", march, form, len(u0), u0.dtype, rows, tables, functions)
+    spec = spec._replace(key=spec.signature())
+    outputs, end, counts, tape = run_forward(spec, u0, has_gradients)
     if has_tangent and may_hide(uses_time, [x for x in field.tensors if x.requires_grad]):
         scales = scales_from_tape(field, problem.clock, tape, counts.taped)
-        job = job._replace(rows=rows | directions(field, scales))
-        outputs, end, counts, tape = run_forward(job, u0, has_gradients)
+        spec = spec._replace(per_row=rows | directions(field, scales))
+        outputs, end, counts, tape = run_forward(spec, u0, has_gradients)
     end = judge(problem, end, outputs, has_gradients)
     if has_gradients:
-        pullback = Pullback(job, counts.taped, tape, {k: each.shape for k, each in given.items()})
+        pullback = Pullback(spec, counts.taped, tape, {k: each.shape for k, each in given.items()})
         pullback.prepare(outputs)
         with own_saved_tensors():
             outputs = as_node(outputs, refusing_nan(problem, pullback, inputs), inputs, ())
@@ -94,7 +94,9 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     )
 
 
-def _wants_gradient(problem: Problem, u0: Tensor, functions: Sequence[compiler.Function]) -> bool:
+def _wants_gradient(
+    problem: Problem, u0: Tensor, functions: Sequence[compiler.TracedFunction]
+) -> bool:
     captured = (tensor for function in functions for tensor in function.tensors)
     inputs = u0, problem.clock.start, *tables_of(problem).values(), *captured
     return torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
@@ -111,11 +113,11 @@ def _check_options(problem: Problem, u0: Tensor, sensitivity: Any) -> None:
         raise Unsupported(f"a sample has more than {_LARGEST_STATE:,} states")
 
 
-def _call(name: str, site: object, function: Function, *inputs: Tensor) -> compiler.Call:
-    return compiler.Call(lambda *inputs: [function(*inputs)], site, inputs, name)
+def _call(name: str, site: object, function: Function, *inputs: Tensor) -> compiler.TraceRequest:
+    return compiler.TraceRequest(lambda *inputs: [function(*inputs)], site, inputs, name)
 
 
-def _trace(calls: Sequence[compiler.Call]) -> list[compiler.Function]:
+def _trace(calls: Sequence[compiler.TraceRequest]) -> list[compiler.TracedFunction]:
     try:
         return compiler.trace_pure(calls)
     except compiler.Uninitialised:
@@ -124,7 +126,7 @@ def _trace(calls: Sequence[compiler.Call]) -> list[compiler.Function]:
     return compiler.trace_pure(calls)
 
 
-def _trace_again(site: object, function: Function, *inputs: Tensor) -> compiler.Function:
+def _trace_again(site: object, function: Function, *inputs: Tensor) -> compiler.TracedFunction:
     """Trace a function that is made of `f`, which is known by now to have no side effects."""
     try:
         return compiler.trace(lambda *inputs: [function(*inputs)], site, *inputs)
@@ -132,7 +134,7 @@ def _trace_again(site: object, function: Function, *inputs: Tensor) -> compiler.
         raise Unsupported(f"f cannot be compiled: {obstacle}") from None
 
 
-def _may_jump(graph: compiler.Graph) -> bool:
+def _may_jump(graph: compiler.RowGraph) -> bool:
     for name, arguments, keywords in graph.operations:
         is_whole = name == "to" and arguments[1] in (torch.int32, torch.int64, torch.bool)
         if name in _JUMPS or is_whole or dict(keywords).get("rounding_mode"):
@@ -142,7 +144,7 @@ def _may_jump(graph: compiler.Graph) -> bool:
 
 def _callback_calls(
     problem: Problem, t: Tensor, u: Tensor
-) -> tuple[list[compiler.Call], list[tuple[bool, bool]]]:
+) -> tuple[list[compiler.TraceRequest], list[tuple[bool, bool]]]:
     """Return each rule's condition and affect, and which of those the rules have."""
     given, calls, rules = problem.given, [], []
     for rank, rule in enumerate(given.rules):
@@ -160,7 +162,9 @@ def _callback_calls(
     return calls, rules
 
 
-def _trace_switches(f: object, problem: Problem, t: Tensor, u: Tensor) -> list[compiler.Function]:
+def _trace_switches(
+    f: object, problem: Problem, t: Tensor, u: Tensor
+) -> list[compiler.TracedFunction]:
     """Return the field with its modes held, its margins, and the refresh of its modes."""
     assert problem.given.switches is not None
     margins, refresh, width, dtype = problem.given.switches

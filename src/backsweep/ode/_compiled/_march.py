@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.compiler import Bound, Machine, Table, only
+from backsweep.compiler import BoundFunction, Buffer, KernelBuilder, masked_index
 from backsweep.ode._compiled._problem import Form, Step, put_together
 from backsweep.ode._firing import fail
 from backsweep.ode._march import (
@@ -34,14 +34,17 @@ class Counts(NamedTuple):
 
 
 def march(
-    machine: Machine, form: Form, tables: Mapping[str, Table], functions: Sequence[Bound]
+    builder: KernelBuilder,
+    form: Form,
+    buffers: Mapping[str, Buffer],
+    functions: Sequence[BoundFunction],
 ) -> None:
-    problem: Any = put_together(machine, form, tables, functions)
-    t0, u0, zero = problem.clock.start[:, 0], tables["u0"].load(), machine.full(0, torch.int64)
+    problem: Any = put_together(builder, form, buffers, functions)
+    t0, u0, zero = problem.clock.start[:, 0], buffers["u0"].load(), builder.full(0, torch.int64)
     modes = first_modes(problem, t0, u0)
     first = first_cursor(problem, t0, u0, problem.frozen.holding(modes).field(t0, u0), modes)
-    cursor = machine.variable(with_slope(problem, first)._replace(moves=zero))  # type: ignore[arg-type]
-    accepted, rejected, taped = (machine.variable(zero) for _ in range(3))
+    cursor = builder.variable(with_slope(problem, first)._replace(moves=zero))  # type: ignore[arg-type]
+    accepted, rejected, taped = (builder.variable(zero) for _ in range(3))
     rules = len(form.rules)
 
     def finish(start: Cursor, outlook: Outlook, is_eventful: bool) -> None:
@@ -52,37 +55,37 @@ def march(
         accepted.add(end.t > start.t)
         rejected.add(start.active & ~moved)
         if firing is not None:
-            _log_event(tables, start, end, firing)
-        slot = only(moved, taped.get())
-        tables["steps"].store(_step(start, outlook, end, firing, rules), slot)
-        tables["states"].store(start.u, slot)
+            _log_event(buffers, start, end, firing)
+        slot = masked_index(moved, taped.get())
+        buffers["steps"].store(_step(start, outlook, end, firing, rules), slot)
+        buffers["states"].store(start.u, slot)
         if start.modes is not None:
-            tables["modes"].store(start.modes, slot)
+            buffers["modes"].store(start.modes, slot)
         taped.add(moved)
 
     def move() -> None:
         start = cursor.get()
         outlook = look_ahead(problem.holding(start.modes), start)
-        machine.when(
+        builder.if_any(
             torch.cat([outlook.arrived[:, None], outlook.crosses[:, None], outlook.due], 1).any(1),
             lambda: finish(start, outlook, True),
             lambda: finish(start, outlook, False),
         )
         end = cursor.get()
-        _save(machine, problem, tables, outlook.attempt.piece, start.saved, end.saved)
-        machine.when(must_throw(end), lambda: cursor.set(end._replace(active=zero > 0)))
+        _save(builder, problem, buffers, outlook.attempt.piece, start.saved, end.saved)
+        builder.if_any(must_throw(end), lambda: cursor.set(end._replace(active=zero > 0)))
 
     def must_throw(end: Cursor) -> Tensor:
         return (end.status != Status.OK) & problem.throw  # type: ignore[no-any-return]
 
-    machine.loop(lambda: cursor.get().active, move)
+    builder.while_any(lambda: cursor.get().active, move)
     end = cursor.get()
     counts = Counts(
         end.status, end.blame, end.saved, end.events, accepted.get(), rejected.get(), taped.get()
     )
     for name, value in ("t", end.t), ("u", end.u), ("counts", torch.stack(counts, 1)):
-        tables[name].store(value)
-    machine.halt(must_throw(end))
+        buffers[name].store(value)
+    builder.halt_if_any(must_throw(end))
 
 
 def _step(
@@ -100,27 +103,27 @@ def _step(
     return torch.stack([each.double() for each in step], 1)
 
 
-def _log_event(tables: Mapping[str, Table], start: Cursor, end: Cursor, firing: Firing) -> None:
-    slot = only(end.events > start.events, start.events)
+def _log_event(buffers: Mapping[str, Buffer], start: Cursor, end: Cursor, firing: Firing) -> None:
+    slot = masked_index(end.events > start.events, start.events)
     notes = torch.stack([end.t, firing.rate, firing.rank.double(), firing.is_flat.double()], 1)
     for name, value in ("notes", notes), ("u_before", firing.before), ("u_after", end.u):
-        tables[name].store(value, slot)
+        buffers[name].store(value, slot)
 
 
 def _save(
-    machine: Machine,
+    builder: KernelBuilder,
     problem: Problem,
-    tables: Mapping[str, Table],
+    buffers: Mapping[str, Buffer],
     piece: Piece,
     first: Tensor,
     stop: Tensor,
 ) -> None:
-    cursor = machine.variable(first)
+    cursor = builder.variable(first)
 
     def save() -> None:
         slot = cursor.get()
-        y = piece.at_one(problem.method, tables["saves"].load(slot) - piece.t)
-        tables["ys"].store(y, only(slot < stop, slot))
+        y = piece.at_one(problem.method, buffers["saves"].load(slot) - piece.t)
+        buffers["ys"].store(y, masked_index(slot < stop, slot))
         cursor.set(slot + 1)
 
-    machine.loop(lambda: cursor.get() < stop, save)
+    builder.while_any(lambda: cursor.get() < stop, save)

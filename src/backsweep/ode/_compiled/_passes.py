@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep import compiler
-from backsweep.compiler import Job
+from backsweep.compiler import KernelSpec
 from backsweep.ode._compiled._adjoint import sweep
 from backsweep.ode._compiled._march import Counts
 from backsweep.ode._compiled._problem import Step, flat_entries
@@ -28,27 +28,27 @@ def _table(like: Tensor, batch: int, slots: int, width: int) -> Tensor:
 
 
 def run_forward(
-    job: Job, u0: Tensor, keeps_tape: bool
+    spec: KernelSpec, u0: Tensor, keeps_tape: bool
 ) -> tuple[Outputs, Ending, Counts, dict[str, Tensor]]:
     """Guess the sizes of the tape and the event log. If they were too small, solve again."""
-    (batch, size), times = u0.shape, job.rows["start"]
-    room, stops = _room(job.functions[0].graph.digest, batch), job.tables["at"].shape[1]
+    (batch, size), times = u0.shape, spec.per_row["start"]
+    room, stops = _room(spec.functions[0].graph.digest, batch), spec.indexed["at"].shape[1]
     steps, events = max(64 + stops, room[0] * 3 // 2), max(8, stops, room[1] * 5 // 4)
     while True:
         tape = {
             "steps": _table(times, batch, steps * keeps_tape, len(Step._fields)),
             "states": _table(u0, batch, steps * keeps_tape, size),
         }
-        if modes := job.settings.modes:  # type: ignore[attr-defined]
+        if modes := spec.settings.modes:  # type: ignore[attr-defined]
             tape["modes"] = _table(times, batch, steps * keeps_tape, modes)
-        ys = _table(u0, batch, job.tables["saves"].shape[1], size).zero_()
+        ys = _table(u0, batch, spec.indexed["saves"].shape[1], size).zero_()
         notes = _table(times, batch, events, 4).zero_()
         before, after = (_table(u0, batch, events, size).zero_() for _ in range(2))
         t, u = times.new_zeros(batch), u0.new_zeros(batch, size)
-        numbers = job.rows["last"].new_zeros(len(Counts._fields), batch)
+        numbers = spec.per_row["last"].new_zeros(len(Counts._fields), batch)
         rows = {"u0": u0, "t": t, "u": u, "counts": numbers.T}
         tables = {"ys": ys, "notes": notes, "u_before": before, "u_after": after, **tape}
-        compiler.launch(job.with_more(rows, tables))
+        compiler.launch(spec.with_buffers(rows, tables))
         most = dict(zip(Counts._fields, numbers.amax(1).tolist(), strict=True))
         room[:] = steps_needed, events_needed = most["taped"], most["events"]
         if steps_needed * keeps_tape <= steps and events_needed <= events:
@@ -72,34 +72,39 @@ class Pullback:
     _prepared: ClassVar[set[Hashable]] = set()
 
     def __init__(
-        self, job: Job, taped: Tensor, tape: dict[str, Tensor], shapes: Mapping[int, torch.Size]
+        self,
+        spec: KernelSpec,
+        taped: Tensor,
+        tape: dict[str, Tensor],
+        shapes: Mapping[int, torch.Size],
     ) -> None:
-        wanted = tuple(tuple(each.requires_grad for each in f.tensors) for f in job.functions)
+        wanted = tuple(tuple(each.requires_grad for each in f.tensors) for f in spec.functions)
         # The copies keep the gradient right, whatever happens to the weights before it is taken.
         with torch.no_grad():
-            copies = [f.reading([each.clone() for each in f.tensors]) for f in job.functions]
+            copies = [f.with_tensors([each.clone() for each in f.tensors]) for f in spec.functions]
         self._shapes = shapes
-        self._job = Job(
-            "a solve's gradient", sweep, job.settings, job.batch, job.dtype,
-            {**job.rows, "taped": taped}, {**job.tables, **tape}, copies, wanted, (job.key, wanted),
+        self._spec = KernelSpec(
+            "a solve's gradient", sweep, spec.settings, spec.batch, spec.dtype,
+            {**spec.per_row, "taped": taped}, {**spec.indexed, **tape},
+            copies, wanted, (spec.key, wanted),
         )  # fmt: skip
 
     def prepare(self, outputs: Outputs) -> None:
         """Compile now, while a solve that cannot be differentiated can still run eagerly."""
-        if self._job.key not in self._prepared:
-            compiler.prepare(self._complete(outputs)[0])
-            self._prepared.add(self._job.key)
+        if self._spec.key not in self._prepared:
+            compiler.precompile(self._complete(outputs)[0])
+            self._prepared.add(self._spec.key)
 
     def __call__(self, cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
         if (given := Outputs(*cotangents)).t.ndim > 1:
             found = map(self, zip(*(each.unbind(-1) for each in given), strict=True))
             return [torch.stack(each, -1) for each in zip(*found, strict=True)]
-        job, gradients = self._complete(given)
-        return [*gradients, *compiler.launch(job)]
+        spec, gradients = self._complete(given)
+        return [*gradients, *compiler.launch(spec)]
 
-    def _complete(self, given: Outputs) -> tuple[Job, list[Tensor]]:
+    def _complete(self, given: Outputs) -> tuple[KernelSpec, list[Tensor]]:
         """Return the job, and where it puts the gradients of t0, u0 and the tables."""
-        sources = self._job.tables
+        sources = self._spec.indexed
         names = {STOPS: ("at", "of_stops"), SAVES: ("saves", "of_saves")}
         names |= {int(n[6:]): (n, f"of_{n}") for n in sources if n.startswith("values")}
         gradients = [given.t.new_empty(given.t.shape), given.u.new_empty(given.u.shape)]
@@ -112,4 +117,4 @@ class Pullback:
                 tables[name] = flat_entries(gradients[-1])
             else:
                 tables[name] = sources[source][:, :0]
-        return self._job.with_more(rows, tables), gradients
+        return self._spec.with_buffers(rows, tables), gradients

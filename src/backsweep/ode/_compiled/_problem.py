@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep import compiler
-from backsweep.compiler import Bound, Machine, Table, Tangents
+from backsweep.compiler import BoundFunction, Buffer, CaptureTangents, KernelBuilder
 from backsweep.ode._controller import Tolerance
 from backsweep.ode._directions import direction, factors
 from backsweep.ode._problem import Problem
@@ -106,7 +106,7 @@ def take_apart(
     return rows, tables
 
 
-def directions(field: compiler.Function, scales: Mapping[int, Tensor]) -> dict[str, Tensor]:
+def directions(field: compiler.TracedFunction, scales: Mapping[int, Tensor]) -> dict[str, Tensor]:
     """Return the rows of a job that hold the direction of its tangent.
 
     Args:
@@ -135,13 +135,13 @@ def _direction(
     return [each[None] for each in factors(shape[1], shape[0], seed, like)]
 
 
-def _tangents(tables: Mapping[str, Table]) -> Tangents:
+def _tangents(buffers: Mapping[str, Buffer]) -> CaptureTangents:
     found: dict[str, dict[int, list[Tensor]]] = {"argument": {}, "weight": {}}
-    for name, table in tables.items():
+    for name, table in buffers.items():
         if name.startswith("along"):
             _, kind, place, _ = name.split()
             found[kind].setdefault(int(place), []).append(table.load())
-    return Tangents(
+    return CaptureTangents(
         {place: only for place, [only] in found["argument"].items()},
         {place: (outputs, inputs) for place, (outputs, inputs) in found["weight"].items()},
     )
@@ -152,41 +152,44 @@ def flat_entries(table: Tensor) -> Tensor:
 
 
 class _Saves(NamedTuple):
-    machine: Machine
-    at: Table
+    builder: KernelBuilder
+    at: Buffer
     size: Tensor
     right: bool
 
     def count_until(self, horizon: Tensor, least: Tensor) -> Tensor:
         """A scan, since a step has few saves, and each of them costs more than this."""
-        count, goes_on = self.machine.variable(least), self.machine.variable(least > 0)
+        count, goes_on = self.builder.variable(least), self.builder.variable(least > 0)
 
         def has_more() -> Tensor:
             slot = count.get()
             goes_on.set((slot < self.size) & (self.at.load(slot) <= horizon))
             return goes_on.get()
 
-        self.machine.loop(has_more, lambda: count.add(goes_on.get()))
+        self.builder.while_any(has_more, lambda: count.add(goes_on.get()))
         return count.get()
 
 
 def put_together(
-    machine: Machine, form: Form, tables: Mapping[str, Table], functions: Sequence[Bound]
+    builder: KernelBuilder,
+    form: Form,
+    buffers: Mapping[str, Buffer],
+    functions: Sequence[BoundFunction],
 ) -> Problem:
     """Return a problem whose numbers are tensors [B], and whose tables are the machine's."""
-    numbers = Numbers(*tables["numbers"].load().unbind(1))
+    numbers = Numbers(*buffers["numbers"].load().unbind(1))
     clock: Any = object.__new__(Clock)
     clock.layout = object.__new__(Layout)
     clock.layout.dtype, clock.dtype = form.dtype, form.time_dtype
-    clock.start, clock.end = tables["start"].load(), tables["end"].load()
+    clock.start, clock.end = buffers["start"].load(), buffers["end"].load()
     clock.eps, clock.period_eps = numbers.eps.unsqueeze(1), numbers.period_eps.unsqueeze(1)
 
     given = _system(form, functions)
-    tolerance = Tolerance(tables["rtol"].load(), tables["atol"].load(), form.sizes)
-    signs = tables["direction"].load()
+    tolerance = Tolerance(buffers["rtol"].load(), buffers["atol"].load(), form.sizes)
+    signs = buffers["direction"].load()
     system, tangent = given.oriented(signs, form.time_dtype), None
     if form.has_tangent:
-        jvp = functions[0].linearised(_tangents(tables))
+        jvp = functions[0].make_jvp(_tangents(buffers))
 
         def linearised(t: Tensor, both: Tensor, *modes: Tensor) -> Tensor:
             u, change = both.chunk(2, 1)
@@ -195,21 +198,21 @@ def put_together(
 
         field = System(linearised, [], 0).oriented(signs, form.time_dtype).field
         tangent = TangentControl.of(field, 1, tolerance, numbers.tangent_start, form.has_kinks)
-    stops: Any = {name: tables[name] for name in _STOP_TABLES}
-    values: Any = {int(name[6:]): each for name, each in tables.items() if name[:6] == "values"}
-    saves: Any = _Saves(machine, tables["saves"], numbers.saves, form.saves_right)
+    stops: Any = {name: buffers[name] for name in _STOP_TABLES}
+    values: Any = {int(name[6:]): each for name, each in buffers.items() if name[:6] == "values"}
+    saves: Any = _Saves(builder, buffers["saves"], numbers.saves, form.saves_right)
     shared: Any = {
-        name: tables[name].load()[0] if name in tables else None
+        name: buffers[name].load()[0] if name in buffers else None
         for name in ("directions", "terminal", "follows_steps", "timed", "trained")
     }
     return Problem(
         given=given,
         system=system,
         frozen=system.through(detached_call),
-        method=method_for(form.tableau, form.dtype, machine.device),
+        method=method_for(form.tableau, form.dtype, builder.device),
         tolerance=tolerance,
         clock=clock,
-        stops=Stops(given=stops["at"], last=tables["last"].load(), **stops),
+        stops=Stops(given=stops["at"], last=buffers["last"].load(), **stops),
         saves=saves,
         schedules={},
         values=values,
@@ -225,7 +228,7 @@ def put_together(
     )
 
 
-def _system(form: Form, functions: Sequence[Bound]) -> System:
+def _system(form: Form, functions: Sequence[BoundFunction]) -> System:
     remaining = iter(functions)
 
     def take(is_condition: bool) -> Function:

@@ -13,7 +13,7 @@ from backsweep.ode._timetable import Clock
 
 
 def scales_from_tape(
-    field: compiler.Function, clock: Clock, tape: dict[str, Tensor], taped: Tensor
+    field: compiler.TracedFunction, clock: Clock, tape: dict[str, Tensor], taped: Tensor
 ) -> dict[int, Tensor]:
     """Return them as `directions` takes them. All the points go through `field` as one batch."""
     count, batch = POINTS + 1, len(taped)
@@ -27,7 +27,9 @@ def scales_from_tape(
 
     def projected(*copies: Tensor) -> Tensor:
         swaps = dict(zip(places, copies, strict=True))
-        function = field.reading([swaps.get(place, each) for place, each in enumerate(tensors)])
+        function = field.with_tensors(
+            [swaps.get(place, each) for place, each in enumerate(tensors)]
+        )
         return function(t, u, *modes)[0] * direction(u.shape, 0, u)
 
     _, *gradients = row_gradients(projected, *(tensors[place] for place in places))

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from backsweep import _torch
 from backsweep._warnings import SlowPathWarning
-from backsweep.compiler import Unsupported
-from backsweep.compiler.tracing.effects import Snapshot
+from backsweep.compiler import Snapshot, Unsupported
 from backsweep.ode._fixed_steps import run_schedule, schedule_for
 from backsweep.ode._host import largest
 from backsweep.ode._inspection import STATE, Trace, dataflow, find_switches, trace

@@ -17,7 +17,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import user_cache_dir
 
 from backsweep.compiler._lowering import lower
-from backsweep.compiler._spec import Job
+from backsweep.compiler._spec import KernelSpec
 from backsweep.compiler.backends.cpu._codegen import ENTRY, emit_module
 from backsweep.compiler.backends.cpu._pointwise import sleef_functions
 from backsweep.compiler.backends.cpu._schedule import Plan
@@ -45,11 +45,11 @@ class _CompilerFailure(Unsupported):
 _kernels: dict[Hashable, Kernel | Unsupported] = {}  # the most recently used last
 
 
-def kernel_for(job: Job) -> Kernel:
+def kernel_for(spec: KernelSpec) -> Kernel:
     """Return the job's kernel. Its code stays loaded for as long as the caller holds it."""
-    if (kernel := _kernels.pop(signature := job.signature(), None)) is None:
+    if (kernel := _kernels.pop(signature := spec.signature(), None)) is None:
         with global_compiler_lock:
-            kernel = _kernels[signature] = _kernels.get(signature) or _build(job, signature)
+            kernel = _kernels[signature] = _kernels.get(signature) or _build(spec, signature)
             for stale in list(_kernels)[:-_LOADED_KERNELS]:
                 _kernels.pop(stale, None)
     else:
@@ -65,13 +65,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("BACKSWEEP_CACHE_DIR") or user_cache_dir("backsweep", False))
 
 
-def _build(job: Job, signature: Hashable) -> Kernel | Unsupported:
-    lanes = host_target().vector_bytes // job.dtype.itemsize
+def _build(spec: KernelSpec, signature: Hashable) -> Kernel | Unsupported:
+    lanes = host_target().vector_bytes // spec.dtype.itemsize
     cache, key = DiskCache(cache_folder(), "BACKSWEEP_CACHE_DIR"), f"{signature!r}{_surroundings()}"
     try:
         if (content := cache.read(key)) is None:
-            _log.warning("backsweep is compiling %s, to keep in %s.", job.title, cache.folder)
-            plan = Plan(outside_modes(lower, job), lanes)
+            _log.warning("backsweep is compiling %s, to keep in %s.", spec.title, cache.folder)
+            plan = Plan(outside_modes(lower, spec), lanes)
             with _in_llvm():
                 code = outside_modes(_compile, str(emit_module(plan)))  # This thread hears Ctrl-C.
             cache.write(key, content := _FRAME_BYTES.pack(plan.frame_bytes) + code)
@@ -109,14 +109,14 @@ def _target_machine() -> Any:
 
 
 def _compile(source: str) -> bytes:
-    machine, module = _target_machine(), llvm.parse_assembly(source)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    builder, module = _target_machine(), llvm.parse_assembly(source)
+    module.triple, module.data_layout = builder.triple, str(builder.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    passes = llvm.create_pass_builder(machine, options)
+    passes = llvm.create_pass_builder(builder, options)
     passes.getModulePassManager().run(module, passes)
-    return bytes(machine.emit_object(module))
+    return bytes(builder.emit_object(module))
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep.compiler._spec import Job
+from backsweep.compiler._spec import KernelSpec
 from backsweep.compiler.backends.cpu._interrupts import answering_signals
 from backsweep.compiler.backends.cpu._jit import kernel_for
 from backsweep.compiler.backends.cpu._matmul import padded_shape
@@ -16,13 +16,13 @@ from backsweep.kernels import thread_count
 from backsweep.kernels.cpu import run_on_threads
 
 
-def launch(job: Job) -> list[Tensor]:
+def launch(spec: KernelSpec) -> list[Tensor]:
     """Return the wanted gradients."""
-    kernel = kernel_for(job)
-    tasks = min(thread_count(), -(-job.batch // kernel.lanes))
+    kernel = kernel_for(spec)
+    tasks = min(thread_count(), -(-spec.batch // kernel.lanes))
     frames = torch.empty(tasks, kernel.frame_bytes, dtype=torch.uint8, device="cpu")
-    context = _Context(tasks, kernel.lanes, [frames.data_ptr(), job.batch, tasks, 0, 0, tasks])
-    job.bind(context)
+    context = _Context(tasks, kernel.lanes, [frames.data_ptr(), spec.batch, tasks, 0, 0, tasks])
+    spec.bind(context)
     words = array("q", context.words)
     with answering_signals(words):
         run_on_threads(kernel.address, tasks, words.buffer_info()[0])
