@@ -16,7 +16,7 @@ from backsweep.ode._sensitivities import (
 )
 from backsweep.ode._solution import Events, Solution, SolveError, Stats, Status
 from backsweep.ode._solve import solve
-from backsweep.ode._solvers import RK4, Bosh3, Dopri5, Euler, Heun, Kvaerno5, Tsit5
+from backsweep.ode._solvers._explicit import RK4, Bosh3, Dopri5, Euler, Heun, Kvaerno5, Tsit5
 
 __all__ = [
     "RK4",

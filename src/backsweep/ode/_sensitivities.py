@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from backsweep.ode._numbers import count
+from backsweep.ode._arguments import count
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Unsupported
 from backsweep.ode._callbacks import Callback
 from backsweep.ode._compiled import integrate_compiled, recall_or_set_up
-from backsweep.ode._integration import integrate
-from backsweep.ode._one_system import as_batch, shared_times, without_batch
-from backsweep.ode._preparation import RowsMix, prepare
+from backsweep.ode._eager_solve import integrate
+from backsweep.ode._problem._layout import Layout
+from backsweep.ode._problem._preparation import RowsMix, prepare
+from backsweep.ode._problem._setup import list_callbacks, set_up
 from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
-from backsweep.ode._setup import list_callbacks, set_up
 from backsweep.ode._solution import Solution
-from backsweep.ode._solvers import Solver, Tsit5
-from backsweep.ode._state import Layout
+from backsweep.ode._solvers._explicit import Solver, Tsit5
+from backsweep.ode._unbatched import as_batch, shared_times, without_batch
 
 
 @dynamo_disabled

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from backsweep import compiler
 from backsweep.compiler import BoundFunction, Buffer, CaptureTangents, KernelBuilder
-from backsweep.ode._controller import Tolerance
-from backsweep.ode._directions import direction, factors
-from backsweep.ode._problem import Problem
-from backsweep.ode._runge_kutta import method_for
-from backsweep.ode._state import Layout
-from backsweep.ode._system import Function, Rule, Switches, System, detached_call
-from backsweep.ode._tableaus import Tableau
-from backsweep.ode._tangent import TangentControl
-from backsweep.ode._timetable import Clock, Stops
+from backsweep.ode._autodiff._directions import direction, factors
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._layout import Layout
+from backsweep.ode._problem._stops import Clock, Stops
+from backsweep.ode._problem._system import Function, Rule, Switches, System, detached_call
+from backsweep.ode._problem._tangent_control import TangentControl
+from backsweep.ode._solvers._runge_kutta import method_for
+from backsweep.ode._solvers._tableaus import Tableau
+from backsweep.ode._stepping._step_size_control import Tolerance
 
 _STOP_TABLES = "at", "rank", "slot", "before", "after"
 

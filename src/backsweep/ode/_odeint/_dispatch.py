@@ -11,15 +11,14 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Snapshot, Unsupported
-from backsweep.ode._fixed_steps import run_schedule, schedule_for
+from backsweep.ode._autodiff._direction_scales import Point, measure_scales
+from backsweep.ode._autodiff._linearisation import NoForwardMode, transform_order
+from backsweep.ode._eager_solve import integrate
 from backsweep.ode._host import largest
-from backsweep.ode._inspection import STATE, Trace, dataflow, find_switches, trace
-from backsweep.ode._integration import integrate
-from backsweep.ode._linearisation import NoForwardMode, transform_order
-from backsweep.ode._odeint._live import LiveSolve, Result
-from backsweep.ode._preparation import BLIND_STEPS, first_calls
-from backsweep.ode._problem import Problem
-from backsweep.ode._scaling import Point, measure_scales
+from backsweep.ode._odeint._direct_solve import LiveSolve, Result
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._inspection import STATE, Trace, dataflow, find_switches, trace
+from backsweep.ode._problem._preparation import BLIND_STEPS, first_calls
 from backsweep.ode._sensitivities import (
     Backprop,
     DiscreteAdjoint,
@@ -27,6 +26,8 @@ from backsweep.ode._sensitivities import (
     Sensitivity,
 )
 from backsweep.ode._solution import SolveError
+from backsweep.ode._stepping._scheduled._loop import run_schedule
+from backsweep.ode._stepping._scheduled._schedule import schedule_for
 
 _LARGE = 4  # a state that may make one parameter's sensitivity hide another's
 _IMPURE = "it draws random numbers, updates buffers or keeps tensors. Make it free of those"

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._callbacks import ContinuousCallback
-from backsweep.ode._inspection import STATE, dataflow, trace
-from backsweep.ode._state import Layout
+from backsweep.ode._problem._inspection import STATE, dataflow, trace
+from backsweep.ode._problem._layout import Layout
 
 EventFn = Callable[[Tensor, Any], Any]
 

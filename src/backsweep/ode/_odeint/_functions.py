@@ -10,19 +10,19 @@ from torch import Tensor
 
 from backsweep._dynamo import dynamo_disabled
 from backsweep._tape_context import unobserved
-from backsweep.ode import _tableaus
+from backsweep.ode._arguments import as_tensor, positive
 from backsweep.ode._host import largest
-from backsweep.ode._numbers import as_tensor, positive
+from backsweep.ode._odeint._direct_solve import Result
 from backsweep.ode._odeint._dispatch import by_adjoint, by_backprop
 from backsweep.ode._odeint._events import first_zero, refuse_lost_gradient
-from backsweep.ode._odeint._live import Result
 from backsweep.ode._odeint._parameters import only_in
-from backsweep.ode._preparation import prepare
-from backsweep.ode._problem import Problem
-from backsweep.ode._setup import set_up
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._layout import Layout
+from backsweep.ode._problem._preparation import prepare
+from backsweep.ode._problem._setup import set_up
 from backsweep.ode._solution import SolveError
-from backsweep.ode._solvers import Bosh3, Dopri5, FixedStep, Kvaerno5, Tsit5
-from backsweep.ode._state import Layout
+from backsweep.ode._solvers import _tableaus
+from backsweep.ode._solvers._explicit import Bosh3, Dopri5, FixedStep, Kvaerno5, Tsit5
 
 _ADAPTIVE = {"dopri5": Dopri5(), "bosh3": Bosh3(), "tsit5": Tsit5(), "kvaerno5": Kvaerno5()}
 

@@ -1,0 +1,1 @@
+"""The backward pass: the discrete, interpolating and backsolve adjoints, and backprop."""

@@ -1,0 +1,55 @@
+"""The whole solve as one autograd graph."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
+from backsweep.ode._adjoints._replay import Rest, Script, replay, scripts_for, tables_of
+from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER
+from backsweep.ode._problem._definition import Move, Problem
+from backsweep.ode._rows import take
+from backsweep.ode._stepping._outputs import Collector, Outputs
+
+
+def backprop(
+    problem: Problem, moves: Sequence[Move], u: Tensor, captured: Sequence[Tensor], events: int
+) -> Outputs:
+    """Replay `moves` from `u`. All that was `captured` or scheduled gets a gradient, if zero."""
+    start = moves[0].start
+    tables, scripts, rest = tables_of(problem), scripts_for(problem, moves), Rest.near(start)
+    t = problem.clock.start[:, 0].expand(len(u))
+    inputs = [t, u, *tables.values(), *captured]
+
+    collector, changed = Collector(problem, start, deferred=True), torch.zeros_like(start.active)
+    for script, read in zip(scripts, _read_all(tables, scripts), strict=True):
+        move, replayed = script.move, replay(problem, script, rest, t, u, read, HIGHEST_ORDER)
+        t, u = replayed.t, replayed.u
+        changed = changed | differs(u.detach(), move.end.u, move.start.u)
+        if replayed.ys is not None:
+            collector.add_saves(*move.save_slots(problem.saves.at.shape[1]), replayed.ys)
+        if script.fired:
+            collector.add_event(move, t, replayed.before, u)
+    refuse_changes(changed)
+    return depending_on(inputs, collector.outputs(t, u, events))
+
+
+def depending_on(inputs: Sequence[Tensor], outputs: Outputs) -> Outputs:
+    """Return `outputs`, from each of which all of `inputs` get a gradient, if only zero."""
+    u, wanted = outputs.u, (each for each in inputs if each.requires_grad)
+    nothing = sum((each.unsqueeze(0)[:0].real.sum().to(u) for each in wanted), u.new_zeros(()))
+    return Outputs(*(each + nothing for each in outputs))
+
+
+def _read_all(tables: dict[int, Tensor], scripts: Sequence[Script]) -> list[dict[int, Tensor]]:
+    """Read each table once: the backward pass of every read is as large as the table."""
+    reads: list[dict[int, Tensor]] = [{} for _ in scripts]
+    for key, table in tables.items():
+        slots = {n: script.slots[key] for n, script in enumerate(scripts) if key in script.slots}
+        if slots:
+            whole = take(table, torch.cat(list(slots.values()), 1))
+            parts = whole.split([each.shape[1] for each in slots.values()], 1)
+            for n, part in zip(slots, parts, strict=True):
+                reads[n][key] = part
+    return reads

@@ -1,0 +1,79 @@
+"""What the adjoints share: the record of a solve, and the gradients that they add up."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._adjoints._checkpoints import Trail
+from backsweep.ode._adjoints._replay import STOPS, Rest, tables_of
+from backsweep.ode._autodiff._captures import Puller
+from backsweep.ode._problem._definition import Cursor, Problem
+from backsweep.ode._problem._system import detached_call
+from backsweep.ode._rows import add_at
+from backsweep.ode._stepping._outputs import Notes, Outputs
+
+
+class Record(NamedTuple):
+    problem: Problem
+    start: Cursor
+    outputs: Outputs
+    captured: Sequence[Tensor]
+
+
+class History(NamedTuple):
+    """What `march` leaves to an adjoint, besides."""
+
+    end: Cursor
+    notes: Notes
+    trail: Trail
+
+
+class Sweep:
+    """One backward pass. With a batch of cotangents, every gradient has that axis last."""
+
+    def __init__(self, record: Record, cotangents: Outputs) -> None:
+        self.record, self.cotangents, self.rest = record, cotangents, Rest.near(record.start)
+        self.tail = tuple(cotangents.t.shape[1:])
+        self.puller = Puller(record.captured, self.tail)
+        system = record.problem.system
+        self.problem = dataclasses.replace(
+            record.problem.through(self.puller.call), frozen=system.through(detached_call)
+        )
+        self.tables = tables_of(self.problem)
+        self.of_tables = {key: self._zeros(t) for key, t in self.tables.items() if t.requires_grad}
+        self.of_captured = [self._zeros(tensor) for tensor in record.captured]
+        self.is_timed = (
+            bool(system.watched)
+            or STOPS in self.of_tables
+            or self.problem.clock.start.requires_grad
+        )
+
+    def hold(self, modes: Tensor | None, column: Tensor | None = None) -> None:
+        self.problem = self.problem.holding(modes, column)
+
+    def _zeros(self, like: Tensor) -> Tensor:
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        return torch.zeros((*like.shape, *self.tail), dtype=dtype, device=like.device)
+
+    def pull(
+        self,
+        pairs: Sequence[tuple[Tensor, Tensor]],
+        inputs: Sequence[Tensor],
+        read: dict[int, Tensor],
+        slots: dict[int, Tensor],
+    ) -> Sequence[Tensor]:
+        """Return the gradients of `inputs`. Add up those of captures, and of what was `read`."""
+        keys = [key for key, entries in read.items() if entries.requires_grad]
+        found, captured = self.puller.pull_used(pairs, [*inputs, *(read[key] for key in keys)])
+        for key, gradient in zip(keys, found[len(inputs) :], strict=True):
+            add_at(self.of_tables[key], slots[key], gradient)
+        for total, term in zip(self.of_captured, captured, strict=True):
+            if term is not None:
+                total.add_(term)
+        return found[: len(inputs)]
+
+    def gradients(self, of_t0: Tensor, of_u0: Tensor) -> list[Tensor]:
+        return [of_t0, of_u0, *self.of_tables.values(), *self.of_captured]

@@ -1,0 +1,81 @@
+"""What the backward pass is left of the moves: all of them, or checkpoints to solve again from."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._host import largest
+from backsweep.ode._problem._definition import Cursor, Move, Problem
+from backsweep.ode._solution import SolveError
+from backsweep.ode._stepping._loop import march
+
+CHANGED = (
+    "f or a callback gave another result when the solve was repeated for its gradient. They must "
+    "be deterministic, so turn dropout off, or use bs.ode.odeint, which does not repeat a call. "
+    "With an adjoint, nothing that they read may change before the backward pass either: call it "
+    "first, or pass sensitivity=bs.ode.Backprop(), which keeps its graph."
+)
+
+
+def differs(value: Tensor, expected: Tensor, origin: Tensor | None = None) -> Tensor:
+    """Return the rows in which two results [..., D] of `origin` differ by more than rounding."""
+    size = expected.abs() if origin is None else torch.maximum(expected.abs(), origin.abs())
+    allowed = size.amax(-1) * (64 * torch.finfo(expected.dtype).eps)
+    return ~((value - expected).abs().amax(-1) <= allowed) & allowed.isfinite()
+
+
+def refuse_changes(rows: Tensor) -> None:
+    if largest(rows)[0]:
+        raise SolveError(CHANGED)
+
+
+class Trail:
+    """Moves go in, and come out in runs, the last run first.
+
+    Args:
+        limit: the most checkpoints, and the longest run. With None every move is kept.
+        with_pieces: whether the moves keep their polynomials.
+        stride: the moves between checkpoints at first; by default, `limit`.
+    """
+
+    def __init__(self, limit: int | None, with_pieces: bool, stride: int | None = None) -> None:
+        self.limit, self._with_pieces = limit and max(limit, 2), with_pieces
+        self._moves: list[Move] = []
+        self.checkpoints: list[Cursor] = []
+        self._stride, self._count = stride or self.limit or 1, 0
+
+    def add(self, move: Move) -> None:
+        self._end = move.end
+        if self._keeps_all(self._count + 1):
+            start, end = (x._replace(tangent=None, tangent_slope=None) for x in move[:2])
+            piece = move.piece if self._with_pieces else None
+            self._moves.append(move._replace(start=start, end=end, piece=piece))
+        else:
+            self._moves.clear()
+        if self.limit is not None and self._count % self._stride == 0:
+            self.checkpoints.append(move.start)
+            if len(self.checkpoints) > self.limit:
+                self.checkpoints, self._stride = self.checkpoints[::2], 2 * self._stride
+        self._count += 1
+
+    def _keeps_all(self, count: int) -> bool:
+        return self.limit is None or count <= self.limit
+
+    def runs(self, problem: Problem) -> Iterator[list[Move]]:
+        if self.limit is None or self._keeps_all(self._count):
+            yield self._moves
+            return
+        for start, end in reversed([*itertools.pairwise([*self.checkpoints, self._end])]):
+            length = end.moves - start.moves
+            inner = Trail(self.limit, self._with_pieces)
+            for move in itertools.islice(march(problem, start), length):
+                inner.add(move)
+            found = inner._end
+            refuse_changes(
+                differs(found.u, end.u)
+                | differs(found.t.unsqueeze(1), end.t.unsqueeze(1))
+                | (found.events != end.events)
+            )
+            yield from inner.runs(problem)

@@ -1,0 +1,202 @@
+"""A finished solve as one autograd node, whose backward pass is an adjoint's sweep."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from backsweep import _torch
+from backsweep.ode._adjoints._backward_pass import Record, Sweep
+from backsweep.ode._adjoints._checkpoints import CHANGED
+from backsweep.ode._adjoints._replay import Rest, tables_of
+from backsweep.ode._adjoints._thread_state import in_present_state
+from backsweep.ode._autodiff._captures import Puller
+from backsweep.ode._host import joined, largest
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._system import Function
+from backsweep.ode._solution import SolveError
+from backsweep.ode._stepping._outputs import Outputs
+
+Adjoint: TypeAlias = Callable[[Sweep], list[Tensor]]
+_Pullback: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+FIRST_ORDER = (
+    "Adjoints give first derivatives in reverse mode only. For {}, pass "
+    "sensitivity=bs.ode.Backprop()."
+)
+_NAN = (
+    "The solve's gradient is NaN, though its values are finite. A fractional power, a sqrt or a "
+    "log in f or a callback has no derivative at zero, even on the side of a torch.where that is "
+    "not taken. Keep its argument off zero, as in (x + 1e-12) ** 0.7."
+)
+
+
+def attach(adjoint: Adjoint, record: Record, u0: Tensor) -> Outputs:
+    """Return the record's outputs, with `adjoint` as their backward pass."""
+    problem = record.problem
+    t0 = problem.clock.start[:, 0].expand(len(u0))
+    tables = [table for table in tables_of(problem).values() if table.requires_grad]
+    expected = _fingerprint(record)
+
+    def pullback(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.enable_grad():
+            if not expected.matches(_fingerprint(record)):
+                raise SolveError(CHANGED)
+            return adjoint(Sweep(record, Outputs(*cotangents)))
+
+    outputs = Outputs(*(output.clone() for output in record.outputs))
+    inputs = [t0, u0, *tables, *record.captured]
+    checked = refusing_nan(problem, in_present_state(u0.device, pullback), inputs)
+    return as_node(outputs, checked, inputs, record.captured)
+
+
+def refusing_nan(problem: Problem, pullback: _Pullback, inputs: Sequence[Tensor]) -> _Pullback:
+    """Raise if the solve itself makes a gradient NaN. A loss scaler needs to see its overflows."""
+    device, wanted = problem.clock.layout.device, [each.requires_grad for each in inputs]
+    if not problem.throw or torch.is_autocast_enabled(device.type):
+        return pullback
+
+    def checked(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
+        gradients = pullback(cotangents)
+        is_nan = largest(joined(itertools.compress(gradients, wanted), device).isnan().any(1))[0]
+        if is_nan and largest(joined(cotangents, device).isfinite().all(1))[0]:
+            raise SolveError(_NAN)
+        return gradients
+
+    return checked
+
+
+def as_node(
+    outputs: Outputs, pullback: _Pullback, inputs: Sequence[Tensor], reread: Sequence[Tensor]
+) -> Outputs:
+    """Make `outputs` depend on `inputs`.
+
+    Args:
+        pullback: gets and gives a last axis more, if the cotangents come in a batch.
+        reread: what must not change before it runs.
+    """
+    return Outputs(*_Solve.apply((outputs, pullback, reread), *inputs))
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parts: Any, *inputs: Tensor) -> Any:
+        outputs, ctx.pullback, reread = parts
+        ctx.save_for_backward(inputs[0].new_empty(0), *reread)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(FIRST_ORDER.format("create_graph=True and second derivatives"))
+        _ = ctx.saved_tensors  # It raises if they were changed in place, or freed.
+        if _torch.is_intercepted() or not all(map(_torch.is_plain, cotangents)):
+            sweep = functools.partial(_Sweep.apply, ctx.pullback)
+            gradients = _without_legacy_batch(sweep, cotangents)
+        else:
+            gradients = ctx.pullback(cotangents)
+        if not _torch.keeps_graph():
+            del ctx.pullback
+        return None, *gradients
+
+
+class _Sweep(torch.autograd.Function):
+    """Takes any batch of cotangents out of `vmap`, so that they share one sweep."""
+
+    @staticmethod
+    def forward(pullback: _Pullback, *cotangents: Tensor) -> Any:
+        return tuple(each.detach() for each in pullback([each.detach() for each in cotangents]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Any:
+        raise RuntimeError(FIRST_ORDER.format("forward mode"))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[int | None], pullback: Any, *cotangents: Tensor) -> Any:
+        sweep = functools.partial(_Sweep.apply, pullback)
+        results = _fold(sweep, cotangents, in_dims[1:], info.batch_size)
+        return results, (0,) * len(results)
+
+
+def _fold(
+    sweep: Callable[..., Any], cotangents: Sequence[Tensor], dims: Sequence[int | None], size: int
+) -> tuple[Tensor, ...]:
+    """Sweep once for all `size` slices along `dims`. The results have that axis first."""
+    mapped = [
+        each.unsqueeze(-1).expand(*each.shape, size) if dim is None else each.movedim(dim, -1)
+        for each, dim in zip(cotangents, dims, strict=True)
+    ]
+    tail = Outputs(*mapped).t.shape[1:]  # An inner vmap may have added an axis already.
+    results = sweep(*(each.flatten(-len(tail)) for each in mapped))
+    return tuple(each.unflatten(-1, tail).movedim(-1, 0) for each in results)
+
+
+def _without_legacy_batch(
+    sweep: Callable[..., Any], cotangents: Sequence[Tensor], level: int = 1
+) -> Sequence[Tensor]:
+    """Serve `is_grads_batched` and `vectorize=True`, whose vmap knows nothing of `_Sweep.vmap`."""
+    if not any(map(_torch.is_legacy_batched, cotangents)):
+        return sweep(*cotangents)  # type: ignore[no-any-return]
+
+    def next_level(*merged: Tensor) -> Sequence[Tensor]:
+        return _without_legacy_batch(sweep, merged, level + 1)
+
+    stacks = [_torch.expose_legacy_axis(each, level) for each in cotangents]
+    if not (size := max(map(len, stacks))):
+        return next_level(*cotangents)
+    exposed = [
+        stack if len(stack) else each for each, stack in zip(cotangents, stacks, strict=True)
+    ]
+    results = _fold(next_level, exposed, [0 if len(stack) else None for stack in stacks], size)
+    return [_torch.hide_legacy_axis(each, level) for each in results]
+
+
+class _Fingerprint(NamedTuple):
+    """What each function reads, returns and has for a derivative, at the start of the solve.
+
+    The sweeps compare values all along the way, but equal values can hide another derivative.
+    """
+
+    reads: list[set[int]]
+    sums: Tensor  # [n, 2]: of each tensor's entries, and of their sizes
+    eps: float
+
+    def matches(self, other: "_Fingerprint") -> bool:
+        if self.reads != other.reads:
+            return False
+        return not ((self.sums - other.sums).abs() > 256 * self.eps * self.sums[:, 1:]).any()
+
+
+def probes(problem: Problem, t: Tensor, u: Tensor) -> list[tuple[Function, list[Tensor]]]:
+    """Return every function that gradients pass through, and arguments to try it with."""
+    calls = [(problem.system.field, [t, u])]
+    if problem.system.switches is not None:
+        calls.append((problem.system.margins, [t, u]))
+    for rank, rule in enumerate(problem.system.rules):
+        if rule.condition is not None and rank < problem.system.watched:
+            calls.append((rule.condition, [t, u]))
+        values = [problem.values[rank].detach()] if rank in problem.values else []
+        if rule.affect is not None and all(table.shape[1] for table in values):
+            calls.append((rule.affect, [t, u, *(table[:, 0] for table in values)]))
+    return calls
+
+
+def _fingerprint(record: Record) -> _Fingerprint:
+    puller, reads, sums = Puller(record.captured, ()), [], []
+    t, u, modes = Rest.near(record.start)
+    for function, arguments in probes(record.problem.holding(modes), t, u.requires_grad_()):
+        result = puller.call(function, *arguments)
+        reads.append(puller.reached_by(result))
+        weights = torch.arange(result.numel(), dtype=u.dtype, device=u.device).cos().view_as(result)
+        of_u, of_captured = puller.pull([(result, weights.to(result))], [u])
+        for each in (result.detach() * weights, *of_u, *of_captured):
+            sums += [each.sum().real.to(t), torch.linalg.vector_norm(each, 1).to(t)]
+    eps = max(torch.finfo(each.dtype).eps for each in (u, *record.captured))
+    return _Fingerprint(reads, torch.stack(sums).view(-1, 2), min(eps, 1e-6))

@@ -1,0 +1,73 @@
+"""The derivatives that the solver itself needs, as plain values, whatever mode the caller is in."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from backsweep import _torch
+from backsweep.ode._problem._system import Function
+
+_Pull = Callable[[Tensor], Sequence[Tensor]]
+
+
+class Substitution(TorchFunctionMode):
+    """Give every operation `swap(tensor)` in place of each tensor."""
+
+    def __init__(self, swap: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._swap = swap
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        keywords = {name: self._visit(value) for name, value in (kwargs or {}).items()}
+        return function(*self._visit(args), **keywords)
+
+    def _visit(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._visit, value))
+        return self._swap(value) if isinstance(value, Tensor) else value
+
+
+def _recordable(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
+@contextlib.contextmanager
+def _linearised(function: Function, inputs: Sequence[Tensor]) -> Iterator[tuple[Tensor, _Pull]]:
+    if _torch.in_func_transform():
+        yield torch.func.vjp(function, *(each.detach() for each in inputs))[:2]
+        return
+    with contextlib.ExitStack() as stack:
+        watcher: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            watcher = Substitution(_recordable)
+        stack.enter_context(torch.enable_grad())
+        leaves = [_recordable(each).detach().requires_grad_() for each in inputs]
+        with watcher:
+            value = function(*leaves)
+
+        def pull(cotangent: Tensor) -> Sequence[Tensor]:
+            if not value.requires_grad:
+                return [torch.zeros_like(leaf) for leaf in leaves]
+            return torch.autograd.grad(value, leaves, cotangent, materialize_grads=True)
+
+        yield value, pull
+
+
+def row_gradients(function: Function, *inputs: Tensor) -> list[Tensor]:
+    """Return the value, and for each input the gradient of the sum of the value's own row."""
+    with _linearised(function, inputs) as (value, pull):
+        return [each.detach() for each in (value, *pull(torch.ones_like(value)))]
+
+
+def row_jacobians(function: Function, u: Tensor) -> Tensor:
+    """Return [B, D, D] for a function from [B, D] to [B, D] whose rows are independent."""
+    with _linearised(function, [u]) as (value, pull):
+        basis = torch.eye(u.shape[1], dtype=u.dtype, device=u.device).unsqueeze(1)
+        return torch.vmap(pull, out_dims=1)(basis.expand(-1, *value.shape))[0].detach()

@@ -1,0 +1,175 @@
+"""Record the user's functions, run the two drivers on them, and join those as one autograd node."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backsweep import compiler
+from backsweep._tape_context import is_recording
+from backsweep._torch import own_saved_tensors
+from backsweep.compiler import KernelSpec, Unsupported
+from backsweep.ode._adjoints._node import as_node, refusing_nan
+from backsweep.ode._adjoints._replay import tables_of
+from backsweep.ode._autodiff._direction_scales import may_hide
+from backsweep.ode._compiled._direction_scales import scales_from_tape
+from backsweep.ode._compiled._forward import march
+from backsweep.ode._compiled._launch import Pullback, run_forward
+from backsweep.ode._compiled._problem import Form, directions, take_apart
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._inspection import FEW_KINKS, JUMPS, KINKED, SAWTOOTHS, trace
+from backsweep.ode._problem._preparation import find_field, with_switches, within_periods
+from backsweep.ode._problem._system import Function
+from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
+from backsweep.ode._solution import Solution, Stats
+from backsweep.ode._stepping._result import judge, present, without_switches
+
+_DEFAULT = DiscreteAdjoint()
+_LARGEST_STATE = 4096
+_JUMPS = JUMPS.keys() - {"to", "div"} | {"eq", "ne"}
+
+
+def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any) -> Solution:
+    """Raises `Unsupported` before it has done anything that shows."""
+    compiler.check_device([u0])
+    _check_options(problem, u0, sensitivity)
+    layout, t0 = problem.clock.layout, problem.clock.start[:, 0].expand(len(u0))
+    t, as_set_up = problem.clock.as_given(t0), problem
+    calls, rules = _callback_calls(problem, t, u0)
+    field, *functions = _trace([_call("f", f, problem.given.field, t, u0), *calls])
+    uses_time = ("input", 0) in field.graph.sources[0]
+    kinks = [each.arguments[0].shape for each in field.graph.operations if each.operation in KINKED]
+    has_kinks, has_few = bool(kinks), 0 < sum(map(math.prod, kinks)) <= FEW_KINKS
+    if any(each.operation in SAWTOOTHS for x in functions for each in x.graph.operations):
+        problem = within_periods(problem, u0)
+    order = int(_wants_gradient(problem, u0, [field, *functions]))
+    if problem.is_adaptive and (
+        _may_jump(field.graph) or (has_few and order) or (kinks and uses_time)
+    ):
+        arguments = t.detach(), u0.detach()
+        found = find_field(problem, trace(problem.given.field, *arguments)[0], arguments, order)
+        problem, has_kinks = with_switches(problem, found), found.has_kinks
+        uses_time = problem.uses_time
+    if problem.given.switches is not None:
+        field, *watchers = _trace_switches(f, problem, t, u0)
+        functions += watchers
+        rules.insert(problem.given.crossings, (False, False))
+    functions = [field, *functions]
+    given = {key: table for key, table in tables_of(problem).items() if table.requires_grad}
+    captured = [tensor for function in functions for tensor in function.tensors]
+    inputs = [t0, u0, *given.values(), *(each for each in captured if each.requires_grad)]
+    has_gradients = _wants_gradient(problem, u0, functions)
+    if has_gradients and sensitivity != _DEFAULT:
+        raise Unsupported(f"only DiscreteAdjoint() has a kernel, not sensitivity={sensitivity}")
+
+    switches, has_tangent = problem.system.switches, has_gradients and problem.is_adaptive
+    form = Form(
+        problem.method.tableau, layout.dtype, tuple(layout.sizes), tuple(rules),
+        problem.system.watched, problem.saves.right, problem.first_step is not None,
+        problem.clock.dtype, switches.width if switches else 0,
+        switches.dtype if switches else t.dtype, has_tangent, has_kinks and has_tangent,
+        uses_time and problem.least_steps is not None,
+    )  # fmt: skip
+    rows, tables = take_apart(problem, u0.requires_grad or t0.requires_grad)
+    rows |= directions(field, {}) if has_tangent else {}
+    spec = KernelSpec("a solve", march, form, len(u0), u0.dtype, rows, tables, functions)
+    spec = spec._replace(key=spec.signature())
+    outputs, end, counts, tape = run_forward(spec, u0, has_gradients)
+    if has_tangent and may_hide(uses_time, [x for x in field.tensors if x.requires_grad]):
+        scales = scales_from_tape(field, problem.clock, tape, counts.taped)
+        spec = spec._replace(per_row=rows | directions(field, scales))
+        outputs, end, counts, tape = run_forward(spec, u0, has_gradients)
+    end = judge(problem, end, outputs, has_gradients)
+    if has_gradients:
+        pullback = Pullback(spec, counts.taped, tape, {k: each.shape for k, each in given.items()})
+        pullback.prepare(outputs)
+        with own_saved_tensors():
+            outputs = as_node(outputs, refusing_nan(problem, pullback, inputs), inputs, ())
+    return present(
+        as_set_up,
+        *without_switches(problem, end, outputs),
+        Stats(counts.accepted, counts.rejected, True),
+    )
+
+
+def _wants_gradient(
+    problem: Problem, u0: Tensor, functions: Sequence[compiler.TracedFunction]
+) -> bool:
+    captured = (tensor for function in functions for tensor in function.tensors)
+    inputs = u0, problem.clock.start, *tables_of(problem).values(), *captured
+    return torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+
+
+def _check_options(problem: Problem, u0: Tensor, sensitivity: Any) -> None:
+    if not isinstance(sensitivity, Sensitivity):
+        raise Unsupported("of its sensitivity")  # The eager path has the error for it.
+    if problem.method.tableau.diagonal:
+        raise Unsupported("only explicit solvers have kernels, not solver=Kvaerno5()")
+    if is_recording.get() and torch.is_grad_enabled():
+        raise Unsupported("bs.record needs its graph")
+    if u0.shape[1] > _LARGEST_STATE:
+        raise Unsupported(f"a sample has more than {_LARGEST_STATE:,} states")
+
+
+def _call(name: str, site: object, function: Function, *inputs: Tensor) -> compiler.TraceRequest:
+    return compiler.TraceRequest(lambda *inputs: [function(*inputs)], site, inputs, name)
+
+
+def _trace(calls: Sequence[compiler.TraceRequest]) -> list[compiler.TracedFunction]:
+    try:
+        return compiler.trace_pure(calls)
+    except compiler.Uninitialised:
+        for call in calls:
+            call.function(*(each.detach().clone() for each in call.inputs))
+    return compiler.trace_pure(calls)
+
+
+def _trace_again(site: object, function: Function, *inputs: Tensor) -> compiler.TracedFunction:
+    """Trace a function that is made of `f`, which is known by now to have no side effects."""
+    try:
+        return compiler.trace(lambda *inputs: [function(*inputs)], site, *inputs)
+    except Unsupported as obstacle:
+        raise Unsupported(f"f cannot be compiled: {obstacle}") from None
+
+
+def _may_jump(graph: compiler.RowGraph) -> bool:
+    for name, arguments, keywords in graph.operations:
+        is_whole = name == "to" and arguments[1] in (torch.int32, torch.int64, torch.bool)
+        if name in _JUMPS or is_whole or dict(keywords).get("rounding_mode"):
+            return True
+    return False
+
+
+def _callback_calls(
+    problem: Problem, t: Tensor, u: Tensor
+) -> tuple[list[compiler.TraceRequest], list[tuple[bool, bool]]]:
+    """Return each rule's condition and affect, and which of those the rules have."""
+    given, calls, rules = problem.given, [], []
+    for rank, rule in enumerate(given.rules):
+        values = [problem.values[rank]] if rank in problem.values else []
+        affect = rule.affect if all(table.shape[1] for table in values) else None
+        if rule.condition is not None:
+            name, site = f"the condition of {rule.name}", getattr(rule.callback, "condition", None)
+            # The solver itself differentiates a continuous condition.
+            call = _call(name, site, rule.condition, t, u)
+            calls.append(call._replace(needs_grad=rank < given.watched))
+        if affect is not None:
+            name, site = f"the affect of {rule.name}", getattr(rule.callback, "affect", None)
+            calls.append(_call(name, site, affect, t, u, *(table[:, 0] for table in values)))
+        rules.append((rule.condition is not None, affect is not None))
+    return calls, rules
+
+
+def _trace_switches(
+    f: object, problem: Problem, t: Tensor, u: Tensor
+) -> list[compiler.TracedFunction]:
+    """Return the field with its modes held, its margins, and the refresh of its modes."""
+    assert problem.given.switches is not None
+    margins, refresh, width, dtype = problem.given.switches
+    modes = t.new_zeros(len(t), width, dtype=torch.float64)
+    field = _trace_again((f, "field"), problem.given.field, t, u, modes)
+    with torch.enable_grad():
+        watcher = _trace_again((f, "margins"), margins, t.to(dtype), u, modes)
+    return [field, watcher, _trace_again((f, "refresh"), refresh, t.to(dtype), u, modes, modes)]

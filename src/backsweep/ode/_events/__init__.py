@@ -1,0 +1,1 @@
+"""Continuous events and switches: where they happen, and the derivatives through them."""

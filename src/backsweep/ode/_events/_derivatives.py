@@ -1,0 +1,88 @@
+"""A recorded event as a differentiable function: its time, and its affect.
+
+Every sensitivity differentiates these two with autograd, which gives all the terms of the adjoint's
+jump, on the state's device.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._autodiff._implicit_function import differentiable_root
+from backsweep.ode._autodiff._row_derivatives import row_gradients
+from backsweep.ode._events._location import Path
+from backsweep.ode._host import largest
+from backsweep.ode._problem._system import Function, System
+from backsweep.ode._rows import select
+
+Fired: TypeAlias = Mapping[int, bool]  # the ranks that fired, and whether in every row
+
+
+def which_fired(firings: Sequence[tuple[Tensor, Sequence[int]]]) -> list[Fired]:
+    """For each pair of the rows' ranks and the candidates among them, in one synchronisation."""
+    rows = [rank == each for rank, candidates in firings for each in candidates]
+    flags = largest(*rows, *(~each for each in rows)) if rows else []
+    pairs = iter(zip(flags[: len(rows)], flags[len(rows) :], strict=True))
+    return [
+        {each: not others for each, (some, others) in zip(candidates, pairs, strict=False) if some}
+        for _, candidates in firings
+    ]
+
+
+def _only_for(function: Function, rows: Tensor, t: Tensor, u: Tensor, *values: Tensor) -> Function:
+    """Keep the other rows from spoiling a shared gradient, as a zero cotangent times NaN would.
+
+    They are given constants: their own, or another row's if the function is singular at those.
+    """
+    constants = [value.detach() for value in values]
+    results = row_gradients(lambda t, u: function(t, u, *constants), t, u)
+    is_sound = torch.cat([each.reshape(len(t), -1).isfinite() for each in results], 1).all(1)
+    own = torch.arange(len(t), device=t.device)
+    source = torch.where(is_sound, own, rows.int().argmax())
+    spares = [each.detach()[source] for each in (t, u, *values)]
+    return lambda *inputs: function(*map(select, [rows] * len(spares), inputs, spares))
+
+
+def event_offset(
+    system: System, fired: Fired, rank: Tensor, path: Path, offset: Tensor, rate: Tensor, order: int
+) -> Tensor:
+    """Return `offset`, moving so as to keep each row's condition at its value along `path`.
+
+    Args:
+        rate: that of the condition along the path, or 0 in rows whose offset is to stay as it is.
+    """
+    conditions = {}
+    for each, everywhere in fired.items():
+        if each < system.watched and (condition := system.rules[each].condition) is not None:
+            is_safe = everywhere or system.skips_idle_rows
+            conditions[each] = (
+                condition if is_safe else _only_for(condition, rank == each, *path(offset))
+            )
+    if not conditions:
+        return offset
+
+    def residual(offset: Tensor) -> Tensor:
+        point, values = path(offset), torch.zeros_like(offset)
+        for each, condition in conditions.items():
+            values = torch.where(rank == each, condition(*point), values)
+        return values
+
+    step = torch.where(rate == 0, 0, -1 / rate)
+    return differentiable_root(offset, residual, step.mul, order)
+
+
+def apply_affects(
+    system: System, fired: Fired, rank: Tensor, t: Tensor, u: Tensor, values: Mapping[int, Tensor]
+) -> Tensor:
+    after = u
+    for each, everywhere in fired.items():
+        if (affect := system.rules[each].affect) is not None:
+            inputs = [t, u, values[each]] if each in values else [t, u]
+            if everywhere:
+                return affect(*inputs)
+            rows = rank == each
+            guarded = affect if system.skips_idle_rows else _only_for(affect, rows, *inputs)
+            after = select(rows, guarded(*inputs), after)
+    return after

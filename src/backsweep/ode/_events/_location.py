@@ -1,0 +1,196 @@
+"""Where the continuous callbacks' conditions cross zero inside a step.
+
+The state is never nudged. Each condition has a logical side instead. One that is at zero, to within
+a band of rounding error, has the side that it is heading for, until it leaves that band.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._autodiff._row_derivatives import row_gradients
+from backsweep.ode._events._root_finding import Bracket, tighten
+from backsweep.ode._problem._system import System
+from backsweep.ode._rows import least_column, select, take_column, take_one
+
+Path: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]  # offsets in time [B] to t and u
+Conditions: TypeAlias = Callable[[Tensor], list[Tensor]]  # offsets [B, n] to n values, [B, C]
+
+_SAMPLES = 8  # in each step, and one more where a condition comes nearest to zero
+_REACHED = -1e-300  # for a sample of zero: the condition may have been zero for a while
+_RADIANS = 0.7  # how far an oscillating condition may turn between samples
+
+
+class Sides(NamedTuple):
+    """The conditions at one point, each [B, C] in float64."""
+
+    value: Tensor
+    side: Tensor  # 1, -1, or 0 if it is not known yet
+    band: Tensor  # positive while the condition is at zero
+
+
+class Scan(NamedTuple):
+    armed: Tensor  # [B, C]: the conditions that fire within the bracket
+    bracket: Bracket  # the first interval in which any does
+    near: Sides
+    end: Sides
+    growth: Tensor  # [B]: how much longer a step could be and still be sampled well
+    undefined: Tensor  # [B, C]: the conditions that were NaN
+
+
+def scan(conditions: Conditions, start: Sides, directions: Tensor, length: Tensor) -> Scan:
+    """Sample a step of `length` [B]."""
+    grid = torch.linspace(0, 1, _SAMPLES + 1, dtype=length.dtype, device=length.device)
+    offsets = length.unsqueeze(1) * grid
+    values = torch.stack([start.value, *conditions(offsets[:, 1:])], 1)
+    roughness = values.diff(3, 1).abs().amax(1) / (values.abs().amax(1) + 1e3 * start.band)
+    growth = _RADIANS / roughness.nan_to_num(0, 0).amax(1) ** (1 / 3)
+
+    dip = length * _likeliest_dip(values)
+    place = (offsets <= dip.unsqueeze(1)).sum(1, keepdim=True)
+    [at_dip] = conditions(dip.unsqueeze(1))
+    offsets, values = _insert(offsets, place, dip), _insert(values, place, at_dip)
+
+    side, band = start.side.unsqueeze(1), start.band.unsqueeze(1)
+    has_left = ((values[:, 1:].abs() > band) | (band == 0)).cumsum(1) > 0
+    sides = torch.cat([side, torch.where(has_left, values[:, 1:].sign(), side)], 1)
+    bands = torch.cat([band, torch.where(has_left, 0, band)], 1)
+    before = sides[:, :-1]
+    fires = (before != 0) & (sides[:, 1:] != before) & (before != directions)
+    first = fires.any(2).int().argmax(1)
+
+    armed = take_one(fires, first) & (length > 0).unsqueeze(1)
+    near = Sides(*(take_one(each, first) for each in (values, sides, bands)))
+    at_zero = (armed & (near.band > 0)).any(1)
+    far_value = _margin(take_one(values, first + 1), near, armed, at_zero)
+    bracket = Bracket(
+        take_one(offsets, first),
+        take_one(offsets, first + 1),
+        torch.where(
+            at_zero, torch.nan, _margin(near.value, near, armed, at_zero).clamp(min=1e-300)
+        ),
+        torch.where(far_value == 0, _REACHED, far_value),
+    )
+    end = Sides(values[:, -1], sides[:, -1], bands[:, -1])
+    return Scan(armed, bracket, near, end, growth, values.isnan().any(1))
+
+
+def _insert(samples: Tensor, place: Tensor, new: Tensor) -> Tensor:
+    """Return `samples` [B, n, ...] with `new` at each row's `place`, [B, 1]."""
+    slots, new = torch.arange(samples.shape[1] + 1, device=place.device), new.unsqueeze(1)
+    later = select(slots > place, torch.cat([new, samples], 1), new)
+    return select(slots < place, torch.cat([samples, new], 1), later)
+
+
+def _likeliest_dip(values: Tensor) -> Tensor:
+    """Return the fraction of the step, [B], at which a parabola through three samples first passes
+    zero unseen, or else comes nearest to it."""
+    left, middle, right = values[:, :-2], values[:, 1:-1], values[:, 2:]
+    bend = left - 2 * middle + right
+    shift = (left - right) / (2 * bend)
+    depth = 1 - (left - right) * shift / (4 * middle)
+    number = torch.arange(1, _SAMPLES, device=values.device).unsqueeze(1)
+    is_dip = (shift.abs() < 1) & (middle * bend > 0)
+    score = torch.where(is_dip, torch.where(depth > 0, depth, number - _SAMPLES), torch.inf)
+    places = torch.where(is_dip, number + shift, 0.5).flatten(1)
+    return take_column(places, least_column(score.flatten(1))) / _SAMPLES
+
+
+def _margin(values: Tensor, near: Sides, armed: Tensor, at_zero: Tensor) -> Tensor:
+    """Return how far the first of the armed conditions is from firing, [B]."""
+    margins = near.side * values - near.band * at_zero.unsqueeze(1)
+    return torch.where(armed, margins, torch.inf).amin(1)
+
+
+def narrow(
+    conditions: Conditions,
+    found: Scan,
+    bracket: Bracket,
+    tolerance: Tensor,
+    polishes: bool = False,
+) -> tuple[Bracket, Tensor]:
+    """Return a tighter bracket, and the conditions, [B, C], that tie at its root.
+
+    Args:
+        polishes: go on past the tolerance by a secant step. A pulse may be far shorter than a step.
+    """
+
+    def margin(offset: Tensor, at_zero: Tensor) -> Tensor:
+        value = _margin(conditions(offset.unsqueeze(1))[0], found.near, found.armed, at_zero)
+        return torch.where((value == 0) & (found.bracket.far_value == _REACHED), _REACHED, value)
+
+    bracket = tighten(margin, bracket, tolerance)
+    if polishes:
+        near, far, near_value, far_value = bracket
+        x = torch.lerp(
+            near, far, (near_value / (near_value - far_value) + 1e-4).nan_to_num(1).clamp(0, 1)
+        )
+        is_past = (margin(x, near_value.isnan()) <= 0) & bracket.is_tight(tolerance)
+        bracket = bracket._replace(far=torch.where(is_past, x, far))
+    offsets = torch.stack([bracket.far, bracket.far + 4 * tolerance], 1)
+    here, beyond = (found.near.side * each <= found.near.band for each in conditions(offsets))
+    return bracket, found.armed & (here | beyond)
+
+
+def sides_at_root(found: Scan, values: Tensor) -> Sides:
+    """Return the sides at the root, but with the armed conditions still on their old ones."""
+    has_left = (values.abs() > found.near.band) | (found.near.band == 0)
+    side = torch.where(has_left & ~found.armed, values.sign(), found.near.side)
+    return Sides(values, side, torch.where(has_left, 0, found.near.band))
+
+
+def read_sides(
+    system: System, t: Tensor, u: Tensor, slope: Tensor, old: Sides, tied: Tensor
+) -> Sides:
+    """Return the sides after a jump from `old`, at which the `tied` conditions had their root."""
+    parts = []
+    if count := system.crossings:
+        own = Sides(*(each[:, :count] for each in old))
+        parts.append(_callback_sides(system, t, u, slope, own, tied[:, :count]))
+    if system.switches is not None:  # A mode is its own record of the side.
+        margins = system.margins(t.detach(), u.detach()).detach()
+        parts.append(Sides(margins, torch.ones_like(margins), torch.zeros_like(margins)))
+    return Sides(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
+
+
+def by_rule(system: System, columns: Tensor) -> Tensor:
+    """Turn booleans for each condition and margin, [B, C], into those for each watched rule."""
+    if system.switches is None:
+        return columns
+    count = system.crossings
+    return torch.cat([columns[:, :count], columns[:, count:].any(1, keepdim=True)], 1)
+
+
+def _callback_sides(
+    system: System, t: Tensor, u: Tensor, slope: Tensor, old: Sides, tied: Tensor
+) -> Sides:
+    columns = []
+    for rule in system.rules[: system.crossings]:
+        assert rule.condition is not None
+        value, by_t, by_u = row_gradients(rule.condition, t, u)
+        size = (by_u * u).abs().sum(1) + (by_t * t).abs()
+        columns.append(torch.stack([value.double(), by_t + (by_u * slope).sum(1), size]))
+    value, rate, size = torch.stack(columns, 2).unbind()
+    noise = 4 * torch.finfo(u.dtype).eps * size.nan_to_num(0, 0) + 1e-300
+    band = torch.maximum(noise + torch.where(tied, 2 * old.value.abs(), 0), old.band)
+
+    was_at_zero = tied | (old.band > 0)
+    is_at_zero = (value.abs() <= band) & (was_at_zero | (value != old.value))
+    heading = torch.where(rate.abs() > 0, rate.sign(), old.side * was_at_zero)
+    side = torch.where(value == old.value, old.side, value.sign())
+    return Sides(value, torch.where(is_at_zero, heading, side), torch.where(is_at_zero, band, 0))
+
+
+def crossing_rates(
+    system: System, ranks: Iterable[int], rank: Tensor, path: Path, offset: Tensor
+) -> Tensor:
+    """Return how fast the condition of each row's `rank` changes along `path`; 0 if it has none."""
+    rates = torch.zeros_like(offset)
+    for each in ranks:
+        condition = system.rules[each].condition
+        if each < system.watched and condition is not None:
+            _, rate = row_gradients(lambda x, g=condition: g(*path(x)), offset)
+            rates = torch.where(rank == each, rate, rates)
+    return rates.nan_to_num(0, 0, 0)

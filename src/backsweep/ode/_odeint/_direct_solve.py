@@ -1,0 +1,251 @@
+"""A solve that calls the field once a stage, on the graph that the user's backward pass will use.
+
+Nothing is repeated, so the field may draw random numbers, update buffers, or keep its tensors. The
+state is one row, and the host steers: it reads one number after each adaptive step. Fixed steps
+come here only where they have no schedule, as when an event may end them.
+"""
+
+import bisect
+import dataclasses
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from backsweep import _torch
+from backsweep.ode._adjoints._replay import Root, end_at_root
+from backsweep.ode._autodiff._direction_scales import Scales
+from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER, pin
+from backsweep.ode._autodiff._linearisation import Linearisation, transform_order
+from backsweep.ode._events._location import (
+    Conditions,
+    Scan,
+    Sides,
+    crossing_rates,
+    narrow,
+    read_sides,
+    scan,
+)
+from backsweep.ode._host import largest
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._stops import FOREVER
+from backsweep.ode._problem._system import Function
+from backsweep.ode._problem._tangent_control import TangentControl, split
+from backsweep.ode._solution import SolveError, Status
+from backsweep.ode._solvers._runge_kutta import Interval, Piece, Stages, explicit_step
+from backsweep.ode._stepping._attempt import conditions_along, within_quiet_limit
+from backsweep.ode._stepping._failures import describe
+from backsweep.ode._stepping._step_size_control import first_step, next_step, smallest_step
+
+
+class Result(NamedTuple):
+    ys: Tensor  # [T, 1, D]
+    t: Tensor  # [1], in the user's time
+    u: Tensor  # [1, D]
+
+
+def _on_host(table: Tensor) -> list[float]:
+    with _torch.outside_func_transforms():
+        return _torch.untransformed(table)[0].tolist()
+
+
+class LiveSolve:
+    """Call `finish`, perhaps after `start`. `is_transposed` is as in `Linearisation`."""
+
+    def __init__(
+        self, problem: Problem, u0: Tensor, is_transposed: bool, scales: Scales | None = None
+    ) -> None:
+        self.problem, self._width = problem, u0.shape[1]
+        self._t = self._t_slope = problem.clock.start[:, 0]
+        self._state, self._control = u0, None  # with any tangents beside it
+        self._slope: Tensor | None = None
+        order = transform_order()
+        self._is_forward = bool(order) or _torch.in_dual_level()
+        self.has_tangent = problem.is_adaptive and (torch.is_grad_enabled() or self._is_forward)
+        if self.has_tangent:
+            order = 1 if is_transposed else max(order, 1)
+            self._linearisation = Linearisation(order, is_transposed, None, scales or {})
+            moves = self._is_forward or u0.requires_grad or self._t.requires_grad
+            self._control = TangentControl.of(problem.system.field, order, problem.tolerance, moves)
+            self._state = torch.cat([u0, self._control.initial], 1)
+        self._is_differentiated = self._control is not None
+
+    def start(self, field: Function) -> None:
+        """Take the first slope from `field`, which stands in for the problem's."""
+        self._slope = self._call(self._t, self._state, field)
+
+    def _call(self, t: Tensor, state: Tensor, field: Function | None = None) -> Tensor:
+        field = field or self.problem.system.field
+        if self._control is None:
+            return field(t, state)
+        if self._is_differentiated:
+            slopes = self._linearisation(field, t, state)
+        else:
+            slope = field(t, state[:, : self._width])
+            slopes = pad(slope, (0, state.shape[1] - self._width))
+        self._is_differentiated = self._is_forward or slopes.requires_grad or state.requires_grad
+        return slopes
+
+    def finish(self, has_kinks: bool, uses_time: bool, longest: float) -> Result:
+        problem = dataclasses.replace(self.problem, uses_time=uses_time)
+        stops, width = problem.stops, self._width
+        self._control = self._control and self._control._replace(has_kinks=has_kinks)
+        at, save_times = _on_host(stops.at), _on_host(problem.saves.at)
+        [t], [[last]] = _on_host(problem.clock.start), [_on_host(stops.last[None])]
+        ys, stop, h = [self._state[:, None, :width]], 0, min(self._first_step(t), longest)
+        saved, sides = 1, self._first_sides()
+        for _ in range(problem.max_steps):
+            to_stop = t + h * (1 + 1e-6) >= at[stop]
+            t_to = at[stop] if to_stop else t + h
+            live_to, interval = self._interval(t_to, stop if to_stop else None)
+            stages, ratio, end = self._step(interval)
+            if problem.is_adaptive:
+                h_next = next_step(problem.method.tableau.order, ratio, interval.h.detach(), h)
+                h_next = within_quiet_limit(problem, h_next, self._state[:, :width], stages)
+                is_rejected, is_not_finite, shortest = largest(
+                    ~(ratio <= 1), ratio.isnan(), -h_next
+                )
+                h = min(-shortest, longest)
+                if h < smallest_step(t):
+                    raise _failure(
+                        problem, Status.NOT_FINITE if is_not_finite else Status.STEP_UNDERFLOW, t
+                    )
+                if is_rejected:
+                    continue
+
+            reached = (
+                bisect.bisect(save_times, t_to)
+                if (to_stop, stop) != (True, last)
+                else len(save_times)
+            )
+            if to_stop and not problem.is_adaptive and save_times[saved:reached] == [t_to]:
+                ys.append(stages.end.unsqueeze(1))
+                saved = reached
+            if reached > saved or sides is not None:
+                piece = Piece.spanning(self._t, interval.h, self._state[:, :width], stages)
+                ys.append(piece.at(problem.method, problem.saves.given[:, saved:reached] - self._t))
+                saved = max(saved, reached)
+            if sides is not None:
+                found = scan(self._conditions(piece), sides, problem.directions, piece.h.detach())
+                is_armed, shortest = largest(found.armed.any(1), -found.growth * (t_to - t))
+                if is_armed:
+                    return self._result(ys, *self._root(piece, found))
+                sides = found.end
+                h = min(h, max(-shortest, t_to - t)) if problem.is_adaptive else h
+
+            t, self._t, self._t_slope, self._state = t_to, live_to, live_to, end.end
+            if self._control is not None:
+                push = self._control.jitter(
+                    problem.tolerance, interval, end.end.detach()[:, width:]
+                )
+                self._state = end.end + pad(push, (width, 0))
+            self._slope = end.last if problem.method.tableau.ends_on_last_stage else None
+            if to_stop and stop == last:
+                if t >= FOREVER:
+                    raise _failure(problem, Status.NEVER_ENDS, t)
+                return self._result(ys, self._t, self._state[:, :width])
+            if to_stop and problem.is_adaptive:  # The field may jump there.
+                self._t_slope, self._slope = pin(stops.after[:, stop], live_to), None
+            stop += to_stop
+        raise _failure(problem, Status.TOO_MANY_STEPS, t)
+
+    def _first_step(self, t: float) -> float:
+        problem, width = self.problem, self._width
+        if not problem.is_adaptive or problem.first_step is not None:
+            return problem.first_step or math.inf
+        assert self._slope is not None
+        t0, u0, slope = [
+            each.detach() for each in (self._t, self._state[:, :width], self._slope[:, :width])
+        ]
+        room = (problem.clock.end.detach()[:, 0] - t).clamp(max=problem.max_step)
+
+        def field(t: Tensor, u: Tensor) -> Tensor:
+            """On the graph, for a field that differentiates in its argument."""
+            return problem.system.field(t, pin(u, self._state[:, :width])).detach()
+
+        guess = first_step(
+            field, problem.method.tableau.order, problem.tolerance, t0, u0, slope, room
+        )
+        return float(-largest(-guess)[0])
+
+    def _first_sides(self) -> Sides | None:
+        if not self.problem.system.watched:
+            return None
+        if self._slope is None:
+            self._slope = self._call(self._t, self._state)
+        u, slope = (each[:, : self._width].detach() for each in (self._state, self._slope))
+        blank = self._t.new_zeros(1, self.problem.system.watched)
+        unknown = Sides(blank + torch.nan, blank, blank)
+        return read_sides(self.problem.system, self._t.detach(), u, slope, unknown, blank > 0)
+
+    def _interval(self, t_to: float, stop: int | None) -> tuple[Tensor, Interval]:
+        """An adaptive step ends at a frozen time, and a fixed one keeps its length."""
+        problem, live_to = self.problem, torch.full_like(self._t.detach(), t_to)
+        if stop is not None:
+            live_to = pin(live_to, problem.stops.given[:, stop])
+        elif not problem.is_adaptive:
+            live_to = pin(live_to, self._t)
+        t_last = live_to
+        if stop is not None and problem.is_adaptive:
+            t_last = pin(problem.stops.before[:, stop].maximum(self._t_slope.detach()), live_to)
+        return live_to, Interval(live_to - self._t, self._t_slope, t_last)
+
+    def _step(self, interval: Interval) -> tuple[Stages, Tensor, Stages]:
+        """Return the state's stages, their error ratio, and the stages with the tangents."""
+        problem, width = self.problem, self._width
+        if self._slope is None:
+            self._slope = self._call(self._t_slope, self._state)
+        stages = whole = explicit_step(
+            problem.method, self._call, interval, self._state, self._slope
+        )
+        if not problem.is_adaptive:
+            return stages, torch.zeros_like(interval.h), whole
+        start, ratio = self._state.detach(), torch.zeros_like(interval.h.detach())
+        if self._control is not None:
+            stages, tangent = split(whole, width)
+            ratio = self._control.ratio(
+                problem.tolerance,
+                problem.clock,
+                interval,
+                start[:, width:],
+                tangent,
+                start[:, :width],
+            )
+        own = problem.tolerance.ratio(stages.error.detach(), start[:, :width], stages.end.detach())
+        return stages, torch.maximum(own, ratio), whole
+
+    def _conditions(self, piece: Piece) -> Conditions:
+        piece = Piece(*(each.detach() for each in piece))
+        return conditions_along(self.problem, piece, Interval(piece.h, piece.t, piece.t + piece.h))
+
+    def _root(self, piece: Piece, found: Scan) -> tuple[Tensor, Tensor]:
+        problem, bracket, frozen = self.problem, found.bracket, Piece(*(x.detach() for x in piece))
+        tolerance = problem.root_slack(bracket.far) / 4 + 1e-16 * frozen.t.abs()
+        while True:
+            bracket, tied = narrow(self._conditions(piece), found, bracket, tolerance)
+            if not largest(~bracket.is_tight(tolerance))[0]:
+                break
+
+        def path(offset: Tensor) -> tuple[Tensor, Tensor]:
+            return frozen.t + offset, frozen.at_one(problem.method, offset)
+
+        rank, fired = tied.int().argmax(1), dict.fromkeys(range(problem.system.watched), False)
+        rate = crossing_rates(problem.system, fired, rank, path, bracket.far)
+        root = Root(rank, bracket.far, rate, torch.ones_like(rate, dtype=torch.bool))
+        t, u = end_at_root(problem, fired, root, piece, piece.t, piece.u, HIGHEST_ORDER)
+        is_flat, time = largest(rate == 0, t.detach())
+        if is_flat and (self._is_forward or u.requires_grad):
+            raise _failure(problem, Status.FLAT_CROSSING, time)
+        return t + u[:, :0].sum(), u  # A fixed time has gradients too, of zero.
+
+    def _result(self, ys: list[Tensor], t: Tensor, u: Tensor) -> Result:
+        time = self.problem.clock.orient(t.unsqueeze(1))[:, 0]
+        return Result(torch.cat(ys, 1).transpose(0, 1), time, u)
+
+
+def _failure(problem: Problem, status: Status, t: float) -> SolveError:
+    cause, remedy = describe(problem, status)
+    time = t if problem.clock.direction is None else -t
+    return SolveError(f"The solve failed at t = {time:.9g}: {cause}. {remedy}")

@@ -1,0 +1,229 @@
+"""Fit a `Problem` to what its functions turn out to do."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from backsweep import _torch
+from backsweep.ode._adjoints._replay import tables_of
+from backsweep.ode._arguments import as_tensor
+from backsweep.ode._host import largest
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._inspection import (
+    SAWTOOTHS,
+    TIME,
+    SwitchedField,
+    Trace,
+    dataflow,
+    find_switches,
+    instants_tested,
+    mixes_rows,
+    shortest_period,
+    trace,
+)
+from backsweep.ode._problem._setup import LEAST_STEPS
+from backsweep.ode._problem._system import Function, Rule, Switches
+
+# What Python does with a number is out of sight, so only many steps can find a pulse there.
+BLIND_STEPS = 100
+
+
+class RowsMix(Exception):
+    """Its argument names the function whose rows are not independent."""
+
+
+class Field(NamedTuple):
+    """What one call has shown of `f`."""
+
+    trace: Trace
+    switched: SwitchedField | None
+    has_kinks: bool
+    margin_dtype: torch.dtype
+    has_sawtooth: bool = False  # in a callback
+
+
+def first_calls(problem: Problem, u: Tensor) -> list[tuple[str, Function, list[Tensor]]]:
+    """Return the name of each of the user's functions, itself, and arguments to try it with."""
+    t = problem.clock.as_given(problem.clock.start.detach()[:, 0].expand(len(u)))
+    calls = [("f", problem.given.field, list[Tensor]())]
+    for rank, rule in enumerate(problem.given.rules):
+        values = [problem.values[rank].detach()] if rank in problem.values else []
+        if rule.condition is not None:
+            calls.append((f"the condition of {rule.name}", rule.condition, []))
+        if rule.affect is not None and all(table.shape[1] for table in values):
+            calls.append((f"the affect of {rule.name}", rule.affect, [x[:, 0] for x in values]))
+    return [(name, each, [t.clone(), u.detach().clone(), *more]) for name, each, more in calls]
+
+
+def prepare(set_up: Callable[..., Problem], u: Tensor, coarsest: float = 1e-5) -> Problem:
+    """Return `set_up()`, or set up again if `t` needs float64 or a condition needs stops."""
+    problem = set_up()
+    if problem.clock.coarseness > coarsest:
+        problem = _with_wider_time(problem, set_up(time_dtype=torch.float64), u)
+    stops = _tested_times(problem, u)
+    return problem if stops is None else set_up(time_dtype=problem.clock.dtype, stops=stops)
+
+
+def _with_wider_time(problem: Problem, wide: Problem, u: Tensor) -> Problem:
+    """Return `wide` if the functions take its times."""
+    clock = problem.clock
+    try:
+        for _, function, arguments in first_calls(wide, u):
+            function(*arguments)
+            if clock.coarseness >= 1e-3 and _narrows_time(function, arguments):
+                raise TypeError("it casts t to float32")
+    except Exception as error:
+        for _, function, arguments in first_calls(problem, u):
+            function(*arguments)  # A fault that has nothing to do with time is raised as itself.
+        if clock.coarseness < 1e-3:
+            return problem
+        raise ValueError(
+            f"float32 holds t only to {clock.coarseness:.2g} of the span, and f or a callback "
+            f"fails on a float64 t ({error}). Count time from t0, so that the span starts at 0, "
+            "or make u0 float64."
+        ) from None
+    return wide
+
+
+def _narrows_time(function: Function, arguments: Sequence[Tensor]) -> bool:
+    """Whether the function casts a time to float32 before it has taken off the time's origin."""
+    traced, tensors = trace(function, *arguments)
+    casts = (
+        tensors[call.results[0]]
+        for call, operands in zip(traced.calls, dataflow(traced).operands, strict=True)
+        if call.operands[:1] and call.results and operands.smooth == TIME
+        if tensors[call.operands[0]].dtype == torch.float64
+    )
+    far = arguments[0].abs().amax() / 2
+    return any(
+        each.dtype == torch.float32
+        and each.numel()
+        and largest(each.detach().abs().flatten() >= far)[0]
+        for each in casts
+    )
+
+
+def _tested_times(problem: Problem, u: Tensor) -> Tensor | None:
+    """Return where steps must end for the conditions that are tested after each, if anywhere."""
+    if not (rules := [rule for rule in problem.given.rules if rule.follows_steps]):
+        return None
+    times, (_, _, (t, u)) = [], first_calls(problem, u)[0]
+
+    def flat(values: list[object]) -> list[Tensor]:
+        return [
+            as_tensor(x, "A time").detach().flatten().to(u.device, torch.float64) for x in values
+        ]
+
+    for rule in rules:
+        assert rule.condition is not None
+        points, gaps, edges = map(flat, instants_tested(rule.condition, t, u, rule.name))
+        times += points + gaps
+        if any(largest((each[:, None] == t).any(0))[0] for each in (x.to(t) for x in points)):
+            raise ValueError(
+                f"The condition of {rule.name} picks out t0, but is tested only after steps. Give "
+                "it the instants to test as times=."
+            )
+        if len(edges) > 1 and problem.is_adaptive:  # A window may be narrower than any step.
+            ends = torch.cat(edges).unique()
+            times.append((ends[:-1] + ends[1:]) / 2)
+    return torch.cat(times).unique() if times else None
+
+
+def inspect_field(problem: Problem, u: Tensor, order: int) -> Field:
+    """Raises `RowsMix`, for the callbacks too.
+
+    Args:
+        order: as for `find_switches`, should anything turn out to need a gradient.
+    """
+    traces, calls = [], first_calls(problem, u)
+    tables = u, problem.clock.start, *tables_of(problem).values()
+    is_wanted = _torch.in_func_transform() or _torch.in_dual_level()
+    for name, function, arguments in calls:
+        try:
+            traced, tensors = trace(function, *arguments)
+        except (RuntimeError, IndexError) as error:
+            if hint := problem.clock.layout.hint:
+                error.add_note(f"{name} got a batch of {len(u)}, with a time for each.{hint}")
+            raise
+        traces.append(traced)
+        is_wanted |= torch.is_grad_enabled() and any(x.requires_grad for x in (*tables, *tensors))
+        if traced.fills_with_graph:
+            raise ValueError(
+                f"{name} writes into a tensor that outlives the call, and gradients cannot pass "
+                "through one that is filled again and again. Return a new tensor, such as "
+                "torch.stack([...], dim=-1)."
+            )
+        if mixes_rows(traced, function, arguments):
+            raise RowsMix(name)
+    has_sawtooth = any(call.name in SAWTOOTHS for each in traces[1:] for call in each.calls)
+    field = find_field(problem, traces[0], calls[0][2], order * is_wanted)
+    return field._replace(has_sawtooth=has_sawtooth)
+
+
+def within_periods(problem: Problem, u: Tensor) -> Problem:
+    """Keep the steps to a quarter of the period of any sawtooth in a continuous condition."""
+    if problem.least_steps is None or not problem.given.crossings:
+        return problem
+    (t, u), rules = first_calls(problem, u)[0][2], problem.given.rules[: problem.given.crossings]
+    period = min(shortest_period(rule.condition, t, u) for rule in rules if rule.condition)
+    return dataclasses.replace(problem, max_step=min(problem.max_step, period / 4))
+
+
+def find_field(problem: Problem, traced: Trace, arguments: Sequence[Tensor], order: int) -> Field:
+    (t, u), flow, dtype = arguments, dataflow(traced), problem.clock.dtype
+    has_kinks = bool(flow.escapes) or not flow.is_plain
+    if not problem.is_adaptive:  # Fixed steps are what the user asked for, whatever the field.
+        return Field(traced, None, has_kinks, dtype)
+    found = find_switches(traced, order)
+    if found.mixes_rows:
+        raise RowsMix("f")
+    switched = SwitchedField(problem.given.field, traced, order)
+    if switched.width and dtype != torch.float64:
+        # In float32 a margin is a staircase in time, on which a short pulse loses its length.
+        with contextlib.suppress(Exception):
+            problem.given.field(t.double(), u.clone())
+            dtype = torch.float64
+    return Field(traced, switched if switched.width else None, has_kinks or found.has_kinks, dtype)
+
+
+def with_switches(problem: Problem, field: Field) -> Problem:
+    """Add the rule that watches the field's switches, after the continuous callbacks."""
+    flow = dataflow(field.trace)
+    hides_time = flow.escapes_time and problem.is_adaptive
+    problem = dataclasses.replace(problem, uses_time=flow.uses_time, hides_time=hides_time)
+    if hides_time and problem.least_steps is not None:
+        problem = dataclasses.replace(problem, least_steps=BLIND_STEPS)
+    if (switched := field.switched) is None:
+        return problem
+    given, rank, width = problem.given, problem.given.watched, switched.width
+    given = dataclasses.replace(
+        given,
+        field=switched.field,
+        rules=[*given.rules[:rank], Rule(-1, None, None, None), *given.rules[rank:]],
+        watched=rank + 1,
+        switches=Switches(switched.margins, switched.refresh, width, field.margin_dtype),
+    )
+
+    def with_rule(flags: Tensor) -> Tensor:
+        return torch.cat([flags[:rank], flags.new_zeros(1), flags[rank:]])
+
+    follows = problem.follows_steps
+    return dataclasses.replace(
+        problem.with_functions(given),
+        stops=problem.stops._replace(rank=problem.stops.rank + 1),
+        schedules={each + 1: times for each, times in problem.schedules.items()},
+        values={each + 1: values for each, values in problem.values.items()},
+        directions=torch.nn.functional.pad(problem.directions.long(), (0, width), value=-1),
+        timed=torch.tensor(switched.timed_columns(), device=problem.terminal.device),
+        trained=torch.tensor(switched.trained_columns(), device=problem.terminal.device)
+        & (not problem.clock.start.requires_grad),
+        terminal=with_rule(problem.terminal),
+        follows_steps=with_rule(
+            torch.zeros_like(problem.terminal[1:]) if follows is None else follows
+        ),
+        least_steps=None if problem.least_steps is None else max(problem.least_steps, LEAST_STEPS),
+    )

@@ -1,0 +1,162 @@
+"""From the arguments of `solve` to a `Problem`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._arguments import count, positive
+from backsweep.ode._callbacks import Callback, ContinuousCallback, PeriodicCallback
+from backsweep.ode._host import largest
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._layout import Layout
+from backsweep.ode._problem._stops import (
+    MOST_STOPS,
+    Clock,
+    merge_stops,
+    order_saves,
+    read_schedules,
+    read_values,
+)
+from backsweep.ode._problem._system import build_system, detached_call
+from backsweep.ode._solvers._explicit import FixedStep, Solver
+from backsweep.ode._solvers._implicit import LARGEST_JACOBIANS, LARGEST_STATE
+from backsweep.ode._solvers._runge_kutta import method_for
+from backsweep.ode._stepping._step_size_control import Tolerance
+
+# The default limits, on top of the steps and events that the arguments themselves call for.
+STEPS, EVENTS = 20_000, 10_000
+LEAST_STEPS = 10  # in a span with crossings to watch for, which a quiet solution could step over
+_MOST = 2**31
+
+
+def set_up(
+    f: Callable[[Tensor, Any], Any],
+    layout: Layout,
+    span: Any,
+    *,
+    saveat: Any,
+    solver: Solver,
+    rtol: Any,
+    atol: Any,
+    save_side: str = "left",
+    callbacks: Sequence[Callback] | Callback = (),
+    stops: Any = None,
+    time_dtype: torch.dtype | None = None,
+    first_step: float | None = None,
+    max_step: float | None = None,
+    max_steps: int | None = None,
+    max_events: int | None = None,
+    throw: bool = True,
+) -> Problem:
+    if not callable(f):
+        raise TypeError(f"f must be a function of (t, u), but is a {type(f).__name__}.")
+    _check_solver(solver, layout)
+    clock = Clock(span, layout, time_dtype)
+    given = build_system(f, list_callbacks(callbacks), layout)
+    system = given.oriented(clock.direction, clock.dtype)
+    rules = system.rules
+    watched = [rule.callback for rule in rules if isinstance(rule.callback, ContinuousCallback)]
+    terminal = [each.terminal for each in watched] + [False] * (len(rules) - len(watched) + 1)
+    if clock.is_endless and not any(terminal):
+        raise ValueError(
+            "t1 may be infinite only with a ContinuousCallback that has terminal=True."
+        )
+
+    if max_events is not None:
+        max_events = count(max_events, "max_events", 0, _MOST)
+    elif clock.is_endless and any(isinstance(rule.callback, PeriodicCallback) for rule in rules):
+        max_events = EVENTS
+    # An endless schedule needs just enough periods to meet that limit.
+    schedules = read_schedules(clock, rules, endless_periods=max_events or 0)
+    values = read_values(rules, schedules, layout)
+    if stops is not None:
+        schedules[len(rules)] = clock.read_many(stops, "The times to step to")
+    save_times = clock.end if saveat is None else clock.read_many(saveat, "saveat")
+    merged = merge_stops(clock, schedules, len(rules))
+
+    longest = math.inf if max_step is None else positive(max_step, "max_step")
+    least_steps = LEAST_STEPS * bool(watched) if max_step is None else None
+    if isinstance(solver, FixedStep):
+        longest, first_step, least_steps = min(longest, solver.dt), None, None
+    follows = [rule.follows_steps for rule in rules]
+    scheduled = merged.at.shape[1]
+    if max_steps is None:
+        steps = STEPS + 2 * scheduled + _steps_of(longest, clock, can_end_early=any(terminal))
+        max_steps = min(steps * (1 + sum(follows)), _MOST)
+    max_steps = count(max_steps, "max_steps", 1, _MOST)
+    if max_events is None:
+        max_events = max_steps if any(follows) else EVENTS + scheduled
+
+    device = layout.device
+    return Problem(
+        given=given,
+        system=system,
+        frozen=system.through(detached_call),
+        method=method_for(solver._tableau, layout.dtype, device),
+        tolerance=_tolerance(rtol, atol, layout),
+        clock=clock,
+        stops=merged,
+        saves=order_saves(clock, save_times, save_side),
+        schedules=schedules,
+        values=values,
+        directions=torch.tensor([each.direction or 2 for each in watched], device=device),
+        terminal=torch.tensor(terminal, dtype=torch.bool, device=device),
+        follows_steps=torch.tensor(follows, device=device) if watched or any(follows) else None,
+        first_step=None if first_step is None else positive(first_step, "first_step"),
+        max_step=longest,
+        least_steps=least_steps,
+        max_steps=max_steps,
+        max_events=max_events,
+        throw=throw,
+    )
+
+
+def list_callbacks(callbacks: Any) -> list[Callback]:
+    listed = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
+    for each in listed:
+        if not isinstance(each, Callback):
+            raise TypeError(
+                "callbacks must be a list of PresetTimeCallback, PeriodicCallback, "
+                f"DiscreteCallback or ContinuousCallback, but has a {type(each).__name__}."
+            )
+    return listed
+
+
+def _check_solver(solver: Any, layout: Layout) -> None:
+    if not (isinstance(solver, Solver) and hasattr(solver, "_tableau")):
+        raise TypeError(
+            "solver must be an object such as bs.ode.Tsit5() or bs.ode.RK4(dt=0.1), "
+            f"not {solver!r}."
+        )
+    size = sum(layout.sizes)
+    is_large = size > LARGEST_STATE or layout.batch * size**2 > LARGEST_JACOBIANS
+    if solver._tableau.diagonal and is_large:
+        raise ValueError(
+            f"{solver} forms dense Jacobians: at most {LARGEST_STATE} states for a sample, and "
+            f"{LARGEST_JACOBIANS:,} entries in all. u0 has {layout.batch} samples of {size}. Split "
+            "the batch, or use an explicit solver."
+        )
+
+
+def _steps_of(longest: float, clock: Clock, can_end_early: bool) -> int:
+    """Return how many steps of the `longest` size the span holds."""
+    if longest == math.inf:
+        return 0
+    steps = largest((clock.end - clock.start).detach()[:, 0])[0] / longest
+    if steps > MOST_STOPS and not can_end_early:
+        raise ValueError(
+            f"The span holds {steps:.3g} steps of {longest:.3g}. Lengthen dt or max_step, or set "
+            f"max_steps if more than {MOST_STOPS:,} are meant."
+        )
+    return math.ceil(steps) if steps <= MOST_STOPS else 0
+
+
+def _tolerance(rtol: Any, atol: Any, layout: Layout) -> Tolerance:
+    relative, absolute = layout.spread(rtol, "rtol").detach(), layout.spread(atol, "atol").detach()
+    is_sound = (relative >= 0) & (absolute >= 0) & (relative + absolute > 0) & relative.isfinite()
+    if largest((~is_sound).any(1))[0]:
+        raise ValueError(f"rtol={rtol} and atol={atol} must not be negative, nor both zero.")
+    return Tolerance(relative, absolute.clamp(min=torch.finfo(layout.dtype).tiny), layout.sizes)

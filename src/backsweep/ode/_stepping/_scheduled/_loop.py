@@ -1,0 +1,133 @@
+"""The forward pass over a schedule. Autograd and `torch.func` can follow it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from backsweep import _torch
+from backsweep.ode._adjoints._replay import STOPS, tables_of
+from backsweep.ode._autodiff._implicit_function import pin
+from backsweep.ode._host import from_numpy, joined, largest
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._rows import Ledger, select, take, take_one
+from backsweep.ode._solution import Stats
+from backsweep.ode._stepping._outputs import Ending, Outputs
+from backsweep.ode._stepping._scheduled._schedule import Schedule
+from backsweep.ode._stepping._scheduled._step import Stepper
+from backsweep.ode._stepping._scheduled._window import Sources, window, window_length
+
+_STEPS_UNCHECKED = 64  # on the CPU. Elsewhere a check would wait, so the only one is at the end.
+
+
+def run_schedule(
+    problem: Problem,
+    schedule: Schedule,
+    u: Tensor,
+    has_graph: bool = True,
+    visit: Callable[[int, Tensor], None] | None = None,
+) -> Outputs:
+    """Take every step from `u`, finite or not.
+
+    Args:
+        has_graph: whether the outputs are to be differentiated as they are.
+        visit: is given the number of steps so far and the state, from the start to the end.
+    """
+    sources = Sources(problem.clock.start[:, 0].expand(len(u)), tables_of(problem))
+    if not has_graph:
+        sources = Sources(
+            sources.start.detach(), {k: x.detach() for k, x in sources.tables.items()}
+        )
+    stepper = stepper_for(problem, schedule, u)
+    deferred = has_graph or _torch.in_func_transform()
+    ys, before, after = (Ledger(u, u.shape[1], deferred) for _ in range(3))
+    saves, events, length = problem.saves.at.shape[1], schedule.most_events, window_length(u)
+    if visit:
+        visit(0, u)
+    for first in range(0, schedule.length, length):
+        part = window(problem, schedule, sources, first, min(first + length, schedule.length))
+        saved, fired = [], []
+        for number, step in enumerate(part.steps, first + 1):
+            stepped = stepper(step, u)
+            u = stepped.u
+            if stepped.ys is not None:
+                saved.append(stepped.ys)
+            if step.event is not None:
+                fired.append(stepped)
+            if visit:
+                visit(number, u)
+        if part.saves is not None:
+            ys.write(*part.saves, torch.cat(saved, 1), saves)
+        if part.events is not None:
+            before.write(*part.events, torch.stack([each.before for each in fired], 1), events)
+            after.write(*part.events, torch.stack([each.u for each in fired], 1), events)
+    t, times = times_of(problem, schedule, sources)
+    return Outputs(ys.read(saves), t, u, times, before.read(events), after.read(events))
+
+
+def stepper_for(problem: Problem, schedule: Schedule, u0: Tensor) -> Stepper:
+    field, tableau = problem.given.field, problem.method.tableau
+    return Stepper(tableau, field, problem.system, u0.detach(), schedule.is_timed)
+
+
+def run_while_finite(
+    problem: Problem,
+    schedule: Schedule,
+    u: Tensor,
+    has_graph: bool = True,
+    visit: Callable[[int, Tensor], None] | None = None,
+) -> Outputs | None:
+    """`run_schedule`, or None if any state was not finite."""
+
+    def note(number: int, state: Tensor) -> None:
+        nonlocal u
+        u = state
+        if number % _STEPS_UNCHECKED == 0 and u.is_cpu and not _are_finite(u):
+            raise FloatingPointError
+        if visit:
+            visit(number, state)
+
+    try:
+        outputs = run_schedule(problem, schedule, u, has_graph, note)
+    except Exception:
+        if _are_finite(u):
+            raise
+        return None  # The user's functions need not take a state that has failed.
+    # Only an affect can make a state finite again.
+    return outputs if _are_finite(u, outputs.before, outputs.after) else None
+
+
+def _are_finite(*states: Tensor) -> bool:
+    entries = joined((each.detach() for each in states), states[0].device)
+    return not largest(~entries.isfinite().all(1))[0]
+
+
+def _event_stops(problem: Problem, schedule: Schedule) -> tuple[Tensor, Tensor]:
+    """Return each row's stops at which a callback fires, [B, E], and which of those exist."""
+    stops = problem.stops
+    places = torch.arange(stops.at.shape[1], device=stops.at.device)
+    fires = (stops.rank < len(problem.given.rules)) & (places <= stops.last.unsqueeze(1))
+    order = (~fires).int().argsort(dim=1, stable=True)[:, : schedule.most_events]
+    return order, take(fires, order)
+
+
+def times_of(problem: Problem, schedule: Schedule, sources: Sources) -> tuple[Tensor, Tensor]:
+    """Return when each row ends, [B], and the times of its events, [B, E]."""
+    stops = problem.stops
+    at = pin(stops.at, sources.tables[STOPS]) if schedule.is_timed else stops.at
+    if not schedule.most_events:
+        return take_one(at, stops.last), at[:, :0]
+    order, exists = _event_stops(problem, schedule)
+    return take_one(at, stops.last), select(exists, take(at, order), 0.0)
+
+
+def summarise(problem: Problem, schedule: Schedule, outputs: Outputs) -> tuple[Ending, Stats]:
+    """Return the rest of a solution in which no sample has failed."""
+    t, (order, exists) = outputs.t.detach(), _event_stops(problem, schedule)
+    saved, accepted = (
+        from_numpy(each, t.device).expand(len(t)) for each in (schedule.saved, schedule.accepted)
+    )
+    zero, rank = torch.zeros_like(t, dtype=torch.int64), take(problem.stops.rank, order) * exists
+    rate = torch.zeros_like(outputs.times.detach())
+    end = Ending(t, zero, zero - 1, saved, exists.sum(1), rank, rate.bool(), rate)
+    return end, Stats(accepted.clone(), zero, False)

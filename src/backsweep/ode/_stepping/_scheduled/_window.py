@@ -1,0 +1,165 @@
+"""A window of consecutive steps, with all that they read made ready on the device at once."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backsweep.ode._adjoints._replay import SAVES, STOPS
+from backsweep.ode._autodiff._implicit_function import pin
+from backsweep.ode._events._derivatives import Fired
+from backsweep.ode._host import from_numpy
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._rows import take
+from backsweep.ode._solvers._runge_kutta import dense_weights
+from backsweep.ode._stepping._scheduled._schedule import Array, Grid, Schedule
+
+_MOST_STEPS, _LEAST_STEPS, _NUMBERS = 64, 4, 2**22  # in a window, and in its states
+
+
+class Sources(NamedTuple):
+    """The times and values that steps depend on."""
+
+    start: Tensor  # [B]
+    tables: Mapping[int, Tensor]  # as from `tables_of`
+
+
+class Event(NamedTuple):
+    fired: Fired
+    rank: Tensor  # [B]
+    t: Tensor  # [B], in solver time
+    values: dict[int, Tensor]  # [B, ...], by rank
+
+
+class Step(NamedTuple):
+    """Its times are the user's, so `h` is negative in a row that runs backwards."""
+
+    h: Tensor | float  # [B, 1], unless the rows share one that has no derivative
+    times: Sequence[Tensor]  # [B] for each stage, which the field is free to change
+    moves: Tensor | None  # [B, 1], if some rows have ended
+    saves: int  # the most that any row makes
+    weights: Tensor | None  # [B, saves, s, 1], of the slopes; None if the one save is at the end
+    event: Event | None
+
+    def differentiable(self) -> list[Tensor]:
+        of_event = [self.event.t, *self.event.values.values()] if self.event else []
+        every = self.h, *self.times, self.weights, *of_event
+        return [each for each in every if isinstance(each, Tensor) and each.requires_grad]
+
+
+class Slots(NamedTuple):
+    """Where in the solution some results go, side by side: [B, n], and whether they do."""
+
+    places: Tensor
+    is_used: Tensor
+
+
+class Window(NamedTuple):
+    steps: list[Step]
+    saves: Slots | None
+    events: Slots | None
+
+
+def window_length(u: Tensor) -> int:
+    return min(max(_NUMBERS // u.numel(), _LEAST_STEPS), _MOST_STEPS)
+
+
+def window(problem: Problem, schedule: Schedule, sources: Sources, first: int, stop: int) -> Window:
+    """Return the steps from number `first` up to `stop`."""
+    grid, clock, batch = schedule.grid(first, stop), problem.clock, len(sources.start)
+    times = from_numpy(grid.times, clock.start.device)
+    moves: list[Tensor | None] = [None] * (stop - first)
+    if schedule.is_timed:
+        times = _with_derivatives(times, grid, sources)
+    if not grid.moves.all():  # A row that has ended rests at its start, where the field is sound.
+        mask = _rows(grid.moves, sources)
+        times = torch.where(mask, times, sources.start.detach().unsqueeze(1))
+        pairs = zip(grid.moves.min(0), mask.split(1, 1), strict=True)
+        moves = [None if everywhere else rows for everywhere, rows in pairs]
+    t_from, t_to, t_first, t_last = times.unbind()
+
+    lengths: Sequence[Tensor | float] = (grid.times[1, 0] - grid.times[0, 0]).tolist()
+    if schedule.is_timed or len(grid.moves) > 1 or clock.direction is not None:
+        lengths = clock.orient(t_to - t_from).to(clock.layout.dtype).split(1, 1)
+
+    stages = len(problem.method.nodes)
+    nodes = torch.lerp(t_first.T.unsqueeze(1), t_last.T.unsqueeze(1), problem.method.nodes)
+    nodes = clock.as_given(nodes).expand(-1, -1, batch).contiguous().view(-1)
+    # Unsafely, so that a change to one of these does not count as a change to the others.
+    readings = (torch.split if schedule.is_timed else torch.unsafe_split)(nodes, batch)
+    by_step = [readings[n : n + stages] for n in range(0, len(readings), stages)]
+
+    counts, weights, saves = _saves(problem, schedule, grid, sources, t_from, t_to)
+    firings, events = _events(problem, grid, sources, t_to)
+    parts = zip(lengths, by_step, moves, counts, weights, firings, strict=True)
+    return Window(list(itertools.starmap(Step, parts)), saves, events)
+
+
+def _rows(table: Array, sources: Sources) -> Tensor:
+    """Return [B, n] on the device, for [R, n]."""
+    return from_numpy(table, sources.start.device).expand(len(sources.start), -1)
+
+
+def _with_derivatives(times: Tensor, grid: Grid, sources: Sources) -> Tensor:
+    stops, t0 = sources.tables[STOPS], sources.start.unsqueeze(1)
+    start, end = (
+        torch.where(anchor < 0, t0, take(stops, anchor.clamp(min=0)))
+        for anchor in (_rows(each, sources) for each in grid.anchors)
+    )
+    return pin(times, torch.stack([start, end, start, end]))
+
+
+def _saves(
+    problem: Problem, schedule: Schedule, grid: Grid, sources: Sources, t_from: Tensor, t_to: Tensor
+) -> tuple[list[int], list[Tensor | None], Slots | None]:
+    """Return each step's `saves` and `weights`, and the slots of them all."""
+    counts = np.diff(grid.saved, axis=1).max(0)
+    weights: list[Tensor | None] = [None] * len(counts)
+    if not counts.any():
+        return counts.tolist(), weights, None
+    step = np.repeat(np.arange(len(counts)), counts)
+    slots = grid.saved[:, step] + np.arange(len(step)) - (counts.cumsum() - counts)[step]
+    is_used = slots < grid.saved[:, step + 1]
+    slots = slots * is_used
+    found = Slots(_rows(slots, sources), _rows(is_used, sources))
+
+    is_inside = is_used & (schedule.save_times(slots) != grid.times[1][:, step])
+    is_read = is_inside.any(0) | (counts[step] > 1) | schedule.is_timed
+    if is_read.any():
+        own = from_numpy(step, t_from.device)
+        start, end = t_from.index_select(1, own), t_to.index_select(1, own)
+        offsets = torch.where(found.is_used, take(sources.tables[SAVES], found.places) - start, 0)
+        table = dense_weights(problem.method, end - start, offsets)
+        # Those are the weights of the first slope, and of the others' differences from it.
+        table = torch.cat([table[..., :1] - table[..., 1:].sum(2, keepdim=True), table[..., 1:]], 2)
+        table = problem.clock.orient(table.flatten(1)).view_as(table).to(problem.clock.layout.dtype)
+        parts = table.unsqueeze(3).split(counts.tolist(), 1)
+        for number in np.unique(step[is_read]):
+            weights[number] = parts[number]
+    return counts.tolist(), weights, found
+
+
+def _events(
+    problem: Problem, grid: Grid, sources: Sources, t_to: Tensor
+) -> tuple[list[Event | None], Slots | None]:
+    """Return each step's event, and the slots of them all."""
+    rules, events = len(problem.given.rules), list[Event | None]([None] * grid.rank.shape[1])
+    numbers = np.flatnonzero((grid.rank < rules).any(0))
+    if not len(numbers):
+        return events, None
+    rank, slot = grid.rank[:, numbers], grid.slot[:, numbers]
+    values = {
+        each: take(sources.tables[each], _rows(slot * (rank == each), sources)).unbind(1)
+        for each in problem.values
+        if (rank == each).any()
+    }
+    ranks, times = _rows(rank, sources).unbind(1), t_to.expand(len(sources.start), -1).unbind(1)
+    for place, number in enumerate(numbers):
+        present = set(rank[:, place].tolist())
+        fired = dict.fromkeys(sorted(present - {rules}), len(present) == 1)
+        own = {each: values[each][place] for each in fired if each in values}
+        events[number] = Event(fired, ranks[place], times[number], own)
+    return events, Slots(_rows(grid.events[:, numbers], sources), _rows(rank < rules, sources))
