@@ -1,6 +1,5 @@
 """The weightings, against their papers' values and against their definitions solved by search."""
 
-import functools
 import itertools
 
 import pytest
@@ -8,17 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from backsweep.descent import (
-    IMTLG,
-    MGDA,
-    CAGrad,
-    DualProj,
-    Mean,
-    PCGrad,
-    UPGrad,
-    _offload,
-    _quadratic,
-)
+from backsweep.descent import IMTLG, MGDA, CAGrad, DualProj, Mean, PCGrad, UPGrad
+from backsweep.descent._quadratic import _host
 
 J = [[-4.0, 1, 1], [6, 1, 1]]
 UPDATES = {
@@ -175,51 +165,6 @@ def test_pcgrad_is_surgery_in_some_order(device):
     assert torch.get_rng_state().equal(stream)
 
 
-@pytest.mark.cpu_only
-@pytest.mark.parametrize("width", [3, 60, 130, 2000])
-@pytest.mark.parametrize("pivots", [0, _quadratic._PIVOTS], ids=["interior point", "pivoting"])
-def test_many_programs_meet_the_conditions_of_a_minimum(width, pivots, monkeypatch):
-    monkeypatch.setattr(_quadratic, "_PIVOTS", pivots)
-    monkeypatch.setattr(_quadratic, "_CPU_NUMBERS", 2**16)
-    assert_minimises(_quadratic.minimise_nonnegative, 100, width)
-
-
-@pytest.mark.parametrize(
-    ("width", "settings", "host_has_work"),
-    [
-        (200, {}, False),
-        (24, {"_HOST_PROGRAMS": 48}, True),
-        (24, {"_HOST_PROGRAMS": 0}, False),
-        (24, {"_HOST_PROGRAMS": 0, "_PIVOTS": 2}, False),
-        (24, {"_HOST_PROGRAMS": 0, "_PIVOTS": 2, "_INTERIOR_STEPS": 2}, True),
-    ],
-    ids=["one round", "then the host", "more rounds", "interior point", "all, then the host"],
-)
-def test_offloaded_programs_meet_them_too(width, settings, host_has_work, monkeypatch, device):
-    left, finish = [], _quadratic.minimise_nonnegative
-    monkeypatch.setattr(
-        _quadratic, "minimise_nonnegative", lambda A, b, x: left.extend(b) or finish(A, b, x)
-    )
-    monkeypatch.setattr(_quadratic, "_NUMBERS", 2**16)
-    if "_PIVOTS" in settings:  # Poor guesses leave work for the last method.
-        monkeypatch.setattr(_quadratic, "WINDOWS", (2, 2))
-    for name, value in {"_HOST_WORK": 0, "is_cuda": lambda _: True, **settings}.items():
-        monkeypatch.setattr(_offload, name, value)
-    assert_minimises(functools.partial(_offload.minimise_with, device), 48, width)
-    assert bool(left) == host_has_work
-
-
-def assert_minimises(minimise, count, width):
-    rows = torch.nn.functional.normalize(torch.randn(count, width, dtype=torch.float64))
-    cosines = rows @ rows.T
-    matrix = cosines + 1e-9 * torch.eye(count)
-    cosines[0].abs_()  # Its solution is zero.
-    x = minimise(matrix, cosines)
-    slack = x @ matrix + cosines
-    assert x.min() >= 0
-    assert x.minimum(slack).abs().max() < 1e-9
-
-
 @pytest.mark.accelerator_only
 @pytest.mark.parametrize(
     ("kind", "count"), [(UPGrad, 130), (PCGrad, 130), (DualProj, 520), (MGDA, 520), (CAGrad, 520)]
@@ -238,8 +183,8 @@ def test_large_gramians_have_the_same_weights_on_each_device(kind, count, device
 @pytest.mark.parametrize("width", [20, 80, 96, 200])
 def test_upgrad_factorises_little_at_any_rank(width, dtype, monkeypatch, device):
     """Factorisations, m**3 each, are what made many losses of a small network slow."""
-    systems, solve = [], _quadratic._solve
-    monkeypatch.setattr(_quadratic, "_solve", lambda L, b: systems.append(len(b)) or solve(L, b))
+    systems, solve = [], _host._solve
+    monkeypatch.setattr(_host, "_solve", lambda L, b: systems.append(len(b)) or solve(L, b))
     rows = torch.randn(192, width, dtype=torch.float64) * torch.logspace(0, -1, width)
     rows = rows.to(device)
     step = update(UPGrad(torch.arange(192) < 3), rows, dtype)

@@ -1,11 +1,11 @@
 """Continual learning: train on one task after another, without forgetting the earlier ones."""
 
 from backsweep._exports import set_public_module
-from backsweep.continual._agem import AGEM
-from backsweep.continual._ewc import EWC, MAS
-from backsweep.continual._fisher import fisher, mas
+from backsweep.continual._importance._fisher import fisher, mas
+from backsweep.continual._methods._agem import AGEM
+from backsweep.continual._methods._ewc import EWC, MAS
+from backsweep.continual._methods._si import SI
 from backsweep.continual._metrics import AccuracyMatrix, accuracy
-from backsweep.continual._si import SI
 
 __all__ = ["AGEM", "EWC", "MAS", "SI", "AccuracyMatrix", "accuracy", "fisher", "mas"]
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from backsweep.continual._class_axis import ClassAxis, check_class_dim
-from backsweep.continual._evaluation import (
+from backsweep.continual._evaluation._class_axis import ClassAxis, check_class_dim
+from backsweep.continual._evaluation._forward import (
     Forward,
     check_loader,
     check_not_empty,
@@ -19,8 +19,8 @@ from backsweep.continual._evaluation import (
     undisturbed,
     unwrapped,
 )
-from backsweep.continual._likelihoods import Categorical
-from backsweep.continual._prediction import without
+from backsweep.continual._evaluation._likelihoods import Categorical
+from backsweep.continual._evaluation._prediction import without
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

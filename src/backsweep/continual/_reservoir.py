@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep.continual._evaluation import check_not_empty
+from backsweep.continual._evaluation._forward import check_not_empty
 
 
 class Reservoir:

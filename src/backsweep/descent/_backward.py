@@ -9,7 +9,6 @@ from torch import Tensor
 
 from backsweep._dynamo import dynamo_disabled
 from backsweep._process_group import Team
-from backsweep.descent._aggregation import Aggregation, read_weighting
 from backsweep.descent._arguments import (
     UNUSED,
     Params,
@@ -19,8 +18,9 @@ from backsweep.descent._arguments import (
     read_params,
     trainable,
 )
-from backsweep.descent._shards import averaged, concatenated
-from backsweep.descent._step import Report, Step
+from backsweep.descent._update._aggregation import Aggregation, read_weighting
+from backsweep.descent._update._local import Report, Step
+from backsweep.descent._update._shards import averaged, concatenated
 from backsweep.descent._weighting import Weighting
 from backsweep.kernels import send
 from backsweep.per_sample import (

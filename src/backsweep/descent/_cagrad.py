@@ -10,8 +10,8 @@ import numbers
 
 from torch import Tensor
 
-from backsweep.descent._offload import minimise_with
-from backsweep.descent._quadratic import minimise_nonnegative
+from backsweep.descent._quadratic._gpu import minimise_with
+from backsweep.descent._quadratic._host import minimise_nonnegative
 from backsweep.descent._weighting import CosineWeighting, Gradients
 
 _NEWTON_STEPS = 100

@@ -6,7 +6,7 @@ The `w` on the simplex that minimises `w G w` is proportional to the `y >= 0` th
 
 from torch import Tensor
 
-from backsweep.descent._offload import minimise_with
+from backsweep.descent._quadratic._gpu import minimise_with
 from backsweep.descent._weighting import CosineWeighting, Gradients
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from backsweep.descent._offload import minimise_with
+from backsweep.descent._quadratic._gpu import minimise_with
 from backsweep.descent._weighting import CosineWeighting, Gradients
 
 

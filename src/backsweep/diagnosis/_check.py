@@ -9,15 +9,25 @@ from torch import nn
 
 from backsweep import _devices, _torch
 from backsweep._dynamo import dynamo_disabled, force_eager
-from backsweep.diagnosis import _blame
-from backsweep.diagnosis._attempt import Outcome, attempt
-from backsweep.diagnosis._inputs import Inputs
-from backsweep.diagnosis._modes import DEVICE, EVAL, MODES, PRECISION, TRAIN, Mode
-from backsweep.diagnosis._omissions import omissions
+from backsweep.diagnosis._coverage import omissions
+from backsweep.diagnosis._errors import Unverifiable
+from backsweep.diagnosis._localisation import (
+    CONVERT,
+    calls_in,
+    cause_of,
+    conversion_helps,
+    culprit,
+    fix_for,
+    is_converted,
+    name_of,
+    replacement_for,
+)
 from backsweep.diagnosis._report import Report, Result
-from backsweep.diagnosis._scratch import own_random_numbers
-from backsweep.diagnosis._trial import Harness, Subject, prepare
-from backsweep.diagnosis._verdicts import Unverifiable
+from backsweep.diagnosis.harness._arguments import Inputs
+from backsweep.diagnosis.harness._fixture import Harness, Subject, prepare
+from backsweep.diagnosis.harness._isolation import own_random_numbers
+from backsweep.diagnosis.modes._definitions import DEVICE, EVAL, MODES, PRECISION, TRAIN, Mode
+from backsweep.diagnosis.modes._runner import Outcome, attempt
 from backsweep.nn._layers import is_stock_layer
 
 MOST_PARAMETERS = 200_000_000
@@ -109,7 +119,7 @@ def _check_call(subject: Subject, training: bool) -> bool:
             "batch that is not empty, to a model that returns logits or a loss."
         )
     raise ValueError(
-        f"model(*inputs) raised {_blame.cause_of(errors[0])} Pass inputs that the model takes, one "
+        f"model(*inputs) raised {cause_of(errors[0])} Pass inputs that the model takes, one "
         "argument each."
     ) from errors[0]
 
@@ -150,9 +160,9 @@ def _result(subject: Subject, mode: Mode, outcome: Outcome) -> Result:
         return Result(*where, "passed", cause=outcome.note)
     if not outcome.is_failure:
         return Result(*where, "not applicable", cause=str(outcome.error))
-    part, error = _blame.culprit(subject, mode, outcome.error)
-    fix = _blame.fix_for(subject, part, mode, error)
-    return Result(*where, "failed", _blame.name_of(part), _blame.cause_of(error), fix)
+    part, error = culprit(subject, mode, outcome.error)
+    fix = fix_for(subject, part, mode, error)
+    return Result(*where, "failed", name_of(part), cause_of(error), fix)
 
 
 def _predictions(subject: Subject) -> Iterator[Result]:
@@ -161,7 +171,7 @@ def _predictions(subject: Subject) -> Iterator[Result]:
         return
     layers = [
         call
-        for path, call in _blame.calls_in(subject, training=False).items()
+        for path, call in calls_in(subject, training=False).items()
         if is_stock_layer(layer := subject.harness.get_submodule(path))
         and any(
             getattr(x, "requires_grad", False) for x in (*layer.parameters(), *call.inputs.leaves)
@@ -169,8 +179,8 @@ def _predictions(subject: Subject) -> Iterator[Result]:
     ]
     for mode in (each for each in MODES if each.on_cudnn and layers):
         mode = mode._replace(training=mode.training is None)
-        stuck = [each for each in layers if not _blame.is_converted(subject, each.path)]
-        helps = not stuck and _blame.conversion_helps(subject, mode, subject.path)
-        fix = _blame.CONVERT if helps else _blame.replacement_for((stuck or layers)[0])
-        names = ", ".join(map(_blame.name_of, layers))
+        stuck = [each for each in layers if not is_converted(subject, each.path)]
+        helps = not stuck and conversion_helps(subject, mode, subject.path)
+        fix = CONVERT if helps else replacement_for((stuck or layers)[0])
+        names = ", ".join(map(name_of, layers))
         yield Result(mode.name, _devices.CUDA, "predicted", names, mode.on_cudnn, fix)

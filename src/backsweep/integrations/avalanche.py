@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from backsweep import _torch
 from backsweep.continual import EWC, MAS, SI
-from backsweep.continual._evaluation import unwrapped
+from backsweep.continual._evaluation._forward import unwrapped
 
 __all__ = ["PenaltyPlugin"]
 

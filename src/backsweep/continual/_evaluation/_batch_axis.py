@@ -1,0 +1,136 @@
+"""Refuse steps that would be taken for samples. Sizes cannot tell them apart, so the model is run.
+
+Changing one sample of the inputs changes one index of the output's batch axis. Changing one step
+changes several, if the model mixes steps at all. An axis is refused only if a change spreads along
+it and not along another, so models that couple their samples pass.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence, Sized
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from backsweep.continual._evaluation._batches import copied
+from backsweep.continual._evaluation._forward import Forward, predict
+from backsweep.continual._evaluation._likelihoods import Likelihood, LossFunction, has_classes
+from backsweep.continual._evaluation._perturbation import (
+    FLATTENED,
+    Inconclusive,
+    Probe,
+    leading_sizes,
+)
+
+_CLEARLY = 100  # times more spread on one axis than on the other
+
+
+class BatchAxis:
+    """Runs batches, and tests the first of them. One with a single row shows less than others.
+
+    Args:
+        likelihood: a loss function is tested by its losses, and anything else by the output.
+        check: `check_output` or `check_inputs`, with its options; None tests nothing.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        forward: Forward | None,
+        likelihood: Likelihood | LossFunction | None,
+        check: Callable[[Probe], None] | None,
+    ) -> None:
+        self._model, self._forward, self._check = model, forward, check
+        self._loss = None if isinstance(likelihood, Likelihood) else likelihood
+        self._has_classes = likelihood is not None and has_classes(likelihood)
+        self._tested_rows = 0
+
+    def predict(self, batch: Any) -> tuple[Any, Any, Any]:
+        """As the function `predict`."""
+        if self._check is None or self._tested_rows > 1:
+            return predict(self._model, batch, self._forward)
+        spare, result = copied(batch), predict(self._model, batch, self._forward)
+        rows = self._rows_of(result)
+        if not (isinstance(rows, Tensor) and rows.is_floating_point() and rows.ndim):
+            self._check = None
+        elif rows.numel() and len(rows) > self._tested_rows:
+            self._tested_rows = len(rows)
+            is_pair = self._forward is None and isinstance(spare, tuple | list)
+            axes = range(1 if self._has_classes and rows.ndim == 2 else min(rows.ndim, 3))
+            inputs = spare[0] if is_pair else spare
+            self._check(Probe(self._model, self._run, spare, inputs, rows.shape, axes))
+        return result
+
+    def _run(self, batch: Any) -> Any:
+        return self._rows_of(predict(self._model, batch, self._forward))
+
+    def _rows_of(self, result: Sequence[Any]) -> Any:
+        return result[0] if self._loss is None else self._loss(*result[:2])
+
+
+def check_output(loader: Iterable[Any], probe: Probe) -> None:
+    """Raise if axis 0 of the output does not hold the samples."""
+    shape = list(probe.shape)
+    with contextlib.suppress(Inconclusive):
+        if (axis := _better_axis(loader, probe)) is not None:
+            raise ValueError(
+                f"The output has shape {shape}, and its samples are on axis {axis}, not axis 0. "
+                f"For a time-first output pass batch_dim={axis}. If axis 0 does hold the samples, "
+                "check the layers' batch_first, and pass batch_dim=0."
+            )
+        if sizes := probe.flattened():
+            spreads = [probe.spread(size, [dim], FLATTENED) for dim, size in enumerate(sizes)]
+            if _exceeds(*spreads) or _exceeds(*reversed(spreads)):
+                raise ValueError(
+                    f"The output has shape {shape}, with a row for each step of each sample. Have "
+                    "forward= keep the batch and time apart, with batch_dim=1 if time comes first. "
+                    "To count each row as a sample, pass batch_dim=0."
+                )
+
+
+def check_inputs(probe: Probe) -> None:
+    """Raise if the inputs hold their samples on axis 1, and not on axis 0."""
+    sizes = next((sizes for sizes in map(leading_sizes, probe.inputs) if len(sizes) == 2), None)
+    if sizes is None or not all(places := [probe.places_of(size) for size in sizes]):
+        return
+    with contextlib.suppress(Inconclusive):
+        first = probe.spread(sizes[0], [0], places[0])
+        if first and _exceeds(first, probe.spread(sizes[1], [1], places[1])):
+            raise ValueError(
+                f"An input's first axes have sizes {list(sizes)}, and its samples are on axis 1, "
+                "not axis 0. Pass batch_dims= with the axis of each item of a batch, such as "
+                "(1, 1) for time-first inputs with a label for each step."
+            )
+
+
+def _better_axis(loader: Iterable[Any], probe: Probe) -> int | None:
+    rows = probe.shape[0]
+    others = [axis for axis in probe.axes[1:] if probe.has_axis_of(probe.shape[axis])]
+    hinted = [1] if 1 in others and _looks_time_first(loader, probe) else []
+    if not others or (rows == 1 and not hinted):
+        return None
+    along_rows = probe.spread(rows, [0, 1], [0])
+    for axis in hinted if along_rows == 0 else others:
+        size = probe.shape[axis]
+        along_axis = probe.spread(size, [1, 0], [axis])
+        if along_rows is None:  # The model makes its own steps, as a solve does.
+            is_better = _exceeds(probe.spread(size, [1, 0], [0]), along_axis)
+        else:
+            is_better = _exceeds(along_rows, along_axis) or (axis in hinted and along_axis == 0)
+        if is_better:
+            return axis
+    return None
+
+
+def _looks_time_first(loader: Iterable[Any], probe: Probe) -> bool:
+    """Where no change spreads, as with a single step, only the loader and the layers can tell."""
+    rows, columns, *rest = probe.shape
+    if not rest or columns == 1:
+        return False
+    if isinstance(loader, DataLoader) and loader.batch_size and isinstance(loader.sampler, Sized):
+        return rows != columns == min(loader.batch_size, len(loader.sampler))
+    return rows == 1 and probe.has_time_first_layer
+
+
+def _exceeds(first: float | None, second: float | None) -> bool:
+    return first is not None and second is not None and first > _CLEARLY * second

@@ -1,0 +1,1 @@
+"""Each parameter's importance, from per-sample gradients: the diagonal Fisher, and MAS's."""

@@ -1,0 +1,162 @@
+"""The mean over a loader's samples of a power of each sample's gradient."""
+
+import numbers
+from collections.abc import Callable, Iterable, Sized
+from typing import Any, NamedTuple, NoReturn
+
+import rich.console
+import rich.progress
+import torch
+from torch import Tensor, nn
+
+from backsweep._process_group import Team
+from backsweep.continual._evaluation._class_axis import ClassAxis
+from backsweep.continual._evaluation._forward import (
+    check_loader,
+    check_not_empty,
+    undisturbed,
+    unwrapped,
+)
+from backsweep.per_sample import (
+    STOPS,
+    Graph,
+    Overflow,
+    StepsAsSamples,
+    Tape,
+    check_parameters,
+    differentiating,
+    folded_jacobians,
+    paired,
+    record_untraced,
+    sample_jacobian,
+)
+
+
+class Cotangents(NamedTuple):
+    """What to differentiate for a batch: `number` cotangents of `output`, which is [B, ...]."""
+
+    output: Tensor
+    some: Callable[[slice], Tensor]  # gives [k, B, ...]
+    number: int = 1
+    mask: Tensor | None = None  # where any of several may be other than zero
+
+    @classmethod
+    def single(cls, output: Tensor, cotangent: Tensor) -> "Cotangents":
+        return cls(output, lambda _: cotangent.unsqueeze(0))
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not (isinstance(value, numbers.Integral) and int(value) >= least):
+        raise ValueError(f"{name} must be an integer, {least} or above, but it is {value!r}.")
+
+
+def mean_power(
+    model: nn.Module,
+    loader: Iterable[Any],
+    measure: Callable[[Any, int | None], Cotangents],
+    classes: ClassAxis,
+    power: int,
+    max_samples: int | None,
+    progress: bool | None,
+    team: Team,
+) -> dict[str, Tensor]:
+    """Return, by name, the mean over samples of the sum over cotangents of `|gradient| ** power`.
+
+    Args:
+        measure: takes a batch, and how many of its samples are still wanted.
+        classes: what `measure` asks for the class axis.
+    """
+    inner = unwrapped(model)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with torch.inference_mode(False):
+        totals = {
+            id(p): torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32))
+            for p in model.parameters()
+        }
+    sums = [totals[id(parameter)] for parameter in parameters]
+
+    def accumulate() -> int:
+        check_loader(loader)
+        check_parameters(parameters)
+        if not parameters:
+            raise ValueError("The model has no parameter that requires grad. Unfreeze some.")
+        wanted, samples = max_samples, 0
+
+        def add_batch(batch: Any) -> int:
+            with record_untraced(inner) as tape:
+                cotangents = measure(batch, wanted and wanted - samples)
+            if size := len(cotangents.output):
+                _add(sums, tape, cotangents, parameters, power)
+            return size
+
+        with undisturbed(inner), _progress_bar(progress if team.rank == 0 else False) as bar:
+            task = bar.add_task("Importance", total=wanted or _length(loader))
+            for size in classes.map(add_batch, loader):
+                samples += size
+                bar.advance(task, size if wanted else 1)
+                if samples == wanted:
+                    break
+        return samples
+
+    check_not_empty(samples := sum(team.share(accumulate)))
+    for total in sums:
+        total.div_(samples)
+        if team.size > 1:
+            total.copy_(team.add(total.contiguous()))
+    result = {name: totals[id(parameter)] for name, parameter in model.named_parameters()}
+    for name, total in result.items():
+        if not total.isfinite().all():
+            _refuse(f"The importance of {name}")
+    return result
+
+
+def _add(
+    sums: list[Tensor], tape: Tape, cotangents: Cotangents, parameters: list[Any], power: int
+) -> None:
+    output, some, count, mask = cotangents
+    if not output.requires_grad:
+        raise ValueError(
+            "The output does not require grad. Compute it from the model's parameters, without "
+            "torch.no_grad() or .detach()."
+        )
+    with differentiating(output.device):
+        first = some(slice(1))[0]
+        if (output.isnan() | ~first.isfinite()).any():
+            _refuse("The output, and so the importance,")
+        try:
+            if mask is None or count == 1:
+                graph = Graph(paired(output, first), parameters)
+                jacobians = iter([sample_jacobian(tape, graph, parameters, stops=STOPS)])
+            else:
+                jacobians = folded_jacobians(tape, output, mask, count, some, parameters)
+            for jacobian in jacobians:
+                for index, piece in jacobian.powers(power):
+                    sums[index] += piece
+        except Overflow:
+            _refuse("A gradient, and so the importance,")
+        except StepsAsSamples:
+            raise ValueError(
+                f"The output has {len(output)} rows on its batch axis, but they are a recurrent "
+                "layer's time steps, not its samples. For a time-first output pass batch_dim=1, "
+                "and do not flatten the batch and time together."
+            ) from None
+
+
+def _refuse(subject: str) -> NoReturn:
+    raise ValueError(
+        f"{subject} is not finite. Look for NaN or infinity in the data, its padding and the "
+        "parameters."
+    ) from None
+
+
+def _length(loader: Iterable[Any]) -> int | None:
+    try:
+        return len(loader) if isinstance(loader, Sized) else None
+    except TypeError:  # A DataLoader has no length if its data set has none.
+        return None
+
+
+def _progress_bar(progress: bool | None) -> rich.progress.Progress:
+    console = rich.console.Console(stderr=True)
+    is_shown = console.is_terminal or console.is_jupyter if progress is None else progress
+    return rich.progress.Progress(console=console, transient=not progress, disable=not is_shown)

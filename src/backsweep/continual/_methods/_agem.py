@@ -1,0 +1,252 @@
+"""A-GEM. Chaudhry et al., "Efficient Lifelong Learning with A-GEM", 2019."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backsweep._dynamo import dynamo_disabled
+from backsweep._process_group import Team
+from backsweep.continual._evaluation._batch_axis import BatchAxis, check_inputs
+from backsweep.continual._evaluation._batches import copied
+from backsweep.continual._evaluation._class_axis import ClassAxis, check_class_dim
+from backsweep.continual._evaluation._forward import (
+    Forward,
+    check_loader,
+    predict,
+    undisturbed,
+    unwrapped,
+)
+from backsweep.continual._evaluation._likelihoods import (
+    LossFunction,
+    has_classes,
+    observed,
+    read_likelihood,
+)
+from backsweep.continual._importance._moments import check_count
+from backsweep.continual._methods._checkpoint import header, read_checkpoint
+from backsweep.continual._methods._options import (
+    check_none_missing,
+    restored_options,
+    saved_options,
+)
+from backsweep.continual._reservoir import Reservoir
+from backsweep.nn._nested import map_tensors
+
+
+class AGEM:
+    """Remember some samples of earlier tasks, and take no step that raises their mean loss.
+
+    ```python
+    loss.backward()
+    agem.project()
+    optimiser.step()
+    ```
+
+    Args:
+        capacity: the most samples to remember. Every sample so far is equally likely to be one.
+        batch_size: how many of them each projection uses.
+        likelihood: as for `fisher`; it gives the loss of remembered samples.
+        forward: as for `fisher`. Its batches are on the CPU, and never mix tasks.
+        batch_dim: the axis of the samples in the output.
+        class_dim: as for `fisher`. What a task's loader shows is kept for its samples.
+        batch_dims: the axis of the samples in each item of a batch, such as `(1, 0)` for
+            time-first inputs and their labels. It is 0 for any that are left out. If all are,
+            inputs that prove to be time-first are refused.
+        distributed: as for `fisher`, with `group`. Each rank has a memory of its own.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        capacity: int = 1000,
+        batch_size: int = 256,
+        *,
+        likelihood: str | LossFunction = "categorical",
+        forward: Forward | None = None,
+        batch_dim: int = 0,
+        class_dim: int | None = None,
+        batch_dims: Sequence[int] = (),
+        distributed: bool = True,
+        group: "torch.distributed.ProcessGroup | None" = None,
+    ) -> None:
+        unwrapped(model)
+        self._options = _checked_options(likelihood, forward, batch_dim, class_dim)
+        check_count("capacity", capacity)
+        check_count("batch_size", batch_size)
+        for dim in batch_dims:
+            check_count("A batch axis", dim, 0)
+        self.model, self.batch_size = model, int(batch_size)
+        self._class_dims: list[int] = []  # of each task
+        self._distributed, self._group = distributed, group
+        self._memory = Reservoir(int(capacity), tuple(map(int, batch_dims)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_options" not in state:  # a pickle from the time of format 1
+            state, names = dict(state), ("_likelihood", "_forward", "_batch_dim")
+            state["_options"] = _checked_options(*map(state.pop, names))
+            state["_class_dims"] = [-1] * state["_memory"].tasks
+        vars(self).update(state)
+
+    def __len__(self) -> int:
+        """Return the number of samples in memory."""
+        return len(self._memory.rows)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def consolidate(self, loader: Iterable[Any]) -> None:
+        """Offer a task's samples to the memory. If it raises, nothing has changed."""
+        likelihood = read_likelihood(self._options["likelihood"])
+        class_dim = self._options["class_dim"] if has_classes(likelihood) else -1
+        classes = ClassAxis(class_dim, self._options["batch_dim"])
+        with torch.inference_mode(False):
+            self._memory.add(self._checked(loader, classes))
+        self._class_dims = [*self._class_dims, -1 if classes.dim is None else classes.dim]
+
+    @dynamo_disabled
+    def project(self) -> bool:
+        """Remove from `.grad` what opposes the memory's gradient, and return whether any did.
+
+        The memory's gradient is taken in eval mode, and leaves no trace on the model.
+        """
+        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        team, reference = Team(self._distributed, self._group), {}
+
+        def differentiate() -> list[int]:
+            if all(parameter.grad is None for parameter in parameters):
+                raise RuntimeError("No parameter has a .grad. Call project() after backward().")
+            reference.update(self._reference(parameters))
+            return list(reference)
+
+        used = sorted({index for indices in team.share(differentiate) for index in indices})
+        pairs = []
+        for index in used:
+            parameter = parameters[index]
+            gradient = reference.get(index, _widened(torch.zeros_like(parameter))).contiguous()
+            pairs.append((parameter, team.add(gradient) if team.size > 1 else gradient))
+        return _project(pairs)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the memory and its random state, with the constructor's numbers and options."""
+        memory = self._memory
+        return header("AGEM", self.model) | {
+            "capacity": memory.capacity,
+            "batch_size": int(self.batch_size),
+            "batch_dims": list(memory.batch_dims),
+            "options": saved_options(self._options),
+            "class_dims": list(self._class_dims),
+            "seen": memory.seen,
+            "tasks": memory.tasks,
+            "rows": list(memory.rows),
+            "generator": memory.generator.get_state(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned. If it raises, nothing has changed.
+
+        Its options replace the constructor's, except for functions, which it cannot hold.
+        """
+        state = read_checkpoint(state, "AGEM", self.model, self.state_dict())
+        check_none_missing(options := restored_options(state["options"], self._options))
+        options, class_dims = _checked_options(**options), list(state["class_dims"])
+        generator = torch.Generator().set_state(state["generator"].cpu())
+        memory, rows = self._memory, map_tensors(Tensor.cpu, list(state["rows"]))
+        memory.capacity, memory.batch_dims = state["capacity"], tuple(state["batch_dims"])
+        memory.rows, memory.seen, memory.generator = rows, state["seen"], generator
+        memory.tasks, self.batch_size = state["tasks"], state["batch_size"]
+        self._options, self._class_dims = options, class_dims
+
+    def _checked(self, loader: Iterable[Any], classes: ClassAxis) -> Iterable[Any]:
+        """Yield the batches. One that has no loss would make every later projection fail."""
+        check_loader(loader)
+        model, likelihood = unwrapped(self.model), read_likelihood(self._options["likelihood"])
+        check = None if self._memory.batch_dims else check_inputs
+        samples = BatchAxis(model, self._options["forward"], likelihood, check)
+
+        def checked(batch: Any) -> Any:
+            with undisturbed(model):
+                if self._memory.size_of(batch):
+                    self._losses(samples.predict(copied(batch)), classes)
+            return batch
+
+        return classes.map(checked, loader)
+
+    def _losses(self, result: tuple[Any, Any, Any], classes: ClassAxis) -> tuple[Tensor, Tensor]:
+        options = self._options
+        likelihood, axis = read_likelihood(options["likelihood"]), options["class_dim"]
+        if has_classes(likelihood):
+            axis = classes.find(*result, matters=result[1] is not None)
+        output, slope = observed(likelihood, *result, options["batch_dim"], axis)
+        if (output.isnan() | ~slope.isfinite()).any():
+            raise ValueError(
+                "The loss of a sample for the memory is not finite. Look for NaN or infinity in "
+                "the data and the parameters."
+            )
+        return output, slope
+
+    def _reference(self, parameters: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Return the gradient of the summed loss of some remembered samples, by index."""
+        totals: dict[int, Tensor] = {}
+        model = unwrapped(self.model)
+        with undisturbed(model):
+            for task, batch in self._memory.sample(self.batch_size):
+                result = predict(model, batch, self._options["forward"])
+                classes = ClassAxis(self._class_dims[task], self._options["batch_dim"])
+                output, slope = self._losses(result, classes)
+                if not output.requires_grad:  # All that it uses has been frozen.
+                    continue
+                found = torch.autograd.grad(output, parameters, slope, allow_unused=True)
+                for index, gradient in enumerate(found):
+                    if gradient is not None:
+                        totals[index] = _widened(gradient) + totals.get(index, 0)
+        return totals
+
+
+def _checked_options(
+    likelihood: str | LossFunction,
+    forward: Forward | None,
+    batch_dim: int,
+    class_dim: int | None = None,
+) -> dict[str, Any]:
+    read_likelihood(likelihood)
+    check_count("batch_dim", batch_dim, 0)
+    check_class_dim(class_dim)
+    return {
+        "likelihood": likelihood,
+        "forward": forward,
+        "batch_dim": int(batch_dim),
+        "class_dim": None if class_dim is None else int(class_dim),
+    }
+
+
+def _widened(gradient: Tensor) -> Tensor:
+    return gradient.to_dense().to(torch.promote_types(gradient.dtype, torch.float32))
+
+
+@torch.no_grad()
+def _project(pairs: Sequence[tuple[Tensor, Tensor]]) -> bool:
+    """Project each parameter's `.grad`, given its reference gradient."""
+    if not pairs:
+        return False
+    device = pairs[0][1].device
+    largest = torch.stack([r.abs().max().to(device) for _, r in pairs if r.numel()]).max()
+    scale = largest.masked_fill(largest == 0, 1)
+    pairs = [(p, r / scale.to(r.device)) for p, r in pairs]  # Its square must not underflow.
+    squares = [r.square().sum() for _, r in pairs]
+    products = [(_widened(p.grad) * r).sum() for p, r in pairs if p.grad is not None]
+    totals = (sum((part.to(device) for part in parts), 0 * scale) for parts in (squares, products))
+    square, product = torch.stack(list(totals)).tolist()  # One wait for the device serves both.
+    if not math.isfinite(square):
+        raise ValueError("The memory's gradient is not finite. Skip this step.")
+    if not -math.inf < product < 0:  # An overflow stays as it is, for a GradScaler to see.
+        return False
+    for parameter, reference in pairs:
+        change = (reference * (-product / square)).to(parameter.grad_dtype or parameter.dtype)
+        if parameter.grad is None:
+            parameter.grad = torch.empty_like(parameter, dtype=change.dtype).copy_(change)
+        else:
+            parameter.grad += change.to_sparse(1) if parameter.grad.is_sparse else change
+    return True

@@ -1,0 +1,158 @@
+"""A quadratic penalty that holds each parameter near an anchor, by its importance.
+
+The penalties of separate tasks add up to one quadratic. Its anchor is the mean of theirs, weighted
+by importance, and what remains is a constant. So one term stands for any number of tasks.
+"""
+
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from backsweep.continual._evaluation._forward import named_parameters, unwrapped
+from backsweep.continual._methods._checkpoint import header, read_checkpoint
+
+
+def check_number(name: str, value: object, most: float = math.inf) -> float:
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) <= most and value != math.inf):
+        bounds = "zero or above" if most == math.inf else f"from 0 to {most}"
+        raise ValueError(f"{name} must be a finite number, {bounds}, but it is {value!r}.")
+    return float(value)
+
+
+def snapshot(parameter: Tensor) -> Tensor:
+    return parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
+
+
+def corner(tensor: Tensor, old: Tensor) -> Tensor:
+    """Return the part of `tensor` that was there when it had the shape of `old`."""
+    return tensor if tensor.shape == old.shape else tensor[tuple(map(slice, old.shape))]
+
+
+def grown(old: Tensor | None, new: Tensor) -> Tensor:
+    """Return `new`, with its old part overwritten by `old`."""
+    if old is not None:
+        corner(new, old).copy_(old)
+    return new
+
+
+class Penalty:
+    """What `EWC`, `MAS` and `SI` share.
+
+    Attributes:
+        importance: by parameter name, summed over the tasks.
+        anchor: by parameter name, the values that the penalty pulls towards.
+        tasks: how many have been consolidated.
+    """
+
+    _METHOD: ClassVar[str]
+    _NUMBERS: ClassVar[tuple[str, ...]] = "strength", "decay", "tasks"
+    _TABLES: ClassVar[tuple[str, ...]] = "importance", "anchor", "_offset"
+
+    def __init__(self, model: nn.Module, strength: float, decay: float | None) -> None:
+        unwrapped(model)
+        self.model, self.strength = model, check_number("strength", strength)
+        self.decay = None if decay is None else check_number("decay", decay, 1)
+        self.tasks = 0
+        self.importance: dict[str, Tensor] = {}
+        self.anchor: dict[str, Tensor] = {}
+        self._offset: dict[str, Tensor] = {}
+
+    def penalty(self) -> Tensor:
+        """Return `strength / 2 * sum(importance * (p - anchor) ** 2)`, to add to the loss.
+
+        It is zero before the first task is consolidated. Rows and parameters that were added after
+        the last one are free.
+        """
+        terms = []
+        for name, parameter in self._matched():
+            distance = corner(parameter, self.anchor[name]) - self.anchor[name]
+            terms.append((self.importance[name] * distance.square()).sum() + self._offset[name])
+        if not terms:
+            like = next(self.model.parameters(), torch.zeros(()))
+            return torch.zeros((), dtype=like.dtype, device=like.device)
+        return torch.stack([term.to(terms[0].device) for term in terms]).sum() * (self.strength / 2)
+
+    def forget(self, name: str) -> None:
+        """Drop the penalty of the parameter or submodule `name`, as when a head is replaced."""
+        tables = [getattr(self, table) for table in self._TABLES]
+        found = [(t, key) for t in tables for key in t if f"{key}.".startswith(f"{name}.")]
+        if not found:
+            raise ValueError(f"Nothing is stored for {name!r}. Pass a name from .importance.")
+        for table, key in found:
+            del table[key]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of what has been learned, with `strength` and `decay`."""
+        state = header(self._METHOD, self.model)
+        state |= {name.lstrip("_"): _plain(getattr(self, name)) for name in self._NUMBERS}
+        return state | {name.lstrip("_"): _copied(getattr(self, name)) for name in self._TABLES}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned. If it raises, nothing has changed."""
+        names = {name.lstrip("_"): name for name in (*self._NUMBERS, *self._TABLES)}
+        state = read_checkpoint(state, self._METHOD, self.model, names)
+        tables = {name: _copied(state[name.lstrip("_")]) for name in self._TABLES}
+        _check_finite(tables, "The checkpoint is damaged. Load an earlier one.")
+        vars(self).update({name: state[key] for key, name in names.items()} | tables)
+
+    def _matched(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Yield the consolidated parameters, having moved what is stored to their devices."""
+        parameters = named_parameters(self.model)
+        for name, anchor in self.anchor.items():
+            parameter = parameters.get(name)
+            if (
+                parameter is None
+                or parameter.ndim != anchor.ndim
+                or any(new < old for new, old in zip(parameter.shape, anchor.shape, strict=True))
+            ):
+                found = "is gone" if parameter is None else f"has shape {list(parameter.shape)}"
+                raise ValueError(
+                    f"{name} was consolidated with shape {list(anchor.shape)}, but now {found}. "
+                    f"Parameters may only grow. If it was replaced, call .forget({name!r})."
+                )
+            if anchor.device != parameter.device:
+                with torch.inference_mode(False):
+                    for table in self.importance, self.anchor, self._offset:
+                        table[name] = table[name].to(parameter.device)
+            yield name, parameter
+
+    @torch.inference_mode(False)
+    def _absorb(self, task: Mapping[int, Tensor]) -> None:
+        """Add a task, given its importance for the id of each parameter."""
+        known, importance, anchor, offset = dict(self._matched()), {}, {}, {}
+        for name, parameter in named_parameters(self.model).items():
+            if not (id(parameter) in task or name in known):
+                continue
+            now = anchor[name] = snapshot(parameter)
+            old = grown(self.importance.get(name), torch.zeros_like(now))
+            new = task.get(id(parameter), torch.zeros_like(now)).to(now)
+            importance[name] = new + old * (1 if self.decay is None else self.decay)
+            offset[name] = now.new_zeros(())
+            if self.decay is None and name in known:
+                before = grown(self.anchor[name], now.clone())
+                share = (new / importance[name]).nan_to_num_(1)
+                anchor[name] = before.lerp(now, share)
+                offset[name] = self._offset[name] + (old * share * (now - before).square()).sum()
+        tables = {"importance": importance, "anchor": anchor, "_offset": offset}
+        _check_finite(tables, "Training has diverged. Go back to an earlier checkpoint.")
+        vars(self).update(tables, tasks=self.tasks + 1)
+
+
+def _plain(number: Any) -> float | None:
+    """NumPy's numbers do not load with `weights_only=True`."""
+    return number if number is None or type(number) is int else float(number)
+
+
+def _copied(table: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in table.items()}
+
+
+def _check_finite(tables: Mapping[str, Mapping[str, Tensor]], remedy: str) -> None:
+    for kind, table in tables.items():
+        for name, tensor in table.items():
+            if not tensor.isfinite().all():
+                raise ValueError(f"The {kind.lstrip('_')} of {name} is not finite. {remedy}")

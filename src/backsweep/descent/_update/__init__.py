@@ -1,0 +1,1 @@
+"""The parts of `backward`: one rank's gradients, task heads, other ranks, and the aggregation."""

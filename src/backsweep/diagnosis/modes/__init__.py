@@ -1,0 +1,1 @@
+"""The gradient modes, the finite differences that test their values, and how one is run."""

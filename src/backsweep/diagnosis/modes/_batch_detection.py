@@ -1,0 +1,127 @@
+"""Where the batch is in a model's inputs. Sizes cannot tell, so the model is asked."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from backsweep.diagnosis._errors import NotApplicable
+from backsweep.diagnosis.harness._fixture import Trial
+from backsweep.diagnosis.harness._overrides import EvenNoise
+
+_MOST_GUESSES = 32
+
+
+class Batch(NamedTuple):
+    size: int
+    axes: Sequence[int | None]  # of each leaf of the inputs
+    misshapen: str = ""  # what is wrong with the output's shape at another size
+
+    def select(self, trial: Trial, rows: Sequence[int]) -> Trial:
+        def chosen(leaf: Any, axis: int | None) -> Any:
+            if axis is None or not isinstance(leaf, Tensor):
+                return leaf if axis is None else [leaf[row] for row in rows]
+            index = torch.tensor(rows, device=leaf.device)
+            return leaf.detach().index_select(axis, index).requires_grad_(leaf.requires_grad)
+
+        return trial.with_leaves(list(map(chosen, trial.inputs.leaves, self.axes)))
+
+
+def _guesses(leaves: Sequence[Any]) -> Iterator[Batch]:
+    shapes = [each.shape[:2] if isinstance(each, Tensor) else (len(each),) for each in leaves]
+    for size in sorted(dict.fromkeys(n for shape in shapes for n in shape if n), key=(1).__eq__):
+        options = [[*(axis for axis, n in enumerate(shape) if n == size), None] for shape in shapes]
+        for axes in itertools.islice(itertools.product(*options), _MOST_GUESSES):
+            if any(axis is not None for axis in axes):
+                yield Batch(size, axes)
+
+
+def _outputs(trial: Trial, draw: int = 0) -> list[Tensor] | None:
+    try:
+        with trial.aside():
+            return [each.detach() for each in trial.outputs(draw=draw)]
+    except Exception:
+        return None
+
+
+def _is_close(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    first, second = (each.double().nan_to_num(0, 0, 0).clamp(-1e8, 1e8) for each in (first, second))
+    return bool((first - second).norm() <= 1e-3 * first.norm())
+
+
+def _follows(before: Sequence[Tensor], after: Sequence[Tensor], size: int, rows: list[int]) -> bool:
+    """Whether each output has become those `rows` of itself, or is a summary and is unchanged."""
+    return len(before) == len(after) and all(
+        _is_close(old, new) or _row_axes(old, new, size, rows)
+        for old, new in zip(before, after, strict=True)
+    )
+
+
+def _row_axes(old: Tensor, new: Tensor, size: int, rows: list[int]) -> list[int]:
+    """Return the axes on which `new` is `rows` of `old`, which may be flattened into them."""
+    index, found = torch.tensor(rows, device=old.device), []
+    for axis in (axis for axis, length in enumerate(old.shape) if length and length % size == 0):
+        for parts, place in ((size, -1), axis), ((-1, size), axis + 1):
+            chosen = old.unflatten(axis, parts).index_select(place, index)
+            found += [axis] * _is_close(chosen.flatten(axis, axis + 1), new)
+    return found
+
+
+def _misshapen(outputs: Iterable[tuple[Tensor, Tensor, Tensor]], size: int, rows: list[int]) -> str:
+    """Describe an output that has the batch on an axis, and keeps its size there at another."""
+    for old, turned, resized in outputs:
+        axes = [] if _is_close(old, turned) else _row_axes(old, turned, size, rows)
+        if (
+            axes
+            and resized.ndim == old.ndim
+            and all(resized.shape[a] == old.shape[a] for a in axes)
+        ):
+            return (
+                f"A batch of {size} gives an output of shape {list(old.shape)}, and a batch of "
+                f"another size gives {list(resized.shape)}, with as many rows."
+            )
+    return ""
+
+
+def find_batch(trial: Trial) -> Batch:
+    """The batch is an axis whose order does not matter. One whose rows do not interact is best."""
+    with trial.aside(), contextlib.ExitStack() as stack:
+        with contextlib.suppress(NotImplementedError):
+            trial.module.eval()
+        before, found = _outputs(trial) or [], []
+        if not all(map(_is_close, before, _outputs(trial, draw=1) or [])):
+            stack.enter_context(EvenNoise())
+            before = _outputs(trial) or []
+        for guess in _guesses(trial.inputs.leaves):
+            if trial.subject.batch not in (None, guess.size):
+                continue
+            order = [*range(1, guess.size), 0]
+            turned = guess.select(trial, order)
+            after = _outputs(turned)
+            if after is None or not _follows(before, after, guess.size, order):
+                continue
+            rows = order[:-1] or [0, 0]
+            resized = _outputs(guess.select(trial, rows))
+            if resized is not None and _follows(before, resized, guess.size, rows):
+                return guess
+            if resized is not None:
+                outputs = zip(before, after, resized, strict=False)
+                found.append(
+                    (True, guess._replace(misshapen=_misshapen(outputs, guess.size, order)))
+                )
+            elif not all(map(_is_same, turned.inputs.leaves, trial.inputs.leaves)):
+                found.append((False, guess))
+    if not found:
+        raise NotApplicable("no axis of the inputs can be reordered, as a batch can")
+    return max(found, key=lambda pair: pair[0])[1]
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor):
+        return torch.equal(first.to_dense(), second.to_dense())
+    return bool(first == second)

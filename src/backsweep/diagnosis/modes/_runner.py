@@ -1,0 +1,88 @@
+"""One mode on one subject, and what came of it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from backsweep.diagnosis._errors import NotApplicable, WrongValues
+from backsweep.diagnosis.harness._fixture import Subject, prepare
+from backsweep.diagnosis.modes._definitions import Mode
+
+# Errors that state a known limit of a sound model.
+_LIMITS = {
+    "Adjoints give first derivatives": "an adjoint is first order; use bs.ode.Backprop()",
+    "Expected more than 1 value per channel": "batch norm needs more than one sample",
+    "data-dependent control flow": "it branches on values, which vmap forbids; use bs.record",
+    ".item() on a Tensor": "it reads values, which vmap forbids; use bs.record",
+    "same randomness": "it samples from its activations, which vmap forbids; use bs.record",
+    "dynamic shape": "shapes depend on values, which vmap forbids; use bs.record",
+}
+
+
+class Outcome(NamedTuple):
+    error: Exception | None = None
+    note: str = ""
+    skipped: Sequence[tuple[str, str]] = ()  # what went unchecked, and why
+
+    @property
+    def is_failure(self) -> bool:
+        return not (self.error is None or isinstance(self.error, NotApplicable))
+
+
+@contextlib.contextmanager
+def _without_fast_path() -> Iterator[None]:
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+# PyTorch's fused attention lacks some modes: a sign of that, its switch, and how to say it.
+_SWITCHES = [
+    ("_nested_tensor_from_mask", _without_fast_path, "mha.set_fastpath_enabled(False)"),
+    ("scaled_dot_product", lambda: sdpa_kernel(SDPBackend.MATH), "sdpa_kernel(SDPBackend.MATH)"),
+]
+
+
+def attempt(subject: Subject, mode: Mode) -> Outcome:
+    outcome, used = _attempt(subject, mode), []
+    with contextlib.ExitStack() as stack:
+        for sign, switch, name in _SWITCHES:
+            if outcome.is_failure and sign in str(outcome.error):
+                stack.enter_context(switch())
+                outcome = _attempt(subject, mode)
+                used.append(name)
+    return outcome._replace(note=f"only with {' and '.join(used)}") if used else outcome
+
+
+def _attempt(subject: Subject, mode: Mode) -> Outcome:
+    outcome = _run(subject, mode)
+    if outcome.error is not None or not mode.is_run_twice:
+        return outcome
+    outcome = _run(subject, mode, in_float64=True, is_measured=True)
+    if isinstance(outcome.error, WrongValues | NotApplicable | None):
+        return outcome
+    return _run(subject, mode, is_measured=True)._replace(
+        note="to 5% only, as it raises in float64"
+    )
+
+
+def _run(
+    subject: Subject, mode: Mode, in_float64: bool = False, is_measured: bool = False
+) -> Outcome:
+    try:
+        with prepare(subject, bool(mode.training), in_float64, is_measured) as trial:
+            if not (trial.variables and trial.scales):
+                raise NotApplicable("nothing here has a gradient")
+            mode.run(trial)
+    except Exception as error:
+        limit = next((text for sign, text in _LIMITS.items() if sign in str(error)), None)
+        return Outcome(NotApplicable(limit) if limit else error.with_traceback(None))
+    options = sorted(trial.measuring.turned_off) if trial.measuring else []
+    cause = "It was turned off, since with it a gradient is not meant to be the derivative."
+    return Outcome(skipped=[*trial.skipped.items(), *((option, cause) for option in options)])
