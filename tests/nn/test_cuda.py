@@ -123,4 +123,4 @@ def test_lengths_while_a_graph_is_captured(monkeypatch, device):
     with pytest.raises(RuntimeError, match="lengths must be from 0"):
         layer(x, lengths=lengths + 1)
     with pytest.raises(ValueError, match="a CUDA graph cannot read"):
-        _lengths.live_steps(lengths, 4, torch.device("cuda"))
+        _lengths.sequence_mask(lengths, 4, torch.device("cuda"))

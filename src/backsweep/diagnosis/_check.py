@@ -28,7 +28,7 @@ from backsweep.diagnosis.harness._fixture import Harness, Subject, prepare
 from backsweep.diagnosis.harness._isolation import own_random_numbers
 from backsweep.diagnosis.modes._definitions import DEVICE, EVAL, MODES, PRECISION, TRAIN, Mode
 from backsweep.diagnosis.modes._runner import Outcome, attempt
-from backsweep.nn._layers import is_stock_layer
+from backsweep.nn._layers import is_torch_layer
 
 MOST_PARAMETERS = 200_000_000
 
@@ -167,12 +167,12 @@ def _result(subject: Subject, mode: Mode, outcome: Outcome) -> Result:
 
 def _predictions(subject: Subject) -> Iterator[Result]:
     """List what cuDNN's recurrent layers are known to lack, if a gradient passes through one."""
-    if not any(map(is_stock_layer, subject.harness.modules())):
+    if not any(map(is_torch_layer, subject.harness.modules())):
         return
     layers = [
         call
         for path, call in calls_in(subject, training=False).items()
-        if is_stock_layer(layer := subject.harness.get_submodule(path))
+        if is_torch_layer(layer := subject.harness.get_submodule(path))
         and any(
             getattr(x, "requires_grad", False) for x in (*layer.parameters(), *call.inputs.leaves)
         )

@@ -15,9 +15,9 @@ from backsweep.diagnosis.modes import _definitions as modes
 from backsweep.diagnosis.modes._batch_detection import find_batch
 from backsweep.diagnosis.modes._definitions import Mode
 from backsweep.diagnosis.modes._runner import attempt
-from backsweep.nn._cells import is_stock_cell
+from backsweep.nn._cells import is_torch_cell
 from backsweep.nn._conversion._convert import convert
-from backsweep.nn._layers import is_stock_layer
+from backsweep.nn._layers import is_torch_layer
 
 CONVERT = "Call model = bs.convert(model). On a copy, that made this mode pass here."
 
@@ -111,7 +111,7 @@ def conversion_helps(whole: Subject, mode: Mode, path: str) -> bool:
 
     def stock_layers() -> int:
         modules = whole.harness.get_submodule(path).modules()
-        return sum(is_stock_layer(each) or is_stock_cell(each) for each in modules)
+        return sum(is_torch_layer(each) or is_torch_cell(each) for each in modules)
 
     with scratch(whole.harness):
         before = stock_layers()
@@ -125,7 +125,7 @@ def fix_for(whole: Subject, part: Subject, mode: Mode, error: Exception) -> str:
     for sign, fix in _BY_MESSAGE.items():
         if sign in str(error):
             return fix
-    if is_stock_layer(part.harness.get_submodule(part.path)):
+    if is_torch_layer(part.harness.get_submodule(part.path)):
         return replacement_for(part)
     if isinstance(error, NaNOutput):
         return "Look for a parameter that is NaN, or a log, sqrt or division out of its domain."
@@ -168,4 +168,4 @@ def _custom_functions(subject: Subject, training: bool) -> str:
 def is_converted(whole: Subject, path: str) -> bool:
     """Whether `bs.convert` replaces the layer at `path`. It leaves some subclasses alone."""
     with scratch(whole.harness):
-        return not is_stock_layer(convert(whole.harness).get_submodule(path))
+        return not is_torch_layer(convert(whole.harness).get_submodule(path))

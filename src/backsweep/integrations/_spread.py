@@ -20,8 +20,8 @@ from backsweep._dynamo import dynamo_disabled
 from backsweep.integrations._row_order import RowOrder, row_order_of
 from backsweep.nn import GRU, LSTM, RNN
 from backsweep.nn._inputs._lengths import Lengths
-from backsweep.nn._inputs._tokens import Sequences, read_sequences
-from backsweep.nn._layers import Recurrent, run_layer
+from backsweep.nn._inputs._tokens import TokenInput, read_tokens
+from backsweep.nn._layers import LayerBase, run_layer
 from backsweep.nn._nested import filled, tensors_of
 from backsweep.nn._opacus import WITHIN_A_WHOLE, refuse_opacus
 from backsweep.per_sample import record_untraced
@@ -56,7 +56,7 @@ def spread_gradients(spread: Spread, _: object, gradient: Tensor) -> dict[nn.Par
     return {p: part.reshape(len(rows), *p.shape) for p, part in zip(parameters, parts, strict=True)}
 
 
-class Private(Recurrent):
+class Private(LayerBase):
     """What the three prepared layers share."""
 
     _spread: Spread
@@ -93,7 +93,7 @@ class Private(Recurrent):
         lengths: Lengths | None,
         reset: Tensor | PackedSequence | None,
     ) -> tuple[Any, list[Tensor]]:
-        layout = read_sequences(input, None, None, self.input_size, self.batch_first)
+        layout = read_tokens(input, None, None, self.input_size, self.batch_first)
         if not layout.batched:
             raise ValueError(
                 "input has no batch axis, so Opacus would take all such calls for one sample. "
@@ -142,7 +142,7 @@ class _PerSample(torch.autograd.Function):
     def forward(
         ctx: Any,
         layer: Private,
-        layout: Sequences,
+        layout: TokenInput,
         run: Callable[..., list[Tensor]],
         copies: Tensor,
         *inputs: Any,
@@ -190,7 +190,7 @@ class _PerSample(torch.autograd.Function):
         return None, None, None, rows, *(next(found) if is_needed else None for is_needed in needs)
 
 
-def _samples_of_output(layout: Sequences) -> Tensor:
+def _samples_of_output(layout: TokenInput) -> Tensor:
     """Return the sample that each of the output's feature vectors belongs to."""
     samples = torch.arange(layout.batch, device=layout.tokens.device)
     if layout.packed is not None:

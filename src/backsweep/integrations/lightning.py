@@ -62,12 +62,12 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         self, trainer: Any, pl_module: nn.Module, batch: Any, batch_idx: int
     ) -> None:
         self._begin_batch(pl_module, batch)
-        self._to_start, self._to_end = _control.bookmark(pl_module), None
+        self._to_start, self._to_end = _control.snapshot_state(pl_module), None
 
     def on_after_backward(self, trainer: Any, pl_module: nn.Module) -> None:
         # An optimiser such as LBFGS runs the batch again, and must see the same start.
         if pl_module.automatic_optimization and self._to_start is not None:
-            self._to_end = _control.bookmark(pl_module)
+            self._to_end = _control.snapshot_state(pl_module)
             self._to_start()
 
     def on_train_batch_end(
@@ -80,7 +80,7 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
 
     def on_validation_start(self, trainer: Any, pl_module: nn.Module) -> None:
         # Validation may come in the middle of an epoch, whose sequences go on afterwards.
-        self._aside.enter_context(_control.state_set_aside(pl_module))
+        self._aside.enter_context(_control.temporary_reset(pl_module))
         self._loader = 0
 
     def on_validation_batch_start(

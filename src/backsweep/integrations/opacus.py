@@ -21,7 +21,7 @@ from backsweep.integrations._spread import (
 from backsweep.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, Recurrence, RNNCell, Stateful
 from backsweep.nn._conversion._subclasses import plain_class
 from backsweep.nn._inputs._checks import check_module
-from backsweep.nn._layers import Recurrent
+from backsweep.nn._layers import LayerBase
 from backsweep.nn._opacus import UNPREPARED, USE_THE_TAPE, cannot_follow
 
 __all__ = ["prepare", "restore"]
@@ -89,14 +89,14 @@ def _obstacle(module: nn.Module) -> str | None:
         return None
     if isinstance(module, (*_CELLS, Recurrence)):
         return cannot_follow(module)
-    if isinstance(module, Recurrent):
+    if isinstance(module, LayerBase):
         if plain_class(type(module)) in _PREPARED or type(module) in _PREPARED.values():
             return None
         return (
             f"{name} is a subclass, or has a parametrisation. Use the plain layer, {USE_THE_TAPE}"
         )
     own = _own_trainable(module)
-    if own and any(isinstance(m, (*_CELLS, Recurrent, Recurrence)) for m in module.modules()):
+    if own and any(isinstance(m, (*_CELLS, LayerBase, Recurrence)) for m in module.modules()):
         return (
             f"{name} has a parameter of its own, {own[0]}, so Opacus would run it again as a "
             "whole, with its first argument only and without its state. Move the parameter to a "

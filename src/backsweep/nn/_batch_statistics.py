@@ -19,7 +19,7 @@ from backsweep.nn._nested import tensors_of
 
 # Sequences of calls that have proved to keep their rows apart.
 _independent: set[Hashable] = set()
-_MOST_REMEMBERED = 1024
+_MAX_CACHED = 1024
 _PLAIN = bool, int, str, type(None)
 # How many random numbers these use up depends on the other rows' values.
 _REJECTION_SAMPLERS = {"poisson", "binomial", "_standard_gamma", "_sample_dirichlet"}
@@ -37,7 +37,7 @@ def _refuse(statistic: str) -> NoReturn:
     )
 
 
-class _BatchNormWatch(TorchFunctionMode):
+class _BatchNormGuard(TorchFunctionMode):
     """Refuses batch norm before it can update its running statistics."""
 
     def __init__(self, has_extra_rows: Callable[[], bool]) -> None:
@@ -59,7 +59,7 @@ class _BatchNormWatch(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-class _Calls(TorchFunctionMode):
+class _CallTrace(TorchFunctionMode):
     """A cell's calls of torch. Running those again repeats none of the cell's side effects."""
 
     def __init__(self, inputs: list[Tensor]) -> None:
@@ -106,7 +106,7 @@ class _Calls(TorchFunctionMode):
                         return True
         except (RuntimeError, TypeError, ValueError, IndexError):  # They depend on the values.
             return False
-        if len(_independent) >= _MOST_REMEMBERED:
+        if len(_independent) >= _MAX_CACHED:
             _independent.clear()
         _independent.add(key)
         return False
@@ -151,22 +151,22 @@ def _tensors_in(result: object) -> list[Tensor]:
     return [each for each in listed if isinstance(each, Tensor)]
 
 
-def call_watched(
+def call_checked(
     cell: Callable[[Any, Any], Any], has_extra_rows: Callable[[], bool], x: Any, state: Any
 ) -> Any:
     """Return `cell(x, state)`, unless it mixes its rows and `has_extra_rows()`."""
     if torch.compiler.is_compiling() or is_exported():
-        with _BatchNormWatch(has_extra_rows):
+        with _BatchNormGuard(has_extra_rows):
             return cell(x, state)
     return _call_eagerly(cell, has_extra_rows, x, state)
 
 
-@dynamo_disabled  # After a graph break, the compiler would try to trace `_Calls`.
+@dynamo_disabled  # After a graph break, the compiler would try to trace `_CallTrace`.
 def _call_eagerly(
     cell: Callable[[Any, Any], Any], has_extra_rows: Callable[[], bool], x: Any, state: Any
 ) -> Any:
-    calls = _Calls(tensors_of((x, state)))
-    with calls, _BatchNormWatch(has_extra_rows):
+    calls = _CallTrace(tensors_of((x, state)))
+    with calls, _BatchNormGuard(has_extra_rows):
         result = cell(x, state)
     outputs = [each for each in tensors_of(result) if each.shape[:1] == (calls.batch,)]
     if calls.mixes_rows(outputs) and has_extra_rows():

@@ -12,7 +12,7 @@ from backsweep._tape_context import as_one_call
 from backsweep.kernels import CELLS
 from backsweep.nn._dispatch._sweeps import Weights
 from backsweep.nn._inputs._checks import check_like_weight, check_tensor
-from backsweep.nn._inputs._errors import like_torch
+from backsweep.nn._inputs._errors import as_torch_error
 from backsweep.nn._inputs._tokens import check_size
 from backsweep.nn._opacus import refuse_opacus
 
@@ -95,7 +95,7 @@ def _run(cell: nn.RNNCellBase, stock: type[nn.Module], input: Tensor, hx: object
     try:
         state = _read_arguments(cell, input, hx, weights.weight_ih)
     except (ValueError, TypeError) as error:
-        raise like_torch(error, stock.forward, cell, input, hx) from None
+        raise as_torch_error(error, stock.forward, cell, input, hx) from None
     if input.ndim == 2:
         return cell_step(mode_of(cell), weights, input, state)
     return [s[0] for s in cell_step(mode_of(cell), weights, input[None], [s[None] for s in state])]
@@ -150,7 +150,7 @@ class LSTMCell(nn.LSTMCell):
 STANDARD_CELLS = RNNCell, LSTMCell, GRUCell, nn.RNNCell, nn.LSTMCell, nn.GRUCell
 
 
-def is_stock_cell(module: object) -> bool:
+def is_torch_cell(module: object) -> bool:
     return isinstance(module, nn.RNNCellBase) and not isinstance(
         module, RNNCell | GRUCell | LSTMCell
     )

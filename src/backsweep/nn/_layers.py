@@ -26,13 +26,13 @@ from backsweep.nn._inputs._checks import (
     checking_shapes,
     refuse_scripting,
 )
-from backsweep.nn._inputs._errors import like_torch
+from backsweep.nn._inputs._errors import as_torch_error
 from backsweep.nn._inputs._lengths import Lengths, read_lengths
-from backsweep.nn._inputs._tokens import check_input, expand_state, read_sequences
+from backsweep.nn._inputs._tokens import check_input, expand_state, read_tokens
 from backsweep.nn._opacus import refuse_opacus
 
 
-class Recurrent(Unflattened):
+class LayerBase(Unflattened):
     """What the three layers share."""
 
     def __prepare_scriptable__(self) -> NoReturn:
@@ -49,13 +49,13 @@ class Recurrent(Unflattened):
         return as_one_call(run_layer, self, input, hx, lengths, reset)
 
 
-def is_stock_layer(module: object) -> bool:
+def is_torch_layer(module: object) -> bool:
     """Whether `module` is an RNN, GRU or LSTM that runs torch's kernels."""
-    return isinstance(module, nn.RNNBase) and not isinstance(module, Recurrent)
+    return isinstance(module, nn.RNNBase) and not isinstance(module, LayerBase)
 
 
 def run_layer(
-    layer: Recurrent,
+    layer: LayerBase,
     input: Tensor | PackedSequence,
     hx: Any,
     lengths: Lengths | None,
@@ -74,24 +74,24 @@ def run_layer(
         )
     try:
         weights = _read_weights(layer)
-        sequences = read_sequences(input, lengths, reset, layer.input_size, layer.batch_first)
-        check_like_weight("input", sequences.tokens, weights[0].weight_ih)
+        layout = read_tokens(input, lengths, reset, layer.input_size, layer.batch_first)
+        check_like_weight("input", layout.tokens, weights[0].weight_ih)
         initial = [
-            sequences.read_state(name, state, len(weights), width)
+            layout.read_state(name, state, len(weights), width)
             for name, state, width in _read_states(layer, hx, weights[0].weight_ih)
         ]
     except (ValueError, TypeError) as error:
         stock = next(cls for cls in (nn.LSTM, nn.GRU, nn.RNN) if isinstance(layer, cls))
-        raise like_torch(error, stock.forward, layer, input, hx) from None
+        raise as_torch_error(error, stock.forward, layer, input, hx) from None
     dropout = layer.dropout if layer.training else 0.0
     output, *final = run_stack(
-        layer, layer.mode, sequences, weights, initial, _directions(layer), dropout
+        layer, layer.mode, layout, weights, initial, _directions(layer), dropout
     )
-    return sequences.write_output(output), [sequences.write_state(state) for state in final]
+    return layout.write_output(output), [layout.write_state(state) for state in final]
 
 
 def _export(
-    layer: Recurrent, input: Tensor, hx: Any, lengths: Lengths | None
+    layer: LayerBase, input: Tensor, hx: Any, lengths: Lengths | None
 ) -> tuple[Tensor, list[Tensor]]:
     """Do what `run_layer` does, in standard operations and with no condition on a dynamic size."""
     weights = _read_weights(layer)
@@ -112,11 +112,11 @@ def _export(
     return y, final
 
 
-def _directions(layer: Recurrent) -> int:
+def _directions(layer: LayerBase) -> int:
     return 2 if layer.bidirectional else 1
 
 
-def _weight_shapes(layer: Recurrent, depth: int) -> dict[str, tuple[int, ...]]:
+def _weight_shapes(layer: LayerBase, depth: int) -> dict[str, tuple[int, ...]]:
     gates = CELLS[layer.mode].gates * layer.hidden_size
     outputs = layer.proj_size or layer.hidden_size
     inputs = outputs * _directions(layer) if depth else layer.input_size
@@ -129,7 +129,7 @@ def _weight_shapes(layer: Recurrent, depth: int) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _read_weights(layer: Recurrent) -> list[Weights]:
+def _read_weights(layer: LayerBase) -> list[Weights]:
     """Read each weight once, since a parametrisation computes it anew every time."""
     flat = weights_in_use(layer)
     first = check_tensor("weight_ih_l0", flat[0])
@@ -153,7 +153,7 @@ def _read_weights(layer: Recurrent) -> list[Weights]:
     return weights
 
 
-def _read_states(layer: Recurrent, hx: Any, like: Tensor) -> list[tuple[str, Tensor, int]]:
+def _read_states(layer: LayerBase, hx: Any, like: Tensor) -> list[tuple[str, Tensor, int]]:
     """Return the name, value and due width of each part of `hx`, which must meet weight `like`."""
     if hx is None:
         return []
@@ -174,7 +174,7 @@ def _integers(*sizes: Any) -> list[Any]:
     return [int(size) if isinstance(size, numbers.Integral) else size for size in sizes]
 
 
-class _SingleState(Recurrent):
+class _SingleState(LayerBase):
     def forward(
         self,
         input: Tensor | PackedSequence,
@@ -242,7 +242,7 @@ class GRU(_SingleState, nn.GRU):
         nn.GRU.__init__(self, *sizes, *options, device=device, dtype=dtype)
 
 
-class LSTM(Recurrent, nn.LSTM):
+class LSTM(LayerBase, nn.LSTM):
     """`torch.nn.LSTM`, differentiable in every mode, with `lengths=` and `reset=`.
 
     ```python

@@ -43,7 +43,7 @@ def refuse_opacus(module: nn.Module, reason: str | None = None) -> None:
         )
 
 
-class BatchEnd:
+class BatchEndHook:
     """Notes when the batch that a `Stateful` is carrying is over: at a backward pass."""
 
     def __init__(self) -> None:

@@ -13,14 +13,14 @@ from backsweep import _torch
 from backsweep._tape_context import as_one_call
 from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Unsupported
-from backsweep.nn._batch_statistics import call_watched
+from backsweep.nn._batch_statistics import call_checked
 from backsweep.nn._cells import STANDARD_CELLS, mode_of, read_state, read_weights
 from backsweep.nn._dispatch._compiled_cell import run_compiled
 from backsweep.nn._dispatch._stack import run_stack
 from backsweep.nn._inputs._checks import DTYPES, check_like_weight
 from backsweep.nn._inputs._lengths import Lengths
-from backsweep.nn._inputs._padded import Timeline, steps_with_any
-from backsweep.nn._inputs._tokens import read_sequences
+from backsweep.nn._inputs._padded import PaddedInput, steps_with_any
+from backsweep.nn._inputs._tokens import read_tokens
 from backsweep.nn._nested import filled, map_tensors, tensors_of, where_rows
 from backsweep.nn._opacus import refuse_opacus
 
@@ -86,52 +86,52 @@ class Recurrence(nn.Module):
                 raise ValueError(
                     "A cell with hooks or its own forward needs batched input. Add a batch axis."
                 )
-        timeline = Timeline(input, lengths, reset, self.batch_first)
-        if not timeline.steps:
+        padded = PaddedInput(input, lengths, reset, self.batch_first)
+        if not padded.steps:
             raise ValueError("input has no steps, so the cell's output is unknown. Skip this call.")
-        output, state = self._loop(timeline, hx)
-        return timeline.write(output), state
+        output, state = self._loop(padded, hx)
+        return padded.write(output), state
 
     def _sweep(
         self, cell: nn.RNNCellBase, input: Any, hx: Any, lengths: Lengths | None, reset: Any
     ) -> tuple[Any, Any]:
         weights = read_weights(cell)
-        sequences = read_sequences(input, lengths, reset, cell.input_size, self.batch_first)
-        check_like_weight("input", sequences.tokens, weights.weight_ih)
-        rows = [sequences.batch] if sequences.batched else []
+        layout = read_tokens(input, lengths, reset, cell.input_size, self.batch_first)
+        check_like_weight("input", layout.tokens, weights.weight_ih)
+        rows = [layout.batch] if layout.batched else []
         initial = [
-            sequences.read_state("hx", part.unsqueeze(0), 1, cell.hidden_size)
+            layout.read_state("hx", part.unsqueeze(0), 1, cell.hidden_size)
             for part in read_state(cell, hx, rows, weights.weight_ih)
         ]
-        output, *final = run_stack(self, mode_of(cell), sequences, [weights], initial, 1, 0.0)
-        state = tuple(sequences.write_state(part).squeeze(0) for part in final)
-        return sequences.write_output(output), state if len(state) > 1 else state[0]
+        output, *final = run_stack(self, mode_of(cell), layout, [weights], initial, 1, 0.0)
+        state = tuple(layout.write_state(part).squeeze(0) for part in final)
+        return layout.write_output(output), state if len(state) > 1 else state[0]
 
-    def _loop(self, timeline: Timeline, hx: Any) -> tuple[Any, Any]:
-        x, (live, reset) = timeline.x, timeline.masks_on(timeline.device)
-        if live is not None:
-            x = map_tensors(lambda tensor: _without_padding(tensor, live), x)
-        any_reset = steps_with_any(timeline.reset, timeline.steps)
-        compiles = self.compiles and timeline.steps > 1 and not _is_traced()
+    def _loop(self, padded: PaddedInput, hx: Any) -> tuple[Any, Any]:
+        x, (valid, reset) = padded.x, padded.masks_on(padded.device)
+        if valid is not None:
+            x = map_tensors(lambda tensor: _without_padding(tensor, valid), x)
+        any_reset = steps_with_any(padded.reset, padded.steps)
+        compiles = self.compiles and padded.steps > 1 and not _is_traced()
         state, outputs, obstacle = hx, [], None
         # A cell may take another branch once it has a state, so two steps are watched.
-        extra_rows = functools.partial(timeline.has_extra_rows, hx is not None)
-        watched = None if live is None and reset is None else extra_rows
+        extra_rows = functools.partial(padded.has_extra_rows, hx is not None)
+        watched = None if valid is None and reset is None else extra_rows
         if compiles:  # The first step is apart, since it decides what the state is.
-            x_0, is_live, restarts = map_tensors(lambda tensor: tensor[0], (x, live, reset))
-            y, state = self._step(state, x_0, is_live, restarts if any_reset[0] else None, watched)
+            x_0, is_valid, resets = map_tensors(lambda tensor: tensor[0], (x, valid, reset))
+            y, state = self._step(state, x_0, is_valid, resets if any_reset[0] else None, watched)
             outputs.append(y)
             try:
-                rest = x, live, reset if any(any_reset[1:]) else None
+                rest = x, valid, reset if any(any_reset[1:]) else None
                 output, state = run_compiled(self.cell, self._step, rest, y, state)
             except Unsupported as error:
                 obstacle = str(error)
         if obstacle or not compiles:
             steps = list(enumerate(zip(*(t.unbind() for t in tensors_of(x)), strict=True)))
             for step, tensors in steps[len(outputs) :]:
-                is_live = None if live is None else live[step]
-                restarts = reset[step] if reset is not None and any_reset[step] else None
-                inputs = filled(x, tensors), is_live, restarts
+                is_valid = None if valid is None else valid[step]
+                resets = reset[step] if reset is not None and any_reset[step] else None
+                inputs = filled(x, tensors), is_valid, resets
                 y, state = self._step(state, *inputs, watched if step < 2 else None)
                 outputs.append(y)
             output = map_tensors(lambda *steps: torch.stack(steps), *outputs)
@@ -141,21 +141,21 @@ class Recurrence(nn.Module):
                 SlowPathWarning,
                 stacklevel=2,
             )
-        if live is not None and hx is None:
-            state = where_rows(live[0], state, None)
+        if valid is not None and hx is None:
+            state = where_rows(valid[0], state, None)
         return output, state
 
     def _step(
         self,
         state: Any,
         x: Any,
-        live: Tensor | None,
+        valid: Tensor | None,
         reset: Tensor | None,
         has_extra_rows: Callable[[], bool] | None = None,
     ) -> tuple[Any, Any]:
         call: Callable[[Any, Any], tuple[Any, Any]] = self._call
         if has_extra_rows is not None:
-            call = functools.partial(call_watched, self._call, has_extra_rows)
+            call = functools.partial(call_checked, self._call, has_extra_rows)
         if reset is None or state is None:
             y, new = call(x, state)
         else:
@@ -163,9 +163,9 @@ class Recurrence(nn.Module):
             # A zero cotangent times a state that has overflowed would not be zero.
             safe = where_rows(reset, map_tensors(Tensor.detach, started[1]), state)
             y, new = where_rows(reset, started, call(x, safe))
-        if live is None:
+        if valid is None:
             return y, new
-        return where_rows(live, y, None), new if state is None else where_rows(live, new, state)
+        return where_rows(valid, y, None), new if state is None else where_rows(valid, new, state)
 
     def _call(self, x: Any, state: Any) -> tuple[Any, Any]:
         result = self.cell(x, state)
@@ -200,11 +200,11 @@ def _is_unchanged(cell: nn.RNNCellBase) -> bool:
     )
 
 
-def _without_padding(x: Tensor, live: Tensor) -> Tensor:
+def _without_padding(x: Tensor, valid: Tensor) -> Tensor:
     """Put real steps in place of the padding: even zeros can make a cell's gradient NaN."""
-    if not live.shape[1]:
+    if not valid.shape[1]:
         return x
-    live = live.reshape(*live.shape, *[1] * (x.ndim - 2))
-    first = torch.where(live[0], x[0].detach(), x.new_full((), x.is_floating_point()))
-    borrowed = first.index_select(0, live[0].flatten().int().argmax(0, keepdim=True))
-    return torch.where(live, x, torch.where(live[0], first, borrowed))
+    valid = valid.reshape(*valid.shape, *[1] * (x.ndim - 2))
+    first = torch.where(valid[0], x[0].detach(), x.new_full((), x.is_floating_point()))
+    borrowed = first.index_select(0, valid[0].flatten().int().argmax(0, keepdim=True))
+    return torch.where(valid, x, torch.where(valid[0], first, borrowed))

@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch
 from backsweep.nn._inputs._checks import check_module
-from backsweep.nn._layers import is_stock_layer
-from backsweep.nn._state._control import reset, state_set_aside
+from backsweep.nn._layers import is_torch_layer
+from backsweep.nn._state._control import reset, temporary_reset
 
 Forward: TypeAlias = Callable[[Any, Any], tuple[Any, ...]]
 
@@ -36,14 +36,14 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     buffers = [(m, *named) for m in modes for named in m.named_buffers("", False, False)]
     had_cudnn = torch.backends.cudnn.enabled
-    with torch.inference_mode(False), torch.enable_grad(), state_set_aside(model):
+    with torch.inference_mode(False), torch.enable_grad(), temporary_reset(model):
         try:
             # Copies take the buffers' places: writing values back would spoil a pending graph.
             copy_of = functools.cache(Tensor.clone)
             for module, name, buffer in buffers:
                 setattr(module, name, copy_of(buffer))
             model.eval()
-            if any(map(is_stock_layer, modes)):
+            if any(map(is_torch_layer, modes)):
                 torch.backends.cudnn.enabled = False  # It has no backward pass in eval mode.
             yield
         finally:

@@ -9,18 +9,18 @@ from torch.nn.utils import parametrize
 
 from backsweep._torch.rnn import change_class
 from backsweep.nn._conversion._subclasses import (
-    OURS,
+    FROM_TORCH,
+    added_members,
     converted_subclass,
-    members,
-    nearest,
-    obstacle,
+    nearest_base,
     original_of,
+    why_unconvertible,
 )
 from backsweep.nn._inputs._checks import DTYPES
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-_TORCH = {ours: theirs for theirs, ours in OURS.items()}
+_TO_TORCH = {ours: theirs for theirs, ours in FROM_TORCH.items()}
 
 
 def convert(model: _Model) -> _Model:
@@ -73,22 +73,22 @@ def _change_classes(model: _Model, choose: Callable[[nn.Module, type], type | st
 
 
 def _converted(module: nn.Module, own: type) -> type | str:
-    base = nearest(own, OURS)
-    if base is None or issubclass(own, OURS[base]):
+    base = nearest_base(own, FROM_TORCH)
+    if base is None or issubclass(own, FROM_TORCH[base]):
         return own
     if others := {p.dtype for p in module.parameters(recurse=False)}.difference(DTYPES):
         return f"backsweep has no {base.__name__} of dtype {others.pop()}"
-    return OURS[base] if own is base else obstacle(own) or converted_subclass(own)
+    return FROM_TORCH[base] if own is base else why_unconvertible(own) or converted_subclass(own)
 
 
 def _reverted(module: nn.Module, own: type) -> type | str:
     if original := original_of(own):
         return original
-    if (base := nearest(own, _TORCH)) is None:
+    if (base := nearest_base(own, _TO_TORCH)) is None:
         return own
-    if added := sorted({name for name, _ in members(own, base)}):
+    if added := sorted({name for name, _ in added_members(own, base)}):
         return (
             f"{own.__name__} has its own {', '.join(added)}, which would be lost. "
             f"Derive it from torch.nn.{base.__name__}, and convert it"
         )
-    return _TORCH[base]
+    return _TO_TORCH[base]

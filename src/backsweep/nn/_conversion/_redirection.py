@@ -8,13 +8,13 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from backsweep._torch.rnn import are_flat_weights_of
-from backsweep.nn._layers import Recurrent
+from backsweep.nn._layers import LayerBase
 
 
 class Redirection(TorchFunctionMode):
     """Runs our sweeps for a call of `torch.gru` or its kin that is just what `layer` computes."""
 
-    def __init__(self, layer: Recurrent) -> None:
+    def __init__(self, layer: LayerBase) -> None:
         super().__init__()
         self.layer = layer
 

@@ -15,7 +15,7 @@ from backsweep.nn._cells import GRUCell, LSTMCell, RNNCell
 from backsweep.nn._conversion._redirection import Redirection
 from backsweep.nn._layers import GRU, LSTM, RNN
 
-OURS: dict[type, type] = {
+FROM_TORCH: dict[type, type] = {
     nn.RNN: RNN,
     nn.LSTM: LSTM,
     nn.GRU: GRU,
@@ -27,10 +27,10 @@ _ORIGINAL = "_converted_from"
 _subclasses: dict[type, type] = {}  # by the class that was converted
 
 
-def obstacle(own: type) -> str | None:
+def why_unconvertible(own: type) -> str | None:
     """Return why converting `own` would change what it computes, or would change nothing."""
-    base = nearest(own, OURS)
-    added = dict(members(own, base))
+    base = nearest_base(own, FROM_TORCH)
+    added = dict(added_members(own, base))
     if bypassed := STEPS_OF_FORWARD.intersection(added):
         return (
             f"{own.__name__} has its own {', '.join(sorted(bypassed))}, which would not be called"
@@ -55,16 +55,18 @@ def original_of(cls: type) -> type | None:
 
 def plain_class(cls: type) -> type:
     """Return our own class for a converted subclass that adds only a constructor, or else `cls`."""
-    if (own := original_of(cls)) is None or any(members(own, base := nearest(own, OURS))):
+    if (own := original_of(cls)) is None or any(
+        added_members(own, base := nearest_base(own, FROM_TORCH))
+    ):
         return cls
-    return OURS[base]
+    return FROM_TORCH[base]
 
 
-def nearest(own: type, bases: dict[type, type]) -> Any:
+def nearest_base(own: type, bases: dict[type, type]) -> Any:
     return next((cls for cls in own.__mro__ if cls in bases), None)
 
 
-def members(own: type, base: type) -> Iterator[tuple[str, Any]]:
+def added_members(own: type, base: type) -> Iterator[tuple[str, Any]]:
     """Yield what `own` adds to `base`, apart from constructors and Python's own records."""
     for cls in own.__mro__:
         for name, value in {} if cls in base.__mro__ else vars(cls).items():
@@ -74,7 +76,7 @@ def members(own: type, base: type) -> Iterator[tuple[str, Any]]:
 
 def _names(own: type, base: type) -> list[list[str]]:
     """Return the variables and attributes that each function of `own` mentions, in order."""
-    functions = (inspect.unwrap(m) for _, m in members(own, base) if inspect.isfunction(m))
+    functions = (inspect.unwrap(m) for _, m in added_members(own, base) if inspect.isfunction(m))
     codes = [function.__code__ for function in functions if inspect.isfunction(function)]
     for code in codes:  # The list grows by the nested ones.
         codes.extend(each for each in code.co_consts if isinstance(each, CodeType))
@@ -112,11 +114,11 @@ def converted_subclass(own: type) -> type:
             return own.forward(layer, *args, **kwargs)  # type: ignore[attr-defined]
 
     if own not in _subclasses:
-        base = nearest(own, OURS)
+        base = nearest_base(own, FROM_TORCH)
         namespace = {_ORIGINAL: own, "__reduce_ex__": reduce, "__module__": own.__module__}
-        if "forward" in dict(members(own, base)) and not _calls_super(own, base):
+        if "forward" in dict(added_members(own, base)) and not _calls_super(own, base):
             namespace["forward"] = forward
-        _subclasses[own] = type(own.__name__, (own, OURS[base]), namespace)
+        _subclasses[own] = type(own.__name__, (own, FROM_TORCH[base]), namespace)
     return _subclasses[own]
 
 

@@ -9,25 +9,25 @@ from torch.nn import functional
 from backsweep.nn._dispatch._route import route_of
 from backsweep.nn._dispatch._sweeps import Job, Weights, cast, sweep_layers
 from backsweep.nn._dispatch._vendor import vendor_layers
-from backsweep.nn._inputs._tokens import Sequences
+from backsweep.nn._inputs._tokens import TokenInput
 from backsweep.recurrence import autocast_dtype, without_autocast
 
 
 def run_stack(
     owner: nn.Module,
     mode: str,
-    sequences: Sequences,
+    layout: TokenInput,
     weights: Sequence[Weights],
     initial: Sequence[Tensor],
     directions: int,
     dropout: float,
 ) -> list[Tensor]:
     """Return what `sweep_layers` does, in the dtype that the caller expects."""
-    x = sequences.tokens
+    x = layout.tokens
     dtype = x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
     route = route_of(owner, x.device, dtype)
-    job = Job(mode, directions, route.backend, dtype, sequences.batch, sequences.schedule)
-    run = (route.vendor and vendor_layers(sequences, weights, initial)) or sweep_layers
+    job = Job(mode, directions, route.backend, dtype, layout.batch, layout.schedule)
+    run = (route.vendor and vendor_layers(layout, weights, initial)) or sweep_layers
     with without_autocast(x.device):
         if not dropout:  # cuDNN overlaps the layers that it is given together
             return [cast(result, dtype) for result in run(job, x, weights, initial)]

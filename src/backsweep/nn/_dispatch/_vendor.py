@@ -11,7 +11,7 @@ from backsweep import _torch
 from backsweep._devices import is_capturing
 from backsweep.kernels import Schedule, cudnn_serves, send
 from backsweep.nn._dispatch._sweeps import Job, Weights, cast, sweep_layers
-from backsweep.nn._inputs._tokens import Sequences
+from backsweep.nn._inputs._tokens import TokenInput
 from backsweep.recurrence import check_batch_sizes, is_ordinary, with_all_derivatives
 
 Layers: TypeAlias = Callable[[Job, Tensor, Sequence[Weights], Sequence[Tensor]], Sequence[Tensor]]
@@ -29,18 +29,18 @@ _MAX_ELEMENTS = 2**31 - 1
 
 
 def vendor_layers(
-    sequences: Sequences, weights: Sequence[Weights], initial: Sequence[Tensor]
+    layout: TokenInput, weights: Sequence[Weights], initial: Sequence[Tensor]
 ) -> Layers | None:
     """Return a stand-in for `sweep_layers`, or None if torch's layers cannot do this call."""
-    x, (_, reset, batch_sizes), lengths = sequences.tokens, sequences.schedule, sequences.lengths
+    x, (_, reset, batch_sizes), lengths = layout.tokens, layout.schedule, layout.lengths
     operands = x, batch_sizes, lengths, *initial, *(w for ws in weights for w in ws)
     if reset is not None or not is_ordinary(operands):
         return None
     widest = max(x.shape[1], 2 * weights[0].weight_hh.shape[1])
-    if sequences.steps > _MAX_STEPS or not 0 < len(x) * widest <= _MAX_ELEMENTS:
+    if layout.steps > _MAX_STEPS or not 0 < len(x) * widest <= _MAX_ELEMENTS:
         return None
     if batch_sizes is not None:
-        check_batch_sizes(batch_sizes, sequences.batch, len(x))
+        check_batch_sizes(batch_sizes, layout.batch, len(x))
         return _run if batch_sizes[-1] else None
     if lengths is None:
         return _run
@@ -49,16 +49,16 @@ def vendor_layers(
     lengths = lengths.cpu()
     if not lengths.any():
         return None
-    return _run if lengths.min() == sequences.steps else _packing(lengths, x.device)
+    return _run if lengths.min() == layout.steps else _packing(lengths, x.device)
 
 
 def _packing(lengths: Tensor, device: torch.device) -> Layers:
     """Return `_run` for padded input. Rows of length zero, which torch refuses, are left out."""
     ordered, rows = (part[: lengths.count_nonzero()] for part in lengths.sort(descending=True))
     steps = torch.arange(int(ordered[0]), device="cpu").unsqueeze(1)
-    live = steps < ordered
-    batch_sizes = live.sum(1)
-    tokens, rows = send((steps * len(lengths) + rows)[live], device), send(rows, device)
+    valid = steps < ordered
+    batch_sizes = valid.sum(1)
+    tokens, rows = send((steps * len(lengths) + rows)[valid], device), send(rows, device)
 
     def run(
         job: Job, x: Tensor, weights: Sequence[Weights], initial: Sequence[Tensor]

@@ -16,7 +16,7 @@ from backsweep._devices import is_cuda
 from backsweep.nn._cells import cell_step
 from backsweep.nn._dispatch._sweeps import Weights, cast
 from backsweep.nn._export._onnx import onnx_layer
-from backsweep.nn._inputs._lengths import live_steps
+from backsweep.nn._inputs._lengths import sequence_mask
 from backsweep.recurrence import autocast_dtype, without_autocast
 
 
@@ -68,8 +68,8 @@ def export_stack(
     x, finals = cast(x, dtype), []
     weights = [Weights(*[cast(weight, dtype) for weight in of_layer]) for of_layer in weights]
     initial = [cast(state, dtype) for state in initial] or _zeros(mode, x, weights)
-    live = None if lengths is None else live_steps(lengths, x.shape[0], x.device).unsqueeze(2)
-    x = x if live is None else torch.where(live, x, 0)
+    valid = None if lengths is None else sequence_mask(lengths, x.shape[0], x.device).unsqueeze(2)
+    x = x if valid is None else torch.where(valid, x, 0)
     with without_autocast(x.device):
         for first in range(0, len(weights), directions):
             layer = slice(first, first + directions)
@@ -77,11 +77,11 @@ def export_stack(
             states = [state[layer] for state in initial]
             if _torch.is_exporting_to_onnx():
                 x, *final = onnx_layer(mode, x, weights[layer], states, lengths)
-            elif live is not None or (_torch.is_exporting() and is_dynamic(x.shape[0])):
-                x, *final = _scanned_layer(mode, x, weights[layer], states, live)
+            elif valid is not None or (_torch.is_exporting() and is_dynamic(x.shape[0])):
+                x, *final = _scanned_layer(mode, x, weights[layer], states, valid)
             else:
                 x, *final = _torch_layer(mode, x, weights[layer], states)
-            x = x if live is None else torch.where(live, x, 0)
+            x = x if valid is None else torch.where(valid, x, 0)
             finals.append(final)
         results = x, *[torch.cat(states) for states in zip(*finals, strict=True)]
         return [cast(result, results_in) for result in results]
@@ -120,9 +120,9 @@ def _torch_layer(
 
 
 def _scanned_layer(
-    mode: str, x: Tensor, weights: Sequence[Weights], states: Sequence[Tensor], live: Tensor | None
+    mode: str, x: Tensor, weights: Sequence[Weights], states: Sequence[Tensor], valid: Tensor | None
 ) -> Sequence[Tensor]:
-    steps = [x] if live is None else [x, live]
+    steps = [x] if valid is None else [x, valid]
     forward = _scanned(mode, weights[0], [state[0] for state in states], steps)
     if len(weights) == 1:
         return forward[0], *[state.unsqueeze(0) for state in forward[1:]]

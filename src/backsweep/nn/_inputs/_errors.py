@@ -28,7 +28,7 @@ class _ChecksOnly(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def like_torch(
+def as_torch_error(
     error: ValueError | TypeError, forward: Callable[..., object], *arguments: object
 ) -> Exception:
     """Return `error` as a `RuntimeError` too, with what torch's own `forward` objects to."""

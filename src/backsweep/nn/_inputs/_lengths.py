@@ -14,7 +14,7 @@ Lengths: TypeAlias = Tensor | Sequence[int] | int
 
 # An operator, because only there can values be read under vmap and torch.compile.
 _library = torch.library.Library("backsweep", "FRAGMENT")
-_library.define("live_steps(Tensor lengths, SymInt steps, Device device) -> Tensor")
+_library.define("sequence_mask(Tensor lengths, SymInt steps, Device device) -> Tensor")
 
 
 def _assert_in_range(lengths: Tensor, steps: int) -> None:
@@ -22,8 +22,8 @@ def _assert_in_range(lengths: Tensor, steps: int) -> None:
     _torch.assert_on_device(valid, "lengths must be from 0 to the number of steps")
 
 
-@torch.library.impl(_library, "live_steps", "CompositeExplicitAutograd")
-def _live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
+@torch.library.impl(_library, "sequence_mask", "CompositeExplicitAutograd")
+def _sequence_mask(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
     if is_capturing(device):
         if lengths.device != device:
             raise ValueError(
@@ -38,21 +38,21 @@ def _live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
                 f"lengths holds {shortest if shortest < 0 else longest}, but the input has {steps} "
                 f"steps. Each length must be from 0 to {steps}; check batch_first too."
             )
-    live = (torch.arange(steps, device=lengths.device) < lengths.unsqueeze(-1)).contiguous()
-    return send(live, device)
+    valid = (torch.arange(steps, device=lengths.device) < lengths.unsqueeze(-1)).contiguous()
+    return send(valid, device)
 
 
-@torch.library.register_fake("backsweep::live_steps", lib=_library)
+@torch.library.register_fake("backsweep::sequence_mask", lib=_library)
 def _fake(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
     return lengths.new_empty(*lengths.shape, steps, dtype=torch.bool, device=device)
 
 
-@torch.library.register_vmap("backsweep::live_steps", lib=_library)
+@torch.library.register_vmap("backsweep::sequence_mask", lib=_library)
 def _vmap(info: Any, dims: tuple[int, ...], *arguments: Any) -> tuple[Tensor, int]:
-    return torch.ops.backsweep.live_steps(*arguments), dims[0]
+    return torch.ops.backsweep.sequence_mask(*arguments), dims[0]
 
 
-def live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
+def sequence_mask(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
     """Return a mask [T, B] on `device`."""
     if lengths.is_meta and device.type != "meta":
         raise ValueError(f"lengths is on meta, so it has no values. Create it on {device}.")
@@ -60,12 +60,12 @@ def live_steps(lengths: Tensor, steps: int, device: torch.device) -> Tensor:
         lengths = lengths.to(device)
         _assert_in_range(lengths, steps)
         return torch.arange(steps, device=device).unsqueeze(1) < lengths
-    live: Tensor = torch.ops.backsweep.live_steps(lengths, steps, device)
-    return live.t()
+    valid: Tensor = torch.ops.backsweep.sequence_mask(lengths, steps, device)
+    return valid.t()
 
 
 def read_lengths(lengths: Lengths, batch: int, batched: bool) -> Tensor:
-    """Return `lengths` as [B] int64. `live_steps` checks the values."""
+    """Return `lengths` as [B] int64. `sequence_mask` checks the values."""
     if not isinstance(lengths, Tensor):
         if _torch.is_exported():
             raise RuntimeError(

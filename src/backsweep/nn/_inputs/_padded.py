@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch
 from backsweep.nn._export._operators import check_not_packed, is_dynamic
-from backsweep.nn._inputs._lengths import Lengths, live_steps, read_lengths
+from backsweep.nn._inputs._lengths import Lengths, read_lengths, sequence_mask
 from backsweep.nn._inputs._tokens import read_packed_reset, read_reset
 from backsweep.nn._inputs._transfer import is_readable, to_device, to_host
 from backsweep.nn._nested import map_tensors, tensors_of
@@ -50,8 +50,8 @@ def _check_fixed_length(steps: int) -> None:
         )
 
 
-class Timeline:
-    """`x` [T, B, ...], with `live` and `reset`, which are booleans [T, B] or None.
+class PaddedInput:
+    """`x` [T, B, ...], with `valid` and `reset`, which are booleans [T, B] or None.
 
     Masks that the host knows stay there, since reading them from a GPU would wait for it.
     """
@@ -70,7 +70,7 @@ class Timeline:
             _check_fixed_length(self.steps)
         self._batch_first = batch_first
         self._packed: PackedSequence | None = None
-        self.live: Tensor | None = None
+        self.valid: Tensor | None = None
         self.reset: Tensor | None = None
         if isinstance(input, PackedSequence):
             self._unpack(input, read_packed_reset(input, lengths, reset))
@@ -80,21 +80,21 @@ class Timeline:
         if lengths is not None:
             counts = to_host(read_lengths(lengths, self.batch, True))
             stays = counts.is_cpu and is_readable(self.device)
-            self.live = live_steps(counts, self.steps, counts.device if stays else self.device)
+            self.valid = sequence_mask(counts, self.steps, counts.device if stays else self.device)
         if reset is not None:
             self.reset = swap_axes(read_reset(reset, first.shape[:2]), batch_first)
 
     def masks_on(self, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
-        """Return `live` and `reset`."""
-        live, reset = self.live, self.reset
-        if live is not None and reset is not None and live.device == reset.device != device:
-            live, reset = to_device(torch.stack([live, reset]), device)  # in one copy
-        live, reset = (m if m is None else to_device(m, device) for m in (live, reset))
-        return live, reset
+        """Return `valid` and `reset`."""
+        valid, reset = self.valid, self.reset
+        if valid is not None and reset is not None and valid.device == reset.device != device:
+            valid, reset = to_device(torch.stack([valid, reset]), device)  # in one copy
+        valid, reset = (m if m is None else to_device(m, device) for m in (valid, reset))
+        return valid, reset
 
     def has_extra_rows(self, has_state: bool) -> bool:
         """Whether a loop may run its cell on padding, or twice at a step."""
-        padding = None if self.live is None else ~self.live
+        padding = None if self.valid is None else ~self.valid
         resets = self.reset if self.reset is None or has_state else self.reset[1:]
         return any(any(steps_with_any(f, len(f))) for f in (padding, resets) if f is not None)
 
@@ -109,18 +109,18 @@ class Timeline:
         self._packed, self.device = input, input.data.device
         order, ranks, home = input.sorted_indices, input.unsorted_indices, input.batch_sizes.device
         sizes = input.batch_sizes.unsqueeze(1)
-        live = torch.arange(self.batch, device=home) < sizes  # with the rows in packed order
-        tokens = torch.where(live, live.flatten().cumsum(0).view(live.shape) - 1, 0)
+        valid = torch.arange(self.batch, device=home) < sizes  # with the rows in packed order
+        tokens = torch.where(valid, valid.flatten().cumsum(0).view(valid.shape) - 1, 0)
         if reset is not None:
             reset = reset[to_device(tokens, reset.device)]
-        steps, rows = to_device(live.nonzero(), self.device).unbind(1)
+        steps, rows = to_device(valid.nonzero(), self.device).unbind(1)
         tokens = to_device(tokens, self.device)
         if order is not None and ranks is not None:
-            rows, tokens, live = (
+            rows, tokens, valid = (
                 order[rows],
                 tokens[:, ranks],
-                to_device(live, self.device)[:, ranks],
+                to_device(valid, self.device)[:, ranks],
             )
             reset = None if reset is None else to_device(reset, self.device)[:, ranks]
-        self.x, self.live, self.reset = input.data[tokens], live, reset
+        self.x, self.valid, self.reset = input.data[tokens], valid, reset
         self._places = steps * self.batch + rows

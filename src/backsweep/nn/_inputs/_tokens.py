@@ -10,13 +10,13 @@ from backsweep._torch import is_exporting
 from backsweep._torch.rnn import unrelated_view
 from backsweep.kernels import Schedule
 from backsweep.nn._inputs._checks import check_tensor
-from backsweep.nn._inputs._lengths import Lengths, live_steps, read_lengths
+from backsweep.nn._inputs._lengths import Lengths, read_lengths, sequence_mask
 from backsweep.nn._inputs._transfer import to_device, to_host
 
 MAX_TOKENS = 2**31 - 1
 
 
-class Sequences(NamedTuple):
+class TokenInput(NamedTuple):
     """A batch as the kernels take it, and what it takes to answer in the caller's layout."""
 
     tokens: Tensor  # [N, I], time-major
@@ -52,28 +52,28 @@ class Sequences(NamedTuple):
         return state if self.batched else state.squeeze(1)
 
 
-def read_sequences(
+def read_tokens(
     input: Tensor | PackedSequence,
     lengths: Lengths | None,
     reset: Tensor | PackedSequence | None,
     input_size: int,
     batch_first: bool,
-) -> Sequences:
+) -> TokenInput:
     if isinstance(input, PackedSequence):
         return _read_packed(input, lengths, reset, input_size)
     ordered, batched = check_input(input, input_size, batch_first), input.ndim == 3
     (steps, batch, _), tokens = ordered.shape, ordered.flatten(0, 1)
-    counts = live = flags = None
+    counts = valid = flags = None
     if lengths is not None:
         counts = to_host(read_lengths(lengths, batch, batched))  # Their check needs them there.
-        live = live_steps(counts, steps, input.device).flatten()
+        valid = sequence_mask(counts, steps, input.device).flatten()
         # The kernels skip padding, but weight gradients multiply it by zero, and NaN survives that.
-        tokens = torch.where(live.unsqueeze(1), tokens, 0)
+        tokens = torch.where(valid.unsqueeze(1), tokens, 0)
     if reset is not None:
         flags = to_device(read_reset(reset, input.shape[:-1]), input.device)
         flags = (flags.t() if batch_first else flags).flatten()
-    schedule = Schedule(live, flags, None)
-    return Sequences(tokens, schedule, steps, batch, batched, batch_first, lengths=counts)
+    schedule = Schedule(valid, flags, None)
+    return TokenInput(tokens, schedule, steps, batch, batched, batch_first, lengths=counts)
 
 
 def check_input(input: Tensor, input_size: int, batch_first: bool) -> Tensor:
@@ -116,7 +116,7 @@ def _read_packed(
     lengths: Lengths | None,
     reset: Tensor | PackedSequence | None,
     input_size: int,
-) -> Sequences:
+) -> TokenInput:
     data, batch_sizes, order, _ = input
     if data.ndim != 2 or batch_sizes.ndim != 1 or not len(batch_sizes):
         raise ValueError(
@@ -129,7 +129,7 @@ def _read_packed(
     flags = None if flags is None else to_device(flags, data.device)
     batch = int(batch_sizes[0]) if order is None else len(order)
     schedule = Schedule(None, flags, batch_sizes.long())
-    return Sequences(data, schedule, len(batch_sizes), batch, packed=input)
+    return TokenInput(data, schedule, len(batch_sizes), batch, packed=input)
 
 
 def read_packed_reset(

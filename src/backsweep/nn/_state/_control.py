@@ -30,14 +30,14 @@ def reset(model: nn.Module, rows: Rows | int | None = None) -> None:
         return
     masks = functools.cache(functools.partial(_read_mask, rows))
     changes = [(layer, layer._with_rows_reset(masks(_batch(layer)))) for layer in _running(model)]
-    for layer, live in changes:
-        layer._live = live
+    for layer, carried in changes:
+        layer._carried = carried
 
 
 def detach(model: nn.Module) -> None:
     """Cut the graph at the state of every `Stateful` inside `model`, and keep its values."""
     for layer in _running(model):
-        layer._live.state = map_tensors(Tensor.detach, layer._live.state)
+        layer._carried.state = map_tensors(Tensor.detach, layer._carried.state)
 
 
 def keep(model: nn.Module, rows: Rows) -> None:
@@ -60,14 +60,14 @@ def keep(model: nn.Module, rows: Rows) -> None:
         (layer, layer._with_rows_kept(indices(_batch(layer)), _batch(layer)))
         for layer in _running(model)
     ]
-    for layer, live in changes:
-        layer._live = live
+    for layer, carried in changes:
+        layer._carried = carried
 
 
 @contextlib.contextmanager
-def state_set_aside(model: nn.Module) -> Iterator[None]:
+def temporary_reset(model: nn.Module) -> Iterator[None]:
     """Reset `model` for the block, and give it its live state back afterwards."""
-    go_back = bookmark(model)
+    go_back = snapshot_state(model)
     reset(model)
     try:
         yield
@@ -75,13 +75,13 @@ def state_set_aside(model: nn.Module) -> Iterator[None]:
         go_back()
 
 
-def bookmark(model: nn.Module) -> Callable[[], None]:
+def snapshot_state(model: nn.Module) -> Callable[[], None]:
     """Return a function that takes `model` back to the live state that it has now."""
-    saved = [(layer, copy.copy(layer._live)) for layer in _layers(model)]
+    saved = [(layer, copy.copy(layer._carried)) for layer in _layers(model)]
 
     def go_back() -> None:
-        for layer, live in saved:
-            layer._live = copy.copy(live)
+        for layer, carried in saved:
+            layer._carried = copy.copy(carried)
 
     return go_back
 
@@ -92,13 +92,13 @@ def _layers(model: nn.Module) -> list[Stateful]:
 
 
 def _running(model: nn.Module) -> list[Stateful]:
-    return [layer for layer in _layers(model) if layer._live.state is not None]
+    return [layer for layer in _layers(model) if layer._carried.state is not None]
 
 
 def _batch(layer: Stateful) -> int:
-    if layer._live.batch is None:
+    if layer._carried.batch is None:
         raise ValueError("The state has no tensor with a batch axis. Call bs.reset(model).")
-    return layer._live.batch
+    return layer._carried.batch
 
 
 def _read_mask(rows: Rows | int, batch: int) -> Tensor:

@@ -15,33 +15,33 @@ from backsweep import _torch
 from backsweep._dynamo import dynamo_disabled
 from backsweep.nn._nested import map_tensors, tensors_of, where_rows
 
-MOST_STARTS = 2**18  # A learned initial state is a new one after each step of the optimiser.
+_MAX_FINGERPRINTS = 2**18  # A learned initial state is a new one after each step of the optimiser.
 
 # For each layer, the hashes of the rows that it has handed out as fresh, the latest last.
-_starts = weakref.WeakKeyDictionary[nn.Module, OrderedDict[int, None]]()
+_fingerprints = weakref.WeakKeyDictionary[nn.Module, OrderedDict[int, None]]()
 
 
-def any_handed_out() -> bool:
-    return len(_starts) > 0
+def any_marked() -> bool:
+    return len(_fingerprints) > 0
 
 
 @dynamo_disabled
-def handed_out(layer: nn.Module, state: Any, fresh: Tensor, axis: int) -> Any:
-    """Return `state` with values that `find_fresh` will know in its `fresh` rows."""
+def mark_pending(layer: nn.Module, state: Any, pending: Tensor, axis: int) -> Any:
+    """Return `state` with values that `find_pending` will know in its `pending` rows."""
     with torch.inference_mode(False), torch.enable_grad():
-        state = where_rows(fresh, map_tensors(_with_negative_zeros, state), state, axis)
-    starts = _starts.setdefault(layer, OrderedDict())
-    for row, is_fresh in zip(_hash_rows(state, axis), _values(fresh).tolist(), strict=False):
-        if is_fresh:
+        state = where_rows(pending, map_tensors(_with_negative_zeros, state), state, axis)
+    starts = _fingerprints.setdefault(layer, OrderedDict())
+    for row, is_pending in zip(_hash_rows(state, axis), _values(pending).tolist(), strict=False):
+        if is_pending:
             starts[row] = None
             starts.move_to_end(row)
-    while len(starts) > MOST_STARTS:
+    while len(starts) > _MAX_FINGERPRINTS:
         starts.popitem(last=False)
     return state
 
 
 @dynamo_disabled
-def find_fresh(layer: nn.Module, state: Any, start: Any, axis: int) -> Tensor | None:
+def find_pending(layer: nn.Module, state: Any, start: Any, axis: int) -> Tensor | None:
     """Return booleans [B], or None if no row was handed out as fresh.
 
     Args:
@@ -52,8 +52,8 @@ def find_fresh(layer: nn.Module, state: Any, start: Any, axis: int) -> Tensor | 
         return None
     start = map_tensors(torch.zeros_like, state) if start is None else start
     current = _hash_rows(map_tensors(_with_negative_zeros, start), axis)[:1]
-    shared = [row for row in current if any(row in starts for starts in _starts.values())]
-    found = [row in shared or row in _starts.get(layer, ()) for row in rows]
+    shared = [row for row in current if any(row in starts for starts in _fingerprints.values())]
+    found = [row in shared or row in _fingerprints.get(layer, ()) for row in rows]
     return torch.tensor(found, device="cpu") if any(found) else None
 
 

@@ -13,29 +13,29 @@ from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch
 from backsweep.nn._inputs._lengths import Lengths, read_lengths
-from backsweep.nn._inputs._padded import Timeline, sizes_of
+from backsweep.nn._inputs._padded import PaddedInput, sizes_of
 from backsweep.nn._inputs._transfer import to_device, to_host
-from backsweep.nn._layers import is_stock_layer
+from backsweep.nn._layers import is_torch_layer
 from backsweep.nn._nested import check_rows, map_tensors, tensors_of, where_rows
-from backsweep.nn._opacus import BatchEnd, under_opacus
+from backsweep.nn._opacus import BatchEndHook, under_opacus
 from backsweep.nn._recurrence import Recurrence
-from backsweep.nn._state._fingerprints import any_handed_out, find_fresh, handed_out
+from backsweep.nn._state._fingerprints import any_marked, find_pending, mark_pending
 from backsweep.nn._state._layout import batch_axis, check_layer, read_state, row_shapes, zero_row
-from backsweep.nn._state._resets import run_from_nothing, run_in_pieces
-from backsweep.nn._state._streaming import quick_step
+from backsweep.nn._state._resets import run_segments, run_with_pending
+from backsweep.nn._state._streaming import fast_step
 from backsweep.recurrence import autocast_dtype
 
 
 @dataclasses.dataclass
-class Live:
+class CarriedState:
     """What a `Stateful` carries."""
 
     state: Any = None
     batch: int | None = None
     # Booleans [B]: the rows that have taken no step since their reset. Their start is read at
     # their next step, as an optimiser may have moved it by then.
-    fresh: Tensor | None = None
-    end: BatchEnd | None = None  # under Opacus
+    pending: Tensor | None = None
+    end: BatchEndHook | None = None  # under Opacus
     as_read: Any = None  # a copy of a state with fresh rows that the user holds, and may edit
 
 
@@ -73,7 +73,7 @@ class Stateful(nn.Module):
         super().__init__()
         check_layer(layer)
         self.layer, self.learn_initial, self.detach = layer, learn_initial, detach
-        self._live = Live()
+        self._carried = CarriedState()
         if initial is not None:
             initial = read_state(layer, "initial", initial, [])
         elif learn_initial:
@@ -90,20 +90,20 @@ class Stateful(nn.Module):
         A state that is assigned keeps its graph for the next call. Rows that had just been reset
         when it was read count as reset again, in an exact copy or slice of it.
         """
-        live, axis = self._edited(), batch_axis(self.layer)
-        if live.fresh is not None:
-            if self.learn_initial and _has_graph(live.state):
+        carried, axis = self._synced(), batch_axis(self.layer)
+        if carried.pending is not None:
+            if self.learn_initial and _has_graph(carried.state):
                 with torch.enable_grad():
-                    start = self._start(len(live.fresh))
-                    live.state = where_rows(live.fresh, start, live.state, axis)
-            live.state = handed_out(self, live.state, live.fresh, axis)
-            live.as_read = map_tensors(lambda t: t.detach().clone(), live.state)
-        return live.state
+                    start = self._initial(len(carried.pending))
+                    carried.state = where_rows(carried.pending, start, carried.state, axis)
+            carried.state = mark_pending(self, carried.state, carried.pending, axis)
+            carried.as_read = map_tensors(lambda t: t.detach().clone(), carried.state)
+        return carried.state
 
     @state.setter
     def state(self, state: Any) -> None:
         if state is None:
-            self._live = Live()
+            self._carried = CarriedState()
             return
         axis = batch_axis(self.layer)
         batch = next((t.shape[axis] for t in tensors_of(state) if t.ndim > axis), None)
@@ -111,10 +111,10 @@ class Stateful(nn.Module):
         # Otherwise the values say all, or a graph says where the start's gradient goes.
         is_none = self._initial_form is None and isinstance(self.layer, Recurrence)
         searches = is_none or (self.learn_initial and not _has_graph(state))
-        fresh = None
-        if searches and any_handed_out():
-            fresh = find_fresh(self, state, self._start(1), axis)
-        self._live = Live(state, batch, fresh)
+        pending = None
+        if searches and any_marked():
+            pending = find_pending(self, state, self._initial(1), axis)
+        self._carried = CarriedState(state, batch, pending)
 
     def forward(
         self,
@@ -135,41 +135,45 @@ class Stateful(nn.Module):
             lengths = None if lengths is None else read_lengths(lengths, 1, False)
             reset = reset.unsqueeze(axis) if isinstance(reset, Tensor) else reset
             return self.forward(input.unsqueeze(axis), lengths=lengths, reset=reset).squeeze(axis)
-        if is_stock_layer(self.layer) and not (lengths is None and reset is None):
+        if is_torch_layer(self.layer) and not (lengths is None and reset is None):
             raise TypeError("torch.nn's layers take no lengths= or reset=. Call bs.convert(model).")
         steps, batch = sizes_of(input, batch_first)
         lengths = to_host(lengths) if isinstance(lengths, Tensor) else lengths
-        state, fresh = self._entering(batch), self._live.fresh
+        state, pending = self._state_for(batch), self._carried.pending
         has_initial, is_cell = self._initial_form is not None, isinstance(self.layer, Recurrence)
-        timeline = functools.partial(Timeline, input, lengths, reset, batch_first)
+        padded = functools.partial(PaddedInput, input, lengths, reset, batch_first)
         if has_initial and reset is not None and steps:
-            output, state = run_in_pieces(self.layer, timeline(), state, self._start(batch))
-        elif is_cell and fresh is not None and not has_initial and steps:
-            output, state = run_from_nothing(self.layer, timeline(), state, fresh)
+            output, state = run_segments(self.layer, padded(), state, self._initial(batch))
+        elif is_cell and pending is not None and not has_initial and steps:
+            output, state = run_with_pending(self.layer, padded(), state, pending)
         else:
             options = {"lengths": lengths, "reset": reset}
             given = {name: value for name, value in options.items() if value is not None}
             output, state = self.layer(input, state, **given)
 
         idle = None  # the rows that are still fresh
-        was_fresh = (has_initial or is_cell) and (fresh is not None or self._live.state is None)
-        if was_fresh and (lengths is not None or not steps):
+        was_pending = (has_initial or is_cell) and (
+            pending is not None or self._carried.state is None
+        )
+        if was_pending and (lengths is not None or not steps):
             idle = read_lengths([0] * batch if lengths is None else lengths, batch, True) == 0
-            idle = idle if fresh is None else torch.logical_and(*_together(idle, fresh))
+            idle = idle if pending is None else torch.logical_and(*_together(idle, pending))
         self._store(state, batch, idle)
         return output
 
     def step(self, input: Any) -> Any:
         """Take one time step: [B, I] to [B, H], or [I] to [H]."""
-        live, layer = self._live, _torch.own_modules(self)["layer"]
+        carried, layer = self._carried, _torch.own_modules(self)["layer"]
         is_tensor = isinstance(input, Tensor)
         if is_tensor and input.ndim == 2:
             batch = input.shape[0]
-            is_plain = batch == live.batch and live.fresh is None and not torch.is_grad_enabled()
-            state = live.state if is_plain else self._entering(batch)
-            if result := quick_step(layer, input, state):
+            is_plain = (
+                batch == carried.batch and carried.pending is None and not torch.is_grad_enabled()
+            )
+            state = carried.state if is_plain else self._state_for(batch)
+            if result := fast_step(layer, input, state):
                 if is_plain:
-                    live.state = result[1]
+                    carried.state = result[1]
                 else:
                     self._store(result[1], batch, None)
                 return result[0]
@@ -195,35 +199,40 @@ class Stateful(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A graph can be neither copied nor pickled, and a pickle must name no private class.
-        live = {name: getattr(self._edited(), name) for name in ("state", "batch", "fresh")}
-        live = map_tensors(Tensor.detach, live)
-        return super().__getstate__() | {"_live": live}  # type: ignore[no-any-return]
+        carried, attributes = self._synced(), super().__getstate__()
+        stored = {"state": carried.state, "batch": carried.batch, "fresh": carried.pending}
+        del attributes["_carried"]
+        return attributes | {"_live": map_tensors(Tensor.detach, stored)}  # type: ignore[no-any-return]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_live": Live(**state["_live"])})
+        super().__setstate__(state)
+        stored = vars(self).pop("_live")
+        self._carried = CarriedState(stored["state"], stored["batch"], stored["fresh"])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        live = self._edited()
-        state, fresh = map_tensors(fn, (live.state, live.fresh))
+        carried = self._synced()
+        state, pending = map_tensors(fn, (carried.state, carried.pending))
         super()._apply(fn, recurse)
-        self._live = dataclasses.replace(live, state=state, fresh=fresh)
+        self._carried = dataclasses.replace(carried, state=state, pending=pending)
         return self
 
-    def _edited(self) -> Live:
+    def _synced(self) -> CarriedState:
         """Return the live state, in which a row that the user wrote to is no longer fresh."""
-        live, axis = self._live, batch_axis(self.layer)
-        if live.as_read is not None and live.fresh is not None:
-            for now, then in zip(tensors_of(live.state), tensors_of(live.as_read), strict=True):
+        carried, axis = self._carried, batch_axis(self.layer)
+        if carried.as_read is not None and carried.pending is not None:
+            for now, then in zip(
+                tensors_of(carried.state), tensors_of(carried.as_read), strict=True
+            ):
                 same = (now == then.to(now)).movedim(axis, 0).unsqueeze(-1).flatten(1).all(1)
-                live.fresh = torch.logical_and(*_together(live.fresh, same))
-        live.as_read = None
-        return live
+                carried.pending = torch.logical_and(*_together(carried.pending, same))
+        carried.as_read = None
+        return carried
 
     def _whole_model(self) -> nn.Module:
         """Return the model that was prepared for Opacus, or else this part of it."""
         return self.__dict__.get("_prepared_model", self)  # type: ignore[no-any-return]
 
-    def _start(self, batch: int) -> Any:
+    def _initial(self, batch: int) -> Any:
         """Return the initial state of `batch` rows, or None if there is only the layer's own."""
         names, axis = (f"initial_{index}" for index in itertools.count()), batch_axis(self.layer)
 
@@ -233,9 +242,9 @@ class Stateful(nn.Module):
 
         return None if self._initial_form is None else map_tensors(rows, self._initial_form)
 
-    def _entering(self, batch: int) -> Any:
+    def _state_for(self, batch: int) -> Any:
         """Return the state that a call on `batch` rows starts from."""
-        live = self._edited()
+        carried = self._synced()
         if _torch.is_exported():
             raise RuntimeError(
                 "A Stateful cannot be exported or traced, as the program would not carry its "
@@ -246,40 +255,40 @@ class Stateful(nn.Module):
                 "A Stateful cannot run inside a checkpoint, whose second run would start from the "
                 "state that the first left. Checkpoint its layer, and pass the state yourself."
             )
-        if live.state is None:
-            return self._start(batch)
-        if live.batch not in (batch, None):
+        if carried.state is None:
+            return self._initial(batch)
+        if carried.batch not in (batch, None):
             raise ValueError(
                 f"The input has a batch of {batch}, but the state from earlier calls has "
-                f"{live.batch}. Call bs.reset(model) to start new sequences, or "
+                f"{carried.batch}. Call bs.reset(model) to start new sequences, or "
                 "bs.keep(model, rows) to go on with some of these."
             )
-        if live.end is not None:
-            live.end.check(self._whole_model())
-        state = live.state
+        if carried.end is not None:
+            carried.end.check(self._whole_model())
+        state = carried.state
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             state = map_tensors(lambda t: t.clone() if t.is_inference() else t, state)
         if self._initial_form is None:
             return state
-        if live.fresh is not None:
-            return where_rows(live.fresh, self._start(batch), state, batch_axis(self.layer))
+        if carried.pending is not None:
+            return where_rows(carried.pending, self._initial(batch), state, batch_axis(self.layer))
         if self.learn_initial and torch.is_grad_enabled():  # DDP wants every gradient, every time.
             nobody = torch.zeros(batch, dtype=torch.bool, device=tensors_of(state)[0].device)
-            return where_rows(nobody, self._start(batch), state, batch_axis(self.layer))
+            return where_rows(nobody, self._initial(batch), state, batch_axis(self.layer))
         return state
 
-    def _store(self, state: Any, batch: int, fresh: Tensor | None) -> None:
+    def _store(self, state: Any, batch: int, pending: Tensor | None) -> None:
         if self.detach:
             state = map_tensors(Tensor.detach, state)
         if not row_shapes(self.layer):
             state = map_tensors(Tensor.clone, state)  # It may hold input that the caller reuses.
-            if self._live.state is None and self._initial_form is not None:
-                map_tensors(_check_same_shape, self._start(batch), state)
-        state, live = map_tensors(self._out_of_autocast, state), self._live
-        live.state, live.batch, live.fresh = state, batch, fresh
+            if self._carried.state is None and self._initial_form is not None:
+                map_tensors(_check_same_shape, self._initial(batch), state)
+        state, carried = map_tensors(self._out_of_autocast, state), self._carried
+        carried.state, carried.batch, carried.pending = state, batch, pending
         if "opacus" in sys.modules and under_opacus(self._whole_model()):
-            live.end = live.end or BatchEnd()
-            live.end.watch(self._whole_model())
+            carried.end = carried.end or BatchEndHook()
+            carried.end.watch(self._whole_model())
 
     def _out_of_autocast(self, tensor: Tensor) -> Tensor:
         """The next call may be outside it."""
@@ -287,25 +296,27 @@ class Stateful(nn.Module):
             return tensor
         return tensor.to(next(self.layer.parameters(), tensor).dtype)
 
-    def _with_rows_reset(self, rows: Tensor) -> Live:
+    def _with_rows_reset(self, rows: Tensor) -> CarriedState:
         """Return the live state after a reset of `rows`, which are booleans [B]."""
-        live = self._edited()
-        start = map_tensors(Tensor.detach, self._start(len(rows)))
-        state = where_rows(rows, start, live.state, batch_axis(self.layer))
+        carried = self._synced()
+        start = map_tensors(Tensor.detach, self._initial(len(rows)))
+        state = where_rows(rows, start, carried.state, batch_axis(self.layer))
         if start is None and not isinstance(self.layer, Recurrence):
-            return dataclasses.replace(live, state=state)
-        fresh = rows if live.fresh is None else torch.logical_or(*_together(rows, live.fresh))
-        return dataclasses.replace(live, state=state, fresh=fresh)
+            return dataclasses.replace(carried, state=state)
+        pending = (
+            rows if carried.pending is None else torch.logical_or(*_together(rows, carried.pending))
+        )
+        return dataclasses.replace(carried, state=state, pending=pending)
 
-    def _with_rows_kept(self, rows: Tensor, batch: int) -> Live:
+    def _with_rows_kept(self, rows: Tensor, batch: int) -> CarriedState:
         """Return the live state of `rows`, which are indices."""
-        live, axis = self._edited(), batch_axis(self.layer)
+        carried, axis = self._synced(), batch_axis(self.layer)
         state = map_tensors(
             lambda t: check_rows(t, batch, axis).index_select(axis, to_device(rows, t.device)),
-            live.state,
+            carried.state,
         )
-        fresh = map_tensors(lambda t: t[to_device(rows, t.device)], live.fresh)
-        return Live(state, len(rows), fresh, live.end)
+        pending = map_tensors(lambda t: t[to_device(rows, t.device)], carried.pending)
+        return CarriedState(state, len(rows), pending, carried.end)
 
 
 def _together(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

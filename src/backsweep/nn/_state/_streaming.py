@@ -17,14 +17,14 @@ from backsweep._torch.rnn import has_assigned_weights
 from backsweep.kernels import CELLS, requested_backend, try_cpu
 from backsweep.nn._cells import cell_step
 from backsweep.nn._dispatch._sweeps import Weights
-from backsweep.nn._layers import GRU, LSTM, RNN, Recurrent
+from backsweep.nn._layers import GRU, LSTM, RNN, LayerBase
 from backsweep.recurrence import autocast_dtype
 
 _LAYERS, _PLAIN, _DTYPES = (LSTM, GRU, RNN), (nn.Parameter, Tensor), (torch.float32, torch.float64)
 _KERNEL_BYTES = 2**20  # of weights, times rows; past this a matrix product is faster
 
 
-def quick_step(layer: Any, x: Any, state: Any) -> tuple[Tensor, Any] | None:
+def fast_step(layer: Any, x: Any, state: Any) -> tuple[Tensor, Any] | None:
     """Return the output [B, P] and the next state. `state` is None or has the batch of `x`."""
     if (
         type(layer) not in _LAYERS
@@ -48,7 +48,7 @@ def quick_step(layer: Any, x: Any, state: Any) -> tuple[Tensor, Any] | None:
 class _Kernel(NamedTuple):
     run: Callable[..., None]
     weights: Sequence[tuple[str, tuple[int, ...]]]  # five for each layer; () if absent
-    most_rows: int
+    max_rows: int
 
 
 @functools.lru_cache(256)
@@ -71,10 +71,10 @@ def _kernel(mode: str, dtype: torch.dtype, bias: bool, *sizes: int) -> _Kernel |
     return None if run is None else _Kernel(run, weights, _KERNEL_BYTES // size)
 
 
-def _in_kernel(layer: Recurrent, x: Tensor, state: Any) -> tuple[Tensor, Any] | None:
+def _in_kernel(layer: LayerBase, x: Tensor, state: Any) -> tuple[Tensor, Any] | None:
     dtype, (rows, inputs), layers, units = x.dtype, x.shape, layer.num_layers, layer.hidden_size
     kernel = _kernel(layer.mode, dtype, layer.bias, layers, inputs, units, layer.proj_size)
-    if kernel is None or rows > kernel.most_rows:
+    if kernel is None or rows > kernel.max_rows:
         return None
     x, outputs, is_lstm = x.contiguous(), layer.proj_size or units, layer.mode == "LSTM"
     h, c = state if is_lstm else (state, None)
@@ -101,7 +101,7 @@ def _in_kernel(layer: Recurrent, x: Tensor, state: Any) -> tuple[Tensor, Any] | 
     return y, (h, c) if is_lstm else h
 
 
-def _in_cells(layer: Recurrent, x: Tensor, state: Any) -> tuple[Tensor, Any] | None:
+def _in_cells(layer: LayerBase, x: Tensor, state: Any) -> tuple[Tensor, Any] | None:
     is_lstm, rows = layer.mode == "LSTM", len(x)
     if state is None:
         widths = (layer.proj_size or layer.hidden_size, layer.hidden_size)[: 1 + is_lstm]
@@ -122,5 +122,5 @@ def _in_cells(layer: Recurrent, x: Tensor, state: Any) -> tuple[Tensor, Any] | N
     return x.clone(), new if is_lstm else new[0]  # The caller may change the output in place.
 
 
-def _named(layer: Recurrent, names: list[str]) -> dict[str, Tensor]:
+def _named(layer: LayerBase, names: list[str]) -> dict[str, Tensor]:
     return {name.rpartition("_l")[0]: getattr(layer, name) for name in names}
