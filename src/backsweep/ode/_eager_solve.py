@@ -12,13 +12,13 @@ from backsweep import _torch
 from backsweep._tape_context import is_recording
 from backsweep._torch import own_saved_tensors
 from backsweep.ode._adjoints._backprop import backprop, depending_on
-from backsweep.ode._adjoints._backward_pass import History, Record, Sweep
-from backsweep.ode._adjoints._checkpoints import Trail
+from backsweep.ode._adjoints._backward_pass import BackwardPass, ForwardRecord, History
+from backsweep.ode._adjoints._checkpoints import Checkpoints
 from backsweep.ode._adjoints._continuous import continuous_adjoint
 from backsweep.ode._adjoints._discrete import discrete_adjoint
 from backsweep.ode._adjoints._node import FIRST_ORDER, Adjoint, attach, probes
 from backsweep.ode._adjoints._replay import tables_of
-from backsweep.ode._adjoints._scheduled import Checkpoints, fixed_step_adjoint
+from backsweep.ode._adjoints._scheduled import ScheduledCheckpoints, fixed_step_adjoint
 from backsweep.ode._adjoints._second_order import solved_again_for_graphs
 from backsweep.ode._adjoints._state_reconstruction import backsolved, interpolated
 from backsweep.ode._adjoints._thread_state import in_present_state, same_autocast
@@ -26,9 +26,14 @@ from backsweep.ode._autodiff._captures import HIDDEN, Captures
 from backsweep.ode._autodiff._direction_scales import Scales, may_hide, measure_scales, points_along
 from backsweep.ode._autodiff._linearisation import Linearisation, NoForwardMode, transform_order
 from backsweep.ode._host import largest
-from backsweep.ode._problem._definition import Cursor, Problem
+from backsweep.ode._problem._definition import Problem, SolverState
 from backsweep.ode._problem._inspection import TooFewModes, dataflow, find_switches
-from backsweep.ode._problem._preparation import Field, inspect_field, with_switches, within_periods
+from backsweep.ode._problem._preparation import (
+    FieldAnalysis,
+    inspect_field,
+    with_switches,
+    within_periods,
+)
 from backsweep.ode._problem._system import detached_call
 from backsweep.ode._problem._tangent_control import TangentControl
 from backsweep.ode._sensitivities import (
@@ -39,16 +44,16 @@ from backsweep.ode._sensitivities import (
     Sensitivity,
 )
 from backsweep.ode._solution import Solution, Stats
-from backsweep.ode._stepping._loop import begin, march
-from backsweep.ode._stepping._outputs import Ending, Outputs, Trajectory
-from backsweep.ode._stepping._result import judge, present, without_switches
+from backsweep.ode._stepping._loop import begin, integration_loop
+from backsweep.ode._stepping._outputs import FinalStatus, Outputs, SolutionRecorder
+from backsweep.ode._stepping._result import check_status, to_solution, without_switches
 from backsweep.ode._stepping._scheduled._loop import run_while_finite, summarise
-from backsweep.ode._stepping._scheduled._schedule import Schedule, schedule_for
+from backsweep.ode._stepping._scheduled._schedule import StepSchedule, schedule_for
 
 _CHECKPOINTS = 16
 
 
-class _Unforeseen(Exception):
+class _LateCapture(Exception):
     """A late branch captures a tensor that needs a gradient, so the steps must resolve that."""
 
 
@@ -73,11 +78,11 @@ def integrate(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Solutio
 
         again = in_present_state(u0.device, solve)
         outputs = solved_again_for_graphs(outputs, problem, u0, found.captured, again)
-    return present(problem, found.end, outputs, found.stats)
+    return to_solution(problem, found.end, outputs, found.stats)
 
 
 class _Integrated(NamedTuple):
-    end: Ending
+    end: FinalStatus
     outputs: Outputs
     stats: Stats
     captured: Sequence[Tensor]
@@ -96,7 +101,7 @@ def _inspect_and_integrate(
         with own_saved_tensors():
             field = inspect_field(problem, u0, order * follows_steps)
             problem = within_periods(problem, u0) if field.has_sawtooth else problem
-        plan = _Plan(order, is_transposed=not dataflow(field.trace).is_plain)
+        plan = _TangentPlan(order, is_transposed=not dataflow(field.trace).is_plain)
         while True:
             try:
                 return _integrate(with_switches(problem, field), field, u0, sensitivity, plan)
@@ -104,11 +109,11 @@ def _inspect_and_integrate(
                 pass
             except NoForwardMode:
                 plan = plan._replace(is_transposed=True)
-            except _Unforeseen:
+            except _LateCapture:
                 plan = plan._replace(is_certain=True)
 
 
-class _Plan(NamedTuple):
+class _TangentPlan(NamedTuple):
     """How to carry a tangent."""
 
     order: int
@@ -117,10 +122,10 @@ class _Plan(NamedTuple):
 
 
 def _integrate(
-    problem: Problem, field: Field, u0: Tensor, sensitivity: Sensitivity, plan: _Plan
+    problem: Problem, field: FieldAnalysis, u0: Tensor, sensitivity: Sensitivity, plan: _TangentPlan
 ) -> _Integrated:
     is_transformed = _is_transformed()
-    adjoint, trail = _choose(sensitivity, problem, is_transformed)
+    adjoint, checkpoints = _choose(sensitivity, problem, is_transformed)
     is_continuous = adjoint not in (None, discrete_adjoint)
     captures = Captures()
     observe = _observer(captures)
@@ -136,7 +141,9 @@ def _integrate(
 
     # A replay is what refuses a random field, and Backprop needs none over a schedule.
     if (adjoint is not None or not field.trace.has_effects) and (schedule := schedule_for(problem)):
-        kept = None if adjoint is None else Checkpoints(0, schedule.length, trail.limit)
+        kept = (
+            None if adjoint is None else ScheduledCheckpoints(0, schedule.length, checkpoints.limit)
+        )
         if found := _integrate_scheduled(problem, schedule, u0, start, captures, kept):
             return found
 
@@ -148,7 +155,7 @@ def _integrate(
             is_unknown = is_transformed and problem.uses_time  # Transforms hide what is captured.
             scales: Scales = {}
             if is_unknown or may_hide(problem.uses_time, captures.tensors):
-                scales = measure_scales(points_along(problem, march(observed, start)))
+                scales = measure_scales(points_along(problem, integration_loop(observed, start)))
             linearisation = Linearisation(order, plan.is_transposed, captures, scales)
             tangent = TangentControl.of(
                 problem.oriented(functools.partial(linearisation, problem.given.field)),
@@ -162,42 +169,42 @@ def _integrate(
                 dataclasses.replace(x, tangent=tangent) for x in (problem, observed)
             )
             start = start._replace(tangent=tangent.initial)
-        trajectory, keeps_trail = (
-            Trajectory(problem, start, is_continuous),
+        recorder, keeps_steps = (
+            SolutionRecorder(problem, start, is_continuous),
             torch.is_grad_enabled() or is_transformed,
         )
-        for move in march(observed, start):
+        for step in integration_loop(observed, start):
             # The replay makes the saves again, with their graph.
-            trajectory.add(move._replace(saves=0) if adjoint is None and problem.tangent else move)
-            if keeps_trail:
-                trail.add(move)
+            recorder.add(step._replace(saves=0) if adjoint is None and problem.tangent else step)
+            if keeps_steps:
+                checkpoints.add(step)
 
     captured, is_differentiated = captures.tensors, _has_gradients(problem, u0, captures)
     if is_differentiated and may_need_tangent and problem.tangent is None:
-        raise _Unforeseen
-    [events] = largest(trajectory.end.events)
-    outputs, notes = trajectory.read(events)
-    end = judge(problem, Ending.of(trajectory.end, notes), outputs, is_differentiated)
+        raise _LateCapture
+    [events] = largest(recorder.end.events)
+    outputs, notes = recorder.read(events)
+    end = check_status(problem, FinalStatus.of(recorder.end, notes), outputs, is_differentiated)
 
     if is_differentiated and adjoint is None:
-        outputs = backprop(problem, next(trail.runs(problem)), u0, captured, events)
+        outputs = backprop(problem, next(checkpoints.segments(problem)), u0, captured, events)
     elif is_differentiated and adjoint is not None:
-        sweep = functools.partial(adjoint, History(trajectory.end, notes, trail))
-        outputs = _attach(sweep, Record(problem, start, outputs, captured), u0, captures)
-    stats = Stats(trajectory.accepted, trajectory.rejected, False)
+        backward = functools.partial(adjoint, History(recorder.end, notes, checkpoints))
+        outputs = _attach(backward, ForwardRecord(problem, start, outputs, captured), u0, captures)
+    stats = Stats(recorder.accepted, recorder.rejected, False)
     has_kinks = problem.is_adaptive and find_switches(field.trace, 0).has_kinks
     return _Integrated(*without_switches(problem, end, outputs), stats, captured, has_kinks)
 
 
 def _integrate_scheduled(
     problem: Problem,
-    schedule: Schedule,
+    schedule: StepSchedule,
     u0: Tensor,
-    start: Cursor,
+    start: SolverState,
     captures: Captures,
-    kept: Checkpoints | None,
+    kept: ScheduledCheckpoints | None,
 ) -> _Integrated | None:
-    """Return None where `march` is needed: to tell how a sample fails, or for a save's curvature.
+    """Return None where `integration_loop` is needed: to tell how a sample fails, or for a save's curvature.
 
     Args:
         kept: takes the states for the adjoint. Without it, autograd follows the steps.
@@ -220,7 +227,9 @@ def _integrate_scheduled(
             outputs = depending_on(inputs, outputs)
         else:
             adjoint = functools.partial(fixed_step_adjoint, schedule, kept)
-            outputs = _attach(adjoint, Record(problem, start, outputs, captured), u0, captures)
+            outputs = _attach(
+                adjoint, ForwardRecord(problem, start, outputs, captured), u0, captures
+            )
     return _Integrated(end, outputs, stats, captured, False)
 
 
@@ -235,14 +244,14 @@ def _has_gradients(problem: Problem, u0: Tensor, captures: Captures) -> bool:
     return is_wanted or _is_transformed() or not captures.is_complete
 
 
-def _attach(adjoint: Adjoint, record: Record, u0: Tensor, captures: Captures) -> Outputs:
+def _attach(adjoint: Adjoint, record: ForwardRecord, u0: Tensor, captures: Captures) -> Outputs:
     if not captures.is_complete:
         raise RuntimeError(HIDDEN)
     with own_saved_tensors():
         return attach(adjoint, record, u0)
 
 
-def _is_degenerate(start: Cursor, captured: Sequence[Tensor]) -> bool:
+def _is_degenerate(start: SolverState, captured: Sequence[Tensor]) -> bool:
     """Whether second derivatives may move faster than first ones: only if some of those vanish."""
     assert start.slope is not None
     if _torch.in_func_transform():
@@ -253,19 +262,21 @@ def _is_degenerate(start: Cursor, captured: Sequence[Tensor]) -> bool:
 
 def _choose(
     sensitivity: Sensitivity, problem: Problem, is_transformed: bool
-) -> tuple[Callable[[History, Sweep], list[Tensor]] | None, Trail]:
+) -> tuple[Callable[[History, BackwardPass], list[Tensor]] | None, Checkpoints]:
     """Return the backward pass, or None for autograd's own, and the trail that it needs."""
     # The default has the very derivative of Backprop, and no promise about memory to keep.
     needs_graph = is_transformed or is_recording.get()
     if isinstance(sensitivity, Backprop) or (needs_graph and sensitivity == DiscreteAdjoint()):
-        return None, Trail(None, with_pieces=False)
+        return None, Checkpoints(None, keeps_dense=False)
     if is_transformed:
         raise RuntimeError(FIRST_ORDER.format("forward mode and torch.func transforms"))
     if isinstance(sensitivity, DiscreteAdjoint):
-        return discrete_adjoint, Trail(sensitivity.checkpoints, with_pieces=False)
+        return discrete_adjoint, Checkpoints(sensitivity.checkpoints, keeps_dense=False)
     limit = None if sensitivity == InterpolatingAdjoint(checkpointing=False) else _CHECKPOINTS
     if not problem.is_adaptive:  # Without error control, only this one agrees with the result.
-        return discrete_adjoint, Trail(limit, with_pieces=False)
+        return discrete_adjoint, Checkpoints(limit, keeps_dense=False)
     if isinstance(sensitivity, BacksolveAdjoint):  # Its checkpoints only show if f has changed.
-        return functools.partial(continuous_adjoint, backsolved), Trail(limit, False, stride=1)
-    return functools.partial(continuous_adjoint, interpolated), Trail(limit, with_pieces=True)
+        return functools.partial(continuous_adjoint, backsolved), Checkpoints(
+            limit, False, stride=1
+        )
+    return functools.partial(continuous_adjoint, interpolated), Checkpoints(limit, keeps_dense=True)

@@ -53,7 +53,7 @@ def add_at(table: Tensor, slots: Tensor, values: Tensor) -> None:
     table.scatter_add_(1, _spread(slots, values.shape[2:]), values)
 
 
-class Ledger:
+class SlotTable:
     """A table [B, N, width] that is filled a few slots at a time, and is zero elsewhere.
 
     Args:

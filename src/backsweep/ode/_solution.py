@@ -27,7 +27,7 @@ class SolveError(RuntimeError):
 
 @dataclass(frozen=True, eq=False)
 class Events:
-    """Each sample's firings in order, [E, B, ...], padded with zeros.
+    """Each sample's events in order, [E, B, ...], padded with zeros.
 
     Attributes:
         times: in float64.

@@ -12,9 +12,9 @@ from backsweep._tape_context import unobserved
 from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Unsupported
 from backsweep.ode._callbacks import Callback
-from backsweep.ode._compiled import integrate_compiled, recall_or_set_up
+from backsweep.ode._compiled import cached_set_up, integrate_compiled
 from backsweep.ode._eager_solve import integrate
-from backsweep.ode._problem._layout import Layout
+from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._preparation import RowsMix, prepare
 from backsweep.ode._problem._setup import list_callbacks, set_up
 from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
@@ -67,7 +67,7 @@ def solve(
         batched: if false, `u0` is one system, and no argument or result has the axis B.
     """
     setting = functools.partial(
-        recall_or_set_up if compile else set_up,
+        cached_set_up if compile else set_up,
         f,
         solver=solver,
         rtol=rtol,
@@ -81,11 +81,11 @@ def solve(
         throw=throw,
     )
 
-    def run(layout: Layout, span: Any, saveat: Any) -> Solution:
+    def run(layout: StateLayout, span: Any, saveat: Any) -> Solution:
         job = functools.partial(run_in, layout, span, saveat)
         return unobserved(job, (u0, span, saveat, callbacks), lambda solution: solution.ys)
 
-    def run_in(layout: Layout, span: Any, saveat: Any) -> Solution:
+    def run_in(layout: StateLayout, span: Any, saveat: Any) -> Solution:
         u, obstacle = layout.flatten(u0, "u0"), None
         problem = prepare(functools.partial(setting, layout, span, saveat=saveat), u)
         if compile:
@@ -100,7 +100,7 @@ def solve(
             )
         return solution
 
-    layout = Layout(u0, batched)
+    layout = StateLayout(u0, batched)
     if not batched:
         return without_batch(run(layout, span, saveat))
     try:
@@ -108,5 +108,5 @@ def solve(
     except RowsMix as mixing:
         [culprit] = mixing.args
     shared = shared_times(culprit, layout, span, saveat, bool(list_callbacks(callbacks)))
-    solution = run(Layout(u0, False, layout.batch), shared.span, shared.saveat)
+    solution = run(StateLayout(u0, False, layout.batch), shared.span, shared.saveat)
     return as_batch(solution, layout.batch, shared.slots)

@@ -10,7 +10,7 @@ from torch import Tensor
 from backsweep._torch import tree_map
 from backsweep.ode._arguments import as_tensor
 from backsweep.ode._host import largest
-from backsweep.ode._problem._layout import Layout
+from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._solution import Solution
 
 _MOST_SAVED = 2**28  # numbers, when coupled rows are each saved at all the rows' times
@@ -23,7 +23,7 @@ class SharedTimes(NamedTuple):
 
 
 def shared_times(
-    culprit: str, layout: Layout, span: Any, saveat: Any, has_callbacks: bool
+    culprit: str, layout: StateLayout, span: Any, saveat: Any, has_callbacks: bool
 ) -> SharedTimes:
     """Return the times for one system of all the rows, or raise if they cannot be one."""
     t0, t1 = ends = [as_tensor(each, "span").reshape(-1) for each in span]

@@ -6,31 +6,38 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
-from backsweep.ode._adjoints._replay import Rest, Script, replay, scripts_for, tables_of
+from backsweep.ode._adjoints._replay import IdlePoint, ReplayPlan, plan_replays, replay, tables_of
 from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER
-from backsweep.ode._problem._definition import Move, Problem
+from backsweep.ode._problem._definition import Problem, StepRecord
 from backsweep.ode._rows import take
-from backsweep.ode._stepping._outputs import Collector, Outputs
+from backsweep.ode._stepping._outputs import OutputCollector, Outputs
 
 
 def backprop(
-    problem: Problem, moves: Sequence[Move], u: Tensor, captured: Sequence[Tensor], events: int
+    problem: Problem,
+    steps: Sequence[StepRecord],
+    u: Tensor,
+    captured: Sequence[Tensor],
+    events: int,
 ) -> Outputs:
-    """Replay `moves` from `u`. All that was `captured` or scheduled gets a gradient, if zero."""
-    start = moves[0].start
-    tables, scripts, rest = tables_of(problem), scripts_for(problem, moves), Rest.near(start)
+    """Replay `steps` from `u`. All that was `captured` or scheduled gets a gradient, if zero."""
+    start = steps[0].start
+    tables, plans, idle = tables_of(problem), plan_replays(problem, steps), IdlePoint.near(start)
     t = problem.clock.start[:, 0].expand(len(u))
     inputs = [t, u, *tables.values(), *captured]
 
-    collector, changed = Collector(problem, start, deferred=True), torch.zeros_like(start.active)
-    for script, read in zip(scripts, _read_all(tables, scripts), strict=True):
-        move, replayed = script.move, replay(problem, script, rest, t, u, read, HIGHEST_ORDER)
+    collector, changed = (
+        OutputCollector(problem, start, deferred=True),
+        torch.zeros_like(start.active),
+    )
+    for plan, read in zip(plans, _read_all(tables, plans), strict=True):
+        step, replayed = plan.step, replay(problem, plan, idle, t, u, read, HIGHEST_ORDER)
         t, u = replayed.t, replayed.u
-        changed = changed | differs(u.detach(), move.end.u, move.start.u)
+        changed = changed | differs(u.detach(), step.end.u, step.start.u)
         if replayed.ys is not None:
-            collector.add_saves(*move.save_slots(problem.saves.at.shape[1]), replayed.ys)
-        if script.fired:
-            collector.add_event(move, t, replayed.before, u)
+            collector.add_saves(*step.save_slots(problem.saves.at.shape[1]), replayed.ys)
+        if plan.fired:
+            collector.add_event(step, t, replayed.before, u)
     refuse_changes(changed)
     return depending_on(inputs, collector.outputs(t, u, events))
 
@@ -42,11 +49,11 @@ def depending_on(inputs: Sequence[Tensor], outputs: Outputs) -> Outputs:
     return Outputs(*(each + nothing for each in outputs))
 
 
-def _read_all(tables: dict[int, Tensor], scripts: Sequence[Script]) -> list[dict[int, Tensor]]:
+def _read_all(tables: dict[int, Tensor], plans: Sequence[ReplayPlan]) -> list[dict[int, Tensor]]:
     """Read each table once: the backward pass of every read is as large as the table."""
-    reads: list[dict[int, Tensor]] = [{} for _ in scripts]
+    reads: list[dict[int, Tensor]] = [{} for _ in plans]
     for key, table in tables.items():
-        slots = {n: script.slots[key] for n, script in enumerate(scripts) if key in script.slots}
+        slots = {n: plan.slots[key] for n, plan in enumerate(plans) if key in plan.slots}
         if slots:
             whole = take(table, torch.cat(list(slots.values()), 1))
             parts = whole.split([each.shape[1] for each in slots.values()], 1)

@@ -7,46 +7,46 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.ode._adjoints._checkpoints import Trail
-from backsweep.ode._adjoints._replay import STOPS, Rest, tables_of
-from backsweep.ode._autodiff._captures import Puller
-from backsweep.ode._problem._definition import Cursor, Problem
+from backsweep.ode._adjoints._checkpoints import Checkpoints
+from backsweep.ode._adjoints._replay import STOPS, IdlePoint, tables_of
+from backsweep.ode._autodiff._captures import CaptureVjp
+from backsweep.ode._problem._definition import Problem, SolverState
 from backsweep.ode._problem._system import detached_call
 from backsweep.ode._rows import add_at
-from backsweep.ode._stepping._outputs import Notes, Outputs
+from backsweep.ode._stepping._outputs import EventLog, Outputs
 
 
-class Record(NamedTuple):
+class ForwardRecord(NamedTuple):
     problem: Problem
-    start: Cursor
+    start: SolverState
     outputs: Outputs
     captured: Sequence[Tensor]
 
 
 class History(NamedTuple):
-    """What `march` leaves to an adjoint, besides."""
+    """What `integration_loop` leaves to an adjoint, besides."""
 
-    end: Cursor
-    notes: Notes
-    trail: Trail
+    end: SolverState
+    notes: EventLog
+    checkpoints: Checkpoints
 
 
-class Sweep:
+class BackwardPass:
     """One backward pass. With a batch of cotangents, every gradient has that axis last."""
 
-    def __init__(self, record: Record, cotangents: Outputs) -> None:
-        self.record, self.cotangents, self.rest = record, cotangents, Rest.near(record.start)
+    def __init__(self, record: ForwardRecord, cotangents: Outputs) -> None:
+        self.record, self.cotangents, self.idle = record, cotangents, IdlePoint.near(record.start)
         self.tail = tuple(cotangents.t.shape[1:])
-        self.puller = Puller(record.captured, self.tail)
+        self.capture_vjp = CaptureVjp(record.captured, self.tail)
         system = record.problem.system
         self.problem = dataclasses.replace(
-            record.problem.through(self.puller.call), frozen=system.through(detached_call)
+            record.problem.through(self.capture_vjp.call), frozen=system.through(detached_call)
         )
         self.tables = tables_of(self.problem)
         self.of_tables = {key: self._zeros(t) for key, t in self.tables.items() if t.requires_grad}
         self.of_captured = [self._zeros(tensor) for tensor in record.captured]
         self.is_timed = (
-            bool(system.watched)
+            bool(system.monitored)
             or STOPS in self.of_tables
             or self.problem.clock.start.requires_grad
         )
@@ -58,7 +58,7 @@ class Sweep:
         dtype = torch.promote_types(like.dtype, torch.float32)
         return torch.zeros((*like.shape, *self.tail), dtype=dtype, device=like.device)
 
-    def pull(
+    def vjp(
         self,
         pairs: Sequence[tuple[Tensor, Tensor]],
         inputs: Sequence[Tensor],
@@ -67,7 +67,9 @@ class Sweep:
     ) -> Sequence[Tensor]:
         """Return the gradients of `inputs`. Add up those of captures, and of what was `read`."""
         keys = [key for key, entries in read.items() if entries.requires_grad]
-        found, captured = self.puller.pull_used(pairs, [*inputs, *(read[key] for key in keys)])
+        found, captured = self.capture_vjp.vjp_of_used(
+            pairs, [*inputs, *(read[key] for key in keys)]
+        )
         for key, gradient in zip(keys, found[len(inputs) :], strict=True):
             add_at(self.of_tables[key], slots[key], gradient)
         for total, term in zip(self.of_captured, captured, strict=True):

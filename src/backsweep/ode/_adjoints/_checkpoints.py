@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._host import largest
-from backsweep.ode._problem._definition import Cursor, Move, Problem
+from backsweep.ode._problem._definition import Problem, SolverState, StepRecord
 from backsweep.ode._solution import SolveError
-from backsweep.ode._stepping._loop import march
+from backsweep.ode._stepping._loop import integration_loop
 
 CHANGED = (
     "f or a callback gave another result when the solve was repeated for its gradient. They must "
@@ -31,31 +31,31 @@ def refuse_changes(rows: Tensor) -> None:
         raise SolveError(CHANGED)
 
 
-class Trail:
+class Checkpoints:
     """Moves go in, and come out in runs, the last run first.
 
     Args:
-        limit: the most checkpoints, and the longest run. With None every move is kept.
+        limit: the most checkpoints, and the longest run. With None every step is kept.
         with_pieces: whether the moves keep their polynomials.
         stride: the moves between checkpoints at first; by default, `limit`.
     """
 
-    def __init__(self, limit: int | None, with_pieces: bool, stride: int | None = None) -> None:
-        self.limit, self._with_pieces = limit and max(limit, 2), with_pieces
-        self._moves: list[Move] = []
-        self.checkpoints: list[Cursor] = []
+    def __init__(self, limit: int | None, keeps_dense: bool, stride: int | None = None) -> None:
+        self.limit, self._keeps_dense = limit and max(limit, 2), keeps_dense
+        self._steps: list[StepRecord] = []
+        self.checkpoints: list[SolverState] = []
         self._stride, self._count = stride or self.limit or 1, 0
 
-    def add(self, move: Move) -> None:
-        self._end = move.end
+    def add(self, step: StepRecord) -> None:
+        self._end = step.end
         if self._keeps_all(self._count + 1):
-            start, end = (x._replace(tangent=None, tangent_slope=None) for x in move[:2])
-            piece = move.piece if self._with_pieces else None
-            self._moves.append(move._replace(start=start, end=end, piece=piece))
+            start, end = (x._replace(tangent=None, tangent_slope=None) for x in step[:2])
+            dense = step.dense if self._keeps_dense else None
+            self._steps.append(step._replace(start=start, end=end, dense=dense))
         else:
-            self._moves.clear()
+            self._steps.clear()
         if self.limit is not None and self._count % self._stride == 0:
-            self.checkpoints.append(move.start)
+            self.checkpoints.append(step.start)
             if len(self.checkpoints) > self.limit:
                 self.checkpoints, self._stride = self.checkpoints[::2], 2 * self._stride
         self._count += 1
@@ -63,19 +63,19 @@ class Trail:
     def _keeps_all(self, count: int) -> bool:
         return self.limit is None or count <= self.limit
 
-    def runs(self, problem: Problem) -> Iterator[list[Move]]:
+    def segments(self, problem: Problem) -> Iterator[list[StepRecord]]:
         if self.limit is None or self._keeps_all(self._count):
-            yield self._moves
+            yield self._steps
             return
         for start, end in reversed([*itertools.pairwise([*self.checkpoints, self._end])]):
-            length = end.moves - start.moves
-            inner = Trail(self.limit, self._with_pieces)
-            for move in itertools.islice(march(problem, start), length):
-                inner.add(move)
+            length = end.steps - start.steps
+            inner = Checkpoints(self.limit, self._keeps_dense)
+            for step in itertools.islice(integration_loop(problem, start), length):
+                inner.add(step)
             found = inner._end
             refuse_changes(
                 differs(found.u, end.u)
                 | differs(found.t.unsqueeze(1), end.t.unsqueeze(1))
                 | (found.events != end.events)
             )
-            yield from inner.runs(problem)
+            yield from inner.segments(problem)

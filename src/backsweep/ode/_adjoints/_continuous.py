@@ -1,7 +1,7 @@
 """The adjoint equation, solved backwards through each sample's own saves and events.
 
 Their order is the one that the forward pass recorded; times are never compared again. The state
-along the way comes from a `Route`.
+along the way comes from a `StateReconstruction`.
 
 Every save ends a step. Where saves lie so close that a method of order 3 meets the tolerance from
 one to the next, that is used, for 4 stages in place of 7.
@@ -13,15 +13,15 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from backsweep.ode._adjoints._backward_pass import History, Sweep
+from backsweep.ode._adjoints._backward_pass import BackwardPass, History
 from backsweep.ode._adjoints._checkpoints import CHANGED, differs
-from backsweep.ode._adjoints._continuous_step import Linearisation, adjoint_step, control_for
+from backsweep.ode._adjoints._continuous_step import FieldGraph, adjoint_step, control_for
 from backsweep.ode._adjoints._replay import SAVES, STOPS
-from backsweep.ode._adjoints._state_reconstruction import Route, inside
+from backsweep.ode._adjoints._state_reconstruction import StateReconstruction, inside
 from backsweep.ode._events._derivatives import Fired, apply_affects, event_offset
 from backsweep.ode._events._location import crossing_rates
 from backsweep.ode._host import first_row, largest
-from backsweep.ode._problem._definition import LAST_EVENT, Cursor
+from backsweep.ode._problem._definition import LAST_EVENT, SolverState
 from backsweep.ode._rows import add_at, select, take, take_one
 from backsweep.ode._solution import SolveError
 from backsweep.ode._solvers._runge_kutta import Interval, method_for
@@ -34,108 +34,114 @@ _HOPE = 1.05  # by which the cheap method's reach grows in each step without it
 
 
 def continuous_adjoint(
-    routes: Callable[[History, Sweep], Iterator[Route]], history: History, sweep: Sweep
+    reconstruct: Callable[[History, BackwardPass], Iterator[StateReconstruction]],
+    history: History,
+    backward: BackwardPass,
 ) -> list[Tensor]:
-    walker = _Walker(history, sweep)
-    for route in routes(history, sweep):
-        walker.follow(route)
-    return walker.finish(route)
+    integrator = _AdjointIntegrator(history, backward)
+    for reconstruction in reconstruct(history, backward):
+        integrator.follow(reconstruction)
+    return integrator.finish(reconstruction)
 
 
-class _Walker:
+class _AdjointIntegrator:
     """Each row's place, and its cotangents there.
 
     `of_t` is the cotangent of a time that was not given or solved for, but inherited from a stop or
     an event at the same instant, or from `t0`.
     """
 
-    def __init__(self, history: History, sweep: Sweep) -> None:
-        self.sweep, self.problem, end = sweep, sweep.problem, history.end
+    def __init__(self, history: History, backward: BackwardPass) -> None:
+        self.backward, self.problem, end = backward, backward.problem, history.end
         self.notes = history.notes
         self.t, self.saved, self.events, self.modes = end.t, end.saved, end.events, end.modes
-        self.h = torch.maximum(end.h, 1e-3 * (end.t - sweep.record.start.t))
-        self.of_u, self.of_t = sweep.cotangents.u, sweep.cotangents.t
+        self.h = torch.maximum(end.h, 1e-3 * (end.t - backward.record.start.t))
+        self.of_u, self.of_t = backward.cotangents.u, backward.cotangents.t
         self.changed = torch.zeros_like(end.active)
         self.tries = _MORE_STEPS * (self.problem.max_steps + self.problem.saves.at.shape[1])
         method = self.problem.method
-        self.control = control_for(sweep, method)
-        self.cheap_control = control_for(sweep, method_for(BOSH3, end.u.dtype, end.u.device))
+        self.control = control_for(backward, method)
+        self.cheap_control = control_for(backward, method_for(BOSH3, end.u.dtype, end.u.device))
         is_costly = method.tableau.order > BOSH3.order and not method.tableau.diagonal
         self.reach = self.h * is_costly  # the step that the cheap method could take
-        self.here: Linearisation | None = None
+        self.here: FieldGraph | None = None
         self.is_here = torch.zeros_like(end.active)  # the rows that are where `here` was made
-        if sweep.is_timed:
+        if backward.is_timed:
             self.of_t = self.of_t + self._along_field(self.of_u, end.t_slope, end.u)
             self._anchor(end.anchor)
 
-    def follow(self, route: Route) -> None:
-        """Go back to the start of `route`."""
-        rules = len(self.problem.system.rules)
+    def follow(self, reconstruction: StateReconstruction) -> None:
+        """Go back to the start of `reconstruction`."""
+        callbacks = len(self.problem.system.callbacks)
         while True:
-            target, is_save, rank = self._next_stop(route.start)
+            target, is_save, priority = self._next_stop(reconstruction.start)
             is_there = self.t <= target
-            rank = torch.where(is_there, rank, rules)
+            priority = torch.where(is_there, priority, callbacks)
             stuck = ~is_there & ((self.h < smallest_step(self.t)) | (self.tries < 0))
-            due = [rank == each for each in range(rules)]
+            due = [priority == each for each in range(callbacks)]
             is_far = self.t - target > torch.minimum(self.reach, self.h)
             rows = ~is_there, is_far, ~(is_there | self.is_here), is_there & is_save
             has_steps, has_far, has_left, has_saves, is_lost, *are_due = largest(
-                *rows, stuck | route.has_drifted, *due
+                *rows, stuck | reconstruction.has_drifted, *due
             )
             if is_lost:
-                self._give_up(route, stuck)
+                self._give_up(reconstruction, stuck)
             elif has_saves:
-                self._add_saves(route, is_there & is_save)
+                self._add_saves(reconstruction, is_there & is_save)
             elif any(are_due):
-                self._jump(route, rank, {each: False for each, due in enumerate(are_due) if due})
+                self._jump(
+                    reconstruction,
+                    priority,
+                    {each: False for each, due in enumerate(are_due) if due},
+                )
             elif has_steps:
                 self.here = None if has_left else self.here
-                self._step(route, target, is_cheap=not has_far)
-                self._add_saves(route, (self.t <= target) & is_save)
+                self._step(reconstruction, target, is_cheap=not has_far)
+                self._add_saves(reconstruction, (self.t <= target) & is_save)
             else:
                 return
 
-    def finish(self, route: Route) -> list[Tensor]:
-        start = self.sweep.record.start
-        route.meet(start.active, start.u)
-        has_drifted, has_changed = largest(route.has_drifted, self.changed)
+    def finish(self, reconstruction: StateReconstruction) -> list[Tensor]:
+        start = self.backward.record.start
+        reconstruction.meet(start.active, start.u)
+        has_drifted, has_changed = largest(reconstruction.has_drifted, self.changed)
         if has_drifted:
-            self._give_up(route, route.has_drifted)
+            self._give_up(reconstruction, reconstruction.has_drifted)
         if has_changed:
             raise SolveError(CHANGED)
-        if self.sweep.is_timed:
+        if self.backward.is_timed:
             self.of_t = self.of_t - self._along_field(self.of_u, start.t, start.u)
-        return self.sweep.gradients(self.of_t, self.of_u)
+        return self.backward.gradients(self.of_t, self.of_u)
 
-    def _next_stop(self, floor: Cursor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return its time, whether it is a save, and its callback's rank if it is an event."""
-        record, rules = self.sweep.record, len(self.problem.system.rules)
-        target, saved, rank = floor.t, floor.saved, torch.full_like(self.events, rules)
-        if self.notes.rank.shape[1]:
+    def _next_stop(self, floor: SolverState) -> tuple[Tensor, Tensor, Tensor]:
+        """Return its time, whether it is a save, and its callback's priority if it is an event."""
+        record, callbacks = self.backward.record, len(self.problem.system.callbacks)
+        target, saved, priority = floor.t, floor.saved, torch.full_like(self.events, callbacks)
+        if self.notes.priority.shape[1]:
             has_event = self.events > floor.events
             last = (self.events - 1) * has_event
             target = torch.where(has_event, take_one(record.outputs.times, last), target)
             saved = torch.where(has_event, take_one(self.notes.saved, last), saved)
-            rank = torch.where(has_event, take_one(self.notes.rank, last), rank)
+            priority = torch.where(has_event, take_one(self.notes.priority, last), priority)
         is_save = self.saved > saved
         if self.problem.saves.at.shape[1]:
             time = take_one(self.problem.saves.at, (self.saved - 1) * is_save)
             target = torch.where(is_save, torch.maximum(time, target), target)
-        return target, is_save, torch.where(is_save, rules, rank)
+        return target, is_save, torch.where(is_save, callbacks, priority)
 
-    def _step(self, route: Route, target: Tensor, is_cheap: bool) -> None:
-        sweep, control = self.sweep, self.cheap_control if is_cheap else self.control
+    def _step(self, reconstruction: StateReconstruction, target: Tensor, is_cheap: bool) -> None:
+        backward, control = self.backward, self.cheap_control if is_cheap else self.control
         # A row without a cotangent, such as one that failed, has nothing to integrate.
         is_skipped = ~self.of_u.flatten(1).any(1) & (self.t > target)
         t = torch.where(is_skipped, target, self.t)
-        route.skip(is_skipped)
-        t_to = torch.maximum(t - self.h, route.horizon(t))
+        reconstruction.skip(is_skipped)
+        t_to = torch.maximum(t - self.h, reconstruction.horizon(t))
         t_to = torch.where(t_to - target < 0.01 * self.h, target, t_to).minimum(t)
-        sweep.hold(sweep.rest.modes_for(t_to < t, self.modes))
+        backward.hold(backward.idle.modes_for(t_to < t, self.modes))
         times = Interval(t_to - t, t, t_to).stage_times(control.method).T.contiguous()
-        states, state_ratio = route.states(t, t_to, target, times)
+        states, state_ratio = reconstruction.states(t, t_to, target, times)
         times = inside(self.problem, t, t_to).stage_times(control.method).T
-        step = adjoint_step(sweep, control, self.of_u, t - t_to, times, states, self.here)
+        step = adjoint_step(backward, control, self.of_u, t - t_to, times, states, self.here)
         ratio = step.ratio if state_ratio is None else torch.maximum(step.ratio, state_ratio)
         is_kept = (ratio <= 1).all()
         wanted = self.reach if is_cheap else self.h
@@ -145,90 +151,96 @@ class _Walker:
         self.here, self.is_here, self.tries = step.end, is_kept & (t_to < t), self.tries - 1
         self.t = torch.where(is_kept, t_to, t)
         self.of_u = torch.where(is_kept, step.adjoint, self.of_u)
-        totals = zip(step.integrals, sweep.of_captured, strict=True)
-        sweep.of_captured = [torch.where(is_kept.to(new.device), new, old) for new, old in totals]
-        route.keep(is_kept)
+        totals = zip(step.integrals, backward.of_captured, strict=True)
+        backward.of_captured = [
+            torch.where(is_kept.to(new.device), new, old) for new, old in totals
+        ]
+        reconstruction.keep(is_kept)
 
-    def _add_saves(self, route: Route, rows: Tensor) -> None:
-        sweep, times = self.sweep, self.problem.saves.at
+    def _add_saves(self, reconstruction: StateReconstruction, rows: Tensor) -> None:
+        backward, times = self.backward, self.problem.saves.at
         if not times.shape[1]:
             return
         slot = (self.saved - 1) * rows
-        cotangent = select(rows, take_one(sweep.cotangents.ys, slot), 0.0)
-        y = take_one(sweep.record.outputs.ys, slot)
-        if SAVES in sweep.of_tables:
+        cotangent = select(rows, take_one(backward.cotangents.ys, slot), 0.0)
+        y = take_one(backward.record.outputs.ys, slot)
+        if SAVES in backward.of_tables:
             rate = self._along_field(cotangent, torch.where(rows, take_one(times, slot), self.t), y)
-            add_at(sweep.of_tables[SAVES], slot.unsqueeze(1), rate.unsqueeze(1))
-        route.meet(rows, y)
+            add_at(backward.of_tables[SAVES], slot.unsqueeze(1), rate.unsqueeze(1))
+        reconstruction.meet(rows, y)
         self.of_u, self.saved = self.of_u + cotangent, self.saved - rows.long()
 
-    def _jump(self, route: Route, rank: Tensor, fired: Fired) -> None:
+    def _jump(self, reconstruction: StateReconstruction, priority: Tensor, fired: Fired) -> None:
         """Pull back through an event that may be delayed: the old field then runs for longer, the
         affect sees a later time and state, and the new field has less time."""
-        sweep, rest = self.sweep, self.sweep.rest
-        outputs, given, notes = sweep.record.outputs, sweep.cotangents, self.notes
-        rows = rank < len(self.problem.system.rules)
+        backward, idle = self.backward, self.backward.idle
+        outputs, given, notes = backward.record.outputs, backward.cotangents, self.notes
+        rows = priority < len(self.problem.system.callbacks)
         last = (self.events - 1) * rows
-        time = torch.where(rows, take_one(outputs.times, last), rest.t)
+        time = torch.where(rows, take_one(outputs.times, last), idle.t)
         before, after = (
-            select(rows, take_one(x, last), rest.u) for x in (outputs.before, outputs.after)
+            select(rows, take_one(x, last), idle.u) for x in (outputs.before, outputs.after)
         )
         slot = take_one(notes.slot, last)
         earlier = None if self.modes is None else take_one(notes.modes, last)
-        sweep.hold(rest.modes_for(rows, earlier), slot)
-        system = sweep.problem.system
+        backward.hold(idle.modes_for(rows, earlier), slot)
+        system = backward.problem.system
         slots = {
-            each: (slot * (rank == each)).unsqueeze(1) for each in fired if each in sweep.tables
+            each: (slot * (priority == each)).unsqueeze(1)
+            for each in fired
+            if each in backward.tables
         }
         read = {
-            each: take(sweep.tables[each].detach(), own).requires_grad_(each in sweep.of_tables)
+            each: take(backward.tables[each].detach(), own).requires_grad_(
+                each in backward.of_tables
+            )
             for each, own in slots.items()
         }
         leaves = [before.detach().requires_grad_(), torch.zeros_like(time, requires_grad=True)]
         t, u, of_t = time, leaves[0], self.of_t + take_one(given.times, last)
-        if sweep.is_timed:
+        if backward.is_timed:
             t_before, t_after = (
-                torch.where(rows, take_one(x, last), rest.t)
+                torch.where(rows, take_one(x, last), idle.t)
                 for x in (notes.t_before, notes.t_after)
             )
-            slope = sweep.problem.frozen.field(t_before, before).nan_to_num(0, 0, 0)
+            slope = backward.problem.frozen.field(t_before, before).nan_to_num(0, 0, 0)
 
             def path(delay: Tensor) -> tuple[Tensor, Tensor]:
                 return time + delay, leaves[0] + delay.to(slope.dtype).unsqueeze(1) * slope
 
-            rate = crossing_rates(system, fired, rank, path, torch.zeros_like(time))
+            rate = crossing_rates(system, fired, priority, path, torch.zeros_like(time))
             rate = rate * (take_one(notes.rate, last) != 0)
-            t, u = path(event_offset(system, fired, rank, path, leaves[1], rate, order=1))
+            t, u = path(event_offset(system, fired, priority, path, leaves[1], rate, order=1))
             of_t = of_t - self._along_field(self.of_u, t_after, after)
         values = {each: entries.squeeze(1) for each, entries in read.items()}
-        result = apply_affects(system, fired, rank, t, u, values)
+        result = apply_affects(system, fired, priority, t, u, values)
         self.changed |= differs(result.detach(), after)
 
         of_after = self.of_u + take_one(given.after, last)
         pairs = (result, of_after), (u, take_one(given.before, last)), (t, of_t)
         masked = [(output, select(rows, cotangent, 0.0)) for output, cotangent in pairs]
-        of_u, of_t = sweep.pull(masked, leaves, read, slots)
+        of_u, of_t = backward.vjp(masked, leaves, read, slots)
         self.of_u, self.of_t = select(rows, of_u, self.of_u), select(rows, of_t, self.of_t)
         self._anchor(torch.where(rows, take_one(notes.anchor, last), LAST_EVENT))
         self.events, self.is_here = self.events - rows.long(), self.is_here & ~rows
         if earlier is not None and self.modes is not None:
             self.modes = select(rows, earlier, self.modes)
-        route.meet(rows, after, before)
+        reconstruction.meet(rows, after, before)
 
     def _anchor(self, stop: Tensor) -> None:
         """Hand the time's cotangent to `stop`, in the rows that have one."""
-        if STOPS in self.sweep.of_tables:
+        if STOPS in self.backward.of_tables:
             share = select(stop >= 0, self.of_t, 0.0).unsqueeze(1)
-            add_at(self.sweep.of_tables[STOPS], stop.clamp(min=0).unsqueeze(1), share)
+            add_at(self.backward.of_tables[STOPS], stop.clamp(min=0).unsqueeze(1), share)
         self.of_t = select(stop == LAST_EVENT, self.of_t, 0.0)
 
     def _along_field(self, cotangent: Tensor, t: Tensor, u: Tensor) -> Tensor:
         slope = self.problem.frozen.holding(self.modes).field(t, u).nan_to_num(0, 0, 0)
         return torch.einsum("bd...,bd->b...", cotangent.double(), slope.double())
 
-    def _give_up(self, route: Route, stuck: Tensor) -> NoReturn:
+    def _give_up(self, reconstruction: StateReconstruction, stuck: Tensor) -> NoReturn:
         time = self.problem.clock.orient(self.t.unsqueeze(1))[:, 0]
-        row, t = first_row(stuck | route.has_drifted, time)
+        row, t = first_row(stuck | reconstruction.has_drifted, time)
         raise SolveError(
-            f"The backward pass failed for sample {row} at t = {t:.9g}. {route.advice}"
+            f"The backward pass failed for sample {row} at t = {t:.9g}. {reconstruction.advice}"
         )

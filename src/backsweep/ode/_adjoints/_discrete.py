@@ -1,38 +1,38 @@
-"""The exact gradient of the steps taken: replay each move, last first, and pull back through it."""
+"""The exact gradient of the steps taken: replay each step, last first, and pull back through it."""
 
 import torch
 from torch import Tensor
 
-from backsweep.ode._adjoints._backward_pass import History, Sweep
+from backsweep.ode._adjoints._backward_pass import BackwardPass, History
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
-from backsweep.ode._adjoints._replay import SAVES, STOPS, replay, scripts_for
+from backsweep.ode._adjoints._replay import SAVES, STOPS, plan_replays, replay
 from backsweep.ode._rows import take, take_where
 
 
-def discrete_adjoint(history: History, sweep: Sweep) -> list[Tensor]:
-    problem, given = sweep.problem, sweep.cotangents
+def discrete_adjoint(history: History, backward: BackwardPass) -> list[Tensor]:
+    problem, given = backward.problem, backward.cotangents
     of_t, of_u = given.t, given.u
-    tables = {key: table.detach() for key, table in sweep.tables.items()}
-    if not sweep.is_timed:
+    tables = {key: table.detach() for key, table in backward.tables.items()}
+    if not backward.is_timed:
         del tables[STOPS]
-    changed = torch.zeros_like(sweep.record.start.active)
-    for run in history.trail.runs(problem):
-        for script in reversed(scripts_for(problem, run)):
-            move, slots = script.move, script.slots
-            t = move.start.t.detach().requires_grad_(sweep.is_timed)
-            u = move.start.u.detach().requires_grad_()
+    changed = torch.zeros_like(backward.record.start.active)
+    for segment in history.checkpoints.segments(problem):
+        for plan in reversed(plan_replays(problem, segment)):
+            step, slots = plan.step, plan.slots
+            t = step.start.t.detach().requires_grad_(backward.is_timed)
+            u = step.start.u.detach().requires_grad_()
             read = {
-                key: take(tables[key], slots[key]).requires_grad_(key in sweep.of_tables)
+                key: take(tables[key], slots[key]).requires_grad_(key in backward.of_tables)
                 for key in slots.keys() & tables.keys()
             }
-            replayed = replay(problem, script, sweep.rest, t, u, read, order=1)
-            changed |= differs(replayed.u.detach(), move.end.u, move.start.u)
+            replayed = replay(problem, plan, backward.idle, t, u, read, order=1)
+            changed |= differs(replayed.u.detach(), step.end.u, step.start.u)
 
             pairs = []
-            if replayed.ys is not None and script.saving is not None:
-                pairs.append((replayed.ys, take_where(given.ys, slots[SAVES], script.saving)))
-            if script.fired:
-                place = move.event_slots()
+            if replayed.ys is not None and plan.saving is not None:
+                pairs.append((replayed.ys, take_where(given.ys, slots[SAVES], plan.saving)))
+            if plan.fired:
+                place = step.event_slots()
                 times, before, after = (
                     take_where(table, *place).squeeze(1)
                     for table in (given.times, given.before, given.after)
@@ -40,9 +40,9 @@ def discrete_adjoint(history: History, sweep: Sweep) -> list[Tensor]:
                 of_t, of_u = of_t + times, of_u + after
                 pairs.append((replayed.before, before))
             pairs += [(replayed.t, of_t), (replayed.u, of_u)]
-            if sweep.is_timed:
-                of_u, of_t = sweep.pull(pairs, [u, t], read, slots)
+            if backward.is_timed:
+                of_u, of_t = backward.vjp(pairs, [u, t], read, slots)
             else:
-                [of_u] = sweep.pull(pairs, [u], read, slots)
+                [of_u] = backward.vjp(pairs, [u], read, slots)
     refuse_changes(changed)
-    return sweep.gradients(of_t, of_u)
+    return backward.gradients(of_t, of_u)

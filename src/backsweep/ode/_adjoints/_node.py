@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep.ode._adjoints._backward_pass import Record, Sweep
+from backsweep.ode._adjoints._backward_pass import BackwardPass, ForwardRecord
 from backsweep.ode._adjoints._checkpoints import CHANGED
-from backsweep.ode._adjoints._replay import Rest, tables_of
+from backsweep.ode._adjoints._replay import IdlePoint, tables_of
 from backsweep.ode._adjoints._thread_state import in_present_state
-from backsweep.ode._autodiff._captures import Puller
+from backsweep.ode._autodiff._captures import CaptureVjp
 from backsweep.ode._host import joined, largest
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._system import Function
+from backsweep.ode._problem._system import RowFunction
 from backsweep.ode._solution import SolveError
 from backsweep.ode._stepping._outputs import Outputs
 
-Adjoint: TypeAlias = Callable[[Sweep], list[Tensor]]
-_Pullback: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+Adjoint: TypeAlias = Callable[[BackwardPass], list[Tensor]]
+_Vjp: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 FIRST_ORDER = (
     "Adjoints give first derivatives in reverse mode only. For {}, pass "
@@ -34,7 +34,7 @@ _NAN = (
 )
 
 
-def attach(adjoint: Adjoint, record: Record, u0: Tensor) -> Outputs:
+def attach(adjoint: Adjoint, record: ForwardRecord, u0: Tensor) -> Outputs:
     """Return the record's outputs, with `adjoint` as their backward pass."""
     problem = record.problem
     t0 = problem.clock.start[:, 0].expand(len(u0))
@@ -45,7 +45,7 @@ def attach(adjoint: Adjoint, record: Record, u0: Tensor) -> Outputs:
         with torch.enable_grad():
             if not expected.matches(_fingerprint(record)):
                 raise SolveError(CHANGED)
-            return adjoint(Sweep(record, Outputs(*cotangents)))
+            return adjoint(BackwardPass(record, Outputs(*cotangents)))
 
     outputs = Outputs(*(output.clone() for output in record.outputs))
     inputs = [t0, u0, *tables, *record.captured]
@@ -53,7 +53,7 @@ def attach(adjoint: Adjoint, record: Record, u0: Tensor) -> Outputs:
     return as_node(outputs, checked, inputs, record.captured)
 
 
-def refusing_nan(problem: Problem, pullback: _Pullback, inputs: Sequence[Tensor]) -> _Pullback:
+def refusing_nan(problem: Problem, pullback: _Vjp, inputs: Sequence[Tensor]) -> _Vjp:
     """Raise if the solve itself makes a gradient NaN. A loss scaler needs to see its overflows."""
     device, wanted = problem.clock.layout.device, [each.requires_grad for each in inputs]
     if not problem.throw or torch.is_autocast_enabled(device.type):
@@ -70,7 +70,7 @@ def refusing_nan(problem: Problem, pullback: _Pullback, inputs: Sequence[Tensor]
 
 
 def as_node(
-    outputs: Outputs, pullback: _Pullback, inputs: Sequence[Tensor], reread: Sequence[Tensor]
+    outputs: Outputs, pullback: _Vjp, inputs: Sequence[Tensor], reread: Sequence[Tensor]
 ) -> Outputs:
     """Make `outputs` depend on `inputs`.
 
@@ -94,8 +94,8 @@ class _Solve(torch.autograd.Function):
             raise RuntimeError(FIRST_ORDER.format("create_graph=True and second derivatives"))
         _ = ctx.saved_tensors  # It raises if they were changed in place, or freed.
         if _torch.is_intercepted() or not all(map(_torch.is_plain, cotangents)):
-            sweep = functools.partial(_Sweep.apply, ctx.pullback)
-            gradients = _without_legacy_batch(sweep, cotangents)
+            backward = functools.partial(_BatchedBackward.apply, ctx.pullback)
+            gradients = _without_legacy_batch(backward, cotangents)
         else:
             gradients = ctx.pullback(cotangents)
         if not _torch.keeps_graph():
@@ -103,11 +103,11 @@ class _Solve(torch.autograd.Function):
         return None, *gradients
 
 
-class _Sweep(torch.autograd.Function):
+class _BatchedBackward(torch.autograd.Function):
     """Takes any batch of cotangents out of `vmap`, so that they share one sweep."""
 
     @staticmethod
-    def forward(pullback: _Pullback, *cotangents: Tensor) -> Any:
+    def forward(pullback: _Vjp, *cotangents: Tensor) -> Any:
         return tuple(each.detach() for each in pullback([each.detach() for each in cotangents]))
 
     @staticmethod
@@ -120,13 +120,16 @@ class _Sweep(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], pullback: Any, *cotangents: Tensor) -> Any:
-        sweep = functools.partial(_Sweep.apply, pullback)
-        results = _fold(sweep, cotangents, in_dims[1:], info.batch_size)
+        backward = functools.partial(_BatchedBackward.apply, pullback)
+        results = _fold(backward, cotangents, in_dims[1:], info.batch_size)
         return results, (0,) * len(results)
 
 
 def _fold(
-    sweep: Callable[..., Any], cotangents: Sequence[Tensor], dims: Sequence[int | None], size: int
+    backward: Callable[..., Any],
+    cotangents: Sequence[Tensor],
+    dims: Sequence[int | None],
+    size: int,
 ) -> tuple[Tensor, ...]:
     """Sweep once for all `size` slices along `dims`. The results have that axis first."""
     mapped = [
@@ -134,19 +137,19 @@ def _fold(
         for each, dim in zip(cotangents, dims, strict=True)
     ]
     tail = Outputs(*mapped).t.shape[1:]  # An inner vmap may have added an axis already.
-    results = sweep(*(each.flatten(-len(tail)) for each in mapped))
+    results = backward(*(each.flatten(-len(tail)) for each in mapped))
     return tuple(each.unflatten(-1, tail).movedim(-1, 0) for each in results)
 
 
 def _without_legacy_batch(
-    sweep: Callable[..., Any], cotangents: Sequence[Tensor], level: int = 1
+    backward: Callable[..., Any], cotangents: Sequence[Tensor], level: int = 1
 ) -> Sequence[Tensor]:
-    """Serve `is_grads_batched` and `vectorize=True`, whose vmap knows nothing of `_Sweep.vmap`."""
+    """Serve `is_grads_batched` and `vectorize=True`, whose vmap knows nothing of `_BatchedBackward.vmap`."""
     if not any(map(_torch.is_legacy_batched, cotangents)):
-        return sweep(*cotangents)  # type: ignore[no-any-return]
+        return backward(*cotangents)  # type: ignore[no-any-return]
 
     def next_level(*merged: Tensor) -> Sequence[Tensor]:
-        return _without_legacy_batch(sweep, merged, level + 1)
+        return _without_legacy_batch(backward, merged, level + 1)
 
     stacks = [_torch.expose_legacy_axis(each, level) for each in cotangents]
     if not (size := max(map(len, stacks))):
@@ -174,28 +177,28 @@ class _Fingerprint(NamedTuple):
         return not ((self.sums - other.sums).abs() > 256 * self.eps * self.sums[:, 1:]).any()
 
 
-def probes(problem: Problem, t: Tensor, u: Tensor) -> list[tuple[Function, list[Tensor]]]:
+def probes(problem: Problem, t: Tensor, u: Tensor) -> list[tuple[RowFunction, list[Tensor]]]:
     """Return every function that gradients pass through, and arguments to try it with."""
     calls = [(problem.system.field, [t, u])]
     if problem.system.switches is not None:
         calls.append((problem.system.margins, [t, u]))
-    for rank, rule in enumerate(problem.system.rules):
-        if rule.condition is not None and rank < problem.system.watched:
-            calls.append((rule.condition, [t, u]))
-        values = [problem.values[rank].detach()] if rank in problem.values else []
-        if rule.affect is not None and all(table.shape[1] for table in values):
-            calls.append((rule.affect, [t, u, *(table[:, 0] for table in values)]))
+    for priority, callback in enumerate(problem.system.callbacks):
+        if callback.condition is not None and priority < problem.system.monitored:
+            calls.append((callback.condition, [t, u]))
+        values = [problem.values[priority].detach()] if priority in problem.values else []
+        if callback.affect is not None and all(table.shape[1] for table in values):
+            calls.append((callback.affect, [t, u, *(table[:, 0] for table in values)]))
     return calls
 
 
-def _fingerprint(record: Record) -> _Fingerprint:
-    puller, reads, sums = Puller(record.captured, ()), [], []
-    t, u, modes = Rest.near(record.start)
+def _fingerprint(record: ForwardRecord) -> _Fingerprint:
+    capture_vjp, reads, sums = CaptureVjp(record.captured, ()), [], []
+    t, u, modes = IdlePoint.near(record.start)
     for function, arguments in probes(record.problem.holding(modes), t, u.requires_grad_()):
-        result = puller.call(function, *arguments)
-        reads.append(puller.reached_by(result))
+        result = capture_vjp.call(function, *arguments)
+        reads.append(capture_vjp.reached_by(result))
         weights = torch.arange(result.numel(), dtype=u.dtype, device=u.device).cos().view_as(result)
-        of_u, of_captured = puller.pull([(result, weights.to(result))], [u])
+        of_u, of_captured = capture_vjp.vjp([(result, weights.to(result))], [u])
         for each in (result.detach() * weights, *of_u, *of_captured):
             sums += [each.sum().real.to(t), torch.linalg.vector_norm(each, 1).to(t)]
     eps = max(torch.finfo(each.dtype).eps for each in (u, *record.captured))

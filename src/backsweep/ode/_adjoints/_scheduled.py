@@ -7,17 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.ode._adjoints._backward_pass import Sweep
+from backsweep.ode._adjoints._backward_pass import BackwardPass
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
 from backsweep.ode._rows import take_where
 from backsweep.ode._stepping._scheduled._loop import stepper_for, times_of
-from backsweep.ode._stepping._scheduled._schedule import Schedule
+from backsweep.ode._stepping._scheduled._schedule import StepSchedule
 from backsweep.ode._stepping._scheduled._window import Sources, Window, window, window_length
 
 _SHORTEST_RUN = 16  # steps, which share the cost of their window
 
 
-class Checkpoints:
+class ScheduledCheckpoints:
     """The states kept of the steps from number `first` up to `stop`, and the one after them.
 
     Args:
@@ -29,53 +29,60 @@ class Checkpoints:
         self.first, self.stop, self.limit = first, stop, limit and max(limit, 2)
         self.stride, self.states, count = 1, list[Tensor](), stop - first
         if self.limit:  # The stride is a multiple of the last level's run, which is then full.
-            run = min(self.limit, max(math.isqrt(count) + 1, _SHORTEST_RUN))
-            self.stride = run * math.ceil(count / (run * self.limit)) if count > run else 1
+            segment = min(self.limit, max(math.isqrt(count) + 1, _SHORTEST_RUN))
+            self.stride = (
+                segment * math.ceil(count / (segment * self.limit)) if count > segment else 1
+            )
 
     def visit(self, number: int, u: Tensor) -> None:
         if (number - self.first) % self.stride == 0 or number == self.stop:
             self.states.append(u)
 
 
-class _Run(NamedTuple):
+class _Segment(NamedTuple):
     first: int
     states: Sequence[Tensor]  # before each of a window's steps, and after the last
 
 
-def fixed_step_adjoint(schedule: Schedule, checkpoints: Checkpoints, sweep: Sweep) -> list[Tensor]:
-    backward = _Backward(schedule, sweep)
-    for run in backward.runs(checkpoints):
-        backward.pull_back(run)
-    return backward.finish()
+def fixed_step_adjoint(
+    schedule: StepSchedule, checkpoints: ScheduledCheckpoints, backward: BackwardPass
+) -> list[Tensor]:
+    adjoint = _ScheduledAdjoint(schedule, backward)
+    for segment in adjoint.segments(checkpoints):
+        adjoint.pull_back(segment)
+    return adjoint.finish()
 
 
-class _Backward:
-    def __init__(self, schedule: Schedule, sweep: Sweep) -> None:
-        self._schedule, self._sweep, self._problem = schedule, sweep, sweep.problem
-        start = sweep.record.start
-        self._constants = Sources(start.t, {key: x.detach() for key, x in sweep.tables.items()})
+class _ScheduledAdjoint:
+    def __init__(self, schedule: StepSchedule, backward: BackwardPass) -> None:
+        self._schedule, self._sweep, self._problem = schedule, backward, backward.problem
+        start = backward.record.start
+        self._constants = Sources(start.t, {key: x.detach() for key, x in backward.tables.items()})
         self._sources = Sources(
-            start.t.detach().requires_grad_(sweep.problem.clock.start.requires_grad),
-            {k: x.detach().requires_grad_(k in sweep.of_tables) for k, x in sweep.tables.items()},
+            start.t.detach().requires_grad_(backward.problem.clock.start.requires_grad),
+            {
+                k: x.detach().requires_grad_(k in backward.of_tables)
+                for k, x in backward.tables.items()
+            },
         )
-        self._stepper = stepper_for(sweep.problem, schedule, start.u)
-        self._of_u, self._of_t0 = sweep.cotangents.u, torch.zeros_like(sweep.cotangents.t)
+        self._stepper = stepper_for(backward.problem, schedule, start.u)
+        self._of_u, self._of_t0 = backward.cotangents.u, torch.zeros_like(backward.cotangents.t)
         self._changed = torch.zeros_like(start.active)
 
-    def runs(self, kept: Checkpoints) -> Iterator[_Run]:
+    def segments(self, kept: ScheduledCheckpoints) -> Iterator[_Segment]:
         """Yield every state, the last run first, solving again between checkpoints."""
         length, states = window_length(kept.states[0]), kept.states
         if kept.stride == 1:
             for place in reversed(range(0, len(states) - 1, length)):
-                yield _Run(kept.first + place, states[place : place + length + 1])
+                yield _Segment(kept.first + place, states[place : place + length + 1])
             return
         for place in reversed(range(len(states) - 1)):
             first = kept.first + place * kept.stride
-            inner = Checkpoints(first, min(first + kept.stride, kept.stop), kept.limit)
+            inner = ScheduledCheckpoints(first, min(first + kept.stride, kept.stop), kept.limit)
             self._solve_again(inner, states[place], states[place + 1])
-            yield from self.runs(inner)
+            yield from self.segments(inner)
 
-    def _solve_again(self, kept: Checkpoints, u: Tensor, end: Tensor) -> None:
+    def _solve_again(self, kept: ScheduledCheckpoints, u: Tensor, end: Tensor) -> None:
         """Fill `kept`. It ends on the known `end`, against which the last step will be checked."""
         problem, length = self._sweep.record.problem.without_graph(), window_length(u)
         stepper = stepper_for(problem, self._schedule, self._sweep.record.start.u)
@@ -88,9 +95,9 @@ class _Backward:
                 kept.visit(number, u := stepper(step, u).u)
         kept.visit(kept.stop, end)
 
-    def pull_back(self, run: _Run) -> None:
-        stop, starts = run.first + len(run.states) - 1, run.states[:-1]
-        part = window(self._problem, self._schedule, self._sources, run.first, stop)
+    def pull_back(self, segment: _Segment) -> None:
+        stop, starts = segment.first + len(segment.states) - 1, segment.states[:-1]
+        part = window(self._problem, self._schedule, self._sources, segment.first, stop)
         of_saves, of_events = self._cotangents(part)
         ends, of_steps = [], list[tuple[Tensor, Tensor]]()
         for step, start in zip(reversed(part.steps), reversed(starts), strict=True):
@@ -102,10 +109,10 @@ class _Backward:
                 pairs.append((stepped.ys, of_saves.pop()))
             if step.event is not None:
                 pairs += zip((stepped.before, stepped.u), of_events.pop(), strict=True)
-            self._of_u, *found = self._sweep.pull(pairs, [u, *read], {}, {})
+            self._of_u, *found = self._sweep.vjp(pairs, [u, *read], {}, {})
             of_steps += zip(read, found, strict=True)
         self._add_to_sources(of_steps)
-        states, repeated = torch.stack(list(run.states), 1), torch.stack(ends[::-1], 1)
+        states, repeated = torch.stack(list(segment.states), 1), torch.stack(ends[::-1], 1)
         self._changed |= differs(repeated, states[:, 1:], states[:, :-1]).any(1)
 
     def _cotangents(self, part: Window) -> tuple[list[Tensor], list[tuple[Tensor, Tensor]]]:
@@ -125,7 +132,7 @@ class _Backward:
         (start, tables), totals = self._sources, self._sweep.of_tables
         wanted = [(tables[key], total) for key, total in totals.items()]
         wanted += [(start, self._of_t0)] if start.requires_grad else []
-        found = self._sweep.pull(pairs, [source for source, _ in wanted], {}, {})
+        found = self._sweep.vjp(pairs, [source for source, _ in wanted], {}, {})
         for (_, total), gradient in zip(wanted, found, strict=True):
             total.add_(gradient)
 

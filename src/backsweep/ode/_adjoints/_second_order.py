@@ -16,7 +16,7 @@ from backsweep.ode._adjoints._replay import SAVES, STOPS, tables_of
 from backsweep.ode._autodiff._row_derivatives import Substitution
 from backsweep.ode._host import largest
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._system import Function
+from backsweep.ode._problem._system import RowFunction
 from backsweep.ode._solution import SolveError
 from backsweep.ode._stepping._outputs import Outputs
 
@@ -43,7 +43,7 @@ def solved_again_for_graphs(
         own = dict(zip(tables, others, strict=False))
         swaps = dict(zip(map(id, captured), others[len(tables) :], strict=True))
 
-        def call(function: Function, *arguments: Tensor) -> Tensor:
+        def call(function: RowFunction, *arguments: Tensor) -> Tensor:
             with Substitution(lambda tensor: swaps.get(id(tensor), tensor)):
                 return function(*arguments)
 
@@ -63,7 +63,7 @@ def solved_again_for_graphs(
         return [next(gradients) if each.requires_grad else None for each in views]
 
     expected = Outputs(*(each.detach() for each in outputs))
-    return Outputs(*_Either.apply(pull_back, *outputs, *inputs))
+    return Outputs(*_SolveAgainForGraphs.apply(pull_back, *outputs, *inputs))
 
 
 def _refuse_changes(problem: Problem, expected: Outputs, found: Outputs) -> None:
@@ -75,7 +75,7 @@ def _refuse_changes(problem: Problem, expected: Outputs, found: Outputs) -> None
         raise SolveError(_CHANGED)
 
 
-class _Either(torch.autograd.Function):
+class _SolveAgainForGraphs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pull_back: Any, *tensors: Tensor) -> Any:
         count = len(Outputs._fields)

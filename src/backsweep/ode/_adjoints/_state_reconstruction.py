@@ -5,14 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from backsweep.ode._adjoints._backward_pass import History, Sweep
+from backsweep.ode._adjoints._backward_pass import BackwardPass, History
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
 from backsweep.ode._autodiff._row_derivatives import row_jacobians
-from backsweep.ode._problem._definition import Cursor, Move, Problem
+from backsweep.ode._problem._definition import Problem, SolverState, StepRecord
 from backsweep.ode._rows import select, take, take_one
-from backsweep.ode._solvers._runge_kutta import Interval, Piece, interpolate
+from backsweep.ode._solvers._runge_kutta import DenseOutput, Interval, interpolate
 
-_PIECES = 3  # A backward step spans no more forward steps, so that it cannot miss what they saw.
+_FORWARD_STEPS = (
+    3  # A backward step spans no more forward steps, so that it cannot miss what they saw.
+)
 _DRIFT = 200  # tolerances
 _MOST_DRIFT = 0.05  # of the state
 _HOPELESS = 100  # the logarithm of a growth of errors that no precision survives
@@ -20,17 +22,21 @@ _HOPELESS = 100  # the logarithm of a growth of errors that no precision survive
 
 def inside(problem: Problem, t: Tensor, t_to: Tensor) -> Interval:
     """Return the step back from `t`, which reads the field at neither end."""
-    h, hair = t_to - t, problem.clock.hair
+    h, resolution = t_to - t, problem.clock.resolution
     middle = torch.add(t, h, alpha=0.5)
-    return Interval(h, (t - hair(t)).maximum(middle), (t_to + hair(t_to)).minimum(middle))
+    return Interval(
+        h, (t - resolution(t)).maximum(middle), (t_to + resolution(t_to)).minimum(middle)
+    )
 
 
-class Route:
+class StateReconstruction:
     """The solution from `start` on, as far as it is still to be walked."""
 
     advice: str
 
-    def __init__(self, problem: Problem, start: Cursor, samples: Iterable[Cursor]) -> None:
+    def __init__(
+        self, problem: Problem, start: SolverState, samples: Iterable[SolverState]
+    ) -> None:
         self.problem, self.start = problem, start
         self.has_drifted = changed = torch.zeros_like(start.active)
         for each in samples:
@@ -62,45 +68,45 @@ class Route:
         """Learn the state that the forward pass had here, and what it was just before."""
 
 
-class _Interpolated(Route):
+class _Interpolated(StateReconstruction):
     advice = (
         "The adjoint's steps became too small or too many: the field's derivative may be infinite, "
         "or stiff. Use solver=bs.ode.Kvaerno5(), or sensitivity=bs.ode.DiscreteAdjoint()."
     )
 
-    def __init__(self, problem: Problem, moves: Sequence[Move]) -> None:
-        super().__init__(problem, moves[0].start, (move.start for move in moves))
-        parts = zip(*(move.piece for move in moves if move.piece), strict=True)
-        pieces = Piece(*(torch.stack(part, 1) for part in parts))
-        advanced = torch.stack([move.end.t for move in moves], 1) > pieces.t
-        self._starts, self._order = torch.where(advanced, pieces.t, torch.inf).sort(dim=1)
-        self._pieces = pieces
+    def __init__(self, problem: Problem, steps: Sequence[StepRecord]) -> None:
+        super().__init__(problem, steps[0].start, (step.start for step in steps))
+        parts = zip(*(step.dense for step in steps if step.dense), strict=True)
+        outputs = DenseOutput(*(torch.stack(part, 1) for part in parts))
+        advanced = torch.stack([step.end.t for step in steps], 1) > outputs.t
+        self._starts, self._order = torch.where(advanced, outputs.t, torch.inf).sort(dim=1)
+        self._outputs = outputs
 
     def _before(self, t: Tensor) -> Tensor:
         """Return the piece that ends at or after `t`, [B, 1]."""
         return (torch.searchsorted(self._starts, t.unsqueeze(1).contiguous()) - 1).clamp(min=0)
 
     def horizon(self, t: Tensor) -> Tensor:
-        return take_one(self._starts, (self._before(t)[:, 0] - (_PIECES - 1)).clamp(min=0))
+        return take_one(self._starts, (self._before(t)[:, 0] - (_FORWARD_STEPS - 1)).clamp(min=0))
 
     def states(
         self, t: Tensor, t_to: Tensor, target: Tensor, times: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         index = torch.searchsorted(self._starts, torch.maximum(times, target[:, None]), right=True)
         index = take(self._order, (index - 1).clamp(min=0).minimum(self._before(t)))
-        starts, h, u, slopes = (take(part, index) for part in self._pieces)
+        starts, h, u, slopes = (take(part, index) for part in self._outputs)
         return interpolate(self.problem.method, h, u, slopes, times - starts), None
 
 
-class _Backsolved(Route):
+class _Backsolved(StateReconstruction):
     advice = (
         "Solved backwards, the state left the forward solution, as it does when the problem is "
         "dissipative or stiff. Use sensitivity=bs.ode.InterpolatingAdjoint(checkpointing=True)."
     )
 
-    def __init__(self, history: History, sweep: Sweep) -> None:
-        super().__init__(sweep.problem, sweep.record.start, history.trail.checkpoints)
-        self._sweep, self._u = sweep, history.end.u
+    def __init__(self, history: History, backward: BackwardPass) -> None:
+        super().__init__(backward.problem, backward.record.start, history.checkpoints.checkpoints)
+        self._sweep, self._u = backward, history.end.u
         self._next = self._u
         self._peak, self._is_known = self._u.abs().amax(1, keepdim=True), ~self.has_drifted
 
@@ -110,17 +116,17 @@ class _Backsolved(Route):
     def states(
         self, t: Tensor, t_to: Tensor, target: Tensor, times: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        problem, u, moves = self._sweep.problem, self._u, t_to < t
+        problem, u, is_moving = self._sweep.problem, self._u, t_to < t
         interval = inside(problem, t, t_to)
         stages = problem.step(interval, u, problem.frozen.field(interval.first, u))
         if problem.method.tableau.diagonal:  # It would crawl for long before any drift showed.
             jacobians = row_jacobians(lambda x: problem.system.field(interval.first, x), u)
             growth = -jacobians.diagonal(0, 1, 2).mean(1) * (t - target)
-            self.has_drifted = self.has_drifted | (moves & (growth > _HOPELESS))
-        self._next = select(moves, stages.end, u)
-        ratio = torch.where(moves, problem.tolerance.ratio(stages.error, u, stages.end), 0)
-        piece = Piece.spanning(t, interval.h, u, stages)
-        return piece.at(problem.method, times - t[:, None]), ratio
+            self.has_drifted = self.has_drifted | (is_moving & (growth > _HOPELESS))
+        self._next = select(is_moving, stages.end, u)
+        ratio = torch.where(is_moving, problem.tolerance.ratio(stages.error, u, stages.end), 0)
+        dense = DenseOutput.spanning(t, interval.h, u, stages)
+        return dense.at(problem.method, times - t[:, None]), ratio
 
     def keep(self, is_kept: Tensor) -> None:
         self._u = torch.where(is_kept, self._next, self._u)
@@ -136,10 +142,10 @@ class _Backsolved(Route):
         self._peak = select(rows, self._u.abs().amax(1, keepdim=True), self._peak)
 
 
-def interpolated(history: History, sweep: Sweep) -> Iterator[Route]:
-    for moves in history.trail.runs(sweep.problem):
-        yield _Interpolated(sweep.problem, moves)
+def interpolated(history: History, backward: BackwardPass) -> Iterator[StateReconstruction]:
+    for steps in history.checkpoints.segments(backward.problem):
+        yield _Interpolated(backward.problem, steps)
 
 
-def backsolved(history: History, sweep: Sweep) -> Iterator[Route]:
-    yield _Backsolved(history, sweep)
+def backsolved(history: History, backward: BackwardPass) -> Iterator[StateReconstruction]:
+    yield _Backsolved(history, backward)

@@ -15,7 +15,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from backsweep import _torch
 from backsweep.ode._autodiff._row_derivatives import Substitution
-from backsweep.ode._problem._system import Function
+from backsweep.ode._problem._system import RowFunction
 
 _Edge = tuple[Node, int]
 
@@ -74,7 +74,7 @@ class Captures:
         self._older: set[Node] = set()  # the nodes of those edges
         self._makes_leaves = False
 
-    def observe(self, function: Function, *arguments: Tensor) -> Tensor:
+    def observe(self, function: RowFunction, *arguments: Tensor) -> Tensor:
         """Call `function` for its value alone."""
         result, edges = self._traced(function, arguments)
         if not all(map(self._is_expected, edges)):
@@ -91,7 +91,9 @@ class Captures:
             self._identify(unknown, function, arguments)
         return result.detach()
 
-    def _traced(self, function: Function, arguments: Sequence[Tensor]) -> tuple[Tensor, set[_Edge]]:
+    def _traced(
+        self, function: RowFunction, arguments: Sequence[Tensor]
+    ) -> tuple[Tensor, set[_Edge]]:
         """Return the result of a call, and the edges from its graph to what seems to be older.
 
         Each thread numbers its own nodes, so the number of another thread's node can mislead.
@@ -111,7 +113,7 @@ class Captures:
         return edge in self._computed if leaf is None else self._makes_leaves or self.has(leaf)
 
     def _confirmed(
-        self, result: Tensor, edges: set[_Edge], function: Function, arguments: Sequence[Tensor]
+        self, result: Tensor, edges: set[_Edge], function: RowFunction, arguments: Sequence[Tensor]
     ) -> set[_Edge]:
         """Call again: whatever its thread, a node is older if the graphs of both calls have it."""
         again, others = self._traced(function, arguments)
@@ -120,7 +122,9 @@ class Captures:
         self._makes_leaves |= edges != others
         return edges
 
-    def _identify(self, edges: set[_Edge], function: Function, arguments: Sequence[Tensor]) -> None:
+    def _identify(
+        self, edges: set[_Edge], function: RowFunction, arguments: Sequence[Tensor]
+    ) -> None:
         """A graph does not name its inner tensors, so call again and watch for them."""
         self._computed |= dict.fromkeys(edges)
         self._older |= {node for node, _ in edges}
@@ -157,7 +161,7 @@ def _is_watched(tensor: Tensor) -> bool:
     return _torch.has_gradient_hooks(tensor) or tensor.retains_grad
 
 
-class Puller:
+class CaptureVjp:
     """Differentiates the calls that go through `call`, in their inputs and in `captured`.
 
     Only a tensor's direct use counts: the outer backward pass takes it from there, and runs its
@@ -186,7 +190,7 @@ class Puller:
     def _swap(self, tensor: Tensor) -> Tensor:
         return self._aliases.get(id(tensor), tensor)
 
-    def call(self, function: Function, *arguments: Tensor) -> Tensor:
+    def call(self, function: RowFunction, *arguments: Tensor) -> Tensor:
         if not self._aliases:
             return function(*arguments)
         with Substitution(self._swap):
@@ -218,17 +222,17 @@ class Puller:
         nodes = {node for node, _ in places}
         return {places.get(edge, -1) for edge in _frontier(result, lambda node: node not in nodes)}
 
-    def pull(
+    def vjp(
         self, pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[Sequence[Tensor], list[Tensor]]:
         """Return the gradients of `inputs` and of `captured`, from outputs and their cotangents."""
-        found, captured = self.pull_used(pairs, inputs, keep)
+        found, captured = self.vjp_of_used(pairs, inputs, keep)
         return found, list(map(self._or_zeros, captured, self.captured))
 
-    def pull_used(
+    def vjp_of_used(
         self, pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], keep: bool = False
     ) -> tuple[Sequence[Tensor], list[Tensor | None]]:
-        """`pull`, but a captured tensor that the outputs do not depend on may get None."""
+        """`vjp`, but a captured tensor that the outputs do not depend on may get None."""
         targets = [*inputs, *self._targets, *(self.captured[i] for i in self._unswappable)]
         pairs = [pair for pair in pairs if pair[0].requires_grad]
         outputs, cotangents = [pair[0] for pair in pairs], [pair[1] for pair in pairs]

@@ -16,8 +16,8 @@ from backsweep.ode._autodiff._directions import direction
 from backsweep.ode._autodiff._perturbation import Perturbation, is_differentiated
 from backsweep.ode._autodiff._row_derivatives import Substitution, row_gradients
 from backsweep.ode._host import joined, largest
-from backsweep.ode._problem._definition import Move, Problem
-from backsweep.ode._problem._system import Function
+from backsweep.ode._problem._definition import Problem, StepRecord
+from backsweep.ode._problem._system import RowFunction
 
 POINTS = 4
 _FEW = 8  # numbers, which have a scale each. Among more, only large influences are evened out.
@@ -26,8 +26,8 @@ _LEAST = 1e-2  # A smaller influence may be one that the points have missed.
 Scales: TypeAlias = dict[int, tuple[Tensor, Tensor]]  # by id: a tensor, and its scale
 
 
-class Point(NamedTuple):
-    field: Function
+class FieldPoint(NamedTuple):
+    field: RowFunction
     t: Tensor
     u: Tensor
 
@@ -51,19 +51,21 @@ def scale_for(influence: Tensor, u: Tensor, count: int) -> Tensor:
     return torch.where((influence > 0) & ((size < 0.25) | (size > 2)), 1 / size, 1)
 
 
-def points_along(problem: Problem, moves: Iterable[Move]) -> list[Point]:
+def points_along(problem: Problem, steps: Iterable[StepRecord]) -> list[FieldPoint]:
     """Return a few points of a solve, evenly spaced in its steps."""
-    points, stride = list[Point](), 1
-    for number, move in enumerate(moves):
+    points, stride = list[FieldPoint](), 1
+    for number, step in enumerate(steps):
         if number % stride == 0:
-            start = move.start
-            points.append(Point(problem.holding(start.modes).system.field, start.t_slope, start.u))
+            start = step.start
+            points.append(
+                FieldPoint(problem.holding(start.modes).system.field, start.t_slope, start.u)
+            )
         if len(points) == 2 * POINTS:
             points, stride = points[::2], 2 * stride
     return points
 
 
-def measure_scales(points: Sequence[Point]) -> Scales:
+def measure_scales(points: Sequence[FieldPoint]) -> Scales:
     """Return the scales of the differentiated tensors that the points' fields capture."""
     found: Scales = {}
     with force_eager():
@@ -75,7 +77,7 @@ def measure_scales(points: Sequence[Point]) -> Scales:
     return {key: (x, scale_for(size, states, x.numel())) for key, (x, size) in found.items()}
 
 
-def _influences(point: Point, seed: int) -> Iterable[tuple[Tensor, Tensor]]:
+def _influences(point: FieldPoint, seed: int) -> Iterable[tuple[Tensor, Tensor]]:
     field, t, u = point
     with Perturbation(lambda tensor, _: tensor, [t, u], is_differentiated) as mode:
         field(t, u)

@@ -16,7 +16,7 @@ from backsweep import _torch
 HIGHEST_ORDER = 3
 
 
-def pin(value: Tensor, source: Tensor) -> Tensor:
+def straight_through(value: Tensor, source: Tensor) -> Tensor:
     """Return exactly `value`, with the derivatives of `source`."""
     return value + (source - source.detach())
 
@@ -31,10 +31,10 @@ def differentiable_root(
     for _ in range(order):
         value = residual(root)
         root = root + newton_step(value - value.detach())
-    return root + _Fuse.apply(root, order) if order > 1 else root
+    return root + _OrderLimit.apply(root, order) if order > 1 else root
 
 
-class _Fuse(torch.autograd.Function):
+class _OrderLimit(torch.autograd.Function):
     """Zero, as are its derivatives up to `order`. The next one raises."""
 
     generate_vmap_rule = True
@@ -56,10 +56,10 @@ class _Fuse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
-        return cotangent * _Fuse.apply(ctx.saved_tensors[0], ctx.order - 1), None
+        return cotangent * _OrderLimit.apply(ctx.saved_tensors[0], ctx.order - 1), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Any:
         with _torch.forward_ad_enabled():
             x = forward_ad.unpack_dual(ctx.saved_tensors[0], level=0).primal
-            return tangent * _Fuse.apply(x, ctx.order - 1)
+            return tangent * _OrderLimit.apply(x, ctx.order - 1)

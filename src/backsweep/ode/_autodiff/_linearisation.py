@@ -25,7 +25,7 @@ from backsweep.ode._autodiff._perturbation import (
     is_differentiated,
     is_matrix,
 )
-from backsweep.ode._problem._system import Function
+from backsweep.ode._problem._system import RowFunction
 
 
 class NoForwardMode(Exception):
@@ -59,7 +59,7 @@ class Linearisation:
         elif order > 1 or _torch.in_func_transform():
             self._apply = self._by_transforms
 
-    def __call__(self, field: Function, t: Tensor, both: Tensor, *rest: Tensor) -> Tensor:
+    def __call__(self, field: RowFunction, t: Tensor, both: Tensor, *rest: Tensor) -> Tensor:
         blocks = [each.contiguous() for each in both.chunk(2**self._order, 1)]
         with force_eager():
             slope, *others = self._apply(lambda t, u: field(t, u, *rest), t, *blocks)
@@ -85,11 +85,11 @@ class Linearisation:
         """A tensor that was frozen since counts too, so that a repeated step comes out the same."""
         return is_differentiated(tensor) or bool(self._captures and self._captures.has(tensor))
 
-    def _observe(self, field: Function, t: Tensor, u: Tensor) -> None:
+    def _observe(self, field: RowFunction, t: Tensor, u: Tensor) -> None:
         if self._captures is not None and not _torch.in_func_transform():
             self._captures.observe(field, t, u)
 
-    def _by_duals(self, field: Function, t: Tensor, u: Tensor, tangent: Tensor) -> list[Tensor]:
+    def _by_duals(self, field: RowFunction, t: Tensor, u: Tensor, tangent: Tensor) -> list[Tensor]:
         new, make_dual = [], _torch.make_dual
 
         def swap(tensor: Tensor, place: int) -> Tensor:
@@ -115,7 +115,7 @@ class Linearisation:
                 self._duals += new
         return [slope, torch.zeros_like(slope) if change is None else change]
 
-    def _by_transforms(self, field: Function, t: Tensor, *blocks: Tensor) -> list[Tensor]:
+    def _by_transforms(self, field: RowFunction, t: Tensor, *blocks: Tensor) -> list[Tensor]:
         def displaced(u: Tensor, *amounts: Tensor) -> Tensor:
             def swap(tensor: Tensor, place: int) -> Tensor:
                 moved = tensor if self._captures is None else tensor.detach()
@@ -144,7 +144,7 @@ class Linearisation:
         return [slope if self._captures is None else slope.detach(), *others]
 
     def _by_backward_passes(
-        self, field: Function, t: Tensor, u: Tensor, tangent: Tensor
+        self, field: RowFunction, t: Tensor, u: Tensor, tangent: Tensor
     ) -> list[Tensor]:
         """Return `∂f/∂uᵀ δ + c (cᵀ ∂f/∂p v)`, for a fixed `c`. It varies as the tangent would."""
         weights = self._direction(u[0], 0).expand_as(u)
@@ -177,7 +177,7 @@ class _Alias(torch.autograd.Function):
 
 
 def _plain_passes(
-    field: Function,
+    field: RowFunction,
     t: Tensor,
     u: Tensor,
     tangent: Tensor,
@@ -198,7 +198,7 @@ def _plain_passes(
             aliases.append(tensor if is_bound else _Alias.apply(tensor, anchor))
         return aliases[-1]
 
-    def pull(cotangent: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def vjp(cotangent: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if not (inputs and slope.requires_grad):
             return [torch.zeros_like(each) for each in inputs]
         try:
@@ -214,7 +214,7 @@ def _plain_passes(
     with torch.enable_grad():
         with Perturbation(alias, [t, own := alias(u)], is_wanted) as mode:
             slope = field(t, own)
-        [change], of_captured = pull(tangent.detach(), aliases[:1]), pull(weights, aliases[1:])
+        [change], of_captured = vjp(tangent.detach(), aliases[:1]), vjp(weights, aliases[1:])
     terms = ((a * b).sum().to(u) for a, b in zip(of_captured, directions, strict=True))
     forcing = sum(terms, u.new_zeros(()))
     if not (torch.is_grad_enabled() and (had_graph or any(x.requires_grad for x in mode.captured))):
@@ -229,7 +229,7 @@ def _without_graph(tensor: Tensor) -> Tensor:
 
 
 def _transformed_passes(
-    field: Function,
+    field: RowFunction,
     t: Tensor,
     u: Tensor,
     tangent: Tensor,
@@ -244,5 +244,5 @@ def _transformed_passes(
         with Perturbation(swap, [t, u], is_wanted):
             return field(t, u)
 
-    slope, pull = torch.func.vjp(displaced, u, u.new_zeros(()))[:2]
-    return slope, pull(tangent)[0], pull(weights)[1]
+    slope, vjp = torch.func.vjp(displaced, u, u.new_zeros(()))[:2]
+    return slope, vjp(tangent)[0], vjp(weights)[1]

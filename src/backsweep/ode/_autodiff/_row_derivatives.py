@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch
-from backsweep.ode._problem._system import Function
+from backsweep.ode._problem._system import RowFunction
 
-_Pull = Callable[[Tensor], Sequence[Tensor]]
+_Vjp = Callable[[Tensor], Sequence[Tensor]]
 
 
 class Substitution(TorchFunctionMode):
@@ -38,7 +38,7 @@ def _recordable(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _linearised(function: Function, inputs: Sequence[Tensor]) -> Iterator[tuple[Tensor, _Pull]]:
+def _linearised(function: RowFunction, inputs: Sequence[Tensor]) -> Iterator[tuple[Tensor, _Vjp]]:
     if _torch.in_func_transform():
         yield torch.func.vjp(function, *(each.detach() for each in inputs))[:2]
         return
@@ -52,22 +52,22 @@ def _linearised(function: Function, inputs: Sequence[Tensor]) -> Iterator[tuple[
         with watcher:
             value = function(*leaves)
 
-        def pull(cotangent: Tensor) -> Sequence[Tensor]:
+        def vjp(cotangent: Tensor) -> Sequence[Tensor]:
             if not value.requires_grad:
                 return [torch.zeros_like(leaf) for leaf in leaves]
             return torch.autograd.grad(value, leaves, cotangent, materialize_grads=True)
 
-        yield value, pull
+        yield value, vjp
 
 
-def row_gradients(function: Function, *inputs: Tensor) -> list[Tensor]:
+def row_gradients(function: RowFunction, *inputs: Tensor) -> list[Tensor]:
     """Return the value, and for each input the gradient of the sum of the value's own row."""
-    with _linearised(function, inputs) as (value, pull):
-        return [each.detach() for each in (value, *pull(torch.ones_like(value)))]
+    with _linearised(function, inputs) as (value, vjp):
+        return [each.detach() for each in (value, *vjp(torch.ones_like(value)))]
 
 
-def row_jacobians(function: Function, u: Tensor) -> Tensor:
+def row_jacobians(function: RowFunction, u: Tensor) -> Tensor:
     """Return [B, D, D] for a function from [B, D] to [B, D] whose rows are independent."""
-    with _linearised(function, [u]) as (value, pull):
+    with _linearised(function, [u]) as (value, vjp):
         basis = torch.eye(u.shape[1], dtype=u.dtype, device=u.device).unsqueeze(1)
-        return torch.vmap(pull, out_dims=1)(basis.expand(-1, *value.shape))[0].detach()
+        return torch.vmap(vjp, out_dims=1)(basis.expand(-1, *value.shape))[0].detach()

@@ -1,6 +1,6 @@
 """`solve(..., compile=True)`: the solver's own functions, driven by a machine of `compiler`."""
 
-from backsweep.ode._compiled._setup_cache import recall_or_set_up
+from backsweep.ode._compiled._setup_cache import cached_set_up
 from backsweep.ode._compiled._solve import integrate_compiled
 
-__all__ = ["integrate_compiled", "recall_or_set_up"]
+__all__ = ["cached_set_up", "integrate_compiled"]

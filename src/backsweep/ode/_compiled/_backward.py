@@ -6,52 +6,52 @@ import torch
 from torch import Tensor
 
 from backsweep.compiler import BoundFunction, Buffer, KernelBuilder, leaf, masked_index, vjp
-from backsweep.ode._adjoints._replay import Root, end_at_root, pin_times
-from backsweep.ode._autodiff._implicit_function import pin
-from backsweep.ode._compiled._problem import Form, Step, put_together
+from backsweep.ode._adjoints._replay import RecordedRoot, differentiable_times, end_at_root
+from backsweep.ode._autodiff._implicit_function import straight_through
+from backsweep.ode._compiled._problem import KernelSettings, TapeEntry, from_buffers
 from backsweep.ode._events._derivatives import apply_affects
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._rows import select, take_one
-from backsweep.ode._solvers._runge_kutta import Interval, Piece
+from backsweep.ode._solvers._runge_kutta import DenseOutput, Interval
 
 
-def sweep(
+def backward_kernel(
     builder: KernelBuilder,
-    form: Form,
+    settings: KernelSettings,
     buffers: Mapping[str, Buffer],
     functions: Sequence[BoundFunction],
 ) -> None:
-    unheld = put_together(builder, form, buffers, functions)
+    unheld = from_buffers(builder, settings, buffers, functions)
     left = builder.variable(buffers["taped"].load())
     cotangents = builder.variable((buffers["of_t"].load(), buffers["of_u"].load()))
 
-    def retreat() -> None:
+    def step_back() -> None:
         index = left.get() - 1
         is_live = index >= 0
         for function in functions:
             function.mask.set(is_live)
-        step = Step(*buffers["steps"].load(index).unbind(1))
-        modes = buffers["modes"].load(index) if form.modes else None
+        step = TapeEntry(*buffers["steps"].load(index).unbind(1))
+        modes = buffers["modes"].load(index) if settings.modes else None
         problem = unheld.holding(modes, step.slot.long())
         t, u, stop = map(leaf, (step.t, buffers["states"].load(index), step.t_step))
         times = t, step.t_step, step.t_first, step.t_last
-        t_to, t_first, t_last = pin_times(problem, times, step.to_stop != 0, stop)
+        t_to, t_first, t_last = differentiable_times(problem, times, step.to_stop != 0, stop)
         interval = Interval(t_to - t, t_first, t_last)
         stages = problem.step(interval, u, problem.system.field(t_first, u), order=1)
-        piece = Piece.spanning(t, interval.h, u, stages)
+        dense = DenseOutput.spanning(t, interval.h, u, stages)
 
         # The event and the saves are differentiated apart, since a step may have none, or many.
-        reached, after = [*piece, t_to, stages.end], cotangents.get()
-        of_reached = builder.variable([*map(torch.zeros_like, piece), *after])
-        if form.rules:
+        reached, after = [*dense, t_to, stages.end], cotangents.get()
+        of_reached = builder.variable([*map(torch.zeros_like, dense), *after])
+        if settings.callbacks:
             builder.if_any(
-                is_live & ((step.rank < len(form.rules)) | (step.located != 0)),
+                is_live & ((step.priority < len(settings.callbacks)) | (step.located != 0)),
                 lambda: of_reached.set(_event(problem, buffers, step, is_live, reached, *after)),
             )
-        *of_piece, of_t_to, of_end = of_reached.get()
-        of_piece = _saves(builder, problem, buffers, step, piece, of_piece)
+        *of_dense, of_t_to, of_end = of_reached.get()
+        of_dense = _saves(builder, problem, buffers, step, dense, of_dense)
 
-        pairs = list(zip(reached, [*of_piece, of_t_to, of_end], strict=True))
+        pairs = list(zip(reached, [*of_dense, of_t_to, of_end], strict=True))
         of_t, of_u, of_stop = vjp(pairs, [t, u, stop])
         buffers["of_stops"].store(
             of_stop, masked_index(step.to_stop != 0, step.stop.long()), add=True
@@ -59,7 +59,7 @@ def sweep(
         cotangents.set((select(is_live, of_t, after[0]), select(is_live, of_u, after[1])))
         left.set(index)
 
-    builder.while_any(lambda: left.get() > 0, retreat)
+    builder.while_any(lambda: left.get() > 0, step_back)
     for name, value in zip(("of_t0", "of_u0"), cotangents.get(), strict=True):
         buffers[name].store(value)
 
@@ -67,7 +67,7 @@ def sweep(
 def _event(
     problem: Problem,
     buffers: Mapping[str, Buffer],
-    step: Step,
+    step: TapeEntry,
     is_live: Tensor,
     reached: Sequence[Tensor],
     of_t: Tensor,
@@ -75,17 +75,21 @@ def _event(
 ) -> list[Tensor]:
     """Return the cotangents of `reached`, from those after the event."""
     leaves = [leaf(each) for each in reached]
-    *piece, t, before = leaves
-    rank, slot, rules = step.rank.long(), step.slot.long(), len(problem.system.rules)
-    fired = dict.fromkeys(range(rules), False)
-    if problem.system.watched:
-        root = Root(rank, step.offset, step.rate, step.located != 0)
-        t, before = end_at_root(problem, fired, root, Piece(*piece), t, before, order=1)
-    t = pin(step.t_end, t)
+    *dense, t, before = leaves
+    priority, slot, callbacks = (
+        step.priority.long(),
+        step.slot.long(),
+        len(problem.system.callbacks),
+    )
+    fired = dict.fromkeys(range(callbacks), False)
+    if problem.system.monitored:
+        root = RecordedRoot(priority, step.offset, step.rate, step.located != 0)
+        t, before = end_at_root(problem, fired, root, DenseOutput(*dense), t, before, order=1)
+    t = straight_through(step.t_end, t)
     values = {each: leaf(take_one(table, slot)) for each, table in problem.values.items()}
-    after = apply_affects(problem.system, fired, rank, t, before, values)
+    after = apply_affects(problem.system, fired, priority, t, before, values)
 
-    place = masked_index(is_live & (rank < rules), step.event.long())
+    place = masked_index(is_live & (priority < callbacks), step.event.long())
     of_time, of_before, of_after = (
         buffers[name].load(place) for name in ("of_times", "of_before", "of_after")
     )
@@ -93,7 +97,7 @@ def _event(
     found = vjp(pairs, [*leaves, *values.values()])
     for each, gradient in zip(values, found[len(leaves) :], strict=True):
         if gradient.is_floating_point():
-            own = masked_index(is_live & (rank == each), slot)
+            own = masked_index(is_live & (priority == each), slot)
             buffers[f"of_values{each}"].store(gradient, own, add=True)
     return found[: len(leaves)]
 
@@ -102,21 +106,21 @@ def _saves(
     builder: KernelBuilder,
     problem: Problem,
     buffers: Mapping[str, Buffer],
-    step: Step,
-    piece: Piece,
-    of_piece: list[Tensor],
+    step: TapeEntry,
+    dense: DenseOutput,
+    of_dense: list[Tensor],
 ) -> list[Tensor]:
-    """Return `of_piece`, plus what the step's saves add to it."""
-    cursor, total = builder.variable(step.saved.long()), builder.variable(of_piece)
+    """Return `of_dense`, plus what the step's saves add to it."""
+    state, total = builder.variable(step.saved.long()), builder.variable(of_dense)
 
     def save() -> None:
-        slot = masked_index(cursor.get() < step.saved_after, cursor.get())
-        own, time = Piece(*map(leaf, piece)), leaf(buffers["saves"].load(slot))
+        slot = masked_index(state.get() < step.saved_after, state.get())
+        own, time = DenseOutput(*map(leaf, dense)), leaf(buffers["saves"].load(slot))
         y = own.at_one(problem.method, torch.where(slot >= 0, time - own.t, 0))
         *more, of_time = vjp([(y, buffers["of_ys"].load(slot))], [*own, time])
         total.add(more)
         buffers["of_saves"].store(of_time, slot)
-        cursor.set(cursor.get() + 1)
+        state.set(state.get() + 1)
 
-    builder.while_any(lambda: cursor.get() < step.saved_after, save)
+    builder.while_any(lambda: state.get() < step.saved_after, save)
     return total.get()

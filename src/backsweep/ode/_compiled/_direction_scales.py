@@ -7,7 +7,7 @@ from backsweep import compiler
 from backsweep.ode._autodiff._direction_scales import POINTS, scale_for
 from backsweep.ode._autodiff._directions import direction
 from backsweep.ode._autodiff._row_derivatives import row_gradients
-from backsweep.ode._compiled._problem import Step
+from backsweep.ode._compiled._problem import TapeEntry
 from backsweep.ode._problem._stops import Clock
 from backsweep.ode._rows import select, take
 
@@ -19,7 +19,7 @@ def scales_from_tape(
     count, batch = POINTS + 1, len(taped)
     slots = torch.arange(count, device=taped.device) * (taped[:, None] - 1).clamp(min=0) // POINTS
     steps, *rest = (select(taped > 0, take(each, slots), 0.0) for each in tape.values())
-    t = clock.orient(steps[..., Step._fields.index("t_first")]).to(clock.dtype)
+    t = clock.orient(steps[..., TapeEntry._fields.index("t_first")]).to(clock.dtype)
     t, u, *modes = (each.transpose(0, 1).flatten(0, 1) for each in (t, *rest))
     places = [place for place, each in enumerate(field.tensors) if each.requires_grad]
     arguments = [each.detach().expand(batch, -1).repeat(count, 1) for each in field.arguments]

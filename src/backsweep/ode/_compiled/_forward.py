@@ -7,25 +7,25 @@ import torch
 from torch import Tensor
 
 from backsweep.compiler import BoundFunction, Buffer, KernelBuilder, masked_index
-from backsweep.ode._compiled._problem import Form, Step, put_together
-from backsweep.ode._problem._definition import Cursor, Firing, Problem
+from backsweep.ode._compiled._problem import KernelSettings, TapeEntry, from_buffers
+from backsweep.ode._problem._definition import EventRecord, Problem, SolverState
 from backsweep.ode._solution import Status
-from backsweep.ode._solvers._runge_kutta import Piece
+from backsweep.ode._solvers._runge_kutta import DenseOutput
 from backsweep.ode._stepping._event_handling import fail
 from backsweep.ode._stepping._loop import (
-    Needs,
-    Outlook,
-    conclude,
-    first_cursor,
+    BatchNeeds,
+    Proposal,
+    finish_step,
     first_modes,
-    look_ahead,
+    first_state,
+    propose_step,
     with_slope,
 )
 
 
 class Counts(NamedTuple):
     status: Tensor
-    blame: Tensor
+    culprit: Tensor
     saved: Tensor
     events: Tensor
     accepted: Tensor
@@ -33,55 +33,59 @@ class Counts(NamedTuple):
     taped: Tensor
 
 
-def march(
+def forward_kernel(
     builder: KernelBuilder,
-    form: Form,
+    settings: KernelSettings,
     buffers: Mapping[str, Buffer],
     functions: Sequence[BoundFunction],
 ) -> None:
-    problem: Any = put_together(builder, form, buffers, functions)
+    problem: Any = from_buffers(builder, settings, buffers, functions)
     t0, u0, zero = problem.clock.start[:, 0], buffers["u0"].load(), builder.full(0, torch.int64)
     modes = first_modes(problem, t0, u0)
-    first = first_cursor(problem, t0, u0, problem.frozen.holding(modes).field(t0, u0), modes)
-    cursor = builder.variable(with_slope(problem, first)._replace(moves=zero))  # type: ignore[arg-type]
+    first = first_state(problem, t0, u0, problem.frozen.holding(modes).field(t0, u0), modes)
+    state = builder.variable(with_slope(problem, first)._replace(steps=zero))  # type: ignore[arg-type]
     accepted, rejected, taped = (builder.variable(zero) for _ in range(3))
-    rules = len(form.rules)
+    callbacks = len(settings.callbacks)
 
-    def finish(start: Cursor, outlook: Outlook, is_eventful: bool) -> None:
-        needs = Needs(is_eventful, is_eventful, True, list(range(rules)) if is_eventful else [])
-        end, moved, firing = conclude(problem.holding(start.modes), start, outlook, needs, 0)
-        end = fail(end, end.active & (end.moves >= problem.max_steps), Status.TOO_MANY_STEPS)
-        cursor.set(with_slope(problem, end))
+    def finish(start: SolverState, proposal: Proposal, is_eventful: bool) -> None:
+        needs = BatchNeeds(
+            is_eventful, is_eventful, True, list(range(callbacks)) if is_eventful else []
+        )
+        end, moved, event = finish_step(problem.holding(start.modes), start, proposal, needs, 0)
+        end = fail(end, end.active & (end.steps >= problem.max_steps), Status.TOO_MANY_STEPS)
+        state.set(with_slope(problem, end))
         accepted.add(end.t > start.t)
         rejected.add(start.active & ~moved)
-        if firing is not None:
-            _log_event(buffers, start, end, firing)
+        if event is not None:
+            _log_event(buffers, start, end, event)
         slot = masked_index(moved, taped.get())
-        buffers["steps"].store(_step(start, outlook, end, firing, rules), slot)
+        buffers["steps"].store(_step(start, proposal, end, event, callbacks), slot)
         buffers["states"].store(start.u, slot)
         if start.modes is not None:
             buffers["modes"].store(start.modes, slot)
         taped.add(moved)
 
-    def move() -> None:
-        start = cursor.get()
-        outlook = look_ahead(problem.holding(start.modes), start)
+    def step() -> None:
+        start = state.get()
+        proposal = propose_step(problem.holding(start.modes), start)
         builder.if_any(
-            torch.cat([outlook.arrived[:, None], outlook.crosses[:, None], outlook.due], 1).any(1),
-            lambda: finish(start, outlook, True),
-            lambda: finish(start, outlook, False),
+            torch.cat([proposal.arrived[:, None], proposal.crosses[:, None], proposal.due], 1).any(
+                1
+            ),
+            lambda: finish(start, proposal, True),
+            lambda: finish(start, proposal, False),
         )
-        end = cursor.get()
-        _save(builder, problem, buffers, outlook.attempt.piece, start.saved, end.saved)
-        builder.if_any(must_throw(end), lambda: cursor.set(end._replace(active=zero > 0)))
+        end = state.get()
+        _save(builder, problem, buffers, proposal.attempt.dense, start.saved, end.saved)
+        builder.if_any(must_throw(end), lambda: state.set(end._replace(active=zero > 0)))
 
-    def must_throw(end: Cursor) -> Tensor:
+    def must_throw(end: SolverState) -> Tensor:
         return (end.status != Status.OK) & problem.throw  # type: ignore[no-any-return]
 
-    builder.while_any(lambda: cursor.get().active, move)
-    end = cursor.get()
+    builder.while_any(lambda: state.get().active, step)
+    end = state.get()
     counts = Counts(
-        end.status, end.blame, end.saved, end.events, accepted.get(), rejected.get(), taped.get()
+        end.status, end.culprit, end.saved, end.events, accepted.get(), rejected.get(), taped.get()
     )
     for name, value in ("t", end.t), ("u", end.u), ("counts", torch.stack(counts, 1)):
         buffers[name].store(value)
@@ -89,24 +93,30 @@ def march(
 
 
 def _step(
-    start: Cursor, outlook: Outlook, end: Cursor, firing: Firing | None, rules: int
+    start: SolverState,
+    proposal: Proposal,
+    end: SolverState,
+    event: EventRecord | None,
+    callbacks: int,
 ) -> Tensor:
-    attempt, zero = outlook.attempt, torch.zeros_like(start.t)
-    step = Step(
+    attempt, zero = proposal.attempt, torch.zeros_like(start.t)
+    step = TapeEntry(
         start.t, attempt.t_step, start.t_slope, attempt.t_last, end.t, attempt.to_stop, start.stop,
-        start.saved, end.saved, start.events, zero + rules, zero, zero, zero, zero,
+        start.saved, end.saved, start.events, zero + callbacks, zero, zero, zero, zero,
     )  # fmt: skip
-    if firing is not None:
-        step = step._replace(rank=firing.rank, slot=firing.slot)
-        if firing.offset is not None:
-            step = step._replace(offset=firing.offset, rate=firing.rate, located=firing.located)
+    if event is not None:
+        step = step._replace(priority=event.priority, slot=event.slot)
+        if event.offset is not None:
+            step = step._replace(offset=event.offset, rate=event.rate, located=event.located)
     return torch.stack([each.double() for each in step], 1)
 
 
-def _log_event(buffers: Mapping[str, Buffer], start: Cursor, end: Cursor, firing: Firing) -> None:
+def _log_event(
+    buffers: Mapping[str, Buffer], start: SolverState, end: SolverState, event: EventRecord
+) -> None:
     slot = masked_index(end.events > start.events, start.events)
-    notes = torch.stack([end.t, firing.rate, firing.rank.double(), firing.is_flat.double()], 1)
-    for name, value in ("notes", notes), ("u_before", firing.before), ("u_after", end.u):
+    notes = torch.stack([end.t, event.rate, event.priority.double(), event.is_flat.double()], 1)
+    for name, value in ("notes", notes), ("u_before", event.before), ("u_after", end.u):
         buffers[name].store(value, slot)
 
 
@@ -114,16 +124,16 @@ def _save(
     builder: KernelBuilder,
     problem: Problem,
     buffers: Mapping[str, Buffer],
-    piece: Piece,
+    dense: DenseOutput,
     first: Tensor,
     stop: Tensor,
 ) -> None:
-    cursor = builder.variable(first)
+    state = builder.variable(first)
 
     def save() -> None:
-        slot = cursor.get()
-        y = piece.at_one(problem.method, buffers["saves"].load(slot) - piece.t)
+        slot = state.get()
+        y = dense.at_one(problem.method, buffers["saves"].load(slot) - dense.t)
         buffers["ys"].store(y, masked_index(slot < stop, slot))
-        cursor.set(slot + 1)
+        state.set(slot + 1)
 
-    builder.while_any(lambda: cursor.get() < stop, save)
+    builder.while_any(lambda: state.get() < stop, save)

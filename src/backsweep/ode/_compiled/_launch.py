@@ -10,14 +10,14 @@ from torch import Tensor
 from backsweep import compiler
 from backsweep.compiler import KernelSpec
 from backsweep.ode._adjoints._replay import SAVES, STOPS
-from backsweep.ode._compiled._backward import sweep
+from backsweep.ode._compiled._backward import backward_kernel
 from backsweep.ode._compiled._forward import Counts
-from backsweep.ode._compiled._problem import Step, flat_entries
-from backsweep.ode._stepping._outputs import Ending, Outputs
+from backsweep.ode._compiled._problem import TapeEntry, flat_entries
+from backsweep.ode._stepping._outputs import FinalStatus, Outputs
 
 
 @functools.lru_cache(256)
-def _room(field: str, batch: int) -> list[int]:
+def _capacities(field: str, batch: int) -> list[int]:
     """Return how many steps and events such a solve needed last time, to be updated in place."""
     return [0, 0]
 
@@ -29,14 +29,17 @@ def _table(like: Tensor, batch: int, slots: int, width: int) -> Tensor:
 
 def run_forward(
     spec: KernelSpec, u0: Tensor, keeps_tape: bool
-) -> tuple[Outputs, Ending, Counts, dict[str, Tensor]]:
+) -> tuple[Outputs, FinalStatus, Counts, dict[str, Tensor]]:
     """Guess the sizes of the tape and the event log. If they were too small, solve again."""
     (batch, size), times = u0.shape, spec.per_row["start"]
-    room, stops = _room(spec.functions[0].graph.digest, batch), spec.indexed["at"].shape[1]
-    steps, events = max(64 + stops, room[0] * 3 // 2), max(8, stops, room[1] * 5 // 4)
+    capacities, stops = (
+        _capacities(spec.functions[0].graph.digest, batch),
+        spec.indexed["at"].shape[1],
+    )
+    steps, events = max(64 + stops, capacities[0] * 3 // 2), max(8, stops, capacities[1] * 5 // 4)
     while True:
         tape = {
-            "steps": _table(times, batch, steps * keeps_tape, len(Step._fields)),
+            "steps": _table(times, batch, steps * keeps_tape, len(TapeEntry._fields)),
             "states": _table(u0, batch, steps * keeps_tape, size),
         }
         if modes := spec.settings.modes:  # type: ignore[attr-defined]
@@ -50,19 +53,24 @@ def run_forward(
         tables = {"ys": ys, "notes": notes, "u_before": before, "u_after": after, **tape}
         compiler.launch(spec.with_buffers(rows, tables))
         most = dict(zip(Counts._fields, numbers.amax(1).tolist(), strict=True))
-        room[:] = steps_needed, events_needed = most["taped"], most["events"]
+        capacities[:] = steps_needed, events_needed = most["taped"], most["events"]
         if steps_needed * keeps_tape <= steps and events_needed <= events:
             break
-        steps, events = room
+        steps, events = capacities
 
     counts = Counts(*numbers.unbind())
-    when, rate, rank, is_flat = notes[:, :events_needed].unbind(2)
+    when, rate, priority, is_flat = notes[:, :events_needed].unbind(2)
     # Autograd forbids changing in place a view that a custom function returned.
     log = (each.detach() for each in (when, before[:, :events_needed], after[:, :events_needed]))
-    return Outputs(ys, t, u, *log), Ending(t, *counts[:4], rank.long(), is_flat, rate), counts, tape
+    return (
+        Outputs(ys, t, u, *log),
+        FinalStatus(t, *counts[:4], priority.long(), is_flat, rate),
+        counts,
+        tape,
+    )
 
 
-class Pullback:
+class CompiledAdjoint:
     """From the cotangents of `Outputs` to the gradients of t0, u0, the tables and the captures.
 
     Args:
@@ -84,7 +92,7 @@ class Pullback:
             copies = [f.with_tensors([each.clone() for each in f.tensors]) for f in spec.functions]
         self._shapes = shapes
         self._spec = KernelSpec(
-            "a solve's gradient", sweep, spec.settings, spec.batch, spec.dtype,
+            "a solve's gradient", backward_kernel, spec.settings, spec.batch, spec.dtype,
             {**spec.per_row, "taped": taped}, {**spec.indexed, **tape},
             copies, wanted, (spec.key, wanted),
         )  # fmt: skip

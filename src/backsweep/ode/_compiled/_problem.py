@@ -11,25 +11,31 @@ from backsweep import compiler
 from backsweep.compiler import BoundFunction, Buffer, CaptureTangents, KernelBuilder
 from backsweep.ode._autodiff._directions import direction, factors
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._layout import Layout
+from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._stops import Clock, Stops
-from backsweep.ode._problem._system import Function, Rule, Switches, System, detached_call
+from backsweep.ode._problem._system import (
+    FlatCallback,
+    RowFunction,
+    Switches,
+    System,
+    detached_call,
+)
 from backsweep.ode._problem._tangent_control import TangentControl
 from backsweep.ode._solvers._runge_kutta import method_for
 from backsweep.ode._solvers._tableaus import Tableau
 from backsweep.ode._stepping._step_size_control import Tolerance
 
-_STOP_TABLES = "at", "rank", "slot", "before", "after"
+_STOP_TABLES = "at", "priority", "slot", "before", "after"
 
 
-class Form(NamedTuple):
+class KernelSettings(NamedTuple):
     """All that decides the code, besides the user's functions."""
 
     tableau: Tableau
     dtype: torch.dtype
     sizes: tuple[int, ...]
-    rules: tuple[tuple[bool, bool], ...]  # whether each has a condition, and an affect
-    watched: int
+    callbacks: tuple[tuple[bool, bool], ...]  # whether each has a condition, and an affect
+    monitored: int
     saves_right: bool
     has_first_step: bool
     time_dtype: torch.dtype
@@ -40,7 +46,7 @@ class Form(NamedTuple):
     uses_time: bool
 
 
-class Numbers(NamedTuple):
+class Scalars(NamedTuple):
     eps: Any
     period_eps: Any
     first_step: Any
@@ -53,7 +59,7 @@ class Numbers(NamedTuple):
     tangent_start: Any
 
 
-class Step(NamedTuple):
+class TapeEntry(NamedTuple):
     """What the backward pass needs of an accepted step, besides its first state."""
 
     t: Tensor
@@ -66,19 +72,19 @@ class Step(NamedTuple):
     saved: Tensor
     saved_after: Tensor
     event: Tensor
-    rank: Tensor
+    priority: Tensor
     slot: Tensor
     offset: Tensor
     rate: Tensor
     located: Tensor
 
 
-def take_apart(
+def to_buffers(
     problem: Problem, has_start_tangent: bool
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Return the rows and the tables of a job."""
     clock, stops = problem.clock, problem.stops
-    numbers = Numbers(
+    numbers = Scalars(
         clock.eps, clock.period_eps or 0, problem.first_step or 0, problem.max_step,
         problem.max_steps, problem.max_events, bool(problem.throw), problem.saves.at.shape[1],
         problem.least_steps or 0, has_start_tangent,
@@ -94,15 +100,15 @@ def take_apart(
         "atol": problem.tolerance.atol,
         "terminal": problem.terminal[None],
     }
-    if problem.system.watched:
+    if problem.system.monitored:
         rows["directions"] = problem.directions[None]
     if problem.timed is not None and problem.trained is not None:
         rows |= {"timed": problem.timed[None], "trained": problem.trained[None]}
     if problem.follows_steps is not None:
         rows["follows_steps"] = problem.follows_steps[None]
     tables = {name: getattr(stops, name) for name in _STOP_TABLES} | {"saves": problem.saves.at}
-    for rank, values in problem.values.items():
-        tables[f"values{rank}"] = flat_entries(values.detach())
+    for priority, values in problem.values.items():
+        tables[f"values{priority}"] = flat_entries(values.detach())
     return rows, tables
 
 
@@ -170,25 +176,25 @@ class _Saves(NamedTuple):
         return count.get()
 
 
-def put_together(
+def from_buffers(
     builder: KernelBuilder,
-    form: Form,
+    settings: KernelSettings,
     buffers: Mapping[str, Buffer],
     functions: Sequence[BoundFunction],
 ) -> Problem:
     """Return a problem whose numbers are tensors [B], and whose tables are the machine's."""
-    numbers = Numbers(*buffers["numbers"].load().unbind(1))
+    numbers = Scalars(*buffers["numbers"].load().unbind(1))
     clock: Any = object.__new__(Clock)
-    clock.layout = object.__new__(Layout)
-    clock.layout.dtype, clock.dtype = form.dtype, form.time_dtype
+    clock.layout = object.__new__(StateLayout)
+    clock.layout.dtype, clock.dtype = settings.dtype, settings.time_dtype
     clock.start, clock.end = buffers["start"].load(), buffers["end"].load()
     clock.eps, clock.period_eps = numbers.eps.unsqueeze(1), numbers.period_eps.unsqueeze(1)
 
-    given = _system(form, functions)
-    tolerance = Tolerance(buffers["rtol"].load(), buffers["atol"].load(), form.sizes)
+    given = _system(settings, functions)
+    tolerance = Tolerance(buffers["rtol"].load(), buffers["atol"].load(), settings.sizes)
     signs = buffers["direction"].load()
-    system, tangent = given.oriented(signs, form.time_dtype), None
-    if form.has_tangent:
+    system, tangent = given.oriented(signs, settings.time_dtype), None
+    if settings.has_tangent:
         jvp = functions[0].make_jvp(_tangents(buffers))
 
         def linearised(t: Tensor, both: Tensor, *modes: Tensor) -> Tensor:
@@ -196,11 +202,11 @@ def put_together(
             slope, change = jvp(change, t, u, *modes)
             return torch.cat([slope, change.nan_to_num(0, 0, 0)], 1)
 
-        field = System(linearised, [], 0).oriented(signs, form.time_dtype).field
-        tangent = TangentControl.of(field, 1, tolerance, numbers.tangent_start, form.has_kinks)
+        field = System(linearised, [], 0).oriented(signs, settings.time_dtype).field
+        tangent = TangentControl.of(field, 1, tolerance, numbers.tangent_start, settings.has_kinks)
     stops: Any = {name: buffers[name] for name in _STOP_TABLES}
     values: Any = {int(name[6:]): each for name, each in buffers.items() if name[:6] == "values"}
-    saves: Any = _Saves(builder, buffers["saves"], numbers.saves, form.saves_right)
+    saves: Any = _Saves(builder, buffers["saves"], numbers.saves, settings.saves_right)
     shared: Any = {
         name: buffers[name].load()[0] if name in buffers else None
         for name in ("directions", "terminal", "follows_steps", "timed", "trained")
@@ -209,18 +215,18 @@ def put_together(
         given=given,
         system=system,
         frozen=system.through(detached_call),
-        method=method_for(form.tableau, form.dtype, builder.device),
+        method=method_for(settings.tableau, settings.dtype, builder.device),
         tolerance=tolerance,
         clock=clock,
         stops=Stops(given=stops["at"], last=buffers["last"].load(), **stops),
         saves=saves,
         schedules={},
         values=values,
-        first_step=numbers.first_step if form.has_first_step else None,
+        first_step=numbers.first_step if settings.has_first_step else None,
         max_step=numbers.max_step,
         least_steps=numbers.least_steps,
         tangent=tangent,
-        uses_time=form.uses_time,
+        uses_time=settings.uses_time,
         max_steps=numbers.max_steps,
         max_events=numbers.max_events,
         throw=numbers.throw != 0,
@@ -228,20 +234,21 @@ def put_together(
     )
 
 
-def _system(form: Form, functions: Sequence[BoundFunction]) -> System:
+def _system(settings: KernelSettings, functions: Sequence[BoundFunction]) -> System:
     remaining = iter(functions)
 
-    def take(is_condition: bool) -> Function:
+    def take(is_condition: bool) -> RowFunction:
         function = next(remaining)
         return lambda *inputs: function(*inputs)[0][:, 0] if is_condition else function(*inputs)[0]
 
     field = take(False)
-    callback: Any = None  # A driver has no use for it.
-    rules = [
-        Rule(rank, callback, take(True) if tests else None, take(False) if acts else None)
-        for rank, (tests, acts) in enumerate(form.rules)
+    callbacks = [
+        FlatCallback(priority, None, take(True) if tests else None, take(False) if acts else None)
+        for priority, (tests, acts) in enumerate(settings.callbacks)
     ]
     switches = (
-        Switches(take(False), take(False), form.modes, form.margin_dtype) if form.modes else None
+        Switches(take(False), take(False), settings.modes, settings.margin_dtype)
+        if settings.modes
+        else None
     )
-    return System(field, rules, form.watched, skips_idle_rows=True, switches=switches)
+    return System(field, callbacks, settings.monitored, skips_idle_rows=True, switches=switches)

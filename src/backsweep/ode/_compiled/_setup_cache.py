@@ -11,7 +11,7 @@ from torch import Tensor
 
 from backsweep import _torch
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._layout import Layout
+from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._setup import list_callbacks, set_up
 from backsweep.ode._problem._stops import read_values
 from backsweep.ode._problem._system import System, build_system
@@ -27,37 +27,42 @@ class _Varies(Exception):
     pass
 
 
-def recall_or_set_up(
-    f: Callable[[Tensor, Any], Any], layout: Layout, span: Any, *, callbacks: Any, **options: Any
+def cached_set_up(
+    f: Callable[[Tensor, Any], Any],
+    layout: StateLayout,
+    span: Any,
+    *,
+    callbacks: Any,
+    **options: Any,
 ) -> Problem:
     callbacks = list_callbacks(callbacks)
     scheduling = [[getattr(each, name, None) for name in _SCHEDULING] for each in callbacks]
     try:
         if _torch.is_intercepted() or not callable(f) or layout.device.type != "cpu":
             raise _Varies
-        shelf = _shelf(
+        cached = _cached_problem(
             _by_value([span, scheduling, *options.items()]),
             tuple(map(type, callbacks)),
             layout.signature(),
             torch.is_inference_mode_enabled(),
         )
     except _Varies:
-        shelf = []
-    if shelf:
-        given, clock = build_system(f, callbacks, layout), copy.copy(shelf[0].clock)
-        clock.layout, values = layout, read_values(given.rules, shelf[0].schedules, layout)
-        return dataclasses.replace(shelf[0], clock=clock, values=values).with_functions(given)
+        cached = []
+    if cached:
+        given, clock = build_system(f, callbacks, layout), copy.copy(cached[0].clock)
+        clock.layout, values = layout, read_values(given.callbacks, cached[0].schedules, layout)
+        return dataclasses.replace(cached[0], clock=clock, values=values).with_functions(given)
 
     problem = set_up(f, layout, span, callbacks=callbacks, **options)
     tables = problem.stops.at, problem.saves.at, problem.tolerance.rtol
     if max(map(Tensor.numel, tables)) <= _MOST_ENTRIES:
         blank = System(torch.add, [], 0)  # The user's model must not be kept alive.
-        shelf.append(dataclasses.replace(problem, values={}).with_functions(blank))
+        cached.append(dataclasses.replace(problem, values={}).with_functions(blank))
     return problem
 
 
 @functools.lru_cache(16)
-def _shelf(*key: Hashable) -> list[Problem]:
+def _cached_problem(*key: Hashable) -> list[Problem]:
     return []
 
 

@@ -15,16 +15,16 @@ from backsweep.ode._adjoints._node import as_node, refusing_nan
 from backsweep.ode._adjoints._replay import tables_of
 from backsweep.ode._autodiff._direction_scales import may_hide
 from backsweep.ode._compiled._direction_scales import scales_from_tape
-from backsweep.ode._compiled._forward import march
-from backsweep.ode._compiled._launch import Pullback, run_forward
-from backsweep.ode._compiled._problem import Form, directions, take_apart
+from backsweep.ode._compiled._forward import forward_kernel
+from backsweep.ode._compiled._launch import CompiledAdjoint, run_forward
+from backsweep.ode._compiled._problem import KernelSettings, directions, to_buffers
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._inspection import FEW_KINKS, JUMPS, KINKED, SAWTOOTHS, trace
 from backsweep.ode._problem._preparation import find_field, with_switches, within_periods
-from backsweep.ode._problem._system import Function
+from backsweep.ode._problem._system import RowFunction
 from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
 from backsweep.ode._solution import Solution, Stats
-from backsweep.ode._stepping._result import judge, present, without_switches
+from backsweep.ode._stepping._result import check_status, to_solution, without_switches
 
 _DEFAULT = DiscreteAdjoint()
 _LARGEST_STATE = 4096
@@ -37,7 +37,7 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     _check_options(problem, u0, sensitivity)
     layout, t0 = problem.clock.layout, problem.clock.start[:, 0].expand(len(u0))
     t, as_set_up = problem.clock.as_given(t0), problem
-    calls, rules = _callback_calls(problem, t, u0)
+    calls, callbacks = _callback_calls(problem, t, u0)
     field, *functions = _trace([_call("f", f, problem.given.field, t, u0), *calls])
     uses_time = ("input", 0) in field.graph.sources[0]
     kinks = [each.arguments[0].shape for each in field.graph.operations if each.operation in KINKED]
@@ -55,7 +55,7 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     if problem.given.switches is not None:
         field, *watchers = _trace_switches(f, problem, t, u0)
         functions += watchers
-        rules.insert(problem.given.crossings, (False, False))
+        callbacks.insert(problem.given.crossings, (False, False))
     functions = [field, *functions]
     given = {key: table for key, table in tables_of(problem).items() if table.requires_grad}
     captured = [tensor for function in functions for tensor in function.tensors]
@@ -65,29 +65,33 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
         raise Unsupported(f"only DiscreteAdjoint() has a kernel, not sensitivity={sensitivity}")
 
     switches, has_tangent = problem.system.switches, has_gradients and problem.is_adaptive
-    form = Form(
-        problem.method.tableau, layout.dtype, tuple(layout.sizes), tuple(rules),
-        problem.system.watched, problem.saves.right, problem.first_step is not None,
+    settings = KernelSettings(
+        problem.method.tableau, layout.dtype, tuple(layout.sizes), tuple(callbacks),
+        problem.system.monitored, problem.saves.right, problem.first_step is not None,
         problem.clock.dtype, switches.width if switches else 0,
         switches.dtype if switches else t.dtype, has_tangent, has_kinks and has_tangent,
         uses_time and problem.least_steps is not None,
     )  # fmt: skip
-    rows, tables = take_apart(problem, u0.requires_grad or t0.requires_grad)
+    rows, tables = to_buffers(problem, u0.requires_grad or t0.requires_grad)
     rows |= directions(field, {}) if has_tangent else {}
-    spec = KernelSpec("a solve", march, form, len(u0), u0.dtype, rows, tables, functions)
+    spec = KernelSpec(
+        "a solve", forward_kernel, settings, len(u0), u0.dtype, rows, tables, functions
+    )
     spec = spec._replace(key=spec.signature())
     outputs, end, counts, tape = run_forward(spec, u0, has_gradients)
     if has_tangent and may_hide(uses_time, [x for x in field.tensors if x.requires_grad]):
         scales = scales_from_tape(field, problem.clock, tape, counts.taped)
         spec = spec._replace(per_row=rows | directions(field, scales))
         outputs, end, counts, tape = run_forward(spec, u0, has_gradients)
-    end = judge(problem, end, outputs, has_gradients)
+    end = check_status(problem, end, outputs, has_gradients)
     if has_gradients:
-        pullback = Pullback(spec, counts.taped, tape, {k: each.shape for k, each in given.items()})
+        pullback = CompiledAdjoint(
+            spec, counts.taped, tape, {k: each.shape for k, each in given.items()}
+        )
         pullback.prepare(outputs)
         with own_saved_tensors():
             outputs = as_node(outputs, refusing_nan(problem, pullback, inputs), inputs, ())
-    return present(
+    return to_solution(
         as_set_up,
         *without_switches(problem, end, outputs),
         Stats(counts.accepted, counts.rejected, True),
@@ -113,7 +117,7 @@ def _check_options(problem: Problem, u0: Tensor, sensitivity: Any) -> None:
         raise Unsupported(f"a sample has more than {_LARGEST_STATE:,} states")
 
 
-def _call(name: str, site: object, function: Function, *inputs: Tensor) -> compiler.TraceRequest:
+def _call(name: str, site: object, function: RowFunction, *inputs: Tensor) -> compiler.TraceRequest:
     return compiler.TraceRequest(lambda *inputs: [function(*inputs)], site, inputs, name)
 
 
@@ -126,7 +130,7 @@ def _trace(calls: Sequence[compiler.TraceRequest]) -> list[compiler.TracedFuncti
     return compiler.trace_pure(calls)
 
 
-def _trace_again(site: object, function: Function, *inputs: Tensor) -> compiler.TracedFunction:
+def _trace_again(site: object, function: RowFunction, *inputs: Tensor) -> compiler.TracedFunction:
     """Trace a function that is made of `f`, which is known by now to have no side effects."""
     try:
         return compiler.trace(lambda *inputs: [function(*inputs)], site, *inputs)
@@ -145,21 +149,24 @@ def _may_jump(graph: compiler.RowGraph) -> bool:
 def _callback_calls(
     problem: Problem, t: Tensor, u: Tensor
 ) -> tuple[list[compiler.TraceRequest], list[tuple[bool, bool]]]:
-    """Return each rule's condition and affect, and which of those the rules have."""
-    given, calls, rules = problem.given, [], []
-    for rank, rule in enumerate(given.rules):
-        values = [problem.values[rank]] if rank in problem.values else []
-        affect = rule.affect if all(table.shape[1] for table in values) else None
-        if rule.condition is not None:
-            name, site = f"the condition of {rule.name}", getattr(rule.callback, "condition", None)
+    """Return each callback's condition and affect, and which of those the callbacks have."""
+    given, calls, callbacks = problem.given, [], []
+    for priority, callback in enumerate(given.callbacks):
+        values = [problem.values[priority]] if priority in problem.values else []
+        affect = callback.affect if all(table.shape[1] for table in values) else None
+        if callback.condition is not None:
+            name, site = (
+                f"the condition of {callback.name}",
+                getattr(callback.given, "condition", None),
+            )
             # The solver itself differentiates a continuous condition.
-            call = _call(name, site, rule.condition, t, u)
-            calls.append(call._replace(needs_grad=rank < given.watched))
+            call = _call(name, site, callback.condition, t, u)
+            calls.append(call._replace(needs_grad=priority < given.monitored))
         if affect is not None:
-            name, site = f"the affect of {rule.name}", getattr(rule.callback, "affect", None)
+            name, site = f"the affect of {callback.name}", getattr(callback.given, "affect", None)
             calls.append(_call(name, site, affect, t, u, *(table[:, 0] for table in values)))
-        rules.append((rule.condition is not None, affect is not None))
-    return calls, rules
+        callbacks.append((callback.condition is not None, affect is not None))
+    return calls, callbacks
 
 
 def _trace_switches(

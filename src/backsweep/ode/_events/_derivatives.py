@@ -14,24 +14,26 @@ from backsweep.ode._autodiff._implicit_function import differentiable_root
 from backsweep.ode._autodiff._row_derivatives import row_gradients
 from backsweep.ode._events._location import Path
 from backsweep.ode._host import largest
-from backsweep.ode._problem._system import Function, System
+from backsweep.ode._problem._system import RowFunction, System
 from backsweep.ode._rows import select
 
-Fired: TypeAlias = Mapping[int, bool]  # the ranks that fired, and whether in every row
+Fired: TypeAlias = Mapping[int, bool]  # the priorities that fired, and whether in every row
 
 
-def which_fired(firings: Sequence[tuple[Tensor, Sequence[int]]]) -> list[Fired]:
-    """For each pair of the rows' ranks and the candidates among them, in one synchronisation."""
-    rows = [rank == each for rank, candidates in firings for each in candidates]
+def which_fired(events: Sequence[tuple[Tensor, Sequence[int]]]) -> list[Fired]:
+    """For each pair of the rows' priorities and the candidates among them, in one synchronisation."""
+    rows = [priority == each for priority, candidates in events for each in candidates]
     flags = largest(*rows, *(~each for each in rows)) if rows else []
     pairs = iter(zip(flags[: len(rows)], flags[len(rows) :], strict=True))
     return [
         {each: not others for each, (some, others) in zip(candidates, pairs, strict=False) if some}
-        for _, candidates in firings
+        for _, candidates in events
     ]
 
 
-def _only_for(function: Function, rows: Tensor, t: Tensor, u: Tensor, *values: Tensor) -> Function:
+def _only_for(
+    function: RowFunction, rows: Tensor, t: Tensor, u: Tensor, *values: Tensor
+) -> RowFunction:
     """Keep the other rows from spoiling a shared gradient, as a zero cotangent times NaN would.
 
     They are given constants: their own, or another row's if the function is singular at those.
@@ -46,7 +48,13 @@ def _only_for(function: Function, rows: Tensor, t: Tensor, u: Tensor, *values: T
 
 
 def event_offset(
-    system: System, fired: Fired, rank: Tensor, path: Path, offset: Tensor, rate: Tensor, order: int
+    system: System,
+    fired: Fired,
+    priority: Tensor,
+    path: Path,
+    offset: Tensor,
+    rate: Tensor,
+    order: int,
 ) -> Tensor:
     """Return `offset`, moving so as to keep each row's condition at its value along `path`.
 
@@ -55,10 +63,10 @@ def event_offset(
     """
     conditions = {}
     for each, everywhere in fired.items():
-        if each < system.watched and (condition := system.rules[each].condition) is not None:
+        if each < system.monitored and (condition := system.callbacks[each].condition) is not None:
             is_safe = everywhere or system.skips_idle_rows
             conditions[each] = (
-                condition if is_safe else _only_for(condition, rank == each, *path(offset))
+                condition if is_safe else _only_for(condition, priority == each, *path(offset))
             )
     if not conditions:
         return offset
@@ -66,7 +74,7 @@ def event_offset(
     def residual(offset: Tensor) -> Tensor:
         point, values = path(offset), torch.zeros_like(offset)
         for each, condition in conditions.items():
-            values = torch.where(rank == each, condition(*point), values)
+            values = torch.where(priority == each, condition(*point), values)
         return values
 
     step = torch.where(rate == 0, 0, -1 / rate)
@@ -74,15 +82,20 @@ def event_offset(
 
 
 def apply_affects(
-    system: System, fired: Fired, rank: Tensor, t: Tensor, u: Tensor, values: Mapping[int, Tensor]
+    system: System,
+    fired: Fired,
+    priority: Tensor,
+    t: Tensor,
+    u: Tensor,
+    values: Mapping[int, Tensor],
 ) -> Tensor:
     after = u
     for each, everywhere in fired.items():
-        if (affect := system.rules[each].affect) is not None:
+        if (affect := system.callbacks[each].affect) is not None:
             inputs = [t, u, values[each]] if each in values else [t, u]
             if everywhere:
                 return affect(*inputs)
-            rows = rank == each
+            rows = priority == each
             guarded = affect if system.skips_idle_rows else _only_for(affect, rows, *inputs)
             after = select(rows, guarded(*inputs), after)
     return after

@@ -31,7 +31,7 @@ class Sides(NamedTuple):
     band: Tensor  # positive while the condition is at zero
 
 
-class Scan(NamedTuple):
+class Crossings(NamedTuple):
     armed: Tensor  # [B, C]: the conditions that fire within the bracket
     bracket: Bracket  # the first interval in which any does
     near: Sides
@@ -40,7 +40,9 @@ class Scan(NamedTuple):
     undefined: Tensor  # [B, C]: the conditions that were NaN
 
 
-def scan(conditions: Conditions, start: Sides, directions: Tensor, length: Tensor) -> Scan:
+def find_crossings(
+    conditions: Conditions, start: Sides, directions: Tensor, length: Tensor
+) -> Crossings:
     """Sample a step of `length` [B]."""
     grid = torch.linspace(0, 1, _SAMPLES + 1, dtype=length.dtype, device=length.device)
     offsets = length.unsqueeze(1) * grid
@@ -74,7 +76,7 @@ def scan(conditions: Conditions, start: Sides, directions: Tensor, length: Tenso
         torch.where(far_value == 0, _REACHED, far_value),
     )
     end = Sides(values[:, -1], sides[:, -1], bands[:, -1])
-    return Scan(armed, bracket, near, end, growth, values.isnan().any(1))
+    return Crossings(armed, bracket, near, end, growth, values.isnan().any(1))
 
 
 def _insert(samples: Tensor, place: Tensor, new: Tensor) -> Tensor:
@@ -104,9 +106,9 @@ def _margin(values: Tensor, near: Sides, armed: Tensor, at_zero: Tensor) -> Tens
     return torch.where(armed, margins, torch.inf).amin(1)
 
 
-def narrow(
+def refine_root(
     conditions: Conditions,
-    found: Scan,
+    found: Crossings,
     bracket: Bracket,
     tolerance: Tensor,
     polishes: bool = False,
@@ -134,7 +136,7 @@ def narrow(
     return bracket, found.armed & (here | beyond)
 
 
-def sides_at_root(found: Scan, values: Tensor) -> Sides:
+def sides_at_root(found: Crossings, values: Tensor) -> Sides:
     """Return the sides at the root, but with the armed conditions still on their old ones."""
     has_left = (values.abs() > found.near.band) | (found.near.band == 0)
     side = torch.where(has_left & ~found.armed, values.sign(), found.near.side)
@@ -155,8 +157,8 @@ def read_sides(
     return Sides(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
 
 
-def by_rule(system: System, columns: Tensor) -> Tensor:
-    """Turn booleans for each condition and margin, [B, C], into those for each watched rule."""
+def by_callback(system: System, columns: Tensor) -> Tensor:
+    """Turn booleans for each condition and margin, [B, C], into those for each monitored callback."""
     if system.switches is None:
         return columns
     count = system.crossings
@@ -167,9 +169,9 @@ def _callback_sides(
     system: System, t: Tensor, u: Tensor, slope: Tensor, old: Sides, tied: Tensor
 ) -> Sides:
     columns = []
-    for rule in system.rules[: system.crossings]:
-        assert rule.condition is not None
-        value, by_t, by_u = row_gradients(rule.condition, t, u)
+    for callback in system.callbacks[: system.crossings]:
+        assert callback.condition is not None
+        value, by_t, by_u = row_gradients(callback.condition, t, u)
         size = (by_u * u).abs().sum(1) + (by_t * t).abs()
         columns.append(torch.stack([value.double(), by_t + (by_u * slope).sum(1), size]))
     value, rate, size = torch.stack(columns, 2).unbind()
@@ -184,13 +186,13 @@ def _callback_sides(
 
 
 def crossing_rates(
-    system: System, ranks: Iterable[int], rank: Tensor, path: Path, offset: Tensor
+    system: System, priorities: Iterable[int], priority: Tensor, path: Path, offset: Tensor
 ) -> Tensor:
-    """Return how fast the condition of each row's `rank` changes along `path`; 0 if it has none."""
+    """Return how fast the condition of each row's `priority` changes along `path`; 0 if it has none."""
     rates = torch.zeros_like(offset)
-    for each in ranks:
-        condition = system.rules[each].condition
-        if each < system.watched and condition is not None:
+    for each in priorities:
+        condition = system.callbacks[each].condition
+        if each < system.monitored and condition is not None:
             _, rate = row_gradients(lambda x, g=condition: g(*path(x)), offset)
-            rates = torch.where(rank == each, rate, rates)
+            rates = torch.where(priority == each, rate, rates)
     return rates.nan_to_num(0, 0, 0)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._autodiff._row_derivatives import row_gradients
-from backsweep.ode._events._location import Scan
-from backsweep.ode._problem._definition import Cursor, Problem
+from backsweep.ode._events._location import Crossings
+from backsweep.ode._problem._definition import Problem, SolverState
 from backsweep.ode._problem._system import ON_SURFACE
 from backsweep.ode._rows import take_column
 
@@ -26,7 +26,7 @@ class Switched(NamedTuple):
 
 
 def switch(
-    problem: Problem, cursor: Cursor, before: Tensor, margins: Tensor, chosen: Tensor
+    problem: Problem, state: SolverState, before: Tensor, margins: Tensor, chosen: Tensor
 ) -> Switched:
     """Return the modes after an event. `problem` holds those before it.
 
@@ -34,20 +34,20 @@ def switch(
         before, margins: the state and the margins, [B, M], before any affect.
         chosen: [B, M], the switch that the event is, in the rows where it is one.
     """
-    frozen, t, u = problem.frozen, cursor.t, cursor.u
+    frozen, t, u = problem.frozen, state.t, state.u
     assert frozen.switches is not None
     assert frozen.modes is not None
     refresh, old = frozen.switches.refresh, frozen.modes
     modes = refresh(t, u, old, torch.where(chosen, torch.nan, margins))
-    arriving = frozen.field(cursor.t_slope, before).nan_to_num(0, 0, 0)
-    jump = frozen.holding(modes).field(cursor.t_slope, u) - arriving
+    arriving = frozen.field(state.t_slope, before).nan_to_num(0, 0, 0)
+    jump = frozen.holding(modes).field(state.t_slope, u) - arriving
 
     # `(u < 1) * a + (u >= 1) * b` has two switches on one surface, and no field between them.
     is_switch = chosen.any(1, keepdim=True)
-    nudged = frozen.margins(t, torch.addcmul(u, cursor.h.to(u.dtype).unsqueeze(1), jump))
+    nudged = frozen.margins(t, torch.addcmul(u, state.h.to(u.dtype).unsqueeze(1), jump))
     follows = is_switch & (margins <= 0) & (nudged != margins)
     modes = refresh(t, u, old, torch.where(chosen | follows, torch.nan, margins))
-    leaving = frozen.holding(modes).field(cursor.t_slope, u)
+    leaving = frozen.holding(modes).field(state.t_slope, u)
 
     def margin(t: Tensor, u: Tensor) -> Tensor:
         return torch.where(chosen, problem.system.margins(t, u), 0).sum(1)
@@ -57,7 +57,7 @@ def switch(
     return Switched(modes, (rate < 0) & (new_rate > -_TURNS_BACK * rate), leaving - arriving)
 
 
-def leaves_rest(found: Scan, column: Tensor, rate: Tensor) -> Tensor:
+def leaves_rest(found: Crossings, column: Tensor, rate: Tensor) -> Tensor:
     """Return the rows that were at rest right on a switch, and have only just begun to leave it.
 
     There the time of the crossing has no derivative. They count as having begun on the far side.

@@ -15,32 +15,32 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from backsweep import _torch
-from backsweep.ode._adjoints._replay import Root, end_at_root
+from backsweep.ode._adjoints._replay import RecordedRoot, end_at_root
 from backsweep.ode._autodiff._direction_scales import Scales
-from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER, pin
+from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER, straight_through
 from backsweep.ode._autodiff._linearisation import Linearisation, transform_order
 from backsweep.ode._events._location import (
     Conditions,
-    Scan,
+    Crossings,
     Sides,
     crossing_rates,
-    narrow,
+    find_crossings,
     read_sides,
-    scan,
+    refine_root,
 )
 from backsweep.ode._host import largest
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._stops import FOREVER
-from backsweep.ode._problem._system import Function
+from backsweep.ode._problem._system import RowFunction
 from backsweep.ode._problem._tangent_control import TangentControl, split
 from backsweep.ode._solution import SolveError, Status
-from backsweep.ode._solvers._runge_kutta import Interval, Piece, Stages, explicit_step
+from backsweep.ode._solvers._runge_kutta import DenseOutput, Interval, StepResult, explicit_step
 from backsweep.ode._stepping._attempt import conditions_along, within_quiet_limit
 from backsweep.ode._stepping._failures import describe
 from backsweep.ode._stepping._step_size_control import first_step, next_step, smallest_step
 
 
-class Result(NamedTuple):
+class Integrated(NamedTuple):
     ys: Tensor  # [T, 1, D]
     t: Tensor  # [1], in the user's time
     u: Tensor  # [1, D]
@@ -51,7 +51,7 @@ def _on_host(table: Tensor) -> list[float]:
         return _torch.untransformed(table)[0].tolist()
 
 
-class LiveSolve:
+class DirectSolve:
     """Call `finish`, perhaps after `start`. `is_transposed` is as in `Linearisation`."""
 
     def __init__(
@@ -72,11 +72,11 @@ class LiveSolve:
             self._state = torch.cat([u0, self._control.initial], 1)
         self._is_differentiated = self._control is not None
 
-    def start(self, field: Function) -> None:
+    def start(self, field: RowFunction) -> None:
         """Take the first slope from `field`, which stands in for the problem's."""
         self._slope = self._call(self._t, self._state, field)
 
-    def _call(self, t: Tensor, state: Tensor, field: Function | None = None) -> Tensor:
+    def _call(self, t: Tensor, state: Tensor, field: RowFunction | None = None) -> Tensor:
         field = field or self.problem.system.field
         if self._control is None:
             return field(t, state)
@@ -88,7 +88,7 @@ class LiveSolve:
         self._is_differentiated = self._is_forward or slopes.requires_grad or state.requires_grad
         return slopes
 
-    def finish(self, has_kinks: bool, uses_time: bool, longest: float) -> Result:
+    def finish(self, has_kinks: bool, uses_time: bool, longest: float) -> Integrated:
         problem = dataclasses.replace(self.problem, uses_time=uses_time)
         stops, width = problem.stops, self._width
         self._control = self._control and self._control._replace(has_kinks=has_kinks)
@@ -99,7 +99,7 @@ class LiveSolve:
         for _ in range(problem.max_steps):
             to_stop = t + h * (1 + 1e-6) >= at[stop]
             t_to = at[stop] if to_stop else t + h
-            live_to, interval = self._interval(t_to, stop if to_stop else None)
+            t_end, interval = self._interval(t_to, stop if to_stop else None)
             stages, ratio, end = self._step(interval)
             if problem.is_adaptive:
                 h_next = next_step(problem.method.tableau.order, ratio, interval.h.detach(), h)
@@ -124,18 +124,20 @@ class LiveSolve:
                 ys.append(stages.end.unsqueeze(1))
                 saved = reached
             if reached > saved or sides is not None:
-                piece = Piece.spanning(self._t, interval.h, self._state[:, :width], stages)
-                ys.append(piece.at(problem.method, problem.saves.given[:, saved:reached] - self._t))
+                dense = DenseOutput.spanning(self._t, interval.h, self._state[:, :width], stages)
+                ys.append(dense.at(problem.method, problem.saves.given[:, saved:reached] - self._t))
                 saved = max(saved, reached)
             if sides is not None:
-                found = scan(self._conditions(piece), sides, problem.directions, piece.h.detach())
+                found = find_crossings(
+                    self._conditions(dense), sides, problem.directions, dense.h.detach()
+                )
                 is_armed, shortest = largest(found.armed.any(1), -found.growth * (t_to - t))
                 if is_armed:
-                    return self._result(ys, *self._root(piece, found))
+                    return self._result(ys, *self._root(dense, found))
                 sides = found.end
                 h = min(h, max(-shortest, t_to - t)) if problem.is_adaptive else h
 
-            t, self._t, self._t_slope, self._state = t_to, live_to, live_to, end.end
+            t, self._t, self._t_slope, self._state = t_to, t_end, t_end, end.end
             if self._control is not None:
                 push = self._control.jitter(
                     problem.tolerance, interval, end.end.detach()[:, width:]
@@ -147,7 +149,7 @@ class LiveSolve:
                     raise _failure(problem, Status.NEVER_ENDS, t)
                 return self._result(ys, self._t, self._state[:, :width])
             if to_stop and problem.is_adaptive:  # The field may jump there.
-                self._t_slope, self._slope = pin(stops.after[:, stop], live_to), None
+                self._t_slope, self._slope = straight_through(stops.after[:, stop], t_end), None
             stop += to_stop
         raise _failure(problem, Status.TOO_MANY_STEPS, t)
 
@@ -163,7 +165,7 @@ class LiveSolve:
 
         def field(t: Tensor, u: Tensor) -> Tensor:
             """On the graph, for a field that differentiates in its argument."""
-            return problem.system.field(t, pin(u, self._state[:, :width])).detach()
+            return problem.system.field(t, straight_through(u, self._state[:, :width])).detach()
 
         guess = first_step(
             field, problem.method.tableau.order, problem.tolerance, t0, u0, slope, room
@@ -171,28 +173,30 @@ class LiveSolve:
         return float(-largest(-guess)[0])
 
     def _first_sides(self) -> Sides | None:
-        if not self.problem.system.watched:
+        if not self.problem.system.monitored:
             return None
         if self._slope is None:
             self._slope = self._call(self._t, self._state)
         u, slope = (each[:, : self._width].detach() for each in (self._state, self._slope))
-        blank = self._t.new_zeros(1, self.problem.system.watched)
+        blank = self._t.new_zeros(1, self.problem.system.monitored)
         unknown = Sides(blank + torch.nan, blank, blank)
         return read_sides(self.problem.system, self._t.detach(), u, slope, unknown, blank > 0)
 
     def _interval(self, t_to: float, stop: int | None) -> tuple[Tensor, Interval]:
         """An adaptive step ends at a frozen time, and a fixed one keeps its length."""
-        problem, live_to = self.problem, torch.full_like(self._t.detach(), t_to)
+        problem, t_end = self.problem, torch.full_like(self._t.detach(), t_to)
         if stop is not None:
-            live_to = pin(live_to, problem.stops.given[:, stop])
+            t_end = straight_through(t_end, problem.stops.given[:, stop])
         elif not problem.is_adaptive:
-            live_to = pin(live_to, self._t)
-        t_last = live_to
+            t_end = straight_through(t_end, self._t)
+        t_last = t_end
         if stop is not None and problem.is_adaptive:
-            t_last = pin(problem.stops.before[:, stop].maximum(self._t_slope.detach()), live_to)
-        return live_to, Interval(live_to - self._t, self._t_slope, t_last)
+            t_last = straight_through(
+                problem.stops.before[:, stop].maximum(self._t_slope.detach()), t_end
+            )
+        return t_end, Interval(t_end - self._t, self._t_slope, t_last)
 
-    def _step(self, interval: Interval) -> tuple[Stages, Tensor, Stages]:
+    def _step(self, interval: Interval) -> tuple[StepResult, Tensor, StepResult]:
         """Return the state's stages, their error ratio, and the stages with the tangents."""
         problem, width = self.problem, self._width
         if self._slope is None:
@@ -216,33 +220,40 @@ class LiveSolve:
         own = problem.tolerance.ratio(stages.error.detach(), start[:, :width], stages.end.detach())
         return stages, torch.maximum(own, ratio), whole
 
-    def _conditions(self, piece: Piece) -> Conditions:
-        piece = Piece(*(each.detach() for each in piece))
-        return conditions_along(self.problem, piece, Interval(piece.h, piece.t, piece.t + piece.h))
+    def _conditions(self, dense: DenseOutput) -> Conditions:
+        dense = DenseOutput(*(each.detach() for each in dense))
+        return conditions_along(self.problem, dense, Interval(dense.h, dense.t, dense.t + dense.h))
 
-    def _root(self, piece: Piece, found: Scan) -> tuple[Tensor, Tensor]:
-        problem, bracket, frozen = self.problem, found.bracket, Piece(*(x.detach() for x in piece))
+    def _root(self, dense: DenseOutput, found: Crossings) -> tuple[Tensor, Tensor]:
+        problem, bracket, frozen = (
+            self.problem,
+            found.bracket,
+            DenseOutput(*(x.detach() for x in dense)),
+        )
         tolerance = problem.root_slack(bracket.far) / 4 + 1e-16 * frozen.t.abs()
         while True:
-            bracket, tied = narrow(self._conditions(piece), found, bracket, tolerance)
+            bracket, tied = refine_root(self._conditions(dense), found, bracket, tolerance)
             if not largest(~bracket.is_tight(tolerance))[0]:
                 break
 
         def path(offset: Tensor) -> tuple[Tensor, Tensor]:
             return frozen.t + offset, frozen.at_one(problem.method, offset)
 
-        rank, fired = tied.int().argmax(1), dict.fromkeys(range(problem.system.watched), False)
-        rate = crossing_rates(problem.system, fired, rank, path, bracket.far)
-        root = Root(rank, bracket.far, rate, torch.ones_like(rate, dtype=torch.bool))
-        t, u = end_at_root(problem, fired, root, piece, piece.t, piece.u, HIGHEST_ORDER)
+        priority, fired = (
+            tied.int().argmax(1),
+            dict.fromkeys(range(problem.system.monitored), False),
+        )
+        rate = crossing_rates(problem.system, fired, priority, path, bracket.far)
+        root = RecordedRoot(priority, bracket.far, rate, torch.ones_like(rate, dtype=torch.bool))
+        t, u = end_at_root(problem, fired, root, dense, dense.t, dense.u, HIGHEST_ORDER)
         is_flat, time = largest(rate == 0, t.detach())
         if is_flat and (self._is_forward or u.requires_grad):
             raise _failure(problem, Status.FLAT_CROSSING, time)
         return t + u[:, :0].sum(), u  # A fixed time has gradients too, of zero.
 
-    def _result(self, ys: list[Tensor], t: Tensor, u: Tensor) -> Result:
+    def _result(self, ys: list[Tensor], t: Tensor, u: Tensor) -> Integrated:
         time = self.problem.clock.orient(t.unsqueeze(1))[:, 0]
-        return Result(torch.cat(ys, 1).transpose(0, 1), time, u)
+        return Integrated(torch.cat(ys, 1).transpose(0, 1), time, u)
 
 
 def _failure(problem: Problem, status: Status, t: float) -> SolveError:

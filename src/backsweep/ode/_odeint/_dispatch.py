@@ -11,13 +11,13 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Snapshot, Unsupported
-from backsweep.ode._autodiff._direction_scales import Point, measure_scales
+from backsweep.ode._autodiff._direction_scales import FieldPoint, measure_scales
 from backsweep.ode._autodiff._linearisation import NoForwardMode, transform_order
 from backsweep.ode._eager_solve import integrate
 from backsweep.ode._host import largest
-from backsweep.ode._odeint._direct_solve import LiveSolve, Result
+from backsweep.ode._odeint._direct_solve import DirectSolve, Integrated
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._inspection import STATE, Trace, dataflow, find_switches, trace
+from backsweep.ode._problem._inspection import STATE, CallTrace, dataflow, find_switches, trace
 from backsweep.ode._problem._preparation import BLIND_STEPS, first_calls
 from backsweep.ode._sensitivities import (
     Backprop,
@@ -33,14 +33,14 @@ _LARGE = 4  # a state that may make one parameter's sensitivity hide another's
 _IMPURE = "it draws random numbers, updates buffers or keeps tensors. Make it free of those"
 
 
-def _repeating(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Result:
+def _repeating(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Integrated:
     solution, layout = integrate(problem, u0, sensitivity), problem.clock.layout
     saves = _torch.tree_leaves(solution.ys)
     ys = torch.cat([each.reshape(len(each), 1, -1) for each in saves], 2)
-    return Result(ys, solution.t_final, layout.flatten(solution.u_final, "y0"))
+    return Integrated(ys, solution.t_final, layout.flatten(solution.u_final, "y0"))
 
 
-def by_adjoint(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
+def by_adjoint(problem: Problem, u0: Tensor, lists_jumps: bool) -> Integrated:
     _, field, arguments = first_calls(problem, u0)[0]
     # A field may set itself up in its first call, as by drawing the noise that it then keeps.
     if all(trace(field, *arguments)[0].has_effects for _ in range(2)):
@@ -53,7 +53,7 @@ def by_adjoint(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
             )
         return by_backprop(problem, u0, lists_jumps)
     sensitivity: Sensitivity = InterpolatingAdjoint(checkpointing=True)
-    if not (problem.is_adaptive or problem.system.watched):
+    if not (problem.is_adaptive or problem.system.monitored):
         sensitivity = DiscreteAdjoint(checkpoints=32)  # Up to 1,024 steps are solved again once.
     try:
         return _repeating(problem, u0, sensitivity)
@@ -63,9 +63,9 @@ def by_adjoint(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
     return by_backprop(problem, u0, lists_jumps)  # Fixed steps carry NaN along, as a batch may.
 
 
-def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
+def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Integrated:
     is_mapped = "Vmap" in _torch.func_transforms() and (
-        problem.system.watched or _torch.untransformed(problem.saves.at).ndim > 2
+        problem.system.monitored or _torch.untransformed(problem.saves.at).ndim > 2
     )
     if is_mapped or problem.method.tableau.diagonal:
         return _repeating(problem, u0, Backprop())
@@ -73,9 +73,9 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
     if schedule := schedule_for(problem, is_exact=True):
         outputs = run_schedule(problem, schedule, u0)
         ys = torch.cat([u0.unsqueeze(0), outputs.ys.transpose(0, 1)[1:]])  # y0, whatever its slope
-        return Result(ys, problem.clock.orient(outputs.t.unsqueeze(1))[:, 0], outputs.u)
+        return Integrated(ys, problem.clock.orient(outputs.t.unsqueeze(1))[:, 0], outputs.u)
     if not problem.is_adaptive:
-        return LiveSolve(problem, u0, False).finish(False, False, problem.max_step)
+        return DirectSolve(problem, u0, False).finish(False, False, problem.max_step)
     # Forward mode has one level, which the user may have taken.
     if _torch.in_func_transform() or not _torch.in_dual_level():
         with contextlib.suppress(NoForwardMode):
@@ -83,11 +83,11 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Result:
     return _adaptive(problem, u0, lists_jumps, is_transposed=True)
 
 
-def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bool) -> Result:
-    live, longest = LiveSolve(problem, u0, is_transposed), problem.max_step
+def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bool) -> Integrated:
+    direct, longest = DirectSolve(problem, u0, is_transposed), problem.max_step
     before = _state_if_scales_matter(problem, u0)
-    traced, made = _start(live)
-    if live.has_tangent and not (is_transposed or dataflow(traced).is_plain):
+    traced, made = _start(direct)
+    if direct.has_tangent and not (is_transposed or dataflow(traced).is_plain):
         raise NoForwardMode
     flow, found = dataflow(traced), find_switches(traced, 2 * (transform_order() > 1))
     held = [n for n, call in enumerate(traced.calls) if found.by_site.get(call.site)]
@@ -97,11 +97,11 @@ def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bo
     )
     moves = is_trained or any(flow.operands[n].smooth & STATE for n in held)
     has_switches = bool(held or found.obstacle) and (moves or not lists_jumps)
-    hides_times = flow.escapes_time and live.has_tangent and problem.clock.start.requires_grad
+    hides_times = flow.escapes_time and direct.has_tangent and problem.clock.start.requires_grad
     can_scale = bool(made) and flow.uses_time and not traced.has_effects
     needs_scales = can_scale and before is not None and not before.changes()
     if has_switches or hides_times or needs_scales:
-        del live  # With its graph gone, only what func keeps is still alive.
+        del direct  # With its graph gone, only what func keeps is still alive.
         is_pure = not traced.has_effects and all(each() is None for each in made)
         if is_pure and (has_switches or hides_times):
             return _repeating(problem, u0, Backprop())
@@ -116,12 +116,12 @@ def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bo
                 f"So func must be called again, but {_IMPURE}, or use torch's functions on t."
             )
         scales = measure_scales(_points_at_start(problem, u0)) if is_pure else {}
-        _start(live := LiveSolve(problem, u0, is_transposed, scales))
+        _start(direct := DirectSolve(problem, u0, is_transposed, scales))
         if has_switches and not problem.clock.is_endless:
             [span] = largest((problem.clock.end - problem.clock.start).detach()[:, 0])
             longest = min(longest, span / BLIND_STEPS or longest)
     is_rough = found.has_kinks or flow.escapes or not flow.is_plain or any(found.by_site.values())
-    return live.finish(bool(is_rough), flow.uses_time, longest)
+    return direct.finish(bool(is_rough), flow.uses_time, longest)
 
 
 def _state_if_scales_matter(problem: Problem, u0: Tensor) -> Snapshot | None:
@@ -132,22 +132,22 @@ def _state_if_scales_matter(problem: Problem, u0: Tensor) -> Snapshot | None:
     return None
 
 
-def _points_at_start(problem: Problem, u0: Tensor) -> list[Point]:
+def _points_at_start(problem: Problem, u0: Tensor) -> list[FieldPoint]:
     """Return the first state at a few times, which spares a solve."""
     t0, t1 = (each.detach()[:, 0] for each in (problem.clock.start, problem.clock.end))
     length = 1 if problem.clock.is_endless else t1 - t0
-    return [Point(problem.system.field, t0 + x * length, u0.detach()) for x in (0, 0.38)]
+    return [FieldPoint(problem.system.field, t0 + x * length, u0.detach()) for x in (0, 0.38)]
 
 
-def _start(live: LiveSolve) -> tuple[Trace, Sequence[weakref.ref[Tensor]]]:
+def _start(direct: DirectSolve) -> tuple[CallTrace, Sequence[weakref.ref[Tensor]]]:
     """Trace the first call. Return too the tensors that it made with a graph."""
-    seen: list[tuple[Trace, list[Tensor]]] = []
+    seen: list[tuple[CallTrace, list[Tensor]]] = []
 
     def traced_field(t: Tensor, u: Tensor) -> Tensor:
-        seen.append(trace(live.problem.given.field, t, u))
+        seen.append(trace(direct.problem.given.field, t, u))
         return seen[-1][1][seen[-1][0].result]
 
-    live.start(live.problem.oriented(traced_field))
+    direct.start(direct.problem.oriented(traced_field))
     traced, tensors = seen.pop()
     made = [
         weakref.ref(tensor)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from backsweep.ode._callbacks import ContinuousCallback
 from backsweep.ode._problem._inspection import STATE, dataflow, trace
-from backsweep.ode._problem._layout import Layout
+from backsweep.ode._problem._layout import StateLayout
 
 EventFn = Callable[[Tensor, Any], Any]
 
@@ -19,7 +19,7 @@ def _entries(event_fn: EventFn, t: Tensor, y: Any) -> Tensor:
 
 
 def first_zero(event_fn: EventFn, t0: Tensor, y0: Any) -> list[ContinuousCallback]:
-    """End the solve when any entry reaches zero. Any that start there are watched apart."""
+    """End the solve when any entry reaches zero. Any that start there are monitored apart."""
     signs = _entries(event_fn, t0, y0).detach().sign()
 
     def least(chosen: Tensor, signs: Tensor | int) -> ContinuousCallback:
@@ -38,7 +38,7 @@ def first_zero(event_fn: EventFn, t0: Tensor, y0: Any) -> list[ContinuousCallbac
     ]
 
 
-def refuse_lost_gradient(event_fn: EventFn, layout: Layout, t: Tensor, u: Tensor) -> None:
+def refuse_lost_gradient(event_fn: EventFn, layout: StateLayout, t: Tensor, u: Tensor) -> None:
     """Have the backward pass raise, if the event was a constant that Python chose by the state."""
     if not u.requires_grad:
         return

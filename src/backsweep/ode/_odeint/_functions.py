@@ -12,12 +12,12 @@ from backsweep._dynamo import dynamo_disabled
 from backsweep._tape_context import unobserved
 from backsweep.ode._arguments import as_tensor, positive
 from backsweep.ode._host import largest
-from backsweep.ode._odeint._direct_solve import Result
+from backsweep.ode._odeint._direct_solve import Integrated
 from backsweep.ode._odeint._dispatch import by_adjoint, by_backprop
 from backsweep.ode._odeint._events import first_zero, refuse_lost_gradient
 from backsweep.ode._odeint._parameters import only_in
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._layout import Layout
+from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._preparation import prepare
 from backsweep.ode._problem._setup import set_up
 from backsweep.ode._solution import SolveError
@@ -239,7 +239,7 @@ def _integrate(
     method: str | None,
     options: dict[str, Any] | None,
     event_fn: Callable[[Tensor, Any], Tensor] | None,
-    solver: Callable[[Problem, Tensor, bool], Result],
+    solver: Callable[[Problem, Tensor, bool], Integrated],
     parameters: Sequence[Tensor] | None = None,
 ) -> Any:
     is_tuple, options = isinstance(y0, tuple | list), options or {}
@@ -266,7 +266,7 @@ def _integrate(
         return _slopes(as_given(func, time, y), y, is_tuple)
 
     def solve(t: Tensor, *y0: Tensor) -> list[Tensor]:
-        layout = Layout(y0 := tuple(each.float() if is_narrow else each for each in y0), False)
+        layout = StateLayout(y0 := tuple(each.float() if is_narrow else each for each in y0), False)
         u0, times = layout.flatten(y0, "y0"), t.float() if t.itemsize < 4 else t
         span: Any = times[0], times[-1]
         callbacks, event = [], event_fn and functools.partial(as_given, event_fn)

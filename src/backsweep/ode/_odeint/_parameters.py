@@ -16,10 +16,10 @@ def only_in(
     leaves = [each.detach().requires_grad_(each.requires_grad) for each in inputs]
     outputs = solve(*leaves)
     wanted = list({id(each): each for each in parameters if each.requires_grad}.values())
-    return _Gate.apply((outputs, [*leaves, *wanted]), *inputs, *wanted)  # type: ignore[no-any-return]
+    return _RestrictedGradients.apply((outputs, [*leaves, *wanted]), *inputs, *wanted)  # type: ignore[no-any-return]
 
 
-class _Gate(torch.autograd.Function):
+class _RestrictedGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: Any, *inputs: Tensor) -> Any:
         ctx.graph = graph

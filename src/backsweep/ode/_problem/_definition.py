@@ -1,6 +1,6 @@
-"""What a solve is given, where it stands, and what it did in one move.
+"""What a solve is given, where it stands, and what it did in one step.
 
-A move is one try at a step for every row, and then at most one callback for each. Whatever else is
+A step is one try at a step for every row, and then at most one callback for each. Whatever else is
 due at that time follows in moves of length zero. A tie so needs no derivative rule of its own.
 """
 
@@ -14,10 +14,16 @@ from torch import Tensor
 from backsweep.ode._events._location import Sides
 from backsweep.ode._events._root_finding import Bracket
 from backsweep.ode._problem._stops import Clock, Saves, Stops
-from backsweep.ode._problem._system import Function, System, detached_call, hold
+from backsweep.ode._problem._system import RowFunction, System, detached_call, hold
 from backsweep.ode._problem._tangent_control import TangentControl
 from backsweep.ode._solvers._implicit import Blocks, implicit_step
-from backsweep.ode._solvers._runge_kutta import Interval, Method, Piece, Stages, explicit_step
+from backsweep.ode._solvers._runge_kutta import (
+    DenseOutput,
+    Interval,
+    Method,
+    StepResult,
+    explicit_step,
+)
 from backsweep.ode._stepping._step_size_control import Tolerance
 
 LAST_EVENT, NOTHING = -1, -2  # Before any event, the first stands for t0.
@@ -33,11 +39,11 @@ class Problem:
     clock: Clock
     stops: Stops
     saves: Saves
-    schedules: dict[int, Tensor]  # [B or 1, K], by rank
-    values: dict[int, Tensor]  # [B, K, ...], by rank
+    schedules: dict[int, Tensor]  # [B or 1, K], by priority
+    values: dict[int, Tensor]  # [B, K, ...], by priority
     directions: Tensor  # [C], of the continuous callbacks and then the margins
-    terminal: Tensor  # booleans by rank, and one for no callback
-    follows_steps: Tensor | None  # booleans by rank, if any rule can wait for its turn
+    terminal: Tensor  # booleans by priority, and one for no callback
+    follows_steps: Tensor | None  # booleans by priority, if any callback can wait for its turn
     first_step: float | None
     max_step: float  # the very step of a solver without error control
     least_steps: int | None  # in the span, unless the user has set the longest
@@ -74,7 +80,7 @@ class Problem:
         problem = self.through(call)
         return replace(problem, system=replace(problem.system, skips_idle_rows=True))
 
-    def oriented(self, field: Function) -> Function:
+    def oriented(self, field: RowFunction) -> RowFunction:
         """Take another field from the user's time to solver time."""
         return System(field, [], 0).oriented(self.clock.direction, self.clock.dtype).field
 
@@ -86,7 +92,7 @@ class Problem:
         tangent = self.tangent and self.tangent._replace(field=hold(self.tangent.field, modes))
         return replace(self, system=system, frozen=frozen, tangent=tangent)
 
-    def step_with_tangent(self, interval: Interval, both: Tensor, first: Tensor) -> Stages:
+    def step_with_tangent(self, interval: Interval, both: Tensor, first: Tensor) -> StepResult:
         """Step the state and its tangents, side by side, without a graph."""
         assert self.tangent is not None
         if not self.method.tableau.diagonal:
@@ -102,7 +108,7 @@ class Problem:
         first: Tensor,
         order: int = 0,
         end_only: bool = False,
-    ) -> Stages:
+    ) -> StepResult:
         """Take one step, with derivatives up to `order`."""
         if self.method.tableau.diagonal:
             fields = self.system.field, self.frozen.field
@@ -118,58 +124,60 @@ class Problem:
         return h * (4 * torch.finfo(self.clock.layout.dtype).eps)
 
 
-class Watch(NamedTuple):
+class ConditionMonitor(NamedTuple):
     """What the continuous callbacks remember."""
 
     sides: Sides
-    fired_at: Tensor  # [B, watched]
+    fired_at: Tensor  # [B, monitored]
     resumes: Tensor  # [B]: the rows that repeat their step, to go on tightening `bracket`
     bracket: Bracket
 
 
-class Cursor(NamedTuple):
+class SolverState(NamedTuple):
     """All that the rest of a solve depends on. Tensors are [B] unless they say otherwise."""
 
-    moves: int
+    steps: int
     t: Tensor
     u: Tensor  # [B, D]
     slope: Tensor | None  # [B, D], if it is known
-    t_slope: Tensor  # when the field is read for it: `t`, or a hair to one side of a stop
+    t_slope: Tensor  # when the field is read for it: `t`, or just to one side of a stop
     h: Tensor
     stop: Tensor  # the next one
     anchor: Tensor  # what `t` moves with: a stop, `LAST_EVENT` or `NOTHING`
     saved: Tensor
     events: Tensor
-    pending: Tensor | None  # [B, rules]: due now, and waiting for their turn
+    pending: Tensor | None  # [B, callbacks]: due now, and waiting for their turn
     closing: Tensor  # at the end, with only ties left to do
     active: Tensor
     status: Tensor
-    blame: Tensor  # the rank of the callback behind a failure, or of the last to fire; else -1
-    watch: Watch | None
+    culprit: (
+        Tensor  # the priority of the callback behind a failure, or of the last to fire; else -1
+    )
+    monitor: ConditionMonitor | None
     modes: Tensor | None  # [B, M], of the field's switches
     switched: Tensor  # how many of the events were theirs
     tangent: Tensor | None  # [B, (2^order - 1) D]
     tangent_slope: Tensor | None  # if it is known
 
 
-class Firing(NamedTuple):
-    """The callbacks of a move."""
+class EventRecord(NamedTuple):
+    """The callbacks of a step."""
 
-    candidates: list[int]  # the ranks that may have fired
-    rank: Tensor  # the number of rules in rows where none did
-    slot: Tensor  # in the rule's values; for a switch, its column
+    candidates: list[int]  # the priorities that may have fired
+    priority: Tensor  # the number of callbacks in rows where none did
+    slot: Tensor  # in the callback's values; for a switch, its column
     offset: Tensor | None  # from the start of the step, in the `located` rows
     located: Tensor  # the rows that ended at a root
     rate: Tensor  # of the condition, in the rows whose time it decides; else 0
     is_flat: Tensor  # the rows that crossed at a rate of zero
     anchor: Tensor
     before: Tensor  # [B, D]
-    most_events: int  # in any row after this move, or one more
+    most_events: int  # in any row after this step, or one more
 
 
-class Move(NamedTuple):
-    start: Cursor
-    end: Cursor
+class StepRecord(NamedTuple):
+    start: SolverState
+    end: SolverState
     t_step: Tensor  # where the step ended, which is past any root
     t_last: Tensor  # when its last stage read the field
     to_stop: Tensor
@@ -177,12 +185,12 @@ class Move(NamedTuple):
     all_moved: bool
     saves: int  # no row made more
     instant_saves: int  # nor more in a step of length zero
-    firing: Firing | None
-    piece: Piece | None
+    event: EventRecord | None
+    dense: DenseOutput | None
     is_last: bool
 
     def save_slots(self, size: int) -> tuple[Tensor, Tensor]:
-        """Return the slots, [B, saves], and which of them are the move's."""
+        """Return the slots, [B, saves], and which of them are the step's."""
         slots = self.start.saved.unsqueeze(1) + torch.arange(self.saves, device=self.moved.device)
         return slots.clamp(max=size - 1), slots < self.end.saved.unsqueeze(1)
 

@@ -12,7 +12,7 @@ from backsweep._torch import is_exported, tree_map
 ONE_SYSTEM = " If u0 is one system, with no batch axis, pass batched=False."
 
 
-class Layout:
+class StateLayout:
     """The nesting, shapes, dtype and device of `u0`.
 
     Args:

@@ -16,8 +16,8 @@ from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._inspection import (
     SAWTOOTHS,
     TIME,
+    CallTrace,
     SwitchedField,
-    Trace,
     dataflow,
     find_switches,
     instants_tested,
@@ -26,7 +26,7 @@ from backsweep.ode._problem._inspection import (
     trace,
 )
 from backsweep.ode._problem._setup import LEAST_STEPS
-from backsweep.ode._problem._system import Function, Rule, Switches
+from backsweep.ode._problem._system import FlatCallback, RowFunction, Switches
 
 # What Python does with a number is out of sight, so only many steps can find a pulse there.
 BLIND_STEPS = 100
@@ -36,26 +36,28 @@ class RowsMix(Exception):
     """Its argument names the function whose rows are not independent."""
 
 
-class Field(NamedTuple):
+class FieldAnalysis(NamedTuple):
     """What one call has shown of `f`."""
 
-    trace: Trace
+    trace: CallTrace
     switched: SwitchedField | None
     has_kinks: bool
     margin_dtype: torch.dtype
     has_sawtooth: bool = False  # in a callback
 
 
-def first_calls(problem: Problem, u: Tensor) -> list[tuple[str, Function, list[Tensor]]]:
+def first_calls(problem: Problem, u: Tensor) -> list[tuple[str, RowFunction, list[Tensor]]]:
     """Return the name of each of the user's functions, itself, and arguments to try it with."""
     t = problem.clock.as_given(problem.clock.start.detach()[:, 0].expand(len(u)))
     calls = [("f", problem.given.field, list[Tensor]())]
-    for rank, rule in enumerate(problem.given.rules):
-        values = [problem.values[rank].detach()] if rank in problem.values else []
-        if rule.condition is not None:
-            calls.append((f"the condition of {rule.name}", rule.condition, []))
-        if rule.affect is not None and all(table.shape[1] for table in values):
-            calls.append((f"the affect of {rule.name}", rule.affect, [x[:, 0] for x in values]))
+    for priority, callback in enumerate(problem.given.callbacks):
+        values = [problem.values[priority].detach()] if priority in problem.values else []
+        if callback.condition is not None:
+            calls.append((f"the condition of {callback.name}", callback.condition, []))
+        if callback.affect is not None and all(table.shape[1] for table in values):
+            calls.append(
+                (f"the affect of {callback.name}", callback.affect, [x[:, 0] for x in values])
+            )
     return [(name, each, [t.clone(), u.detach().clone(), *more]) for name, each, more in calls]
 
 
@@ -89,7 +91,7 @@ def _with_wider_time(problem: Problem, wide: Problem, u: Tensor) -> Problem:
     return wide
 
 
-def _narrows_time(function: Function, arguments: Sequence[Tensor]) -> bool:
+def _narrows_time(function: RowFunction, arguments: Sequence[Tensor]) -> bool:
     """Whether the function casts a time to float32 before it has taken off the time's origin."""
     traced, tensors = trace(function, *arguments)
     casts = (
@@ -109,7 +111,9 @@ def _narrows_time(function: Function, arguments: Sequence[Tensor]) -> bool:
 
 def _tested_times(problem: Problem, u: Tensor) -> Tensor | None:
     """Return where steps must end for the conditions that are tested after each, if anywhere."""
-    if not (rules := [rule for rule in problem.given.rules if rule.follows_steps]):
+    if not (
+        callbacks := [callback for callback in problem.given.callbacks if callback.follows_steps]
+    ):
         return None
     times, (_, _, (t, u)) = [], first_calls(problem, u)[0]
 
@@ -118,13 +122,13 @@ def _tested_times(problem: Problem, u: Tensor) -> Tensor | None:
             as_tensor(x, "A time").detach().flatten().to(u.device, torch.float64) for x in values
         ]
 
-    for rule in rules:
-        assert rule.condition is not None
-        points, gaps, edges = map(flat, instants_tested(rule.condition, t, u, rule.name))
+    for callback in callbacks:
+        assert callback.condition is not None
+        points, gaps, edges = map(flat, instants_tested(callback.condition, t, u, callback.name))
         times += points + gaps
         if any(largest((each[:, None] == t).any(0))[0] for each in (x.to(t) for x in points)):
             raise ValueError(
-                f"The condition of {rule.name} picks out t0, but is tested only after steps. Give "
+                f"The condition of {callback.name} picks out t0, but is tested only after steps. Give "
                 "it the instants to test as times=."
             )
         if len(edges) > 1 and problem.is_adaptive:  # A window may be narrower than any step.
@@ -133,7 +137,7 @@ def _tested_times(problem: Problem, u: Tensor) -> Tensor | None:
     return torch.cat(times).unique() if times else None
 
 
-def inspect_field(problem: Problem, u: Tensor, order: int) -> Field:
+def inspect_field(problem: Problem, u: Tensor, order: int) -> FieldAnalysis:
     """Raises `RowsMix`, for the callbacks too.
 
     Args:
@@ -168,16 +172,23 @@ def within_periods(problem: Problem, u: Tensor) -> Problem:
     """Keep the steps to a quarter of the period of any sawtooth in a continuous condition."""
     if problem.least_steps is None or not problem.given.crossings:
         return problem
-    (t, u), rules = first_calls(problem, u)[0][2], problem.given.rules[: problem.given.crossings]
-    period = min(shortest_period(rule.condition, t, u) for rule in rules if rule.condition)
+    (t, u), callbacks = (
+        first_calls(problem, u)[0][2],
+        problem.given.callbacks[: problem.given.crossings],
+    )
+    period = min(
+        shortest_period(callback.condition, t, u) for callback in callbacks if callback.condition
+    )
     return dataclasses.replace(problem, max_step=min(problem.max_step, period / 4))
 
 
-def find_field(problem: Problem, traced: Trace, arguments: Sequence[Tensor], order: int) -> Field:
+def find_field(
+    problem: Problem, traced: CallTrace, arguments: Sequence[Tensor], order: int
+) -> FieldAnalysis:
     (t, u), flow, dtype = arguments, dataflow(traced), problem.clock.dtype
     has_kinks = bool(flow.escapes) or not flow.is_plain
     if not problem.is_adaptive:  # Fixed steps are what the user asked for, whatever the field.
-        return Field(traced, None, has_kinks, dtype)
+        return FieldAnalysis(traced, None, has_kinks, dtype)
     found = find_switches(traced, order)
     if found.mixes_rows:
         raise RowsMix("f")
@@ -187,11 +198,13 @@ def find_field(problem: Problem, traced: Trace, arguments: Sequence[Tensor], ord
         with contextlib.suppress(Exception):
             problem.given.field(t.double(), u.clone())
             dtype = torch.float64
-    return Field(traced, switched if switched.width else None, has_kinks or found.has_kinks, dtype)
+    return FieldAnalysis(
+        traced, switched if switched.width else None, has_kinks or found.has_kinks, dtype
+    )
 
 
-def with_switches(problem: Problem, field: Field) -> Problem:
-    """Add the rule that watches the field's switches, after the continuous callbacks."""
+def with_switches(problem: Problem, field: FieldAnalysis) -> Problem:
+    """Add the callback that watches the field's switches, after the continuous callbacks."""
     flow = dataflow(field.trace)
     hides_time = flow.escapes_time and problem.is_adaptive
     problem = dataclasses.replace(problem, uses_time=flow.uses_time, hides_time=hides_time)
@@ -199,30 +212,34 @@ def with_switches(problem: Problem, field: Field) -> Problem:
         problem = dataclasses.replace(problem, least_steps=BLIND_STEPS)
     if (switched := field.switched) is None:
         return problem
-    given, rank, width = problem.given, problem.given.watched, switched.width
+    given, priority, width = problem.given, problem.given.monitored, switched.width
     given = dataclasses.replace(
         given,
         field=switched.field,
-        rules=[*given.rules[:rank], Rule(-1, None, None, None), *given.rules[rank:]],
-        watched=rank + 1,
+        callbacks=[
+            *given.callbacks[:priority],
+            FlatCallback(-1, None, None, None),
+            *given.callbacks[priority:],
+        ],
+        monitored=priority + 1,
         switches=Switches(switched.margins, switched.refresh, width, field.margin_dtype),
     )
 
-    def with_rule(flags: Tensor) -> Tensor:
-        return torch.cat([flags[:rank], flags.new_zeros(1), flags[rank:]])
+    def with_callback(flags: Tensor) -> Tensor:
+        return torch.cat([flags[:priority], flags.new_zeros(1), flags[priority:]])
 
     follows = problem.follows_steps
     return dataclasses.replace(
         problem.with_functions(given),
-        stops=problem.stops._replace(rank=problem.stops.rank + 1),
+        stops=problem.stops._replace(priority=problem.stops.priority + 1),
         schedules={each + 1: times for each, times in problem.schedules.items()},
         values={each + 1: values for each, values in problem.values.items()},
         directions=torch.nn.functional.pad(problem.directions.long(), (0, width), value=-1),
         timed=torch.tensor(switched.timed_columns(), device=problem.terminal.device),
         trained=torch.tensor(switched.trained_columns(), device=problem.terminal.device)
         & (not problem.clock.start.requires_grad),
-        terminal=with_rule(problem.terminal),
-        follows_steps=with_rule(
+        terminal=with_callback(problem.terminal),
+        follows_steps=with_callback(
             torch.zeros_like(problem.terminal[1:]) if follows is None else follows
         ),
         least_steps=None if problem.least_steps is None else max(problem.least_steps, LEAST_STEPS),

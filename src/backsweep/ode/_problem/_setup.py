@@ -11,7 +11,7 @@ from backsweep.ode._arguments import count, positive
 from backsweep.ode._callbacks import Callback, ContinuousCallback, PeriodicCallback
 from backsweep.ode._host import largest
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._layout import Layout
+from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._stops import (
     MOST_STOPS,
     Clock,
@@ -34,7 +34,7 @@ _MOST = 2**31
 
 def set_up(
     f: Callable[[Tensor, Any], Any],
-    layout: Layout,
+    layout: StateLayout,
     span: Any,
     *,
     saveat: Any,
@@ -57,9 +57,11 @@ def set_up(
     clock = Clock(span, layout, time_dtype)
     given = build_system(f, list_callbacks(callbacks), layout)
     system = given.oriented(clock.direction, clock.dtype)
-    rules = system.rules
-    watched = [rule.callback for rule in rules if isinstance(rule.callback, ContinuousCallback)]
-    terminal = [each.terminal for each in watched] + [False] * (len(rules) - len(watched) + 1)
+    wrapped = system.callbacks
+    monitored = [
+        callback.given for callback in wrapped if isinstance(callback.given, ContinuousCallback)
+    ]
+    terminal = [each.terminal for each in monitored] + [False] * (len(wrapped) - len(monitored) + 1)
     if clock.is_endless and not any(terminal):
         raise ValueError(
             "t1 may be infinite only with a ContinuousCallback that has terminal=True."
@@ -67,21 +69,23 @@ def set_up(
 
     if max_events is not None:
         max_events = count(max_events, "max_events", 0, _MOST)
-    elif clock.is_endless and any(isinstance(rule.callback, PeriodicCallback) for rule in rules):
+    elif clock.is_endless and any(
+        isinstance(callback.given, PeriodicCallback) for callback in wrapped
+    ):
         max_events = EVENTS
     # An endless schedule needs just enough periods to meet that limit.
-    schedules = read_schedules(clock, rules, endless_periods=max_events or 0)
-    values = read_values(rules, schedules, layout)
+    schedules = read_schedules(clock, wrapped, endless_periods=max_events or 0)
+    values = read_values(wrapped, schedules, layout)
     if stops is not None:
-        schedules[len(rules)] = clock.read_many(stops, "The times to step to")
+        schedules[len(wrapped)] = clock.read_many(stops, "The times to step to")
     save_times = clock.end if saveat is None else clock.read_many(saveat, "saveat")
-    merged = merge_stops(clock, schedules, len(rules))
+    merged = merge_stops(clock, schedules, len(wrapped))
 
     longest = math.inf if max_step is None else positive(max_step, "max_step")
-    least_steps = LEAST_STEPS * bool(watched) if max_step is None else None
+    least_steps = LEAST_STEPS * bool(monitored) if max_step is None else None
     if isinstance(solver, FixedStep):
         longest, first_step, least_steps = min(longest, solver.dt), None, None
-    follows = [rule.follows_steps for rule in rules]
+    follows = [callback.follows_steps for callback in wrapped]
     scheduled = merged.at.shape[1]
     if max_steps is None:
         steps = STEPS + 2 * scheduled + _steps_of(longest, clock, can_end_early=any(terminal))
@@ -102,9 +106,9 @@ def set_up(
         saves=order_saves(clock, save_times, save_side),
         schedules=schedules,
         values=values,
-        directions=torch.tensor([each.direction or 2 for each in watched], device=device),
+        directions=torch.tensor([each.direction or 2 for each in monitored], device=device),
         terminal=torch.tensor(terminal, dtype=torch.bool, device=device),
-        follows_steps=torch.tensor(follows, device=device) if watched or any(follows) else None,
+        follows_steps=torch.tensor(follows, device=device) if monitored or any(follows) else None,
         first_step=None if first_step is None else positive(first_step, "first_step"),
         max_step=longest,
         least_steps=least_steps,
@@ -125,7 +129,7 @@ def list_callbacks(callbacks: Any) -> list[Callback]:
     return listed
 
 
-def _check_solver(solver: Any, layout: Layout) -> None:
+def _check_solver(solver: Any, layout: StateLayout) -> None:
     if not (isinstance(solver, Solver) and hasattr(solver, "_tableau")):
         raise TypeError(
             "solver must be an object such as bs.ode.Tsit5() or bs.ode.RK4(dt=0.1), "
@@ -154,7 +158,7 @@ def _steps_of(longest: float, clock: Clock, can_end_early: bool) -> int:
     return math.ceil(steps) if steps <= MOST_STOPS else 0
 
 
-def _tolerance(rtol: Any, atol: Any, layout: Layout) -> Tolerance:
+def _tolerance(rtol: Any, atol: Any, layout: StateLayout) -> Tolerance:
     relative, absolute = layout.spread(rtol, "rtol").detach(), layout.spread(atol, "atol").detach()
     is_sound = (relative >= 0) & (absolute >= 0) & (relative + absolute > 0) & relative.isfinite()
     if largest((~is_sound).any(1))[0]:

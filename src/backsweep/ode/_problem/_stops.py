@@ -14,8 +14,8 @@ from torch import Tensor
 from backsweep.ode._arguments import as_tensor
 from backsweep.ode._callbacks import PeriodicCallback
 from backsweep.ode._host import first_row, largest
-from backsweep.ode._problem._layout import Layout
-from backsweep.ode._problem._system import Rule
+from backsweep.ode._problem._layout import StateLayout
+from backsweep.ode._problem._system import FlatCallback
 from backsweep.ode._rows import select, take
 
 MOST_STOPS = 10**7  # for each sample
@@ -30,7 +30,7 @@ class Clock:
         coarseness: the resolution of the state's dtype over the span, in the worst row.
     """
 
-    def __init__(self, span: Any, layout: Layout, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, span: Any, layout: StateLayout, dtype: torch.dtype | None = None) -> None:
         self.layout, self.eps = layout, torch.finfo(torch.float64).eps
         self.dtype = dtype or layout.dtype
         self.period_eps: float | None = None
@@ -102,7 +102,7 @@ class Clock:
             rounding = rounding + self.period_eps * (times - self.start).detach().abs()
         return (2 * rounding).nan_to_num(0, 0) + 1e-300
 
-    def hair(self, times: Tensor) -> Tensor:
+    def resolution(self, times: Tensor) -> Tensor:
         """Return the least change in `times` that is sure to show in `dtype`."""
         info = torch.finfo(self.dtype)
         return info.eps * times.abs() + info.tiny
@@ -133,8 +133,8 @@ class Stops(NamedTuple):
 
     given: Tensor  # differentiable
     at: Tensor  # the same, but never decreasing
-    rank: Tensor  # the rule that is due; the number of rules for none
-    slot: Tensor  # its place in that rule's times
+    priority: Tensor  # the callback that is due; the number of callbacks for none
+    slot: Tensor  # its place in that callback's times
     before: Tensor  # when the field is read on arriving
     after: Tensor  # and on leaving: it changes sides at the last stop of a tie
     last: Tensor  # [B]
@@ -154,26 +154,28 @@ class Saves(NamedTuple):
         return torch.maximum(count.squeeze(1), least)
 
 
-def read_schedules(clock: Clock, rules: Sequence[Rule], endless_periods: int) -> dict[int, Tensor]:
-    """Return by rank the rules' times, [B or 1, K]."""
+def read_schedules(
+    clock: Clock, callbacks: Sequence[FlatCallback], endless_periods: int
+) -> dict[int, Tensor]:
+    """Return by priority the callbacks' times, [B or 1, K]."""
     times = {}
-    for rank, rule in enumerate(rules):
-        if isinstance(rule.callback, PeriodicCallback):
-            name = f"The period of {rule.name}"
-            times[rank] = _periodic_times(clock, rule.callback.period, name, endless_periods)
-        elif (given := getattr(rule.callback, "times", None)) is not None:
-            times[rank] = clock.read_many(given, f"The times of {rule.name}")
+    for priority, callback in enumerate(callbacks):
+        if isinstance(callback.given, PeriodicCallback):
+            name = f"The period of {callback.name}"
+            times[priority] = _periodic_times(clock, callback.given.period, name, endless_periods)
+        elif (given := getattr(callback.given, "times", None)) is not None:
+            times[priority] = clock.read_many(given, f"The times of {callback.name}")
     return times
 
 
 def read_values(
-    rules: Sequence[Rule], schedules: dict[int, Tensor], layout: Layout
+    callbacks: Sequence[FlatCallback], schedules: dict[int, Tensor], layout: StateLayout
 ) -> dict[int, Tensor]:
-    """Return by rank the rules' values, [B, K, ...]."""
+    """Return by priority the callbacks' values, [B, K, ...]."""
     return {
-        rank: _read_values(rule, schedules[rank], layout)
-        for rank, rule in enumerate(rules)
-        if getattr(rule.callback, "values", None) is not None
+        priority: _read_values(callback, schedules[priority], layout)
+        for priority, callback in enumerate(callbacks)
+        if getattr(callback.given, "values", None) is not None
     }
 
 
@@ -191,16 +193,16 @@ def _periodic_times(clock: Clock, value: Any, name: str, endless_periods: int) -
     return clock.start + period * torch.arange(1, math.floor(periods) + 2, device=period.device)
 
 
-def _read_values(rule: Rule, times: Tensor, layout: Layout) -> Tensor:
-    name, callback = f"The values of {rule.name}", rule.callback
-    given = getattr(callback, "values", None)
+def _read_values(callback: FlatCallback, times: Tensor, layout: StateLayout) -> Tensor:
+    name, source = f"The values of {callback.name}", callback.given
+    given = getattr(source, "values", None)
     if isinstance(given, tuple) and any(getattr(each, "ndim", 0) for each in given):
         raise TypeError(
             f"{name} must be one tensor, but are a tuple. To give the affect several, pass "
             "torch.stack(values, dim=-1)."
         )
     values = as_tensor(given, name).to(layout.device)
-    slots = as_tensor(getattr(callback, "times", None), name).shape
+    slots = as_tensor(getattr(source, "times", None), name).shape
     if values.shape[: len(slots)] != slots:
         raise ValueError(
             f"{name} have shape {list(values.shape)}, which must begin with that of its times, "
@@ -212,13 +214,15 @@ def _read_values(rule: Rule, times: Tensor, layout: Layout) -> Tensor:
     return select(~times.isnan().expand(layout.batch, -1), values, values.new_zeros(()))
 
 
-def merge_stops(clock: Clock, schedules: dict[int, Tensor], rules: int) -> Stops:
-    """Merge `schedules`, by rank. Those of rank `rules` only end a step."""
-    parts = [*sorted(schedules.items()), (rules, clock.end)]
+def merge_stops(clock: Clock, schedules: dict[int, Tensor], callbacks: int) -> Stops:
+    """Merge `schedules`, by priority. Those of priority `callbacks` only end a step."""
+    parts = [*sorted(schedules.items()), (callbacks, clock.end)]
     rows = max(len(times) for _, times in parts)
     given = torch.cat([times.expand(rows, -1) for _, times in parts], 1)
     slots = [torch.arange(times.shape[1], device=given.device) for _, times in parts]
-    ranks = [torch.full_like(slot, rank) for slot, (rank, _) in zip(slots, parts, strict=True)]
+    priorities = [
+        torch.full_like(slot, priority) for slot, (priority, _) in zip(slots, parts, strict=True)
+    ]
 
     used = clock.covers(given)
     start, end = clock.start.detach(), clock.end.detach()
@@ -230,7 +234,7 @@ def merge_stops(clock: Clock, schedules: dict[int, Tensor], rules: int) -> Stops
     at, last = take(at, order).cummax(1).values, used.sum(1) - 1
     given = take(torch.where(used, given, 0), order)
     sides = _sides(clock, at, take(tie, order), ordered, last)
-    tables = given, at, torch.cat(ranks)[order], torch.cat(slots)[order], *sides
+    tables = given, at, torch.cat(priorities)[order], torch.cat(slots)[order], *sides
     batch = clock.layout.batch
     return Stops._make([*(table.expand(batch, -1) for table in tables), last.expand(batch)])
 
@@ -242,9 +246,9 @@ def _sides(
     is_in_use = torch.arange(at.shape[1], device=at.device) <= last.unsqueeze(1)
     tie = torch.where(is_in_use, tie, tie.amax(1, keepdim=True)).cummax(1).values
     earliest = take(ordered, torch.searchsorted(tie, tie))
-    before = torch.maximum(earliest - clock.hair(earliest), clock.start.detach())
+    before = torch.maximum(earliest - clock.resolution(earliest), clock.start.detach())
     ends_tie = tie.diff(dim=1, append=tie[:, -1:]) > 0
-    return before, torch.where(ends_tie, at + clock.hair(at), before)
+    return before, torch.where(ends_tie, at + clock.resolution(at), before)
 
 
 def order_saves(clock: Clock, times: Tensor, side: str) -> Saves:

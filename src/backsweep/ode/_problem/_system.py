@@ -14,31 +14,31 @@ from torch import Tensor
 
 from backsweep._tape_context import observed
 from backsweep.ode._callbacks import Callback, ContinuousCallback, DiscreteCallback
-from backsweep.ode._problem._layout import Layout
+from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._rows import take_column
 
-Function: TypeAlias = Callable[..., Tensor]  # of t [B], u [B, D] and perhaps values [B, ...]
+RowFunction: TypeAlias = Callable[..., Tensor]  # of t [B], u [B, D] and perhaps values [B, ...]
 
 ON_SURFACE = 1e-300  # the size of the margin of a switch whose operands are equal
 
 
-class Rule(NamedTuple):
-    """A callback. Its place among a system's rules is its rank: its turn in a tie."""
+class FlatCallback(NamedTuple):
+    """A callback. Its place among a system's callbacks is its priority: its turn in a tie."""
 
-    place: int  # in the user's list; -1 for the rule of the field's switches
-    callback: Callback | None
-    condition: Function | None
-    affect: Function | None
+    place: int  # in the user's list; -1 for the callback of the field's switches
+    given: Callback | None
+    condition: RowFunction | None
+    affect: RowFunction | None
 
     @property
     def name(self) -> str:
-        if self.callback is None:
+        if self.given is None:
             return "a switch in f"
-        return f"callbacks[{self.place}] ({type(self.callback).__name__})"
+        return f"callbacks[{self.place}] ({type(self.given).__name__})"
 
     @property
     def follows_steps(self) -> bool:
-        return isinstance(self.callback, DiscreteCallback) and self.callback.times is None
+        return isinstance(self.given, DiscreteCallback) and self.given.times is None
 
 
 class Switches(NamedTuple):
@@ -50,52 +50,54 @@ class Switches(NamedTuple):
             positive and differs from the spared one, and wherever that is NaN.
     """
 
-    margins: Function
-    refresh: Function
+    margins: RowFunction
+    refresh: RowFunction
     width: int
     dtype: torch.dtype  # of the times that those two get
 
 
 @dataclasses.dataclass(frozen=True)
 class _Held:
-    field: Function
+    field: RowFunction
     modes: Tensor
 
     def __call__(self, t: Tensor, u: Tensor) -> Tensor:
         return self.field(t, u, self.modes)
 
 
-def hold(field: Function, modes: Tensor) -> Function:
+def hold(field: RowFunction, modes: Tensor) -> RowFunction:
     """Return a field of `t` and `u` alone, from one that takes modes or holds others."""
     return _Held(field.field if isinstance(field, _Held) else field, modes)
 
 
 @dataclasses.dataclass(frozen=True)
 class System:
-    """With `switches`, the last continuous rule is theirs, and `field` is for `holding` to call."""
+    """With `switches`, the last continuous callback is theirs, and `field` is for `holding` to call."""
 
-    field: Function
-    rules: Sequence[Rule]
-    watched: int  # how many of the rules, from the first, are continuous
+    field: RowFunction
+    callbacks: Sequence[FlatCallback]
+    monitored: int  # how many of the callbacks, from the first, are continuous
     skips_idle_rows: bool = False  # whether a zero cotangent gives zero gradients, even with NaN
     switches: Switches | None = None
     modes: Tensor | None = None
 
     @property
     def crossings(self) -> int:
-        """How many continuous callbacks there are. It is the rank of the switches' rule, if any."""
-        return self.watched - (self.switches is not None)
+        """How many continuous callbacks there are. It is the priority of the switches' callback, if any."""
+        return self.monitored - (self.switches is not None)
 
     def holding(self, modes: Tensor | None, column: Tensor | None = None) -> "System":
         """Return the system in `modes`. The switches' condition is each row's margin `column`."""
         if modes is None or self.switches is None:
             return self
-        rules, margins = list(self.rules), self.switches.margins
+        callbacks, margins = list(self.callbacks), self.switches.margins
         if column is not None:
-            rules[self.crossings] = rules[self.crossings]._replace(
+            callbacks[self.crossings] = callbacks[self.crossings]._replace(
                 condition=lambda t, u: take_column(margins(t, u, modes), column)
             )
-        return dataclasses.replace(self, field=hold(self.field, modes), rules=rules, modes=modes)
+        return dataclasses.replace(
+            self, field=hold(self.field, modes), callbacks=callbacks, modes=modes
+        )
 
     def margins(self, t: Tensor, u: Tensor) -> Tensor:
         assert self.switches is not None
@@ -103,7 +105,9 @@ class System:
 
     def conditions(self, t: Tensor, u: Tensor, t_margins: Tensor | None = None) -> Tensor:
         """Return the continuous callbacks' conditions and then the margins, [B, C] in float64."""
-        functions = filter(None, (rule.condition for rule in self.rules[: self.crossings]))
+        functions = filter(
+            None, (callback.condition for callback in self.callbacks[: self.crossings])
+        )
         columns = [function(t, u).double().unsqueeze(1) for function in functions]
         if self.switches is not None:
             columns.append(self.margins(t if t_margins is None else t_margins, u))
@@ -112,21 +116,24 @@ class System:
     def through(self, call: Callable[..., Tensor]) -> "System":
         """Return the system whose functions run as `call(function, *arguments)`."""
 
-        def wrap(function: Function | None) -> Function | None:
+        def wrap(function: RowFunction | None) -> RowFunction | None:
             return function and functools.partial(call, function)
 
-        rules = [Rule(r.place, r.callback, wrap(r.condition), wrap(r.affect)) for r in self.rules]
+        callbacks = [
+            FlatCallback(r.place, r.given, wrap(r.condition), wrap(r.affect))
+            for r in self.callbacks
+        ]
         switches = self.switches
         if switches is not None:
             margins, refresh = (functools.partial(call, each) for each in switches[:2])
             switches = switches._replace(margins=margins, refresh=refresh)
         field = functools.partial(call, self.field)
-        return System(field, rules, self.watched, self.skips_idle_rows, switches)
+        return System(field, callbacks, self.monitored, self.skips_idle_rows, switches)
 
     def oriented(self, direction: Tensor | None, dtype: torch.dtype) -> "System":
         """Go from the user's time, in `dtype`, to solver time. `direction` is ±1 for each row."""
 
-        def call(dtype: torch.dtype, function: Function, t: Tensor, *rest: Tensor) -> Tensor:
+        def call(dtype: torch.dtype, function: RowFunction, t: Tensor, *rest: Tensor) -> Tensor:
             return function((t if direction is None else t * direction).to(dtype, copy=True), *rest)
 
         system = self.through(functools.partial(call, dtype))
@@ -142,13 +149,13 @@ class System:
         return dataclasses.replace(system, field=field)
 
 
-def detached_call(function: Function, *arguments: Tensor) -> Tensor:
+def detached_call(function: RowFunction, *arguments: Tensor) -> Tensor:
     """Call for the value alone. Grad mode stays as it is, since a field may use autograd itself."""
     return function(*[argument.detach() for argument in arguments]).detach()
 
 
 def build_system(
-    f: Callable[[Tensor, Any], Any], callbacks: Sequence[Callback], layout: Layout
+    f: Callable[[Tensor, Any], Any], listed: Sequence[Callback], layout: StateLayout
 ) -> System:
     """Wrap the user's functions. They take the user's time, in the state's dtype."""
     dtype = layout.dtype
@@ -156,34 +163,34 @@ def build_system(
     def field(t: Tensor, u: Tensor) -> Tensor:
         return layout.flatten(observed(f, layout.time(t), layout.nest(u)), "f")
 
-    def rule(index: int, callback: Any) -> Rule:
-        name = Rule(index, callback, None, None).name
-        is_continuous = isinstance(callback, ContinuousCallback)
+    def wrap(index: int, given: Any) -> FlatCallback:
+        name = FlatCallback(index, given, None, None).name
+        is_continuous = isinstance(given, ContinuousCallback)
 
         def condition(t: Tensor, u: Tensor) -> Tensor:
-            value = callback.condition(layout.time(t), layout.nest(u))
+            value = given.condition(layout.time(t), layout.nest(u))
             _check_condition(value, name, layout, is_continuous)
             return value.reshape(-1).to(u.device, dtype if is_continuous else torch.bool)  # type: ignore[no-any-return]
 
         def affect(t: Tensor, u: Tensor, *values: Tensor) -> Tensor:
             # It gets a copy, which it is free to change in place.
             own = values if layout.is_batched else [each[0] for each in values]
-            result = callback.affect(layout.time(t), layout.nest(u.clone()), *own)
+            result = given.affect(layout.time(t), layout.nest(u.clone()), *own)
             return layout.flatten(result, f"The affect of {name}")
 
-        has_condition = hasattr(callback, "condition")
-        has_affect = callback.affect is not None
-        return Rule(
-            index, callback, condition if has_condition else None, affect if has_affect else None
+        has_condition = hasattr(given, "condition")
+        has_affect = given.affect is not None
+        return FlatCallback(
+            index, given, condition if has_condition else None, affect if has_affect else None
         )
 
-    rules = [rule(index, callback) for index, callback in enumerate(callbacks)]
-    continuous = [each for each in rules if isinstance(each.callback, ContinuousCallback)]
-    others = [each for each in rules if not isinstance(each.callback, ContinuousCallback)]
+    callbacks = [wrap(index, given) for index, given in enumerate(listed)]
+    continuous = [each for each in callbacks if isinstance(each.given, ContinuousCallback)]
+    others = [each for each in callbacks if not isinstance(each.given, ContinuousCallback)]
     return System(field, [*continuous, *others], len(continuous))
 
 
-def _check_condition(value: Any, name: str, layout: Layout, is_continuous: bool) -> None:
+def _check_condition(value: Any, name: str, layout: StateLayout, is_continuous: bool) -> None:
     shapes = [(layout.batch,), (layout.batch, 1)] if layout.is_batched else [(), (1,)]
     if not isinstance(value, Tensor) or value.shape not in shapes:
         found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)

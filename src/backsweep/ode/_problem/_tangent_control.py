@@ -14,8 +14,8 @@ from torch import Tensor
 
 from backsweep.ode._autodiff._directions import direction
 from backsweep.ode._problem._stops import Clock
-from backsweep.ode._problem._system import Function
-from backsweep.ode._solvers._runge_kutta import Interval, Stages
+from backsweep.ode._problem._system import RowFunction
+from backsweep.ode._solvers._runge_kutta import Interval, StepResult
 from backsweep.ode._stepping._step_size_control import Tolerance, smallest_step
 
 _SLACK, _KINKED_SLACK = 1.5, 10  # the tangent's tolerance over the state's
@@ -39,7 +39,7 @@ class TangentControl(NamedTuple):
         is_transposed: whether `field` applies the Jacobian's transpose, which has the same rates.
     """
 
-    field: Function
+    field: RowFunction
     order: int
     impulse: Tensor
     initial: Tensor
@@ -50,7 +50,7 @@ class TangentControl(NamedTuple):
     @classmethod
     def of(
         cls,
-        field: Function,
+        field: RowFunction,
         order: int,
         tolerance: Tolerance,
         start: Tensor | float,
@@ -72,7 +72,7 @@ class TangentControl(NamedTuple):
         clock: Clock,
         interval: Interval,
         tangent: Tensor,
-        stages: Stages,
+        stages: StepResult,
         u: Tensor,
     ) -> Tensor:
         """Return a step's error over the tolerance, [B]; 0 where the tangent is not finite."""
@@ -86,7 +86,7 @@ class TangentControl(NamedTuple):
         eps = torch.finfo(u.dtype).eps
         floor = torch.add(self.strict.atol, u.abs().amax(1, keepdim=True), alpha=eps)
         floor = floor.minimum(tolerance.atol)
-        floor = torch.addcmul(floor, clock.hair(t).to(u.dtype).unsqueeze(1), turn.abs())
+        floor = torch.addcmul(floor, clock.resolution(t).to(u.dtype).unsqueeze(1), turn.abs())
         floor = torch.add(floor, size.amax(-1, keepdim=True), alpha=4 * eps)
         # The estimate has rounding of its own, which would keep short steps from growing.
         change, error = (end - start).abs(), error.abs()
@@ -122,12 +122,12 @@ class TangentControl(NamedTuple):
         return tangent * factor, None if slope is None else slope * factor
 
 
-def split(stages: Stages, width: int) -> tuple[Stages, Stages]:
+def split(stages: StepResult, width: int) -> tuple[StepResult, StepResult]:
     """Part the state, which is the first `width` columns, from its tangents."""
 
-    def part(columns: slice) -> Stages:
+    def part(columns: slice) -> StepResult:
         end, error, slopes, last = stages
         parts = [each[:, columns] for each in slopes]
-        return Stages(end[:, columns].clone(), error[:, columns], parts, last[:, columns])
+        return StepResult(end[:, columns].clone(), error[:, columns], parts, last[:, columns])
 
     return part(slice(width)), part(slice(width, None))

@@ -12,8 +12,14 @@ from torch import Tensor
 
 from backsweep.ode._autodiff._implicit_function import differentiable_root
 from backsweep.ode._autodiff._row_derivatives import row_jacobians
-from backsweep.ode._problem._system import Function
-from backsweep.ode._solvers._runge_kutta import Interval, Method, Piece, Stages, run_stages
+from backsweep.ode._problem._system import RowFunction
+from backsweep.ode._solvers._runge_kutta import (
+    DenseOutput,
+    Interval,
+    Method,
+    StepResult,
+    run_stages,
+)
 
 LARGEST_STATE = 4096  # numbers in a sample
 LARGEST_JACOBIANS = 2**30  # numbers in all
@@ -52,14 +58,14 @@ def stage_solver(
 
 def implicit_step(
     method: Method,
-    field: Function,
-    frozen: Function,
+    field: RowFunction,
+    frozen: RowFunction,
     interval: Interval,
     u: Tensor,
     first: Tensor,
     order: int,
     blocks: Blocks = Blocks(),  # noqa: B008
-) -> Stages:
+) -> StepResult:
     """Step, with derivatives up to `order`. `frozen` is `field` without a graph, for all blocks."""
     times, t, h = interval.stage_times(method).unbind(), interval.first, interval.h
     gamma_h = (method.tableau.diagonal * h).to(u.dtype).unsqueeze(1)
@@ -90,10 +96,10 @@ def implicit_step(
     if order:
         return stages
     # The embedded pair is blind to a stiff component between the ends: test the polynomial there.
-    piece, near = Piece.spanning(t, h, u, stages), 0.3 * h
+    dense, near = DenseOutput.spanning(t, h, u, stages), 0.3 * h
     powers = enumerate(reversed(method.dense))
     weights = torch.stack([(n + 1) * 0.3**n * row for n, row in powers]).sum(0).to(u.dtype)
-    defect = (weights[:, None] * piece.slopes).sum(1) - frozen(t + near, piece.at_one(method, near))
+    defect = (weights[:, None] * dense.slopes).sum(1) - frozen(t + near, dense.at_one(method, near))
     newton = _NEWTON_WEIGHT * torch.stack(changes).abs().amax(0)
     others = scale.abs() * torch.maximum(solve(defect).abs(), newton)
     return stages._replace(error=torch.maximum(stages.error.abs(), others))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep.ode._problem._system import Function
+from backsweep.ode._problem._system import RowFunction
 from backsweep.ode._solvers._tableaus import Tableau
 
 
@@ -40,7 +40,7 @@ def method_for(tableau: Tableau, dtype: torch.dtype, device: torch.device) -> Me
         )
 
 
-class Stages(NamedTuple):
+class StepResult(NamedTuple):
     end: Tensor
     error: Tensor
     slopes: list[Tensor]  # the first stage, and then each one's difference from it
@@ -54,7 +54,7 @@ def run_stages(
     first: Tensor,
     stage: Callable[[int, Tensor], Tensor],
     end_only: bool = False,
-) -> Stages:
+) -> StepResult:
     """Step `u` [B, D] by `h` [B].
 
     Args:
@@ -71,11 +71,11 @@ def run_stages(
         last = stage(number, state)
         slopes.append(last - first)
         sums = torch.addcmul(sums, column, slopes[-1])
-    return Stages(state if ends_on_last_stage else u + sums[-2], sums[-1], slopes, last)
+    return StepResult(state if ends_on_last_stage else u + sums[-2], sums[-1], slopes, last)
 
 
 class Interval(NamedTuple):
-    """A step of each row. The field's times may lie a hair inside it, in case the field jumps."""
+    """A step of each row. The field's times may lie just inside it, in case the field jumps."""
 
     h: Tensor
     first: Tensor
@@ -88,19 +88,19 @@ class Interval(NamedTuple):
 
 def explicit_step(
     method: Method,
-    field: Function,
+    field: RowFunction,
     interval: Interval,
     u: Tensor,
     first: Tensor,
     end_only: bool = False,
-) -> Stages:
+) -> StepResult:
     times = interval.stage_times(method).unbind()
     return run_stages(
         method, interval.h, u, first, lambda i, state: field(times[i], state), end_only
     )
 
 
-class Piece(NamedTuple):
+class DenseOutput(NamedTuple):
     """The solution over one step of each row."""
 
     t: Tensor  # [B]
@@ -109,7 +109,7 @@ class Piece(NamedTuple):
     slopes: Tensor  # [B, s, D]
 
     @classmethod
-    def spanning(cls, t: Tensor, h: Tensor, u: Tensor, stages: Stages) -> "Piece":
+    def spanning(cls, t: Tensor, h: Tensor, u: Tensor, stages: StepResult) -> "DenseOutput":
         return cls(t, h, u, torch.stack(stages.slopes, 1))
 
     def at(self, method: Method, offsets: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import NoReturn
 from backsweep.ode._host import first_row, largest
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._solution import SolveError, Status
-from backsweep.ode._stepping._outputs import Ending
+from backsweep.ode._stepping._outputs import FinalStatus
 
 _CAUSES = {
     Status.STEP_UNDERFLOW: (
@@ -55,14 +55,16 @@ def describe(problem: Problem, status: Status) -> tuple[str, str]:
     return cause.format(problem=problem), remedy
 
 
-def raise_failure(problem: Problem, end: Ending) -> NoReturn:
+def raise_failure(problem: Problem, end: FinalStatus) -> NoReturn:
     failed = end.status != Status.OK
     time = problem.clock.orient(end.t.unsqueeze(1))[:, 0]
-    row, t, code, blame = first_row(failed, time, end.status, end.blame)
+    row, t, code, culprit = first_row(failed, time, end.status, end.culprit)
     [others] = largest(failed.cumsum(0) - 1)
     cause, remedy = describe(problem, Status(int(code)))
     place = (
-        f", its last callback being {problem.system.rules[int(blame)].name}" if blame >= 0 else ""
+        f", its last callback being {problem.system.callbacks[int(culprit)].name}"
+        if culprit >= 0
+        else ""
     )
     also = f" So far {others} more failed too." if others else ""
     is_batched = problem.clock.layout.is_batched

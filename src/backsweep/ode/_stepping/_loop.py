@@ -1,4 +1,4 @@
-"""The solver's loop. It makes every decision and no graph, with one host synchronisation a move."""
+"""The solver's loop. It makes every decision and no graph, with one host synchronisation a step."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,34 +6,40 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.ode._events._location import Sides, by_rule, read_sides
+from backsweep.ode._events._location import Sides, by_callback, read_sides
 from backsweep.ode._events._root_finding import Bracket
 from backsweep.ode._host import largest
 from backsweep.ode._problem._definition import (
     LAST_EVENT,
     NOTHING,
-    Cursor,
-    Firing,
-    Move,
+    ConditionMonitor,
+    EventRecord,
     Problem,
-    Watch,
+    SolverState,
+    StepRecord,
 )
 from backsweep.ode._problem._system import System
 from backsweep.ode._rows import select, take_one
 from backsweep.ode._solution import Status
-from backsweep.ode._solvers._runge_kutta import Piece
-from backsweep.ode._stepping._attempt import Attempt, attempt_step
-from backsweep.ode._stepping._event_handling import Roots, choose_sides, fail, find_roots, fire
+from backsweep.ode._solvers._runge_kutta import DenseOutput
+from backsweep.ode._stepping._attempt import StepAttempt, attempt_step
+from backsweep.ode._stepping._event_handling import (
+    Roots,
+    choose_sides,
+    fail,
+    find_roots,
+    handle_events,
+)
 from backsweep.ode._stepping._step_size_control import first_step, smallest_step
 
 
-def begin(problem: Problem, u: Tensor) -> Cursor:
+def begin(problem: Problem, u: Tensor) -> SolverState:
     t, lent = problem.clock.start.detach()[:, 0].expand(len(u)), u.clone()
     modes = first_modes(problem, t, u.clone())
     slope = problem.frozen.holding(modes).field(t, lent)
     if largest(((lent != u) & ~u.isnan()).any(1))[0]:
         raise ValueError("f changed its argument u in place. It must be pure: work on u.clone().")
-    return first_cursor(problem, t, u, slope, modes)
+    return first_state(problem, t, u, slope, modes)
 
 
 def first_modes(problem: Problem, t: Tensor, u: Tensor) -> Tensor | None:
@@ -48,9 +54,9 @@ def first_modes(problem: Problem, t: Tensor, u: Tensor) -> Tensor | None:
     return switches.refresh(earlier, u, modes, spared)
 
 
-def first_cursor(
+def first_state(
     problem: Problem, t: Tensor, u: Tensor, slope: Tensor, modes: Tensor | None
-) -> Cursor:
+) -> SolverState:
     problem = problem.holding(modes)
     system = problem.system
     h = torch.zeros_like(t) + (
@@ -62,103 +68,103 @@ def first_cursor(
         h = first_step(field, order, problem.tolerance, t, u, slope, room)
 
     zero, no = torch.zeros_like(t, dtype=torch.int64), torch.zeros_like(t, dtype=torch.bool)
-    pending = watch = tangent = None
+    pending = monitor = tangent = None
     if problem.follows_steps is not None:
-        pending = no.unsqueeze(1).expand(-1, len(system.rules))
-    if system.watched:
+        pending = no.unsqueeze(1).expand(-1, len(system.callbacks))
+    if system.monitored:
         blank = t.new_zeros(len(t), len(problem.directions))
         problem.frozen.conditions(t, u)  # so that what they capture is seen
         sides = read_sides(system, t, u, slope, Sides(blank + torch.nan, blank, blank), blank > 0)
-        watch = Watch(sides, blank[:, : system.watched] - torch.inf, no, Bracket(t, t, t, t))
+        monitor = ConditionMonitor(
+            sides, blank[:, : system.monitored] - torch.inf, no, Bracket(t, t, t, t)
+        )
     if problem.tangent is not None:
         tangent = problem.tangent.initial
     h = h.clamp(max=problem.longest_step)
-    cursor = Cursor(
-        moves=0, t=t, u=u, slope=slope, t_slope=t, h=h, stop=zero, anchor=zero + LAST_EVENT,
+    state = SolverState(
+        steps=0, t=t, u=u, slope=slope, t_slope=t, h=h, stop=zero, anchor=zero + LAST_EVENT,
         saved=zero, events=zero, pending=pending, closing=no, active=~no, status=zero,
-        blame=zero - 1, watch=watch, modes=modes, switched=zero, tangent=tangent,
+        culprit=zero - 1, monitor=monitor, modes=modes, switched=zero, tangent=tangent,
         tangent_slope=None,
     )  # fmt: skip
-    return fail(cursor, ~(u.isfinite() & slope.isfinite()).all(1), Status.NOT_FINITE)
+    return fail(state, ~(u.isfinite() & slope.isfinite()).all(1), Status.NOT_FINITE)
 
 
-def march(problem: Problem, cursor: Cursor) -> Iterator[Move]:
+def integration_loop(problem: Problem, state: SolverState) -> Iterator[StepRecord]:
     while True:
-        move = advance(problem, cursor)
-        yield move
-        if move.is_last:
+        step = take_step(problem, state)
+        yield step
+        if step.is_last:
             return
-        cursor = move.end
+        state = step.end
 
 
-class Outlook(NamedTuple):
+class Proposal(NamedTuple):
     """A try at a step, and what each row would need after it."""
 
-    attempt: Attempt
+    attempt: StepAttempt
     saved: Tensor
     arrived: Tensor
     crosses: Tensor
     stuck: Tensor
-    due: Tensor  # [B, rules]
+    due: Tensor  # [B, callbacks]
 
 
-class Needs(NamedTuple):
+class BatchNeeds(NamedTuple):
     """What any row needs. Doing more than that changes nothing."""
 
     has_roots: bool
     some_arrived: bool
     is_stuck: bool
-    candidates: list[int]  # the ranks that are due
+    candidates: list[int]  # the priorities that are due
 
 
-def advance(problem: Problem, start: Cursor) -> Move:
+def take_step(problem: Problem, start: SolverState) -> StepRecord:
     start, problem = with_slope(problem, start), problem.holding(start.modes)
-    outlook = attempt, saved, arrived, crosses, stuck, due = look_ahead(problem, start)
+    proposal = attempt, saved, arrived, crosses, stuck, due = propose_step(problem, start)
     goes_on = start.active
-    if not problem.saves.right:  # A save on the right of the end takes one more move.
+    if not problem.saves.right:  # A save on the right of the end takes one more step.
         goes_on = goes_on & ~(arrived & (start.stop == problem.stops.last))
     saves = saved - start.saved
     flags = ~attempt.accepted, arrived, stuck, start.status, goes_on, crosses
-    counts = saves, saves * (attempt.piece.h == 0), start.events
+    counts = saves, saves * (attempt.dense.h == 0), start.events
     answers = largest(*flags, *counts, *due.unbind(1))
     some_stayed, some_arrived, is_stuck, has_failed, more, has_roots = answers[: len(flags)]
     most_saves, instant_saves, events, *are_due = answers[len(flags) :]
 
-    candidates = [rank for rank, is_due in enumerate(are_due) if is_due]
-    needs = Needs(has_roots, some_arrived, is_stuck, candidates)
-    end, moved, firing = conclude(problem, start, outlook, needs, events)
+    candidates = [priority for priority, is_due in enumerate(are_due) if is_due]
+    needs = BatchNeeds(has_roots, some_arrived, is_stuck, candidates)
+    end, moved, event = finish_step(problem, start, proposal, needs, events)
     is_last = not (more or candidates) or bool(problem.throw and (is_stuck or has_failed))
-    if end.moves >= problem.max_steps:
+    if end.steps >= problem.max_steps:
         end, is_last = fail(end, end.active, Status.TOO_MANY_STEPS), True
-    return Move(
+    return StepRecord(
         start, end, attempt.t_step, attempt.t_last, attempt.to_stop, moved,
-        not (some_stayed or has_roots), most_saves, instant_saves, firing, attempt.piece, is_last,
+        not (some_stayed or has_roots), most_saves, instant_saves, event, attempt.dense, is_last,
     )  # fmt: skip
 
 
-def with_slope(problem: Problem, cursor: Cursor) -> Cursor:
-    if problem.tangent is not None and (cursor.slope is None or cursor.tangent_slope is None):
-        return _with_tangent_slope(problem.holding(cursor.modes), cursor)
-    if cursor.slope is not None:
-        return cursor
-    return cursor._replace(
-        slope=problem.frozen.holding(cursor.modes).field(cursor.t_slope, cursor.u)
-    )
+def with_slope(problem: Problem, state: SolverState) -> SolverState:
+    if problem.tangent is not None and (state.slope is None or state.tangent_slope is None):
+        return _with_tangent_slope(problem.holding(state.modes), state)
+    if state.slope is not None:
+        return state
+    return state._replace(slope=problem.frozen.holding(state.modes).field(state.t_slope, state.u))
 
 
-def _with_tangent_slope(problem: Problem, cursor: Cursor) -> Cursor:
+def _with_tangent_slope(problem: Problem, state: SolverState) -> SolverState:
     assert problem.tangent is not None
-    assert cursor.tangent is not None
-    slopes = problem.tangent.field(cursor.t_slope, torch.cat([cursor.u, cursor.tangent], 1))
-    width = cursor.u.shape[1]
-    return cursor._replace(slope=slopes[:, :width], tangent_slope=slopes[:, width:])
+    assert state.tangent is not None
+    slopes = problem.tangent.field(state.t_slope, torch.cat([state.u, state.tangent], 1))
+    width = state.u.shape[1]
+    return state._replace(slope=slopes[:, :width], tangent_slope=slopes[:, width:])
 
 
-def look_ahead(problem: Problem, start: Cursor) -> Outlook:
+def propose_step(problem: Problem, start: SolverState) -> Proposal:
     assert start.slope is not None
     attempt = attempt_step(problem, start, start.slope)
     arrived = attempt.accepted & attempt.to_stop
-    return Outlook(
+    return Proposal(
         attempt,
         _saved_after(problem, start, attempt),
         arrived,
@@ -168,33 +174,36 @@ def look_ahead(problem: Problem, start: Cursor) -> Outlook:
     )
 
 
-def conclude(
-    problem: Problem, start: Cursor, outlook: Outlook, needs: Needs, most_events: int
-) -> tuple[Cursor, Tensor, Firing | None]:
-    """Return the cursor after the move, the rows whose step stands, and the callbacks."""
-    attempt, arrived, moved = outlook.attempt, outlook.arrived, outlook.attempt.accepted
-    roots = firing = None
-    if needs.has_roots and start.watch is not None:
-        roots = find_roots(problem, start.watch, attempt)
-        moved, arrived = moved & ~roots.unsettled, arrived & ~outlook.crosses
-    end, passed = _land(problem, start, attempt, moved, arrived, outlook.saved, roots), arrived
+def finish_step(
+    problem: Problem, start: SolverState, proposal: Proposal, needs: BatchNeeds, most_events: int
+) -> tuple[SolverState, Tensor, EventRecord | None]:
+    """Return the state after the step, the rows whose step stands, and the callbacks."""
+    attempt, arrived, moved = proposal.attempt, proposal.arrived, proposal.attempt.accepted
+    roots = event = None
+    if needs.has_roots and start.monitor is not None:
+        roots = find_roots(problem, start.monitor, attempt)
+        moved, arrived = moved & ~roots.unsettled, arrived & ~proposal.crosses
+    end, passed = (
+        _advance_state(problem, start, attempt, moved, arrived, proposal.saved, roots),
+        arrived,
+    )
     if needs.some_arrived:
         end = _cross_stop(problem, end, arrived)
     if needs.candidates:
-        end, firing, passed = fire(
+        end, event, passed = handle_events(
             problem, end, attempt, moved, arrived, roots, needs.candidates, most_events
         )
     end = _pass_stops(problem, end, passed, start.stop == problem.stops.last)
     if needs.is_stuck:
-        end = _give_up(problem.system, end, attempt, outlook.stuck & end.active)
-    return end, moved, firing
+        end = _give_up(problem.system, end, attempt, proposal.stuck & end.active)
+    return end, moved, event
 
 
-def _saved_after(problem: Problem, start: Cursor, attempt: Attempt) -> Tensor:
+def _saved_after(problem: Problem, start: SolverState, attempt: StepAttempt) -> Tensor:
     """Return how many saves each row has made by the end of its step."""
     t = attempt.t_step
     if problem.follows_steps is None:
-        slack = attempt.goal.slack * (attempt.to_stop | attempt.held)
+        slack = attempt.next_stop.slack * (attempt.to_stop | attempt.held)
     else:
         slack = problem.slack(t)
     if problem.saves.right:
@@ -205,15 +214,15 @@ def _saved_after(problem: Problem, start: Cursor, attempt: Attempt) -> Tensor:
     )
 
 
-def _due(problem: Problem, start: Cursor, attempt: Attempt, arrived: Tensor) -> Tensor:
-    """Return the callbacks that may fire in this move, [B, rules]."""
-    rules = len(problem.system.rules)
-    ranks = torch.arange(rules, device=arrived.device)
-    due = arrived.unsqueeze(1) & (ranks == attempt.goal.rank.unsqueeze(1))
+def _due(problem: Problem, start: SolverState, attempt: StepAttempt, arrived: Tensor) -> Tensor:
+    """Return the callbacks that may fire in this step, [B, callbacks]."""
+    callbacks = len(problem.system.callbacks)
+    priorities = torch.arange(callbacks, device=arrived.device)
+    due = arrived.unsqueeze(1) & (priorities == attempt.next_stop.priority.unsqueeze(1))
     if start.pending is None:
         return due
-    crossing = None if attempt.found is None else by_rule(problem.system, attempt.found.armed)
-    waiting = _waiting(problem, start.pending, attempt.accepted & (attempt.piece.h > 0), crossing)
+    crossing = None if attempt.found is None else by_callback(problem.system, attempt.found.armed)
+    waiting = _waiting(problem, start.pending, attempt.accepted & (attempt.dense.h > 0), crossing)
     return due | (waiting & start.active.unsqueeze(1))
 
 
@@ -225,43 +234,43 @@ def _waiting(problem: Problem, pending: Tensor, stepped: Tensor, crossing: Tenso
     return pending | torch.nn.functional.pad(crossing, (0, pending.shape[1] - crossing.shape[1]))
 
 
-def _land(
+def _advance_state(
     problem: Problem,
-    start: Cursor,
-    attempt: Attempt,
+    start: SolverState,
+    attempt: StepAttempt,
     moved: Tensor,
     arrived: Tensor,
     saved: Tensor,
     roots: Roots | None,
-) -> Cursor:
-    """Return the cursor at the end of each row's step, or at its root, before any callback."""
-    t, u, h, piece = attempt.t_step, attempt.stages.end, attempt.h, attempt.piece
+) -> SolverState:
+    """Return the state at the end of each row's step, or at its root, before any callback."""
+    t, u, h, dense = attempt.t_step, attempt.stages.end, attempt.h, attempt.dense
     if roots is not None:
         t = torch.where(
             roots.found, torch.minimum(start.t + roots.offset, _latest(start, attempt)), t
         )
-        u = select(roots.found, piece.at_one(problem.method, roots.offset), u)
+        u = select(roots.found, dense.at_one(problem.method, roots.offset), u)
         h = torch.where(roots.unsettled, start.h, h)
         side = -1 if problem.saves.right else 1
-        slack = (problem.slack(t) + problem.root_slack(piece.h)) * side
+        slack = (problem.slack(t) + problem.root_slack(dense.h)) * side
         until_root = problem.saves.count_until(t + slack, start.saved)
         saved = torch.where(roots.found, until_root.minimum(saved), saved)
         saved = torch.where(moved, saved, start.saved)
 
-    slope, pending, watch, stepped = None, start.pending, start.watch, moved & (piece.h > 0)
+    slope, pending, monitor, stepped = None, start.pending, start.monitor, moved & (dense.h > 0)
     t_slope = attempt.t_last if roots is None else torch.where(roots.found, t, attempt.t_last)
     if problem.method.tableau.ends_on_last_stage and start.slope is not None:
         slope = select(moved, attempt.stages.last, start.slope)
     if pending is not None:
         pending = _waiting(problem, pending, stepped, roots and roots.due)
-        if watch is not None and attempt.found is not None:
-            watch = watch._replace(
-                sides=choose_sides(stepped, attempt.found.end, watch.sides),
+        if monitor is not None and attempt.found is not None:
+            monitor = monitor._replace(
+                sides=choose_sides(stepped, attempt.found.end, monitor.sides),
                 resumes=roots.unsettled if roots else torch.zeros_like(moved),
-                bracket=roots.bracket if roots else watch.bracket,
+                bracket=roots.bracket if roots else monitor.bracket,
             )
-    return _land_tangent(problem, start, attempt, moved, roots)._replace(
-        moves=start.moves + 1,
+    return _advance_tangent(problem, start, attempt, moved, roots)._replace(
+        steps=start.steps + 1,
         t=torch.where(moved, t, start.t),
         u=select(moved, u, start.u),
         slope=slope,
@@ -270,27 +279,27 @@ def _land(
         anchor=torch.where(stepped, NOTHING, start.anchor),
         saved=saved,
         pending=pending,
-        watch=watch,
+        monitor=monitor,
     )
 
 
-def _latest(start: Cursor, attempt: Attempt) -> Tensor:
+def _latest(start: SolverState, attempt: StepAttempt) -> Tensor:
     """Return the latest time of a root: the step's end, unless a tangent stands in for the step."""
     if start.modes is None:
         return attempt.t_step
-    return torch.where(attempt.piece.h > 0, attempt.t_step, start.t + attempt.reach.h)
+    return torch.where(attempt.dense.h > 0, attempt.t_step, start.t + attempt.reach.h)
 
 
-def _land_tangent(
-    problem: Problem, start: Cursor, attempt: Attempt, moved: Tensor, roots: Roots | None
-) -> Cursor:
+def _advance_tangent(
+    problem: Problem, start: SolverState, attempt: StepAttempt, moved: Tensor, roots: Roots | None
+) -> SolverState:
     control, stages = problem.tangent, attempt.tangent
     if control is None or stages is None or start.tangent is None or start.tangent_slope is None:
         return start
     tangent, slope = stages.end, None
     if roots is not None:
-        piece = Piece.spanning(start.t, attempt.piece.h, start.tangent, stages)
-        tangent = select(roots.found, piece.at_one(problem.method, roots.offset), tangent)
+        dense = DenseOutput.spanning(start.t, attempt.dense.h, start.tangent, stages)
+        tangent = select(roots.found, dense.at_one(problem.method, roots.offset), tangent)
     # Backward passes sum over the rows, so another row's step changes this one's slope.
     if problem.method.tableau.ends_on_last_stage and not control.is_transposed:
         slope = select(moved, stages.last, start.tangent_slope)
@@ -300,33 +309,35 @@ def _land_tangent(
     return start._replace(tangent=tangent, tangent_slope=slope)
 
 
-def _cross_stop(problem: Problem, cursor: Cursor, arrived: Tensor) -> Cursor:
+def _cross_stop(problem: Problem, state: SolverState, arrived: Tensor) -> SolverState:
     """Have the rows that arrived read the field anew, on the far side of their stop."""
-    after = torch.maximum(take_one(problem.stops.after, cursor.stop), cursor.t_slope)
-    return cursor._replace(
+    after = torch.maximum(take_one(problem.stops.after, state.stop), state.t_slope)
+    return state._replace(
         slope=None,
-        t_slope=torch.where(arrived, after, cursor.t_slope),
-        anchor=torch.where(arrived, cursor.stop, cursor.anchor),
+        t_slope=torch.where(arrived, after, state.t_slope),
+        anchor=torch.where(arrived, state.stop, state.anchor),
     )
 
 
-def _pass_stops(problem: Problem, cursor: Cursor, passed: Tensor, at_end: Tensor) -> Cursor:
+def _pass_stops(
+    problem: Problem, state: SolverState, passed: Tensor, at_end: Tensor
+) -> SolverState:
     """Go on to the next stop, and end the rows that have nothing left to do."""
-    closing = is_over = cursor.closing | (passed & at_end)
-    if cursor.pending is not None:
-        is_over = is_over & ~cursor.pending.any(1)
+    closing = is_over = state.closing | (passed & at_end)
+    if state.pending is not None:
+        is_over = is_over & ~state.pending.any(1)
     if problem.saves.right:
-        reached = problem.saves.count_until(cursor.t + problem.slack(cursor.t), cursor.saved)
-        is_over = is_over & (reached == cursor.saved)
-    stop = cursor.stop + (passed & ~at_end)
-    return cursor._replace(stop=stop, closing=closing, active=cursor.active & ~is_over)
+        reached = problem.saves.count_until(state.t + problem.slack(state.t), state.saved)
+        is_over = is_over & (reached == state.saved)
+    stop = state.stop + (passed & ~at_end)
+    return state._replace(stop=stop, closing=closing, active=state.active & ~is_over)
 
 
-def _give_up(system: System, cursor: Cursor, attempt: Attempt, rows: Tensor) -> Cursor:
+def _give_up(system: System, state: SolverState, attempt: StepAttempt, rows: Tensor) -> SolverState:
     status = torch.where(attempt.is_finite, Status.STEP_UNDERFLOW, Status.NOT_FINITE)
-    blame = cursor.blame
+    culprit = state.culprit
     if attempt.found is not None:
-        undefined = by_rule(system, attempt.found.undefined)
-        rank = undefined.int().argmax(1)
-        blame = torch.where(take_one(undefined, rank), rank, blame)
-    return fail(cursor, rows, status, blame)
+        undefined = by_callback(system, attempt.found.undefined)
+        priority = undefined.int().argmax(1)
+        culprit = torch.where(take_one(undefined, priority), priority, culprit)
+    return fail(state, rows, status, culprit)

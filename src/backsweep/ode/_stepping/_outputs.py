@@ -1,4 +1,4 @@
-"""The results of a solve, gathered move by move."""
+"""The results of a solve, gathered step by step."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep.ode._problem._definition import Cursor, Move, Problem
-from backsweep.ode._rows import Ledger, take
+from backsweep.ode._problem._definition import Problem, SolverState, StepRecord
+from backsweep.ode._rows import SlotTable, take
 
 
 class Outputs(NamedTuple):
@@ -21,10 +21,10 @@ class Outputs(NamedTuple):
     after: Tensor  # [B, E, D]
 
 
-class Notes(NamedTuple):
-    """The rest of the event log, [B, E]. Those without a comment are as in `Firing`."""
+class EventLog(NamedTuple):
+    """The rest of the event log, [B, E]. Those without a comment are as in `EventRecord`."""
 
-    rank: Tensor
+    priority: Tensor
     slot: Tensor
     anchor: Tensor
     is_flat: Tensor
@@ -35,41 +35,41 @@ class Notes(NamedTuple):
     modes: Tensor  # [B, E, M], before it, if they are kept
 
 
-_NUMBERS = len(Notes._fields) - 1
+_NUMBERS = len(EventLog._fields) - 1
 
 
-class Ending(NamedTuple):
-    """The rest of a solution: parts of the last `Cursor`, and of `Notes`."""
+class FinalStatus(NamedTuple):
+    """The rest of a solution: parts of the last `SolverState`, and of `EventLog`."""
 
     t: Tensor
     status: Tensor
-    blame: Tensor
+    culprit: Tensor
     saved: Tensor
     events: Tensor
-    rank: Tensor
+    priority: Tensor
     is_flat: Tensor
     rate: Tensor
 
     @classmethod
-    def of(cls, end: Cursor, notes: Notes) -> "Ending":
-        counts = end.status, end.blame, end.saved, end.events
-        return cls(end.t, *counts, notes.rank, notes.is_flat, notes.rate)
+    def of(cls, end: SolverState, notes: EventLog) -> "FinalStatus":
+        counts = end.status, end.culprit, end.saved, end.events
+        return cls(end.t, *counts, notes.priority, notes.is_flat, notes.rate)
 
 
-class Collector:
+class OutputCollector:
     """Builds `Outputs`. If `deferred`, autograd and `vmap` can follow it."""
 
-    def __init__(self, problem: Problem, start: Cursor, deferred: bool) -> None:
+    def __init__(self, problem: Problem, start: SolverState, deferred: bool) -> None:
         self._saves, width = problem.saves.at.shape[1], start.u.shape[1]
-        self._ys, self._sides = (Ledger(start.u, n * width, deferred) for n in (1, 2))
-        self._times = Ledger(start.t, 1, deferred)
+        self._ys, self._sides = (SlotTable(start.u, n * width, deferred) for n in (1, 2))
+        self._times = SlotTable(start.t, 1, deferred)
 
     def add_saves(self, slots: Tensor, mask: Tensor, ys: Tensor) -> None:
         self._ys.write(slots, mask, ys, self._saves)
 
-    def add_event(self, move: Move, t: Tensor, before: Tensor, after: Tensor) -> None:
-        assert move.firing is not None
-        place, size = move.event_slots(), move.firing.most_events
+    def add_event(self, step: StepRecord, t: Tensor, before: Tensor, after: Tensor) -> None:
+        assert step.event is not None
+        place, size = step.event_slots(), step.event.most_events
         self._times.write(*place, t.view(-1, 1, 1), size)
         self._sides.write(*place, torch.cat([before, after], 1).unsqueeze(1), size)
 
@@ -79,36 +79,38 @@ class Collector:
         return Outputs(self._ys.read(self._saves), t, u, times.squeeze(2), before, after)
 
 
-class Trajectory:
+class SolutionRecorder:
     """The values of a solve, without a graph."""
 
-    def __init__(self, problem: Problem, start: Cursor, keeps_modes: bool) -> None:
+    def __init__(self, problem: Problem, start: SolverState, keeps_modes: bool) -> None:
         self.start = self.end = start
         self.accepted = self.rejected = torch.zeros_like(start.saved)
         deferred = _torch.in_func_transform()
-        self._problem, self._collector = problem, Collector(problem, start, deferred)
+        self._problem, self._collector = problem, OutputCollector(problem, start, deferred)
         self._modes = start.modes.shape[1] if keeps_modes and start.modes is not None else 0
-        self._notes = Ledger(start.t, _NUMBERS + self._modes, deferred)
+        self._notes = SlotTable(start.t, _NUMBERS + self._modes, deferred)
 
-    def add(self, move: Move) -> None:
-        self.end, saves, firing = move.end, self._problem.saves.at, move.firing
-        self.accepted = self.accepted + (move.end.t > move.start.t)
-        self.rejected = self.rejected + (move.start.active > move.moved)
-        if move.saves and move.piece is not None:
-            slots, mask = move.save_slots(saves.shape[1])
-            offsets = take(saves, slots) - move.start.t.unsqueeze(1)
-            self._collector.add_saves(slots, mask, move.piece.at(self._problem.method, offsets))
-        if firing is not None:
-            self._collector.add_event(move, move.end.t, firing.before, move.end.u)
-            notes = firing.rank, firing.slot, firing.anchor, firing.is_flat, move.end.saved
-            t_before = torch.minimum(move.t_last, move.end.t_slope)
-            row = torch.stack([*notes, firing.rate, t_before, move.end.t_slope], 1)
-            if self._modes and move.start.modes is not None:
-                row = torch.cat([row, move.start.modes], 1)
-            self._notes.write(*move.event_slots(), row.unsqueeze(1), firing.most_events)
+    def add(self, step: StepRecord) -> None:
+        self.end, saves, event = step.end, self._problem.saves.at, step.event
+        self.accepted = self.accepted + (step.end.t > step.start.t)
+        self.rejected = self.rejected + (step.start.active > step.moved)
+        if step.saves and step.dense is not None:
+            slots, mask = step.save_slots(saves.shape[1])
+            offsets = take(saves, slots) - step.start.t.unsqueeze(1)
+            self._collector.add_saves(slots, mask, step.dense.at(self._problem.method, offsets))
+        if event is not None:
+            self._collector.add_event(step, step.end.t, event.before, step.end.u)
+            notes = event.priority, event.slot, event.anchor, event.is_flat, step.end.saved
+            t_before = torch.minimum(step.t_last, step.end.t_slope)
+            row = torch.stack([*notes, event.rate, t_before, step.end.t_slope], 1)
+            if self._modes and step.start.modes is not None:
+                row = torch.cat([row, step.start.modes], 1)
+            self._notes.write(*step.event_slots(), row.unsqueeze(1), event.most_events)
 
-    def read(self, events: int) -> tuple[Outputs, Notes]:
+    def read(self, events: int) -> tuple[Outputs, EventLog]:
         numbers, modes = self._notes.read(events).split([_NUMBERS, self._modes], 2)
         *whole, rate, t_before, t_after = numbers.unbind(2)
-        notes = Notes._make([*(column.long() for column in whole), rate, t_before, t_after, modes])
+        notes = EventLog._make(
+            [*(column.long() for column in whole), rate, t_before, t_after, modes]
+        )
         return self._collector.outputs(self.end.t, self.end.u, events), notes

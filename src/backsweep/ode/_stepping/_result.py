@@ -11,18 +11,20 @@ from backsweep.ode._problem._stops import FOREVER
 from backsweep.ode._rows import select, take, take_one
 from backsweep.ode._solution import Events, Solution, Stats, Status
 from backsweep.ode._stepping._failures import raise_failure
-from backsweep.ode._stepping._outputs import Ending, Outputs
+from backsweep.ode._stepping._outputs import FinalStatus, Outputs
 
 
-def judge(problem: Problem, end: Ending, outputs: Outputs, has_gradients: bool) -> Ending:
+def check_status(
+    problem: Problem, end: FinalStatus, outputs: Outputs, has_gradients: bool
+) -> FinalStatus:
     """Add the failures that show only at the end, and raise any if the user wants that."""
     if problem.clock.is_endless:
         end = end._replace(status=torch.where(end.t >= FOREVER, Status.NEVER_ENDS, end.status))
-    if has_gradients and problem.system.watched and end.is_flat.shape[1]:
+    if has_gradients and problem.system.monitored and end.is_flat.shape[1]:
         is_flat, first = end.is_flat.any(1), end.is_flat.argmax(1)
         end = end._replace(
             status=torch.where(is_flat, Status.FLAT_CROSSING, end.status),
-            blame=torch.where(is_flat, take_one(end.rank, first), end.blame),
+            culprit=torch.where(is_flat, take_one(end.priority, first), end.culprit),
             t=torch.where(is_flat, take_one(outputs.times, first), end.t),
         )
     if problem.throw and largest(end.status)[0]:
@@ -30,13 +32,15 @@ def judge(problem: Problem, end: Ending, outputs: Outputs, has_gradients: bool) 
     return end
 
 
-def without_switches(problem: Problem, end: Ending, outputs: Outputs) -> tuple[Ending, Outputs]:
-    """Return the log of the user's own events, with the ranks that they have without switches."""
+def without_switches(
+    problem: Problem, end: FinalStatus, outputs: Outputs
+) -> tuple[FinalStatus, Outputs]:
+    """Return the log of the user's own events, with the priorities that they have without switches."""
     if problem.system.switches is None:
         return end, outputs
-    rank = problem.system.crossings
-    slots = torch.arange(end.rank.shape[1], device=end.t.device)
-    is_kept = (slots < end.events.unsqueeze(1)) & (end.rank != rank)
+    priority = problem.system.crossings
+    slots = torch.arange(end.priority.shape[1], device=end.t.device)
+    is_kept = (slots < end.events.unsqueeze(1)) & (end.priority != priority)
     [most] = largest(events := is_kept.sum(1))
     order = (~is_kept).int().argsort(dim=1, stable=True)[:, :most]
 
@@ -45,12 +49,14 @@ def without_switches(problem: Problem, end: Ending, outputs: Outputs) -> tuple[E
 
     times, before, after = map(kept, (outputs.times, outputs.before, outputs.after))
     end = end._replace(
-        events=events, rank=kept(end.rank - (end.rank > rank).long()), rate=kept(end.rate)
+        events=events,
+        priority=kept(end.priority - (end.priority > priority).long()),
+        rate=kept(end.rate),
     )
     return end, outputs._replace(times=times, before=before, after=after)
 
 
-def present(problem: Problem, end: Ending, outputs: Outputs, stats: Stats) -> Solution:
+def to_solution(problem: Problem, end: FinalStatus, outputs: Outputs, stats: Stats) -> Solution:
     """Put time first, in the user's direction, and nest the states."""
     clock, device = problem.clock, end.t.device
 
@@ -59,13 +65,15 @@ def present(problem: Problem, end: Ending, outputs: Outputs, stats: Stats) -> So
 
     ys, places = outputs.ys, problem.saves.places
     slots = torch.arange(ys.shape[1], device=device)[:, None] if places is None else places.T
-    fired = torch.arange(end.rank.shape[1], device=device)[:, None] < end.events
-    indices = torch.tensor([*(rule.place for rule in problem.system.rules), -1], device=device)
+    fired = torch.arange(end.priority.shape[1], device=device)[:, None] < end.events
+    indices = torch.tensor(
+        [*(callback.place for callback in problem.system.callbacks), -1], device=device
+    )
     events = Events(
         times=clock.orient(outputs.times).T.contiguous(),
         before=nest(outputs.before),
         after=nest(outputs.after),
-        callback=torch.where(fired, indices[end.rank.T], -1).contiguous(),
+        callback=torch.where(fired, indices[end.priority.T], -1).contiguous(),
         valid=fired,
         rate=end.rate.abs().T.contiguous(),
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from backsweep.ode._problem._system import Function
+from backsweep.ode._problem._system import RowFunction
 
 _Time = TypeVar("_Time", Tensor, float)
 
@@ -38,7 +38,7 @@ class Tolerance(NamedTuple):
 
 
 def first_step(
-    field: Function,
+    field: RowFunction,
     order: int,
     tolerance: Tolerance,
     t: Tensor,

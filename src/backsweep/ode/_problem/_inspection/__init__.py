@@ -6,7 +6,7 @@ from backsweep.ode._problem._inspection._discontinuities import JUMPS, KINKED
 from backsweep.ode._problem._inspection._instants import SAWTOOTHS, instants_tested, shortest_period
 from backsweep.ode._problem._inspection._switched_field import SwitchedField, TooFewModes
 from backsweep.ode._problem._inspection._switches import FEW_KINKS, find_switches
-from backsweep.ode._problem._inspection._trace import Trace, trace
+from backsweep.ode._problem._inspection._trace import CallTrace, trace
 
 __all__ = [
     "FEW_KINKS",
@@ -15,10 +15,10 @@ __all__ = [
     "SAWTOOTHS",
     "STATE",
     "TIME",
+    "CallTrace",
     "Dataflow",
     "SwitchedField",
     "TooFewModes",
-    "Trace",
     "dataflow",
     "find_switches",
     "instants_tested",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from backsweep.ode._problem._inspection._dataflow import dataflow, sources
 from backsweep.ode._problem._inspection._discontinuities import COMPARISONS
-from backsweep.ode._problem._inspection._trace import READS, Call, Ref, Trace
+from backsweep.ode._problem._inspection._trace import READS, CallTrace, TensorRef, TorchCall
 
 _SELECTIONS = {"where", "masked_fill", "setitem"}
 _ARITHMETIC = {"mul", "add", "sub", "rsub", "lerp", "addcmul"}
@@ -19,7 +19,7 @@ _FAR = 1e-2
 _MOST_CALLS = 50_000  # to replay, for all comparisons of a function
 
 
-def is_continuous(trace: Trace, index: int) -> bool:
+def is_continuous(trace: CallTrace, index: int) -> bool:
     """Call inside `trace.replaying()`."""
     call, work = trace.calls[index], len(dataflow(trace).jumps) * len(trace.calls)
     if call.name not in {*COMPARISONS, "sign", "heaviside", "signbit"} or work > _MOST_CALLS:
@@ -31,13 +31,13 @@ def is_continuous(trace: Trace, index: int) -> bool:
         return trace.is_replayable and any(
             all(_closes(trace, index, number, level, sign) for number, sign in _preimages(trace, x))
             for x, level in (pair[:2], pair[1::-1])
-            if isinstance(x, Ref)
+            if isinstance(x, TensorRef)
         )
     except (RuntimeError, TypeError, ValueError, IndexError):  # The made-up values do not suit it.
         return False
 
 
-def _preimages(trace: Trace, x: Ref) -> list[tuple[int, int]]:
+def _preimages(trace: CallTrace, x: TensorRef) -> list[tuple[int, int]]:
     """Return the tensors to set, and the signs to give the threshold, so that `x` meets it."""
     for call in trace.calls:
         if call.name == "abs" and call.results == (x.number,) != call.operands:
@@ -45,13 +45,13 @@ def _preimages(trace: Trace, x: Ref) -> list[tuple[int, int]]:
     return [(x.number, 1)]
 
 
-def _closes(trace: Trace, index: int, x: int, level: Ref | float, sign: int) -> bool:
+def _closes(trace: CallTrace, index: int, x: int, level: TensorRef | float, sign: int) -> bool:
     entries, calls = trace.tensors, trace.calls
     base = trace.made_up()
     for call in calls[:index]:
         if call.name not in READS:
             call.run(base)
-    threshold = sign * (base[level.number] if isinstance(level, Ref) else level)
+    threshold = sign * (base[level.number] if isinstance(level, TensorRef) else level)
     threshold = torch.zeros_like(base[x]) + threshold
     near = threshold.abs() * torch.finfo(threshold.dtype).eps + 1e-30
     far = _FAR * (1 + threshold.abs())
@@ -87,7 +87,7 @@ def _closes(trace: Trace, index: int, x: int, level: Ref | float, sign: int) -> 
     return entries[trace.result].storage not in jumping
 
 
-def _may_close(call: Call, operands: list[list[Tensor]]) -> bool:
+def _may_close(call: TorchCall, operands: list[list[Tensor]]) -> bool:
     """Only a jump that is there can be seen to vanish: elsewhere a mask may be hiding it."""
     if call.name in _SELECTIONS:
         operands = [each for each in operands if each[0].dtype == torch.bool]

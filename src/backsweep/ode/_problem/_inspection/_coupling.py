@@ -18,7 +18,7 @@ from backsweep._devices import fork_rng
 from backsweep.ode._host import largest
 from backsweep.ode._problem._inspection._dataflow import dataflow, sources
 from backsweep.ode._problem._inspection._discontinuities import JUMPS, ORDERINGS, RULES, apply_rule
-from backsweep.ode._problem._inspection._trace import READS, Call, Trace
+from backsweep.ode._problem._inspection._trace import READS, CallTrace, TorchCall
 
 # Elementwise functions that would lose a NaN.
 _ELEMENTWISE = {*JUMPS, "eq", "ne", "isclose", "isnan", "isinf", "isfinite", "nan_to_num", "fmax"}
@@ -43,7 +43,7 @@ _ALONG_AXIS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class Spread(NamedTuple):
+class RowSpread(NamedTuple):
     """Where the NaN of `rows` got to."""
 
     rows: Tensor
@@ -60,7 +60,7 @@ def _row_sets(batch: int, device: torch.device) -> Tensor:
 
 
 @functools.lru_cache(4)
-def spreads(trace: Trace) -> list[Spread] | None:
+def spreads(trace: CallTrace) -> list[RowSpread] | None:
     """Return None if the trace does not tell."""
     flow, (batch, *_) = dataflow(trace), trace.tensors[0].shape
     if flow.escapes or not trace.is_replayable:
@@ -74,7 +74,7 @@ def spreads(trace: Trace) -> list[Spread] | None:
         return None if clean.result.any() else others
 
 
-def _spread(trace: Trace, rows: Tensor) -> Spread:
+def _spread(trace: CallTrace, rows: Tensor) -> RowSpread:
     """Booleans and integers that depend on the inputs are floats here, so that they can be NaN."""
     flow, values, margins = dataflow(trace), trace.made_up(), {}
     for number in 0, 1:
@@ -96,15 +96,15 @@ def _spread(trace: Trace, rows: Tensor) -> Spread:
                     values[number].nan_to_num_(math.nan, 1, 1).abs_().fmod_(0.5).add_(0.5)
                 else:
                     values[number].nan_to_num_(1, 1, 1)
-    return Spread(rows, values[trace.result].isnan().reshape(len(rows), -1).any(1), margins)
+    return RowSpread(rows, values[trace.result].isnan().reshape(len(rows), -1).any(1), margins)
 
 
-def margins_of(call: Call, values: dict[int, Tensor]) -> list[Tensor]:
+def margins_of(call: TorchCall, values: dict[int, Tensor]) -> list[Tensor]:
     """Return the margins of each mode that the call has."""
     found = []
 
-    def hold(live: Callable[[], Tensor], margins: Callable[[Tensor], Tensor]) -> Tensor:
-        found.append(margins(mode := live().double().nan_to_num(0)))
+    def hold(true_mode: Callable[[], Tensor], margins: Callable[[Tensor], Tensor]) -> Tensor:
+        found.append(margins(mode := true_mode().double().nan_to_num(0)))
         return mode
 
     args, kwargs = call.arguments(lambda number: values[number].clone())
@@ -112,7 +112,7 @@ def margins_of(call: Call, values: dict[int, Tensor]) -> list[Tensor]:
     return found
 
 
-def _propagate(trace: Trace, call: Call, values: dict[int, Tensor]) -> None:
+def _propagate(trace: CallTrace, call: TorchCall, values: dict[int, Tensor]) -> None:
     entries = trace.tensors
 
     def index(number: int) -> Tensor:
@@ -146,7 +146,7 @@ def _propagate(trace: Trace, call: Call, values: dict[int, Tensor]) -> None:
             values[call.results[1]] = values[call.results[0]].clone()
 
 
-def mixes_rows(trace: Trace, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> bool:
+def mixes_rows(trace: CallTrace, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> bool:
     """Whether any row of the result depends on another row of `t` or `u`."""
     if len(inputs[0]) == 1:
         return False
@@ -155,7 +155,7 @@ def mixes_rows(trace: Trace, function: Callable[..., Tensor], inputs: Sequence[T
 
 
 @functools.lru_cache(256)
-def _mixes_rows(trace: Trace) -> bool | None:
+def _mixes_rows(trace: CallTrace) -> bool | None:
     flow = dataflow(trace)
     if any(flow.operands[index].calls for index in flow.branches):
         return True  # One comparison's answer then decides for every row.

@@ -14,7 +14,7 @@ from backsweep.ode._problem._inspection._discontinuities import (
     OTHER_KINKS,
     STEPS,
 )
-from backsweep.ode._problem._inspection._trace import READS, Call, Trace
+from backsweep.ode._problem._inspection._trace import READS, CallTrace, TorchCall
 
 TIME, STATE = 1, 2
 
@@ -56,14 +56,14 @@ class Dataflow(NamedTuple):
         return bool(self.escapes & TIME)
 
 
-def sources(call: Call) -> tuple[int, ...]:
+def sources(call: TorchCall) -> tuple[int, ...]:
     """Return the operands whose values the call reads."""
     if call.name.endswith("_like") or call.name.startswith("new_"):
         return call.operands[1:]
     return call.operands[:1] if call.name in _TEMPLATES else call.operands
 
 
-def _can_jump(trace: Trace, call: Call) -> bool:
+def _can_jump(trace: CallTrace, call: TorchCall) -> bool:
     if call.name in CASTS:
         dtypes = [trace.tensors[each].dtype for each in call.results]
         return any(str(dtype).startswith(("torch.int", "torch.uint")) for dtype in dtypes)
@@ -73,7 +73,7 @@ def _can_jump(trace: Trace, call: Call) -> bool:
 
 
 @functools.lru_cache(256)
-def dataflow(trace: Trace) -> Dataflow:
+def dataflow(trace: CallTrace) -> Dataflow:
     entries, flows = trace.tensors, [Flow()] * len(trace.tensors)
     flows[:2] = Flow(TIME, TIME), Flow(STATE, STATE)
     operands, jumps, kinks, branches = [], [], [], []

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-# `hold(live, margins)` returns the mode in force, [..., k], in float64. `live()` is torch's own,
+# `hold(true_mode, margins)` returns the mode in force, [..., k], in float64. `true_mode()` is torch's own,
 # and `margins(mode)` has the same shape. The last axis changes as a whole.
 Hold: TypeAlias = Callable[[Callable[[], Tensor], Callable[[Tensor], Tensor]], Tensor]
 _Bounds: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -71,14 +71,14 @@ def _hardshrink(hold: Hold, input: Tensor, lambd: float = 0.5) -> Tensor:
     return torch.where(_gt(hold, input, lambd) | _lt(hold, input, -lambd), input, 0)
 
 
-def _cell(hold: Hold, x: Tensor, live: Callable[[], Tensor], bounds: _Bounds) -> Tensor:
+def _cell(hold: Hold, x: Tensor, true_mode: Callable[[], Tensor], bounds: _Bounds) -> Tensor:
     """Hold the number of the interval that `x` lies in."""
 
     def margins(mode: Tensor) -> Tensor:
         low, high = bounds(mode[..., 0])
         return torch.stack([x - low, high - x], -1)
 
-    return hold(lambda: torch.stack([live()] * 2, -1), margins)[..., 0]
+    return hold(lambda: torch.stack([true_mode()] * 2, -1), margins)[..., 0]
 
 
 _INTERVALS: dict[str, _Bounds] = {
@@ -123,10 +123,10 @@ def _bucketize(
         )
         return low, high
 
-    def live() -> Tensor:
+    def true_mode() -> Tensor:
         return torch.searchsorted(knots.contiguous(), input.contiguous(), right=is_right)
 
-    index = _cell(hold, input, live, bounds).clamp(0, knots.shape[-1])
+    index = _cell(hold, input, true_mode, bounds).clamp(0, knots.shape[-1])
     return index.to(torch.int32 if out_int32 else torch.int64)
 
 

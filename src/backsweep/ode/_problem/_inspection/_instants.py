@@ -8,8 +8,8 @@ from torch import Tensor
 from backsweep.ode._host import largest
 from backsweep.ode._problem._inspection._dataflow import TIME, dataflow
 from backsweep.ode._problem._inspection._discontinuities import COMPARISONS
-from backsweep.ode._problem._inspection._trace import Ref, trace
-from backsweep.ode._problem._system import Function
+from backsweep.ode._problem._inspection._trace import TensorRef, trace
+from backsweep.ode._problem._system import RowFunction
 
 SAWTOOTHS = {"remainder", "fmod", "frac"}
 _EQUALITIES = {"eq", "ne", "isclose", "isin"}
@@ -24,11 +24,11 @@ class Instants(NamedTuple):
     edges: list[Any]  # as in `t >= 4`
 
 
-def instants_tested(condition: Function, t: Tensor, u: Tensor, name: str) -> Instants:
+def instants_tested(condition: RowFunction, t: Tensor, u: Tensor, name: str) -> Instants:
     """Raise if the condition may pick out instants that cannot be told."""
     traced, tensors = trace(condition, t, u)
     flow, found = dataflow(traced), Instants([], [], [])
-    times, centres, dependent = {Ref(0)}, {}, {Ref(0), Ref(1)}
+    times, centres, dependent = {TensorRef(0)}, {}, {TensorRef(0), TensorRef(1)}
 
     def refuse(reason: str, remedy: str = "") -> ValueError:
         return ValueError(
@@ -39,18 +39,18 @@ def instants_tested(condition: Function, t: Tensor, u: Tensor, name: str) -> Ins
     if flow.branches or flow.escapes_time:
         raise refuse("decides in Python, by an if, and, or, in or .item()", ", or write & and |")
     for call, operands in zip(traced.calls, flow.operands, strict=True):
-        dependent.update(map(Ref, call.results if operands.inputs else ()))
+        dependent.update(map(TensorRef, call.results if operands.inputs else ()))
         if operands.inputs != TIME or not (call.results and call.args):
             continue
         others, other = [each for each in call.args[:2] if each not in times], None
         if len(others) == 1 < len(call.args) and others[0] not in dependent:
-            other = tensors[others[0].number] if isinstance(others[0], Ref) else others[0]
+            other = tensors[others[0].number] if isinstance(others[0], TensorRef) else others[0]
         jumps = (traced.calls[n].name for n in flow.jumps if operands.calls >> n & 1)
         is_rounded = any(each not in COMPARISONS for each in jumps)
         if call.name in _RESHAPES and call.args[0] in times:
-            times.add(Ref(call.results[0]))
+            times.add(TensorRef(call.results[0]))
         elif call.name in ("sub", "rsub") and other is not None:
-            centres[Ref(call.results[0])] = other
+            centres[TensorRef(call.results[0])] = other
         elif call.name in ("abs", "pow", "square") and call.args[0] in centres:
             found.points.append(centres[call.args[0]])
         elif call.name in COMPARISONS and other is not None:
@@ -66,7 +66,7 @@ def instants_tested(condition: Function, t: Tensor, u: Tensor, name: str) -> Ins
     return found
 
 
-def shortest_period(condition: Function, t: Tensor, u: Tensor) -> float:
+def shortest_period(condition: RowFunction, t: Tensor, u: Tensor) -> float:
     """Return that of any sawtooth in time, such as `t % 24`, which gives no warning of its jump."""
     delay, phases = 1 + 1e-2 * t.abs(), []
     for time in t, t + delay:

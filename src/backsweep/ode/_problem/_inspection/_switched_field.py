@@ -1,4 +1,4 @@
-"""A field whose switches are held in given modes, [B, M] in float64, and what watches them."""
+"""A field whose switches are held in given modes, [B, M] in float64, and its margins."""
 
 import functools
 import math
@@ -15,8 +15,15 @@ from backsweep.ode._arguments import common_device
 from backsweep.ode._problem._inspection._dataflow import dataflow
 from backsweep.ode._problem._inspection._discontinuities import RULES, apply_rule
 from backsweep.ode._problem._inspection._switches import Switch, find_switches
-from backsweep.ode._problem._inspection._trace import READS, Site, Sites, Trace, name_of, trace
-from backsweep.ode._problem._system import ON_SURFACE, Function
+from backsweep.ode._problem._inspection._trace import (
+    READS,
+    CallSite,
+    CallTrace,
+    SiteCounter,
+    name_of,
+    trace,
+)
+from backsweep.ode._problem._system import ON_SURFACE, RowFunction
 from backsweep.ode._solution import SolveError
 
 MOST_MODES = 2**20  # for each sample
@@ -33,11 +40,11 @@ class SwitchedField:
         first: a trace of `field`. Other branches are traced when they are first taken.
     """
 
-    def __init__(self, field: Function, first: Trace, order: int) -> None:
+    def __init__(self, field: RowFunction, first: CallTrace, order: int) -> None:
         self._field, self._order = field, order
         self._batch = first.tensors[0].shape[0]
         self._has_branches = self._batch == 1 and bool(dataflow(first).branches)
-        self._switches: dict[Site, Switch | None] = {}
+        self._switches: dict[CallSite, Switch | None] = {}
         self._branches: set[tuple[int, ...]] = set()
         self.width = max(self._learn(first), self._has_branches)
 
@@ -57,7 +64,7 @@ class SwitchedField:
     def _count(self, switches: Iterable[Switch]) -> int:
         return sum(math.prod(shape) for each in switches for shape in each.shapes) // self._batch
 
-    def _learn(self, traced: Trace) -> int:
+    def _learn(self, traced: CallTrace) -> int:
         """Note the switches of one branch, and return how many modes a row has there."""
         found = find_switches(traced, self._order)
         if found.obstacle:
@@ -111,14 +118,19 @@ class _Holding(TorchFunctionMode):
 
     def __init__(
         self,
-        switches: dict[Site, Switch | None],
+        switches: dict[CallSite, Switch | None],
         modes: Tensor,
         spared: Tensor | None,
-        watches: bool,
+        finds_margins: bool,
     ) -> None:
         super().__init__()
-        self.sites, self.modes, self.margins = Sites(), list[Tensor](), list[Tensor]()
-        self._switches, self._given, self._spared, self._watches = switches, modes, spared, watches
+        self.sites, self.modes, self.margins = SiteCounter(), list[Tensor](), list[Tensor]()
+        self._switches, self._given, self._spared, self._finds_margins = (
+            switches,
+            modes,
+            spared,
+            finds_margins,
+        )
         self._changed: dict[tuple[int, int], Tensor] = {}  # by surface
         self._column, self._has_grad = 0, torch.is_grad_enabled()
 
@@ -147,7 +159,7 @@ class _Holding(TorchFunctionMode):
         switch: Switch,
         device: torch.device,
         places: Iterator[int],
-        live: Callable[[], Tensor],
+        true_mode: Callable[[], Tensor],
         margins: Callable[[Tensor], Tensor],
     ) -> Tensor:
         place, outer, batch = next(places), switch.outer, len(self._given)
@@ -164,11 +176,11 @@ class _Holding(TorchFunctionMode):
             return rows.to(self._given.device)
 
         mode = shaped(self._given)
-        if not self._watches:
+        if not self._finds_margins:
             return mode
         # A mask made under no_grad still moves with its operands.
         with torch.set_grad_enabled(self._has_grad):
-            own = live().double()
+            own = true_mode().double()
             # Right on the surface, torch decides: the operand may have come to stay there.
             is_own = (own == mode).all(-1, keepdim=True)
             margin = margins(mode).double() + (2 * is_own.double() - 1) * ON_SURFACE

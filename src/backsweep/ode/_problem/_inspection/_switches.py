@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from backsweep.ode._problem._inspection._continuity import is_continuous
-from backsweep.ode._problem._inspection._coupling import Spread, margins_of, spreads
+from backsweep.ode._problem._inspection._coupling import RowSpread, margins_of, spreads
 from backsweep.ode._problem._inspection._dataflow import STATE, TIME, dataflow
 from backsweep.ode._problem._inspection._discontinuities import COMPARISONS, KINKS, ORDERINGS
-from backsweep.ode._problem._inspection._trace import Site, Trace
+from backsweep.ode._problem._inspection._trace import CallSite, CallTrace
 
 # So few kinks in a row are located for a first derivative. Among more, their errors average out.
 FEW_KINKS = 4
@@ -29,18 +29,18 @@ class Switch(NamedTuple):
     is_timed: bool  # If not, the field is continuous there, and the time needs no derivative.
 
 
-class Switches(NamedTuple):
-    by_site: dict[Site, Switch | None]  # with None for a call that could be one and is not
+class SwitchSites(NamedTuple):
+    by_site: dict[CallSite, Switch | None]  # with None for a call that could be one and is not
     has_kinks: bool  # The field's derivative jumps at other places too.
     mixes_rows: bool  # A switch belongs to no one row.
     obstacle: str | None  # why the switches cannot be followed
 
 
 @functools.lru_cache(256)
-def find_switches(trace: Trace, order: int) -> Switches:
+def find_switches(trace: CallTrace, order: int) -> SwitchSites:
     """`order` is that of the derivatives that the steps must resolve: 0, 1, or 2 for any higher."""
     flow, batch = dataflow(trace), trace.tensors[0].shape[0]
-    by_site: dict[Site, Switch | None] = {
+    by_site: dict[CallSite, Switch | None] = {
         trace.calls[index].site: None for index in sorted({*flow.jumps, *flow.kinks})
     }
     mixes_rows, obstacle = False, _late_comparison(trace)
@@ -75,10 +75,10 @@ def find_switches(trace: Trace, order: int) -> Switches:
             by_site[call.site] = Switch(
                 operands, shapes, outer or 1, surfaces[index], is_trained, is_timed
             )
-    return Switches(by_site, has_kinks, mixes_rows, obstacle)
+    return SwitchSites(by_site, has_kinks, mixes_rows, obstacle)
 
 
-def _choose(trace: Trace, order: int) -> tuple[dict[int, bool], bool]:
+def _choose(trace: CallTrace, order: int) -> tuple[dict[int, bool], bool]:
     """Return the calls to hold, with whether their times need derivatives; and if kinks remain."""
     flow, last_branch = dataflow(trace), max(dataflow(trace).branches, default=-1)
     chosen, kinks, upstream = dict[int, bool](), list[int](), 0
@@ -112,7 +112,7 @@ def _choose(trace: Trace, order: int) -> tuple[dict[int, bool], bool]:
     return chosen, flow.has_other_kinks or not chosen.keys() >= set(kinks)
 
 
-def _surfaces(trace: Trace) -> list[int]:
+def _surfaces(trace: CallTrace) -> list[int]:
     """Return for each call the first that compares, or otherwise uses, the very same values."""
     origins: dict[int, object] = {}  # of the tensors that calls made
     writes = [0] * len(trace.tensors)  # by storage
@@ -130,13 +130,13 @@ def _surfaces(trace: Trace) -> list[int]:
     return found
 
 
-def _width(trace: Trace, index: int) -> float:
+def _width(trace: CallTrace, index: int) -> float:
     """Return how many numbers of each row the call is applied to."""
     sizes = (math.prod(trace.tensors[each].shape) for each in trace.calls[index].operands)
     return max(sizes) / trace.tensors[0].shape[0]
 
 
-def _sharpens(trace: Trace, index: int, upstream: int) -> bool:
+def _sharpens(trace: CallTrace, index: int, upstream: int) -> bool:
     """Whether a kink may make a pulse, as in `(u - 12).abs() < 0.1` or `relu(1 - t.abs())`."""
     name, varies = trace.calls[index].name, dataflow(trace).operands[index].smooth
     is_narrow, is_upstream = _width(trace, index) <= FEW_KINKS, bool(upstream >> index & 1)
@@ -145,7 +145,7 @@ def _sharpens(trace: Trace, index: int, upstream: int) -> bool:
     return name in KINKS and (is_narrow or (is_upstream and name == "abs"))
 
 
-def _outer(shape: Sequence[int], batch: int, found: Sequence[Spread], index: int) -> int | None:
+def _outer(shape: Sequence[int], batch: int, found: Sequence[RowSpread], index: int) -> int | None:
     """Return how many blocks of B rows an operand is made of, or None if it has no such rows."""
     if batch == 1:
         return 1
@@ -161,7 +161,7 @@ def _outer(shape: Sequence[int], batch: int, found: Sequence[Spread], index: int
     return None
 
 
-def _late_comparison(trace: Trace) -> str | None:
+def _late_comparison(trace: CallTrace) -> str | None:
     """`t.item() < d` hides its switch, and would leave `d` without that part of its gradient."""
     flow, has_escaped = dataflow(trace), False
     for call, operands in zip(trace.calls, flow.operands, strict=True):

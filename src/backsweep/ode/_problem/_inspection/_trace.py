@@ -33,7 +33,9 @@ _ALIASES = {
 }  # fmt: skip
 
 Branch: TypeAlias = tuple[int, ...]  # the booleans and integers that Python has read so far
-Site: TypeAlias = tuple[Branch, str, int]  # a branch, a name, and the earlier calls of that name
+CallSite: TypeAlias = tuple[
+    Branch, str, int
+]  # a branch, a name, and the earlier calls of that name
 
 
 @functools.lru_cache(1024)
@@ -47,14 +49,14 @@ def name_of(function: Any) -> str:
     return _canonical(getattr(function, "__name__", ""))
 
 
-class Sites:
+class SiteCounter:
     """Names each call in the same way whenever the function takes the same branches."""
 
     def __init__(self) -> None:
         self.branch: Branch = ()
         self._counts = collections.Counter[str]()
 
-    def enter(self, name: str) -> Site:
+    def enter(self, name: str) -> CallSite:
         self._counts[name] += 1
         return self.branch, name, self._counts[name]
 
@@ -64,7 +66,7 @@ class Sites:
 
 
 @dataclass(frozen=True, slots=True)
-class Ref:
+class TensorRef:
     """A tensor, by its place in the trace."""
 
     number: int
@@ -76,7 +78,7 @@ class _Packed:
     items: tuple[Any, ...]
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     """What is kept of a tensor."""
 
     shape: tuple[int, ...]
@@ -87,9 +89,9 @@ class Entry(NamedTuple):
     content: bytes | None  # of given integers and booleans, which may be indices
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     function: Any
-    site: Site
+    site: CallSite
     args: Any
     kwargs: Any
     operands: tuple[int, ...]
@@ -107,7 +109,7 @@ class Call(NamedTuple):
             if isinstance(value, _Packed):
                 items = map(unpack, value.items)
                 return slice(*items) if value.kind is slice else value.kind(items)
-            return value_of(value.number) if isinstance(value, Ref) else value
+            return value_of(value.number) if isinstance(value, TensorRef) else value
 
         return list(map(unpack, self.args)), {key: unpack(value) for key, value in self.kwargs}
 
@@ -118,12 +120,12 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trace:
+class CallTrace:
     """The first tensors are the inputs: `t`, `u`, and perhaps an affect's values."""
 
     inputs: int
-    tensors: tuple[Entry, ...]
-    calls: tuple[Call, ...]
+    tensors: tuple[TensorInfo, ...]
+    calls: tuple[TorchCall, ...]
     result: int
     branch: Branch
     is_replayable: bool
@@ -187,8 +189,12 @@ def _address(tensor: Tensor) -> int:
 class _Tracer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.entries, self.calls, self.tensors = list[Entry](), list[Call](), list[Tensor]()
-        self.sites, self.is_replayable = Sites(), True
+        self.entries, self.calls, self.tensors = (
+            list[TensorInfo](),
+            list[TorchCall](),
+            list[Tensor](),
+        )
+        self.sites, self.is_replayable = SiteCounter(), True
         self.has_built = False  # a lazy module
         self._numbers: dict[int, int] = {}
         self._storages: dict[int, int] = {}
@@ -208,7 +214,7 @@ class _Tracer(TorchFunctionMode):
                     content = tensor.numpy(force=True).tobytes()
             storage = self._storages.setdefault(_address(tensor), number)
             kind = tuple(tensor.shape), tensor.dtype, tensor.device
-            self.entries.append(Entry(*kind, storage, is_given, content))
+            self.entries.append(TensorInfo(*kind, storage, is_given, content))
         return number
 
     def _pack(self, value: Any, operands: list[int]) -> Any:
@@ -217,7 +223,7 @@ class _Tracer(TorchFunctionMode):
             return None
         if isinstance(value, Tensor):
             operands.append(self.number(value))
-            return Ref(operands[-1])
+            return TensorRef(operands[-1])
         if isinstance(value, tuple | list):
             kind = list if isinstance(value, list) else tuple
             return _Packed(kind, tuple(self._pack(each, operands) for each in value))
@@ -248,7 +254,7 @@ class _Tracer(TorchFunctionMode):
             numbers = tuple(self.number(each, False) for each in results)
             traits = is_hidden, is_custom, any(_is_trained(self.tensors[n]) for n in operands)
             self.calls.append(
-                Call(function, site, packed, named, tuple(operands), numbers, *traits)
+                TorchCall(function, site, packed, named, tuple(operands), numbers, *traits)
             )
         return result
 
@@ -273,7 +279,7 @@ class _Operators(_torch.DispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def trace(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Trace, list[Tensor]]:
+def trace(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[CallTrace, list[Tensor]]:
     """Call `function` once, and return its trace and the tensors that that numbers."""
     tracer, operators = _Tracer(), _Operators()
     for each in inputs:
@@ -289,7 +295,7 @@ def trace(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Trace, list
         if each.is_given and each.storage == number >= len(inputs)
     }
     written = [each for each in operators.written if _address(each) in older]
-    found = Trace(
+    found = CallTrace(
         len(inputs),
         tuple(entries),
         tuple(tracer.calls),

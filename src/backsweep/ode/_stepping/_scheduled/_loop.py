@@ -7,13 +7,13 @@ from torch import Tensor
 
 from backsweep import _torch
 from backsweep.ode._adjoints._replay import STOPS, tables_of
-from backsweep.ode._autodiff._implicit_function import pin
+from backsweep.ode._autodiff._implicit_function import straight_through
 from backsweep.ode._host import from_numpy, joined, largest
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._rows import Ledger, select, take, take_one
+from backsweep.ode._rows import SlotTable, select, take, take_one
 from backsweep.ode._solution import Stats
-from backsweep.ode._stepping._outputs import Ending, Outputs
-from backsweep.ode._stepping._scheduled._schedule import Schedule
+from backsweep.ode._stepping._outputs import FinalStatus, Outputs
+from backsweep.ode._stepping._scheduled._schedule import StepSchedule
 from backsweep.ode._stepping._scheduled._step import Stepper
 from backsweep.ode._stepping._scheduled._window import Sources, window, window_length
 
@@ -22,7 +22,7 @@ _STEPS_UNCHECKED = 64  # on the CPU. Elsewhere a check would wait, so the only o
 
 def run_schedule(
     problem: Problem,
-    schedule: Schedule,
+    schedule: StepSchedule,
     u: Tensor,
     has_graph: bool = True,
     visit: Callable[[int, Tensor], None] | None = None,
@@ -40,7 +40,7 @@ def run_schedule(
         )
     stepper = stepper_for(problem, schedule, u)
     deferred = has_graph or _torch.in_func_transform()
-    ys, before, after = (Ledger(u, u.shape[1], deferred) for _ in range(3))
+    ys, before, after = (SlotTable(u, u.shape[1], deferred) for _ in range(3))
     saves, events, length = problem.saves.at.shape[1], schedule.most_events, window_length(u)
     if visit:
         visit(0, u)
@@ -65,14 +65,14 @@ def run_schedule(
     return Outputs(ys.read(saves), t, u, times, before.read(events), after.read(events))
 
 
-def stepper_for(problem: Problem, schedule: Schedule, u0: Tensor) -> Stepper:
+def stepper_for(problem: Problem, schedule: StepSchedule, u0: Tensor) -> Stepper:
     field, tableau = problem.given.field, problem.method.tableau
     return Stepper(tableau, field, problem.system, u0.detach(), schedule.is_timed)
 
 
 def run_while_finite(
     problem: Problem,
-    schedule: Schedule,
+    schedule: StepSchedule,
     u: Tensor,
     has_graph: bool = True,
     visit: Callable[[int, Tensor], None] | None = None,
@@ -102,32 +102,37 @@ def _are_finite(*states: Tensor) -> bool:
     return not largest(~entries.isfinite().all(1))[0]
 
 
-def _event_stops(problem: Problem, schedule: Schedule) -> tuple[Tensor, Tensor]:
+def _event_stops(problem: Problem, schedule: StepSchedule) -> tuple[Tensor, Tensor]:
     """Return each row's stops at which a callback fires, [B, E], and which of those exist."""
     stops = problem.stops
     places = torch.arange(stops.at.shape[1], device=stops.at.device)
-    fires = (stops.rank < len(problem.given.rules)) & (places <= stops.last.unsqueeze(1))
+    fires = (stops.priority < len(problem.given.callbacks)) & (places <= stops.last.unsqueeze(1))
     order = (~fires).int().argsort(dim=1, stable=True)[:, : schedule.most_events]
     return order, take(fires, order)
 
 
-def times_of(problem: Problem, schedule: Schedule, sources: Sources) -> tuple[Tensor, Tensor]:
+def times_of(problem: Problem, schedule: StepSchedule, sources: Sources) -> tuple[Tensor, Tensor]:
     """Return when each row ends, [B], and the times of its events, [B, E]."""
     stops = problem.stops
-    at = pin(stops.at, sources.tables[STOPS]) if schedule.is_timed else stops.at
+    at = straight_through(stops.at, sources.tables[STOPS]) if schedule.is_timed else stops.at
     if not schedule.most_events:
         return take_one(at, stops.last), at[:, :0]
     order, exists = _event_stops(problem, schedule)
     return take_one(at, stops.last), select(exists, take(at, order), 0.0)
 
 
-def summarise(problem: Problem, schedule: Schedule, outputs: Outputs) -> tuple[Ending, Stats]:
+def summarise(
+    problem: Problem, schedule: StepSchedule, outputs: Outputs
+) -> tuple[FinalStatus, Stats]:
     """Return the rest of a solution in which no sample has failed."""
     t, (order, exists) = outputs.t.detach(), _event_stops(problem, schedule)
     saved, accepted = (
         from_numpy(each, t.device).expand(len(t)) for each in (schedule.saved, schedule.accepted)
     )
-    zero, rank = torch.zeros_like(t, dtype=torch.int64), take(problem.stops.rank, order) * exists
+    zero, priority = (
+        torch.zeros_like(t, dtype=torch.int64),
+        take(problem.stops.priority, order) * exists,
+    )
     rate = torch.zeros_like(outputs.times.detach())
-    end = Ending(t, zero, zero - 1, saved, exists.sum(1), rank, rate.bool(), rate)
+    end = FinalStatus(t, zero, zero - 1, saved, exists.sum(1), priority, rate.bool(), rate)
     return end, Stats(accepted.clone(), zero, False)

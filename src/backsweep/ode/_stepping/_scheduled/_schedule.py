@@ -28,13 +28,13 @@ class Grid(NamedTuple):
     times: Array  # [4, R, n]: the start and the end, and when the field is read first and last
     anchors: Array  # [2, R, n]: the stops that the start and the end move with; -1 for t0
     moves: Array  # false once the row has ended
-    rank: Array  # of the callback that fires after the step; the number of rules for none
+    priority: Array  # of the callback that fires after the step; the number of callbacks for none
     slot: Array  # in that callback's values
     events: Array  # how many came before
     saved: Array  # [R, 1 + n]: how many saves were made before these steps, and after each
 
 
-class Schedule:
+class StepSchedule:
     """The steps of `problem`, in memory that does not grow with their number.
 
     Args:
@@ -51,21 +51,21 @@ class Schedule:
         self.is_timed = any(map(is_differentiated, given))
         rows = 1 if stops.at.stride(0) == saves.given.stride(0) == 0 else len(stops.at)
         times = stops.at[:rows]
-        tables = [times, clock.slack(times), stops.before, stops.after, stops.rank, stops.slot]
-        at, slack, before, after, rank, slot, last, start, self._saves = to_numpy(
+        tables = [times, clock.slack(times), stops.before, stops.after, stops.priority, stops.slot]
+        at, slack, before, after, priority, slot, last, start, self._saves = to_numpy(
             rows, *tables, stops.last.unsqueeze(1), clock.start, saves.at
         )
         if is_exact:
             slack, before, after = 0 * slack, at, at
-        self._dt, self._rules = problem.max_step, len(problem.given.rules)
+        self._dt, self._callbacks = problem.max_step, len(problem.given.callbacks)
         rounding = slack.max() + smallest_step(float(abs(at).max()))
         self.is_resolved = bool(self._dt > _LEAST_STEP * rounding)
 
         # Saves on the right of the end have a step of their own, to one more stop at that time.
         places = np.arange(at.shape[1] + 1)
         self._stops = np.minimum(places, last).astype(np.int64)
-        at, slack, before, after, rank, slot = (
-            _take(each, self._stops) for each in (at, slack, before, after, rank, slot)
+        at, slack, before, after, priority, slot = (
+            _take(each, self._stops) for each in (at, slack, before, after, priority, slot)
         )
         self._slot = slot.astype(np.int64)
         self._at, self._from, self._before = at, np.hstack([start, at[:, :-1]]), before
@@ -73,11 +73,11 @@ class Schedule:
         self._margin = np.where(saves.right & (places <= last), -slack, slack)
         is_left = np.isfinite(self._saves) & (self._saves > (at - slack)[:, -1:])
         is_used = places <= last + (saves.right & is_left.any(1, keepdims=True))
-        self._rank = np.where(places <= last, rank, self._rules).astype(np.int64)
+        self._priority = np.where(places <= last, priority, self._callbacks).astype(np.int64)
 
         steps = np.ceil((at - self._from - slack) / self._dt - 1e-6).clip(1, 2.0**40) * is_used
         self._ends, self._steps = steps.astype(np.int64).cumsum(1), steps.astype(np.int64)
-        fires = self._rank < self._rules
+        fires = self._priority < self._callbacks
         self._events = fires.cumsum(1) - fires
         self.length, self.most_events = int(self._ends.max()), int(fires.sum(1).max())
         self.accepted = (self._steps * (at > self._from)).sum(1)
@@ -111,23 +111,23 @@ class Schedule:
         saved[:, 0] *= first > 0
 
         place, arrives, moves = place[:, 1:], arrives[:, 1:], numbers[1:] < total
-        rank = np.where(arrives & moves, _take(self._rank, place), self._rules)
+        priority = np.where(arrives & moves, _take(self._priority, place), self._callbacks)
         index, slot, events = (_take(x, place) for x in (self._stops, self._slot, self._events))
         # A step keeps its length and moves with the stop before it, unless it ends on a stop.
         anchors = np.stack([place - 1, np.where(arrives, index, place - 1)])
-        return Grid(times[..., 1:], anchors, moves, rank, slot, events, saved)
+        return Grid(times[..., 1:], anchors, moves, priority, slot, events, saved)
 
     def save_times(self, slots: Array) -> Array:
         return _take(self._saves, slots)
 
 
-def schedule_for(problem: Problem, is_exact: bool = False) -> Schedule | None:
+def schedule_for(problem: Problem, is_exact: bool = False) -> StepSchedule | None:
     """Return None if the steps may depend on the state, or are too many or too short."""
-    if problem.is_adaptive or any(rule.condition for rule in problem.given.rules):
+    if problem.is_adaptive or any(callback.condition for callback in problem.given.callbacks):
         return None
     if is_mapped(problem.stops.at) or is_mapped(problem.saves.at):
         return None
-    schedule = Schedule(problem, is_exact)
+    schedule = StepSchedule(problem, is_exact)
     fits = schedule.length <= problem.max_steps and schedule.most_events <= problem.max_events
     return schedule if fits and schedule.is_resolved else None
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._events._derivatives import apply_affects
-from backsweep.ode._problem._system import Function, System
+from backsweep.ode._problem._system import RowFunction, System
 from backsweep.ode._solvers._tableaus import Tableau
-from backsweep.ode._stepping._scheduled._window import Step
+from backsweep.ode._stepping._scheduled._window import ScheduledStep
 
 
 class Stepped(NamedTuple):
@@ -23,13 +23,13 @@ class Stepper(NamedTuple):
     """Calls `field` in the user's time, and the affects of `system`."""
 
     tableau: Tableau
-    field: Function
+    field: RowFunction
     system: System
-    rest: Tensor  # the state at which the field is read in rows that have ended
+    idle: Tensor  # the state at which the field is read in rows that have ended
     copies_times: bool  # for the field to change, since theirs have derivatives
 
-    def __call__(self, step: Step, u: Tensor) -> Stepped:
-        start = state = u if step.moves is None else torch.where(step.moves, u, self.rest)
+    def __call__(self, step: ScheduledStep, u: Tensor) -> Stepped:
+        start = state = u if step.moves is None else torch.where(step.moves, u, self.idle)
         slopes = []
         for t, terms in zip(step.times, _terms(self.tableau), strict=True):
             slopes.append(self.field(t.clone() if self.copies_times else t, state))
@@ -42,7 +42,9 @@ class Stepper(NamedTuple):
             ys = start.unsqueeze(1) + (changes.sum(2) if len(slopes) > 1 else changes.squeeze(2))
         u = before = state if step.moves is None else torch.where(step.moves, state, u)
         if (event := step.event) is not None:
-            u = apply_affects(self.system, event.fired, event.rank, event.t, before, event.values)
+            u = apply_affects(
+                self.system, event.fired, event.priority, event.t, before, event.values
+            )
         return Stepped(ys, before, u)
 
 

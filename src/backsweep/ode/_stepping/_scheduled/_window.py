@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._adjoints._replay import SAVES, STOPS
-from backsweep.ode._autodiff._implicit_function import pin
+from backsweep.ode._autodiff._implicit_function import straight_through
 from backsweep.ode._events._derivatives import Fired
 from backsweep.ode._host import from_numpy
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._rows import take
 from backsweep.ode._solvers._runge_kutta import dense_weights
-from backsweep.ode._stepping._scheduled._schedule import Array, Grid, Schedule
+from backsweep.ode._stepping._scheduled._schedule import Array, Grid, StepSchedule
 
 _MOST_STEPS, _LEAST_STEPS, _NUMBERS = 64, 4, 2**22  # in a window, and in its states
 
@@ -27,14 +27,14 @@ class Sources(NamedTuple):
     tables: Mapping[int, Tensor]  # as from `tables_of`
 
 
-class Event(NamedTuple):
+class ScheduledEvent(NamedTuple):
     fired: Fired
-    rank: Tensor  # [B]
+    priority: Tensor  # [B]
     t: Tensor  # [B], in solver time
-    values: dict[int, Tensor]  # [B, ...], by rank
+    values: dict[int, Tensor]  # [B, ...], by priority
 
 
-class Step(NamedTuple):
+class ScheduledStep(NamedTuple):
     """Its times are the user's, so `h` is negative in a row that runs backwards."""
 
     h: Tensor | float  # [B, 1], unless the rows share one that has no derivative
@@ -42,7 +42,7 @@ class Step(NamedTuple):
     moves: Tensor | None  # [B, 1], if some rows have ended
     saves: int  # the most that any row makes
     weights: Tensor | None  # [B, saves, s, 1], of the slopes; None if the one save is at the end
-    event: Event | None
+    event: ScheduledEvent | None
 
     def differentiable(self) -> list[Tensor]:
         of_event = [self.event.t, *self.event.values.values()] if self.event else []
@@ -58,7 +58,7 @@ class Slots(NamedTuple):
 
 
 class Window(NamedTuple):
-    steps: list[Step]
+    steps: list[ScheduledStep]
     saves: Slots | None
     events: Slots | None
 
@@ -67,7 +67,9 @@ def window_length(u: Tensor) -> int:
     return min(max(_NUMBERS // u.numel(), _LEAST_STEPS), _MOST_STEPS)
 
 
-def window(problem: Problem, schedule: Schedule, sources: Sources, first: int, stop: int) -> Window:
+def window(
+    problem: Problem, schedule: StepSchedule, sources: Sources, first: int, stop: int
+) -> Window:
     """Return the steps from number `first` up to `stop`."""
     grid, clock, batch = schedule.grid(first, stop), problem.clock, len(sources.start)
     times = from_numpy(grid.times, clock.start.device)
@@ -93,9 +95,9 @@ def window(problem: Problem, schedule: Schedule, sources: Sources, first: int, s
     by_step = [readings[n : n + stages] for n in range(0, len(readings), stages)]
 
     counts, weights, saves = _saves(problem, schedule, grid, sources, t_from, t_to)
-    firings, events = _events(problem, grid, sources, t_to)
-    parts = zip(lengths, by_step, moves, counts, weights, firings, strict=True)
-    return Window(list(itertools.starmap(Step, parts)), saves, events)
+    by_step_events, events = _events(problem, grid, sources, t_to)
+    parts = zip(lengths, by_step, moves, counts, weights, by_step_events, strict=True)
+    return Window(list(itertools.starmap(ScheduledStep, parts)), saves, events)
 
 
 def _rows(table: Array, sources: Sources) -> Tensor:
@@ -109,11 +111,16 @@ def _with_derivatives(times: Tensor, grid: Grid, sources: Sources) -> Tensor:
         torch.where(anchor < 0, t0, take(stops, anchor.clamp(min=0)))
         for anchor in (_rows(each, sources) for each in grid.anchors)
     )
-    return pin(times, torch.stack([start, end, start, end]))
+    return straight_through(times, torch.stack([start, end, start, end]))
 
 
 def _saves(
-    problem: Problem, schedule: Schedule, grid: Grid, sources: Sources, t_from: Tensor, t_to: Tensor
+    problem: Problem,
+    schedule: StepSchedule,
+    grid: Grid,
+    sources: Sources,
+    t_from: Tensor,
+    t_to: Tensor,
 ) -> tuple[list[int], list[Tensor | None], Slots | None]:
     """Return each step's `saves` and `weights`, and the slots of them all."""
     counts = np.diff(grid.saved, axis=1).max(0)
@@ -144,22 +151,30 @@ def _saves(
 
 def _events(
     problem: Problem, grid: Grid, sources: Sources, t_to: Tensor
-) -> tuple[list[Event | None], Slots | None]:
+) -> tuple[list[ScheduledEvent | None], Slots | None]:
     """Return each step's event, and the slots of them all."""
-    rules, events = len(problem.given.rules), list[Event | None]([None] * grid.rank.shape[1])
-    numbers = np.flatnonzero((grid.rank < rules).any(0))
+    callbacks, events = (
+        len(problem.given.callbacks),
+        list[ScheduledEvent | None]([None] * grid.priority.shape[1]),
+    )
+    numbers = np.flatnonzero((grid.priority < callbacks).any(0))
     if not len(numbers):
         return events, None
-    rank, slot = grid.rank[:, numbers], grid.slot[:, numbers]
+    priority, slot = grid.priority[:, numbers], grid.slot[:, numbers]
     values = {
-        each: take(sources.tables[each], _rows(slot * (rank == each), sources)).unbind(1)
+        each: take(sources.tables[each], _rows(slot * (priority == each), sources)).unbind(1)
         for each in problem.values
-        if (rank == each).any()
+        if (priority == each).any()
     }
-    ranks, times = _rows(rank, sources).unbind(1), t_to.expand(len(sources.start), -1).unbind(1)
+    priorities, times = (
+        _rows(priority, sources).unbind(1),
+        t_to.expand(len(sources.start), -1).unbind(1),
+    )
     for place, number in enumerate(numbers):
-        present = set(rank[:, place].tolist())
-        fired = dict.fromkeys(sorted(present - {rules}), len(present) == 1)
+        to_solution = set(priority[:, place].tolist())
+        fired = dict.fromkeys(sorted(to_solution - {callbacks}), len(to_solution) == 1)
         own = {each: values[each][place] for each in fired if each in values}
-        events[number] = Event(fired, ranks[place], times[number], own)
-    return events, Slots(_rows(grid.events[:, numbers], sources), _rows(rank < rules, sources))
+        events[number] = ScheduledEvent(fired, priorities[place], times[number], own)
+    return events, Slots(
+        _rows(grid.events[:, numbers], sources), _rows(priority < callbacks, sources)
+    )
