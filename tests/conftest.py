@@ -105,10 +105,10 @@ def pytest_runtest_call():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def kernel_folder(tmp_path_factory):
-    """Keep compiled kernels out of the user's cache. The workers of one run share theirs."""
-    folder = tmp_path_factory.getbasetemp()
-    folder = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "kernels"
+def kernel_folder(pytestconfig, tmp_path_factory):
+    """Keep compiled kernels in pytest's cache, not the user's. `--cache-clear` empties it."""
+    cache = getattr(pytestconfig, "cache", None)  # missing under `-p no:cacheprovider`
+    folder = cache.mkdir("kernels") if cache else tmp_path_factory.mktemp("kernels")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BACKSWEEP_CACHE_DIR", str(folder))
         yield folder

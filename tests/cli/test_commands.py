@@ -82,11 +82,13 @@ def test_data_is_whole(device):
     assert train.speakers.bincount().tolist() == [30] * 9
 
 
-def test_info(capsys, device):
+def test_info(capsys, device, monkeypatch):
+    monkeypatch.setenv("BACKSWEEP_CACHE_DIR", "elsewhere")
     assert main(["info"]) == 0
     output = capsys.readouterr().out
     assert torch.__version__ in output
     assert re.search(rf"{device} .*back end: \w+", output)
+    assert re.search(r"kernel cache +elsewhere", output)
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:99", "meta", ""])

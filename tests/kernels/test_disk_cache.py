@@ -4,6 +4,7 @@ import ctypes
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -13,6 +14,23 @@ from backsweep.kernels import DiskCache
 from backsweep.kernels.cpu import _native
 
 pytestmark = pytest.mark.cpu_only
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("BACKSWEEP_CACHE_DIR", str(tmp_path))
+
+
+def compiles():
+    """Run a small routine, and return whether that took a compilation."""
+
+    def add(begin, end, context):
+        numba.carray(context, 1, np.int64)[0] = begin + end
+
+    total = ctypes.c_int64()
+    _native.Routine(_native.compile_routine("add", add))(3, 4, ctypes.addressof(total))
+    assert total.value == 7
+    return not _native._routines[-1].cache_hits
 
 
 def flipped(content, place):
@@ -29,29 +47,37 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
-def test_damaged_routine_is_compiled_again(damage, tmp_path, monkeypatch):
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-
-    def compiles():
-        def add(begin, end, context):
-            numba.carray(context, 1, np.int64)[0] = begin + end
-
-        total = ctypes.c_int64()
-        _native.Routine(_native.compile_routine("add", add))(3, 4, ctypes.addressof(total))
-        assert total.value == 7
-        return not _native._routines[-1].cache_hits
-
+def test_damaged_routine_is_compiled_again(damage, tmp_path):
     assert compiles()
     [path] = (path for path in tmp_path.rglob("*") if path.is_file())
     path.write_bytes(damage(path.read_bytes()))
     assert [compiles(), compiles()] == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("target", "value"),
+    [
+        ("backsweep.__version__", "0"),
+        ("numba.__version__", "0"),
+        ("backsweep.kernels.cpu._native.describe_cpu", lambda: ("another", "processor", "")),
+        ("pathlib.Path.rglob", lambda *_: [Path(__file__)]),
+    ],
+    ids=["release", "numba", "processor", "source"],
+)
+def test_another_build_shares_the_folder_and_no_code(target, value, monkeypatch):
+    monkeypatch.setattr(_native, "_fingerprint", _native._fingerprint.__wrapped__)
+    assert compiles()
+    with monkeypatch.context() as patch:
+        patch.setattr(target, value)
+        assert compiles()
+    assert not compiles()
+
+
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
+def cache(monkeypatch):
     """Room for three entries of 300 kB."""
     monkeypatch.setenv("BACKSWEEP_CACHE_MB", "1")
-    return DiskCache(tmp_path, "BACKSWEEP_CACHE_DIR")
+    return DiskCache()
 
 
 def entry(key):
@@ -98,7 +124,7 @@ def test_writers_at_once(cache, tmp_path):
 
 
 @pytest.mark.parametrize("text", ["1GB", "-1", "nan"])
-def test_bad_limit(text, tmp_path, monkeypatch):
+def test_bad_limit(text, monkeypatch):
     monkeypatch.setenv("BACKSWEEP_CACHE_MB", text)
     with pytest.raises(ValueError, match="number of megabytes"):
-        DiskCache(tmp_path, "BACKSWEEP_CACHE_DIR")
+        DiskCache()

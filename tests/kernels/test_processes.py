@@ -46,28 +46,21 @@ def output_of(script, **environment):
     return result.stdout.strip()
 
 
-@pytest.fixture
-def unwritable_install(tmp_path):
-    """A copy of the package with a file where each cache folder would go, which stops root too."""
-    package = tmp_path / "site" / "backsweep"
-    shutil.copytree(Path(bs.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    for module in list(package.rglob("__init__.py")):
-        module.with_name("__pycache__").touch()
-    return package.parent
+@linux_only
+def test_default_folder_serves_every_copy_of_the_package(kernel_folder, tmp_path):
+    output_of(CHECK)
+    copy = tmp_path / "site" / "backsweep"
+    shutil.copytree(Path(bs.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    (tmp_path / "backsweep").symlink_to(kernel_folder)
+    environment = {"PYTHONPATH": copy.parent, "XDG_CACHE_HOME": tmp_path, "BACKSWEEP_CACHE_DIR": ""}
+    assert output_of(CHECK + COUNT_COMPILED, **environment) == "0"
 
 
 @linux_only
-def test_read_only_install_compiles_once(unwritable_install, tmp_path):
-    environment = {"PYTHONPATH": unwritable_install, "XDG_CACHE_HOME": tmp_path / "cache"}
-    first, second = (int(output_of(CHECK + COUNT_COMPILED, **environment)) for _ in range(2))
-    assert first > second == 0
-
-
-@linux_only
-def test_nowhere_to_cache_is_said_once(unwritable_install):
-    result = run(CHECK, PYTHONPATH=unwritable_install, XDG_CACHE_HOME=os.devnull)
+def test_nowhere_to_cache_is_said_once():
+    result = run(CHECK, XDG_CACHE_HOME=os.devnull, BACKSWEEP_CACHE_DIR="")
     assert result.returncode == 0
-    assert result.stderr.count("Set NUMBA_CACHE_DIR") == 1
+    assert result.stderr.count("Set BACKSWEEP_CACHE_DIR") == 1
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="names x86 processors")

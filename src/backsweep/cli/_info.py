@@ -8,7 +8,13 @@ from rich.console import Console
 from rich.table import Table
 
 from backsweep import __version__, _devices
-from backsweep.kernels import cpu_obstacle, cudnn_serves, thread_count, triton_obstacle
+from backsweep.kernels import (
+    cache_folder,
+    cpu_obstacle,
+    cudnn_serves,
+    thread_count,
+    triton_obstacle,
+)
 
 _DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16
 
@@ -58,4 +64,5 @@ def print_info(console: Console) -> None:
     table = Table.grid(padding=(0, 2))
     for row in *versions().items(), *((str(device), describe(device)) for device in _all_devices()):
         table.add_row(*row)
+    table.add_row("kernel cache", str(cache_folder()))
     console.print(table)

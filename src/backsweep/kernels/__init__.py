@@ -1,7 +1,7 @@
 """Private. Sweeps over a whole sequence: tensors in, tensors out, no autograd."""
 
 from backsweep.kernels._cells import CELLS, Cell
-from backsweep.kernels._disk_cache import DiskCache
+from backsweep.kernels._disk_cache import DiskCache, cache_folder, source_digest
 from backsweep.kernels._dual import Dual
 from backsweep.kernels._fallback import cpu_obstacle, refuse_if_forced, summary, try_cpu
 from backsweep.kernels._interface import (
@@ -51,6 +51,7 @@ __all__ = [
     "Schedule",
     "Trajectory",
     "backend",
+    "cache_folder",
     "choose_route",
     "combine_sides",
     "cpu_obstacle",
@@ -65,6 +66,7 @@ __all__ = [
     "refuse_if_forced",
     "requested_backend",
     "send",
+    "source_digest",
     "split_ports",
     "summary",
     "thread_count",

@@ -1,7 +1,8 @@
-"""Compiled code on disk: checked when read, and bounded in size.
+"""The one cache on disk, of the layers' CPU kernels and of compiled loops.
 
-Processes share a folder without locks. A file appears whole, by a rename, and one that is damaged
-or gone counts as never written.
+Processes share its folder without locks. A file appears whole, by a rename, and one that is damaged
+or gone counts as never written. Installs and machines share it too, so a key must name all that its
+code depends on: see `source_digest`.
 """
 
 import contextlib
@@ -9,9 +10,12 @@ import functools
 import hashlib
 import os
 import re
+import sys
 import uuid
 import warnings
 from pathlib import Path
+
+import platformdirs
 
 from backsweep._warnings import SlowPathWarning
 
@@ -21,15 +25,24 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}\.kernel(\.[0-9a-f]{32}\.draft)?")
 
 
+def cache_folder() -> Path:
+    chosen = os.environ.get("BACKSWEEP_CACHE_DIR")
+    return Path(chosen or platformdirs.user_cache_dir("backsweep", appauthor=False))
+
+
+def source_digest(package: Path) -> str:
+    """Return a digest of this release, and of the Python files under `package`."""
+    digest = hashlib.sha256(sys.modules["backsweep"].__version__.encode())
+    for source in sorted(package.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
 class DiskCache:
-    """Bytes by key. Past its size limit, the entries that were used least recently go.
+    """Bytes by key. Past its size limit, the entries that were used least recently go."""
 
-    Args:
-        variable: the environment variable that names another folder.
-    """
-
-    def __init__(self, folder: Path, variable: str) -> None:
-        self.folder, self._variable, self._limit = folder, variable, _size_limit()
+    def __init__(self) -> None:
+        self.folder, self._limit = cache_folder(), _size_limit()
 
     def read(self, key: str) -> bytes | None:
         path = self._path(key)
@@ -55,7 +68,7 @@ class DiskCache:
         except OSError as error:
             with contextlib.suppress(OSError):
                 draft.unlink()
-            warn_not_cached(f"{self.folder}: {error.strerror}", self._variable)
+            _warn_not_cached(f"{self.folder}: {error.strerror}")
         with contextlib.suppress(OSError):
             self._make_room()
 
@@ -93,10 +106,10 @@ def _size_limit() -> float:
 
 
 @functools.cache  # Numba resets the record that would make a warning appear only once.
-def warn_not_cached(reason: str, variable: str) -> None:
+def _warn_not_cached(reason: str) -> None:
     warnings.warn(
         f"backsweep cannot write its compiled kernels to disk ({reason}), so every process "
-        f"compiles them again. Set {variable} to a writable folder.",
+        "compiles them again. Set BACKSWEEP_CACHE_DIR to a writable folder.",
         SlowPathWarning,
         stacklevel=1,
     )

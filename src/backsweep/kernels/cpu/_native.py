@@ -16,13 +16,14 @@ from typing import Any
 
 import llvmlite
 import numba
+import numpy
 import torch
 from numba import types
-from numba.core.caching import NullCache
 from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
-from backsweep.kernels._disk_cache import DiskCache, warn_not_cached
+from backsweep.kernels._disk_cache import DiskCache, source_digest
 from backsweep.kernels._fallback import CannotCompile, summary
 from backsweep.kernels.cpu._target import describe_cpu
 
@@ -53,7 +54,7 @@ def compile_routine(name: str, function: Callable[[int, int, Any], None]) -> int
         raise CannotCompile(_failures[name])
     function.__qualname__ = f"{name}_{_fingerprint()}"
     routine: Any = CFunc(function, _SIGNATURE, locals={}, options={"error_model": "numpy"})
-    _cache_on_disk(routine)
+    routine._cache = _RoutineCache(function.__qualname__)
     try:
         routine.compile()
     except Warning:  # which the user has made an error
@@ -68,38 +69,26 @@ def compile_routine(name: str, function: Callable[[int, int, Any], None]) -> int
     return int(routine.address)
 
 
-def _cache_on_disk(routine: Any) -> None:
-    """Keep `routine` in Numba's folder, but in our files. Numba runs its own without a check."""
-    try:
-        routine.enable_caching()
-        cache = routine._cache
-        folder, _ = Path(cache.cache_path), cache._cache_file
-    except (RuntimeError, OSError, AttributeError):
-        routine._cache = NullCache()
-        warn_not_cached("Numba has no folder for them", "NUMBA_CACHE_DIR")
-    else:
-        cache._cache_file = _CacheFile(DiskCache(folder, "NUMBA_CACHE_DIR"), routine.__qualname__)
+class _RoutineCache:
+    """Stands for Numba's `FunctionCache`, which has its own folder and runs files unchecked."""
 
+    def __init__(self, key: str) -> None:
+        self._disk, self._key = DiskCache(), key
 
-class _CacheFile:
-    """Stands for Numba's `IndexDataCacheFile`."""
+    def load_overload(self, signature: object, context: Any) -> Any:
+        if (content := self._disk.read(self._key)) is None:
+            return None
+        context.refresh()
+        return CompileResult._rebuild(context, *pickle.loads(content))
 
-    def __init__(self, cache: DiskCache, name: str) -> None:
-        self._cache, self._name = cache, name
-
-    def load(self, key: object) -> Any:
-        content = self._cache.read(f"{self._name}{key!r}")
-        return None if content is None else pickle.loads(content)
-
-    def save(self, key: object, data: object) -> None:
-        self._cache.write(f"{self._name}{key!r}", dumps(data))
+    def save_overload(self, signature: object, result: Any) -> None:
+        if not result.library.has_dynamic_globals:  # addresses that hold in this process alone
+            self._disk.write(self._key, dumps(result._reduce()))
 
 
 @functools.cache
 def _fingerprint() -> str:
     """Return a digest of all that the routines depend on."""
-    versions = sys.version, numba.__version__, llvmlite.__version__
-    digest = hashlib.sha256(repr((versions, describe_cpu())).encode())
-    for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:12]
+    versions = sys.version, numba.__version__, llvmlite.__version__, numpy.__version__
+    build = source_digest(Path(__file__).parent.parent), versions, describe_cpu()
+    return hashlib.sha256(repr(build).encode()).hexdigest()[:16]

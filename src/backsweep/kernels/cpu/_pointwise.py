@@ -79,7 +79,7 @@ def _emit_row(unit: VectorUnit, pointwise: Pointwise, table: ir.Value, width: ir
         _emit_vector(unit, pointwise, addresses, width, column, mask)
 
 
-# Compiled functions refer to these by name: Numba's cache key covers what a function closes over.
+# An intrinsic's arguments must be literals, so compiled functions refer to these by name.
 _by_name: dict[str, Pointwise] = {}
 
 

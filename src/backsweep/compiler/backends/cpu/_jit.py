@@ -67,7 +67,7 @@ def cache_folder() -> Path:
 
 def _build(spec: KernelSpec, signature: Hashable) -> Kernel | Unsupported:
     lanes = host_target().vector_bytes // spec.dtype.itemsize
-    cache, key = DiskCache(cache_folder(), "BACKSWEEP_CACHE_DIR"), f"{signature!r}{_surroundings()}"
+    cache, key = DiskCache(), f"{signature!r}{_surroundings()}"
     try:
         if (content := cache.read(key)) is None:
             _log.warning("backsweep is compiling %s, to keep in %s.", spec.title, cache.folder)
