@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-PYTEST_FLAGS := --quiet --numprocesses auto --maxprocesses 8
+PYTEST_FLAGS := --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
+SKIP_TRITON := -m "not interpreted and not compiled"
 
 # The current release, and the one that comes with torch 2.11. Each has a folder of its own.
 TRITON := $(VENV)/triton-3.9.0
@@ -20,18 +21,22 @@ TORCH_oldest := torch==$(OLDEST_TORCH)
 TORCH_newest := torch
 TEST_PACKAGES := hypothesis pytest pytest-xdist torchdiffeq "torchjd[quadprog-projector]"
 
-.PHONY: demo test device-test torch-matrix integration-test avalanche-test triton-check \
-	triton-matrix lint docs bench wheel-check
+.PHONY: demo test test-all device-test torch-matrix integration-test avalanche-test \
+	triton-check triton-matrix lint docs bench wheel-check
 
 demo: $(VENV)/has-package
 	$(BIN)/backsweep demo
 
+# Each value of each parameter, but not each mix, and no slow test: see tests/sampling.py.
 test: $(VENV)/has-dev
-	$(PYTEST) -m "not interpreted and not compiled"
+	$(PYTEST) $(SKIP_TRITON) --quick
+
+test-all: test
+	$(PYTEST) $(SKIP_TRITON) --rest
 
 # The CUDA branches, on a device in host memory. It needs a C++ compiler.
 device-test: $(VENV)/has-dev
-	$(PYTEST) -m "not interpreted and not compiled" --device=strict --sample
+	$(PYTEST) $(SKIP_TRITON) --device=strict --sample
 
 torch-matrix: test-on-oldest-torch test-on-newest-torch
 
@@ -41,10 +46,10 @@ test-on-%-torch: | $(BIN)/python
 	$(VENV)/$*-torch/bin/python -m pip install --quiet --disable-pip-version-check --upgrade \
 		$(TORCH_$*) $(TEST_PACKAGES) --editable ".[examples]"
 	$(VENV)/$*-torch/bin/python -c "import torch; print('torch', torch.__version__)"
-	OMP_NUM_THREADS=1 $(VENV)/$*-torch/bin/pytest $(PYTEST_FLAGS) -m "not interpreted and not compiled"
+	OMP_NUM_THREADS=1 $(VENV)/$*-torch/bin/pytest $(PYTEST_FLAGS) $(SKIP_TRITON)
 
 integration-test: $(VENV)/has-integrations
-	$(PYTEST) -m "not interpreted and not compiled" \
+	$(PYTEST) $(SKIP_TRITON) \
 		$(filter-out $(AVALANCHE_TESTS),$(wildcard tests/integrations/test_*.py))
 
 avalanche-test: $(AVALANCHE)/has-avalanche

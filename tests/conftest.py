@@ -1,13 +1,14 @@
 import gc
 import os
-import zlib
 
 import pytest
 import torch
-from hypothesis import HealthCheck, is_hypothesis_test, settings
+from hypothesis import HealthCheck, settings
 
 import backsweep as bs
 from backsweep.kernels import triton_obstacle
+
+pytest_plugins = ["pytester", "tests.sampling"]
 
 settings.register_profile(
     "seeded",
@@ -28,7 +29,6 @@ if "cuda" not in DEVICES:
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=[*DEVICES, "strict"], help="run on this device only")
-    parser.addoption("--sample", action="store_true", help="run one case of each test function")
 
 
 def pytest_configure(config):
@@ -47,8 +47,8 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("device", [chosen] if chosen else DEVICES, indirect=True)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # before `sampling` chooses
+def pytest_collection_modifyitems(items):
     def applies(item):
         device, backend = map(item.callspec.params.get, ("device", "backend"))
         if (device, backend) == ("cpu", "triton"):
@@ -69,25 +69,7 @@ def pytest_collection_modifyitems(config, items):
         return only <= {device}
 
     items[:] = filter(applies, items)
-    if config.getoption("--sample"):
-        items[:] = sample(items)
-
-
-def sample(items):
-    """Return all tests that are about accelerators, and one case of each other test function.
-
-    That is the case whose name has the least checksum, so that the functions take different values
-    of the parameters that they share. Property tests, each of which is many cases, are left out,
-    and so are those marked `unsampled`.
-    """
-    chosen = {}
-    for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
-        if any(map(item.get_closest_marker, ("strict_only", "accelerator_only"))):
-            chosen[item] = item
-        elif not (is_hypothesis_test(item.obj) or item.get_closest_marker("unsampled")):
-            chosen.setdefault(item.function, item)
-    kept = set(chosen.values())
-    return [item for item in items if item in kept]
+    return (yield)
 
 
 def pytest_collection_finish():

@@ -10,7 +10,7 @@ import torch
 
 from scripts import check_gpu
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 
 TESTS = """
 import pytest

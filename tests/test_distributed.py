@@ -6,6 +6,7 @@ import pytest
 import torch
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 @pytest.mark.parametrize("module", ["tests.descent.ranks", "tests.continual.ranks"])
 def test_every_scenario_passes_on_both_ranks(module, tmp_path, device):

@@ -12,7 +12,7 @@ import torch
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 
 
 def run(name, *arguments, folder, launcher=()):
