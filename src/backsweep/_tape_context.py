@@ -10,8 +10,7 @@ from typing import NamedTuple, ParamSpec, TypeAlias, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from backsweep._torch.checkpoints import Checkpoint, running_checkpoint
-from backsweep._torch.nodes import innermost_mode, without_innermost_mode
+from backsweep._torch import Checkpoint, innermost_mode, running_checkpoint, without_innermost_mode
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

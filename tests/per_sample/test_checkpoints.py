@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import backsweep as bs
-from backsweep._torch.checkpoints import running_checkpoint
+from backsweep._torch import running_checkpoint
 from tests.models.parts import as_matrix, grads, jacobian_by_loop, per_row
 from tests.oracle import assert_matches
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import backsweep as bs
 from backsweep import _torch
-from backsweep._torch import nodes
+from backsweep._torch import _dispatch, _nodes
 from backsweep.per_sample import _graph, _losses, _plan, _pullback, _sites
 from backsweep.per_sample import _tape as tape_module
 from backsweep.per_sample._coupling import _check, _provenance, _trace
@@ -26,9 +26,9 @@ MODELS = "language_model_with_tied_weights", "convolutions", "normalisations", "
 @pytest.fixture
 def patch(monkeypatch):
     caches = (
-        nodes._shows_constants,
-        nodes._counts_hooks,
-        nodes._shows_modes,
+        _nodes._shows_constants,
+        _nodes._counts_hooks,
+        _dispatch._shows_modes,
         _trace.check_calls_are_seen,
     )
     for cache in caches:
@@ -50,7 +50,7 @@ def renamed(request, patch):
     else:
         for module in _torch, _sites:
             patch.setattr(module, "saved", missing)
-        patch.setattr(nodes, "_saved_arguments", lambda kind: [])
+        patch.setattr(_nodes, "_saved_arguments", lambda kind: [])
 
 
 @pytest.mark.parametrize("case", MODELS)
@@ -90,7 +90,7 @@ def test_a_renamed_sync_batch_norm_is_still_refused(patch):
 
 def test_modes_are_left_alone_if_torch_hides_them(patch):
     patch.setattr(torch.overrides, "_get_current_function_mode", lambda: None)
-    assert nodes.innermost_mode() is None
+    assert _torch.innermost_mode() is None
     check_clipping(*build(FAST[MODELS[0]], torch.device("cpu")))
 
 
@@ -107,7 +107,7 @@ def test_batch_norm_that_takes_another_way_is_refused(patch):
 
 
 def test_hooks_are_obeyed_if_torch_does_not_count_them(patch):
-    patch.setattr(nodes, "RemovableHandle", type("Uncounted", (), {}))
+    patch.setattr(_nodes, "RemovableHandle", type("Uncounted", (), {}))
     model = nn.Linear(5, 3, bias=False)
     with bs.record(model) as tape:
         weight = model.weight.t()
@@ -118,17 +118,16 @@ def test_hooks_are_obeyed_if_torch_does_not_count_them(patch):
 
 def test_what_nodes_show_today():
     weight, indices = nn.Parameter(torch.ones(3, 2)), torch.tensor([2, 0])
-    node, count = weight[indices].grad_fn, nodes.hook_count()
+    node, count = weight[indices].grad_fn, _torch.hook_count()
     with torch.overrides.BaseTorchFunctionMode() as mode:
-        assert nodes.innermost_mode() is mode
-        with nodes.without_innermost_mode():
-            assert nodes.innermost_mode() is None
+        assert _torch.innermost_mode() is mode
+        with _torch.without_innermost_mode():
+            assert _torch.innermost_mode() is None
     assert count == hooks.RemovableHandle.next_id
-    assert [each.tolist() for each in nodes.saved_constants(node)] == [[2, 0]]
-    assert type(node.next_functions[0][0]) is nodes.accumulator_type()
-    assert not nodes.has_node_hooks(node)
-    assert nodes.views_parameter(weight.t())
-    assert not nodes.views_parameter(weight * 2)
+    assert [each.tolist() for each in _torch.saved_constants(node)] == [[2, 0]]
+    assert not _torch.has_node_hooks(node)
+    assert _torch.views_parameter(weight.t())
+    assert not _torch.views_parameter(weight * 2)
     norm = nn.BatchNorm1d(2)
-    assert nodes.uses_batch_statistics(norm(weight).grad_fn)
-    assert not nodes.uses_batch_statistics(norm.eval()(weight).grad_fn)
+    assert _torch.uses_batch_statistics(norm(weight).grad_fn)
+    assert not _torch.uses_batch_statistics(norm.eval()(weight).grad_fn)

@@ -120,18 +120,24 @@ def test_will_execute():
     assert seen == [[True, False], [False, True], [False, True], [True, False], [True, True]]
 
 
-def test_legacy_axis():
-    a, rows = torch.ones(2, requires_grad=True), torch.randn(3, 2)
+def test_without_legacy_vmap_calls_once_for_all_levels():
+    def fold(function, tensors, dims, size):
+        pairs = zip(tensors, dims, strict=True)
+        return function([t if t is None or dim == 0 else t[None] for t, dim in pairs])
 
-    def observe(ctx, cotangent):
-        assert private.is_legacy_batched(cotangent)
-        assert len(private.expose_legacy_axis(a.detach(), 1)) == 0
-        exposed = private.expose_legacy_axis(cotangent, 1)
-        assert not private.is_legacy_batched(exposed)
-        return private.hide_legacy_axis(exposed.flip(0), 1)
+    def product(tensors):
+        shapes.append([t if t is None else tuple(t.shape) for t in tensors])
+        return tensors[0] * tensors[1], None
 
-    total = on_backward(observe)(a, torch.ones(2))
-    assert torch.equal(torch.autograd.grad(total, a, rows, is_grads_batched=True)[0], rows.flip(0))
+    def call(a, b):
+        result, nothing = private.without_legacy_vmap(product, [a, b, None], fold)
+        assert nothing is None
+        return result
+
+    a, b, shapes, vmap = torch.randn(2, 4), torch.randn(3, 4), [], torch._vmap_internals._vmap
+    assert torch.equal(vmap(lambda x: vmap(lambda y: call(x, y))(b))(a), a[:, None] * b)
+    assert torch.equal(call(a, a), a * a)
+    assert shapes == [[(2, 1, 4), (1, 3, 4), None], [(2, 4), (2, 4), None]]
 
 
 def test_outside_func_transforms():
@@ -306,10 +312,6 @@ def test_is_checkpointing(reentrant):
     assert seen == [False, not reentrant, True]
 
 
-def test_tree_map():
-    assert private.tree_map(str, {"a": [1, (None,)]}) == {"a": ["1", ("None",)]}
-
-
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
 def test_has_hooks(kind):
     module, modules = torch.nn.Linear(1, 1), torch.nn.modules.module
@@ -419,7 +421,3 @@ def test_func_transforms_and_their_wrappers():
 def test_is_operator():
     assert private.is_operator(torch.ops.aten.gt.Scalar)
     assert not private.is_operator(torch.gt)
-
-
-def test_tree_leaves():
-    assert private.tree_leaves((1, {"a": [2]})) == [1, 2]

@@ -307,3 +307,9 @@ def test_import_needs_no_private_api():
     """
     run = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True)
     assert b"TorchDispatchMode is missing" in run.stdout, run.stderr.decode()
+
+
+def test_no_two_modules_define_one_name():
+    for module in MODULES:
+        for name, value in vars(module).items():
+            assert name.startswith("_") or getattr(private, name, value) is value, name

@@ -1,143 +1,20 @@
-"""Every use of a private PyTorch API, by topic.
+"""Every use of a private PyTorch API, by topic, and the walks that all packages share.
 
 Each API is checked at its first use, and none can fail the import. If it is missing or has changed,
-a shortcut (`has`) gives way to a slower path, and anything else (`require`) raises.
+a shortcut (`has`) gives way to a slower path, and anything else (`require`) raises. What a module
+here defines without an underscore is `_torch.name` elsewhere.
 """
 
-from backsweep._torch._checks import UnsupportedTorchError
-from backsweep._torch._context import (
-    has_saved_tensor_hooks,
-    is_autocasting,
-    is_checkpointing,
-    is_intercepted,
-    own_saved_tensors,
-    runs_plainly,
-)
-from backsweep._torch._cudnn import flatten_for_cudnn
-from backsweep._torch._dispatch import (
-    NO_TORCH_FUNCTION,
-    DispatchMode,
-    argument_names,
-    assert_on_device,
-    decomposition_of,
-    is_mutating,
-    is_operator,
-    make_wrapper,
-    require_wrappers,
-)
-from backsweep._torch._engine import (
-    after_backward,
-    in_backward,
-    keeps_graph,
-    will_accumulate,
-    will_execute,
-)
-from backsweep._torch._export import is_exported, is_exporting, is_exporting_to_onnx, scan
-from backsweep._torch._forward_mode import (
-    forward_ad_enabled,
-    in_custom_forward,
-    in_dual_level,
-    load_forward_mode,
-    make_dual,
-    shared_dual_level,
-    unpack_dual,
-)
-from backsweep._torch._graph import (
-    Output,
-    free_saved,
-    function_of,
-    has_gradient_hooks,
-    is_builtin,
-    leaf_of,
-    outputs_of,
-    saved,
-    serial_number,
-    starts_static_graph,
-    version,
-)
-from backsweep._torch._modules import (
-    before_compiling,
-    has_hooks,
-    own_modules,
-    own_parameters,
-    uncompiled_name,
-)
-from backsweep._torch._transforms import (
-    apply_untransformed,
-    expose_legacy_axis,
-    func_transforms,
-    hide_legacy_axis,
-    in_func_transform,
-    is_legacy_batched,
-    is_plain,
-    is_transformed,
-    outside_func_transforms,
-    transform_level,
-    untransformed,
-)
-from backsweep._torch._trees import tree_leaves, tree_map
-
-__all__ = [
-    "NO_TORCH_FUNCTION",
-    "DispatchMode",
-    "Output",
-    "UnsupportedTorchError",
-    "after_backward",
-    "apply_untransformed",
-    "argument_names",
-    "assert_on_device",
-    "before_compiling",
-    "decomposition_of",
-    "expose_legacy_axis",
-    "flatten_for_cudnn",
-    "forward_ad_enabled",
-    "free_saved",
-    "func_transforms",
-    "function_of",
-    "has_gradient_hooks",
-    "has_hooks",
-    "has_saved_tensor_hooks",
-    "hide_legacy_axis",
-    "in_backward",
-    "in_custom_forward",
-    "in_dual_level",
-    "in_func_transform",
-    "is_autocasting",
-    "is_builtin",
-    "is_checkpointing",
-    "is_exported",
-    "is_exporting",
-    "is_exporting_to_onnx",
-    "is_intercepted",
-    "is_legacy_batched",
-    "is_mutating",
-    "is_operator",
-    "is_plain",
-    "is_transformed",
-    "keeps_graph",
-    "leaf_of",
-    "load_forward_mode",
-    "make_dual",
-    "make_wrapper",
-    "outputs_of",
-    "outside_func_transforms",
-    "own_modules",
-    "own_parameters",
-    "own_saved_tensors",
-    "require_wrappers",
-    "runs_plainly",
-    "saved",
-    "scan",
-    "serial_number",
-    "shared_dual_level",
-    "starts_static_graph",
-    "transform_level",
-    "tree_leaves",
-    "tree_map",
-    "uncompiled_name",
-    "unpack_dual",
-    "untransformed",
-    "version",
-    "will_accumulate",
-    "will_execute",
-]
+from backsweep._torch._checkpoints import *
+from backsweep._torch._checks import *
+from backsweep._torch._context import *
+from backsweep._torch._dispatch import *
+from backsweep._torch._engine import *
+from backsweep._torch._export import *
+from backsweep._torch._forward_mode import *
+from backsweep._torch._modules import *
+from backsweep._torch._nodes import *
+from backsweep._torch._rnn import *
+from backsweep._torch._transforms import *
+from backsweep._torch._trees import *
+from backsweep._torch._walk import *

@@ -26,7 +26,7 @@ class UnsupportedTorchError(Exception):
 def require(api: str) -> None:
     """Raise unless `api` works."""
     if is_dynamo_compiling():
-        from backsweep._torch._traced import constant_fault
+        from backsweep._torch._dynamo import constant_fault
 
         message = constant_fault(api)
     else:
@@ -38,7 +38,7 @@ def require(api: str) -> None:
 def has(*apis: str) -> bool:
     """Whether `apis` work. If not, this warns once, and the caller takes a slower path."""
     if is_dynamo_compiling():
-        from backsweep._torch._traced import constant_has
+        from backsweep._torch._dynamo import constant_has
 
         return constant_has(*apis)  # type: ignore[no-any-return]
     return check_shortcut(*apis)

@@ -1,21 +1,17 @@
-"""What surrounds the running call: tracers, modes, autocast and checkpoints."""
+"""What surrounds the running call: tracers, modes, autocast and hooks on saved tensors."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
 
 from backsweep._devices import CUDA
-from backsweep._torch._checks import check_shortcut, has, probe, require
-from backsweep._torch._engine import in_backward
+from backsweep._torch._checks import check_shortcut, has, probe
 from backsweep._torch._forward_mode import CURRENT_LEVEL
 from backsweep._torch._transforms import TRANSFORMS_ACTIVE
 
-_TOP_HOOKS = "torch._C._autograd._top_saved_tensors_default_hooks"
+TOP_HOOKS = "torch._C._autograd._top_saved_tensors_default_hooks"
 _TRACERS = "torch._C._len_torch_dispatch_stack", "torch._C._is_tracing"
 _INTERCEPTORS = CURRENT_LEVEL, TRANSFORMS_ACTIVE, *_TRACERS
 
@@ -37,7 +33,7 @@ def runs_plainly() -> bool:
     """Whether operations simply run: nothing intercepts them, and no checkpoint is watching."""
     return (
         not is_intercepted()
-        and check_shortcut(_TOP_HOOKS)
+        and check_shortcut(TOP_HOOKS)
         and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     )
 
@@ -50,7 +46,7 @@ def is_autocasting() -> bool:
 
 def has_saved_tensor_hooks() -> bool:
     """Whether saved tensors go through hooks, as they do inside a checkpoint."""
-    if has(_TOP_HOOKS):
+    if has(TOP_HOOKS):
         return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("Hooks are set."):
@@ -59,7 +55,7 @@ def has_saved_tensor_hooks() -> bool:
         return True
 
 
-@probe(_TOP_HOOKS)
+@probe(TOP_HOOKS)
 def _finds_hooks() -> bool:
     top = torch._C._autograd._top_saved_tensors_default_hooks
     pack, unpack = Tensor.detach, Tensor.clone
@@ -73,26 +69,3 @@ def own_saved_tensors() -> contextlib.AbstractContextManager[object]:
     if not has_saved_tensor_hooks():
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-
-
-def is_checkpointing() -> bool:
-    """Whether this is a run that a checkpoint will repeat, or the repeat itself."""
-    if torch.compiler.is_compiling():
-        return False
-    if not has_saved_tensor_hooks():
-        return in_backward()
-    require(_TOP_HOOKS)
-    if _has_checkpoint_hooks():
-        return True
-    require("torch.utils.checkpoint._checkpoint_hook")
-    return False
-
-
-def _has_checkpoint_hooks() -> bool:
-    pack: Callable[..., Any] = torch._C._autograd._top_saved_tensors_default_hooks(True)[0]
-    return getattr(pack, "__module__", None) == checkpoint.__module__
-
-
-@probe("torch.utils.checkpoint._checkpoint_hook")
-def _recognises_a_checkpoint() -> bool:
-    return bool(checkpoint(_has_checkpoint_hooks, use_reentrant=False, preserve_rng_state=False))

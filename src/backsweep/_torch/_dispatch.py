@@ -1,5 +1,7 @@
 """The dispatcher: its operators, and the modes and subclasses that see them."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -97,3 +99,24 @@ def assert_on_device(condition: Tensor, message: str) -> None:
         torch._assert_async(condition, message)
     elif not condition:
         raise RuntimeError(message)
+
+
+def innermost_mode() -> object:
+    """Return the `TorchFunctionMode` that sees a call first; None if torch does not tell."""
+    return torch.overrides._get_current_function_mode() if _shows_modes() else None
+
+
+def without_innermost_mode() -> contextlib.AbstractContextManager[object]:
+    """Suspend the mode that `innermost_mode` has returned."""
+    return torch.overrides._pop_mode_temporarily()
+
+
+@functools.cache
+def _shows_modes() -> bool:
+    try:
+        with torch.overrides.BaseTorchFunctionMode() as mode:
+            before = torch.overrides._get_current_function_mode()
+            with without_innermost_mode():
+                return before is mode is not torch.overrides._get_current_function_mode()
+    except (AttributeError, TypeError):
+        return False

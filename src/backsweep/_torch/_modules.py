@@ -1,5 +1,6 @@
 """The insides of `nn.Module`."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,3 +61,14 @@ def before_compiling(model: nn.Module) -> nn.Module:
 def uncompiled_name(name: str) -> str:
     """Return the name that a parameter had before any of its modules was compiled."""
     return name.replace("_orig_mod.", "")
+
+
+# Each takes `vars(module)`, and raises KeyError if torch has moved a table.
+member_tables = operator.itemgetter("_parameters", "_buffers", "_modules")
+forward_hook_tables = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")
+
+
+def global_forward_hook_tables() -> tuple[dict[int, Any], ...]:
+    """Return the hooks that every module runs, or raise KeyError."""
+    names = vars(modules)
+    return names["_global_forward_pre_hooks"], names["_global_forward_hooks"]

@@ -1,6 +1,7 @@
 """The transforms of `torch.func`, and the older vmap behind `is_grads_batched`."""
 
 import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -97,6 +98,45 @@ def is_legacy_batched(tensor: Tensor) -> bool:
             return False
         require(_IS_LEGACY_BATCHED)
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def without_legacy_vmap(
+    function: Callable[[Sequence[Any]], Sequence[Any]],
+    tensors: Sequence[Any],
+    fold: Callable[..., Sequence[Any]],
+) -> Sequence[Any]:
+    """Return `function(tensors)`, where `is_grads_batched` or `vectorize=True` may batch them.
+
+    That older vmap knows nothing of `Function.vmap`, and a Function that is applied to its
+    wrappers loses its graph. So they are taken off, a level at a time, and put on the results.
+
+    Args:
+        function: takes and returns one sequence of tensors, any of which may be None.
+        fold: the batching rule, which `Function.vmap` can share.
+            `fold(function, tensors, dims, size)` calls `function` once for all `size` slices along
+            `dims`, each an axis or None, and returns the results with that axis first.
+    """
+    if not any(t is not None and is_legacy_batched(t) for t in tensors):
+        return function(tensors)
+    require("torch._remove_batch_dim")
+    require("torch._add_batch_dim")
+    level = max(_legacy_level(t) for t in tensors if t is not None)
+    # The new axis is empty for a tensor that this level does not batch.
+    stacks = [() if t is None else torch._remove_batch_dim(t, level, 0, 0) for t in tensors]
+    exposed = [stack if len(stack) else t for t, stack in zip(tensors, stacks, strict=True)]
+    dims, size = [0 if len(stack) else None for stack in stacks], max(map(len, stacks))
+    results = fold(lambda folded: without_legacy_vmap(function, folded, fold), exposed, dims, size)
+    return [None if r is None else torch._add_batch_dim(r, 0, level) for r in results]
+
+
+def _legacy_level(tensor: Tensor) -> int:
+    """Return the innermost level that batches `tensor`, or 0. It must be the last to go back on."""
+    level = 0
+    while is_legacy_batched(tensor):
+        level += 1
+        if len(stack := torch._remove_batch_dim(tensor, level, 0, 0)):
+            tensor = stack
+    return level
 
 
 def expose_legacy_axis(tensor: Tensor, level: int) -> Tensor:

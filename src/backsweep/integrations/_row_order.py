@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from backsweep._dynamo import dynamo_disabled
-from backsweep._torch import tree_leaves
+from backsweep._torch import is_opaque_to_torch, tree_leaves
 from backsweep.kernels import send
 from backsweep.nn._opacus import USE_THE_TAPE
 
@@ -122,7 +122,11 @@ def find_opacus(model: nn.Module, arguments: object) -> None:
 
 def _first_tensor(structure: object) -> Tensor:
     """Return a 0-d tensor if there is none."""
-    tensors = (each for each in tree_leaves(structure) if isinstance(each, Tensor))
+    tensors = (
+        each
+        for each in tree_leaves(structure, is_leaf=is_opaque_to_torch)
+        if isinstance(each, Tensor)
+    )
     return next(tensors, torch.empty(()))
 
 

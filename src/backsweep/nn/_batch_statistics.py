@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from backsweep._devices import fork_rng
 from backsweep._dynamo import dynamo_disabled
-from backsweep._torch import is_exported, tree_map
+from backsweep._torch import is_exported, is_opaque_to_torch, tree_map
 from backsweep.nn._nested import tensors_of
 
 # Sequences of calls that have proved to keep their rows apart.
@@ -134,7 +134,7 @@ class _CallTrace(TorchFunctionMode):
                     value[:] = 4 * value + 0.5 if value.is_floating_point() else kept
                     value[kept_row] = kept
             for function, args, kwargs, made in self.calls:
-                args, kwargs = tree_map(value_of, (args, kwargs))
+                args, kwargs = tree_map(value_of, (args, kwargs), is_leaf=is_opaque_to_torch)
                 is_sampler = getattr(function, "__name__", "") in _REJECTION_SAMPLERS and args
                 result = args[0].clone() if is_sampler else function(*args, **kwargs)
                 values.update(zip(map(id, made), _tensors_in(result), strict=True))

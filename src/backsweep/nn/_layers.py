@@ -14,7 +14,7 @@ from torch.types import Device
 
 from backsweep import _torch
 from backsweep._tape_context import as_one_call
-from backsweep._torch.rnn import Unflattened, weights_in_use
+from backsweep._torch import Unflattened, weights_in_use
 from backsweep.kernels import CELLS
 from backsweep.nn._dispatch._stack import run_stack
 from backsweep.nn._dispatch._sweeps import Weights

@@ -5,15 +5,7 @@ docs/architecture.md explains the method.
 
 from backsweep.per_sample._factored import Factored, Lookup, Outer
 from backsweep.per_sample._folded import folded_jacobians, paired
-from backsweep.per_sample._graph import (
-    Edge,
-    Graph,
-    differentiating,
-    kind_of,
-    leaf_of,
-    members,
-    walk,
-)
+from backsweep.per_sample._graph import Graph, differentiating, kind_of, members
 from backsweep.per_sample._jacobian import HELD_BYTES, Jacobian, gramian_of
 from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses, separate_losses
 from backsweep.per_sample._owners import NOBODY, Owners
@@ -36,7 +28,6 @@ __all__ = [
     "NOBODY",
     "STOPS",
     "Dense",
-    "Edge",
     "Factored",
     "Graph",
     "Jacobian",
@@ -58,7 +49,6 @@ __all__ = [
     "folded_jacobians",
     "gramian_of",
     "kind_of",
-    "leaf_of",
     "members",
     "paired",
     "pull",
@@ -67,5 +57,4 @@ __all__ = [
     "record_untraced",
     "sample_jacobian",
     "separate_losses",
-    "walk",
 ]

@@ -5,7 +5,6 @@
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,11 +13,8 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from backsweep import _torch
 from backsweep._tape_context import without_observers
-from backsweep._torch.nodes import accumulator_type
+from backsweep._torch import Edge, Edges, leaf_of, walk
 from backsweep.recurrence import without_autocast
-
-Edge: TypeAlias = tuple[Node, int]  # a node, and which of its operation's results is meant
-Edges: TypeAlias = Sequence[tuple[Node | None, int]]
 
 _FREED = (
     "The graph of these losses has been freed: trying to backward through the graph a second time. "
@@ -29,28 +25,6 @@ _DONATED = (
     "Run the forward pass inside `with bs.record(model):`, or set "
     "torch._functorch.config.donated_buffer = False before compiling."
 )
-
-
-def walk(roots: Iterable[Node], stop: Collection[Edge] = ()) -> dict[Node, Edges]:
-    """Return the nodes that `roots` lead to, upstream first, crossing no edge in `stop`."""
-    found: dict[Node, Edges] = {}
-    seen = set()
-    pending: list[tuple[Node, Edges | None]] = [(root, None) for root in roots]
-    while pending:
-        node, edges = pending.pop()
-        if edges is not None:
-            found[node] = edges
-        elif node not in seen:
-            seen.add(node)
-            edges = node.next_functions
-            pending.append((node, edges))
-            pending += [(e[0], None) for e in edges if e[0] is not None and e not in stop]
-    return found
-
-
-def leaf_of(node: Node | None) -> Tensor | None:
-    """Return the tensor whose `.grad` this node fills, if it is such a node."""
-    return node.variable if type(node) is accumulator_type() else None  # type: ignore[union-attr]
 
 
 def kind_of(node: Node) -> str:

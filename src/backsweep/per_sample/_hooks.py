@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from backsweep import _torch
-from backsweep.per_sample._graph import Edge, output_of
+from backsweep._torch import Edge
+from backsweep.per_sample._graph import output_of
 
 
 def has_tensor_hook(edge: Edge) -> bool:

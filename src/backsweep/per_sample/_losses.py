@@ -11,7 +11,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from backsweep import _torch
-from backsweep.per_sample._graph import Edges, kind_of
+from backsweep._torch import Edges
+from backsweep.per_sample._graph import kind_of
 from backsweep.per_sample._readback import Array, Readback, fetch
 
 Losses: TypeAlias = Tensor | Sequence[Tensor]

@@ -20,10 +20,10 @@ from torch.autograd.graph import Node
 from torch.utils.checkpoint import GraphExecGroup
 
 from backsweep import _torch
-from backsweep._torch.nodes import has_node_hooks
+from backsweep._torch import Edge, has_node_hooks, leaf_of
 from backsweep.per_sample._coupling import Coupling, Trace
 from backsweep.per_sample._factored import Outer, add_terms
-from backsweep.per_sample._graph import Edge, Graph, kind_of, leaf_of, members, output_of
+from backsweep.per_sample._graph import Graph, kind_of, members, output_of
 from backsweep.per_sample._hooks import has_tensor_hook
 from backsweep.per_sample._jacobian import Jacobian
 from backsweep.per_sample._pullback import Pullback, Seed, warn_once

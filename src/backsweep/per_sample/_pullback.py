@@ -13,10 +13,10 @@ from torch.autograd.graph import GradientEdge, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backsweep import _torch
-from backsweep._torch.nodes import building_graphs
+from backsweep._torch import Edge, Edges, building_graphs, walk
 from backsweep._warnings import SlowPathWarning
 from backsweep.kernels import prefer_huge_pages
-from backsweep.per_sample._graph import Edge, Edges, Graph, kind_of, members, output_of, walk
+from backsweep.per_sample._graph import Graph, kind_of, members, output_of
 from backsweep.per_sample._losses import separate_losses
 from backsweep.per_sample._terms import ALL, Masked, Term, block_numbers, spans
 from backsweep.recurrence import HandoverNode
@@ -187,7 +187,7 @@ def _first_obstacle(nodes: Sequence[Node]) -> str | None:
     bypassed: set[Node] = set()
     for handover in filter(None, map(HandoverNode.of, nodes)):
         roots = (node for node, _ in handover.to_vendor if node is not None)
-        bypassed.update(walk(roots, stop=handover.to_inputs))
+        bypassed.update(walk(roots, cut=handover.to_inputs))
     return next(filter(None, (_obstacle(node) for node in nodes if node not in bypassed)), None)
 
 

@@ -13,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from backsweep import _torch
 from backsweep._dynamo import force_eager
 from backsweep._tape_context import recording
-from backsweep._torch.nodes import hook_count, is_sync_batch_norm
+from backsweep._torch import hook_count, is_sync_batch_norm
 from backsweep.kernels import backend, requested_backend, without_vendor
 from backsweep.per_sample._clipping import MaxNorm, clip, read_bounds, refuse_infinite
 from backsweep.per_sample._coupling import Trace

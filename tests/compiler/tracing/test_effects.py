@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import backsweep as bs
-from backsweep._torch import module_tables
+from backsweep import _torch
 from backsweep.compiler.tracing.effects import Snapshot, _reachability
 
 pytestmark = pytest.mark.cpu_only
@@ -421,8 +421,8 @@ def test_search_does_not_grow_with_what_a_function_only_sits_beside_or_reads():
 def test_torch_that_hides_its_hooks_runs_the_loop(monkeypatch):
     layer = nn.Tanh()
     handle = layer.register_forward_hook(hook := lambda *_: None)
-    assert module_tables.forward_hook_tables(vars(layer))[1] == {handle.id: hook}
+    assert _torch.forward_hook_tables(vars(layer))[1] == {handle.id: hook}
     assert Snapshot([layer]).changes() == []
-    monkeypatch.setattr(module_tables, "forward_hook_tables", lambda names: names["moved"])
+    monkeypatch.setattr(_torch, "forward_hook_tables", lambda names: names["moved"])
     with pytest.warns(bs.SlowPathWarning, match="search for its side effects"):
         run_cell(layer, True)

@@ -6,18 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep.per_sample import (
-    Dense,
-    Edge,
-    Graph,
-    Pullback,
-    Seed,
-    kind_of,
-    leaf_of,
-    pull,
-    separate_losses,
-    walk,
-)
+from backsweep._torch import Edge, leaf_of, walk
+from backsweep.per_sample import Dense, Graph, Pullback, Seed, kind_of, pull, separate_losses
 
 
 class Heads:
@@ -28,7 +18,7 @@ class Heads:
     ) -> None:
         self.losses, self.features = losses, _read_features(features)
         root = torch.autograd.graph.get_gradient_edge(losses)[:2]
-        above = {} if root in self.features else walk([root[0]], stop=self.features)
+        above = {} if root in self.features else walk([root[0]], cut=self.features)
         below = walk(node for node, _ in self.features)
         if any(node in above and kind_of(node) == "CompiledFunction" for node, _ in self.features):
             raise ValueError(

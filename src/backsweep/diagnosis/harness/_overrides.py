@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from backsweep._torch import DispatchMode, tree_map
+from backsweep._torch import DispatchMode, is_opaque_to_torch, tree_map
 from backsweep.diagnosis._errors import Unverifiable
 
 _WIDER = dict.fromkeys([torch.float32, torch.float16, torch.bfloat16], torch.float64)
@@ -31,7 +31,9 @@ class InFloat64(TorchFunctionMode):
         if name in ("cfloat", "chalf"):
             return args[0].cdouble()
         keeps = int(_acts_on_the_very_tensor(name))
-        others, keywords = tree_map(widened, (args[keeps:], kwargs or {}))
+        others, keywords = tree_map(
+            widened, (args[keeps:], kwargs or {}), is_leaf=is_opaque_to_torch
+        )
         return function(*args[:keeps], *others, **keywords)
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from backsweep._torch.rnn import change_class
+from backsweep._torch import change_class
 from backsweep.nn._conversion._subclasses import (
     FROM_TORCH,
     added_members,

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
-from backsweep._torch.rnn import are_flat_weights_of
+from backsweep._torch import are_flat_weights_of
 from backsweep.nn._layers import LayerBase
 
 

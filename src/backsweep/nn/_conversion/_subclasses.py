@@ -10,7 +10,7 @@ from typing import Any, Generic
 
 from torch import nn
 
-from backsweep._torch.rnn import STEPS_OF_FORWARD
+from backsweep._torch import STEPS_OF_FORWARD
 from backsweep.nn._cells import GRUCell, LSTMCell, RNNCell
 from backsweep.nn._conversion._redirection import Redirection
 from backsweep.nn._layers import GRU, LSTM, RNN

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from backsweep._torch import is_exporting
-from backsweep._torch.rnn import unrelated_view
+from backsweep._torch import is_exporting, unrelated_view
 from backsweep.kernels import Schedule
 from backsweep.nn._inputs._checks import check_tensor
 from backsweep.nn._inputs._lengths import Lengths, read_lengths, sequence_mask

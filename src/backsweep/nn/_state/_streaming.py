@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from backsweep import _torch
-from backsweep._torch.rnn import has_assigned_weights
+from backsweep._torch import has_assigned_weights
 from backsweep.kernels import CELLS, requested_backend, try_cpu
 from backsweep.nn._cells import cell_step
 from backsweep.nn._dispatch._sweeps import Weights

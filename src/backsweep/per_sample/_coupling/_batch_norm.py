@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 from torch.nn import functional
 
 from backsweep import _torch
-from backsweep._torch.nodes import views_parameter
+from backsweep._torch import views_parameter
 
 _FUNCTIONAL = "input", "running_mean", "running_var", "weight", "bias", "training"
 BATCH_NORMS = {  # and their arguments

@@ -15,8 +15,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from backsweep._torch import outputs_of
-from backsweep._torch.nodes import uses_batch_statistics
+from backsweep._torch import leaf_of, outputs_of, uses_batch_statistics
 from backsweep.per_sample._coupling._batch_norm import (
     Call,
     call_of,
@@ -24,7 +23,7 @@ from backsweep.per_sample._coupling._batch_norm import (
 )
 from backsweep.per_sample._coupling._provenance import Provenance
 from backsweep.per_sample._coupling._trace import Trace, check_calls_are_seen
-from backsweep.per_sample._graph import Graph, leaf_of, members
+from backsweep.per_sample._graph import Graph, members
 from backsweep.per_sample._owners import NOBODY
 from backsweep.per_sample._readback import Array
 from backsweep.per_sample._sites import Broadcast, Site

@@ -12,10 +12,9 @@ from collections.abc import Sequence
 import numpy as np
 from torch.autograd.graph import Node
 
-from backsweep._torch import Output, outputs_of
-from backsweep._torch.nodes import saved_constants
+from backsweep._torch import Output, leaf_of, outputs_of, saved_constants, walk
 from backsweep.per_sample._coupling._constants import Constants
-from backsweep.per_sample._graph import Graph, kind_of, leaf_of, output_of, walk
+from backsweep.per_sample._graph import Graph, kind_of, output_of
 from backsweep.per_sample._sites import Broadcast, Embedding, Site
 
 _ELEMENTWISE = {
@@ -35,7 +34,7 @@ class Provenance:
         """The nodes whose results may depend on data."""
         found, masked = set[Node | None](), set[Node | None]()
         nodes = [*self.graph.beyond, *self.graph.edges]  # upstream first
-        fixed = walk(filter(self.constants.made_by, nodes))
+        fixed = walk(node for node in nodes if self.constants.made_by(node))
         for node in (node for node in nodes if node not in fixed):
             children = [child for child, _ in node.next_functions]
             changed = masked.intersection(children)

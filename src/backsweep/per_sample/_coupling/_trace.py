@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from backsweep._tape_context import TapeObserver, record_recomputation
-from backsweep._torch import tree_leaves
-from backsweep._torch.nodes import building_graphs
+from backsweep._torch import building_graphs, tree_leaves
 from backsweep.per_sample._coupling._batch_norm import BATCH_NORMS, Call, read_call
 from backsweep.per_sample._coupling._constants import Constants
 

@@ -25,7 +25,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from backsweep._torch import module_tables
+from backsweep import _torch
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.tracing.effects import _accessors
 from backsweep.compiler.tracing.effects._accessors import Store
@@ -96,7 +96,7 @@ class Reach:
         self._large: list[tuple[Any, str]] = []
         self._items, self._may_write, self._reflects = 0, False, False
         try:
-            self._follow_hooks(module_tables.global_forward_hook_tables())
+            self._follow_hooks(_torch.global_forward_hook_tables())
             self._search()
         except Unsupported:
             raise
@@ -205,9 +205,9 @@ class Reach:
             return
         self._watched.add(id(attributes))
         kind, name = _kind_of(type(module)), type(module).__name__
-        if any(hooks := module_tables.forward_hook_tables(attributes)):
+        if any(hooks := _torch.forward_hook_tables(attributes)):
             self._follow_hooks(hooks)
-        parameters, buffers, children = module_tables.member_tables(attributes)
+        parameters, buffers, children = _torch.member_tables(attributes)
         if not isinstance(children, dict):  # TorchScript
             return
         self.module_tables += attributes, parameters, buffers, children

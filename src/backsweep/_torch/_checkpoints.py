@@ -7,7 +7,9 @@ from typing import Any, Protocol
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from backsweep._torch._checks import fault, probe
+from backsweep._torch._checks import fault, probe, require
+from backsweep._torch._context import TOP_HOOKS, has_saved_tensor_hooks
+from backsweep._torch._engine import in_backward
 
 _FRAME = "torch.utils.checkpoint._CheckpointFrame"
 
@@ -44,3 +46,26 @@ def _recomputes_by_its_attribute() -> bool:
         found, unpack = _frame(), torch._C._autograd._top_saved_tensors_default_hooks(True)[1]
     is_read = "recompute_fn" in vars(frame) and "recompute_fn" in unpack.__code__.co_names
     return is_read and found is frame and _frame() is None
+
+
+def is_checkpointing() -> bool:
+    """Whether this is a run that a checkpoint will repeat, or the repeat itself."""
+    if torch.compiler.is_compiling():
+        return False
+    if not has_saved_tensor_hooks():
+        return in_backward()
+    require(TOP_HOOKS)
+    if _has_checkpoint_hooks():
+        return True
+    require("torch.utils.checkpoint._checkpoint_hook")
+    return False
+
+
+def _has_checkpoint_hooks() -> bool:
+    pack: Callable[..., Any] = torch._C._autograd._top_saved_tensors_default_hooks(True)[0]
+    return getattr(pack, "__module__", None) == checkpoint.__module__
+
+
+@probe("torch.utils.checkpoint._checkpoint_hook")
+def _recognises_a_checkpoint() -> bool:
+    return bool(checkpoint(_has_checkpoint_hooks, use_reentrant=False, preserve_rng_state=False))

@@ -1,4 +1,4 @@
-"""What it takes for a subclass of `torch.nn.RNNBase` to run without cuDNN's flat weight buffer."""
+"""`torch.nn.RNNBase` without its cached list of weights, and cuDNN's layout of them."""
 
 import functools
 import weakref
@@ -10,6 +10,8 @@ import torch
 import wrapt
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+
+from backsweep._torch._checks import has
 
 # What torch's `forward` calls on the layer. Ours would bypass a subclass's own.
 STEPS_OF_FORWARD = {
@@ -129,6 +131,35 @@ def unrelated_view(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """
     view = getattr(torch.ops.aten, "_unsafe_view", None)
     return tensor.reshape(shape).clone() if view is None else view.default(tensor, shape)
+
+
+_CUDNN_APIS = (
+    "torch._cudnn_rnn_flatten_weight",
+    "torch.backends.cudnn.rnn.get_cudnn_mode",
+    "torch.ops.aten._unsafe_view",
+)
+
+
+def flatten_for_cudnn(
+    weights: list[Tensor], mode: str, layers: int, directions: int
+) -> list[Tensor]:
+    """Return differentiable copies of a stack's weights, in one buffer laid out for cuDNN."""
+    if not has(*_CUDNN_APIS):  # PyTorch then lays them out itself, at every call.
+        return [weight.clone(memory_format=torch.contiguous_format) for weight in weights]
+    from torch.backends.cudnn.rnn import get_cudnn_mode
+
+    # Flattening moves the tensors that it is given, so it gets aliases that autograd does not
+    # know as views. An alias of an inference tensor could not be moved.
+    sources = (w.clone() if w.is_inference() else w for w in weights)
+    aliases = [torch.ops.aten._unsafe_view.default(w.contiguous(), w.shape) for w in sources]
+    count = len(weights) // (layers * directions)
+    (width, inputs), outputs = weights[0].shape, weights[1].shape[1]
+    sizes = (width // 4, outputs) if count % 2 else (outputs, 0)  # hidden and projection
+    with torch.no_grad():
+        torch._cudnn_rnn_flatten_weight(
+            aliases, count, inputs, get_cudnn_mode(mode), *sizes, layers, False, directions == 2
+        )
+    return aliases
 
 
 def _admit_to_dynamo(builder: ModuleType) -> None:
