@@ -11,7 +11,7 @@ def allow_tf32():
 
 @pytest.fixture
 def launches(backend, monkeypatch):
-    """Return a list that gains each `Launch`."""
+    """Return a list that gains each `KernelLaunch`."""
     from backsweep.kernels.triton import _runtime
 
     run, calls = _runtime.run, []

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from backsweep.kernels import cpu
-from backsweep.kernels.cpu import _outer, _target
+from backsweep.kernels.cpu import _outer_products, _target
 from tests.oracle import assert_matches
 
 pytestmark = pytest.mark.cpu_only
@@ -35,7 +35,7 @@ def factor(samples, tokens, width, dtype=torch.float64):
     "target", sorted({_target.host_target(), _target.BASELINE}), ids=lambda t: t.name
 )
 def test_awkward_widths(target, dtype, monkeypatch):
-    monkeypatch.setattr(_outer, "host_target", lambda: target)
+    monkeypatch.setattr(_outer_products, "host_target", lambda: target)
     for rows in 1, 5, 6, 7, 239, 240, 241, 481, 9601:
         for columns in 1, 7, 16, 17, 33, 49, 63, 64, 65, 130:
             check(factor(2, 5, rows, dtype), factor(2, 5, columns, dtype))

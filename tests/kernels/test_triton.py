@@ -148,7 +148,7 @@ def test_one_launch_for_each_sweep(launches, device):
     y = layer(x)[0]
     torch.autograd.grad(y, x, torch.randn(5, *y.shape).to(y), is_grads_batched=True)
     assert [(kernel.__name__, grid) for kernel, grid, *_ in launches] == [
-        ("onward", (1, 1, 1)),
+        ("forward", (1, 1, 1)),
         ("adjoint", (1, 1, 1)),  # ten rows: five cotangents of two
     ]
 
@@ -156,14 +156,14 @@ def test_one_launch_for_each_sweep(launches, device):
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("scaled", [False, True])
 def test_scan(scaled, reverse, device):
-    from backsweep.kernels._interface import Scan, Schedule
-    from backsweep.kernels.triton import Sweeps
+    from backsweep.kernels._interface import LinearScan, Schedule
+    from backsweep.kernels.triton import TritonKernels
 
     sizes = [6, 6, 5, 1]
     scale, shift, entering = torch.randn(3, sum(sizes), 40, dtype=torch.float64, device=device)
     initial, final = torch.randn(2, 6, 40, dtype=torch.float64, device=device)
-    scan = Scan(scale if scaled else None, shift, initial, entering, final)
-    Sweeps(torch.float64).scan(reverse, Schedule(None, None, torch.tensor(sizes)), scan)
+    scan = LinearScan(scale if scaled else None, shift, initial, entering, final)
+    TritonKernels(torch.float64).scan(reverse, Schedule(None, None, torch.tensor(sizes)), scan)
 
     steps = list(zip(*(t.split(sizes) for t in (scale * scaled, shift, entering)), strict=True))
     for a, b, actual in reversed(steps) if reverse else steps:

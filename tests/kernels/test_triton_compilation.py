@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 import backsweep as bs
 from backsweep.kernels import CELLS as EQUATIONS
-from backsweep.kernels import _selection
-from backsweep.kernels._interface import Scan, Schedule
+from backsweep.kernels import _backends
+from backsweep.kernels._interface import LinearScan, Schedule
 from tests.oracle import CELLS, as_hx, flatten, make_layer, random_state
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.compiled]
@@ -53,7 +53,7 @@ def gpu(request, monkeypatch):
     monkeypatch.setattr(_runtime, "run", compile_only)
     monkeypatch.setattr(_runtime, "launching_on", contextlib.nullcontext)
     monkeypatch.setattr(_runtime, "gpu_of", lambda _: Gpu(100, gpu.shared_bytes))
-    monkeypatch.setattr(_selection, "triton_obstacle", lambda _: None)
+    monkeypatch.setattr(_backends, "triton_obstacle", lambda _: None)
     with bs.backend("triton"):
         yield gpu
 
@@ -168,11 +168,11 @@ def test_no_size_or_option_compiles_again(kind, hidden, gpu):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_scan(dtype, gpu):
-    from backsweep.kernels.triton import Sweeps
+    from backsweep.kernels.triton import TritonKernels
 
     for steps, batch, width in (1, 1, 1), (16, 32, 64), (7, 3, 5):
         tokens, state = (torch.zeros(rows, width, dtype=dtype) for rows in (steps * batch, batch))
-        scan = Scan(tokens if steps > 1 else None, tokens, state, tokens, state)
-        Sweeps(dtype).scan(batch == 3, Schedule(None, None, None), scan)
+        scan = LinearScan(tokens if steps > 1 else None, tokens, state, tokens, state)
+        TritonKernels(dtype).scan(batch == 3, Schedule(None, None, None), scan)
     (kernel,) = set(gpu.compiled)
     assert kernel.metadata.shared <= LEAST_SHARED_BYTES

@@ -35,50 +35,50 @@ class Cell(ABC):
         return [range(self.gates)]
 
     @abstractmethod
-    def step(self, ports: Sequence[Value]) -> list[Value]:
+    def step(self, inputs: Sequence[Value]) -> list[Value]:
         """Return the outputs."""
 
     @abstractmethod
-    def pull(self, ports: Sequence[Value], cotangents: Sequence[Value]) -> list[Value]:
+    def vjp(self, inputs: Sequence[Value], cotangents: Sequence[Value]) -> list[Value]:
         """Return the cotangents of the ports, given those of the outputs."""
 
-    def push(self, ports: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:
+    def jvp(self, inputs: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:
         """Return the tangents of the outputs, given those of the ports."""
-        duals = [Dual(*pair) for pair in zip(ports, tangents, strict=True)]
+        duals = [Dual(*pair) for pair in zip(inputs, tangents, strict=True)]
         return [output.tangent for output in self.step(duals)]
 
 
 class _Tanh(Cell):
     name, blocks, gates, carries = "RNN_TANH", 1, 1, False
 
-    def step(self, ports: Sequence[Value]) -> list[Value]:
-        return [ports[0].tanh()]
+    def step(self, inputs: Sequence[Value]) -> list[Value]:
+        return [inputs[0].tanh()]
 
-    def pull(self, ports: Sequence[Value], cotangents: Sequence[Value]) -> list[Value]:
-        m = ports[0].tanh()
+    def vjp(self, inputs: Sequence[Value], cotangents: Sequence[Value]) -> list[Value]:
+        m = inputs[0].tanh()
         return [cotangents[0] * (1 - m * m)]
 
 
 class _Relu(Cell):
     name, blocks, gates, carries = "RNN_RELU", 1, 1, False
 
-    def step(self, ports: Sequence[Value]) -> list[Value]:
-        return [ports[0].relu()]
+    def step(self, inputs: Sequence[Value]) -> list[Value]:
+        return [inputs[0].relu()]
 
-    def pull(self, ports: Sequence[Value], cotangents: Sequence[Value]) -> list[Value]:
-        return [cotangents[0] * (ports[0] > 0)]
+    def vjp(self, inputs: Sequence[Value], cotangents: Sequence[Value]) -> list[Value]:
+        return [cotangents[0] * (inputs[0] > 0)]
 
 
 class Lstm(Cell):
     name, blocks, gates, carries = "LSTM", 4, 4, True
 
-    def step(self, ports: Sequence[Value]) -> list[Value]:
-        _, _, _, o, c_out = self._activate(*ports)
+    def step(self, inputs: Sequence[Value]) -> list[Value]:
+        _, _, _, o, c_out = self._activate(*inputs)
         return [o * c_out.tanh(), c_out]
 
-    def pull(self, ports: Sequence[Value], cotangents: Sequence[Value]) -> list[Value]:
-        i, f, g, o, c_out = self._activate(*ports)
-        c, squashed = ports[-1], c_out.tanh()
+    def vjp(self, inputs: Sequence[Value], cotangents: Sequence[Value]) -> list[Value]:
+        i, f, g, o, c_out = self._activate(*inputs)
+        c, squashed = inputs[-1], c_out.tanh()
         dm, dc_out = cotangents
         dc_out = dc_out + dm * (o * (1 - squashed * squashed))
         return [
@@ -115,14 +115,14 @@ class _Gru(Cell):
     def hidden_spans(self) -> list[range]:
         return [range(2), range(3, 4)]
 
-    def step(self, ports: Sequence[Value]) -> list[Value]:
-        _, u, n = self._activate(*ports[:-1])
-        m = n + u * (ports[-1] - n)
+    def step(self, inputs: Sequence[Value]) -> list[Value]:
+        _, u, n = self._activate(*inputs[:-1])
+        m = n + u * (inputs[-1] - n)
         return [m, m]
 
-    def pull(self, ports: Sequence[Value], cotangents: Sequence[Value]) -> list[Value]:
-        r, u, n = self._activate(*ports[:-1])
-        n_hidden, c = ports[-2:]
+    def vjp(self, inputs: Sequence[Value], cotangents: Sequence[Value]) -> list[Value]:
+        r, u, n = self._activate(*inputs[:-1])
+        n_hidden, c = inputs[-2:]
         dm = cotangents[0] + cotangents[1]
         dn = dm * ((1 - u) * (1 - n * n))
         return [dn * (n_hidden * r * (1 - r)), dm * ((c - n) * u * (1 - u)), dn, dn * r, dm * u]

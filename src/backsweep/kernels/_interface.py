@@ -35,7 +35,7 @@ class Schedule(NamedTuple):
     batch_sizes: Tensor | None  # [T] int64 on the CPU, rows at each step; None if always B
 
 
-class Inputs(NamedTuple):
+class SweepInputs(NamedTuple):
     """What a forward sweep is a function of."""
 
     x: Tensor  # [N, I]
@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
     c_0: Tensor | None  # [B, H]
 
 
-class Point(NamedTuple):
+class Primals(NamedTuple):
     """Where the recurrence is linearised: the values of a forward sweep."""
 
     z: Tensor
@@ -68,7 +68,7 @@ class Trajectory(NamedTuple):
     c: Tensor | None  # [N, H]
 
 
-class Drive(NamedTuple):
+class InputTangents(NamedTuple):
     """What a tangent sweep adds to each quantity; as cotangents, the result of an adjoint one."""
 
     z: Tensor | None  # [N, Z]
@@ -78,7 +78,7 @@ class Drive(NamedTuple):
     c_0: Tensor | None  # [B, H]
 
 
-class Scan(NamedTuple):
+class LinearScan(NamedTuple):
     """A recurrence with no product in it, `state = scale * state + shift`. It has no groups."""
 
     scale: Tensor | None  # [N, W]
@@ -95,7 +95,7 @@ class Kernels(Protocol):
     """
 
     def forward(
-        self, cell: Cell, reverse: bool, schedule: Schedule, inputs: Inputs, out: Trajectory
+        self, cell: Cell, reverse: bool, schedule: Schedule, inputs: SweepInputs, out: Trajectory
     ) -> None: ...
 
     def tangent(
@@ -103,8 +103,8 @@ class Kernels(Protocol):
         cell: Cell,
         reverse: bool,
         schedule: Schedule,
-        point: Point,
-        drive: Drive,
+        primals: Primals,
+        tangents: InputTangents,
         out: Trajectory,
     ) -> None: ...
 
@@ -113,9 +113,9 @@ class Kernels(Protocol):
         cell: Cell,
         reverse: bool,
         schedule: Schedule,
-        point: Point,
+        primals: Primals,
         cotangent: Trajectory,
-        out: Drive,
+        out: InputTangents,
     ) -> None: ...
 
-    def scan(self, reverse: bool, schedule: Schedule, scan: Scan) -> None: ...
+    def scan(self, reverse: bool, schedule: Schedule, scan: LinearScan) -> None: ...

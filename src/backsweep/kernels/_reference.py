@@ -8,12 +8,24 @@ import torch
 from torch import Tensor
 
 from backsweep.kernels._cells import Cell
-from backsweep.kernels._interface import Drive, Inputs, Point, Scan, Schedule, Trajectory
-from backsweep.kernels._ports import combine_sides, hidden_side, join_ports, split_ports
+from backsweep.kernels._gate_layout import (
+    combine_sides,
+    hidden_side,
+    join_cell_inputs,
+    split_cell_inputs,
+)
+from backsweep.kernels._interface import (
+    InputTangents,
+    LinearScan,
+    Primals,
+    Schedule,
+    SweepInputs,
+    Trajectory,
+)
 
 
 @dataclass(frozen=True)
-class _Step:
+class _TimeStep:
     """The tokens of one time step, which belong to the first `rows` rows."""
 
     first: int
@@ -49,14 +61,14 @@ class _Step:
 
 def _steps(
     schedule: Schedule, tokens: Tensor, states: list[Tensor], reverse: bool
-) -> Iterator[_Step]:
+) -> Iterator[_TimeStep]:
     if schedule.batch_sizes is None:
         batch = states[0].shape[-2]
         sizes = [batch] * (tokens.shape[-2] // max(batch, 1))
     else:
         sizes = schedule.batch_sizes.tolist()
     spans = list(zip(accumulate(sizes, initial=0), sizes, strict=False))
-    return (_Step(*span, schedule) for span in (reversed(spans) if reverse else spans))
+    return (_TimeStep(*span, schedule) for span in (reversed(spans) if reverse else spans))
 
 
 def _start(*pairs: tuple[Tensor | None, Tensor | None]) -> list[Tensor]:
@@ -72,79 +84,97 @@ def _affine(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return rows @ weight.mT if bias is None else rows @ weight.mT + bias.unsqueeze(-2)
 
 
-def _ports_at(cell: Cell, step: _Step, point: Point) -> list[Tensor]:
-    return split_ports(cell, step.read(point.z), None if point.c is None else step.read(point.c))
+def _cell_inputs_at(cell: Cell, step: _TimeStep, primals: Primals) -> list[Tensor]:
+    return split_cell_inputs(
+        cell, step.read(primals.z), None if primals.c is None else step.read(primals.c)
+    )
 
 
-def _entering(step: _Step, states: list[Tensor]) -> list[Tensor]:
+def _entering(step: _TimeStep, states: list[Tensor]) -> list[Tensor]:
     return [step.after_reset(step.current(state)) for state in states]
 
 
 def _record(
-    cell: Cell, step: _Step, z: Tensor, state: list[Tensor], out: Trajectory
+    cell: Cell, step: _TimeStep, z: Tensor, state: list[Tensor], out: Trajectory
 ) -> list[Tensor]:
     """Write what enters the step to `out`, and return it as the cell's ports."""
     for tokens, value in zip((out.z, out.h, out.c), (z, *state), strict=False):
         step.write(tokens, value)
-    return split_ports(cell, z, state[1] if cell.carries else None)
+    return split_cell_inputs(cell, z, state[1] if cell.carries else None)
 
 
 def _project(values: list[Tensor], matrix: Tensor | None) -> list[Tensor]:
     return values if matrix is None else [values[0] @ matrix.mT, *values[1:]]
 
 
-def _advance(step: _Step, states: list[Tensor], values: list[Tensor]) -> None:
+def _advance(step: _TimeStep, states: list[Tensor], values: list[Tensor]) -> None:
     for state, value in zip(states, values, strict=True):
         step.advance(state, value)
 
 
-def forward(cell: Cell, reverse: bool, schedule: Schedule, inputs: Inputs, out: Trajectory) -> None:
+def forward(
+    cell: Cell, reverse: bool, schedule: Schedule, inputs: SweepInputs, out: Trajectory
+) -> None:
     states = _start((out.h_n, inputs.h_0), (out.c_n, inputs.c_0))
     from_x = _affine(inputs.x, inputs.weight_ih, inputs.bias_ih)
     for step in _steps(schedule, inputs.x, states, reverse):
         state = _entering(step, states)
         from_h = _affine(state[0], inputs.weight_hh, inputs.bias_hh)
-        ports = _record(cell, step, combine_sides(cell, step.read(from_x), from_h), state, out)
-        leaving = _project(cell.step(ports), inputs.weight_hr)
+        cell_inputs = _record(
+            cell, step, combine_sides(cell, step.read(from_x), from_h), state, out
+        )
+        leaving = _project(cell.step(cell_inputs), inputs.weight_hr)
         step.write(out.y, leaving[0])
         _advance(step, states, leaving)
 
 
 def tangent(
-    cell: Cell, reverse: bool, schedule: Schedule, point: Point, drive: Drive, out: Trajectory
+    cell: Cell,
+    reverse: bool,
+    schedule: Schedule,
+    primals: Primals,
+    tangents: InputTangents,
+    out: Trajectory,
 ) -> None:
-    states = _start((out.h_n, drive.h_0), (out.c_n, drive.c_0))
-    for step in _steps(schedule, point.z, states, reverse):
+    states = _start((out.h_n, tangents.h_0), (out.c_n, tangents.c_0))
+    for step in _steps(schedule, primals.z, states, reverse):
         state = _entering(step, states)
-        from_h = state[0] @ point.weight_hh.mT
-        z = step.add(combine_sides(cell, torch.zeros_like(from_h), from_h), drive.z)
-        tangents = _record(cell, step, z, state, out)
-        leaving = _project(cell.push(_ports_at(cell, step, point), tangents), point.weight_hr)
-        leaving = list(map(step.add, leaving, (drive.y, drive.c_out)))
+        from_h = state[0] @ primals.weight_hh.mT
+        z = step.add(combine_sides(cell, torch.zeros_like(from_h), from_h), tangents.z)
+        entering = _record(cell, step, z, state, out)
+        leaving = _project(
+            cell.jvp(_cell_inputs_at(cell, step, primals), entering), primals.weight_hr
+        )
+        leaving = list(map(step.add, leaving, (tangents.y, tangents.c_out)))
         step.write(out.y, leaving[0])
         _advance(step, states, leaving)
 
 
 def adjoint(
-    cell: Cell, reverse: bool, schedule: Schedule, point: Point, cotangent: Trajectory, out: Drive
+    cell: Cell,
+    reverse: bool,
+    schedule: Schedule,
+    primals: Primals,
+    cotangent: Trajectory,
+    out: InputTangents,
 ) -> None:
     states = _start((out.h_0, cotangent.h_n), (out.c_0, cotangent.c_n))
-    transposed_hr = None if point.weight_hr is None else point.weight_hr.mT
-    for step in _steps(schedule, point.z, states, not reverse):
+    transposed_hr = None if primals.weight_hr is None else primals.weight_hr.mT
+    for step in _steps(schedule, primals.z, states, not reverse):
         leaving = list(map(step.add, map(step.current, states), (cotangent.y, None)))
         for tokens, value in zip((out.y, out.c_out), leaving, strict=False):
             step.write(tokens, value)
-        pulled = cell.pull(_ports_at(cell, step, point), _project(leaving, transposed_hr))
-        z, c = join_ports(cell, pulled)
+        pulled = cell.vjp(_cell_inputs_at(cell, step, primals), _project(leaving, transposed_hr))
+        z, c = join_cell_inputs(cell, pulled)
         z = step.add(z, cotangent.z)
         step.write(out.z, z)
-        entering = [step.add(hidden_side(cell, z) @ point.weight_hh, cotangent.h)]
+        entering = [step.add(hidden_side(cell, z) @ primals.weight_hh, cotangent.h)]
         if c is not None:
             entering.append(step.add(c, cotangent.c))
         _advance(step, states, list(map(step.after_reset, entering)))
 
 
-def scan(reverse: bool, schedule: Schedule, scan: Scan) -> None:
+def scan(reverse: bool, schedule: Schedule, scan: LinearScan) -> None:
     states = _start((scan.final, scan.initial))
     for step in _steps(schedule, scan.shift, states, reverse):
         (state,), shift = _entering(step, states), step.read(scan.shift)

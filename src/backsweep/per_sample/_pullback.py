@@ -19,7 +19,7 @@ from backsweep.kernels import prefer_huge_pages
 from backsweep.per_sample._graph import Graph, kind_of, members, output_of
 from backsweep.per_sample._losses import separate_losses
 from backsweep.per_sample._terms import ALL, Masked, Term, block_numbers, spans
-from backsweep.recurrence import HandoverNode
+from backsweep.recurrence import VendorNode
 
 _STOCK_LAYER = "a recurrent layer from torch.nn, which bs.convert(model) replaces"
 _UNBATCHABLE = {
@@ -185,9 +185,9 @@ def _dense(gradient: Tensor) -> Tensor:
 def _first_obstacle(nodes: Sequence[Node]) -> str | None:
     # The vendor's graph behind one of our layers gets no gradient from a batched pass.
     bypassed: set[Node] = set()
-    for handover in filter(None, map(HandoverNode.of, nodes)):
-        roots = (node for node, _ in handover.to_vendor if node is not None)
-        bypassed.update(walk(roots, cut=handover.to_inputs))
+    for vendor_node in filter(None, map(VendorNode.of, nodes)):
+        roots = (node for node, _ in vendor_node.to_vendor if node is not None)
+        bypassed.update(walk(roots, cut=vendor_node.to_inputs))
     return next(filter(None, (_obstacle(node) for node in nodes if node not in bypassed)), None)
 
 
@@ -216,7 +216,7 @@ def _is_sparse(lookup: Node) -> bool:
 def largest_cotangent(nodes: Sequence[Node]) -> int:
     outputs = (output for node in nodes for output in _torch.outputs_of(node))
     sizes = (math.prod(output.shape) for output in outputs if not output.is_nested_tensor)
-    gates = (handover.gates for handover in filter(None, map(HandoverNode.of, nodes)))
+    gates = (vendor_node.gates for vendor_node in filter(None, map(VendorNode.of, nodes)))
     return max([1, *sizes, *gates])
 
 

@@ -13,7 +13,14 @@ import numpy as np
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from backsweep.kernels import STATES, Drive, Inputs, Trajectory, hidden_side, input_side
+from backsweep.kernels import (
+    STATES,
+    InputTangents,
+    SweepInputs,
+    Trajectory,
+    hidden_side,
+    input_side,
+)
 from backsweep.per_sample._factored import CompiledOuter, Outer
 from backsweep.per_sample._graph import Graph
 from backsweep.per_sample._owners import Owners
@@ -59,7 +66,7 @@ class Sweep(Site, Rows):
 
     def begin(self, may_rescale: bool) -> None:
         super().begin(may_rescale)
-        self._adjoint: Drive | None = None
+        self._adjoint: InputTangents | None = None
         self._gradients: Cotangents = ()
 
     def sketch(self, cotangents: Cotangents) -> Tensor:
@@ -99,7 +106,7 @@ class Sweep(Site, Rows):
         return count != batch and tokens in (count, count * batch)
 
     def passing(self) -> contextlib.AbstractContextManager[object]:
-        def backward(cotangents: Cotangents, wanted: Inputs) -> Cotangents:
+        def backward(cotangents: Cotangents, wanted: SweepInputs) -> Cotangents:
             self._adjoint = self.sweep.adjoint(cotangents)
             return self.sweep.gradients(self._adjoint, wanted)
 
@@ -110,9 +117,11 @@ class Sweep(Site, Rows):
         return super().hold(self._adjoint or self.sweep.adjoint(cotangents))
 
     def restore(self, held: dict[int, Tensor]) -> None:
-        self._adjoint = Drive._make(held.get(place) for place in range(len(Drive._fields)))
+        self._adjoint = InputTangents._make(
+            held.get(place) for place in range(len(InputTangents._fields))
+        )
 
-    def _backward(self, cotangents: Cotangents, wanted: Inputs) -> Cotangents:
+    def _backward(self, cotangents: Cotangents, wanted: SweepInputs) -> Cotangents:
         passes = len(self.sketches)
         self.observe(cotangents)
         if len(self.sketches) == passes:

@@ -4,20 +4,20 @@ docs/architecture.md derives the rules.
 """
 
 from backsweep.recurrence._autocast import autocast_dtype, without_autocast
-from backsweep.recurrence._entry import run_recurrence
-from backsweep.recurrence._handover import HandoverNode, is_ordinary, with_all_derivatives
 from backsweep.recurrence._node import SweepNode
-from backsweep.recurrence._operators import Plan, check_batch_sizes
-from backsweep.recurrence._rebuilt import rebuild_recurrence
+from backsweep.recurrence._operators import SweepConfig, check_batch_sizes
+from backsweep.recurrence._reconstruction import reconstruct_recurrence
+from backsweep.recurrence._run import run_recurrence
+from backsweep.recurrence._vendor_graph import VendorNode, is_ordinary, with_all_derivatives
 
 __all__ = [
-    "HandoverNode",
-    "Plan",
+    "SweepConfig",
     "SweepNode",
+    "VendorNode",
     "autocast_dtype",
     "check_batch_sizes",
     "is_ordinary",
-    "rebuild_recurrence",
+    "reconstruct_recurrence",
     "run_recurrence",
     "with_all_derivatives",
     "without_autocast",

@@ -12,11 +12,11 @@ from backsweep.kernels import (
     CELLS,
     STATES,
     VECTORS,
-    Drive,
-    Inputs,
+    InputTangents,
     Kernels,
-    Point,
+    Primals,
     Schedule,
+    SweepInputs,
     Trajectory,
     load_kernels,
 )
@@ -28,7 +28,7 @@ library = torch.library.Library("backsweep", "FRAGMENT")
 
 
 @dataclasses.dataclass(slots=True)  # not a tuple, which torch.func would take apart
-class Plan:
+class SweepConfig:
     """The arguments of a sweep that are not tensors."""
 
     cell: str
@@ -38,8 +38,10 @@ class Plan:
     reverse: bool
     record: bool = False  # also return what only the sweep's own derivatives need
 
-    def recording(self, record: bool = True) -> "Plan":
-        return Plan(self.cell, self.backend, self.precision, self.batch, self.reverse, record)
+    def recording(self, record: bool = True) -> "SweepConfig":
+        return SweepConfig(
+            self.cell, self.backend, self.precision, self.batch, self.reverse, record
+        )
 
     def arguments(self) -> tuple[str, str, torch.dtype, int, bool, bool]:
         return self.cell, self.backend, self.precision, self.batch, self.reverse, self.record
@@ -48,11 +50,13 @@ class Plan:
         return load_kernels(self.backend, device, self.precision)
 
 
-PLAN_SCHEMA = "str cell, str backend, ScalarType precision, SymInt batch, bool reverse, bool record"
+_CONFIG_SCHEMA = (
+    "str cell, str backend, ScalarType precision, SymInt batch, bool reverse, bool record"
+)
 
 
-def split_plan(arguments: Sequence[Any]) -> tuple[Plan, Tensors]:
-    return Plan(*arguments[:6]), arguments[6:]
+def split_config(arguments: Sequence[Any]) -> tuple[SweepConfig, Tensors]:
+    return SweepConfig(*arguments[:6]), arguments[6:]
 
 
 @functools.cache
@@ -65,24 +69,30 @@ class Operator:
 
     Args:
         name: the kernel's.
+        parts: by their prefixes in the schema. Exported programs store those, so they never change.
         recorded: the results that are None unless the plan says `record`.
     """
 
     def __init__(
-        self, name: str, parts: tuple[Any, ...], result: Any, recorded: tuple[str, ...] = ()
+        self, name: str, parts: dict[str, Any], result: Any, recorded: tuple[str, ...] = ()
     ) -> None:
-        self.name, self.parts, self.result, self.recorded = name, parts, result, recorded
-        fields = [(part.__name__.lower(), field) for part in parts for field in part._fields]
+        self.name, self.parts, self.result, self.recorded = (
+            name,
+            tuple(parts.values()),
+            result,
+            recorded,
+        )
+        fields = [(prefix, field) for prefix, part in parts.items() for field in part._fields]
         self.ranks = [1 if field in VECTORS else 2 for _, field in fields]  # without a group axis
-        self.schema = f"{PLAN_SCHEMA}, " + ", ".join(f"Tensor? {part}_{f}" for part, f in fields)
+        self.schema = f"{_CONFIG_SCHEMA}, " + ", ".join(f"Tensor? {part}_{f}" for part, f in fields)
         library.define(f"{name}({self.schema}) -> Tensor[]")
         library.impl(name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"backsweep::{name}", self._fake, lib=library)
         self._dispatch: Callable[..., list[Tensor]] = getattr(torch.ops.backsweep, name).default
 
-    def __call__(self, plan: Plan, tensors: Tensors) -> tuple[Tensor | None, ...]:
-        results = iter(self._dispatch(*plan.arguments(), *tensors))
-        return tuple([next(results) if returned else None for returned in self._returns(plan)])
+    def __call__(self, config: SweepConfig, tensors: Tensors) -> tuple[Tensor | None, ...]:
+        results = iter(self._dispatch(*config.arguments(), *tensors))
+        return tuple([next(results) if returned else None for returned in self._returns(config)])
 
     def split(self, values: Sequence[Any]) -> list[Any]:
         """Gather a row of values into `parts`, and into a `result` if the row goes on."""
@@ -100,40 +110,44 @@ class Operator:
                 return (tensor.shape[0],)
         return ()
 
-    def _returns(self, plan: Plan) -> tuple[bool, ...]:
+    def _returns(self, config: SweepConfig) -> tuple[bool, ...]:
         return _returned(
-            self.result, () if plan.record else self.recorded, CELLS[plan.cell].carries
+            self.result, () if config.record else self.recorded, CELLS[config.cell].carries
         )
 
-    def _allocate(self, plan: Plan, tensors: Tensors, given: Inputs | Point) -> list[Tensor | None]:
-        cell, like, groups = CELLS[plan.cell], given[0], self.group_shape(tensors)
+    def _allocate(
+        self, config: SweepConfig, tensors: Tensors, given: SweepInputs | Primals
+    ) -> list[Tensor | None]:
+        cell, like, groups = CELLS[config.cell], given[0], self.group_shape(tensors)
         *_, gate_width, outputs = given.weight_hh.shape
         tokens, units = like.shape[-2], gate_width // cell.gates
         widths = {"y": outputs, "h": outputs, "c": units, "z": units * cell.blocks}
         return [
-            like.new_empty((*groups, plan.batch if field in STATES else tokens, widths[field[0]]))
+            like.new_empty((*groups, config.batch if field in STATES else tokens, widths[field[0]]))
             if returned
             else None
-            for field, returned in zip(self.result._fields, self._returns(plan), strict=True)
+            for field, returned in zip(self.result._fields, self._returns(config), strict=True)
         ]
 
     def _fake(self, *arguments: Any) -> list[Tensor]:
-        plan, tensors = split_plan(arguments)
-        results = self._allocate(plan, tensors, self.split(tensors)[1])
+        config, tensors = split_config(arguments)
+        results = self._allocate(config, tensors, self.split(tensors)[1])
         return [result for result in results if result is not None]
 
     def _run(self, *arguments: Any) -> list[Tensor]:
-        plan, tensors = split_plan(arguments)
+        config, tensors = split_config(arguments)
         schedule, given, *others = self.split(tensors)
-        _check_operands(plan, schedule, given[0], tensors[len(schedule) :])
-        out = self.result._make(self._allocate(plan, tensors, given))
-        kernel = getattr(plan.kernels(given[0].device), self.name)
+        _check_operands(config, schedule, given[0], tensors[len(schedule) :])
+        out = self.result._make(self._allocate(config, tensors, given))
+        kernel = getattr(config.kernels(given[0].device), self.name)
         with without_autocast(given[0].device):
-            kernel(CELLS[plan.cell], plan.reverse, schedule, given, *others, out)
+            kernel(CELLS[config.cell], config.reverse, schedule, given, *others, out)
         return [result for result in out if result is not None]
 
 
-def _check_operands(plan: Plan, schedule: Schedule, tokens: Tensor, floats: Tensors) -> None:
+def _check_operands(
+    config: SweepConfig, schedule: Schedule, tokens: Tensor, floats: Tensors
+) -> None:
     """Check what the layer cannot: values, and the tangents that autograd passes unchecked."""
     dtype, device = tokens.dtype, tokens.device
     for tensor in floats:
@@ -143,7 +157,7 @@ def _check_operands(plan: Plan, schedule: Schedule, tokens: Tensor, floats: Tens
                 f"{tokens.device}. Give each tangent the dtype and device of its tensor."
             )
     if schedule.batch_sizes is not None:
-        check_batch_sizes(schedule.batch_sizes, plan.batch, tokens.shape[-2])
+        check_batch_sizes(schedule.batch_sizes, config.batch, tokens.shape[-2])
 
 
 def check_batch_sizes(batch_sizes: Tensor, batch: int, tokens: int) -> None:
@@ -161,6 +175,15 @@ def check_batch_sizes(batch_sizes: Tensor, batch: int, tokens: int) -> None:
         )
 
 
-FORWARD = Operator("forward", (Schedule, Inputs), Trajectory, recorded=("z", "h", "c"))
-TANGENT = Operator("tangent", (Schedule, Point, Drive), Trajectory)
-ADJOINT = Operator("adjoint", (Schedule, Point, Trajectory), Drive, recorded=("y", "c_out"))
+FORWARD = Operator(
+    "forward", {"schedule": Schedule, "inputs": SweepInputs}, Trajectory, recorded=("z", "h", "c")
+)
+TANGENT = Operator(
+    "tangent", {"schedule": Schedule, "point": Primals, "drive": InputTangents}, Trajectory
+)
+ADJOINT = Operator(
+    "adjoint",
+    {"schedule": Schedule, "point": Primals, "trajectory": Trajectory},
+    InputTangents,
+    recorded=("y", "c_out"),
+)

@@ -22,10 +22,24 @@ from torch.autograd import forward_ad
 
 from backsweep import _torch
 from backsweep.kernels import CELLS, Schedule
-from backsweep.recurrence import _terms
 from backsweep.recurrence._autocast import without_autocast
 from backsweep.recurrence._batching import fold, unbatch_legacy
-from backsweep.recurrence._operators import ADJOINT, FORWARD, TANGENT, Operator, Plan, Tensors
+from backsweep.recurrence._linearization import (
+    adjoint_jvp_inputs,
+    forward_gradients,
+    forward_jvp_inputs,
+    primal_gradients,
+    primals_of,
+    tangent_jvp_inputs,
+)
+from backsweep.recurrence._operators import (
+    ADJOINT,
+    FORWARD,
+    TANGENT,
+    Operator,
+    SweepConfig,
+    Tensors,
+)
 
 _NO_GRADIENTS = (None,) * (1 + len(Schedule._fields))  # for the plan and the schedule
 
@@ -34,31 +48,31 @@ def _builds_graph(tensors: Tensors) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-class _Sweep(torch.autograd.Function):
+class _SweepFunction(torch.autograd.Function):
     """What the sweeps share. Their arguments are a plan and then the operator's tensors."""
 
     operator: ClassVar[Operator]
     saved_results: ClassVar[tuple[str, ...]]
 
     @classmethod
-    def run(cls, plan: Plan, *parts: Tensors) -> Any:
+    def run(cls, config: SweepConfig, *parts: Tensors) -> Any:
         """Return the sweep's result, given the parts of its input."""
         tensors = [tensor for part in parts for tensor in part]
-        results = unbatch_legacy(functools.partial(cls._enter, plan), cls.operator, tensors)
+        results = unbatch_legacy(functools.partial(cls._enter, config), cls.operator, tensors)
         return cls.operator.result._make(results)
 
     @classmethod
-    def _enter(cls, plan: Plan, tensors: Tensors) -> Tensors:
+    def _enter(cls, config: SweepConfig, tensors: Tensors) -> Tensors:
         dual, transformed = _torch.in_dual_level(), _torch.in_func_transform()
         builds_graph = _builds_graph(tensors)
         if not (dual or transformed or builds_graph):
-            return cls.operator(plan, tensors)
+            return cls.operator(config, tensors)
         # torch.func builds a graph of every backward pass, and seldom uses it.
         if dual or (builds_graph and not (transformed and cls.operator is ADJOINT)):
-            plan = plan.recording()
+            config = config.recording()
         if transformed:
-            return cls.apply(plan, *tensors)  # type: ignore[no-any-return]
-        return _torch.apply_untransformed(cls, plan, *tensors)  # type: ignore[no-any-return]
+            return cls.apply(config, *tensors)  # type: ignore[no-any-return]
+        return _torch.apply_untransformed(cls, config, *tensors)  # type: ignore[no-any-return]
 
     @classmethod
     def forward(cls, *arguments: Any) -> Tensors:
@@ -66,8 +80,8 @@ class _Sweep(torch.autograd.Function):
 
     @classmethod
     def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        plan, *tensors = inputs
-        ctx.plan = plan.recording(False)
+        config, *tensors = inputs
+        ctx.config = config.recording(False)
         ctx.present = [position for position, t in enumerate(tensors) if t is not None]
         ctx.shapes = [None if result is None else result.shape for result in output]
         results = zip(cls.operator.result._fields, output, strict=True)
@@ -77,8 +91,10 @@ class _Sweep(torch.autograd.Function):
         ctx.set_materialize_grads(False)
 
     @classmethod
-    def vmap(cls, info: Any, dims: Sequence[int | None], plan: Plan, *tensors: Tensor) -> Any:
-        sweep = functools.partial(cls.run, plan)
+    def vmap(
+        cls, info: Any, dims: Sequence[int | None], config: SweepConfig, *tensors: Tensor
+    ) -> Any:
+        sweep = functools.partial(cls.run, config)
         results = tuple(fold(sweep, cls.operator, tensors, dims[1:], info.batch_size))
         return results, tuple(None if result is None else 0 for result in results)
 
@@ -99,7 +115,7 @@ class _Sweep(torch.autograd.Function):
             # torch.compile traces the backward pass under the autocast state of the forward.
             stack.enter_context(without_autocast(parts[1].weight_hh.device))
             if getattr(result, cls.saved_results[0]) is None:
-                result = cls.run(ctx.plan.recording(), *parts)
+                result = cls.run(ctx.config.recording(), *parts)
             yield [*parts, result]
 
     @classmethod
@@ -123,7 +139,7 @@ def _only(wanted: Sequence[bool], gradients: Tensors) -> Tensors:
     return [gradient if want else None for want, gradient in zip(wanted, gradients, strict=True)]
 
 
-class ForwardSweep(_Sweep):
+class ForwardSweep(_SweepFunction):
     operator = FORWARD
     saved_results = ("z", "h", "c")  # not `y`, which the caller may change in place
 
@@ -133,57 +149,65 @@ class ForwardSweep(_Sweep):
         if stand_in := getattr(ctx, "stand_in", None):  # see SweepNode
             return *_NO_GRADIENTS, *stand_in(cotangents, wanted)
         with cls._saved(ctx) as (schedule, inputs, result):
-            plan = ctx.plan.recording(bool(wanted.weight_hr))
-            adjoint = AdjointSweep.run(plan, schedule, _terms.point_of(inputs, result), cotangents)
-            gradients = _terms.forward_gradients(CELLS[plan.cell], inputs, result, adjoint, wanted)
+            config = ctx.config.recording(bool(wanted.weight_hr))
+            adjoint = AdjointSweep.run(config, schedule, primals_of(inputs, result), cotangents)
+            gradients = forward_gradients(CELLS[config.cell], inputs, result, adjoint, wanted)
         return *_NO_GRADIENTS, *gradients
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
         _, change = cls.operator.split(tangents[1:])
         with cls._saved(ctx, for_jvp=True) as (schedule, inputs, result):
-            drive = _terms.forward_drive(CELLS[ctx.plan.cell], inputs, result, change)
-            point = _terms.point_of(inputs, result)
-            return _like_results(ctx, TangentSweep.run(ctx.plan, schedule, point, drive))
+            input_tangents = forward_jvp_inputs(CELLS[ctx.config.cell], inputs, result, change)
+            primals = primals_of(inputs, result)
+            return _like_results(
+                ctx, TangentSweep.run(ctx.config, schedule, primals, input_tangents)
+            )
 
 
-class TangentSweep(_Sweep):
+class TangentSweep(_SweepFunction):
     operator = TANGENT
     saved_results = ("z", "h", "c")
 
     @classmethod
     def backward(cls, ctx: Any, *cotangents: Tensor | None) -> Any:
-        of_point, of_drive = cls._wanted(ctx)
-        with cls._saved(ctx) as (schedule, point, _, tangent):
-            adjoint = AdjointSweep.run(ctx.plan.recording(), schedule, point, cotangents)
-            cell = CELLS[ctx.plan.cell]
-            gradients = _terms.point_gradients(cell, point, tangent, adjoint, of_point)
-        return *_NO_GRADIENTS, *gradients, *_only(of_drive, adjoint)
+        of_primals, of_tangents = cls._wanted(ctx)
+        with cls._saved(ctx) as (schedule, primals, _, tangent):
+            adjoint = AdjointSweep.run(ctx.config.recording(), schedule, primals, cotangents)
+            cell = CELLS[ctx.config.cell]
+            gradients = primal_gradients(cell, primals, tangent, adjoint, of_primals)
+        return *_NO_GRADIENTS, *gradients, *_only(of_tangents, adjoint)
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
         _, move, change = cls.operator.split(tangents[1:])
-        with cls._saved(ctx, for_jvp=True) as (schedule, point, _, tangent):
-            drive = _terms.tangent_drive(CELLS[ctx.plan.cell], point, tangent, move, change)
-            return _like_results(ctx, TangentSweep.run(ctx.plan, schedule, point, drive))
+        with cls._saved(ctx, for_jvp=True) as (schedule, primals, _, tangent):
+            input_tangents = tangent_jvp_inputs(
+                CELLS[ctx.config.cell], primals, tangent, move, change
+            )
+            return _like_results(
+                ctx, TangentSweep.run(ctx.config, schedule, primals, input_tangents)
+            )
 
 
-class AdjointSweep(_Sweep):
+class AdjointSweep(_SweepFunction):
     operator = ADJOINT
     saved_results = ("y", "z", "c_out")
 
     @classmethod
-    def backward(cls, ctx: Any, *drive: Tensor | None) -> Any:
-        of_point, of_cotangents = cls._wanted(ctx)
-        with cls._saved(ctx) as (schedule, point, _, adjoint):
-            tangent = TangentSweep.run(ctx.plan, schedule, point, drive)
-            cell = CELLS[ctx.plan.cell]
-            gradients = _terms.point_gradients(cell, point, tangent, adjoint, of_point)
+    def backward(cls, ctx: Any, *input_tangents: Tensor | None) -> Any:
+        of_primals, of_cotangents = cls._wanted(ctx)
+        with cls._saved(ctx) as (schedule, primals, _, adjoint):
+            tangent = TangentSweep.run(ctx.config, schedule, primals, input_tangents)
+            cell = CELLS[ctx.config.cell]
+            gradients = primal_gradients(cell, primals, tangent, adjoint, of_primals)
         return *_NO_GRADIENTS, *gradients, *_only(of_cotangents, tangent)
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
         _, move, change = cls.operator.split(tangents[1:])
-        with cls._saved(ctx, for_jvp=True) as (schedule, point, _, adjoint):
-            cotangents = _terms.adjoint_drive(CELLS[ctx.plan.cell], point, adjoint, move, change)
-            return _like_results(ctx, cls.run(ctx.plan.recording(), schedule, point, cotangents))
+        with cls._saved(ctx, for_jvp=True) as (schedule, primals, _, adjoint):
+            cotangents = adjoint_jvp_inputs(CELLS[ctx.config.cell], primals, adjoint, move, change)
+            return _like_results(
+                ctx, cls.run(ctx.config.recording(), schedule, primals, cotangents)
+            )

@@ -10,21 +10,21 @@ import torch
 from torch import Tensor
 
 from backsweep.kernels._cells import Cell
+from backsweep.kernels._huge_pages import prefer_huge_pages
 from backsweep.kernels._interface import STATES, VECTORS, Schedule
-from backsweep.kernels._pages import prefer_huge_pages
 from backsweep.kernels._threads import thread_count
-from backsweep.kernels.cpu import _layout as layout
-from backsweep.kernels.cpu._driver import driver
+from backsweep.kernels.cpu import _records as records
+from backsweep.kernels.cpu._instructions import InstructionList, TableEntry
 from backsweep.kernels.cpu._native import PARALLEL_FOR, Routine
 from backsweep.kernels.cpu._partition import partition
-from backsweep.kernels.cpu._program import Operand, Program
 from backsweep.kernels.cpu._target import Target, host_target
+from backsweep.kernels.cpu._time_loop import time_loop
 
-_WORDS = layout.OPERAND.itemsize // 8
+_WORDS = records.OPERAND.itemsize // 8
 _NO_OPERAND = (0,) * _WORDS
 
 
-class _Prepared:
+class _PreparedSweep:
     """A sweep's program for one cell, dtype, set of widths and choice of absent tensors."""
 
     def __init__(
@@ -37,8 +37,8 @@ class _Prepared:
         target: Target,
         itemsize: int,
     ) -> None:
-        program = Program(1 + len(widths), target, itemsize)
-        operands = (Operand(i, width) if width else None for i, width in enumerate(widths, 1))
+        program = InstructionList(1 + len(widths), target, itemsize)
+        operands = (TableEntry(i, width) if width else None for i, width in enumerate(widths, 1))
         describe(program, cell, units, *(p._make(next(operands) for _ in p._fields) for p in parts))
         self.fields = [field for part in parts for field in part._fields]
         self.streams = sum(
@@ -54,7 +54,7 @@ class _Prepared:
         self.weight_bytes = sum(packed.size for packed in program.packed)
 
 
-_prepare = functools.lru_cache(maxsize=1024)(_Prepared)
+_prepare = functools.lru_cache(maxsize=1024)(_PreparedSweep)
 
 
 def _locate(field: str, tensor: Tensor, itemsize: int, alive: list[Tensor]) -> tuple[int, ...]:
@@ -67,11 +67,16 @@ def _locate(field: str, tensor: Tensor, itemsize: int, alive: list[Tensor]) -> t
         alive.append(tensor)
         strides = tensor.stride()
     if field in Schedule._fields:
-        return tensor.data_ptr(), strides[0] if len(strides) == 2 else 0, 1, layout.TOKEN
+        return tensor.data_ptr(), strides[0] if len(strides) == 2 else 0, 1, records.TOKEN
     if field in VECTORS:
-        return tensor.data_ptr(), strides[0] * itemsize if len(strides) == 2 else 0, 0, layout.TOKEN
+        return (
+            tensor.data_ptr(),
+            strides[0] * itemsize if len(strides) == 2 else 0,
+            0,
+            records.TOKEN,
+        )
     group_stride = strides[0] * itemsize if len(strides) == 3 else 0
-    index = layout.ROW if field in STATES else layout.TOKEN
+    index = records.ROW if field in STATES else records.TOKEN
     return tensor.data_ptr(), group_stride, strides[-2] * itemsize, index
 
 
@@ -117,7 +122,7 @@ def launch(
     tasks = len(bounds) - 1
 
     # One allocation holds each task's workspace, and then the packed weights.
-    stride = layout.SCRATCH_OFFSET + program.scratch_stride * min(groups * batch, layout.MAX_ROWS)
+    stride = records.SCRATCH_OFFSET + program.scratch_stride * min(groups * batch, records.MAX_ROWS)
     grouped = [table[_WORDS * packed.matrix + 1] != 0 for packed in program.packed]
     sizes = [
         p.size * (groups if own else 1) for p, own in zip(program.packed, grouped, strict=True)
@@ -128,7 +133,7 @@ def launch(
     for (_, position, size), own, start in zip(program.packed, grouped, starts, strict=False):
         table[_WORDS * position : _WORDS * position + 2] = start, size * own
 
-    operands, task_bounds, routines = array("q", table), array("q", bounds), driver()
+    operands, task_bounds, routines = array("q", table), array("q", bounds), time_loop()
     job = {
         "routine": routines.run_tasks,
         "guard": routines.guard,
@@ -150,7 +155,7 @@ def launch(
         "workspace": memory.data_ptr(),
         "workspace_stride": stride,
     }
-    record = array("q", map(job.__getitem__, layout.JOB_FIELDS))
+    record = array("q", map(job.__getitem__, records.JOB_FIELDS))
     Routine(routines.run_job)(0, 1, _address(record))
 
 

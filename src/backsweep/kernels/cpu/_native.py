@@ -23,8 +23,8 @@ from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
+from backsweep.kernels._availability import CannotCompile, summary
 from backsweep.kernels._disk_cache import DiskCache, source_digest
-from backsweep.kernels._fallback import CannotCompile, summary
 from backsweep.kernels.cpu._target import describe_cpu
 
 _SIGNATURE = (types.int64, types.int64, types.voidptr), types.void

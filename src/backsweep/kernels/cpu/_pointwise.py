@@ -11,8 +11,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from backsweep.kernels.cpu._intrinsics import address_of
-from backsweep.kernels.cpu._layout import CALL, MAX_OPERANDS, MAX_ROWS, TABLE_OFFSET
 from backsweep.kernels.cpu._native import compile_routine
+from backsweep.kernels.cpu._records import CALL, MAX_OPERANDS, MAX_ROWS, TABLE_OFFSET
 from backsweep.kernels.cpu._target import Target
 from backsweep.kernels.cpu._vector import INDEX, Vector, VectorUnit
 

@@ -6,20 +6,20 @@ The arguments are the records of the kernel interface, with an operand in place 
 from typing import Any
 
 from backsweep.kernels._cells import Cell
-from backsweep.kernels.cpu._layout import DEAD, END, RESET, START
+from backsweep.kernels.cpu._instructions import InstructionList, TableEntry
 from backsweep.kernels.cpu._pointwise import Blocks, Pointwise
-from backsweep.kernels.cpu._program import Operand, Program
+from backsweep.kernels.cpu._records import DEAD, END, RESET, START
 
 
 def _sum(first: Blocks, second: Blocks) -> Blocks:
     return [a + b for a, b in zip(first, second, strict=True)]
 
 
-class _State:
+class _RowState:
     """The state of each row, which lives in the scratch from the first step to the last."""
 
     def __init__(
-        self, program: Program, cell: Cell, units: int, schedule: Any, weights: Any
+        self, program: InstructionList, cell: Cell, units: int, schedule: Any, weights: Any
     ) -> None:
         self._program, self._schedule = program, schedule
         self.h = program.scratch(weights.weight_hh.width)
@@ -42,11 +42,11 @@ class _State:
 
 
 def _advance(
-    program: Program,
+    program: InstructionList,
     cell: Cell,
-    state: _State,
+    state: _RowState,
     function: Pointwise,
-    given: list[Operand | None],
+    given: list[TableEntry | None],
     weights: Any,
     out: Any,
 ) -> None:
@@ -69,9 +69,11 @@ def forward_pointwise(cell: Cell) -> Pointwise:
     return Pointwise(f"step_{cell.name}", (*[cell.gates] * 4, cell.carries), step)
 
 
-def forward(program: Program, cell: Cell, units: int, schedule: Any, inputs: Any, out: Any) -> None:
+def forward(
+    program: InstructionList, cell: Cell, units: int, schedule: Any, inputs: Any, out: Any
+) -> None:
     function = forward_pointwise(cell)
-    state = _State(program, cell, units, schedule, inputs)
+    state = _RowState(program, cell, units, schedule, inputs)
     state.connect((inputs.h_0, inputs.c_0), (out.h_n, out.c_n), [out.y, out.z, out.h, out.c])
     from_x = inputs.x  # without a weight, it has been projected already
     if inputs.weight_ih is not None:
@@ -82,47 +84,67 @@ def forward(program: Program, cell: Cell, units: int, schedule: Any, inputs: Any
 
 
 def tangent(
-    program: Program, cell: Cell, units: int, schedule: Any, point: Any, drive: Any, out: Any
+    program: InstructionList,
+    cell: Cell,
+    units: int,
+    schedule: Any,
+    primals: Any,
+    tangents: Any,
+    out: Any,
 ) -> None:
-    def push(
-        at_z: Blocks, at_c: Blocks, drive_z: Blocks, drive_c: Blocks, from_h: Blocks, c: Blocks
+    def jvp(
+        at_z: Blocks, at_c: Blocks, given_z: Blocks, given_c: Blocks, from_h: Blocks, c: Blocks
     ) -> Any:
-        z = list(drive_z)
+        z = list(given_z)
         for block, term in zip(_hidden_blocks(cell), from_h, strict=True):
             z[block] += term
-        m, *c_out = cell.push([*at_z, *at_c], [*z, *c])
-        return z, c, [m], _sum(c_out, drive_c)
+        m, *c_out = cell.jvp([*at_z, *at_c], [*z, *c])
+        return z, c, [m], _sum(c_out, given_c)
 
     blocks = *(cell.blocks, cell.carries) * 2, cell.gates, cell.carries
-    function = Pointwise(f"push_{cell.name}", blocks, push)
-    state = _State(program, cell, units, schedule, point)
-    state.connect((drive.h_0, drive.c_0), (out.h_n, out.c_n), [out.y, out.z, out.h, out.c])
-    _advance(program, cell, state, function, [point.z, point.c, drive.z, drive.c_out], point, out)
-    program.accumulate(state.h, drive.y, copy=out.y)
+    function = Pointwise(f"push_{cell.name}", blocks, jvp)
+    state = _RowState(program, cell, units, schedule, primals)
+    state.connect((tangents.h_0, tangents.c_0), (out.h_n, out.c_n), [out.y, out.z, out.h, out.c])
+    _advance(
+        program,
+        cell,
+        state,
+        function,
+        [primals.z, primals.c, tangents.z, tangents.c_out],
+        primals,
+        out,
+    )
+    program.accumulate(state.h, tangents.y, copy=out.y)
 
 
 def adjoint(
-    program: Program, cell: Cell, units: int, schedule: Any, point: Any, cotangent: Any, out: Any
+    program: InstructionList,
+    cell: Cell,
+    units: int,
+    schedule: Any,
+    primals: Any,
+    cotangent: Any,
+    out: Any,
 ) -> None:
-    def pull(
-        at_z: Blocks, at_c: Blocks, drive_z: Blocks, drive_c: Blocks, m: Blocks, c_out: Blocks
+    def vjp(
+        at_z: Blocks, at_c: Blocks, given_z: Blocks, given_c: Blocks, m: Blocks, c_out: Blocks
     ) -> Any:
-        ports = cell.pull([*at_z, *at_c], [*m, *c_out])
-        z = _sum(ports[: cell.blocks], drive_z)
+        inputs = cell.vjp([*at_z, *at_c], [*m, *c_out])
+        z = _sum(inputs[: cell.blocks], given_z)
         to_h = [z[block] for block in _hidden_blocks(cell)]
-        return z, to_h, c_out, _sum(ports[cell.blocks :], drive_c)
+        return z, to_h, c_out, _sum(inputs[cell.blocks :], given_c)
 
     blocks = *(cell.blocks, cell.carries) * 2, 1, cell.carries
-    function = Pointwise(f"pull_{cell.name}", blocks, pull)
-    state = _State(program, cell, units, schedule, point)
+    function = Pointwise(f"pull_{cell.name}", blocks, vjp)
+    state = _RowState(program, cell, units, schedule, primals)
     state.connect((cotangent.h_n, cotangent.c_n), (out.h_0, out.c_0), [out.z, out.y, out.c_out])
     program.accumulate(state.h, cotangent.y, copy=out.y)
-    if point.weight_hr is not None:
-        program.multiply(state.h, point.weight_hr, state.m, transposed=False)
+    if primals.weight_hr is not None:
+        program.multiply(state.h, primals.weight_hr, state.m, transposed=False)
     to_h = program.scratch(cell.gates * units)
-    given = point.z, point.c, cotangent.z, cotangent.c, state.m, state.c
+    given = primals.z, primals.c, cotangent.z, cotangent.c, state.m, state.c
     program.apply(function, units, *given, out.z, to_h, out.c_out, state.c)
-    program.multiply(to_h, point.weight_hh, state.h, transposed=False)
+    program.multiply(to_h, primals.weight_hh, state.h, transposed=False)
     program.accumulate(state.h, cotangent.h)
     state.reset()
 

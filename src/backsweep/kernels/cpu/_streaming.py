@@ -21,9 +21,9 @@ from backsweep.kernels.cpu._intrinsics import (
     pointer_to,
     set_float_mode,
 )
-from backsweep.kernels.cpu._layout import CALL, STEP, STEP_WEIGHTS
 from backsweep.kernels.cpu._native import Routine, compile_routine
 from backsweep.kernels.cpu._pointwise import pointwise_routine
+from backsweep.kernels.cpu._records import CALL, STEP, STEP_WEIGHTS
 from backsweep.kernels.cpu._steps import forward_pointwise
 from backsweep.kernels.cpu._target import host_target
 

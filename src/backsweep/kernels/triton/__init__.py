@@ -4,6 +4,6 @@
 `_variants` chooses between them, and `_launch` prepares the call.
 """
 
-from backsweep.kernels.triton._launch import Sweeps
+from backsweep.kernels.triton._launch import TritonKernels
 
-__all__ = ["Sweeps"]
+__all__ = ["TritonKernels"]

@@ -6,37 +6,39 @@ from torch import Tensor
 from torch.nn import functional
 
 from backsweep.kernels._cells import Cell
-from backsweep.kernels._interface import Inputs, Schedule
-from backsweep.kernels._ports import combine_sides
+from backsweep.kernels._gate_layout import combine_sides
+from backsweep.kernels._interface import Schedule, SweepInputs
 from backsweep.kernels._transfer import step_starts
 from backsweep.kernels.triton._jit import scalar
-from backsweep.kernels.triton._memory import Operand
+from backsweep.kernels.triton._memory import TensorArg
 from backsweep.kernels.triton._variants import Variant
 
 
-def operand(tensor: Tensor | None, stand_in: Tensor, rank: int = 2) -> Operand:
+def argument(tensor: Tensor | None, stand_in: Tensor, rank: int = 2) -> TensorArg:
     """Describe `tensor`. If there is none, `stand_in` lends a pointer of the right type."""
     if tensor is None or not tensor.numel():
-        return Operand(stand_in, scalar(False), scalar(False))
+        return TensorArg(stand_in, scalar(False), scalar(False))
     if tensor.ndim > rank and tensor.stride(0) == 0:
         tensor = tensor[0]
     # Triton would compile again for a pointer with another alignment.
     if not tensor.is_contiguous() or tensor.data_ptr() % 16:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return Operand(tensor, scalar(True), scalar(tensor.ndim > rank))
+    return TensorArg(tensor, scalar(True), scalar(tensor.ndim > rank))
 
 
-def schedule_operands(schedule: Schedule, device: torch.device) -> tuple[Operand, ...]:
+def schedule_arguments(schedule: Schedule, device: torch.device) -> tuple[TensorArg, ...]:
     """Return `live`, `reset`, and the first token of each packed step."""
     live, reset, sizes = schedule
     no_starts = torch.empty(1, dtype=torch.int64, device=device)
     no_flags = no_starts.view(torch.uint8)
     flags = (None if mask is None else mask.view(torch.uint8) for mask in (live, reset))
     starts = None if sizes is None else step_starts(sizes, device)
-    return *(operand(mask, no_flags, rank=1) for mask in flags), operand(starts, no_starts, rank=1)
+    return *(argument(mask, no_flags, rank=1) for mask in flags), argument(
+        starts, no_starts, rank=1
+    )
 
 
-def input_terms(cell: Cell, inputs: Inputs) -> Tensor:
+def input_terms(cell: Cell, inputs: SweepInputs) -> Tensor:
     """Return all of `z` that does not depend on the state, from one product."""
     weight, units = inputs.weight_ih, inputs.weight_ih.shape[-2] // cell.gates
     if cell.blocks > cell.gates:

@@ -53,7 +53,7 @@ def step(z: tl.tuple, c: tl.tensor, CELL: tl.constexpr) -> tl.tuple:
 
 
 @device_function
-def push(z: tl.tuple, c: tl.tensor, dz: tl.tuple, dc: tl.tensor, CELL: tl.constexpr) -> tl.tuple:
+def jvp(z: tl.tuple, c: tl.tensor, dz: tl.tuple, dc: tl.tensor, CELL: tl.constexpr) -> tl.tuple:
     """Return the tangents of the results of `step`."""
     if CELL == "LSTM":
         i, f, g, o, _, squashed = _lstm(z, c)
@@ -66,13 +66,13 @@ def push(z: tl.tuple, c: tl.tensor, dz: tl.tuple, dc: tl.tensor, CELL: tl.conste
         dm = dn * ((1 - u) * (1 - n * n)) + dz[1] * ((c - n) * u * (1 - u)) + dc * u
         dc_out = dm
     else:  # A Jacobian of one entry is its own transpose.
-        pulled, dc_out = pull(z, c, dz[0], dc, CELL)
+        pulled, dc_out = vjp(z, c, dz[0], dc, CELL)
         dm = pulled[0]
     return dm, dc_out
 
 
 @device_function
-def pull(z: tl.tuple, c: tl.tensor, dm: tl.tensor, dc: tl.tensor, CELL: tl.constexpr) -> tl.tuple:
+def vjp(z: tl.tuple, c: tl.tensor, dm: tl.tensor, dc: tl.tensor, CELL: tl.constexpr) -> tl.tuple:
     """Return the cotangents of `z` and `c`, given those of the results of `step`."""
     dz: tl.tuple
     if CELL == "LSTM":

@@ -10,13 +10,20 @@ from torch import Tensor
 
 from backsweep import _devices
 from backsweep.kernels._cells import Cell
-from backsweep.kernels._interface import Drive, Inputs, Point, Scan, Schedule, Trajectory
+from backsweep.kernels._interface import (
+    InputTangents,
+    LinearScan,
+    Primals,
+    Schedule,
+    SweepInputs,
+    Trajectory,
+)
 from backsweep.kernels.triton import _persistent, _runtime, _stepwise
-from backsweep.kernels.triton._arguments import input_terms, operand, padded, schedule_operands
+from backsweep.kernels.triton._arguments import argument, input_terms, padded, schedule_arguments
 from backsweep.kernels.triton._jit import INTERPRETED
-from backsweep.kernels.triton._runtime import COMPILER_OPTIONS, Launch
+from backsweep.kernels.triton._runtime import COMPILER_OPTIONS, KernelLaunch
 from backsweep.kernels.triton._scratch import PLANES
-from backsweep.kernels.triton._tokens import PointOperands
+from backsweep.kernels.triton._tokens import PrimalArguments
 from backsweep.kernels.triton._variants import (
     ARITHMETICS,
     Arithmetic,
@@ -28,50 +35,50 @@ from backsweep.kernels.triton._variants import (
 _SCAN_ROWS, _SCAN_TILE = 4, 32
 
 
-class Sweeps:
+class TritonKernels:
     """The back end, with the operands of its recurrent products rounded to `precision`."""
 
     def __init__(self, precision: torch.dtype) -> None:
         self._name = str(precision).removeprefix("torch.")
 
     def forward(
-        self, cell: Cell, reverse: bool, schedule: Schedule, inputs: Inputs, out: Trajectory
+        self, cell: Cell, reverse: bool, schedule: Schedule, inputs: SweepInputs, out: Trajectory
     ) -> None:
         z = input_terms(cell, inputs)
-        point = Point(z, None, inputs.weight_hh, inputs.weight_hr)  # only its weights are read
-        drive = Drive(z, None, None, inputs.h_0, inputs.c_0)
-        self._run(_Call(cell, reverse, schedule, point, drive, out, {"TANGENT": False}))
+        primals = Primals(z, None, inputs.weight_hh, inputs.weight_hr)  # only its weights are read
+        tangents = InputTangents(z, None, None, inputs.h_0, inputs.c_0)
+        self._run(_SweepCall(cell, reverse, schedule, primals, tangents, out, {"TANGENT": False}))
 
     def tangent(
         self,
         cell: Cell,
         reverse: bool,
         schedule: Schedule,
-        point: Point,
-        drive: Drive,
+        primals: Primals,
+        tangents: InputTangents,
         out: Trajectory,
     ) -> None:
-        self._run(_Call(cell, reverse, schedule, point, drive, out, {"TANGENT": True}))
+        self._run(_SweepCall(cell, reverse, schedule, primals, tangents, out, {"TANGENT": True}))
 
     def adjoint(
         self,
         cell: Cell,
         reverse: bool,
         schedule: Schedule,
-        point: Point,
+        primals: Primals,
         cotangent: Trajectory,
-        out: Drive,
+        out: InputTangents,
     ) -> None:
-        self._run(_Call(cell, reverse, schedule, point, cotangent, out, {}))
+        self._run(_SweepCall(cell, reverse, schedule, primals, cotangent, out, {}))
 
-    def scan(self, reverse: bool, schedule: Schedule, scan: Scan) -> None:
+    def scan(self, reverse: bool, schedule: Schedule, scan: LinearScan) -> None:
         (tokens, units), batch, device = scan.shift.shape, len(scan.final), scan.final.device
-        arguments = [*(operand(t, scan.final) for t in scan), schedule_operands(schedule, device)]
+        arguments = [*(argument(t, scan.final) for t in scan), schedule_arguments(schedule, device)]
         scalars = reverse, _steps(schedule, tokens, batch), batch, tokens, units
         grid = triton.cdiv(batch, _SCAN_ROWS), triton.cdiv(units, _SCAN_TILE), 1
         options = {"ROWS": _SCAN_ROWS, "TILE": _SCAN_TILE, **COMPILER_OPTIONS}
         with _runtime.launching_on(device):
-            _runtime.run(Launch(_persistent.scan, grid, device, arguments, scalars, options))
+            _runtime.run(KernelLaunch(_persistent.scan, grid, device, arguments, scalars, options))
 
     def _arithmetic(self) -> Arithmetic:
         if self._name == "float32" and _devices.multiplies_in_tf32():
@@ -80,13 +87,13 @@ class Sweeps:
             return ARITHMETICS[self._name]._replace(dtype=torch.float32)
         return ARITHMETICS[self._name]
 
-    def _run(self, call: "_Call") -> None:
-        state, projects = _states(call.out)[0], call.point.weight_hr is not None
+    def _run(self, call: "_SweepCall") -> None:
+        state, projects = _states(call.out)[0], call.primals.weight_hr is not None
         if not state.numel():
             return
         arithmetic, gpu = self._arithmetic(), _runtime.gpu_of(state.device)
         variant = choose_variant(call.cell, projects, arithmetic, call.units, gpu.shared_bytes)
-        own_weights = any(weight is not None and weight.ndim == 3 for weight in call.point[2:])
+        own_weights = any(weight is not None and weight.ndim == 3 for weight in call.primals[2:])
         sets = len(state) if own_weights else 1
         set_rows = state.shape[:-1].numel() // sets
         programs = sets * triton.cdiv(set_rows, arithmetic.rows)
@@ -97,44 +104,49 @@ class Sweeps:
                 _run_persistent(call, variant, sets, set_rows, programs)
 
 
-class _Call(NamedTuple):
+class _SweepCall(NamedTuple):
     """The arguments of any of the three sweeps."""
 
     cell: Cell
     reverse: bool
     schedule: Schedule
-    point: Point
-    given: Drive | Trajectory
-    out: Drive | Trajectory
+    primals: Primals
+    given: InputTangents | Trajectory
+    out: InputTangents | Trajectory
     constants: dict[str, Any]
 
     @property
     def is_adjoint(self) -> bool:
-        return isinstance(self.out, Drive)
+        return isinstance(self.out, InputTangents)
 
     @property
     def units(self) -> int:
-        return self.point.z.shape[-1] // self.cell.blocks
+        return self.primals.z.shape[-1] // self.cell.blocks
 
     def operands(self, state: Tensor) -> list[Any]:
         """Return the first arguments of a kernel."""
-        point = PointOperands(operand(self.point.z, state), operand(self.point.c, state))
+        primals = PrimalArguments(argument(self.primals.z, state), argument(self.primals.c, state))
         parts: tuple[Any, ...] = self.given, self.out
-        return [point, *(part._make(operand(tensor, state) for tensor in part) for part in parts)]
+        return [
+            primals,
+            *(part._make(argument(tensor, state) for tensor in part) for part in parts),
+        ]
 
     def sizes(self, state: Tensor) -> tuple[bool, int, int, int]:
         """Return the first scalars of a kernel: the direction, steps, batch and tokens."""
-        batch, tokens = state.shape[-2], self.point.z.shape[-2]
+        batch, tokens = state.shape[-2], self.primals.z.shape[-2]
         return self.reverse, _steps(self.schedule, tokens, batch), batch, tokens
 
 
-def _run_persistent(call: _Call, variant: Variant, sets: int, set_rows: int, programs: int) -> None:
-    state, arithmetic, weight_hr = _states(call.out)[0], variant.arithmetic, call.point.weight_hr
-    hh = padded(call.point.weight_hh, call.cell.gates, sets, not call.is_adjoint, variant)
+def _run_persistent(
+    call: _SweepCall, variant: Variant, sets: int, set_rows: int, programs: int
+) -> None:
+    state, arithmetic, weight_hr = _states(call.out)[0], variant.arithmetic, call.primals.weight_hr
+    hh = padded(call.primals.weight_hh, call.cell.gates, sets, not call.is_adjoint, variant)
     hr = hh if weight_hr is None else padded(weight_hr, 1, sets, not call.is_adjoint, variant)
     tiles = triton.cdiv(call.units, variant.tile)
     scratch = state.new_empty(programs, PLANES.value, tiles, arithmetic.rows, variant.tile)
-    schedule = schedule_operands(call.schedule, state.device)
+    schedule = schedule_arguments(call.schedule, state.device)
     arguments = [*call.operands(state), (hh, hr), scratch, schedule]
     scalars = *call.sizes(state), set_rows, call.units, state.shape[-1]
     options = dict(
@@ -148,32 +160,32 @@ def _run_persistent(call: _Call, variant: Variant, sets: int, set_rows: int, pro
         **call.constants,
         **COMPILER_OPTIONS,
     )
-    kernel = _persistent.adjoint if call.is_adjoint else _persistent.onward
-    _runtime.run(Launch(kernel, (programs, 1, 1), state.device, arguments, scalars, options))
+    kernel = _persistent.adjoint if call.is_adjoint else _persistent.forward
+    _runtime.run(KernelLaunch(kernel, (programs, 1, 1), state.device, arguments, scalars, options))
 
 
-def _run_stepwise(call: _Call, dtype: torch.dtype) -> None:
+def _run_stepwise(call: _SweepCall, dtype: torch.dtype) -> None:
     """Do what `_run_persistent` does, with the state in its place in the results."""
-    (h, c), (*_, weight_hh, weight_hr) = _states(call.out), call.point
+    (h, c), (*_, weight_hh, weight_hr) = _states(call.out), call.primals
     assert h is not None
     for state, initial in zip((h, c), _states(call.given), strict=True):
         if state is not None:
             state.zero_() if initial is None else state.copy_(initial)
-    hh = _Product.of(weight_hh if call.is_adjoint else weight_hh.mT, h, dtype)
+    hh = _StepProduct.of(weight_hh if call.is_adjoint else weight_hh.mT, h, dtype)
     hr = hh
     if weight_hr is not None:
-        hr = _Product.of(weight_hr if call.is_adjoint else weight_hr.mT, h, dtype)
-    buffers = _stepwise.Buffers._make(operand(t, h) for t in (h, c, *hh[:2], *hr[:2]))
-    arguments = [*call.operands(h), buffers, schedule_operands(call.schedule, h.device)]
+        hr = _StepProduct.of(weight_hr if call.is_adjoint else weight_hr.mT, h, dtype)
+    buffers = _stepwise.Buffers._make(argument(t, h) for t in (h, c, *hh[:2], *hr[:2]))
+    arguments = [*call.operands(h), buffers, schedule_arguments(call.schedule, h.device)]
     rows, sizes = h.shape[:-1].numel(), call.sizes(h)
 
     def part(width: int, at_cell: bool, at_output: bool) -> Callable[[int], None]:
-        kernel = _stepwise.adjoint if call.is_adjoint else _stepwise.onward
+        kernel = _stepwise.adjoint if call.is_adjoint else _stepwise.forward
         grid = triton.cdiv(rows, _stepwise.ROWS.value), triton.cdiv(width, _stepwise.TILE.value), 1
         options = {"CELL": call.cell.name, "AT_CELL": at_cell, "AT_OUTPUT": at_output}
         options |= call.constants | COMPILER_OPTIONS
         return _runtime.repeated(
-            Launch(kernel, grid, h.device, arguments, (*sizes, rows, width), options)
+            KernelLaunch(kernel, grid, h.device, arguments, (*sizes, rows, width), options)
         )
 
     at_cell = part(call.units, True, weight_hr is None)
@@ -191,7 +203,7 @@ def _run_stepwise(call: _Call, dtype: torch.dtype) -> None:
         step[0](steps)
 
 
-class _Product(NamedTuple):
+class _StepProduct(NamedTuple):
     """A product that is taken at every step, always between the same two tensors."""
 
     left: Tensor
@@ -199,7 +211,7 @@ class _Product(NamedTuple):
     call: Callable[[], object]
 
     @classmethod
-    def of(cls, weight: Tensor, state: Tensor, dtype: torch.dtype) -> "_Product":
+    def of(cls, weight: Tensor, state: Tensor, dtype: torch.dtype) -> "_StepProduct":
         """Give each row of `state` a row of both tensors. Only `left` is rounded to `dtype`."""
         left = state.new_empty(*state.shape[:-1], weight.shape[-2], dtype=dtype)
         result, weight = state.new_empty(*state.shape[:-1], weight.shape[-1]), weight.to(dtype)
@@ -215,9 +227,9 @@ class _Product(NamedTuple):
         self.call()
 
 
-def _states(part: Drive | Trajectory) -> tuple[Any, Any]:
+def _states(part: InputTangents | Trajectory) -> tuple[Any, Any]:
     """Return the `h` and `c` that start a sweep, if `part` is its input, or else that end it."""
-    return (part.h_0, part.c_0) if isinstance(part, Drive) else (part.h_n, part.c_n)
+    return (part.h_0, part.c_0) if isinstance(part, InputTangents) else (part.h_n, part.c_n)
 
 
 def _steps(schedule: Schedule, tokens: int, batch: int) -> int:

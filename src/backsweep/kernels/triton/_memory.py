@@ -7,7 +7,7 @@ import triton.language as tl
 from backsweep.kernels.triton._jit import device_function
 
 
-class Operand(NamedTuple):
+class TensorArg(NamedTuple):
     """A contiguous tensor. Its flags are read at run time, so they cause no compilation."""
 
     data: Any
@@ -15,7 +15,7 @@ class Operand(NamedTuple):
     grouped: Any
 
 
-class Place(NamedTuple):
+class RowTile(NamedTuple):
     """A row of a state, or a token, for each row of a program. Every field is [ROWS, 1]."""
 
     index: tl.tensor  # in an operand without a group axis
@@ -26,7 +26,7 @@ class Place(NamedTuple):
     continues: tl.tensor  # false at a reset
 
 
-class Columns(NamedTuple):
+class ColumnTile(NamedTuple):
     """One tile of the columns of a block."""
 
     index: tl.tensor  # [1, TILE]
@@ -44,39 +44,41 @@ def own_rows(batch: tl.tensor, set_rows: tl.tensor, ROWS: tl.constexpr) -> tl.tu
     in_set = program % programs_a_set * ROWS + tl.arange(0, ROWS)[:, None]
     row, exists = weight_set * set_rows + in_set, in_set < set_rows
     group = row // batch
-    return Place(row % batch, group, group * batch, exists, exists, exists), weight_set
+    return RowTile(row % batch, group, group * batch, exists, exists, exists), weight_set
 
 
 @device_function
 def tokens_at(
-    step: tl.tensor, rows: Place, schedule: tl.tuple, batch: tl.tensor, tokens: tl.tensor
-) -> Place:
+    step: tl.tensor, rows: RowTile, schedule: tl.tuple, batch: tl.tensor, tokens: tl.tensor
+) -> RowTile:
     live, reset, starts = schedule
     first = tl.load(starts.data + step, starts.present, step * batch)
     end = tl.load(starts.data + step + 1, starts.present, first + batch)
     index = first + rows.index
     exists = rows.exists & (index < end)
-    place = Place(index, rows.group, rows.group * tokens, exists, exists, exists)
+    place = RowTile(index, rows.group, rows.group * tokens, exists, exists, exists)
     is_live = exists & (tl.load(_row_start(live, place, 1), exists & live.present, 1) != 0)
     continues = tl.load(_row_start(reset, place, 1), exists & reset.present, 0) == 0
-    return Place(index, rows.group, place.group_start, exists, is_live, continues)
+    return RowTile(index, rows.group, place.group_start, exists, is_live, continues)
 
 
 @device_function
-def columns_of(tile: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> Columns:
-    return Columns(tile * TILE + tl.arange(0, TILE)[None, :], width)
+def columns_of(tile: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> ColumnTile:
+    return ColumnTile(tile * TILE + tl.arange(0, TILE)[None, :], width)
 
 
 @device_function
-def _row_start(operand: Operand, place: Place, width: tl.tensor) -> tl.tensor:
-    return operand.data + (tl.where(operand.grouped, place.group_start, 0) + place.index) * width
+def _row_start(argument: TensorArg, place: RowTile, width: tl.tensor) -> tl.tensor:
+    return argument.data + (tl.where(argument.grouped, place.group_start, 0) + place.index) * width
 
 
 @device_function
-def load_blocks(operand: Operand, place: Place, columns: Columns, BLOCKS: tl.constexpr) -> tl.tuple:
-    """Return a tile of each block of `operand`, whether or not the place is live."""
-    pointers = _row_start(operand, place, BLOCKS * columns.width) + columns.index
-    mask = (place.exists & operand.present) & (columns.index < columns.width)
+def load_blocks(
+    argument: TensorArg, place: RowTile, columns: ColumnTile, BLOCKS: tl.constexpr
+) -> tl.tuple:
+    """Return a tile of each block of `argument`, whether or not the place is live."""
+    pointers = _row_start(argument, place, BLOCKS * columns.width) + columns.index
+    mask = (place.exists & argument.present) & (columns.index < columns.width)
     blocks: tl.tuple = ()
     for block in tl.static_range(BLOCKS):
         blocks += (tl.load(pointers + block * columns.width, mask, 0),)
@@ -84,10 +86,12 @@ def load_blocks(operand: Operand, place: Place, columns: Columns, BLOCKS: tl.con
 
 
 @device_function
-def store_blocks(operand: Operand, place: Place, columns: Columns, blocks: tl.tuple) -> None:
-    """Write a tile of each block of `operand`, zero where the place is not live."""
-    if operand.present:
-        pointers = _row_start(operand, place, len(blocks) * columns.width) + columns.index
+def store_blocks(
+    argument: TensorArg, place: RowTile, columns: ColumnTile, blocks: tl.tuple
+) -> None:
+    """Write a tile of each block of `argument`, zero where the place is not live."""
+    if argument.present:
+        pointers = _row_start(argument, place, len(blocks) * columns.width) + columns.index
         mask = place.exists & (columns.index < columns.width)
         for block in tl.static_range(len(blocks)):
             value = tl.where(place.live, blocks[block], 0)
@@ -95,10 +99,10 @@ def store_blocks(operand: Operand, place: Place, columns: Columns, blocks: tl.tu
 
 
 @device_function
-def load(operand: Operand, place: Place, columns: Columns) -> tl.tensor:
-    return load_blocks(operand, place, columns, 1)[0]
+def load(argument: TensorArg, place: RowTile, columns: ColumnTile) -> tl.tensor:
+    return load_blocks(argument, place, columns, 1)[0]
 
 
 @device_function
-def store(operand: Operand, place: Place, columns: Columns, value: tl.tensor) -> None:
-    store_blocks(operand, place, columns, (value,))
+def store(argument: TensorArg, place: RowTile, columns: ColumnTile, value: tl.tensor) -> None:
+    store_blocks(argument, place, columns, (value,))

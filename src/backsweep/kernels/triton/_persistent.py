@@ -4,8 +4,8 @@ import triton.language as tl
 
 from backsweep.kernels.triton._jit import device_function, kernel
 from backsweep.kernels.triton._memory import (
-    Operand,
-    Place,
+    RowTile,
+    TensorArg,
     columns_of,
     load,
     own_rows,
@@ -21,12 +21,12 @@ from backsweep.kernels.triton._scratch import (
     write_state,
 )
 from backsweep.kernels.triton._tokens import (
-    PointOperands,
+    PrimalArguments,
     apply_cell,
+    cell_vjp,
     emit_output,
-    pull_cell,
-    pull_output,
-    pull_state,
+    output_vjp,
+    state_vjp,
 )
 
 
@@ -40,22 +40,22 @@ def _emit(
     y: tl.tensor,
     tile: tl.tensor,
     outputs: tl.tensor,
-    token: Place,
+    token: RowTile,
     scratch: Scratch,
-    drive: tl.tuple,
+    tangents: tl.tuple,
     out: tl.tuple,
     TANGENT: tl.constexpr,
 ) -> None:
     """Make `y` a tile of the step's output, and of the next hidden state."""
     columns, h = columns_of(tile, outputs, y.shape[1]), tl.load(scratch.h + tile * y.numel)
-    y = emit_output(y, h, token, columns, drive, out, TANGENT)
+    y = emit_output(y, h, token, columns, tangents, out, TANGENT)
     advance(scratch.next_h + tile * y.numel, token, columns, y, h)
 
 
 @kernel
-def onward(
-    point: PointOperands,
-    drive: tl.tuple,
+def forward(
+    primals: PrimalArguments,
+    tangents: tl.tuple,
     out: tl.tuple,
     weights: tl.tuple,
     memory: tl.tensor,
@@ -83,7 +83,7 @@ def onward(
     if PROJECTS:
         hr = open_matrix(weights[1], weight_set, tiles, output_tiles, 1, 1, TILE, RESIDENT)
     initial = scratch_after(0, memory, tiles, ROWS, TILE)
-    read_state(initial, drive.h_0, drive.c_0, rows, outputs, units)
+    read_state(initial, tangents.h_0, tangents.c_0, rows, outputs, units)
 
     for done in range(steps):
         scratch = scratch_after(done, memory, tiles, ROWS, TILE)
@@ -91,17 +91,17 @@ def onward(
         for tile in range(tiles):
             columns, offset = columns_of(tile, units, TILE), tile * (ROWS * TILE)
             from_h, c = multiply(scratch.h, hh, tile, GATES, PRECISION), tl.load(scratch.c + offset)
-            m, c_out = apply_cell(from_h, c, token, columns, point, drive, out, TANGENT, CELL)
+            m, c_out = apply_cell(from_h, c, token, columns, primals, tangents, out, TANGENT, CELL)
             advance(scratch.next_c + offset, token, columns, c_out, c)
             if PROJECTS:
                 tl.store(scratch.projected + offset, m)
             else:
-                _emit(m, tile, outputs, token, scratch, drive, out, TANGENT)
+                _emit(m, tile, outputs, token, scratch, tangents, out, TANGENT)
         if PROJECTS:
             tl.debug_barrier()
             for tile in range(output_tiles):
                 y = multiply(scratch.projected, hr, tile, 1, PRECISION)[0]
-                _emit(y, tile, outputs, token, scratch, drive, out, TANGENT)
+                _emit(y, tile, outputs, token, scratch, tangents, out, TANGENT)
         tl.debug_barrier()
 
     final = scratch_after(steps, memory, tiles, ROWS, TILE)
@@ -110,7 +110,7 @@ def onward(
 
 @kernel
 def adjoint(
-    point: PointOperands,
+    primals: PrimalArguments,
     cotangent: tl.tuple,
     out: tl.tuple,
     weights: tl.tuple,
@@ -146,7 +146,7 @@ def adjoint(
         if PROJECTS:
             for tile in range(output_tiles):
                 columns, offset = columns_of(tile, outputs, TILE), tile * (ROWS * TILE)
-                y = pull_output(tl.load(scratch.h + offset), token, columns, cotangent, out)
+                y = output_vjp(tl.load(scratch.h + offset), token, columns, cotangent, out)
                 tl.store(scratch.projected + offset, y)
             tl.debug_barrier()
         for tile in range(tiles):
@@ -154,9 +154,9 @@ def adjoint(
             if PROJECTS:
                 m = multiply(scratch.projected, hr, tile, 1, PRECISION)[0]
             else:
-                m = pull_output(tl.load(scratch.h + offset), token, columns, cotangent, out)
+                m = output_vjp(tl.load(scratch.h + offset), token, columns, cotangent, out)
             c_out = tl.load(scratch.c + offset)
-            gates, c = pull_cell(m, c_out, token, columns, point, cotangent, out, CELL)
+            gates, c = cell_vjp(m, c_out, token, columns, primals, cotangent, out, CELL)
             advance(scratch.next_c + offset, token, columns, c, c_out)
             for gate in tl.static_range(GATES):
                 tl.store(scratch.z + gate * tiles * (ROWS * TILE) + offset, gates[gate])
@@ -164,7 +164,7 @@ def adjoint(
         for tile in range(output_tiles):
             columns, offset = columns_of(tile, outputs, TILE), tile * (ROWS * TILE)
             from_z = multiply(scratch.z, hh, tile, 1, PRECISION)[0]
-            h = pull_state(from_z, token, columns, cotangent)
+            h = state_vjp(from_z, token, columns, cotangent)
             advance(scratch.next_h + offset, token, columns, h, tl.load(scratch.h + offset))
         tl.debug_barrier()
 
@@ -174,11 +174,11 @@ def adjoint(
 
 @kernel
 def scan(
-    scale: Operand,
-    shift: Operand,
-    initial: Operand,
-    entering: Operand,
-    final: Operand,
+    scale: TensorArg,
+    shift: TensorArg,
+    initial: TensorArg,
+    entering: TensorArg,
+    final: TensorArg,
     schedule: tl.tuple,
     reverse: tl.tensor,
     steps: tl.tensor,

@@ -19,7 +19,7 @@ COMPILER_OPTIONS = {
 }
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     """A call of a kernel."""
 
     kernel: Any
@@ -44,13 +44,13 @@ def launching_on(device: torch.device) -> contextlib.AbstractContextManager[obje
     return np.errstate(all="ignore") if INTERPRETED else _devices.as_current(device)
 
 
-def run(launch: Launch) -> Any:
+def run(launch: KernelLaunch) -> Any:
     """Launch a kernel, and return it as compiled. In the interpreter that is None."""
     call = launch.kernel[launch.grid]
     return call(*launch.arguments, *map(scalar, launch.scalars), **launch.options)
 
 
-def repeated(launch: Launch) -> Callable[[int], None]:
+def repeated(launch: KernelLaunch) -> Callable[[int], None]:
     """Return a function that launches the kernel with one more integer, after its scalars.
 
     Triton takes far longer to find the compiled kernel for these arguments than the GPU takes to

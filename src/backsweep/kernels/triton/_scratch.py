@@ -9,7 +9,14 @@ from typing import NamedTuple
 import triton.language as tl
 
 from backsweep.kernels.triton._jit import device_function
-from backsweep.kernels.triton._memory import Columns, Operand, Place, columns_of, load, store
+from backsweep.kernels.triton._memory import (
+    ColumnTile,
+    RowTile,
+    TensorArg,
+    columns_of,
+    load,
+    store,
+)
 
 # Two each for h and c, one for the operand of the projection, and four for that of weight_hh.
 PLANES = tl.constexpr(9)
@@ -39,7 +46,12 @@ def scratch_after(
 
 @device_function
 def read_state(
-    scratch: Scratch, h: Operand, c: Operand, rows: Place, outputs: tl.tensor, units: tl.tensor
+    scratch: Scratch,
+    h: TensorArg,
+    c: TensorArg,
+    rows: RowTile,
+    outputs: tl.tensor,
+    units: tl.tensor,
 ) -> None:
     TILE: tl.constexpr = scratch.h.shape[1]
     for tile in range((units - 1) // TILE + 1):  # A projection is narrower.
@@ -51,7 +63,12 @@ def read_state(
 
 @device_function
 def write_state(
-    scratch: Scratch, h: Operand, c: Operand, rows: Place, outputs: tl.tensor, units: tl.tensor
+    scratch: Scratch,
+    h: TensorArg,
+    c: TensorArg,
+    rows: RowTile,
+    outputs: tl.tensor,
+    units: tl.tensor,
 ) -> None:
     TILE: tl.constexpr = scratch.h.shape[1]
     for tile in range((outputs - 1) // TILE + 1):
@@ -62,7 +79,7 @@ def write_state(
 
 @device_function
 def advance(
-    pointers: tl.tensor, token: Place, columns: Columns, value: tl.tensor, old: tl.tensor
+    pointers: tl.tensor, token: RowTile, columns: ColumnTile, value: tl.tensor, old: tl.tensor
 ) -> None:
     # Padding keeps its zeros, which an infinity elsewhere in the row would turn into NaN.
     tl.store(pointers, tl.where(token.live & (columns.index < columns.width), value, old))

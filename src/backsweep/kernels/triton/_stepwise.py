@@ -10,9 +10,9 @@ import triton.language as tl
 
 from backsweep.kernels.triton._jit import device_function, kernel
 from backsweep.kernels.triton._memory import (
-    Columns,
-    Operand,
-    Place,
+    ColumnTile,
+    RowTile,
+    TensorArg,
     columns_of,
     load,
     load_blocks,
@@ -22,12 +22,12 @@ from backsweep.kernels.triton._memory import (
     tokens_at,
 )
 from backsweep.kernels.triton._tokens import (
-    PointOperands,
+    PrimalArguments,
     apply_cell,
+    cell_vjp,
     emit_output,
-    pull_cell,
-    pull_output,
-    pull_state,
+    output_vjp,
+    state_vjp,
 )
 
 ROWS, TILE = tl.constexpr(2), tl.constexpr(128)
@@ -36,35 +36,40 @@ ROWS, TILE = tl.constexpr(2), tl.constexpr(128)
 class Buffers(NamedTuple):
     """What lasts from one launch to the next, with a row for each of the state's."""
 
-    h: Operand
-    c: Operand
-    into_hh: Operand  # the left operand of the product with weight_hh, in the products' dtype
-    from_hh: Operand  # its result
-    into_hr: Operand
-    from_hr: Operand
+    h: TensorArg
+    c: TensorArg
+    into_hh: TensorArg  # the left operand of the product with weight_hh, in the products' dtype
+    from_hh: TensorArg  # its result
+    into_hr: TensorArg
+    from_hr: TensorArg
 
 
 @device_function
 def _tokens(
     done: tl.tensor,
-    rows: Place,
+    rows: RowTile,
     schedule: tl.tuple,
     reverse: tl.tensor,
     steps: tl.tensor,
     batch: tl.tensor,
     tokens: tl.tensor,
-) -> Place:
+) -> RowTile:
     """Return the tokens of a step. None exists before the first step or after the last."""
     inside = (done >= 0) & (done < steps)
     exists = rows.exists & inside
     step = tl.where(inside, tl.where(reverse, steps - 1 - done, done), 0)
-    rows = Place(rows.index, rows.group, rows.group_start, exists, exists, exists)
+    rows = RowTile(rows.index, rows.group, rows.group_start, exists, exists, exists)
     return tokens_at(step, rows, schedule, batch, tokens)
 
 
 @device_function
 def _advance(
-    state: Operand, rows: Place, token: Place, columns: Columns, new: tl.tensor, old: tl.tensor
+    state: TensorArg,
+    rows: RowTile,
+    token: RowTile,
+    columns: ColumnTile,
+    new: tl.tensor,
+    old: tl.tensor,
 ) -> tl.tensor:
     value = tl.where(token.live, new, old)
     tl.debug_barrier()  # The state is updated in place, so every thread must have read it.
@@ -73,9 +78,9 @@ def _advance(
 
 
 @kernel
-def onward(
-    point: PointOperands,
-    drive: tl.tuple,
+def forward(
+    primals: PrimalArguments,
+    tangents: tl.tuple,
     out: tl.tuple,
     buffers: Buffers,
     schedule: tl.tuple,
@@ -99,13 +104,13 @@ def onward(
     if AT_CELL:
         from_h = load_blocks(buffers.from_hh, rows, columns, GATES)
         c = load(buffers.c, rows, columns)
-        y, c_out = apply_cell(from_h, c, token, columns, point, drive, out, TANGENT, CELL)
+        y, c_out = apply_cell(from_h, c, token, columns, primals, tangents, out, TANGENT, CELL)
         _advance(buffers.c, rows, token, columns, c_out, c)
     else:
         y = load(buffers.from_hr, rows, columns)
     if AT_OUTPUT:
         h = load(buffers.h, rows, columns)
-        y = emit_output(y, h, token, columns, drive, out, TANGENT)
+        y = emit_output(y, h, token, columns, tangents, out, TANGENT)
         store(buffers.into_hh, rows, columns, _advance(buffers.h, rows, token, columns, y, h))
     else:
         store(buffers.into_hr, rows, columns, y)
@@ -113,7 +118,7 @@ def onward(
 
 @kernel
 def adjoint(
-    point: PointOperands,
+    primals: PrimalArguments,
     cotangent: tl.tuple,
     out: tl.tuple,
     buffers: Buffers,
@@ -129,7 +134,7 @@ def adjoint(
     AT_CELL: tl.constexpr,
     AT_OUTPUT: tl.constexpr,
 ) -> None:
-    """The transpose of `onward`.
+    """The transpose of `forward`.
 
     A step ends with a product, which the next launch takes in. So one more follows the last step.
     """
@@ -138,14 +143,14 @@ def adjoint(
     token = _tokens(steps - 1 - done, rows, schedule, reverse, steps, batch, tokens)
     if AT_OUTPUT:
         later = _tokens(steps - done, rows, schedule, reverse, steps, batch, tokens)
-        h = pull_state(load(buffers.from_hh, rows, columns), later, columns, cotangent)
+        h = state_vjp(load(buffers.from_hh, rows, columns), later, columns, cotangent)
         h = _advance(buffers.h, rows, later, columns, h, load(buffers.h, rows, columns))
-        m = pull_output(h, token, columns, cotangent, out)
+        m = output_vjp(h, token, columns, cotangent, out)
     else:
         m = load(buffers.from_hr, rows, columns)
     if AT_CELL:
         c_out = load(buffers.c, rows, columns)
-        gates, c = pull_cell(m, c_out, token, columns, point, cotangent, out, CELL)
+        gates, c = cell_vjp(m, c_out, token, columns, primals, cotangent, out, CELL)
         store_blocks(buffers.into_hh, rows, columns, gates)
         _advance(buffers.c, rows, token, columns, c, c_out)
     else:

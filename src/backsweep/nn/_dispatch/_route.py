@@ -11,13 +11,13 @@ from torch import nn
 
 from backsweep import _torch
 from backsweep._tape_context import is_recording
-from backsweep.kernels import Route, choose_route
+from backsweep.kernels import BackendChoice, choose_backend
 
-_checkpointed: weakref.WeakKeyDictionary[nn.Module, Route] = weakref.WeakKeyDictionary()
+_checkpointed: weakref.WeakKeyDictionary[nn.Module, BackendChoice] = weakref.WeakKeyDictionary()
 
 
-def route_of(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> Route:
-    route = choose_route(device, dtype)
+def route_of(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> BackendChoice:
+    route = choose_backend(device, dtype)
     if torch.compiler.is_compiling() or not _torch.has_saved_tensor_hooks():
         return route
     if is_recording.get():  # `record` restores its own state for a recomputation.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.kernels import CELLS, Inputs, Schedule
-from backsweep.recurrence import Plan, rebuild_recurrence, run_recurrence
+from backsweep.kernels import CELLS, Schedule, SweepInputs
+from backsweep.recurrence import SweepConfig, reconstruct_recurrence, run_recurrence
 
 
 class Weights(NamedTuple):
@@ -57,13 +57,15 @@ def sweep_layers(
         for direction, index in enumerate(range(first, first + job.directions)):
             state = [cast(tensor[index], dtype) for tensor in initial] or [None]
             carry = state[-1] if CELLS[job.mode].carries else None  # a GRU's is its h
-            inputs = Inputs._make([x, *[cast(w, dtype) for w in weights[index]], state[0], carry])
-            plan = Plan(job.mode, job.backend, job.dtype, job.batch, reverse=direction == 1)
+            inputs = SweepInputs._make(
+                [x, *[cast(w, dtype) for w in weights[index]], state[0], carry]
+            )
+            plan = SweepConfig(job.mode, job.backend, job.dtype, job.batch, reverse=direction == 1)
             if output is None or first + job.directions < len(weights):
                 y, h_n, c_n = run_recurrence(plan, job.schedule, inputs)
             else:
                 known = cast(output.chunk(job.directions, 1)[direction], dtype)
-                y, h_n, c_n = rebuild_recurrence(plan, job.schedule, inputs, known)
+                y, h_n, c_n = reconstruct_recurrence(plan, job.schedule, inputs, known)
             outputs.append(y)
             finals.append([h_n, c_n] if job.mode == "LSTM" and c_n is not None else [h_n])
         x = outputs[0] if job.directions == 1 else torch.cat(outputs, 1)

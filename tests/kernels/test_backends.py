@@ -7,14 +7,14 @@ import torch
 
 import backsweep as bs
 from backsweep.cli import _info
-from backsweep.kernels import _selection, _support, choose_route, triton_obstacle
+from backsweep.kernels import _availability, _backends, choose_backend, triton_obstacle
 from tests.oracle import assert_matches, loop, make_layer, sequence
 
 CPU, CUDA, MPS = map(torch.device, ("cpu", "cuda", "mps"))
 
 
 def chosen(device, dtype=torch.float32):
-    return _selection.choose_sweeps(choose_route(device, dtype).backend, device)
+    return _backends.choose_kernels(choose_backend(device, dtype).backend, device)
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: found.cudnn)
     for name in "_has_cudnn", "_gpu_obstacle":
-        monkeypatch.setattr(_support, name, getattr(_support, name).__wrapped__)
+        monkeypatch.setattr(_availability, name, getattr(_availability, name).__wrapped__)
     return found
 
 
@@ -51,26 +51,26 @@ def test_choice_belongs_to_its_thread():
 
 def test_other_devices_fall_to_the_reference():
     assert chosen(MPS) == "reference"
-    assert not choose_route(MPS, torch.float32).vendor
+    assert not choose_backend(MPS, torch.float32).vendor
 
 
 @pytest.mark.parametrize(
     "dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16], ids=str
 )
 def test_auto_on_a_gpu(dtype, machine):
-    assert choose_route(CUDA, dtype).vendor
+    assert choose_backend(CUDA, dtype).vendor
     assert chosen(CUDA, dtype) == "triton"
     with bs.backend("triton"):
-        assert not choose_route(CUDA, dtype).vendor
+        assert not choose_backend(CUDA, dtype).vendor
         assert chosen(CUDA, dtype) == "triton"
 
 
 def test_auto_leaves_out_a_cudnn_that_would_not_run(machine, monkeypatch):
     machine.cudnn = 91000
-    assert not choose_route(CUDA, torch.bfloat16).vendor
+    assert not choose_backend(CUDA, torch.bfloat16).vendor
     assert "training in float64, float32, float16; else triton" in _info.describe(CUDA)
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
-    assert not choose_route(CUDA, torch.float32).vendor
+    assert not choose_backend(CUDA, torch.float32).vendor
 
 
 def no_compiler():
@@ -88,7 +88,7 @@ OBSTACLES = {
 @pytest.mark.parametrize("reason", OBSTACLES)
 def test_without_triton_auto_falls_back_and_says_why(reason, machine):
     OBSTACLES[reason](machine)
-    assert choose_route(CUDA, torch.float32).vendor
+    assert choose_backend(CUDA, torch.float32).vendor
     with pytest.warns(UserWarning, match=reason):
         assert chosen(CUDA) == "reference"
     assert reason in _info.describe(CUDA)
@@ -116,9 +116,9 @@ def test_unknown_name():
 
 
 def test_backward_uses_the_back_end_of_its_forward(monkeypatch, device):
-    choose, choices = _selection.choose_sweeps, []
+    choose, choices = _backends.choose_kernels, []
     monkeypatch.setattr(
-        _selection, "choose_sweeps", lambda *call: choices.append(choose(*call)) or choices[-1]
+        _backends, "choose_kernels", lambda *call: choices.append(choose(*call)) or choices[-1]
     )
     layer, x = make_layer("gru", 2, 3, device=device), sequence(device, 4, 2)
     with bs.backend("reference"):

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from backsweep.kernels import (
     Cell,
-    Drive,
     Dual,
-    Inputs,
-    Point,
+    InputTangents,
+    Primals,
+    SweepInputs,
     Trajectory,
     combine_sides,
     hidden_parts,
     hidden_side,
     input_side,
-    join_ports,
-    split_ports,
+    join_cell_inputs,
+    split_cell_inputs,
     thread_count,
 )
 
@@ -82,33 +82,39 @@ def _as_row(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else bias.unsqueeze(-2)
 
 
-def _moving_ports(cell: Cell, point: Point, dz: Tensor | None, dc: Tensor | None) -> list[Dual]:
-    """Return the cell's ports at `point`, with the derivatives `dz` and `dc`."""
-    blocks = [None] * cell.blocks if dz is None else split_ports(cell, dz, None)
-    ports = split_ports(cell, point.z, point.c)
-    return [Dual(*pair) for pair in zip(ports, [*blocks, dc], strict=False)]
+def _dual_inputs(cell: Cell, primals: Primals, dz: Tensor | None, dc: Tensor | None) -> list[Dual]:
+    """Return the cell's ports at `primals`, with the derivatives `dz` and `dc`."""
+    blocks = [None] * cell.blocks if dz is None else split_cell_inputs(cell, dz, None)
+    inputs = split_cell_inputs(cell, primals.z, primals.c)
+    return [Dual(*pair) for pair in zip(inputs, [*blocks, dc], strict=False)]
 
 
-def hidden_value(cell: Cell, point: Point) -> Tensor:
+def hidden_value(cell: Cell, primals: Primals) -> Tensor:
     """Return what the cell gives out, before any projection."""
-    return cell.step(split_ports(cell, point.z, point.c))[0]  # type: ignore[no-any-return]
+    return cell.step(split_cell_inputs(cell, primals.z, primals.c))[0]  # type: ignore[no-any-return]
 
 
-def _change_in_pull(
-    cell: Cell, point: Point, ports: list[Dual], adjoint: Drive, d_weight_hr: Tensor | None = None
+def _jvp_of_vjp(
+    cell: Cell,
+    primals: Primals,
+    inputs: list[Dual],
+    adjoint: InputTangents,
+    d_weight_hr: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Return how the cell's transposed Jacobian, applied to `adjoint`, moves with `ports`."""
-    dm = adjoint.y if point.weight_hr is None else _times(adjoint.y, point.weight_hr)
+    """Return how the cell's transposed Jacobian, applied to `adjoint`, moves with `inputs`."""
+    dm = adjoint.y if primals.weight_hr is None else _times(adjoint.y, primals.weight_hr)
     cotangents = [Dual(dm, _times(adjoint.y, d_weight_hr)), Dual(adjoint.c_out)]
-    changes = [port.tangent for port in cell.pull(ports, cotangents[: 1 + cell.carries])]
+    changes = [port.tangent for port in cell.vjp(inputs, cotangents[: 1 + cell.carries])]
     present = [change for change in changes if change is not None]
     if not present:
         return None, None
-    zero = point.z.new_zeros(()).expand(max((change.shape for change in present), key=len))
-    return join_ports(cell, [zero if d is None else d.expand(zero.shape) for d in changes])
+    zero = primals.z.new_zeros(()).expand(max((change.shape for change in present), key=len))
+    return join_cell_inputs(cell, [zero if d is None else d.expand(zero.shape) for d in changes])
 
 
-def forward_drive(cell: Cell, inputs: Inputs, at: Trajectory, change: Inputs) -> Drive:
+def forward_jvp_inputs(
+    cell: Cell, inputs: SweepInputs, at: Trajectory, change: SweepInputs
+) -> InputTangents:
     """Return the drive whose tangent sweep is the derivative of a forward sweep along `change`."""
     from_x = _sum(_linear(change.x, inputs.weight_ih), _linear(inputs.x, change.weight_ih))
     from_h = _linear(at.h, change.weight_hh)
@@ -117,12 +123,12 @@ def forward_drive(cell: Cell, inputs: Inputs, at: Trajectory, change: Inputs) ->
         z = z.expand(*z.shape[:-2], inputs.x.shape[-2], z.shape[-1])
     y = None
     if change.weight_hr is not None:
-        y = _linear(hidden_value(cell, point_of(inputs, at)), change.weight_hr)
-    return Drive(z, y, None, change.h_0, change.c_0)
+        y = _linear(hidden_value(cell, primals_of(inputs, at)), change.weight_hr)
+    return InputTangents(z, y, None, change.h_0, change.c_0)
 
 
 def forward_gradients(
-    cell: Cell, inputs: Inputs, at: Trajectory, adjoint: Drive, wanted: Inputs
+    cell: Cell, inputs: SweepInputs, at: Trajectory, adjoint: InputTangents, wanted: SweepInputs
 ) -> list[Tensor | None]:
     """Return the gradients of `inputs`, given the adjoint sweep of a forward sweep."""
     assert adjoint.z is not None
@@ -133,7 +139,7 @@ def forward_gradients(
         # A copy, because two `.grad` tensors must not share memory.
         bias_ih, bias_hh = input_side(cell, total).clone(), hidden_side(cell, total)
     if wanted.weight_hr and inputs.weight_hr is not None:
-        m = hidden_value(cell, point_of(inputs, at))
+        m = hidden_value(cell, primals_of(inputs, at))
         weight_hr = _weight_gradient(adjoint.y, m, inputs.weight_hr)
     return [
         _times(from_x, inputs.weight_ih) if wanted.x else None,
@@ -147,21 +153,21 @@ def forward_gradients(
     ]
 
 
-def point_of(inputs: Inputs, at: Trajectory) -> Point:
+def primals_of(inputs: SweepInputs, at: Trajectory) -> Primals:
     assert at.z is not None
-    return Point(at.z, at.c, inputs.weight_hh, inputs.weight_hr)
+    return Primals(at.z, at.c, inputs.weight_hh, inputs.weight_hr)
 
 
-def tangent_drive(
-    cell: Cell, point: Point, tangent: Trajectory, move: Point, change: Drive
-) -> Drive:
+def tangent_jvp_inputs(
+    cell: Cell, primals: Primals, tangent: Trajectory, move: Primals, change: InputTangents
+) -> InputTangents:
     """Return the drive for the derivative of a tangent sweep, as its point and drive change."""
     assert tangent.z is not None
-    directions = [Dual(port) for port in split_ports(cell, tangent.z, tangent.c)]
-    m, *carry = cell.push(_moving_ports(cell, point, move.z, move.c), directions)
+    directions = [Dual(port) for port in split_cell_inputs(cell, tangent.z, tangent.c)]
+    m, *carry = cell.jvp(_dual_inputs(cell, primals, move.z, move.c), directions)
     y = m.tangent
-    if point.weight_hr is not None:
-        y = _sum(_linear(y, point.weight_hr), _linear(m.value, move.weight_hr))
+    if primals.weight_hr is not None:
+        y = _sum(_linear(y, primals.weight_hr), _linear(m.value, move.weight_hr))
     return change._replace(
         z=_sum(change.z, _in_z(cell, None, _linear(tangent.h, move.weight_hh))),
         y=_sum(change.y, y),
@@ -169,32 +175,32 @@ def tangent_drive(
     )
 
 
-def adjoint_drive(
-    cell: Cell, point: Point, adjoint: Drive, move: Point, change: Trajectory
+def adjoint_jvp_inputs(
+    cell: Cell, primals: Primals, adjoint: InputTangents, move: Primals, change: Trajectory
 ) -> Trajectory:
     """Return the cotangents for the derivative of an adjoint sweep, as its inputs change."""
     assert adjoint.z is not None
-    ports = _moving_ports(cell, point, move.z, move.c)
-    z, c = _change_in_pull(cell, point, ports, adjoint, move.weight_hr)
+    inputs = _dual_inputs(cell, primals, move.z, move.c)
+    z, c = _jvp_of_vjp(cell, primals, inputs, adjoint, move.weight_hr)
     h = _times(hidden_side(cell, adjoint.z), move.weight_hh)
     return change._replace(z=_sum(change.z, z), h=_sum(change.h, h), c=_sum(change.c, c))
 
 
-def point_gradients(
-    cell: Cell, point: Point, tangent: Trajectory, adjoint: Drive, wanted: Point
+def primal_gradients(
+    cell: Cell, primals: Primals, tangent: Trajectory, adjoint: InputTangents, wanted: Primals
 ) -> list[Tensor | None]:
-    """Return the gradients of `point` in the pairing of a tangent sweep with an adjoint sweep.
+    """Return the gradients of `primals` in the pairing of a tangent sweep with an adjoint sweep.
 
     Both linear sweeps have this as their gradient. The cell's Hessian is symmetric, so moving its
     ports along the tangent gives it in one pass.
     """
     assert adjoint.z is not None
-    ports = _moving_ports(cell, point, tangent.z, tangent.c)
+    inputs = _dual_inputs(cell, primals, tangent.z, tangent.c)
     z = c = weight_hh = weight_hr = None
     if wanted.z or wanted.c:
-        z, c = _change_in_pull(cell, point, ports, adjoint)
+        z, c = _jvp_of_vjp(cell, primals, inputs, adjoint)
     if wanted.weight_hh:
-        weight_hh = _weight_hh_gradient(cell, adjoint.z, tangent.h, point.weight_hh)
-    if wanted.weight_hr and point.weight_hr is not None:
-        weight_hr = _weight_gradient(adjoint.y, cell.step(ports)[0].tangent, point.weight_hr)
+        weight_hh = _weight_hh_gradient(cell, adjoint.z, tangent.h, primals.weight_hh)
+    if wanted.weight_hr and primals.weight_hr is not None:
+        weight_hr = _weight_gradient(adjoint.y, cell.step(inputs)[0].tangent, primals.weight_hr)
     return [z, c, weight_hh, weight_hr]

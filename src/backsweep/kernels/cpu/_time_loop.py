@@ -11,7 +11,7 @@ import numpy as np
 from numba import carray
 from numba.extending import register_jitable
 
-from backsweep.kernels.cpu import _layout as layout
+from backsweep.kernels.cpu import _records as records
 from backsweep.kernels.cpu._intrinsics import (
     FLUSH_DENORMALS,
     address_of,
@@ -20,8 +20,8 @@ from backsweep.kernels.cpu._intrinsics import (
     pointer_to,
     set_float_mode,
 )
-from backsweep.kernels.cpu._layout import DEAD, END, GROUP, LIVE, RESET, ROW, SLOT, START, TOKEN
 from backsweep.kernels.cpu._native import compile_routine
+from backsweep.kernels.cpu._records import DEAD, END, GROUP, LIVE, RESET, ROW, SLOT, START, TOKEN
 
 _PACKING_GRAIN = 1024  # lines of a panel, below which one thread packs them
 
@@ -35,12 +35,12 @@ def _word(address: int, index: int) -> Any:
 
 @_helper
 def _operand(job: Any, position: int) -> Any:
-    return carray(pointer_to(job.operands), position + 1, layout.OPERAND)[position]
+    return carray(pointer_to(job.operands), position + 1, records.OPERAND)[position]
 
 
 @_helper
 def _instructions(job: Any) -> Any:
-    return carray(pointer_to(job.instructions), job.instruction_count, layout.INSTRUCTION)
+    return carray(pointer_to(job.instructions), job.instruction_count, records.INSTRUCTION)
 
 
 @_helper
@@ -52,8 +52,8 @@ def _flag(flags: Any, group: int, token: int) -> Any:
 @_helper
 def _selection(workspace: int, when: int) -> Any:
     """Return the rows that an instruction runs on; START and END share theirs."""
-    selections = pointer_to(workspace + layout.SELECTIONS_OFFSET)
-    return carray(selections, START + 1, layout.SELECTION)[min(when, START)]
+    selections = pointer_to(workspace + records.SELECTIONS_OFFSET)
+    return carray(selections, START + 1, records.SELECTION)[min(when, START)]
 
 
 @_helper
@@ -78,7 +78,7 @@ def _tokens(job: Any, step: int) -> tuple[int, int]:
 @_helper
 def _look_ahead(job: Any, workspace: int, step: int) -> None:
     """List the memory that the block reads and writes at `step`."""
-    call, block = carray(pointer_to(workspace), 1, layout.CALL)[0], _selection(workspace, START)
+    call, block = carray(pointer_to(workspace), 1, records.CALL)[0], _selection(workspace, START)
     group, row = block.indices[GROUP, 0], block.indices[ROW, 0]
     first, rows = _tokens(job, step)
     spans, position = 0, 0
@@ -100,7 +100,7 @@ def _select_step(job: Any, workspace: int, step: int) -> None:
     for when in range(START):
         _selection(workspace, when).size = 0
     block = _selection(workspace, START)
-    live_flags, reset_flags = _operand(job, layout.LIVE_FLAGS), _operand(job, layout.RESET_FLAGS)
+    live_flags, reset_flags = _operand(job, records.LIVE_FLAGS), _operand(job, records.RESET_FLAGS)
     for slot in range(block.size):
         group, row = block.indices[GROUP, slot], block.indices[ROW, slot]
         if row >= rows:
@@ -116,7 +116,7 @@ def _select_step(job: Any, workspace: int, step: int) -> None:
 def _execute(job: Any, workspace: int, earliest: int, latest: int) -> None:
     """Run, in their order, the instructions whose `when` lies between the two."""
     instructions = _instructions(job)
-    call = carray(pointer_to(workspace), 1, layout.CALL)[0]
+    call = carray(pointer_to(workspace), 1, records.CALL)[0]
     for position in range(job.instruction_count):
         instruction = instructions[position]
         selection = _selection(workspace, instruction.when)
@@ -132,7 +132,7 @@ def _execute(job: Any, workspace: int, earliest: int, latest: int) -> None:
             start, index = operand.address, operand.index
             group_stride, stride = operand.group_stride, operand.stride
             if index == SLOT:
-                start += workspace + layout.SCRATCH_OFFSET
+                start += workspace + records.SCRATCH_OFFSET
             for j in range(rows):
                 offset = indices[GROUP, j] * group_stride + indices[index, j] * stride
                 call.addresses[i, j] = start + offset
@@ -143,14 +143,14 @@ def _execute(job: Any, workspace: int, earliest: int, latest: int) -> None:
 
 
 def _run_tasks(begin: int, end: int, context: Any) -> None:
-    job = carray(context, 1, layout.JOB)[0]
+    job = carray(context, 1, records.JOB)[0]
     workspace = job.workspace + begin * job.workspace_stride
     first, last = _word(job.bounds, begin), _word(job.bounds, end)
     block = _selection(workspace, START)
     while first < last:
         # The rows of a block share their weights.
         limit = min(last, (first // job.batch + 1) * job.batch) if job.grouped else last
-        blocks_left = -((first - limit) // layout.MAX_ROWS)
+        blocks_left = -((first - limit) // records.MAX_ROWS)
         block.size = 0
         for slot in range(-((first - limit) // blocks_left)):
             _select(block, (first + slot) // job.batch, (first + slot) % job.batch, slot, 0)
@@ -161,15 +161,15 @@ def _run_tasks(begin: int, end: int, context: Any) -> None:
             _select_step(job, workspace, step)
             _look_ahead(job, workspace, min(step + 1, job.steps - 1))
             # Weights that outgrow the cache are read back and forth: the last read are still in it.
-            carray(pointer_to(workspace), 1, layout.CALL)[0].backwards = step & 1
+            carray(pointer_to(workspace), 1, records.CALL)[0].backwards = step & 1
             _execute(job, workspace, LIVE, DEAD)
         _execute(job, workspace, END, END)
 
 
 def _run_job(begin: int, end: int, context: Any) -> None:
-    job = carray(context, 1, layout.JOB)[0]
+    job = carray(context, 1, records.JOB)[0]
     instructions = _instructions(job)
-    packing = carray(pointer_to(job.workspace), 1, layout.PACKING)[0]
+    packing = carray(pointer_to(job.workspace), 1, records.PACKING)[0]
     for position in range(job.instruction_count):
         instruction = instructions[position]
         if instruction.panels:
@@ -195,7 +195,7 @@ def _without_denormals(begin: int, end: int, context: Any) -> None:
     set_float_mode(mode)
 
 
-class Driver(NamedTuple):
+class TimeLoop(NamedTuple):
     """The addresses of the routines."""
 
     run_job: int  # packs a JOB's weights, then runs its tasks
@@ -204,6 +204,8 @@ class Driver(NamedTuple):
 
 
 @functools.cache
-def driver() -> Driver:
+def time_loop() -> TimeLoop:
     routines = _run_job, _run_tasks, _without_denormals
-    return Driver(*(compile_routine(routine.__name__.lstrip("_"), routine) for routine in routines))
+    return TimeLoop(
+        *(compile_routine(routine.__name__.lstrip("_"), routine) for routine in routines)
+    )

@@ -4,16 +4,15 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from backsweep import _devices
 from backsweep._warnings import SlowPathWarning
 from backsweep.kernels import _reference
-from backsweep.kernels._fallback import CpuSweeps
+from backsweep.kernels._availability import cudnn_serves, triton_obstacle, try_cpu
 from backsweep.kernels._interface import Kernels
-from backsweep.kernels._support import cudnn_serves, triton_obstacle
 
 _NAMES = ("auto", "reference", "cpu", "triton", "vendor")
 
@@ -67,26 +66,26 @@ def requested_backend() -> str:
     return _request.name
 
 
-class Route(NamedTuple):
+class BackendChoice(NamedTuple):
     """How a layer is to run."""
 
     backend: str  # as requested: `load_kernels` resolves it
     vendor: bool  # torch's own layers take the calls that they can
 
 
-def choose_route(device: torch.device, dtype: torch.dtype) -> Route:
+def choose_backend(device: torch.device, dtype: torch.dtype) -> BackendChoice:
     name = _request.name
     # The compiler would unroll torch's layers over time.
     if torch.compiler.is_compiling() or not _request.vendor_allowed:
-        return Route(name, False)
+        return BackendChoice(name, False)
     if name == "vendor" and not (device.type in ("cpu", "meta") or _devices.is_cuda(device)):
         raise _refusal(name, device, "it serves the CPU and CUDA")
     if name == "auto":
-        return Route(name, cudnn_serves(device, dtype))
-    return Route(name, name == "vendor" and device.type != "meta")
+        return BackendChoice(name, cudnn_serves(device, dtype))
+    return BackendChoice(name, name == "vendor" and device.type != "meta")
 
 
-def choose_sweeps(name: str, device: torch.device) -> str:
+def choose_kernels(name: str, device: torch.device) -> str:
     """Return whose sweeps serve a request for the back end `name`."""
     if name == "cpu" and device.type != "cpu":
         raise _refusal(name, device, "move the layer and its input to the CPU")
@@ -108,17 +107,40 @@ def choose_sweeps(name: str, device: torch.device) -> str:
 
 
 def load_kernels(name: str, device: torch.device, precision: torch.dtype) -> Kernels:
-    """Return the sweeps that `choose_sweeps` names. Triton is slow to import."""
-    chosen = choose_sweeps(name, device)
+    """Return the sweeps that `choose_kernels` names. Triton is slow to import."""
+    chosen = choose_kernels(name, device)
     if chosen == "cpu":
-        return CpuSweeps(name)
+        return CpuKernels(name)
     if chosen == "triton":
         if emulation := _devices.emulation_of(device):
             return cast(Kernels, emulation.sweeps)
-        from backsweep.kernels.triton import Sweeps
+        from backsweep.kernels.triton import TritonKernels
 
-        return Sweeps(precision)
+        return TritonKernels(precision)
     return _reference
+
+
+class CpuKernels:
+    """The `Kernels` of a CPU. A routine compiles at its first use, before any result is written."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+
+    def forward(self, *operands: Any) -> None:
+        self._run("forward", operands)
+
+    def tangent(self, *operands: Any) -> None:
+        self._run("tangent", operands)
+
+    def adjoint(self, *operands: Any) -> None:
+        self._run("adjoint", operands)
+
+    def scan(self, *operands: Any) -> None:
+        _reference.scan(*operands)
+
+    def _run(self, name: str, operands: tuple[Any, ...]) -> None:
+        if not try_cpu(self._backend, lambda cpu: getattr(cpu, name)(*operands) or True):
+            getattr(_reference, name)(*operands)
 
 
 def _refusal(name: str, device: torch.device, reason: str) -> ValueError:

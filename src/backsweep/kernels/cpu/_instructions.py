@@ -4,24 +4,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from backsweep.kernels.cpu import _layout as layout
-from backsweep.kernels.cpu._layout import CACHE_LINE, round_up
-from backsweep.kernels.cpu._matmul import matmul_routine, panel_width
-from backsweep.kernels.cpu._packing import packing_routine
+from backsweep.kernels.cpu import _records as records
+from backsweep.kernels.cpu._matmul import matmul_routine, packing_routine, panel_width
 from backsweep.kernels.cpu._pointwise import Pointwise, pointwise_routine
+from backsweep.kernels.cpu._records import CACHE_LINE, round_up
 from backsweep.kernels.cpu._target import Target
 
 _ADD = Pointwise("add", (1, 1), lambda a, b: [[a[0] + b[0]]] * 2)
 
 
-class Operand(NamedTuple):
+class TableEntry(NamedTuple):
     """A value that each row has, or a weight."""
 
     position: int  # in the job's table
     width: int
 
 
-class Packed(NamedTuple):
+class PackedWeight(NamedTuple):
     """A weight's place in the table, that of its packed copy, and the copy's bytes a group."""
 
     matrix: int
@@ -29,7 +28,7 @@ class Packed(NamedTuple):
     size: int
 
 
-class Program:
+class InstructionList:
     """Collects the instructions of a step, in order. An operand that is None is absent.
 
     Args:
@@ -41,8 +40,8 @@ class Program:
         self._lanes = panel_width(target, itemsize)
         self._offsets: list[int] = []  # in a row's scratch, for each position after the arguments
         self._row_bytes = 0
-        self.instructions = np.empty(0, layout.INSTRUCTION)
-        self.packed: list[Packed] = []
+        self.instructions = np.empty(0, records.INSTRUCTION)
+        self.packed: list[PackedWeight] = []
 
     @property
     def scratch_stride(self) -> int:
@@ -52,26 +51,26 @@ class Program:
     def own_operands(self) -> list[int]:
         """Return the words of the table that follow the arguments."""
         stride = self.scratch_stride
-        return [word for offset in self._offsets for word in (offset, 0, stride, layout.SLOT)]
+        return [word for offset in self._offsets for word in (offset, 0, stride, records.SLOT)]
 
-    def scratch(self, width: int) -> Operand:
+    def scratch(self, width: int) -> TableEntry:
         """Reserve `width` elements for each row, kept from step to step."""
         self._offsets.append(self._row_bytes)
         self._row_bytes += round_up(round_up(width, self._lanes) * self._itemsize, CACHE_LINE)
-        return Operand(self._arguments + len(self._offsets) - 1, width)
+        return TableEntry(self._arguments + len(self._offsets) - 1, width)
 
     def multiply(
-        self, source: Operand, matrix: Operand, product: Operand, transposed: bool
+        self, source: TableEntry, matrix: TableEntry, product: TableEntry, transposed: bool
     ) -> None:
         """Set the scratch `product` to `source` times `matrix`, or times its transpose."""
         panels, packed = -(-product.width // self._lanes), self.scratch(0).position
         size = panels * source.width * self._lanes * self._itemsize
-        self.packed.append(Packed(matrix.position, packed, size))
+        self.packed.append(PackedWeight(matrix.position, packed, size))
         self._append(
             (source, product),
             routine=matmul_routine(self._target, self._itemsize),
             packer=packing_routine(self._target, self._itemsize, transposed),
-            when=layout.LIVE,
+            when=records.LIVE,
             width=product.width,
             depth=source.width,
             panels=panels,
@@ -80,26 +79,36 @@ class Program:
         )
 
     def apply(
-        self, pointwise: Pointwise, width: int, *operands: Operand | None, when: int = layout.LIVE
+        self,
+        pointwise: Pointwise,
+        width: int,
+        *operands: TableEntry | None,
+        when: int = records.LIVE,
     ) -> None:
         """Apply `pointwise` to its inputs and outputs, whose blocks are `width` wide."""
         routine = pointwise_routine(pointwise, self._target, self._itemsize)
         self._append(operands, routine=routine, when=when, width=width)
 
-    def copy(self, source: Operand | None, target: Operand | None, when: int = layout.LIVE) -> None:
+    def copy(
+        self, source: TableEntry | None, target: TableEntry | None, when: int = records.LIVE
+    ) -> None:
         if target is not None:
             self.apply(_ADD, target.width, source, None, target, None, when=when)
 
-    def accumulate(self, total: Operand, term: Operand | None, copy: Operand | None = None) -> None:
+    def accumulate(
+        self, total: TableEntry, term: TableEntry | None, copy: TableEntry | None = None
+    ) -> None:
         """Add `term` to `total`, and write the sum to `copy` as well."""
         if term is not None or copy is not None:
             self.apply(_ADD, total.width, total, term, total, copy)
 
-    def _append(self, operands: tuple[Operand | None, ...], **fields: int) -> None:
-        instruction = np.zeros(1, layout.INSTRUCTION)
+    def _append(self, operands: tuple[TableEntry | None, ...], **fields: int) -> None:
+        instruction = np.zeros(1, records.INSTRUCTION)
         for name, value in fields.items():
             instruction[name] = value
-        positions = [layout.ABSENT if operand is None else operand.position for operand in operands]
+        positions = [
+            records.ABSENT if operand is None else operand.position for operand in operands
+        ]
         instruction["operand_count"] = len(positions)
         instruction["operands"][0, : len(positions)] = positions
         self.instructions = np.append(self.instructions, instruction)

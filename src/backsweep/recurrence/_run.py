@@ -3,20 +3,20 @@
 import torch
 from torch import Tensor
 
-from backsweep.kernels import Inputs, Schedule
-from backsweep.recurrence._operators import Plan
+from backsweep.kernels import Schedule, SweepInputs
+from backsweep.recurrence._operators import SweepConfig
 from backsweep.recurrence._rules import ForwardSweep
 
 
 def run_recurrence(
-    plan: Plan, schedule: Schedule, inputs: Inputs
+    config: SweepConfig, schedule: Schedule, inputs: SweepInputs
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return `y`, `h_n` and `c_n` of a forward sweep."""
     if torch.compiler.is_compiling():
         # Imported while tracing: marking a function for Dynamo imports it, which takes seconds.
-        from backsweep.recurrence._traced import traced_sweep
+        from backsweep.recurrence._dynamo import traced_sweep
 
-        y, h_n, c_n = traced_sweep(*plan.arguments(), *schedule, *inputs)
+        y, h_n, c_n = traced_sweep(*config.arguments(), *schedule, *inputs)
     else:
-        y, h_n, c_n, *_ = ForwardSweep.run(plan, schedule, inputs)
+        y, h_n, c_n, *_ = ForwardSweep.run(config, schedule, inputs)
     return y, h_n, c_n

@@ -11,7 +11,7 @@ from numba.core.ccallback import CFunc
 import backsweep as bs
 from backsweep.cli import _info
 from backsweep.compiler.backends.cpu import _jit
-from backsweep.kernels import _fallback, cpu
+from backsweep.kernels import _availability, cpu
 from backsweep.nn._state import _streaming
 from tests.models.parts import as_matrix, jacobian_by_loop, per_row
 from tests.oracle import assert_matches, loop, make_layer, sequence
@@ -40,7 +40,7 @@ FAULTS = {
 @pytest.fixture(params=FAULTS)
 def cause(request, tmp_path):
     """Start as a new process would, with a fault. Return what its messages must contain."""
-    caches = _fallback._load, _streaming._kernel
+    caches = _availability._load, _streaming._kernel
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bs.kernels, "cpu", cpu)  # A new import replaces it.
         for name in [name for name in sys.modules if name.startswith(cpu.__name__)]:

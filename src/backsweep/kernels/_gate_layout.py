@@ -8,14 +8,14 @@ from torch import Tensor
 from backsweep.kernels._cells import Cell
 
 
-def split_ports(cell: Cell, z: Tensor, c: Tensor | None) -> list[Tensor]:
+def split_cell_inputs(cell: Cell, z: Tensor, c: Tensor | None) -> list[Tensor]:
     """Return the ports of `cell`, given `z` [..., Z] and `c` [..., H]."""
     return [*z.chunk(cell.blocks, -1), *([] if c is None else [c])]
 
 
-def join_ports(cell: Cell, ports: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
-    """Undo `split_ports`."""
-    return torch.cat(list(ports[: cell.blocks]), -1), ports[-1] if cell.carries else None
+def join_cell_inputs(cell: Cell, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+    """Undo `split_cell_inputs`."""
+    return torch.cat(list(inputs[: cell.blocks]), -1), inputs[-1] if cell.carries else None
 
 
 def input_side(cell: Cell, z: Tensor) -> Tensor:

@@ -1,16 +1,20 @@
-"""The CPU kernels where they load and compile, and plain torch where they do not."""
+"""Whether the CPU kernels, cuDNN and Triton can run here. An *obstacle* is why one cannot."""
 
 import functools
 import importlib
 import warnings
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import torch
+
+from backsweep import _devices
 from backsweep._warnings import SlowPathWarning
-from backsweep.kernels import _reference
 
 T = TypeVar("T")
+
+_OLDEST_TRITON = (3, 6)
 
 
 class CannotCompile(Exception):
@@ -70,24 +74,45 @@ def try_cpu(backend: str, work: Callable[[ModuleType], T]) -> T | None:
     return None
 
 
-class CpuSweeps:
-    """The `Kernels` of a CPU. A routine compiles at its first use, before any result is written."""
+def cudnn_serves(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch's layers would call cuDNN."""
+    return _devices.is_cuda(device) and torch.backends.cudnn.enabled and _has_cudnn(device, dtype)
 
-    def __init__(self, backend: str) -> None:
-        self._backend = backend
 
-    def forward(self, *operands: Any) -> None:
-        self._run("forward", operands)
+@functools.cache
+def _has_cudnn(device: torch.device, dtype: torch.dtype) -> bool:
+    version = _devices.cudnn_version(device)
+    if version is None or dtype != torch.bfloat16:
+        return version is not None
+    return bool(version >= 91300 and _devices.capability(device) >= (8, 0))
 
-    def tangent(self, *operands: Any) -> None:
-        self._run("tangent", operands)
 
-    def adjoint(self, *operands: Any) -> None:
-        self._run("adjoint", operands)
+def triton_obstacle(device: torch.device) -> str | None:
+    """Return why the kernels cannot serve `device`, and the remedy; or None if they can."""
+    if _devices.emulation_of(device):
+        return None
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton cannot be imported ({error}); it comes with PyTorch's CUDA builds for Linux"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        return f"Triton {triton.__version__} is installed; install 3.6 or later"
+    if triton.knobs.runtime.interpret and (device.type == "cpu" or _devices.is_cuda(device)):
+        return None
+    if not _devices.is_nvidia(device):
+        return "the kernels need an NVIDIA GPU, or TRITON_INTERPRET=1 to be emulated on a CPU"
+    return _gpu_obstacle(device)
 
-    def scan(self, *operands: Any) -> None:
-        _reference.scan(*operands)
 
-    def _run(self, name: str, operands: tuple[Any, ...]) -> None:
-        if not try_cpu(self._backend, lambda cpu: getattr(cpu, name)(*operands) or True):
-            getattr(_reference, name)(*operands)
+@functools.cache
+def _gpu_obstacle(device: torch.device) -> str | None:
+    import triton
+
+    major, minor = _devices.capability(device)
+    if major < 8:
+        return f"the kernels need compute capability 8.0, and this GPU has {major}.{minor}"
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # of any kind: Triton builds and loads a C module here
+        return f"Triton cannot start ({error}); it needs a C compiler and Python's headers"
+    return None

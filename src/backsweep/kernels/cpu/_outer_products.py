@@ -15,11 +15,10 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from backsweep.kernels._threads import thread_count
-from backsweep.kernels.cpu._layout import OUTER
-from backsweep.kernels.cpu._matmul import panel_width
+from backsweep.kernels.cpu._matmul import panel_width, sum_tile
 from backsweep.kernels.cpu._native import compile_routine, run_on_threads
+from backsweep.kernels.cpu._records import OUTER
 from backsweep.kernels.cpu._target import Target, host_target
-from backsweep.kernels.cpu._tile import sum_tile
 from backsweep.kernels.cpu._vector import INDEX, Vector, VectorUnit
 
 # With fewer tokens a tile has too little to do; with more, its copies leave the cache.

@@ -30,7 +30,7 @@ def is_ordinary(tensors: Tensors) -> bool:
     )
 
 
-class _Handover(torch.autograd.Function):
+class _VendorBoundary(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, replay: Replay, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         output = tensors[0]
@@ -52,7 +52,7 @@ class _Handover(torch.autograd.Function):
         return None, None, *to_vendor, *gradients
 
 
-class HandoverNode(NamedTuple):
+class VendorNode(NamedTuple):
     """A handover as it stands in an autograd graph, for code that plans a batched pass."""
 
     to_vendor: Sequence[Any]  # the edges that only an ordinary pass sends a gradient along
@@ -60,8 +60,8 @@ class HandoverNode(NamedTuple):
     gates: int  # the numbers in one cotangent of a layer's gates, which no node shows
 
     @classmethod
-    def of(cls, node: Any) -> "HandoverNode | None":
-        if _torch.function_of(node) is not _Handover:
+    def of(cls, node: Any) -> "VendorNode | None":
+        if _torch.function_of(node) is not _VendorBoundary:
             return None
         edges = node.next_functions
         return cls(edges[: node.count], edges[node.count :], node.gates)
@@ -112,4 +112,4 @@ def with_all_derivatives(
     arguments = replay, len(results), *results, *inputs
     # The vendor saves its output, and the caller may change ours in place. Copying here also gives
     # each result a built-in node, as torch's layers do: TorchJD cannot find the edge of any other.
-    return [result.clone() for result in _torch.apply_untransformed(_Handover, *arguments)]
+    return [result.clone() for result in _torch.apply_untransformed(_VendorBoundary, *arguments)]
