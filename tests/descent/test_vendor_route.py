@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import backsweep as bs
 from backsweep._torch import walk
 from backsweep.descent import UPGrad, backward
-from backsweep.per_sample import _pullback
+from backsweep.per_sample.jacobian import _pullback
 from tests.cudnn import stand_in_for_cudnn
 from tests.models.parts import as_matrix, descend_by_loop, grads, jacobian_by_loop, parts, per_row
 from tests.oracle import CELLS, as_hx, assert_matches, flatten, loop, make_layer, random_state

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import backsweep as bs
-from backsweep.per_sample import _jacobian
+from backsweep.per_sample.jacobian import _jacobian
 from tests.models.parts import parts, per_row
 from tests.per_sample.test_tape import QUANTITIES, take
 from tests.strict_device import counted

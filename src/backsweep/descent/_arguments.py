@@ -7,7 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-from backsweep.per_sample import check_parameters
+from backsweep.per_sample._tape import check_parameters
 
 Params: TypeAlias = Tensor | Iterable[Tensor]
 WeightingFunction: TypeAlias = Callable[[Tensor], Tensor]

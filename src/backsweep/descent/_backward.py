@@ -23,17 +23,12 @@ from backsweep.descent._update._local import Report, Step
 from backsweep.descent._update._shards import averaged, concatenated
 from backsweep.descent._weighting import Weighting
 from backsweep.kernels import send
-from backsweep.per_sample import (
-    Losses,
-    Tape,
-    Term,
-    check_chunk_size,
-    check_gramian_size,
-    check_samples_are_local,
-    differentiating,
-    gramian_of,
-    read_losses,
-)
+from backsweep.per_sample import Tape
+from backsweep.per_sample._graph import differentiating
+from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses
+from backsweep.per_sample._tape import check_chunk_size, check_samples_are_local
+from backsweep.per_sample.jacobian._blocks import Term
+from backsweep.per_sample.jacobian._jacobian import gramian_of
 
 
 class _Call(NamedTuple):

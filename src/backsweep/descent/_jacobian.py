@@ -6,16 +6,11 @@ from torch import Tensor
 
 from backsweep._dynamo import dynamo_disabled
 from backsweep.descent._arguments import UNUSED, Params, read_params, trainable
-from backsweep.per_sample import (
-    Graph,
-    Jacobian,
-    Losses,
-    Pullback,
-    check_chunk_size,
-    check_gramian_size,
-    differentiating,
-    read_losses,
-)
+from backsweep.per_sample._graph import Graph, differentiating
+from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses
+from backsweep.per_sample._tape import check_chunk_size
+from backsweep.per_sample.jacobian._jacobian import Jacobian
+from backsweep.per_sample.jacobian._pullback import Pullback
 
 
 @dynamo_disabled

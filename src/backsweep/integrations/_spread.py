@@ -24,7 +24,7 @@ from backsweep.nn._inputs._tokens import TokenInput, read_tokens
 from backsweep.nn._layers import LayerBase, run_layer
 from backsweep.nn._nested import filled, tensors_of
 from backsweep.nn._opacus import WITHIN_A_WHOLE, refuse_opacus
-from backsweep.per_sample import record_untraced
+from backsweep.per_sample._tape import record_untraced
 
 
 class Spread(nn.Module):

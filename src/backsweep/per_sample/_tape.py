@@ -15,13 +15,13 @@ from backsweep._dynamo import force_eager
 from backsweep._tape_context import recording
 from backsweep._torch import hook_count, is_sync_batch_norm
 from backsweep.kernels import backend, requested_backend, without_vendor
-from backsweep.per_sample._clipping import MaxNorm, clip, read_bounds, refuse_infinite
-from backsweep.per_sample._coupling import Trace
 from backsweep.per_sample._graph import Graph, differentiating, kind_of
-from backsweep.per_sample._jacobian import Jacobian
 from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses
-from backsweep.per_sample._plan import Overflow, Planner
+from backsweep.per_sample._planner import Overflow, Planner
 from backsweep.per_sample._readback import Readback
+from backsweep.per_sample.coupling._observer import Trace
+from backsweep.per_sample.jacobian._clipping import MaxNorm, clip, read_bounds, refuse_infinite
+from backsweep.per_sample.jacobian._jacobian import Jacobian
 
 
 class Tape:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import backsweep as bs
 from backsweep.continual import fisher, mas
-from backsweep.per_sample import _folded
+from backsweep.per_sample import _many_cotangents
 from backsweep.recurrence._operators import ADJOINT
 from tests.continual.models import Tagger, batches, fisher_by_loop, mean_by_loop
 from tests.models.fast import FAST
@@ -188,7 +188,7 @@ def test_classes_fold_into_one_sweep(classes, data, device, monkeypatch):
     monkeypatch.setattr(ADJOINT, "_dispatch", lambda *given: sweeps.append(1) or run(*given))
     whole = fisher(model, [data[:1]], "exact")
     assert len(sweeps) == 2 * 2  # For each layer, one finds the owners and one takes the classes.
-    monkeypatch.setattr(_folded, "HELD_BYTES", 10000)
+    monkeypatch.setattr(_many_cotangents, "HELD_BYTES", 10000)
     assert_matches(fisher(model, [data[:1]], "exact"), whole)
 
 

@@ -17,7 +17,7 @@ from backsweep.continual._evaluation._prediction import (
     read_prediction,
     sums_to_one,
 )
-from backsweep.per_sample import kind_of
+from backsweep.per_sample._graph import kind_of
 
 LossFunction: TypeAlias = Callable[[Any, Any], Tensor]
 

@@ -17,19 +17,11 @@ from backsweep.continual._evaluation._forward import (
     undisturbed,
     unwrapped,
 )
-from backsweep.per_sample import (
-    STOPS,
-    Graph,
-    Overflow,
-    StepsAsSamples,
-    Tape,
-    check_parameters,
-    differentiating,
-    folded_jacobians,
-    paired,
-    record_untraced,
-    sample_jacobian,
-)
+from backsweep.per_sample import Tape
+from backsweep.per_sample._graph import Graph, differentiating
+from backsweep.per_sample._many_cotangents import folded_jacobians, paired
+from backsweep.per_sample._planner import STOPS, Overflow, StepsAsSamples
+from backsweep.per_sample._tape import check_parameters, record_untraced, sample_jacobian
 
 
 class Cotangents(NamedTuple):

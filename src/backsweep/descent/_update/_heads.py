@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from backsweep._torch import Edge, leaf_of, walk
-from backsweep.per_sample import Dense, Graph, Pullback, Seed, kind_of, pull, separate_losses
+from backsweep.per_sample._graph import Graph, kind_of
+from backsweep.per_sample._losses import separate_losses
+from backsweep.per_sample.jacobian._blocks import Dense
+from backsweep.per_sample.jacobian._pullback import Pullback, Seed, pull
 
 
 class Heads:

@@ -10,16 +10,12 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep.descent._update._heads import Heads
 from backsweep.descent._update._shards import Tokens, tokens_of
-from backsweep.per_sample import (
-    HELD_BYTES,
-    Graph,
-    Jacobian,
-    Overflow,
-    Pullback,
-    Tape,
-    kind_of,
-    sample_jacobian,
-)
+from backsweep.per_sample import Tape
+from backsweep.per_sample._graph import Graph, kind_of
+from backsweep.per_sample._planner import Overflow
+from backsweep.per_sample._tape import sample_jacobian
+from backsweep.per_sample.jacobian._jacobian import HELD_BYTES, Jacobian
+from backsweep.per_sample.jacobian._pullback import Pullback
 
 
 class Report(NamedTuple):

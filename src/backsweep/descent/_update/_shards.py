@@ -14,7 +14,10 @@ import torch
 from torch import Tensor
 
 from backsweep._process_group import Team
-from backsweep.per_sample import ALL, NOBODY, Factored, Jacobian, Lookup, Outer, Owners, Term
+from backsweep.per_sample.jacobian._blocks import ALL, Term
+from backsweep.per_sample.jacobian._factored import Factored, Lookup, Outer
+from backsweep.per_sample.jacobian._jacobian import Jacobian
+from backsweep.per_sample.jacobian._sample_index import NOBODY, Owners
 
 
 class Tokens(NamedTuple):

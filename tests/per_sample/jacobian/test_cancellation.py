@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import backsweep as bs
-from backsweep.per_sample import _jacobian
+from backsweep.per_sample.jacobian import _jacobian
 from tests.models.parts import as_matrix, jacobian_by_loop, parts
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")

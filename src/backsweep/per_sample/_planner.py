@@ -21,17 +21,20 @@ from torch.utils.checkpoint import GraphExecGroup
 
 from backsweep import _torch
 from backsweep._torch import Edge, has_node_hooks, leaf_of
-from backsweep.per_sample._coupling import Coupling, Trace
-from backsweep.per_sample._factored import Outer, add_terms
 from backsweep.per_sample._graph import Graph, kind_of, members, output_of
 from backsweep.per_sample._hooks import has_tensor_hook
-from backsweep.per_sample._jacobian import Jacobian
-from backsweep.per_sample._pullback import Pullback, Seed, warn_once
 from backsweep.per_sample._readback import Array, Readback, to_device
-from backsweep.per_sample._recurrent import Sweep, sweep_site
-from backsweep.per_sample._sites import Site, built_in_sites
-from backsweep.per_sample._survey import Attention, Elements, Survey
-from backsweep.per_sample._terms import Masked, Term
+from backsweep.per_sample.coupling._check import Coupling
+from backsweep.per_sample.coupling._observer import Trace
+from backsweep.per_sample.jacobian._blocks import Masked, Term
+from backsweep.per_sample.jacobian._factored import Outer, add_terms
+from backsweep.per_sample.jacobian._jacobian import Jacobian
+from backsweep.per_sample.jacobian._pullback import Pullback, Seed, warn_once
+from backsweep.per_sample.ownership._attention import Attention
+from backsweep.per_sample.ownership._measure import Survey
+from backsweep.per_sample.ownership._monitors import Elements
+from backsweep.per_sample.rules._aten import Site, built_in_sites
+from backsweep.per_sample.rules._recurrent import Sweep, sweep_site
 
 _NEARBY = 6  # meeting points to try for each parameter
 

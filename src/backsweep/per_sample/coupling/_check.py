@@ -16,18 +16,19 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from backsweep._torch import leaf_of, outputs_of, uses_batch_statistics
-from backsweep.per_sample._coupling._batch_norm import (
+from backsweep.per_sample._graph import Graph, members
+from backsweep.per_sample._readback import Array
+from backsweep.per_sample.coupling._batch_norm import (
     Call,
     call_of,
     may_be_within_samples,
 )
-from backsweep.per_sample._coupling._provenance import Provenance
-from backsweep.per_sample._coupling._trace import Trace, check_calls_are_seen
-from backsweep.per_sample._graph import Graph, members
-from backsweep.per_sample._owners import NOBODY
-from backsweep.per_sample._readback import Array
-from backsweep.per_sample._sites import Broadcast, Site
-from backsweep.per_sample._survey import Cotangents, Elements, Survey, Watch, project
+from backsweep.per_sample.coupling._observer import Trace, check_calls_are_seen
+from backsweep.per_sample.coupling._provenance import Provenance
+from backsweep.per_sample.jacobian._sample_index import NOBODY
+from backsweep.per_sample.ownership._measure import Survey
+from backsweep.per_sample.ownership._monitors import Cotangents, Elements, Watch, project
+from backsweep.per_sample.rules._aten import Broadcast, Site
 
 _COMPARED = 8  # earlier calls, which keeps a long loop linear
 

@@ -20,12 +20,13 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from backsweep._torch import UnsupportedTorchError, outputs_of, saved
-from backsweep.per_sample._factored import Lookup, Outer
 from backsweep.per_sample._graph import Graph, kind_of, output_of
-from backsweep.per_sample._owners import NOBODY, Owners
 from backsweep.per_sample._readback import Array, Readback, to_device
-from backsweep.per_sample._survey import Cotangents, Watch, convolves_in_tf32, project, widened
-from backsweep.per_sample._terms import Dense, Term, joined, row_norms
+from backsweep.per_sample.jacobian._blocks import Dense, Term, joined, row_norms
+from backsweep.per_sample.jacobian._factored import Lookup, Outer
+from backsweep.per_sample.jacobian._sample_index import NOBODY, Owners
+from backsweep.per_sample.ownership._monitors import Cotangents, Watch, project, widened
+from backsweep.per_sample.ownership._precision import convolves_in_tf32
 
 
 class Site(Watch):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from backsweep.kernels import send
-from backsweep.per_sample._owners import NOBODY
 from backsweep.per_sample._readback import Array, Readback, to_device
-from backsweep.per_sample._survey._watches import Watch, magnitudes
+from backsweep.per_sample.jacobian._sample_index import NOBODY
+from backsweep.per_sample.ownership._monitors import Watch, magnitudes
 
 
 class Codes(NamedTuple):

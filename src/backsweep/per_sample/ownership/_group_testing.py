@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from backsweep.kernels import send
-from backsweep.per_sample._owners import NOBODY
 from backsweep.per_sample._readback import Array, Readback
-from backsweep.per_sample._survey._passes import Pass
-from backsweep.per_sample._survey._watches import Watch, magnitudes
+from backsweep.per_sample.jacobian._sample_index import NOBODY
+from backsweep.per_sample.ownership._monitors import Watch, magnitudes
+from backsweep.per_sample.ownership._passes import Pass
 
 _NOISE = 16  # roundings of a sample's largest cotangent that may stray to another's tokens
 

@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge, Node
 
 from backsweep import _torch
 from backsweep.per_sample._graph import Graph, kind_of
-from backsweep.per_sample._survey._watches import Cotangents, Watch
+from backsweep.per_sample.ownership._monitors import Cotangents, Watch
 
 Pass: TypeAlias = Callable[[Tensor], None]  # given a factor for each loss
 

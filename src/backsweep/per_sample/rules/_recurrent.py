@@ -21,13 +21,13 @@ from backsweep.kernels import (
     hidden_side,
     input_side,
 )
-from backsweep.per_sample._factored import CompiledOuter, Outer
 from backsweep.per_sample._graph import Graph
-from backsweep.per_sample._owners import Owners
 from backsweep.per_sample._readback import Array, to_device
-from backsweep.per_sample._sites import Site
-from backsweep.per_sample._survey import Cotangents, Rows, project, random_matrix
-from backsweep.per_sample._terms import Dense, Term, joined
+from backsweep.per_sample.jacobian._blocks import Dense, Term, joined
+from backsweep.per_sample.jacobian._factored import CompiledOuter, Outer
+from backsweep.per_sample.jacobian._sample_index import Owners
+from backsweep.per_sample.ownership._monitors import Cotangents, Rows, project, random_matrix
+from backsweep.per_sample.rules._aten import Site
 from backsweep.recurrence import SweepNode
 
 _WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"

@@ -17,9 +17,8 @@ import torch
 from torch import Tensor
 
 from backsweep.kernels import requested_backend, try_cpu
-from backsweep.per_sample._owners import NOBODY, Owners
 from backsweep.per_sample._readback import Array, fetch, rarely, to_device
-from backsweep.per_sample._terms import (
+from backsweep.per_sample.jacobian._blocks import (
     ALL,
     Dense,
     Sum,
@@ -32,6 +31,7 @@ from backsweep.per_sample._terms import (
     spans,
     summed,
 )
+from backsweep.per_sample.jacobian._sample_index import NOBODY, Owners
 
 # The most that a squared norm's summands may exceed it by, for the factored form to stand.
 _CANCELLATION = 32

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import backsweep as bs
-from backsweep.per_sample._survey import _precision
+from backsweep.per_sample.ownership import _precision
 from tests.models.parts import as_matrix, jacobian_by_loop, per_row
 from tests.oracle import assert_matches
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from backsweep.kernels import send
-from backsweep.per_sample._jacobian import HELD_BYTES, Jacobian, norms_need_float64
 from backsweep.per_sample._readback import Array, optimistic, rarely
-from backsweep.per_sample._terms import Dense, Term, joined, spans
+from backsweep.per_sample.jacobian._blocks import Dense, Term, joined, spans
+from backsweep.per_sample.jacobian._jacobian import HELD_BYTES, Jacobian, norms_need_float64
 
 MaxNorm: TypeAlias = float | Tensor | Mapping[str, float] | Sequence[float]
 Bounds: TypeAlias = float | list[float]  # for the whole gradient, or for each parameter

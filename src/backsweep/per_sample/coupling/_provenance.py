@@ -13,9 +13,9 @@ import numpy as np
 from torch.autograd.graph import Node
 
 from backsweep._torch import Output, leaf_of, outputs_of, saved_constants, walk
-from backsweep.per_sample._coupling._constants import Constants
 from backsweep.per_sample._graph import Graph, kind_of, output_of
-from backsweep.per_sample._sites import Broadcast, Embedding, Site
+from backsweep.per_sample.coupling._constants import Constants
+from backsweep.per_sample.rules._aten import Broadcast, Embedding, Site
 
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Addcmul", "Addcdiv", "Lerp"),

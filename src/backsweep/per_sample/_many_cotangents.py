@@ -15,12 +15,12 @@ from torch.autograd.graph import GradientEdge
 
 from backsweep import _torch
 from backsweep.per_sample._graph import Graph
-from backsweep.per_sample._jacobian import HELD_BYTES, Jacobian
-from backsweep.per_sample._plan import STOPS
-from backsweep.per_sample._pullback import Batching, largest_cotangent
-from backsweep.per_sample._sites import Site
+from backsweep.per_sample._planner import STOPS
 from backsweep.per_sample._tape import Tape, planner_for, sample_jacobian
-from backsweep.per_sample._terms import spans
+from backsweep.per_sample.jacobian._blocks import spans
+from backsweep.per_sample.jacobian._jacobian import HELD_BYTES, Jacobian
+from backsweep.per_sample.jacobian._pullback import Batching, largest_cotangent
+from backsweep.per_sample.rules._aten import Site
 
 
 class _Classes(Batching):

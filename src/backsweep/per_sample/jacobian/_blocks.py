@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from backsweep.kernels import prefer_huge_pages
-from backsweep.per_sample._owners import by_owner
+from backsweep.per_sample.jacobian._sample_index import by_owner
 
 ALL = slice(None)
 _FEWEST_ROWS = 64  # in a block for all samples, each of which reads a whole factor again

@@ -10,9 +10,11 @@ from torch.utils.checkpoint import checkpoint
 import backsweep as bs
 from backsweep import _torch
 from backsweep._torch import _dispatch, _nodes
-from backsweep.per_sample import _graph, _losses, _plan, _pullback, _sites
+from backsweep.per_sample import _graph, _losses, _planner
 from backsweep.per_sample import _tape as tape_module
-from backsweep.per_sample._coupling import _check, _provenance, _trace
+from backsweep.per_sample.coupling import _check, _observer, _provenance
+from backsweep.per_sample.jacobian import _pullback
+from backsweep.per_sample.rules import _aten
 from tests.models.coupled import COUPLED
 from tests.models.fast import FAST
 from tests.models.parts import build, parts, per_row
@@ -29,7 +31,7 @@ def patch(monkeypatch):
         _nodes._shows_constants,
         _nodes._counts_hooks,
         _dispatch._shows_modes,
-        _trace.check_calls_are_seen,
+        _observer.check_calls_are_seen,
     )
     for cache in caches:
         cache.cache_clear()
@@ -45,10 +47,10 @@ def renamed(request, patch):
 
     patch.setattr(_check, "uses_batch_statistics", lambda node: False)
     if request.param == "nodes":
-        for module in _graph, _losses, _plan, _provenance, _pullback, _sites, tape_module:
+        for module in _graph, _losses, _planner, _provenance, _pullback, _aten, tape_module:
             patch.setattr(module, "kind_of", lambda node: "Other")
     else:
-        for module in _torch, _sites:
+        for module in _torch, _aten:
             patch.setattr(module, "saved", missing)
         patch.setattr(_nodes, "_saved_arguments", lambda kind: [])
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from backsweep.per_sample._pullback import Pullback
 from backsweep.per_sample._readback import Array, optimistic, rarely
-from backsweep.per_sample._terms import Dense, Term, block_numbers, joined, row_norms
+from backsweep.per_sample.jacobian._blocks import Dense, Term, block_numbers, joined, row_norms
+from backsweep.per_sample.jacobian._pullback import Pullback
 
 # Bytes of a pullback's gradients that a Gramian holds. Past this it repeats the pass for the rest.
 HELD_BYTES = 2**28

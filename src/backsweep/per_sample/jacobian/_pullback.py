@@ -18,7 +18,7 @@ from backsweep._warnings import SlowPathWarning
 from backsweep.kernels import prefer_huge_pages
 from backsweep.per_sample._graph import Graph, kind_of, members, output_of
 from backsweep.per_sample._losses import separate_losses
-from backsweep.per_sample._terms import ALL, Masked, Term, block_numbers, spans
+from backsweep.per_sample.jacobian._blocks import ALL, Masked, Term, block_numbers, spans
 from backsweep.recurrence import VendorNode
 
 _STOCK_LAYER = "a recurrent layer from torch.nn, which bs.convert(model) replaces"

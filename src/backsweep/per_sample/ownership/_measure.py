@@ -27,11 +27,11 @@ import torch
 from backsweep.kernels import send
 from backsweep.per_sample._graph import Graph
 from backsweep.per_sample._readback import Array, Readback, fetch
-from backsweep.per_sample._survey._codes import Codes, Tokens, loss_factors
-from backsweep.per_sample._survey._passes import Pass, observing
-from backsweep.per_sample._survey._precision import Precision
-from backsweep.per_sample._survey._presence import owners_by_presence
-from backsweep.per_sample._survey._watches import Watch
+from backsweep.per_sample.ownership._codes import Codes, Tokens, loss_factors
+from backsweep.per_sample.ownership._group_testing import owners_by_presence
+from backsweep.per_sample.ownership._monitors import Watch
+from backsweep.per_sample.ownership._passes import Pass, observing
+from backsweep.per_sample.ownership._precision import Precision
 
 _UNEQUAL = 64  # the ratio of two samples' cotangents at which one might hide the other
 _NEARLY = 1e-3  # the relative error at which tokens that match no code may yet have owners

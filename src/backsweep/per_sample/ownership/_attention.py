@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge, Node
 
 from backsweep._torch import outputs_of, saved
 from backsweep.per_sample._graph import Graph, kind_of, output_of
-from backsweep.per_sample._survey._watches import Cotangents, Rows, project
+from backsweep.per_sample.ownership._monitors import Cotangents, Rows, project
 
 _INPUTS = "query", "key", "value"
 _KINDS = {

@@ -9,8 +9,8 @@ from torch import nn
 
 from backsweep._tape_context import TapeObserver, record_recomputation
 from backsweep._torch import building_graphs, tree_leaves
-from backsweep.per_sample._coupling._batch_norm import BATCH_NORMS, Call, read_call
-from backsweep.per_sample._coupling._constants import Constants
+from backsweep.per_sample.coupling._batch_norm import BATCH_NORMS, Call, read_call
+from backsweep.per_sample.coupling._constants import Constants
 
 
 class Trace(TapeObserver):

@@ -1,0 +1,1 @@
+"""Whether one sample's data reaches another's loss, so that clipping could not bound it."""

@@ -1,0 +1,1 @@
+"""Which sample owns each token's cotangent, measured by scaled backward passes."""
