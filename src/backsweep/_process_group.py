@@ -1,4 +1,4 @@
-"""The processes that make one call together. A team of one communicates nothing."""
+"""The collectives of a call that all the ranks of `torch.distributed` make together."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -10,7 +10,9 @@ from torch import distributed as dist
 T = TypeVar("T")
 
 
-class Team:
+class ProcessGroup:
+    """`group`, or this process alone, with no communication, if it is not `distributed`."""
+
     def __init__(self, distributed: bool, group: "dist.ProcessGroup | None") -> None:
         self.group, self.rank, self.size = group, 0, 1
         if distributed and dist.is_available() and dist.is_initialized():
@@ -18,16 +20,16 @@ class Team:
             if self.rank < 0:
                 raise ValueError("This process is not in group. Make the call on its members only.")
 
-    def share(self, work: Callable[[], T]) -> list[T]:
+    def gather_results(self, work: Callable[[], T]) -> list[T]:
         """Return what `work` returns on each rank. If it raises on any, it raises on all."""
         if self.size == 1:
             return [work()]
         try:
             outcome = work(), None
         except Exception as error:
-            self._exchange((None, f"{type(error).__name__}: {error}"))
+            self._all_gather_object((None, f"{type(error).__name__}: {error}"))
             raise
-        results, errors = zip(*self._exchange(outcome), strict=True)
+        results, errors = zip(*self._all_gather_object(outcome), strict=True)
         for rank, message in enumerate(errors):
             if message is not None:
                 raise RuntimeError(
@@ -35,12 +37,12 @@ class Team:
                 )
         return list(results)
 
-    def add(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replace `tensor`, which is contiguous, with its sum over the ranks."""
         dist.all_reduce(tensor, group=self.group)
         return tensor
 
-    def concatenate(self, tensor: Tensor, lengths: Sequence[int]) -> Tensor:
+    def all_gather(self, tensor: Tensor, lengths: Sequence[int]) -> Tensor:
         """Join the ranks' tensors along their first axis, given their `lengths` on it."""
         padded = tensor.new_zeros(max(lengths), *tensor.shape[1:])
         padded[: len(tensor)] = tensor
@@ -48,7 +50,7 @@ class Team:
         dist.all_gather(pieces, padded, group=self.group)
         return torch.cat([piece[:length] for piece, length in zip(pieces, lengths, strict=True)])
 
-    def _exchange(self, value: object) -> list[Any]:
+    def _all_gather_object(self, value: object) -> list[Any]:
         values = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values

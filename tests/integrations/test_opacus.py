@@ -6,6 +6,7 @@ import itertools
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -505,3 +506,15 @@ def test_a_converted_subclass_with_only_a_constructor(device):
     expected = one_by_one(layer, lambda i: losses_of(loop(layer, x[:, i])), 4)
     assert_matches(grad_samples(layer), expected)
     assert isinstance(restore(private.to_standard_module()), Small)
+
+
+@pytest.mark.cpu_only
+def test_a_prepared_model_that_commit_527fe99_pickled():
+    saved = torch.load(Path(__file__).with_name("prepared_gru.pt"), weights_only=False)
+    private = GradSampleModule(saved["model"], batch_first=False, loss_reduction="sum")
+    output = private(saved["x"])[0]
+    torch.testing.assert_close(output, saved["expected"])
+    output.sum().backward()
+    found, layer = grad_samples(private), restore(private.to_standard_module())
+    expected = one_by_one(layer, lambda rows: layer(saved["x"][:, rows])[0].sum(), 2)
+    torch.testing.assert_close(found, expected)

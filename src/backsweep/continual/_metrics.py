@@ -15,8 +15,8 @@ from backsweep.continual._evaluation._forward import (
     Forward,
     check_loader,
     check_not_empty,
+    isolated_eval,
     predict,
-    undisturbed,
     unwrapped,
 )
 from backsweep.continual._evaluation._likelihoods import Categorical
@@ -58,7 +58,7 @@ def accuracy(
         is_right = (output.argmax(-1) == labels) & mask & ~output.isnan().any(-1)
         return int(is_right.sum()), int(mask.sum())
 
-    with undisturbed(model), torch.no_grad():
+    with isolated_eval(model), torch.no_grad():
         counts = list(classes.map(count, loader))
     check_not_empty(total := sum(live for _, live in counts))
     return sum(right for right, _ in counts) / total

@@ -47,7 +47,7 @@ class Reservoir:
         alike = defaultdict(list)
         for index in order[:count].tolist():
             task, row = self.rows[index]
-            alike[task, repr(self._map(_form, row))].append(row)
+            alike[task, repr(self._map(_shape_and_dtype, row))].append(row)
         return [(task, self._map(_joined, *rows)) for (task, _), rows in alike.items()]
 
     def size_of(self, batch: Any) -> int:
@@ -97,7 +97,7 @@ def _map_columns(
     return first
 
 
-def _form(_: int, column: Any) -> Any:
+def _shape_and_dtype(_: int, column: Any) -> Any:
     return (column.shape, column.dtype) if isinstance(column, Tensor) else None
 
 

@@ -12,8 +12,6 @@ from backsweep.per_sample._tape import check_parameters
 Params: TypeAlias = Tensor | Iterable[Tensor]
 WeightingFunction: TypeAlias = Callable[[Tensor], Tensor]
 
-_JACOBIAN_NUMBERS = 2**31
-
 UNUSED = "The losses use none of params. Pass the parameters of the model that computed them."
 
 
@@ -42,15 +40,6 @@ def read_params(params: Params) -> list[Tensor]:
 def trainable(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Return those of `tensors` that require grad, each once."""
     return list({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
-
-
-def check_jacobian_size(count: int, columns: int) -> None:
-    if count * columns > _JACOBIAN_NUMBERS:
-        raise ValueError(
-            f"This weighting takes the whole Jacobian, which for {count:,} losses and {columns:,} "
-            f"parameters has more than {_JACOBIAN_NUMBERS:,} numbers. Use fewer losses, or a "
-            "weighting of the Gramian, such as bs.descent.UPGrad()."
-        )
 
 
 def check_shard_size(shard_size: object) -> None:

@@ -1,8 +1,7 @@
-"""CAGrad. Liu et al., "Conflict-Averse Gradient Descent for Multi-task Learning", 2021.
+"""CAGrad, by Newton's method on the least product `g_i @ d`.
 
-The update `d` maximises the least `g_i . d` within a ball around the mean gradient. For a given
-level of that least product, the nearest `d` is a quadratic program. Its distance is convex in the
-level, so Newton's method from above finds the level at which it meets the ball.
+For a given level of that product, the update `d` nearest to the mean gradient is a quadratic
+program. Its distance is convex in the level, so Newton's method from above finds the radius.
 """
 
 import math
@@ -12,17 +11,27 @@ from torch import Tensor
 
 from backsweep.descent._quadratic._gpu import minimise_with
 from backsweep.descent._quadratic._host import minimise_nonnegative
-from backsweep.descent._weighting import CosineWeighting, Gradients
+from backsweep.descent._weighting import CosineWeighting, NormalisedGramian
 
 _NEWTON_STEPS = 100
 _CLOSE = 1.01  # times the radius, from where the next solution has nearly the same zeros
 
 
 class CAGrad(CosineWeighting):
-    """The update near the mean gradient that does most for the objective that it helps least.
+    """Conflict-averse descent: the `d` with the largest `min_i g_i @ d` and `|d - g| <= c * |g|`.
+
+    `g` is the mean gradient. Choose it if the mean loss is the goal: for `c < 1`, `d` lowers that.
+
+    Example:
+        >>> J = torch.tensor([[-4.0, 1, 1], [6, 1, 1]])
+        >>> bs.descent.CAGrad()(J @ J.T) @ J
+        tensor([0.1835, 1.2041, 1.2041])
 
     Args:
-        c: how far it may be from the mean gradient, as a fraction of that gradient's norm.
+        c: the radius around the mean gradient, as a fraction of its norm. Zero gives `Mean`.
+
+    References:
+        Liu et al., "Conflict-Averse Gradient Descent for Multi-task Learning", NeurIPS, 2021.
     """
 
     def __init__(self, c: float = 0.5) -> None:
@@ -30,7 +39,7 @@ class CAGrad(CosineWeighting):
         if not (isinstance(c, numbers.Real) and 0 <= self.c < math.inf):
             raise ValueError(f"c must be a finite number, zero or above, but it is {c!r}.")
 
-    def _weights(self, gradients: Gradients) -> Tensor:
+    def _weights(self, gradients: NormalisedGramian) -> Tensor:
         mean, norms, (matrix, ridge) = gradients.mean(), gradients.norms, gradients.definite
         live = (~gradients.is_zero).double()
         agreement = (mean * norms * live) @ gradients.cosines  # with each unit gradient

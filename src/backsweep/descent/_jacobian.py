@@ -15,21 +15,29 @@ from backsweep.per_sample.jacobian._pullback import Pullback
 
 @dynamo_disabled
 def jacobian(losses: Losses, params: Params, chunk_size: int | None = None) -> list[Tensor]:
-    """Return the gradient of each of m losses: for each of `params`, a tensor [m, *shape].
+    """Return the gradient of each of m losses, from batched backward passes.
 
-    Frozen and unused parameters get zeros. `.grad` and the graph are left as they are.
+    `.grad` and the graph are left as they are. With a loss for each sample, `bs.record` is faster.
+
+    Example:
+        >>> p = torch.tensor([1.0, 2.0], requires_grad=True)
+        >>> bs.descent.jacobian([p.sum(), p.prod()], [p])[0].tolist()
+        [[1.0, 1.0], [2.0, 1.0]]
 
     Args:
         losses: a tensor [m], or a list of scalars.
+        params: the tensors to differentiate. Frozen and unused ones get zeros.
         chunk_size: the most losses in one batched backward pass. By default it is chosen from the
             size of the activations.
+
+    Returns:
+        For each of `params`, a tensor [m, *shape].
     """
     values, tensors = read_losses(losses), read_params(params)
     with differentiating(values.device):
         parameters = trainable(tensors)
-        rows = dict(
-            zip(map(id, parameters), _whole(values, parameters, chunk_size).dense(), strict=True)
-        )
+        dense = _pulled_back(values, parameters, chunk_size).dense()
+        rows = dict(zip(map(id, parameters), dense, strict=True))
         return [
             rows[id(t)] if id(t) in rows else t.new_zeros(len(values), *t.shape) for t in tensors
         ]
@@ -37,16 +45,27 @@ def jacobian(losses: Losses, params: Params, chunk_size: int | None = None) -> l
 
 @dynamo_disabled
 def gramian(losses: Losses, params: Params, chunk_size: int | None = None) -> Tensor:
-    """Return `J @ J.T`, [m, m], in at least float32. The arguments are those of `jacobian`."""
+    """Return `J @ J.T`, [m, m], in at least float32: the inner products of the losses' gradients.
+
+    Example:
+        >>> p = torch.tensor([1.0, 2.0], requires_grad=True)
+        >>> bs.descent.gramian([p.sum(), p.prod()], [p]).tolist()
+        [[2.0, 3.0], [3.0, 5.0]]
+
+    Args:
+        losses: a tensor [m], or a list of scalars.
+        params: the tensors to differentiate. Their `.grad`, and the graph, are left as they are.
+        chunk_size: as for `jacobian`.
+    """
     values, parameters = read_losses(losses), trainable(read_params(params))
     check_gramian_size(len(values))
     with differentiating(values.device):
-        whole = _whole(values, parameters, chunk_size)
+        whole = _pulled_back(values, parameters, chunk_size)
         whole.hold()
         return whole.gramian().to(whole.dtype)
 
 
-def _whole(losses: Tensor, parameters: Sequence[Tensor], chunk_size: int | None) -> Jacobian:
+def _pulled_back(losses: Tensor, parameters: Sequence[Tensor], chunk_size: int | None) -> Jacobian:
     check_chunk_size(chunk_size)
     graph, result = Graph(losses, parameters), Jacobian(len(losses), parameters, losses.device)
     if not graph.used:

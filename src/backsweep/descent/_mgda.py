@@ -1,4 +1,4 @@
-"""MGDA. Désidéri, "Multiple-gradient descent algorithm for multiobjective optimization", 2012.
+"""MGDA, as one non-negative quadratic program.
 
 The `w` on the simplex that minimises `w G w` is proportional to the `y >= 0` that minimises
 `y G y / 2 + s sum(y)^2 / 2 - sum(y)`, for any `s > 0`. That is solved exactly, not by Frank-Wolfe.
@@ -7,13 +7,25 @@ The `w` on the simplex that minimises `w G w` is proportional to the `y >= 0` th
 from torch import Tensor
 
 from backsweep.descent._quadratic._gpu import minimise_with
-from backsweep.descent._weighting import CosineWeighting, Gradients
+from backsweep.descent._weighting import CosineWeighting, NormalisedGramian
 
 
 class MGDA(CosineWeighting):
-    """The shortest convex combination of the gradients. It is zero if any gradient is."""
+    """Multiple-gradient descent: the shortest `w @ J` with `w >= 0` and `sum(w) = 1`.
 
-    def _weights(self, gradients: Gradients) -> Tensor:
+    It conflicts with no gradient, but is never longer than the shortest, and is zero if any is.
+
+    Example:
+        >>> J = torch.tensor([[-4.0, 1, 1], [6, 1, 1]])
+        >>> bs.descent.MGDA()(J @ J.T)
+        tensor([0.6000, 0.4000])
+
+    References:
+        Désidéri, "Multiple-gradient descent algorithm (MGDA) for multiobjective optimization",
+        Comptes Rendus Mathématique, 2012.
+    """
+
+    def _weights(self, gradients: NormalisedGramian) -> Tensor:
         if gradients.is_zero.any():
             weights = gradients.is_zero.double()
         else:

@@ -16,7 +16,7 @@ from torch import Tensor
 from backsweep.kernels import send
 
 
-class Gradients:
+class NormalisedGramian:
     """What a Gramian says of its gradients, in float64 on the host.
 
     Args:
@@ -38,13 +38,13 @@ class Gradients:
         return ((cosines + cosines.T) / 2).fill_diagonal_(1)
 
     @functools.cached_property
-    def definite(self) -> "Definite":
+    def definite(self) -> "RidgedCosines":
         """The cosines, with the least on the diagonal that outweighs their rounding errors."""
         identity = torch.eye(self.count, dtype=torch.float64, device=self.cosines.device)
         ridge = max(self._precision, 1e-11)
         while ridge < 1:
             if not torch.linalg.cholesky_ex(self.cosines + ridge / 2 * identity).info:
-                return Definite(self.cosines + ridge * identity, ridge)
+                return RidgedCosines(self.cosines + ridge * identity, ridge)
             ridge *= 4
         raise ValueError(
             "gramian is not positive semidefinite, so it is not the Gramian of any gradients. "
@@ -55,20 +55,34 @@ class Gradients:
         return torch.full_like(self.norms, 1 / self.count)
 
 
-class Definite(NamedTuple):
+class RidgedCosines(NamedTuple):
     matrix: Tensor
     ridge: float
 
 
 class Weighting(abc.ABC):
-    """A function from a Gramian [m, m] to weights [m], with its dtype and on its device.
+    """The base of the weightings here, for annotations. Yours can be any function of the Gramian.
 
-    This is the base of the weightings here, for annotations. Yours can be any such function.
+    A weighting gives the weights `w` of the update `d = w @ J`, where row i of `J` is the gradient
+    `g_i`. An update *conflicts* with `g_i` if `g_i @ d < 0`: a small step then raises that loss.
+
+    Example:
+        >>> weighting: bs.descent.Weighting = bs.descent.UPGrad()
+        >>> weighting(torch.eye(2))
+        tensor([0.5000, 0.5000])
     """
 
     _MOST_OBJECTIVES = 4096
 
     def __call__(self, gramian: Tensor) -> Tensor:
+        """Return the weights, [m], in the Gramian's dtype and on its device.
+
+        Args:
+            gramian: `J @ J.T`, [m, m].
+
+        Raises:
+            ValueError: if it is not square and finite, or is too large or indefinite to solve with.
+        """
         if not (isinstance(gramian, Tensor) and gramian.is_floating_point()):
             found = gramian.dtype if isinstance(gramian, Tensor) else type(gramian).__name__
             raise TypeError(f"gramian must be a floating-point tensor, but it is a {found}.")
@@ -77,12 +91,12 @@ class Weighting(abc.ABC):
                 f"gramian has shape {list(gramian.shape)}, but must be square and not empty. "
                 "For a Jacobian J, pass J @ J.T."
             )
-        self.check_count(len(gramian))
+        self._check_count(len(gramian))
         if (weights := self._on_host(gramian.detach())) is None:
             raise ValueError("gramian is not finite. Form it in float64, or skip this batch.")
         return send(weights, gramian.device)
 
-    def check_count(self, count: int) -> None:
+    def _check_count(self, count: int) -> None:
         """Raise unless this weighting can serve `count` objectives."""
         if count > self._MOST_OBJECTIVES:
             raise ValueError(
@@ -106,16 +120,22 @@ class CosineWeighting(Weighting):
         fetched = gramian.cpu()
         if not fetched.isfinite().all():
             return None
-        return self._weights(Gradients(fetched, gramian.device)).to(gramian.dtype)
+        return self._weights(NormalisedGramian(fetched, gramian.device)).to(gramian.dtype)
 
     @abc.abstractmethod
-    def _weights(self, gradients: Gradients) -> Tensor: ...
+    def _weights(self, gradients: NormalisedGramian) -> Tensor: ...
 
 
 class Mean(Weighting):
-    """The mean of the gradients: ordinary descent on the mean loss."""
+    """The mean of the gradients, `w_i = 1 / m`: ordinary descent on the mean loss, as a baseline.
 
-    def check_count(self, count: int) -> None:
+    Example:
+        >>> J = torch.tensor([[-4.0, 1, 1], [6, 1, 1]])
+        >>> bs.descent.Mean()(J @ J.T) @ J
+        tensor([1., 1., 1.])
+    """
+
+    def _check_count(self, count: int) -> None:
         pass
 
     def _on_host(self, gramian: Tensor) -> Tensor | None:

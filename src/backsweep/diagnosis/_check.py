@@ -9,25 +9,32 @@ from torch import nn
 
 from backsweep import _devices, _torch
 from backsweep._dynamo import dynamo_disabled, force_eager
-from backsweep.diagnosis._coverage import omissions
+from backsweep.diagnosis._coverage import unchecked_parts
 from backsweep.diagnosis._errors import Unverifiable
 from backsweep.diagnosis._localisation import (
     CONVERT,
     calls_in,
     cause_of,
     conversion_helps,
-    culprit,
     fix_for,
     is_converted,
+    locate_failure,
     name_of,
     replacement_for,
 )
 from backsweep.diagnosis._report import Report, Result
-from backsweep.diagnosis.harness._arguments import Inputs
-from backsweep.diagnosis.harness._fixture import Harness, Subject, prepare
-from backsweep.diagnosis.harness._isolation import own_random_numbers
-from backsweep.diagnosis.modes._definitions import DEVICE, EVAL, MODES, PRECISION, TRAIN, Mode
-from backsweep.diagnosis.modes._runner import Outcome, attempt
+from backsweep.diagnosis.harness._arguments import CallInputs
+from backsweep.diagnosis.harness._fixture import Harness, Subject, set_up
+from backsweep.diagnosis.harness._isolation import forked_rngs
+from backsweep.diagnosis.modes._definitions import (
+    DEVICE,
+    EVAL,
+    MODES,
+    PRECISION,
+    TRAIN,
+    GradientMode,
+)
+from backsweep.diagnosis.modes._runner import Outcome, run_mode
 from backsweep.nn._layers import is_torch_layer
 
 MOST_PARAMETERS = 200_000_000
@@ -53,26 +60,32 @@ def check(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         ValueError: if the call itself fails, or returns nothing to differentiate.
     """
     _check_model(model)
-    harness, given = Harness(_torch.before_compiling(model)), Inputs.of(inputs, keywords)
+    harness, given = Harness(_torch.before_compiling(model)), CallInputs.of(inputs, keywords)
     tensors = (x for x in (*model.parameters(), *given.leaves) if isinstance(x, torch.Tensor))
-    home = Subject(harness, "model", given, next((x.device for x in tensors), torch.device("cpu")))
+    original = Subject(
+        harness, "model", given, next((x.device for x in tensors), torch.device("cpu"))
+    )
     with (
-        own_random_numbers(),
+        forked_rngs(),
         warnings.catch_warnings(action="ignore"),
         force_eager(),
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        omitted = omissions(model, home, _check_call(home, model.training))
+        omitted = unchecked_parts(model, original, _check_call(original, model.training))
         results = [Result("every mode", "any", "skipped", *each) for each in omitted]
-        cpu = home._replace(device=torch.device("cpu"))
-        if home.device != cpu.device and _mixes_devices(cpu, model.training):
-            cause = f"the model uses tensors that stay on {home.device}"
+        cpu = original._replace(device=torch.device("cpu"))
+        if original.device != cpu.device and _mixes_devices(cpu, model.training):
+            cause = f"the model uses tensors that stay on {original.device}"
             results.append(Result("every mode", "cpu", "not applicable", cause=cause))
         else:
             results += _results(cpu, PRECISION)
         if gpu_device := _devices.current_cuda():
-            gpu = home if _devices.is_cuda(home.device) else home._replace(device=gpu_device)
+            gpu = (
+                original
+                if _devices.is_cuda(original.device)
+                else original._replace(device=gpu_device)
+            )
             results += _results(gpu, DEVICE)
         else:
             results.append(
@@ -107,8 +120,8 @@ def _check_call(subject: Subject, training: bool) -> bool:
     errors = []
     for mode in training, not training:
         try:
-            with prepare(subject, mode) as trial:
-                outputs = sum(each.numel() for each in trial.outputs())
+            with set_up(subject, mode) as fixture:
+                outputs = sum(each.numel() for each in fixture.outputs())
         except Exception as error:
             errors.append(error)
             continue
@@ -127,13 +140,13 @@ def _check_call(subject: Subject, training: bool) -> bool:
 def _mixes_devices(subject: Subject, training: bool) -> bool:
     """Whether the call fails since `to` misses a tensor, such as one in a closure."""
     try:
-        with prepare(subject, training):
+        with set_up(subject, training):
             return False
     except Exception as error:
         return "same device" in str(error)
 
 
-def _results(subject: Subject, last: Mode) -> Iterator[Result]:
+def _results(subject: Subject, last: GradientMode) -> Iterator[Result]:
     works: dict[str, bool] = {}
     for mode in *MODES, last:
         if mode.training is None:
@@ -146,7 +159,7 @@ def _results(subject: Subject, last: Mode) -> Iterator[Result]:
                 cause="backward fails already",
             )
             continue
-        outcome = attempt(subject, mode)
+        outcome = run_mode(subject, mode)
         if mode.name in (TRAIN.name, EVAL.name):
             works[mode.name] = outcome.error is None or isinstance(outcome.error, Unverifiable)
         yield _result(subject, mode, outcome)
@@ -154,13 +167,13 @@ def _results(subject: Subject, last: Mode) -> Iterator[Result]:
             yield Result(mode.name, _devices.kind(subject.device), "skipped", name, cause)
 
 
-def _result(subject: Subject, mode: Mode, outcome: Outcome) -> Result:
+def _result(subject: Subject, mode: GradientMode, outcome: Outcome) -> Result:
     where = mode.name, _devices.kind(subject.device)
     if outcome.error is None:
         return Result(*where, "passed", cause=outcome.note)
     if not outcome.is_failure:
         return Result(*where, "not applicable", cause=str(outcome.error))
-    part, error = culprit(subject, mode, outcome.error)
+    part, error = locate_failure(subject, mode, outcome.error)
     fix = fix_for(subject, part, mode, error)
     return Result(*where, "failed", name_of(part), cause_of(error), fix)
 
@@ -179,8 +192,8 @@ def _predictions(subject: Subject) -> Iterator[Result]:
     ]
     for mode in (each for each in MODES if each.on_cudnn and layers):
         mode = mode._replace(training=mode.training is None)
-        stuck = [each for each in layers if not is_converted(subject, each.path)]
-        helps = not stuck and conversion_helps(subject, mode, subject.path)
-        fix = CONVERT if helps else replacement_for((stuck or layers)[0])
+        unconverted = [each for each in layers if not is_converted(subject, each.path)]
+        helps = not unconverted and conversion_helps(subject, mode, subject.path)
+        fix = CONVERT if helps else replacement_for((unconverted or layers)[0])
         names = ", ".join(map(name_of, layers))
         yield Result(mode.name, _devices.CUDA, "predicted", names, mode.on_cudnn, fix)

@@ -6,10 +6,12 @@ from torch import Tensor, nn
 
 from backsweep import _torch
 from backsweep.diagnosis.harness._arguments import is_differentiable
-from backsweep.diagnosis.harness._fixture import Subject, Trial, leaves_behind, prepare
+from backsweep.diagnosis.harness._fixture import Fixture, Subject, graph_leaves, set_up
 
 
-def omissions(model: nn.Module, subject: Subject, training: bool) -> Iterator[tuple[str, str]]:
+def unchecked_parts(
+    model: nn.Module, subject: Subject, training: bool
+) -> Iterator[tuple[str, str]]:
     """`model` is as the user gave it, and `subject` is known to run in the mode `training`."""
     for name, module in model.named_modules(prefix=subject.path):
         if _torch.before_compiling(module) is not module:
@@ -21,14 +23,14 @@ def omissions(model: nn.Module, subject: Subject, training: bool) -> Iterator[tu
             yield name, "It is sparse."
         elif _torch.has_gradient_hooks(parameter):
             yield name, "Its gradient was checked without its hooks."
-    with prepare(subject, training) as trial:
-        yield from _of_inputs(trial)
-        yield from _of_outputs(trial)
-        yield from _of_other_leaves(trial)
+    with set_up(subject, training) as fixture:
+        yield from _of_inputs(fixture)
+        yield from _of_outputs(fixture)
+        yield from _of_other_leaves(fixture)
 
 
-def _of_inputs(trial: Trial) -> Iterator[tuple[str, str]]:
-    for name, leaf in zip(trial.inputs.names, trial.inputs.leaves, strict=True):
+def _of_inputs(fixture: Fixture) -> Iterator[tuple[str, str]]:
+    for name, leaf in zip(fixture.inputs.names, fixture.inputs.leaves, strict=True):
         if is_differentiable(leaf):
             if not leaf.requires_grad:
                 yield name, "The model raises if its inputs require grad."
@@ -36,9 +38,9 @@ def _of_inputs(trial: Trial) -> Iterator[tuple[str, str]]:
             yield name, "It is sparse."
 
 
-def _of_outputs(trial: Trial) -> Iterator[tuple[str, str]]:
-    with trial.aside():
-        counted = [trial.counts(output, place) for place, output in enumerate(trial.outputs())]
+def _of_outputs(fixture: Fixture) -> Iterator[tuple[str, str]]:
+    with fixture.isolated():
+        counted = [fixture.in_loss(output, place) for place, output in enumerate(fixture.outputs())]
     if left := sum(int((~each).sum()) for each in counted):
         total = sum(each.numel() for each in counted)
         yield (
@@ -47,19 +49,19 @@ def _of_outputs(trial: Trial) -> Iterator[tuple[str, str]]:
         )
 
 
-def _of_other_leaves(trial: Trial) -> Iterator[tuple[str, str]]:
+def _of_other_leaves(fixture: Fixture) -> Iterator[tuple[str, str]]:
     """Find what requires grad and outlasts a call, but is neither a parameter nor an input."""
     found = []
-    with trial.aside():
-        for each in trial, trial.but(resets=True):
+    with fixture.isolated():
+        for each in fixture, fixture.replace(resets=True):
             try:
-                found.append({id(leaf): leaf for leaf in leaves_behind(each.terms())})
+                found.append({id(leaf): leaf for leaf in graph_leaves(each.terms())})
             except Exception:  # The modes report it.
                 return
-        known = {*map(id, trial.module.parameters()), *map(id, trial.inputs.leaves)}
+        known = {*map(id, fixture.module.parameters()), *map(id, fixture.inputs.leaves)}
         names = {
             id(value): f"{path}.{name}"
-            for path, module in trial.module.named_modules(prefix=trial.subject.path)
+            for path, module in fixture.module.named_modules(prefix=fixture.subject.path)
             for name, value in (*vars(module).items(), *module.named_buffers(recurse=False))
         }
     for key, leaf in found[0].items():

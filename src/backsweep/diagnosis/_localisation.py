@@ -8,13 +8,13 @@ import torch
 
 from backsweep import _torch
 from backsweep.diagnosis._errors import NaNOutput, NotFinite, WrongValues
-from backsweep.diagnosis.harness._arguments import Inputs
-from backsweep.diagnosis.harness._fixture import Subject, nodes_behind, prepare
-from backsweep.diagnosis.harness._isolation import scratch
+from backsweep.diagnosis.harness._arguments import CallInputs
+from backsweep.diagnosis.harness._fixture import Subject, nodes_behind, set_up
+from backsweep.diagnosis.harness._isolation import isolated
 from backsweep.diagnosis.modes import _definitions as modes
 from backsweep.diagnosis.modes._batch_detection import find_batch
-from backsweep.diagnosis.modes._definitions import Mode
-from backsweep.diagnosis.modes._runner import attempt
+from backsweep.diagnosis.modes._definitions import GradientMode
+from backsweep.diagnosis.modes._runner import run_mode
 from backsweep.nn._cells import is_torch_cell
 from backsweep.nn._conversion._convert import convert
 from backsweep.nn._layers import is_torch_layer
@@ -56,26 +56,28 @@ def calls_in(subject: Subject, training: bool) -> dict[str, Subject]:
 
     def note(path: str, positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if path not in calls:
-            inputs = Inputs.of(positional, keywords)
+            inputs = CallInputs.of(positional, keywords)
             inputs = inputs.map(lambda x: x.detach().clone().requires_grad_(x.requires_grad))
             calls[path] = subject._replace(path=path, inputs=inputs)
 
     # The calls before an error still count.
-    with contextlib.suppress(Exception), scratch(subject.harness):
+    with contextlib.suppress(Exception), isolated(subject.harness):
         for path, module in subject.harness.named_modules():
             if path and not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_pre_hook(
                     lambda _, *given, path=path: note(path, *given), with_kwargs=True, prepend=True
                 )
-        with prepare(subject, training):
+        with set_up(subject, training):
             pass
     return calls
 
 
-def culprit(subject: Subject, mode: Mode, error: Exception) -> tuple[Subject, Exception]:
+def locate_failure(
+    subject: Subject, mode: GradientMode, error: Exception
+) -> tuple[Subject, Exception]:
     """Return the innermost module that fails alone in the same way, and its own error."""
-    with contextlib.suppress(Exception), prepare(subject, False) as trial:
-        subject = subject._replace(batch=find_batch(trial).size)
+    with contextlib.suppress(Exception), set_up(subject, False) as fixture:
+        subject = subject._replace(batch=find_batch(fixture).size)
     calls = calls_in(subject, bool(mode.training))
     if isinstance(error, NaNOutput):  # Where it starts, the gradient may still be finite.
         mode = mode._replace(run=modes.refuse_nan_output, is_run_twice=False)
@@ -85,7 +87,7 @@ def culprit(subject: Subject, mode: Mode, error: Exception) -> tuple[Subject, Ex
         return (calls[p] for p in inside if not any(p.startswith(f"{q}.") for q in inside))
 
     while True:
-        tries = ((child, attempt(child, mode).error) for child in children(subject.path))
+        tries = ((child, run_mode(child, mode).error) for child in children(subject.path))
         found = next(
             ((child, own) for child, own in tries if own and type(own) is type(error)), None
         )
@@ -106,24 +108,24 @@ def cause_of(error: Exception) -> str:
     return f"{type(error).__name__}: {message[:400]}{ending}"
 
 
-def conversion_helps(whole: Subject, mode: Mode, path: str) -> bool:
+def conversion_helps(whole: Subject, mode: GradientMode, path: str) -> bool:
     """Whether `bs.convert` replaces a layer at or under `path`, and `mode` then does not fail."""
 
     def stock_layers() -> int:
         modules = whole.harness.get_submodule(path).modules()
         return sum(is_torch_layer(each) or is_torch_cell(each) for each in modules)
 
-    with scratch(whole.harness):
+    with isolated(whole.harness):
         before = stock_layers()
         convert(whole.harness)
-        return stock_layers() < before and attempt(whole, mode).error is None
+        return stock_layers() < before and run_mode(whole, mode).error is None
 
 
-def fix_for(whole: Subject, part: Subject, mode: Mode, error: Exception) -> str:
+def fix_for(whole: Subject, part: Subject, mode: GradientMode, error: Exception) -> str:
     if conversion_helps(whole, mode, part.path):
         return CONVERT
-    for sign, fix in _BY_MESSAGE.items():
-        if sign in str(error):
+    for pattern, fix in _BY_MESSAGE.items():
+        if pattern in str(error):
             return fix
     if is_torch_layer(part.harness.get_submodule(part.path)):
         return replacement_for(part)
@@ -158,8 +160,8 @@ def replacement_for(layer: Subject) -> str:
 
 
 def _custom_functions(subject: Subject, training: bool) -> str:
-    with contextlib.suppress(Exception), prepare(subject, training) as trial:
-        functions = filter(None, map(_torch.function_of, nodes_behind(trial.terms())))
+    with contextlib.suppress(Exception), set_up(subject, training) as fixture:
+        functions = filter(None, map(_torch.function_of, nodes_behind(fixture.terms())))
         theirs = {f.__name__ for f in functions if not f.__module__.startswith("backsweep.")}
         return " or ".join(sorted(theirs))
     return ""
@@ -167,5 +169,5 @@ def _custom_functions(subject: Subject, training: bool) -> str:
 
 def is_converted(whole: Subject, path: str) -> bool:
     """Whether `bs.convert` replaces the layer at `path`. It leaves some subclasses alone."""
-    with scratch(whole.harness):
+    with isolated(whole.harness):
         return not is_torch_layer(convert(whole.harness).get_submodule(path))

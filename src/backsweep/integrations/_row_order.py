@@ -22,7 +22,7 @@ from backsweep.nn._opacus import USE_THE_TAPE
 _KEPT = "_backsweep_row_order"  # on the object that holds Opacus's hooks
 
 
-class _Site(NamedTuple):
+class _HookedOutput(NamedTuple):
     name: str
     edge: GradientEdge  # The tensor itself may be changed in place later.
     like: Tensor
@@ -36,7 +36,7 @@ class RowOrder:
     def __init__(self, opacus: Any) -> None:
         self._opacus, model = opacus, opacus._module
         self._names = {module: path or "the model" for path, module in model.named_modules()}
-        self._sites: list[_Site] | None = None
+        self._sites: list[_HookedOutput] | None = None
         self._axis, self._input = 0 if opacus.batch_first else 1, torch.Size()
         self.is_probing = False
         hooks = [
@@ -92,7 +92,7 @@ class RowOrder:
                 "in the layers and in Opacus, and look for anything that mixes samples."
             )
 
-    def _check_folding(self, sites: list[_Site], output: torch.Size) -> None:
+    def _check_folding(self, sites: list[_HookedOutput], output: torch.Size) -> None:
         sizes = {shape[self._axis : self._axis + 1] for shape in (self._input, output)}
         batch = sizes.pop()
         if sizes or not batch or not batch[0]:
@@ -130,7 +130,7 @@ def _first_tensor(structure: object) -> Tensor:
     return next(tensors, torch.empty(()))
 
 
-def _sites_along(name: str, result: Tensor, axes: list[int]) -> list[_Site]:
+def _sites_along(name: str, result: Tensor, axes: list[int]) -> list[_HookedOutput]:
     sites = []
     for axis in axes:
         rows = torch.arange(result.shape[axis], device=result.device)
@@ -138,13 +138,13 @@ def _sites_along(name: str, result: Tensor, axes: list[int]) -> list[_Site]:
     return sites
 
 
-def _site(name: str, result: Tensor, samples: Tensor, batch: int) -> list[_Site]:
+def _site(name: str, result: Tensor, samples: Tensor, batch: int) -> list[_HookedOutput]:
     if not (result.requires_grad and result.is_floating_point()):
         return []
-    return [_Site(name, get_gradient_edge(result), result.detach(), samples, batch)]
+    return [_HookedOutput(name, get_gradient_edge(result), result.detach(), samples, batch)]
 
 
-def _first_out_of_order(sites: list[_Site]) -> str | None:
+def _first_out_of_order(sites: list[_HookedOutput]) -> str | None:
     if len(sites) < 2:
         return None
     batch, devices = sites[0].batch, {site.like.device for site in sites}

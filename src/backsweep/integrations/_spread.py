@@ -1,9 +1,11 @@
-"""Layers that hand Opacus their per-sample gradients.
+"""Prepared layers, which hand Opacus their per-sample gradients through a parameter proxy.
 
 Opacus hooks each module that owns parameters, and reads the gradient of its first output. That
-misses a recurrent layer's final state. So the layer passes those hooks on to a `Spread`, whose one
+misses a recurrent layer's final state. So the layer passes those hooks on to a proxy, whose one
 output is a copy of the parameters for each sample. The gradient of that output is what Opacus
-wants, and the tape supplies it. The `Spread` is not a child, so no parameter changes its name.
+wants, and the tape supplies it. The proxy is not a child, so no parameter changes its name.
+
+Stored pickles of prepared models name this module, so it keeps its name.
 """
 
 from collections.abc import Callable
@@ -27,7 +29,7 @@ from backsweep.nn._opacus import WITHIN_A_WHOLE, refuse_opacus
 from backsweep.per_sample._tape import record_untraced
 
 
-class Spread(nn.Module):
+class ParameterProxy(nn.Module):
     """A layer's trainable parameters, flattened and repeated for each sample.
 
     Opacus takes the batch from axis 0 or 1, by its own `batch_first`, and may swap the two. The
@@ -43,12 +45,17 @@ class Spread(nn.Module):
         return (flat + rows.sum()).expand(1, 1, len(rows), -1)
 
 
-def spread_gradients(spread: Spread, _: object, gradient: Tensor) -> dict[nn.Parameter, Tensor]:
-    """The rule that Opacus calls with the gradient of a `Spread`'s output."""
-    rows, parameters = gradient[0, 0], _trainable(spread)
-    if len(rows) != spread.max_batch_len:
+Spread = ParameterProxy  # its name in those pickles
+
+
+def proxy_grad_sampler(
+    proxy: ParameterProxy, _: object, gradient: Tensor
+) -> dict[nn.Parameter, Tensor]:
+    """The rule that Opacus calls with the gradient of a `ParameterProxy`'s output."""
+    rows, parameters = gradient[0, 0], _trainable(proxy)
+    if len(rows) != proxy.max_batch_len:
         raise ValueError(
-            f"A layer ran on batches of {len(rows)} and {spread.max_batch_len}, so its rows cannot "
+            f"A layer ran on batches of {len(rows)} and {proxy.max_batch_len}, so its rows cannot "
             "be matched to samples. Give every call the whole batch, with lengths= for rows that "
             "have ended, and run what is not trained on under torch.no_grad()."
         )
@@ -56,20 +63,23 @@ def spread_gradients(spread: Spread, _: object, gradient: Tensor) -> dict[nn.Par
     return {p: part.reshape(len(rows), *p.shape) for p, part in zip(parameters, parts, strict=True)}
 
 
-class Private(LayerBase):
+class PreparedLayer(LayerBase):
     """What the three prepared layers share."""
 
-    _spread: Spread
+    _proxy: ParameterProxy
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_proxy" if k == "_spread" else k: v for k, v in state.items()})
 
     def register_forward_hook(self, hook: Any, **options: Any) -> RemovableHandle:
         if _is_from_opacus(hook):
-            self._spread.row_order = row_order_of(hook.__self__)
-            return self._spread.register_forward_hook(hook, **options)
+            self._proxy.row_order = row_order_of(hook.__self__)
+            return self._proxy.register_forward_hook(hook, **options)
         return super().register_forward_hook(hook, **options)
 
     def register_full_backward_hook(self, hook: Any, prepend: bool = False) -> RemovableHandle:
         if _is_from_opacus(hook):
-            return self._spread.register_full_backward_hook(hook, prepend)
+            return self._proxy.register_full_backward_hook(hook, prepend)
         return super().register_full_backward_hook(hook, prepend)
 
     def _forward_in_sweeps(
@@ -79,14 +89,14 @@ class Private(LayerBase):
         lengths: Lengths | None,
         reset: Tensor | PackedSequence | None,
     ) -> tuple[Any, list[Tensor]]:
-        if torch.is_grad_enabled() and _torch.has_hooks(self._spread) and _trainable(self):
-            return self._run_watched(input, hx, lengths, reset)
-        if not _torch.has_hooks(self._spread):  # Opacus may hook a module around it.
+        if torch.is_grad_enabled() and _torch.has_hooks(self._proxy) and _trainable(self):
+            return self._run_with_proxy(input, hx, lengths, reset)
+        if not _torch.has_hooks(self._proxy):  # Opacus may hook a module around it.
             refuse_opacus(self, WITHIN_A_WHOLE)
         return run_layer(self, input, hx, lengths, reset)
 
     @dynamo_disabled
-    def _run_watched(
+    def _run_with_proxy(
         self,
         input: Tensor | PackedSequence,
         hx: Any,
@@ -108,14 +118,14 @@ class Private(LayerBase):
             return [_data(output), *final]
 
         for name, parameter in self.named_parameters():
-            self._spread.register_parameter(name, parameter)
+            self._proxy.register_parameter(name, parameter)
         rows = _trainable(self)[0].new_empty(layout.batch, layout.batch, 0).requires_grad_()
-        spread = self._spread.train(self.training)
+        proxy = self._proxy.train(self.training)
         # Opacus would wait for the backward pass of a checkpoint's second run too.
         is_repeat = _torch.in_backward() and _torch.has_saved_tensor_hooks()
-        copies = spread.forward(rows) if is_repeat else spread(rows)
+        copies = proxy.forward(rows) if is_repeat else proxy(rows)
         output, *final = _PerSample.apply(self, layout, run, copies, _data(input), *tensors_of(hx))
-        samples, order = _samples_of_output(layout), self._spread.row_order
+        samples, order = _samples_of_output(layout), self._proxy.row_order
         order.add(self, output, samples.view(*output.shape[:-1], 1), layout.batch)
         of_state = torch.arange(layout.batch, device=samples.device).unsqueeze(1)
         for state in final:
@@ -123,15 +133,15 @@ class Private(LayerBase):
         return laid_out(output), final
 
 
-class PrivateRNN(Private, RNN):
+class PrivateRNN(PreparedLayer, RNN):
     pass
 
 
-class PrivateGRU(Private, GRU):
+class PrivateGRU(PreparedLayer, GRU):
     pass
 
 
-class PrivateLSTM(Private, LSTM):
+class PrivateLSTM(PreparedLayer, LSTM):
     pass
 
 
@@ -141,7 +151,7 @@ class _PerSample(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        layer: Private,
+        layer: PreparedLayer,
         layout: TokenInput,
         run: Callable[..., list[Tensor]],
         copies: Tensor,
@@ -154,7 +164,7 @@ class _PerSample(torch.autograd.Function):
         with torch.enable_grad(), record_untraced(layer) as ctx.tape:
             results = run(*leaves)
         ctx.save_for_backward(copies, *leaves, *results)
-        ctx.row_order = layer._spread.row_order
+        ctx.row_order = layer._proxy.row_order
         ctx.is_empty, ctx.samples = not len(layout.tokens), _samples_of_output(layout)
         return tuple(result.detach().clone() for result in results)
 

@@ -11,12 +11,12 @@ from torch import nn
 from backsweep.integrations._hosts import import_hosts
 from backsweep.integrations._row_order import find_opacus
 from backsweep.integrations._spread import (
-    Private,
+    ParameterProxy,
+    PreparedLayer,
     PrivateGRU,
     PrivateLSTM,
     PrivateRNN,
-    Spread,
-    spread_gradients,
+    proxy_grad_sampler,
 )
 from backsweep.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, Recurrence, RNNCell, Stateful
 from backsweep.nn._conversion._subclasses import plain_class
@@ -51,7 +51,7 @@ def prepare(model: _Model) -> _Model:
             raise ValueError("Opacus has hooked the model already. Call prepare(model) before it.")
     for module in model.modules():
         if prepared := _PREPARED.get(plain_class(type(module))):
-            vars(module).update(_spread=Spread(), _unprepared=type(module))
+            vars(module).update(_proxy=ParameterProxy(), _unprepared=type(module))
             module.__class__ = prepared
         elif isinstance(module, Stateful):  # Its own layer may be frozen.
             vars(module)["_prepared_model"] = model
@@ -73,9 +73,9 @@ def restore(model: _Model) -> _Model:
     if any(hasattr(module, "autograd_grad_sample_hooks") for module in model.modules()):
         raise ValueError("Opacus still hooks the model. Pass model.to_standard_module().")
     for module in model.modules():
-        if isinstance(module, Private):
+        if isinstance(module, PreparedLayer):
             module.__class__ = vars(module).pop("_unprepared")
-            del vars(module)["_spread"]
+            del vars(module)["_proxy"]
         vars(module).pop("_prepared_model", None)
         if hook := vars(module).pop("_finds_opacus", None):
             hook.remove()
@@ -110,7 +110,7 @@ def _own_trainable(module: nn.Module) -> list[str]:
 
 
 def _errors(module: nn.Module) -> list[Exception]:
-    if isinstance(module, Private):
+    if isinstance(module, PreparedLayer):
         reason = f"This Opacus hooks modules in an unknown way. Install opacus 1.6, {USE_THE_TAPE}"
     else:
         reason = _obstacle(module) or UNPREPARED
@@ -124,7 +124,7 @@ def _refuse(module: nn.Module, *_: object) -> NoReturn:
 def _register() -> None:
     (samplers,), (validators,) = map(import_hosts, ("opacus.grad_sample", "opacus.validators"))
     unprepared = [*_PREPARED, *_CELLS, Stateful]
-    samplers.register_grad_sampler(Spread)(spread_gradients)
+    samplers.register_grad_sampler(ParameterProxy)(proxy_grad_sampler)
     # A GradSampleModule that is built by hand runs no validator.
     samplers.register_grad_sampler([*unprepared, *_PREPARED.values()])(_refuse)
     validators.register_module_validator(unprepared)(_errors)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import backsweep as bs
-from backsweep.descent import _arguments
+from backsweep.descent._update import _aggregation
 from tests.models.parts import as_matrix, jacobian_by_loop, per_row
 from tests.oracle import CELLS, assert_matches, loop, make_layer
 
@@ -133,7 +133,7 @@ def test_a_bound_forward_is_its_module(device):
 
 @pytest.mark.parametrize("name", ["UPGrad", "Mean", "MeanWeighting"])
 def test_no_jacobian_is_written_out_where_the_gramian_serves(name, x, monkeypatch, device):
-    monkeypatch.setattr(_arguments, "_JACOBIAN_NUMBERS", 1)
+    monkeypatch.setattr(_aggregation, "_JACOBIAN_NUMBERS", 1)
     theirs.assert_steps_match(theirs.make(name, x), theirs.as_aggregator(name, x), device, True)
 
 

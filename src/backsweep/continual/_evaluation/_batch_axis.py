@@ -18,7 +18,7 @@ from backsweep.continual._evaluation._likelihoods import Likelihood, LossFunctio
 from backsweep.continual._evaluation._perturbation import (
     FLATTENED,
     Inconclusive,
-    Probe,
+    InputPerturbation,
     leading_sizes,
 )
 
@@ -38,7 +38,7 @@ class BatchAxis:
         model: nn.Module,
         forward: Forward | None,
         likelihood: Likelihood | LossFunction | None,
-        check: Callable[[Probe], None] | None,
+        check: Callable[[InputPerturbation], None] | None,
     ) -> None:
         self._model, self._forward, self._check = model, forward, check
         self._loss = None if isinstance(likelihood, Likelihood) else likelihood
@@ -49,16 +49,16 @@ class BatchAxis:
         """As the function `predict`."""
         if self._check is None or self._tested_rows > 1:
             return predict(self._model, batch, self._forward)
-        spare, result = copied(batch), predict(self._model, batch, self._forward)
+        backup, result = copied(batch), predict(self._model, batch, self._forward)
         rows = self._rows_of(result)
         if not (isinstance(rows, Tensor) and rows.is_floating_point() and rows.ndim):
             self._check = None
         elif rows.numel() and len(rows) > self._tested_rows:
             self._tested_rows = len(rows)
-            is_pair = self._forward is None and isinstance(spare, tuple | list)
+            is_pair = self._forward is None and isinstance(backup, tuple | list)
             axes = range(1 if self._has_classes and rows.ndim == 2 else min(rows.ndim, 3))
-            inputs = spare[0] if is_pair else spare
-            self._check(Probe(self._model, self._run, spare, inputs, rows.shape, axes))
+            inputs = backup[0] if is_pair else backup
+            self._check(InputPerturbation(self._model, self._run, backup, inputs, rows.shape, axes))
         return result
 
     def _run(self, batch: Any) -> Any:
@@ -68,19 +68,21 @@ class BatchAxis:
         return result[0] if self._loss is None else self._loss(*result[:2])
 
 
-def check_output(loader: Iterable[Any], probe: Probe) -> None:
+def check_output(loader: Iterable[Any], perturbation: InputPerturbation) -> None:
     """Raise if axis 0 of the output does not hold the samples."""
-    shape = list(probe.shape)
+    shape = list(perturbation.shape)
     with contextlib.suppress(Inconclusive):
-        if (axis := _better_axis(loader, probe)) is not None:
+        if (axis := _better_axis(loader, perturbation)) is not None:
             raise ValueError(
                 f"The output has shape {shape}, and its samples are on axis {axis}, not axis 0. "
                 f"For a time-first output pass batch_dim={axis}. If axis 0 does hold the samples, "
                 "check the layers' batch_first, and pass batch_dim=0."
             )
-        if sizes := probe.flattened():
-            spreads = [probe.spread(size, [dim], FLATTENED) for dim, size in enumerate(sizes)]
-            if _exceeds(*spreads) or _exceeds(*reversed(spreads)):
+        if sizes := perturbation.flattened():
+            leakages = [
+                perturbation.leakage(size, [dim], FLATTENED) for dim, size in enumerate(sizes)
+            ]
+            if _exceeds(*leakages) or _exceeds(*reversed(leakages)):
                 raise ValueError(
                     f"The output has shape {shape}, with a row for each step of each sample. Have "
                     "forward= keep the batch and time apart, with batch_dim=1 if time comes first. "
@@ -88,14 +90,16 @@ def check_output(loader: Iterable[Any], probe: Probe) -> None:
                 )
 
 
-def check_inputs(probe: Probe) -> None:
+def check_inputs(perturbation: InputPerturbation) -> None:
     """Raise if the inputs hold their samples on axis 1, and not on axis 0."""
-    sizes = next((sizes for sizes in map(leading_sizes, probe.inputs) if len(sizes) == 2), None)
-    if sizes is None or not all(places := [probe.places_of(size) for size in sizes]):
+    sizes = next(
+        (sizes for sizes in map(leading_sizes, perturbation.inputs) if len(sizes) == 2), None
+    )
+    if sizes is None or not all(places := [perturbation.places_of(size) for size in sizes]):
         return
     with contextlib.suppress(Inconclusive):
-        first = probe.spread(sizes[0], [0], places[0])
-        if first and _exceeds(first, probe.spread(sizes[1], [1], places[1])):
+        first = perturbation.leakage(sizes[0], [0], places[0])
+        if first and _exceeds(first, perturbation.leakage(sizes[1], [1], places[1])):
             raise ValueError(
                 f"An input's first axes have sizes {list(sizes)}, and its samples are on axis 1, "
                 "not axis 0. Pass batch_dims= with the axis of each item of a batch, such as "
@@ -103,18 +107,20 @@ def check_inputs(probe: Probe) -> None:
             )
 
 
-def _better_axis(loader: Iterable[Any], probe: Probe) -> int | None:
-    rows = probe.shape[0]
-    others = [axis for axis in probe.axes[1:] if probe.has_axis_of(probe.shape[axis])]
-    hinted = [1] if 1 in others and _looks_time_first(loader, probe) else []
+def _better_axis(loader: Iterable[Any], perturbation: InputPerturbation) -> int | None:
+    rows = perturbation.shape[0]
+    others = [
+        axis for axis in perturbation.axes[1:] if perturbation.has_axis_of(perturbation.shape[axis])
+    ]
+    hinted = [1] if 1 in others and _looks_time_first(loader, perturbation) else []
     if not others or (rows == 1 and not hinted):
         return None
-    along_rows = probe.spread(rows, [0, 1], [0])
+    along_rows = perturbation.leakage(rows, [0, 1], [0])
     for axis in hinted if along_rows == 0 else others:
-        size = probe.shape[axis]
-        along_axis = probe.spread(size, [1, 0], [axis])
+        size = perturbation.shape[axis]
+        along_axis = perturbation.leakage(size, [1, 0], [axis])
         if along_rows is None:  # The model makes its own steps, as a solve does.
-            is_better = _exceeds(probe.spread(size, [1, 0], [0]), along_axis)
+            is_better = _exceeds(perturbation.leakage(size, [1, 0], [0]), along_axis)
         else:
             is_better = _exceeds(along_rows, along_axis) or (axis in hinted and along_axis == 0)
         if is_better:
@@ -122,14 +128,14 @@ def _better_axis(loader: Iterable[Any], probe: Probe) -> int | None:
     return None
 
 
-def _looks_time_first(loader: Iterable[Any], probe: Probe) -> bool:
+def _looks_time_first(loader: Iterable[Any], perturbation: InputPerturbation) -> bool:
     """Where no change spreads, as with a single step, only the loader and the layers can tell."""
-    rows, columns, *rest = probe.shape
+    rows, columns, *rest = perturbation.shape
     if not rest or columns == 1:
         return False
     if isinstance(loader, DataLoader) and loader.batch_size and isinstance(loader.sampler, Sized):
         return rows != columns == min(loader.batch_size, len(loader.sampler))
-    return rows == 1 and probe.has_time_first_layer
+    return rows == 1 and perturbation.has_time_first_layer
 
 
 def _exceeds(first: float | None, second: float | None) -> bool:

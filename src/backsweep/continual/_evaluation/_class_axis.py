@@ -44,12 +44,12 @@ class ClassAxis:
         """Yield `read(batch)` for each batch, in order. `read` calls `find` before it acts."""
         size = 0
         for batch in loader:
-            spare = copied(batch) if self.dim is None else None
+            backup = copied(batch) if self.dim is None else None
             try:
                 yield read(batch)
             except _Postponed:
-                self._waiting.append(spare)
-                size += sum(values_of(x).numel() * values_of(x).itemsize for x in leaves_of(spare))
+                self._waiting.append(backup)
+                size += sum(values_of(x).numel() * values_of(x).itemsize for x in leaves_of(backup))
             if self.dim is not None:
                 waiting, self._waiting = self._waiting, []
                 yield from map(read, waiting)

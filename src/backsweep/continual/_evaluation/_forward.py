@@ -31,7 +31,7 @@ def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 @contextlib.contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
+def isolated_eval(model: nn.Module) -> Iterator[None]:
     """Put `model` in eval mode with grad on, and then restore its modes, buffers and live state."""
     modes = {module: module.training for module in model.modules()}
     buffers = [(m, *named) for m in modes for named in m.named_buffers("", False, False)]

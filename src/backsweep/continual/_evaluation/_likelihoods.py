@@ -61,15 +61,15 @@ class Likelihood(abc.ABC):
             )
 
     @abc.abstractmethod
-    def slope(self, output: Tensor, target: Tensor) -> Tensor:
+    def gradient(self, output: Tensor, target: Tensor) -> Tensor:
         """Return the gradient of the negative log-likelihood of `target`."""
 
     @abc.abstractmethod
-    def draw(self, output: Tensor, uniform: Tensor) -> Tensor:
+    def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
         """Return a target from the predicted distribution, given float64 noise in [0, 1), [...]."""
 
     @abc.abstractmethod
-    def root(self, output: Tensor, index: Tensor) -> Tensor:
+    def fisher_factor(self, output: Tensor, index: Tensor) -> Tensor:
         """Return vector `index` [...] of the C whose outer products sum to the Fisher matrix."""
 
 
@@ -92,7 +92,7 @@ class Categorical(Likelihood):
                 f"output with {classes} classes. Labels go from 0; {IGNORED} marks padding."
             )
 
-    def slope(self, output: Tensor, target: Tensor) -> Tensor:
+    def gradient(self, output: Tensor, target: Tensor) -> Tensor:
         probabilities = output.softmax(-1)
         if target.is_floating_point():
             return probabilities * target.sum(-1, keepdim=True) - target
@@ -100,26 +100,26 @@ class Categorical(Likelihood):
         others = probabilities.scatter(-1, target.unsqueeze(-1), 0)
         return others.scatter(-1, target.unsqueeze(-1), -others.sum(-1, keepdim=True))
 
-    def draw(self, output: Tensor, uniform: Tensor) -> Tensor:
+    def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
         levels = output.softmax(-1).cumsum(-1)
         drawn = uniform.to(levels).clamp(max=1 - 2**-24).unsqueeze(-1) * levels[..., -1:]
         return (levels[..., :-1] <= drawn).sum(-1)
 
-    def root(self, output: Tensor, index: Tensor) -> Tensor:
+    def fisher_factor(self, output: Tensor, index: Tensor) -> Tensor:
         chance = output.softmax(-1).gather(-1, index.unsqueeze(-1))
-        return self.slope(output, index) * chance.sqrt()
+        return self.gradient(output, index) * chance.sqrt()
 
 
 class Bernoulli(Likelihood):
     link = "Sigmoid"
 
-    def slope(self, output: Tensor, target: Tensor) -> Tensor:
+    def gradient(self, output: Tensor, target: Tensor) -> Tensor:
         return (1 - target) * output.sigmoid() - target * (-output).sigmoid()
 
-    def draw(self, output: Tensor, uniform: Tensor) -> Tensor:
+    def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
         return (uniform.logit().to(output).unsqueeze(-1) < output).to(output)
 
-    def root(self, output: Tensor, index: Tensor) -> Tensor:
+    def fisher_factor(self, output: Tensor, index: Tensor) -> Tensor:
         return ((functional.logsigmoid(output) + functional.logsigmoid(-output)) / 2).exp()
 
 
@@ -130,14 +130,14 @@ class Gaussian(Likelihood):
         if not target.isfinite().all():
             raise ValueError("The target is not finite. Have forward= return a mask for the gaps.")
 
-    def slope(self, output: Tensor, target: Tensor) -> Tensor:
+    def gradient(self, output: Tensor, target: Tensor) -> Tensor:
         return output - target
 
-    def draw(self, output: Tensor, uniform: Tensor) -> Tensor:
+    def sample(self, output: Tensor, uniform: Tensor) -> Tensor:
         noise: Tensor = torch.special.ndtri(uniform.clamp(min=2**-54))
         return output + noise.to(output).unsqueeze(-1)
 
-    def root(self, output: Tensor, index: Tensor) -> Tensor:
+    def fisher_factor(self, output: Tensor, index: Tensor) -> Tensor:
         return torch.ones_like(output)
 
 
@@ -159,7 +159,7 @@ def has_classes(likelihood: Likelihood | LossFunction) -> bool:
     return isinstance(likelihood, Likelihood) and likelihood.has_classes
 
 
-def observed(
+def empirical_gradient(
     likelihood: Likelihood | LossFunction,
     output: Any,
     target: Any,
@@ -179,5 +179,5 @@ def observed(
     result = likelihood.read(output, target, mask, batch_dim, class_dim)
     if result.target is None:
         raise ValueError("The batch has no target. Have the loader yield (inputs, target).")
-    slope = likelihood.slope(result.output.detach(), result.target)
-    return result.output, slope * result.mask.unsqueeze(-1)
+    gradient = likelihood.gradient(result.output.detach(), result.target)
+    return result.output, gradient * result.mask.unsqueeze(-1)

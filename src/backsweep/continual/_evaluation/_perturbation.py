@@ -20,14 +20,14 @@ from backsweep.continual._evaluation._batches import (
     values_of,
     with_values,
 )
-from backsweep.continual._evaluation._forward import undisturbed
+from backsweep.continual._evaluation._forward import isolated_eval
 
 # An axis of the output, or one of two that were flattened into its rows.
 _Place: TypeAlias = int | Literal["outer", "inner"]
 FLATTENED: tuple[_Place, ...] = "outer", "inner"
 
 
-class Probe:
+class InputPerturbation:
     """A batch whose output has `shape`, ready to be run again.
 
     Args:
@@ -52,7 +52,7 @@ class Probe:
         self._takes_sequences = any(layout is not None for layout in layouts)
         is_sequence = self.has_time_first_layer or len(shape) == 3
         self.axes = [axis for axis in axes if not axis or shape[axis] > 1 or is_sequence]
-        self._call, self._batch = _Call(model, run), batch
+        self._call, self._batch = _BatchRunner(model, run), batch
         leaves = [leaf for leaf in leaves_of(inputs) if _is_changeable(values_of(leaf))]
         self.inputs = [leaf for leaf in leaves if not _may_be_lengths(leaf)]
         self._others = list(filter(_may_be_lengths, leaves))  # changed only if nothing else shows
@@ -61,7 +61,7 @@ class Probe:
     def has_axis_of(self, size: int) -> bool:
         return any(size in leading_sizes(leaf) for leaf in (*self.inputs, *self._others))
 
-    def spread(self, size: int, dims: Sequence[int], places: Sequence[_Place]) -> float | None:
+    def leakage(self, size: int, dims: Sequence[int], places: Sequence[_Place]) -> float | None:
         """Return the least spread over `places`, or None if no change shows in the output.
 
         Args:
@@ -75,7 +75,9 @@ class Probe:
                 # From one of these, a change has steps to reach in either direction of time.
                 changes = [self._change(leaves, size, dim, index) for index in {0, size // 2}]
                 if any(change.any() for change in changes):
-                    found += [max(_second(c, size, place) for c in changes) for place in places]
+                    found += [
+                        max(_second_largest(c, size, place) for c in changes) for place in places
+                    ]
                 if 0 in found:
                     break
             if found:
@@ -112,7 +114,7 @@ class Probe:
             if weight.ndim > 1 and weight.is_floating_point() and not weight.any()
         }
         with (
-            undisturbed(self._model),
+            isolated_eval(self._model),
             torch.no_grad(),
             fork_rng(parameter.device for parameter in call.parameters()),
             warnings.catch_warnings(action="ignore"),
@@ -130,7 +132,7 @@ class Inconclusive(Exception):
     """The model does not take the changed inputs."""
 
 
-class _Call(nn.Module):
+class _BatchRunner(nn.Module):
     def __init__(self, model: nn.Module, run: Callable[[Any], Any]) -> None:
         super().__init__()
         self.model, self.run = model, run
@@ -139,7 +141,7 @@ class _Call(nn.Module):
         return self.run(batch)
 
 
-def _second(change: Tensor, size: int, place: _Place) -> float:
+def _second_largest(change: Tensor, size: int, place: _Place) -> float:
     """Return the second largest change among the indices of `place`."""
     if not isinstance(place, int):
         is_inner = place == "inner"

@@ -15,15 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from backsweep._dynamo import dynamo_disabled
-from backsweep._process_group import Team
+from backsweep._process_group import ProcessGroup
 from backsweep.continual._evaluation._batch_axis import BatchAxis, check_output
 from backsweep.continual._evaluation._class_axis import ClassAxis, candidates, check_class_dim
 from backsweep.continual._evaluation._forward import Forward, unwrapped
 from backsweep.continual._evaluation._likelihoods import (
     Likelihood,
     LossFunction,
+    empirical_gradient,
     has_classes,
-    observed,
     read_likelihood,
 )
 from backsweep.continual._evaluation._prediction import (
@@ -32,7 +32,7 @@ from backsweep.continual._evaluation._prediction import (
     read_prediction,
     without,
 )
-from backsweep.continual._importance._moments import Cotangents, check_count, mean_power
+from backsweep.continual._importance._moments import Cotangents, check_count, gradient_moment
 
 AUTO_EXACT = 20  # outputs of a sample
 MAX_EXACT = 2**16
@@ -96,12 +96,14 @@ def fisher(
         result = samples.predict(batch)
         axis = classes.find(*result) if has_classes(family) else class_dim
         if kind == "empirical" or not isinstance(family, Likelihood):
-            output, slope = observed(family, *result, dim, axis)
-            return Cotangents.single(*(t[:wanted] if wanted else t for t in (output, slope)))
-        return _expected(family, family.read(*result, dim, axis).first(wanted), kind, generator)
+            output, gradient = empirical_gradient(family, *result, dim, axis)
+            return Cotangents.single(*(t[:wanted] if wanted else t for t in (output, gradient)))
+        return _model_cotangents(
+            family, family.read(*result, dim, axis).first(wanted), kind, generator
+        )
 
-    team = Team(distributed, group)
-    return mean_power(model, loader, measure, classes, 2, max_samples, progress, team)
+    ranks = ProcessGroup(distributed, group)
+    return gradient_moment(model, loader, measure, classes, 2, max_samples, progress, ranks)
 
 
 @dynamo_disabled
@@ -137,8 +139,8 @@ def mas(
         output = prediction.output[:wanted]
         return Cotangents.single(output, 2 * output.detach())
 
-    team = Team(distributed, group)
-    return mean_power(model, loader, measure, classes, 1, max_samples, progress, team)
+    ranks = ProcessGroup(distributed, group)
+    return gradient_moment(model, loader, measure, classes, 1, max_samples, progress, ranks)
 
 
 def _is_labelled(output: Any, target: Any, batch_dim: int, class_dim: int | None) -> bool:
@@ -176,7 +178,7 @@ def check_options(
         )
 
 
-def _expected(
+def _model_cotangents(
     family: Likelihood, prediction: Prediction, kind: str, generator: torch.Generator | None
 ) -> Cotangents:
     """Return the cotangents for targets that come from the model."""
@@ -196,20 +198,22 @@ def _expected(
         # One number for each position, in order, whatever the batch size or padding.
         source = "cpu" if generator is None else generator.device
         noise = torch.rand(len(chosen), generator=generator, dtype=torch.float64, device=source)
-        sampled[drawn] = family.slope(chosen, family.draw(chosen, noise))
+        sampled[drawn] = family.gradient(chosen, family.sample(chosen, noise))
     if not count:
         return Cotangents.single(output, sampled)
     places = (~mask).int().argsort(dim=1, stable=True)  # A sample's live positions come first.
     rows = torch.arange(batch, device=output.device).unsqueeze(1)
 
-    def some(span: slice) -> Tensor:
+    def block(span: slice) -> Tensor:
         numbers = torch.arange(*span.indices(count), device=output.device).expand(batch, -1)
         place = places.gather(1, numbers // width)
-        roots = family.root(values[rows, place], numbers % width) * (numbers < sizes).unsqueeze(2)
+        factors = family.fisher_factor(values[rows, place], numbers % width) * (
+            numbers < sizes
+        ).unsqueeze(2)
         stack = values.new_zeros(numbers.shape[1], *values.shape)
-        stack[numbers - numbers[0, 0], rows, place] = roots
+        stack[numbers - numbers[0, 0], rows, place] = factors
         if not span.start:
             stack[0] += sampled
         return stack
 
-    return Cotangents(output, some, count, mask.unsqueeze(2))
+    return Cotangents(output, block, count, mask.unsqueeze(2))

@@ -9,12 +9,12 @@ import rich.progress
 import torch
 from torch import Tensor, nn
 
-from backsweep._process_group import Team
+from backsweep._process_group import ProcessGroup
 from backsweep.continual._evaluation._class_axis import ClassAxis
 from backsweep.continual._evaluation._forward import (
     check_loader,
     check_not_empty,
-    undisturbed,
+    isolated_eval,
     unwrapped,
 )
 from backsweep.per_sample import Tape
@@ -28,7 +28,7 @@ class Cotangents(NamedTuple):
     """What to differentiate for a batch: `number` cotangents of `output`, which is [B, ...]."""
 
     output: Tensor
-    some: Callable[[slice], Tensor]  # gives [k, B, ...]
+    block: Callable[[slice], Tensor]  # gives [k, B, ...]
     number: int = 1
     mask: Tensor | None = None  # where any of several may be other than zero
 
@@ -42,7 +42,7 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         raise ValueError(f"{name} must be an integer, {least} or above, but it is {value!r}.")
 
 
-def mean_power(
+def gradient_moment(
     model: nn.Module,
     loader: Iterable[Any],
     measure: Callable[[Any, int | None], Cotangents],
@@ -50,7 +50,7 @@ def mean_power(
     power: int,
     max_samples: int | None,
     progress: bool | None,
-    team: Team,
+    ranks: ProcessGroup,
 ) -> dict[str, Tensor]:
     """Return, by name, the mean over samples of the sum over cotangents of `|gradient| ** power`.
 
@@ -81,7 +81,7 @@ def mean_power(
                 _add(sums, tape, cotangents, parameters, power)
             return size
 
-        with undisturbed(inner), _progress_bar(progress if team.rank == 0 else False) as bar:
+        with isolated_eval(inner), _progress_bar(progress if ranks.rank == 0 else False) as bar:
             task = bar.add_task("Importance", total=wanted or _length(loader))
             for size in classes.map(add_batch, loader):
                 samples += size
@@ -90,11 +90,11 @@ def mean_power(
                     break
         return samples
 
-    check_not_empty(samples := sum(team.share(accumulate)))
+    check_not_empty(samples := sum(ranks.gather_results(accumulate)))
     for total in sums:
         total.div_(samples)
-        if team.size > 1:
-            total.copy_(team.add(total.contiguous()))
+        if ranks.size > 1:
+            total.copy_(ranks.all_reduce(total.contiguous()))
     result = {name: totals[id(parameter)] for name, parameter in model.named_parameters()}
     for name, total in result.items():
         if not total.isfinite().all():
@@ -105,14 +105,14 @@ def mean_power(
 def _add(
     sums: list[Tensor], tape: Tape, cotangents: Cotangents, parameters: list[Any], power: int
 ) -> None:
-    output, some, count, mask = cotangents
+    output, block, count, mask = cotangents
     if not output.requires_grad:
         raise ValueError(
             "The output does not require grad. Compute it from the model's parameters, without "
             "torch.no_grad() or .detach()."
         )
     with differentiating(output.device):
-        first = some(slice(1))[0]
+        first = block(slice(1))[0]
         if (output.isnan() | ~first.isfinite()).any():
             _refuse("The output, and so the importance,")
         try:
@@ -120,7 +120,7 @@ def _add(
                 graph = Graph(paired(output, first), parameters)
                 jacobians = iter([sample_jacobian(tape, graph, parameters, stops=STOPS)])
             else:
-                jacobians = folded_jacobians(tape, output, mask, count, some, parameters)
+                jacobians = folded_jacobians(tape, output, mask, count, block, parameters)
             for jacobian in jacobians:
                 for index, piece in jacobian.powers(power):
                     sums[index] += piece

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from backsweep._dynamo import dynamo_disabled
-from backsweep._process_group import Team
+from backsweep._process_group import ProcessGroup
 from backsweep.continual._evaluation._batch_axis import BatchAxis, check_inputs
 from backsweep.continual._evaluation._batches import copied
 from backsweep.continual._evaluation._class_axis import ClassAxis, check_class_dim
 from backsweep.continual._evaluation._forward import (
     Forward,
     check_loader,
+    isolated_eval,
     predict,
-    undisturbed,
     unwrapped,
 )
 from backsweep.continual._evaluation._likelihoods import (
     LossFunction,
+    empirical_gradient,
     has_classes,
-    observed,
     read_likelihood,
 )
 from backsweep.continual._importance._moments import check_count
@@ -113,7 +113,7 @@ class AGEM:
         The memory's gradient is taken in eval mode, and leaves no trace on the model.
         """
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        team, reference = Team(self._distributed, self._group), {}
+        ranks, reference = ProcessGroup(self._distributed, self._group), {}
 
         def differentiate() -> list[int]:
             if all(parameter.grad is None for parameter in parameters):
@@ -121,12 +121,14 @@ class AGEM:
             reference.update(self._reference(parameters))
             return list(reference)
 
-        used = sorted({index for indices in team.share(differentiate) for index in indices})
+        used = sorted(
+            {index for indices in ranks.gather_results(differentiate) for index in indices}
+        )
         pairs = []
         for index in used:
             parameter = parameters[index]
             gradient = reference.get(index, _widened(torch.zeros_like(parameter))).contiguous()
-            pairs.append((parameter, team.add(gradient) if team.size > 1 else gradient))
+            pairs.append((parameter, ranks.all_reduce(gradient) if ranks.size > 1 else gradient))
         return _project(pairs)
 
     def state_dict(self) -> dict[str, Any]:
@@ -167,7 +169,7 @@ class AGEM:
         samples = BatchAxis(model, self._options["forward"], likelihood, check)
 
         def checked(batch: Any) -> Any:
-            with undisturbed(model):
+            with isolated_eval(model):
                 if self._memory.size_of(batch):
                     self._losses(samples.predict(copied(batch)), classes)
             return batch
@@ -179,26 +181,26 @@ class AGEM:
         likelihood, axis = read_likelihood(options["likelihood"]), options["class_dim"]
         if has_classes(likelihood):
             axis = classes.find(*result, matters=result[1] is not None)
-        output, slope = observed(likelihood, *result, options["batch_dim"], axis)
-        if (output.isnan() | ~slope.isfinite()).any():
+        output, gradient = empirical_gradient(likelihood, *result, options["batch_dim"], axis)
+        if (output.isnan() | ~gradient.isfinite()).any():
             raise ValueError(
                 "The loss of a sample for the memory is not finite. Look for NaN or infinity in "
                 "the data and the parameters."
             )
-        return output, slope
+        return output, gradient
 
     def _reference(self, parameters: Sequence[Tensor]) -> dict[int, Tensor]:
         """Return the gradient of the summed loss of some remembered samples, by index."""
         totals: dict[int, Tensor] = {}
         model = unwrapped(self.model)
-        with undisturbed(model):
+        with isolated_eval(model):
             for task, batch in self._memory.sample(self.batch_size):
                 result = predict(model, batch, self._options["forward"])
                 classes = ClassAxis(self._class_dims[task], self._options["batch_dim"])
-                output, slope = self._losses(result, classes)
+                output, gradient = self._losses(result, classes)
                 if not output.requires_grad:  # All that it uses has been frozen.
                     continue
-                found = torch.autograd.grad(output, parameters, slope, allow_unused=True)
+                found = torch.autograd.grad(output, parameters, gradient, allow_unused=True)
                 for index, gradient in enumerate(found):
                     if gradient is not None:
                         totals[index] = _widened(gradient) + totals.get(index, 0)

@@ -20,11 +20,11 @@ from backsweep.continual._methods._options import (
 )
 from backsweep.continual._methods._penalty import Penalty
 
-_OF_THE_RUN = "progress", "distributed", "group"
+_NOT_SAVED = "progress", "distributed", "group"
 
 
-class _Measured(Penalty):
-    _measure: ClassVar[Callable[..., dict[str, Tensor]]]
+class _ImportancePenalty(Penalty):
+    _importance_of: ClassVar[Callable[..., dict[str, Tensor]]]
 
     def __init__(
         self, model: nn.Module, strength: float, decay: float | None, options: dict[str, Any]
@@ -38,17 +38,17 @@ class _Measured(Penalty):
 
         `options` replace the constructor's for this call. If it raises, nothing has changed.
         """
-        list(self._matched())  # Fail before the pass.
+        list(self._consolidated())  # Fail before the pass.
         check_none_missing(options := self._options | options)
-        task = type(self)._measure(self.model, loader, **options)
+        task = type(self)._importance_of(self.model, loader, **options)
         named = self.model.named_parameters()
-        self._absorb({id(p): task[name] for name, p in named if p.requires_grad})
+        self._add_task({id(p): task[name] for name, p in named if p.requires_grad})
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of what has been learned, with `strength`, `decay` and the options."""
-        call = inspect.signature(type(self)._measure).bind_partial(**self._options)
+        call = inspect.signature(type(self)._importance_of).bind_partial(**self._options)
         call.apply_defaults()
-        options = {name: value for name, value in call.arguments.items() if name not in _OF_THE_RUN}
+        options = {name: value for name, value in call.arguments.items() if name not in _NOT_SAVED}
         return super().state_dict() | {"options": saved_options(options)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -64,11 +64,11 @@ class _Measured(Penalty):
         self._options = options
 
     def _check(self, options: Mapping[str, Any]) -> None:
-        inspect.signature(type(self)._measure).bind(self.model, (), **options)
+        inspect.signature(type(self)._importance_of).bind(self.model, (), **options)
         check_options(**options)
 
 
-class EWC(_Measured):
+class EWC(_ImportancePenalty):
     """Elastic weight consolidation: a penalty whose importance is the Fisher.
 
     ```python
@@ -83,7 +83,7 @@ class EWC(_Measured):
         kind: as for `fisher`, like `likelihood` and the other options.
     """
 
-    _METHOD, _measure = "EWC", fisher
+    _METHOD, _importance_of = "EWC", fisher
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class EWC(_Measured):
         super().__init__(model, strength, decay, {"kind": kind, "likelihood": likelihood} | options)
 
 
-class MAS(_Measured):
+class MAS(_ImportancePenalty):
     """Memory aware synapses: a penalty whose importance is that of `mas`, and needs no labels.
 
     Args:
@@ -105,7 +105,7 @@ class MAS(_Measured):
         options: as for `mas`.
     """
 
-    _METHOD, _measure = "MAS", mas
+    _METHOD, _importance_of = "MAS", mas
 
     def __init__(
         self, model: nn.Module, strength: float = 1.0, decay: float | None = 1.0, **options: Any

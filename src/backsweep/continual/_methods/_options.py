@@ -7,7 +7,7 @@ import torch
 
 _FUNCTION = "<function>"  # stands for what only the program can give again
 _GENERATOR = "<generator>"
-_OPEN_IF_NONE = "forward", "batch_dim", "class_dim", "generator"  # A later task may need them.
+_KEPT_IF_NONE = "forward", "batch_dim", "class_dim", "generator"  # A later task may need them.
 
 
 def saved_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def restored_options(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[s
             options[name] = _generator(value) or own.get(name) or _GENERATOR
         elif value == _FUNCTION:
             options[name] = own[name] if callable(own.get(name)) else value
-        elif not (value is None and name in _OPEN_IF_NONE):
+        elif not (value is None and name in _KEPT_IF_NONE):
             options[name] = value
     return options
 

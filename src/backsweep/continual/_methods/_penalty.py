@@ -27,15 +27,15 @@ def snapshot(parameter: Tensor) -> Tensor:
     return parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
 
 
-def corner(tensor: Tensor, old: Tensor) -> Tensor:
+def leading_block(tensor: Tensor, old: Tensor) -> Tensor:
     """Return the part of `tensor` that was there when it had the shape of `old`."""
     return tensor if tensor.shape == old.shape else tensor[tuple(map(slice, old.shape))]
 
 
-def grown(old: Tensor | None, new: Tensor) -> Tensor:
+def with_leading_block(old: Tensor | None, new: Tensor) -> Tensor:
     """Return `new`, with its old part overwritten by `old`."""
     if old is not None:
-        corner(new, old).copy_(old)
+        leading_block(new, old).copy_(old)
     return new
 
 
@@ -68,8 +68,8 @@ class Penalty:
         the last one are free.
         """
         terms = []
-        for name, parameter in self._matched():
-            distance = corner(parameter, self.anchor[name]) - self.anchor[name]
+        for name, parameter in self._consolidated():
+            distance = leading_block(parameter, self.anchor[name]) - self.anchor[name]
             terms.append((self.importance[name] * distance.square()).sum() + self._offset[name])
         if not terms:
             like = next(self.model.parameters(), torch.zeros(()))
@@ -99,7 +99,7 @@ class Penalty:
         _check_finite(tables, "The checkpoint is damaged. Load an earlier one.")
         vars(self).update({name: state[key] for key, name in names.items()} | tables)
 
-    def _matched(self) -> Iterator[tuple[str, nn.Parameter]]:
+    def _consolidated(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Yield the consolidated parameters, having moved what is stored to their devices."""
         parameters = named_parameters(self.model)
         for name, anchor in self.anchor.items():
@@ -121,19 +121,19 @@ class Penalty:
             yield name, parameter
 
     @torch.inference_mode(False)
-    def _absorb(self, task: Mapping[int, Tensor]) -> None:
+    def _add_task(self, task: Mapping[int, Tensor]) -> None:
         """Add a task, given its importance for the id of each parameter."""
-        known, importance, anchor, offset = dict(self._matched()), {}, {}, {}
+        known, importance, anchor, offset = dict(self._consolidated()), {}, {}, {}
         for name, parameter in named_parameters(self.model).items():
             if not (id(parameter) in task or name in known):
                 continue
             now = anchor[name] = snapshot(parameter)
-            old = grown(self.importance.get(name), torch.zeros_like(now))
+            old = with_leading_block(self.importance.get(name), torch.zeros_like(now))
             new = task.get(id(parameter), torch.zeros_like(now)).to(now)
             importance[name] = new + old * (1 if self.decay is None else self.decay)
             offset[name] = now.new_zeros(())
             if self.decay is None and name in known:
-                before = grown(self.anchor[name], now.clone())
+                before = with_leading_block(self.anchor[name], now.clone())
                 share = (new / importance[name]).nan_to_num_(1)
                 anchor[name] = before.lerp(now, share)
                 offset[name] = self._offset[name] + (old * share * (now - before).square()).sum()

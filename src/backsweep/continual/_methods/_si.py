@@ -14,7 +14,13 @@ from torch import Tensor, nn
 
 from backsweep import _torch
 from backsweep.continual._evaluation._forward import named_parameters
-from backsweep.continual._methods._penalty import Penalty, check_number, corner, grown, snapshot
+from backsweep.continual._methods._penalty import (
+    Penalty,
+    check_number,
+    leading_block,
+    snapshot,
+    with_leading_block,
+)
 
 _LARGEST_WEIGHT = 64  # that the penalty may have in a loss before it is taken for a loss scale
 _PASS_THE_SCALE = (
@@ -65,10 +71,10 @@ class SI(Penalty):
 
     def penalty(self) -> Tensor:
         """As for `EWC`."""
-        self._follow()
+        self._track_parameters()
         result = super().penalty()
         if torch.is_grad_enabled():  # Its backward pass tells what `.grad` holds, and when.
-            held = [p for _, p in self._matched() if p.requires_grad]
+            held = [p for _, p in self._consolidated() if p.requires_grad]
             result = result if result.requires_grad else result.requires_grad_().clone()
             result.register_hook(functools.partial(self._on_backward, held[:1]))
         return result
@@ -86,17 +92,19 @@ class SI(Penalty):
                 "ordinary backward pass. Call si.penalty().backward() apart from the rest."
             )
         weight, is_scaled = self._weight, self._find_scale(loss_scale)
-        parameters = self._follow()
+        parameters = self._track_parameters()
         dense = {name: p.grad.to_dense() for name, p in parameters.items() if p.grad is not None}
         if not dense:
             raise RuntimeError("No parameter has a .grad. Call si.update() before zero_grad().")
         gradients = {name: g.to(self.path[name], copy=True) for name, g in dense.items()}
         factor = -self.strength / (loss_scale or 1)
-        for name, _ in self._matched():
+        for name, _ in self._consolidated():
             if weight is not None and name in gradients:
                 anchor = self.anchor[name]
-                pull = self.importance[name] * (corner(self._previous[name], anchor) - anchor)
-                corner(gradients[name], anchor).addcmul_(pull, weight.to(pull), value=factor)
+                pull = self.importance[name] * (
+                    leading_block(self._previous[name], anchor) - anchor
+                )
+                leading_block(gradients[name], anchor).addcmul_(pull, weight.to(pull), value=factor)
         if is_scaled is not None:
             before = 0 if self._left_out is None else self._left_out.to(is_scaled.device)
             self._left_out = is_scaled + before
@@ -116,7 +124,7 @@ class SI(Penalty):
             if loss_scale is None and self._versions not in (None, self._grad_versions()):
                 warnings.warn(_CHANGED, stacklevel=3)
         assert self._gradients is not None
-        for name, parameter in self._follow().items():
+        for name, parameter in self._track_parameters().items():
             if name in self._gradients:
                 step = parameter - self._previous[name]
                 # A step that was skipped for an overflow counts for nothing.
@@ -137,11 +145,11 @@ class SI(Penalty):
                 "without those steps, call consolidate() again."
             )
         task = {}
-        for name, parameter in self._follow().items():
+        for name, parameter in self._track_parameters().items():
             moved, path = (parameter.detach() - self._start[name]).square(), self.path[name]
             room = moved + self.damping
             task[id(parameter)] = torch.where(room == 0, 0, path.clamp(min=0) / room)
-        self._absorb(task)
+        self._add_task(task)
         self._begin_task()
 
     def state_dict(self) -> dict[str, Any]:
@@ -161,7 +169,7 @@ class SI(Penalty):
         self._previous: dict[str, Tensor] = {}
         self._steps, self._is_unscaled = 0, False
         self._begin_step()
-        self._follow()
+        self._track_parameters()
 
     def _begin_step(self) -> None:
         self._weight: Tensor | None = None  # of the penalty's gradient in `.grad`
@@ -171,7 +179,7 @@ class SI(Penalty):
 
     def _on_backward(self, held: list[nn.Parameter], weight: Tensor) -> None:
         if not self._was_differentiated:
-            self._catch_up()
+            self._resynchronise()
         self._was_differentiated = True
         if all(map(_torch.will_accumulate, held)) and _torch.is_plain(weight):
             is_new = self._weight is None or all(parameter.grad is None for parameter in held)
@@ -179,9 +187,9 @@ class SI(Penalty):
             _torch.after_backward(lambda: setattr(self, "_versions", self._grad_versions()))
 
     @torch.no_grad()
-    def _catch_up(self) -> None:
+    def _resynchronise(self) -> None:
         """Weights that were loaded or drawn anew since the last step have not taken one."""
-        for name, parameter in self._follow().items():
+        for name, parameter in self._track_parameters().items():
             self._previous[name].copy_(parameter)
             if not self._steps:
                 self._start[name].copy_(parameter)
@@ -210,18 +218,18 @@ class SI(Penalty):
         return None
 
     @torch.inference_mode(False)
-    def _follow(self) -> dict[str, nn.Parameter]:
+    def _track_parameters(self) -> dict[str, nn.Parameter]:
         """Return the parameters that this task trains, with room for any that are new or moved."""
         named = named_parameters(self.model).items()
         parameters = {name: p for name, p in named if p.requires_grad or name in self.path}
         for name, parameter in parameters.items():
             path = self.path.get(name)
             if path is None or (path.shape, path.device) != (parameter.shape, parameter.device):
-                has_grown = path is not None and corner(parameter, path).shape == path.shape
+                has_grown = path is not None and leading_block(parameter, path).shape == path.shape
                 now = snapshot(parameter)
                 blanks = torch.zeros_like(now), now, now.clone()
                 for table, blank in zip(
                     (self.path, self._start, self._previous), blanks, strict=True
                 ):
-                    table[name] = grown(table[name] if has_grown else None, blank)
+                    table[name] = with_leading_block(table[name] if has_grown else None, blank)
         return parameters

@@ -10,7 +10,7 @@ TorchJD is never imported here: whoever holds one of its objects has imported it
 import inspect
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -18,7 +18,9 @@ from torch import Tensor
 
 from backsweep import _torch
 from backsweep.descent._weighting import Weighting
+from backsweep.per_sample._losses import check_gramian_size
 
+_JACOBIAN_NUMBERS = 2**31
 # These are declared to take any matrix. The first four read only its number of rows. The other two
 # take `J1 @ J2.T` for two batches, which for one batch is the Gramian.
 _READ_NO_ENTRIES = "MeanWeighting", "SumWeighting", "ConstantWeighting", "RandomWeighting"
@@ -48,6 +50,19 @@ class Aggregation(NamedTuple):
         with self.function.weighting.register_forward_hook(lambda *call: found.append(call[-1])):
             update = _read_update(self.function(matrix), matrix)
         return self._read_weights(found[-1], matrix) if found else None, update
+
+    def check_size(self, count: int, parameters: Sequence[Tensor]) -> None:
+        """Raise if `count` losses are too many."""
+        if not self.takes_jacobian:
+            check_gramian_size(count)
+        elif count * (columns := sum(map(Tensor.numel, parameters))) > _JACOBIAN_NUMBERS:
+            raise ValueError(
+                f"This weighting takes the whole Jacobian, which for {count:,} losses and "
+                f"{columns:,} parameters has more than {_JACOBIAN_NUMBERS:,} numbers. Use fewer "
+                "losses, or a weighting of the Gramian, such as bs.descent.UPGrad()."
+            )
+        if isinstance(self.function, Weighting):
+            self.function._check_count(count)
 
     def _read_weights(self, weights: object, matrix: Tensor) -> Tensor:
         if not isinstance(weights, Tensor) or weights.is_complex():
@@ -143,7 +158,7 @@ def _takes_jacobian(torchjd: ModuleType, weighting: Any) -> bool | None:
         return takes_jacobian and not is_indifferent
     if _starts_with_gramian(weighting):
         return True
-    signs = [  # `Weighting[Matrix]` among its bases
+    hints = [  # `Weighting[Matrix]` among its bases
         getattr(argument, "__name__", None)
         for kind in type(weighting).__mro__
         for base in vars(kind).get("__orig_bases__", ())
@@ -152,9 +167,9 @@ def _takes_jacobian(torchjd: ModuleType, weighting: Any) -> bool | None:
     first: Callable[..., Any] = weighting.fn if _is_composition(weighting) else weighting.forward
     if inspect.isfunction(first) or inspect.ismethod(first):
         for parameter in list(inspect.signature(first).parameters.values())[:1]:
-            signs += getattr(parameter.annotation, "__name__", parameter.annotation), parameter.name
+            hints += getattr(parameter.annotation, "__name__", parameter.annotation), parameter.name
     meanings = {"Matrix": True, "jacobian": True, "PSDMatrix": False, "gramian": False}
-    return next((meanings[sign] for sign in map(str, signs) if sign in meanings), None)
+    return next((meanings[hint] for hint in map(str, hints) if hint in meanings), None)
 
 
 def _classes(torchjd: ModuleType, *names: str) -> tuple[type, ...]:

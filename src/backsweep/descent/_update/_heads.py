@@ -13,7 +13,7 @@ from backsweep.per_sample.jacobian._blocks import Dense
 from backsweep.per_sample.jacobian._pullback import Pullback, Seed, pull
 
 
-class Heads:
+class TaskHeads:
     """The part of the graph between `losses` and `features`."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""One rank's part in a step of Jacobian descent: its gradients, and their way into `.grad`."""
+"""One rank's part in a step of Jacobian descent: its Jacobian, and accumulation in `.grad`."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep.descent._update._heads import Heads
-from backsweep.descent._update._shards import Tokens, tokens_of
+from backsweep.descent._update._heads import TaskHeads
+from backsweep.descent._update._shards import FactorSize, factor_sizes
 from backsweep.per_sample import Tape
 from backsweep.per_sample._graph import Graph, kind_of
 from backsweep.per_sample._planner import Overflow
@@ -18,7 +18,7 @@ from backsweep.per_sample.jacobian._jacobian import HELD_BYTES, Jacobian
 from backsweep.per_sample.jacobian._pullback import Pullback
 
 
-class Report(NamedTuple):
+class GradientSummary(NamedTuple):
     """What the other ranks must know of a rank's gradients."""
 
     overflowed: bool
@@ -26,10 +26,10 @@ class Report(NamedTuple):
     shared: list[bool]  # which parameters have rows in the Jacobian
     reached: list[bool]  # which get any gradient, as a head or otherwise
     extras: list[torch.Size]  # the shapes of the heads' parameters that the caller did not list
-    tokens: list[Tokens | None]
+    factors: list[FactorSize | None]
 
 
-class Step:
+class LocalGradients:
     def __init__(
         self,
         losses: Tensor,
@@ -47,10 +47,10 @@ class Step:
                 "reads. Pass the model's parameters; for a shared representation, use features=."
             )
         if len(losses):
-            self.heads = None if features is None else Heads(losses, features, parameters)
+            self.heads = None if features is None else TaskHeads(losses, features, parameters)
             self.graph = Graph(losses, self.heads.trunk if self.heads else parameters)
 
-    def differentiate(self, tape: Tape | None, chunk_size: int | None) -> Report:
+    def differentiate(self, tape: Tape | None, chunk_size: int | None) -> GradientSummary:
         graph, heads, overflowed = self.graph, self.heads, False
         if graph and tape:
             try:
@@ -76,8 +76,8 @@ class Step:
         shared = [bool(used >> index & 1) for index in range(len(self.parameters))]
         reached = [s or id(p) in self._own for s, p in zip(shared, self.parameters, strict=True)]
         shapes = [parameter.shape for parameter in self.extras]
-        return Report(
-            overflowed, heads is not None, shared, reached, shapes, tokens_of(self.jacobian)
+        return GradientSummary(
+            overflowed, heads is not None, shared, reached, shapes, factor_sizes(self.jacobian)
         )
 
     def matrix(self, columns: Sequence[bool]) -> Tensor:

@@ -13,111 +13,151 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep._process_group import Team
+from backsweep._process_group import ProcessGroup
 from backsweep.per_sample.jacobian._blocks import ALL, Term
 from backsweep.per_sample.jacobian._factored import Factored, Lookup, Outer
-from backsweep.per_sample.jacobian._jacobian import Jacobian
+from backsweep.per_sample.jacobian._jacobian import Jacobian, gramian_of
 from backsweep.per_sample.jacobian._sample_index import NOBODY, Owners
 
 
-class Tokens(NamedTuple):
+class RankRequest(NamedTuple):
+    """What a rank was asked to do."""
+
+    losses: int
+    per_sample: bool
+    shard_size: float | None
+    form: object  # what else must be equal on all the ranks
+
+
+class FactorSize(NamedTuple):
     """What a rank would send of a term in factored form."""
 
     kind: type[Factored] | None  # None if it has no term
     length: int
 
 
-def tokens_of(jacobian: Jacobian) -> list[Tokens | None]:
+def factor_sizes(jacobian: Jacobian) -> list[FactorSize | None]:
     """Describe each parameter's term; None if it is not factored."""
     pulled = {index for pullback in jacobian.pullbacks for index in pullback.indices}
-    tokens: list[Tokens | None] = []
+    factors: list[FactorSize | None] = []
     for index in range(len(jacobian.parameters)):
         term = jacobian.terms.get(index)
         if isinstance(term, Factored):
-            tokens.append(Tokens(Lookup if isinstance(term, Lookup) else Outer, len(term.left)))
+            factors.append(
+                FactorSize(Lookup if isinstance(term, Lookup) else Outer, len(term.left))
+            )
         else:
-            tokens.append(None if term or index in pulled else Tokens(None, 0))
-    return tokens
+            factors.append(None if term or index in pulled else FactorSize(None, 0))
+    return factors
 
 
-def averaged(team: Team, jacobian: Jacobian, used: Sequence[bool], share: float) -> Iterator[Term]:
-    """Yield the terms of the sum over ranks of `share` times `jacobian`."""
-    for parameter, term, is_used in zip(
-        jacobian.parameters, jacobian.in_order(), used, strict=True
-    ):
-        if is_used:
-            yield _Averaged(team, jacobian.count, parameter, term, share)
+class Shards:
+    """How the whole batch's Jacobian is divided among the ranks.
+
+    Attributes:
+        count: its number of rows.
+        start: the first of them that this rank has.
+        share: what this rank's gradients count for.
+    """
+
+    def __init__(self, ranks: ProcessGroup, requests: Sequence[RankRequest]) -> None:
+        self.ranks, self.per_sample = ranks, requests[0].per_sample
+        self.counts = counts = [request.losses for request in requests]
+        if any((r.form, r.per_sample) != (requests[0].form, self.per_sample) for r in requests):
+            raise ValueError(
+                "The ranks passed different params or kinds of weighting, or only some passed a "
+                "tape. Make the same call on each, or pass distributed=False for a step of this "
+                "rank alone."
+            )
+        if self.per_sample:
+            if not any(counts):
+                raise ValueError("losses is empty on every rank. Skip this batch.")
+            self.count, self.start, self.share = sum(counts), sum(counts[: ranks.rank]), 1.0
+            return
+        if len(set(counts)) > 1:
+            raise ValueError(
+                f"The ranks have {counts} losses, but per task each needs the same ones. "
+                "If there is a loss for each sample, pass tape= or per_sample=True."
+            )
+        sizes = [request.shard_size for request in requests]
+        if sizes.count(None) != len(sizes) and (None in sizes or not any(sizes)):
+            raise ValueError(
+                f"The ranks passed shard_size {sizes}. Pass it on all or on none, and not zero on "
+                "all."
+            )
+        shares = [1 if size is None else size for size in sizes]
+        self.count, self.start, self.share = counts[0], 0, shares[ranks.rank] / sum(shares)
+
+    def reduce(self, tensor: Tensor) -> Tensor:
+        """Replace `tensor` with the sum over the ranks of `share` times it."""
+        return self.ranks.all_reduce(tensor.mul_(self.share) if self.share else tensor.zero_())
+
+    def jacobian(self, own: Tensor) -> Tensor:
+        """Return the whole batch's Jacobian, given this rank's."""
+        if self.ranks.size == 1:
+            return own
+        return self.ranks.all_gather(own, self.counts) if self.per_sample else self.reduce(own)
+
+    def gramian(self, own: Jacobian, sizes: Sequence[Sequence[FactorSize | None]]) -> Tensor:
+        """Return the whole batch's Gramian, given each rank's `factor_sizes`."""
+        if (ranks := self.ranks).size == 1:
+            return own.gramian()
+
+        def terms() -> Iterator[Term]:
+            for parameter, term, *forms in zip(own.parameters, own.in_order(), *sizes, strict=True):
+                kinds = {Term if form is None else form.kind for form in forms} - {None}
+                if self.per_sample and kinds in ({Outer}, {Lookup}):
+                    (kind,), lengths = kinds, [form.length for form in forms]
+                    width = parameter.shape[1] + (parameter.shape[0] if kind is Outer else 1)
+                    if sum(lengths) * width < self.count * parameter.numel():
+                        yield self._gather_factors(kind, parameter, term, lengths, own.dtype)
+                        continue
+                if kinds:
+                    yield _ShardedTerm(self, parameter, term)
+
+        # The mean is the same on every rank to the last bit, and so is what they decide from it.
+        return gramian_of(
+            self.count, terms, own.dtype, own.device, lambda g: ranks.all_reduce(g / ranks.size)
+        )
+
+    def _gather_factors(
+        self,
+        kind: type[Factored],
+        parameter: Tensor,
+        local: Term | None,
+        lengths: Sequence[int],
+        dtype: torch.dtype,
+    ) -> Term:
+        """Exchange the factors, which are smaller than the gradients."""
+        rows, columns = parameter.shape
+        owners = parameter.new_empty(0, dtype=torch.long)
+        left, right = parameter.new_empty(0, rows), parameter.new_empty(0, columns)
+        if isinstance(local, Factored):
+            owners, left, right = local.owners.of_token, local.left, local.right
+            owners = torch.where(owners == NOBODY, NOBODY, owners + self.start)
+        elif kind is Lookup:
+            left = owners
+        left, right = left if kind is Lookup else left.to(dtype), right.to(dtype)
+        owners, left, right = (self.ranks.all_gather(t, lengths) for t in (owners, left, right))
+        return kind(rows, left, right, Owners(owners, self.count))
 
 
-def concatenated(
-    team: Team,
-    jacobian: Jacobian,
-    counts: Sequence[int],
-    tokens: Sequence[Sequence[Tokens | None]],
-) -> Iterator[Term]:
-    """Yield the terms for all the ranks' samples. `counts` and `tokens` have an entry a rank."""
-    for parameter, term, *forms in zip(
-        jacobian.parameters, jacobian.in_order(), *tokens, strict=True
-    ):
-        kinds = {Term if form is None else form.kind for form in forms} - {None}
-        if kinds in ({Outer}, {Lookup}):
-            (kind,), lengths = kinds, [form.length for form in forms]
-            width = parameter.shape[1] + (parameter.shape[0] if kind is Outer else 1)
-            if sum(lengths) * width < sum(counts) * parameter.numel():
-                yield _joined(team, kind, parameter, term, counts, lengths, jacobian.dtype)
-                continue
-        if kinds:
-            yield _Concatenated(team, counts, parameter, term)
+class _ShardedTerm(Term):
+    """One parameter's columns of the whole Jacobian. Each block is exchanged when it is read."""
 
-
-class _Averaged(Term):
-    def __init__(
-        self, team: Team, count: int, parameter: Tensor, local: Term | None, share: float
-    ) -> None:
-        super().__init__(count, parameter.shape, parameter.device)
-        self.team, self.local, self.share = team, local, share
+    def __init__(self, shards: Shards, parameter: Tensor, local: Term | None) -> None:
+        super().__init__(shards.count, parameter.shape, parameter.device)
+        self.shards, self.local = shards, local
 
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
-        if self.local is None or not self.share:
+        shards, local = self.shards, self.local
+        if shards.per_sample:
+            shape = shards.counts[shards.ranks.rank], *out.shape[1:]
+            own = out.new_zeros(shape) if local is None else local.block(out.dtype, ALL, rows)
+            out.copy_(shards.jacobian(own)[samples])
+            return
+        if local is None or not shards.share:
             out.zero_()
         else:
-            self.local.fill(out, samples, rows)
-        self.team.add(out.mul_(self.share))
-
-
-class _Concatenated(Term):
-    def __init__(
-        self, team: Team, counts: Sequence[int], parameter: Tensor, local: Term | None
-    ) -> None:
-        super().__init__(sum(counts), parameter.shape, parameter.device)
-        self.team, self.counts, self.local = team, counts, local
-
-    def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
-        if self.local is None:
-            own = out.new_zeros(self.counts[self.team.rank], *out.shape[1:])
-        else:
-            own = self.local.block(out.dtype, ALL, rows)
-        out.copy_(self.team.concatenate(own, self.counts)[samples])
-
-
-def _joined(
-    team: Team,
-    kind: type[Factored],
-    parameter: Tensor,
-    local: Term | None,
-    counts: Sequence[int],
-    lengths: Sequence[int],
-    dtype: torch.dtype,
-) -> Term:
-    """Exchange the factors, which are smaller than the gradients."""
-    rows, columns = parameter.shape
-    owners = parameter.new_empty(0, dtype=torch.long)
-    left, right = parameter.new_empty(0, rows), parameter.new_empty(0, columns)
-    if isinstance(local, Factored):
-        owners, left, right = local.owners.of_token, local.left, local.right
-        owners = torch.where(owners == NOBODY, NOBODY, owners + sum(counts[: team.rank]))
-    elif kind is Lookup:
-        left = owners
-    left = left if kind is Lookup else left.to(dtype)
-    owners, left, right = (team.concatenate(t, lengths) for t in (owners, left, right.to(dtype)))
-    return kind(rows, left, right, Owners(owners, sum(counts)))
+            local.fill(out, samples, rows)
+        shards.reduce(out)

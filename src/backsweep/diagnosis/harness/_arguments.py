@@ -38,7 +38,7 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-class Inputs(NamedTuple):
+class CallInputs(NamedTuple):
     """The arguments of a call, with `leaves` in place of the tensors that `given` has."""
 
     given: tuple[tuple[Any, ...], dict[str, Any]]
@@ -47,14 +47,14 @@ class Inputs(NamedTuple):
     leaves: Sequence[Any]
 
     @classmethod
-    def of(cls, positional: tuple[Any, ...], keywords: dict[str, Any]) -> "Inputs":
+    def of(cls, positional: tuple[Any, ...], keywords: dict[str, Any]) -> "CallInputs":
         found = [*leaves_of(positional, "inputs")]
         found += (pair for name, each in keywords.items() for pair in leaves_of(each, name))
         distinct = list({id(leaf): (name, leaf) for name, leaf in found}.values())
         leaves = [leaf for _, leaf in distinct]
         return cls((positional, keywords), [name for name, _ in distinct], leaves, leaves)
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
+    def map(self, function: Callable[[Tensor], Tensor]) -> "CallInputs":
         return self._replace(
             leaves=[function(each) if isinstance(each, Tensor) else each for each in self.leaves]
         )

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from backsweep._torch import leaf_of
-from backsweep.diagnosis.harness._arguments import Inputs, as_real, is_differentiable, leaves_of
-from backsweep.diagnosis.harness._isolation import default_dtype, scratch, seed
+from backsweep.diagnosis.harness._arguments import CallInputs, as_real, is_differentiable, leaves_of
+from backsweep.diagnosis.harness._isolation import default_dtype, isolated, seed
 from backsweep.diagnosis.harness._overrides import (
     InFloat64,
     TrueDerivatives,
@@ -45,7 +45,7 @@ class Harness(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, path: str, resets: bool, inputs: Inputs) -> Any:
+    def forward(self, path: str, resets: bool, inputs: CallInputs) -> Any:
         module, (positional, keywords) = self.get_submodule(path), inputs.build()
         for reset in resets_of(module) if resets else ():
             reset()
@@ -55,13 +55,13 @@ class Harness(nn.Module):
 class Subject(NamedTuple):
     harness: Harness
     path: str
-    inputs: Inputs
+    inputs: CallInputs
     device: torch.device
     batch: int | None = None  # its size, if that is known
 
 
 @dataclass(frozen=True)
-class Trial:
+class Fixture:
     """A subject that is ready to be called.
 
     Attributes:
@@ -73,7 +73,7 @@ class Trial:
     """
 
     subject: Subject
-    inputs: Inputs
+    inputs: CallInputs
     widening: InFloat64 | None
     measuring: TrueDerivatives | None
     resets: bool = False
@@ -105,11 +105,11 @@ class Trial:
         given = zip(self.inputs.names, self.subject.inputs.leaves, strict=True)
         return {name for name, leaf in given if not getattr(leaf, "requires_grad", False)}
 
-    def but(self, **changes: Any) -> "Trial":
+    def replace(self, **changes: Any) -> "Fixture":
         return dataclasses.replace(self, **changes)
 
-    def with_leaves(self, leaves: Sequence[Any]) -> "Trial":
-        return self.but(inputs=self.inputs._replace(leaves=leaves))
+    def with_leaves(self, leaves: Sequence[Any]) -> "Fixture":
+        return self.replace(inputs=self.inputs._replace(leaves=leaves))
 
     def outputs(
         self, parameters: Mapping[str, Tensor] | None = None, draw: int = 0
@@ -125,7 +125,7 @@ class Trial:
         tensors = (each for _, each in leaves_of(result) if isinstance(each, Tensor))
         return [as_real(each) for each in map(dense, tensors) if is_differentiable(each)]
 
-    def counts(self, output: Tensor, place: int) -> Tensor:
+    def in_loss(self, output: Tensor, place: int) -> Tensor:
         """Return where an output is finite, and is not the huge value of a mask."""
         return output.double().abs() < 1e8 * self._scale(place)
 
@@ -134,7 +134,7 @@ class Trial:
         parts = []
         for place, output in enumerate(self.outputs(parameters)):
             values = output.reshape(-1).double()
-            values = torch.where(self.counts(values, place), values, 0) / self._scale(place)
+            values = torch.where(self.in_loss(values, place), values, 0) / self._scale(place)
             phases = torch.arange(len(values), dtype=torch.float64, device=values.device) + place
             parts.append(
                 ((phases + 1).square().sin() * values * (1 + values / 4)).to(self.subject.device)
@@ -147,7 +147,7 @@ class Trial:
     def backward(self, loss: Tensor, keep: bool = False) -> dict[str, Tensor | None]:
         """Use `Tensor.backward`, as training does: a reentrant checkpoint allows nothing else."""
         variables = self.variables
-        leaves = {*variables.values(), *leaves_behind(loss)}
+        leaves = {*variables.values(), *graph_leaves(loss)}
         before = [(leaf, leaf.grad) for leaf in leaves]
         try:
             for leaf in leaves:
@@ -159,15 +159,15 @@ class Trial:
             for leaf, gradient in before:
                 leaf.grad = gradient
 
-    def step(self) -> "Trial":
-        """Go forward and backward, and return the trial for the next batch."""
+    def step(self) -> "Fixture":
+        """Go forward and backward, and return the fixture for the next batch."""
         self.backward(self.terms().sum())
-        return self.but(resets=True)
+        return self.replace(resets=True)
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def isolated(self) -> Iterator[None]:
         """Undo afterwards whatever calls do to the model."""
-        with scratch(self.subject.harness):
+        with isolated(self.subject.harness):
             yield
 
 
@@ -184,22 +184,22 @@ def nodes_behind(tensor: Tensor) -> set[Any]:
     return seen
 
 
-def leaves_behind(tensor: Tensor) -> list[Tensor]:
+def graph_leaves(tensor: Tensor) -> list[Tensor]:
     return [leaf for leaf in map(leaf_of, nodes_behind(tensor)) if leaf is not None]
 
 
 @contextlib.contextmanager
-def prepare(
+def set_up(
     subject: Subject, training: bool, in_float64: bool = False, is_measured: bool = False
-) -> Iterator[Trial]:
-    """Yield a trial whose forward pass is known to run, or raise what that does."""
+) -> Iterator[Fixture]:
+    """Yield a fixture whose forward pass is known to run, or raise what that does."""
 
     def moved(tensor: Tensor) -> Tensor:
         dtype = widened(tensor.dtype) if in_float64 else None
         return tensor.detach().to(subject.device, dtype, copy=True)
 
     default = torch.float64 if in_float64 else torch.get_default_dtype()
-    with scratch(subject.harness), default_dtype(default):
+    with isolated(subject.harness), default_dtype(default):
         harness = subject.harness.to(subject.device)
         with contextlib.suppress(NotImplementedError):  # An exported program has one mode.
             harness.train(training)
@@ -217,20 +217,20 @@ def prepare(
         if is_measured:
             make_measurable(harness)
         modes = InFloat64() if in_float64 else None, TrueDerivatives() if is_measured else None
-        yield _first_that_runs(Trial(subject, subject.inputs.map(moved), *modes))
+        yield _first_that_runs(Fixture(subject, subject.inputs.map(moved), *modes))
 
 
-def _first_that_runs(plain: Trial) -> Trial:
+def _first_that_runs(plain: Fixture) -> Fixture:
     """A model may refuse its inputs' gradients, need a reset first, or want lengths on the CPU."""
     pairs = zip(plain.inputs.leaves, plain.subject.inputs.leaves, strict=True)
     lengths_unmoved = plain.with_leaves([old if _is_lengths(old) else new for new, old in pairs])
     errors = []
-    for each in plain, plain.but(resets=True), lengths_unmoved:
+    for each in plain, plain.replace(resets=True), lengths_unmoved:
         for inputs in each.inputs.map(_variable), each.inputs.map(Tensor.detach):
-            trial = each.but(inputs=inputs)
+            fixture = each.replace(inputs=inputs)
             try:
-                with trial.aside():
-                    return trial.but(scales=list(map(_typical_size, trial.outputs())))
+                with fixture.isolated():
+                    return fixture.replace(scales=list(map(_typical_size, fixture.outputs())))
             except Exception as error:
                 errors.append(error)
     raise errors[1]  # that of the call as the user gave it

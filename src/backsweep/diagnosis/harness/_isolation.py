@@ -16,7 +16,7 @@ from backsweep import _devices
 
 
 @contextlib.contextmanager
-def scratch(model: nn.Module) -> Iterator[None]:
+def isolated(model: nn.Module) -> Iterator[None]:
     """Give each module copies of its attributes for the block, and then the originals back.
 
     A copy of the model would not do: its closures would go on reading the original.
@@ -76,7 +76,7 @@ class _CopyWithoutGraph(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def own_random_numbers() -> Iterator[None]:
+def forked_rngs() -> Iterator[None]:
     states = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
         with _devices.fork_rng(_devices.cuda_devices()):

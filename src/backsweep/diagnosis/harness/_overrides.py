@@ -89,7 +89,7 @@ def make_measurable(model: nn.Module) -> None:
                 member.n_power_iterations = 0
 
 
-class EvenNoise(DispatchMode):
+class ConstantNoise(DispatchMode):
     """Gives every element of a random tensor one value, so that rows get the same in any order."""
 
     def __torch_dispatch__(

@@ -9,40 +9,40 @@ import torch
 from torch import Tensor
 
 from backsweep.diagnosis._errors import NotApplicable
-from backsweep.diagnosis.harness._fixture import Trial
-from backsweep.diagnosis.harness._overrides import EvenNoise
+from backsweep.diagnosis.harness._fixture import Fixture
+from backsweep.diagnosis.harness._overrides import ConstantNoise
 
-_MOST_GUESSES = 32
+_MOST_CANDIDATES = 32
 
 
-class Batch(NamedTuple):
+class BatchAxes(NamedTuple):
     size: int
     axes: Sequence[int | None]  # of each leaf of the inputs
-    misshapen: str = ""  # what is wrong with the output's shape at another size
+    shape_error: str = ""  # what is wrong with the output's shape at another size
 
-    def select(self, trial: Trial, rows: Sequence[int]) -> Trial:
+    def select(self, fixture: Fixture, rows: Sequence[int]) -> Fixture:
         def chosen(leaf: Any, axis: int | None) -> Any:
             if axis is None or not isinstance(leaf, Tensor):
                 return leaf if axis is None else [leaf[row] for row in rows]
             index = torch.tensor(rows, device=leaf.device)
             return leaf.detach().index_select(axis, index).requires_grad_(leaf.requires_grad)
 
-        return trial.with_leaves(list(map(chosen, trial.inputs.leaves, self.axes)))
+        return fixture.with_leaves(list(map(chosen, fixture.inputs.leaves, self.axes)))
 
 
-def _guesses(leaves: Sequence[Any]) -> Iterator[Batch]:
+def _candidates(leaves: Sequence[Any]) -> Iterator[BatchAxes]:
     shapes = [each.shape[:2] if isinstance(each, Tensor) else (len(each),) for each in leaves]
     for size in sorted(dict.fromkeys(n for shape in shapes for n in shape if n), key=(1).__eq__):
         options = [[*(axis for axis, n in enumerate(shape) if n == size), None] for shape in shapes]
-        for axes in itertools.islice(itertools.product(*options), _MOST_GUESSES):
+        for axes in itertools.islice(itertools.product(*options), _MOST_CANDIDATES):
             if any(axis is not None for axis in axes):
-                yield Batch(size, axes)
+                yield BatchAxes(size, axes)
 
 
-def _outputs(trial: Trial, draw: int = 0) -> list[Tensor] | None:
+def _outputs(fixture: Fixture, draw: int = 0) -> list[Tensor] | None:
     try:
-        with trial.aside():
-            return [each.detach() for each in trial.outputs(draw=draw)]
+        with fixture.isolated():
+            return [each.detach() for each in fixture.outputs(draw=draw)]
     except Exception:
         return None
 
@@ -54,7 +54,9 @@ def _is_close(first: Tensor, second: Tensor) -> bool:
     return bool((first - second).norm() <= 1e-3 * first.norm())
 
 
-def _follows(before: Sequence[Tensor], after: Sequence[Tensor], size: int, rows: list[int]) -> bool:
+def _is_equivariant(
+    before: Sequence[Tensor], after: Sequence[Tensor], size: int, rows: list[int]
+) -> bool:
     """Whether each output has become those `rows` of itself, or is a summary and is unchanged."""
     return len(before) == len(after) and all(
         _is_close(old, new) or _row_axes(old, new, size, rows)
@@ -72,10 +74,12 @@ def _row_axes(old: Tensor, new: Tensor, size: int, rows: list[int]) -> list[int]
     return found
 
 
-def _misshapen(outputs: Iterable[tuple[Tensor, Tensor, Tensor]], size: int, rows: list[int]) -> str:
+def _shape_error(
+    outputs: Iterable[tuple[Tensor, Tensor, Tensor]], size: int, rows: list[int]
+) -> str:
     """Describe an output that has the batch on an axis, and keeps its size there at another."""
-    for old, turned, resized in outputs:
-        axes = [] if _is_close(old, turned) else _row_axes(old, turned, size, rows)
+    for old, permuted, resized in outputs:
+        axes = [] if _is_close(old, permuted) else _row_axes(old, permuted, size, rows)
         if (
             axes
             and resized.ndim == old.ndim
@@ -88,34 +92,39 @@ def _misshapen(outputs: Iterable[tuple[Tensor, Tensor, Tensor]], size: int, rows
     return ""
 
 
-def find_batch(trial: Trial) -> Batch:
+def find_batch(fixture: Fixture) -> BatchAxes:
     """The batch is an axis whose order does not matter. One whose rows do not interact is best."""
-    with trial.aside(), contextlib.ExitStack() as stack:
+    with fixture.isolated(), contextlib.ExitStack() as stack:
         with contextlib.suppress(NotImplementedError):
-            trial.module.eval()
-        before, found = _outputs(trial) or [], []
-        if not all(map(_is_close, before, _outputs(trial, draw=1) or [])):
-            stack.enter_context(EvenNoise())
-            before = _outputs(trial) or []
-        for guess in _guesses(trial.inputs.leaves):
-            if trial.subject.batch not in (None, guess.size):
+            fixture.module.eval()
+        before, found = _outputs(fixture) or [], []
+        if not all(map(_is_close, before, _outputs(fixture, draw=1) or [])):
+            stack.enter_context(ConstantNoise())
+            before = _outputs(fixture) or []
+        for candidate in _candidates(fixture.inputs.leaves):
+            if fixture.subject.batch not in (None, candidate.size):
                 continue
-            order = [*range(1, guess.size), 0]
-            turned = guess.select(trial, order)
-            after = _outputs(turned)
-            if after is None or not _follows(before, after, guess.size, order):
+            order = [*range(1, candidate.size), 0]
+            permuted = candidate.select(fixture, order)
+            after = _outputs(permuted)
+            if after is None or not _is_equivariant(before, after, candidate.size, order):
                 continue
             rows = order[:-1] or [0, 0]
-            resized = _outputs(guess.select(trial, rows))
-            if resized is not None and _follows(before, resized, guess.size, rows):
-                return guess
+            resized = _outputs(candidate.select(fixture, rows))
+            if resized is not None and _is_equivariant(before, resized, candidate.size, rows):
+                return candidate
             if resized is not None:
                 outputs = zip(before, after, resized, strict=False)
                 found.append(
-                    (True, guess._replace(misshapen=_misshapen(outputs, guess.size, order)))
+                    (
+                        True,
+                        candidate._replace(
+                            shape_error=_shape_error(outputs, candidate.size, order)
+                        ),
+                    )
                 )
-            elif not all(map(_is_same, turned.inputs.leaves, trial.inputs.leaves)):
-                found.append((False, guess))
+            elif not all(map(_is_same, permuted.inputs.leaves, fixture.inputs.leaves)):
+                found.append((False, candidate))
     if not found:
         raise NotApplicable("no axis of the inputs can be reordered, as a batch can")
     return max(found, key=lambda pair: pair[0])[1]

@@ -8,8 +8,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from backsweep.diagnosis._errors import NotApplicable, WrongValues
-from backsweep.diagnosis.harness._fixture import Subject, prepare
-from backsweep.diagnosis.modes._definitions import Mode
+from backsweep.diagnosis.harness._fixture import Subject, set_up
+from backsweep.diagnosis.modes._definitions import GradientMode
 
 # Errors that state a known limit of a sound model.
 _LIMITS = {
@@ -43,24 +43,24 @@ def _without_fast_path() -> Iterator[None]:
 
 
 # PyTorch's fused attention lacks some modes: a sign of that, its switch, and how to say it.
-_SWITCHES = [
+_WORKAROUNDS = [
     ("_nested_tensor_from_mask", _without_fast_path, "mha.set_fastpath_enabled(False)"),
     ("scaled_dot_product", lambda: sdpa_kernel(SDPBackend.MATH), "sdpa_kernel(SDPBackend.MATH)"),
 ]
 
 
-def attempt(subject: Subject, mode: Mode) -> Outcome:
-    outcome, used = _attempt(subject, mode), []
+def run_mode(subject: Subject, mode: GradientMode) -> Outcome:
+    outcome, used = _run_and_verify(subject, mode), []
     with contextlib.ExitStack() as stack:
-        for sign, switch, name in _SWITCHES:
-            if outcome.is_failure and sign in str(outcome.error):
-                stack.enter_context(switch())
-                outcome = _attempt(subject, mode)
+        for pattern, workaround, name in _WORKAROUNDS:
+            if outcome.is_failure and pattern in str(outcome.error):
+                stack.enter_context(workaround())
+                outcome = _run_and_verify(subject, mode)
                 used.append(name)
     return outcome._replace(note=f"only with {' and '.join(used)}") if used else outcome
 
 
-def _attempt(subject: Subject, mode: Mode) -> Outcome:
+def _run_and_verify(subject: Subject, mode: GradientMode) -> Outcome:
     outcome = _run(subject, mode)
     if outcome.error is not None or not mode.is_run_twice:
         return outcome
@@ -73,16 +73,16 @@ def _attempt(subject: Subject, mode: Mode) -> Outcome:
 
 
 def _run(
-    subject: Subject, mode: Mode, in_float64: bool = False, is_measured: bool = False
+    subject: Subject, mode: GradientMode, in_float64: bool = False, is_measured: bool = False
 ) -> Outcome:
     try:
-        with prepare(subject, bool(mode.training), in_float64, is_measured) as trial:
-            if not (trial.variables and trial.scales):
+        with set_up(subject, bool(mode.training), in_float64, is_measured) as fixture:
+            if not (fixture.variables and fixture.scales):
                 raise NotApplicable("nothing here has a gradient")
-            mode.run(trial)
+            mode.run(fixture)
     except Exception as error:
-        limit = next((text for sign, text in _LIMITS.items() if sign in str(error)), None)
+        limit = next((text for pattern, text in _LIMITS.items() if pattern in str(error)), None)
         return Outcome(NotApplicable(limit) if limit else error.with_traceback(None))
-    options = sorted(trial.measuring.turned_off) if trial.measuring else []
+    options = sorted(fixture.measuring.turned_off) if fixture.measuring else []
     cause = "It was turned off, since with it a gradient is not meant to be the derivative."
-    return Outcome(skipped=[*trial.skipped.items(), *((option, cause) for option in options)])
+    return Outcome(skipped=[*fixture.skipped.items(), *((option, cause) for option in options)])
