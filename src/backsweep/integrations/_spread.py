@@ -69,7 +69,10 @@ class PreparedLayer(LayerBase):
     _proxy: ParameterProxy
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_proxy" if k == "_spread" else k: v for k, v in state.items()})
+        if "_spread" in state:  # an early pickle
+            state["_proxy"] = state.pop("_spread")
+            state.setdefault("_unprepared", type(self).__bases__[-1])
+        super().__setstate__(state)
 
     def register_forward_hook(self, hook: Any, **options: Any) -> RemovableHandle:
         if _is_from_opacus(hook):
