@@ -96,7 +96,7 @@ def test_three_waits_with_little_or_no_gradient(case, depth, spread, device):
 
 @pytest.mark.parametrize(("case", "depth"), [(perceptron, 6), (perceptron, 12), (transformer, 2)])
 def test_gradients_too_large_to_write_out(case, depth, device, monkeypatch):
-    monkeypatch.setattr(_jacobian, "block_numbers", lambda device: 400)
+    monkeypatch.setattr(_jacobian, "tile_size", lambda device: 400)
     step, calls = counts(case, depth, 8, device, spread=4)
     for quantity, found in calls.items():
         assert found.waits.total() <= 3, (quantity, found.waits)

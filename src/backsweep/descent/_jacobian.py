@@ -6,7 +6,7 @@ from torch import Tensor
 
 from backsweep._dynamo import dynamo_disabled
 from backsweep.descent._arguments import UNUSED, Params, read_params, trainable
-from backsweep.per_sample._graph import Graph, differentiating
+from backsweep.per_sample._graph import LossGraph, differentiating
 from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses
 from backsweep.per_sample._tape import check_chunk_size
 from backsweep.per_sample.jacobian._jacobian import Jacobian
@@ -61,13 +61,13 @@ def gramian(losses: Losses, params: Params, chunk_size: int | None = None) -> Te
     check_gramian_size(len(values))
     with differentiating(values.device):
         whole = _pulled_back(values, parameters, chunk_size)
-        whole.hold()
+        whole.materialize()
         return whole.gramian().to(whole.dtype)
 
 
 def _pulled_back(losses: Tensor, parameters: Sequence[Tensor], chunk_size: int | None) -> Jacobian:
     check_chunk_size(chunk_size)
-    graph, result = Graph(losses, parameters), Jacobian(len(losses), parameters, losses.device)
+    graph, result = LossGraph(losses, parameters), Jacobian(len(losses), parameters, losses.device)
     if not graph.used:
         raise ValueError(UNUSED)
     result.pullbacks.append(Pullback.from_losses(graph, graph.used, chunk_size))

@@ -26,7 +26,7 @@ from backsweep.nn._inputs._tokens import TokenInput, read_tokens
 from backsweep.nn._layers import LayerBase, run_layer
 from backsweep.nn._nested import filled, tensors_of
 from backsweep.nn._opacus import WITHIN_A_WHOLE, refuse_opacus
-from backsweep.per_sample._tape import record_untraced
+from backsweep.per_sample._tape import record_unobserved
 
 
 class ParameterProxy(nn.Module):
@@ -164,7 +164,7 @@ class _PerSample(torch.autograd.Function):
             value.detach().requires_grad_() if is_needed else value
             for value, is_needed in zip(inputs, ctx.needs_input_grad[4:], strict=True)
         ]
-        with torch.enable_grad(), record_untraced(layer) as ctx.tape:
+        with torch.enable_grad(), record_unobserved(layer) as ctx.tape:
             results = run(*leaves)
         ctx.save_for_backward(copies, *leaves, *results)
         ctx.row_order = layer._proxy.row_order

@@ -36,7 +36,7 @@ def output_of(edge: Edge) -> _torch.Output:
     return _torch.outputs_of(edge[0])[edge[1]]
 
 
-def members(parameters: int) -> list[int]:
+def indices_in(parameters: int) -> list[int]:
     """Return the indices in a set of parameters."""
     return [index for index, bit in enumerate(reversed(f"{parameters:b}")) if bit == "1"]
 
@@ -55,7 +55,7 @@ def _check_node(node: Node) -> None:
         )
 
 
-class Graph:
+class LossGraph:
     """The nodes that lead from `losses` to any of `parameters`, whose None entries are skipped.
 
     Args:
@@ -70,7 +70,7 @@ class Graph:
         self.edges: dict[Node, Edges] = {}  # upstream first
         self.reach: dict[Node | None, int] = {}  # the parameters at a node or upstream of it
         self.leaves: dict[Node, int] = {}  # to the index of the parameter
-        self.beyond: list[Node] = []  # the other nodes that the losses lead to
+        self.other_nodes: list[Node] = []  # the other nodes that the losses lead to
 
         self.reach.update(dict.fromkeys(through, 1 << len(parameters)))
         indices = {id(p): index for index, p in enumerate(parameters) if p is not None}
@@ -87,7 +87,7 @@ class Graph:
             if reach:
                 self.edges[node], self.reach[node] = edges, reach
             else:
-                self.beyond.append(node)
+                self.other_nodes.append(node)
 
     @property
     def used(self) -> int:

@@ -14,29 +14,29 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from backsweep import _torch
-from backsweep.per_sample._graph import Graph
-from backsweep.per_sample._planner import STOPS
+from backsweep.per_sample._graph import LossGraph
+from backsweep.per_sample._planner import SLOW_PATH_ERRORS
 from backsweep.per_sample._tape import Tape, planner_for, sample_jacobian
 from backsweep.per_sample.jacobian._blocks import spans
-from backsweep.per_sample.jacobian._jacobian import HELD_BYTES, Jacobian
-from backsweep.per_sample.jacobian._pullback import Batching, largest_cotangent
-from backsweep.per_sample.rules._aten import Site
+from backsweep.per_sample.jacobian._jacobian import MAX_DENSE_BYTES, Jacobian
+from backsweep.per_sample.jacobian._pullback import BatchedPasses, largest_cotangent
+from backsweep.per_sample.rules._aten import TapeRule
 
 
-class _Classes(Batching):
+class _ClassPasses(BatchedPasses):
     message = (
         "backsweep is running one backward pass for each class, which is slower, because the graph "
         "cannot be batched: {}. kind='sampled' needs only one."
     )
 
 
-def paired(output: Tensor, cotangent: Tensor) -> Tensor:
+def surrogate_losses(output: Tensor, cotangent: Tensor) -> Tensor:
     """Return a loss for each sample, [B], whose gradient at `output` [B, ...] is `cotangent`."""
     with torch.enable_grad():
         return (output * cotangent).flatten(1).sum(1)
 
 
-def folded_jacobians(
+def jacobians_per_cotangent(
     tape: Tape,
     output: Tensor,
     mask: Tensor,
@@ -51,38 +51,44 @@ def folded_jacobians(
         cotangents: returns some of them, [k, B, ...].
     """
     probe = torch.randn(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    graph = Graph(paired(output, probe.to(output) * mask), parameters)
-    planner = planner_for(tape, graph, stops=STOPS)
-    cover = planner.find_cover()
-    if cover.remaining:
+    graph = LossGraph(surrogate_losses(output, probe.to(output) * mask), parameters)
+    planner = planner_for(tape, graph, raises=SLOW_PATH_ERRORS)
+    coverage = planner.find_coverage()
+    if coverage.remaining:
         for index in range(count):
-            losses = paired(output, cotangents(slice(index, index + 1))[0])
-            yield sample_jacobian(tape, Graph(losses, parameters), parameters, stops=STOPS)
+            losses = surrogate_losses(output, cotangents(slice(index, index + 1))[0])
+            yield sample_jacobian(
+                tape, LossGraph(losses, parameters), parameters, raises=SLOW_PATH_ERRORS
+            )
         return
-    sites = [site for site, owners in cover.owned.items() if owners is not None]
+    rules = [rule for rule, owners in coverage.owned.items() if owners is not None]
     size = largest_cotangent(list(graph.edges)) * output.itemsize
-    batching = _Classes(graph, list(graph.edges), max(HELD_BYTES // size, 1), count)
-    bring = functools.partial(_bring_to_sites, sites, output)
+    batching = _ClassPasses(graph, list(graph.edges), max(MAX_DENSE_BYTES // size, 1), count)
+    backward = functools.partial(_backward_to_rules, rules, output)
     for span in spans(count, batching.chunk_size):
         stack = cotangents(span)
-        batched = batching.attempt(bring, stack, functools.partial(bring, stack[0]))
+        batched = batching.attempt(backward, stack, functools.partial(backward, stack[0]))
         for index, cotangent in enumerate(stack):
-            for site, held in zip(sites, batched or bring(cotangent), strict=True):
-                site.restore({key: t[index] for key, t in held.items()} if batched else held)
+            for rule, captured in zip(rules, batched or backward(cotangent), strict=True):
+                rule.restore(
+                    {key: t[index] for key, t in captured.items()} if batched else captured
+                )
             jacobian = Jacobian(len(output), parameters, output.device)
-            planner.use_cover(cover, jacobian)
+            planner.use_coverage(coverage, jacobian)
             yield jacobian
 
 
-def _bring_to_sites(sites: Sequence[Site], output: Tensor, cotangent: Tensor) -> Any:
-    """Return what each site needs for its terms, by `Site.hold`."""
+def _backward_to_rules(rules: Sequence[TapeRule], output: Tensor, cotangent: Tensor) -> Any:
+    """Return what each site needs for its terms, by `TapeRule.capture`."""
     edges = [
-        [GradientEdge(site.node, n) for n in range(len(_torch.outputs_of(site.node)))]
-        for site in sites
+        [GradientEdge(rule.node, n) for n in range(len(_torch.outputs_of(rule.node)))]
+        for rule in rules
     ]
     with contextlib.ExitStack() as stack:
-        for site in sites:
-            stack.enter_context(site.passing())
+        for rule in rules:
+            stack.enter_context(rule.capturing())
         targets = [edge for own in edges for edge in own]
         found = iter(torch.autograd.grad(output, targets, cotangent, True, allow_unused=True))
-    return [site.hold([next(found) for _ in own]) for site, own in zip(sites, edges, strict=True)]
+    return [
+        rule.capture([next(found) for _ in own]) for rule, own in zip(rules, edges, strict=True)
+    ]

@@ -72,7 +72,7 @@ def _as_array(tensor: Tensor) -> Array:
 
 
 class _Assumptions:
-    """The tests that an `optimistic` function has taken to be false."""
+    """The tests that a `speculative` function has taken to be false."""
 
     def __init__(self) -> None:
         self.readback, self.hold = Readback(), True
@@ -84,10 +84,10 @@ class _Assumptions:
 _assumptions = contextvars.ContextVar[_Assumptions | None]("assumptions", default=None)
 
 
-def rarely(test: Callable[..., object], *tensors: Tensor) -> bool:
+def unlikely(test: Callable[..., object], *tensors: Tensor) -> bool:
     """Return `test` of `tensors` as arrays. They must not change afterwards.
 
-    Inside an `optimistic` function, the answer for a GPU's tensors is False, and is verified later.
+    In a `speculative` function, the answer for a GPU's tensors is False, and is verified later.
     """
     if (assumptions := _assumptions.get()) is None or tensors[0].is_cpu:
         return _evaluate(test, fetch(*tensors))
@@ -100,8 +100,8 @@ def _evaluate(test: Callable[..., object], arrays: Sequence[Array]) -> bool:
         return bool(test(*arrays))
 
 
-def optimistic(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Have `function` wait once for all its `rarely` tests, and run again if any was true."""
+def speculative(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Have `function` wait once for all its `unlikely` tests, and run again if any was true."""
 
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:

@@ -15,11 +15,11 @@ from backsweep._dynamo import force_eager
 from backsweep._tape_context import recording
 from backsweep._torch import hook_count, is_sync_batch_norm
 from backsweep.kernels import backend, requested_backend, without_vendor
-from backsweep.per_sample._graph import Graph, differentiating, kind_of
+from backsweep.per_sample._graph import LossGraph, differentiating, kind_of
 from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses
-from backsweep.per_sample._planner import Overflow, Planner
+from backsweep.per_sample._planner import CotangentOverflow, Planner
 from backsweep.per_sample._readback import Readback
-from backsweep.per_sample.coupling._observer import Trace
+from backsweep.per_sample.coupling._observer import ForwardObserver
 from backsweep.per_sample.jacobian._clipping import MaxNorm, clip, read_bounds, refuse_infinite
 from backsweep.per_sample.jacobian._jacobian import Jacobian
 
@@ -35,7 +35,7 @@ class Tape:
     def __init__(self, model: nn.Module, chunk_size: int | None) -> None:
         self._model, self._chunk_size = model, chunk_size
         self._recorded = range(_torch.serial_number(), sys.maxsize)
-        self._trace = Trace(model)
+        self._observer = ForwardObserver(model)
         self._hook_count = hook_count()  # While it stays so, nothing recorded has a hook.
 
     def gradients(self, losses: Losses) -> dict[str, Tensor]:
@@ -131,13 +131,15 @@ class Tape:
         if not len(losses):
             yield named, Jacobian(0, parameters, parameters[0].device)
             return
-        graph = Graph(losses, parameters)
+        graph = LossGraph(losses, parameters)
         with differentiating(losses.device):
             jacobian = Jacobian(len(losses), parameters, losses.device)
-            planner = planner_for(self, graph, None, [Overflow] if independent else [], readback)
+            planner = planner_for(
+                self, graph, None, [CotangentOverflow] if independent else [], readback
+            )
             try:
                 planner.fill(jacobian, independent)
-            except Overflow:
+            except CotangentOverflow:
                 refuse_infinite("A gradient")
             if planner.unhooked:  # The only hooks since were the planner's own.
                 self._hook_count = hook_count()
@@ -162,12 +164,12 @@ def record(model: nn.Module, *, chunk_size: int | None = None) -> Iterator[Tape]
         chunk_size: the most samples in one batched backward pass, where no one-sweep rule applies.
             By default it is chosen from the size of the activations.
     """
-    with record_untraced(model, chunk_size) as tape, tape._trace:
+    with record_unobserved(model, chunk_size) as tape, tape._observer:
         yield tape
 
 
 @contextlib.contextmanager
-def record_untraced(model: nn.Module, chunk_size: int | None = None) -> Iterator[Tape]:
+def record_unobserved(model: nn.Module, chunk_size: int | None = None) -> Iterator[Tape]:
     """`record` for a tape that will not clip, which saves watching each call of torch."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"record takes an nn.Module, but got a {type(model).__name__}.")
@@ -199,22 +201,22 @@ def _in_present_state(function: Callable[..., None]) -> Callable[..., None]:
 
 def sample_jacobian(
     tape: Tape,
-    graph: Graph,
+    graph: LossGraph,
     parameters: Sequence[Tensor],
     chunk_size: int | None = None,
-    stops: Collection[type[Exception]] = (),
+    raises: Collection[type[Exception]] = (),
 ) -> Jacobian:
     """Return the Jacobian of the losses of `graph`, one for each sample, that `tape` recorded."""
     jacobian = Jacobian(len(graph.losses), parameters, graph.losses.device)
-    planner_for(tape, graph, chunk_size, stops).fill(jacobian)
+    planner_for(tape, graph, chunk_size, raises).fill(jacobian)
     return jacobian
 
 
 def planner_for(
     tape: Tape,
-    graph: Graph,
+    graph: LossGraph,
     chunk_size: int | None = None,
-    stops: Collection[type[Exception]] = (),
+    raises: Collection[type[Exception]] = (),
     readback: Readback | None = None,
 ) -> Planner:
     _check_recorded(tape, graph)
@@ -222,7 +224,7 @@ def planner_for(
     is_unhooked = tape._hook_count is not None and tape._hook_count == hook_count()
     unhooked = tape._recorded if is_unhooked else range(0)
     chunk_size, readback = chunk_size or tape._chunk_size, readback or Readback()
-    return Planner(graph, tape._model, tape._trace, chunk_size, stops, unhooked, readback)
+    return Planner(graph, tape._model, tape._observer, chunk_size, raises, unhooked, readback)
 
 
 def check_chunk_size(chunk_size: object) -> None:
@@ -245,7 +247,7 @@ def check_parameters(parameters: Iterable[Tensor]) -> None:
             )
 
 
-def check_samples_are_local(graph: Graph) -> None:
+def check_samples_are_local(graph: LossGraph) -> None:
     if any(is_sync_batch_norm(node) for node in graph.edges if isinstance(node, BackwardCFunction)):
         raise ValueError(
             "The losses pass through a SyncBatchNorm, whose backward pass mixes the samples of all "
@@ -253,7 +255,7 @@ def check_samples_are_local(graph: Graph) -> None:
         )
 
 
-def _check_recorded(tape: Tape, graph: Graph) -> None:
+def _check_recorded(tape: Tape, graph: LossGraph) -> None:
     if not graph.used:
         raise ValueError(
             "The losses use none of the parameters, so they come from outside the recording. "

@@ -188,7 +188,7 @@ def test_classes_fold_into_one_sweep(classes, data, device, monkeypatch):
     monkeypatch.setattr(ADJOINT, "_dispatch", lambda *given: sweeps.append(1) or run(*given))
     whole = fisher(model, [data[:1]], "exact")
     assert len(sweeps) == 2 * 2  # For each layer, one finds the owners and one takes the classes.
-    monkeypatch.setattr(_many_cotangents, "HELD_BYTES", 10000)
+    monkeypatch.setattr(_many_cotangents, "MAX_DENSE_BYTES", 10000)
     assert_matches(fisher(model, [data[:1]], "exact"), whole)
 
 

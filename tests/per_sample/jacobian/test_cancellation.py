@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.fixture(autouse=True)
 def factored(monkeypatch):
     """A GPU would write out gradients as small as these."""
-    monkeypatch.setattr(_jacobian, "block_numbers", lambda device: 400)
+    monkeypatch.setattr(_jacobian, "tile_size", lambda device: 400)
 
 
 def through_a_table(m, x):

@@ -19,22 +19,22 @@ pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 
 
 @pytest.fixture(params=["whole", "in pieces"])
-def blocks(request, monkeypatch):
+def tiles(request, monkeypatch):
     if request.param == "in pieces":
         for module in _blocks, _factored, _jacobian, _pullback:
-            monkeypatch.setattr(module, "block_numbers", lambda device: 10)
+            monkeypatch.setattr(module, "tile_size", lambda device: 10)
         monkeypatch.setattr(_blocks, "_FEWEST_ROWS", 2)
         for module in _jacobian, _clipping:
-            monkeypatch.setattr(module, "HELD_BYTES", 600)
+            monkeypatch.setattr(module, "MAX_DENSE_BYTES", 600)
 
 
 @pytest.mark.parametrize("case", FAST)
-def test_one_sweep_models_are_exact_and_silent(case, blocks, device):
+def test_one_sweep_models_are_exact_and_silent(case, tiles, device):
     check_tape(*build(FAST[case], device), coupled=case == "batch_norm_first")
 
 
 @pytest.mark.parametrize("case", SLOW)
-def test_other_models_are_exact_and_warn_once(case, blocks, device):
+def test_other_models_are_exact_and_warn_once(case, tiles, device):
     builder, message = SLOW[case]
     model, forward = build(builder, device)
     with warnings.catch_warnings(record=True) as caught:

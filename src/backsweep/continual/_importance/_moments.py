@@ -18,10 +18,10 @@ from backsweep.continual._evaluation._forward import (
     unwrapped,
 )
 from backsweep.per_sample import Tape
-from backsweep.per_sample._graph import Graph, differentiating
-from backsweep.per_sample._many_cotangents import folded_jacobians, paired
-from backsweep.per_sample._planner import STOPS, Overflow, StepsAsSamples
-from backsweep.per_sample._tape import check_parameters, record_untraced, sample_jacobian
+from backsweep.per_sample._graph import LossGraph, differentiating
+from backsweep.per_sample._many_cotangents import jacobians_per_cotangent, surrogate_losses
+from backsweep.per_sample._planner import SLOW_PATH_ERRORS, CotangentOverflow, StepsAsSamples
+from backsweep.per_sample._tape import check_parameters, record_unobserved, sample_jacobian
 
 
 class Cotangents(NamedTuple):
@@ -75,7 +75,7 @@ def gradient_moment(
         wanted, samples = max_samples, 0
 
         def add_batch(batch: Any) -> int:
-            with record_untraced(inner) as tape:
+            with record_unobserved(inner) as tape:
                 cotangents = measure(batch, wanted and wanted - samples)
             if size := len(cotangents.output):
                 _add(sums, tape, cotangents, parameters, power)
@@ -117,14 +117,16 @@ def _add(
             _refuse("The output, and so the importance,")
         try:
             if mask is None or count == 1:
-                graph = Graph(paired(output, first), parameters)
-                jacobians = iter([sample_jacobian(tape, graph, parameters, stops=STOPS)])
+                graph = LossGraph(surrogate_losses(output, first), parameters)
+                jacobians = iter(
+                    [sample_jacobian(tape, graph, parameters, raises=SLOW_PATH_ERRORS)]
+                )
             else:
-                jacobians = folded_jacobians(tape, output, mask, count, block, parameters)
+                jacobians = jacobians_per_cotangent(tape, output, mask, count, block, parameters)
             for jacobian in jacobians:
                 for index, piece in jacobian.powers(power):
                     sums[index] += piece
-        except Overflow:
+        except CotangentOverflow:
             _refuse("A gradient, and so the importance,")
         except StepsAsSamples:
             raise ValueError(

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from backsweep._torch import Edge, leaf_of, walk
-from backsweep.per_sample._graph import Graph, kind_of
+from backsweep.per_sample._graph import LossGraph, kind_of
 from backsweep.per_sample._losses import separate_losses
-from backsweep.per_sample.jacobian._blocks import Dense
-from backsweep.per_sample.jacobian._pullback import Pullback, Seed, pull
+from backsweep.per_sample.jacobian._blocks import DenseBlock
+from backsweep.per_sample.jacobian._pullback import Pullback, Seed, vjp
 
 
 class TaskHeads:
@@ -51,7 +51,7 @@ class TaskHeads:
         self._features_divide = not (is_nested or shared & in_heads.keys())
         self._gradients: list[Tensor | None] | None = None
 
-    def trunk_pullback(self, graph: Graph, chunk_size: int | None) -> Pullback:
+    def trunk_pullback(self, graph: LossGraph, chunk_size: int | None) -> Pullback:
         """Return the trunk's Jacobian. If it can, each loss goes through its own head alone."""
         separate = separate_losses(self.losses)
         if separate is None or not self._features_divide:
@@ -61,7 +61,7 @@ class TaskHeads:
         totals: list[Tensor | None] = [None] * len(self.parameters)
         for row, (node, number) in enumerate(separate):
             edges = [] if node is None else [(node, number)]
-            gradients = pull(edges, None, [*self.parameters, *features])
+            gradients = vjp(edges, None, [*self.parameters, *features])
             for stack, gradient in zip(stacks, gradients[len(totals) :], strict=True):
                 if gradient is not None:
                     stack[row] = gradient
@@ -70,7 +70,7 @@ class TaskHeads:
                 for old, new in zip(totals, gradients, strict=False)
             ]
         self._gradients = totals
-        seeds = [Seed(e, Dense(stack)) for e, stack in zip(self.features, stacks, strict=True)]
+        seeds = [Seed(e, DenseBlock(stack)) for e, stack in zip(self.features, stacks, strict=True)]
         return Pullback(graph, seeds, graph.used, chunk_size)
 
     def gradients(self) -> Sequence[Tensor | None]:
@@ -78,7 +78,7 @@ class TaskHeads:
         if self._gradients is not None:
             return self._gradients
         root = torch.autograd.graph.get_gradient_edge(self.losses)[:2]
-        return pull([root], [torch.ones_like(self.losses)], self.parameters)
+        return vjp([root], [torch.ones_like(self.losses)], self.parameters)
 
 
 def _read_features(features: Tensor | Sequence[Tensor]) -> dict[Edge, Tensor]:

@@ -11,10 +11,10 @@ from backsweep import _torch
 from backsweep.descent._update._heads import TaskHeads
 from backsweep.descent._update._shards import FactorSize, factor_sizes
 from backsweep.per_sample import Tape
-from backsweep.per_sample._graph import Graph, kind_of
-from backsweep.per_sample._planner import Overflow
+from backsweep.per_sample._graph import LossGraph, kind_of
+from backsweep.per_sample._planner import CotangentOverflow
 from backsweep.per_sample._tape import sample_jacobian
-from backsweep.per_sample.jacobian._jacobian import HELD_BYTES, Jacobian
+from backsweep.per_sample.jacobian._jacobian import MAX_DENSE_BYTES, Jacobian
 from backsweep.per_sample.jacobian._pullback import Pullback
 
 
@@ -48,17 +48,17 @@ class LocalGradients:
             )
         if len(losses):
             self.heads = None if features is None else TaskHeads(losses, features, parameters)
-            self.graph = Graph(losses, self.heads.trunk if self.heads else parameters)
+            self.graph = LossGraph(losses, self.heads.trunk if self.heads else parameters)
 
     def differentiate(self, tape: Tape | None, chunk_size: int | None) -> GradientSummary:
         graph, heads, overflowed = self.graph, self.heads, False
         if graph and tape:
             try:
                 self.jacobian = sample_jacobian(
-                    tape, graph, self.parameters, chunk_size, [Overflow]
+                    tape, graph, self.parameters, chunk_size, [CotangentOverflow]
                 )
-                self.jacobian.hold(HELD_BYTES)
-            except Overflow:
+                self.jacobian.materialize(MAX_DENSE_BYTES)
+            except CotangentOverflow:
                 overflowed = True
         elif graph and graph.used:
             self.jacobian.pullbacks.append(
@@ -66,7 +66,7 @@ class LocalGradients:
                 if heads
                 else Pullback.from_losses(graph, graph.used, chunk_size)
             )
-            self.jacobian.hold()
+            self.jacobian.materialize()
         if heads:
             pairs = zip(heads.parameters, heads.gradients(), strict=True)
             self._own = {id(p): gradient for p, gradient in pairs if gradient is not None}
@@ -86,9 +86,9 @@ class LocalGradients:
         matrix = torch.zeros(
             jacobian.count, sum(sizes), dtype=jacobian.dtype, device=jacobian.device
         )
-        for block, term in zip(matrix.split(sizes, 1), jacobian.in_order(), strict=True):
-            if term is not None and block.numel():
-                block.copy_(term.dense(jacobian.dtype).reshape(block.shape))
+        for columns, block in zip(matrix.split(sizes, 1), jacobian.in_order(), strict=True):
+            if block is not None and columns.numel():
+                columns.copy_(block.dense(jacobian.dtype).reshape(columns.shape))
         return matrix
 
     def unflatten(self, vector: Tensor, columns: Sequence[bool]) -> list[Tensor | None]:
@@ -126,7 +126,7 @@ class LocalGradients:
     def apply(self, updates: Sequence[tuple[Tensor, Tensor]], retain_graph: bool) -> None:
         graph = self.graph
         if graph and self.heads:
-            graph = Graph(self.losses, [*self.parameters, *self.extras])
+            graph = LossGraph(self.losses, [*self.parameters, *self.extras])
         sparse = _sparse_tables(graph) if graph else set()
         for parameter, update in updates:
             update = update.to(parameter.grad_dtype or parameter.dtype)
@@ -144,7 +144,7 @@ class LocalGradients:
             graph.free()
 
 
-def _sparse_tables(graph: Graph) -> set[int]:
+def _sparse_tables(graph: LossGraph) -> set[int]:
     """Return the ids of the parameters that an ordinary backward pass gives a sparse gradient."""
     lookups = {
         (node, 0)

@@ -1,7 +1,7 @@
 """One Jacobian whose parts are on several ranks.
 
 Weightings are not linear, so the ranks cannot aggregate first and average afterwards. They form the
-Gramian of the whole batch, a block at a time, and all apply the same weights.
+Gramian of the whole batch, a tile at a time, and all apply the same weights.
 
 - Per task, every rank has every row, from its own data: the Jacobian is the mean over the ranks.
 - Per sample, every rank has its own rows: the Jacobian is their concatenation.
@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from backsweep._process_group import ProcessGroup
-from backsweep.per_sample.jacobian._blocks import ALL, Term
-from backsweep.per_sample.jacobian._factored import Factored, Lookup, Outer
+from backsweep.per_sample.jacobian._blocks import ALL, JacobianBlock
+from backsweep.per_sample.jacobian._factored import FactoredBlock, LookupBlock, OuterBlock
 from backsweep.per_sample.jacobian._jacobian import Jacobian, gramian_of
-from backsweep.per_sample.jacobian._sample_index import NOBODY, Owners
+from backsweep.per_sample.jacobian._sample_index import NO_OWNER, SampleIndex
 
 
 class RankRequest(NamedTuple):
@@ -30,24 +30,26 @@ class RankRequest(NamedTuple):
 
 
 class FactorSize(NamedTuple):
-    """What a rank would send of a term in factored form."""
+    """What a rank would send of a block in factored form."""
 
-    kind: type[Factored] | None  # None if it has no term
+    kind: type[FactoredBlock] | None  # None if it has no block
     length: int
 
 
 def factor_sizes(jacobian: Jacobian) -> list[FactorSize | None]:
-    """Describe each parameter's term; None if it is not factored."""
+    """Describe each parameter's block; None if it is not factored."""
     pulled = {index for pullback in jacobian.pullbacks for index in pullback.indices}
     factors: list[FactorSize | None] = []
     for index in range(len(jacobian.parameters)):
-        term = jacobian.terms.get(index)
-        if isinstance(term, Factored):
+        block = jacobian.blocks.get(index)
+        if isinstance(block, FactoredBlock):
             factors.append(
-                FactorSize(Lookup if isinstance(term, Lookup) else Outer, len(term.left))
+                FactorSize(
+                    LookupBlock if isinstance(block, LookupBlock) else OuterBlock, len(block.left)
+                )
             )
         else:
-            factors.append(None if term or index in pulled else FactorSize(None, 0))
+            factors.append(None if block or index in pulled else FactorSize(None, 0))
     return factors
 
 
@@ -103,49 +105,51 @@ class Shards:
         if (ranks := self.ranks).size == 1:
             return own.gramian()
 
-        def terms() -> Iterator[Term]:
-            for parameter, term, *forms in zip(own.parameters, own.in_order(), *sizes, strict=True):
-                kinds = {Term if form is None else form.kind for form in forms} - {None}
-                if self.per_sample and kinds in ({Outer}, {Lookup}):
+        def blocks() -> Iterator[JacobianBlock]:
+            for parameter, block, *forms in zip(
+                own.parameters, own.in_order(), *sizes, strict=True
+            ):
+                kinds = {JacobianBlock if form is None else form.kind for form in forms} - {None}
+                if self.per_sample and kinds in ({OuterBlock}, {LookupBlock}):
                     (kind,), lengths = kinds, [form.length for form in forms]
-                    width = parameter.shape[1] + (parameter.shape[0] if kind is Outer else 1)
+                    width = parameter.shape[1] + (parameter.shape[0] if kind is OuterBlock else 1)
                     if sum(lengths) * width < self.count * parameter.numel():
-                        yield self._gather_factors(kind, parameter, term, lengths, own.dtype)
+                        yield self._gather_factors(kind, parameter, block, lengths, own.dtype)
                         continue
                 if kinds:
-                    yield _ShardedTerm(self, parameter, term)
+                    yield _ShardedTerm(self, parameter, block)
 
         # The mean is the same on every rank to the last bit, and so is what they decide from it.
         return gramian_of(
-            self.count, terms, own.dtype, own.device, lambda g: ranks.all_reduce(g / ranks.size)
+            self.count, blocks, own.dtype, own.device, lambda g: ranks.all_reduce(g / ranks.size)
         )
 
     def _gather_factors(
         self,
-        kind: type[Factored],
+        kind: type[FactoredBlock],
         parameter: Tensor,
-        local: Term | None,
+        local: JacobianBlock | None,
         lengths: Sequence[int],
         dtype: torch.dtype,
-    ) -> Term:
+    ) -> JacobianBlock:
         """Exchange the factors, which are smaller than the gradients."""
         rows, columns = parameter.shape
         owners = parameter.new_empty(0, dtype=torch.long)
         left, right = parameter.new_empty(0, rows), parameter.new_empty(0, columns)
-        if isinstance(local, Factored):
+        if isinstance(local, FactoredBlock):
             owners, left, right = local.owners.of_token, local.left, local.right
-            owners = torch.where(owners == NOBODY, NOBODY, owners + self.start)
-        elif kind is Lookup:
+            owners = torch.where(owners == NO_OWNER, NO_OWNER, owners + self.start)
+        elif kind is LookupBlock:
             left = owners
-        left, right = left if kind is Lookup else left.to(dtype), right.to(dtype)
+        left, right = left if kind is LookupBlock else left.to(dtype), right.to(dtype)
         owners, left, right = (self.ranks.all_gather(t, lengths) for t in (owners, left, right))
-        return kind(rows, left, right, Owners(owners, self.count))
+        return kind(rows, left, right, SampleIndex(owners, self.count))
 
 
-class _ShardedTerm(Term):
+class _ShardedTerm(JacobianBlock):
     """One parameter's columns of the whole Jacobian. Each block is exchanged when it is read."""
 
-    def __init__(self, shards: Shards, parameter: Tensor, local: Term | None) -> None:
+    def __init__(self, shards: Shards, parameter: Tensor, local: JacobianBlock | None) -> None:
         super().__init__(shards.count, parameter.shape, parameter.device)
         self.shards, self.local = shards, local
 

@@ -26,7 +26,7 @@ _MARK = "backsweep.batch_norm"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Call:
+class BatchNormCall:
     """One use of batch statistics."""
 
     shape: tuple[int, ...]  # of the input: [N, C, ...]
@@ -34,12 +34,12 @@ class Call:
     copies: int  # that `vmap` makes of the call
 
 
-def call_of(node: Node) -> Call | None:
+def call_of(node: Node) -> BatchNormCall | None:
     """Return the call that made `node`, if one did."""
     return node.metadata.get(_MARK)  # type: ignore[attr-defined, no-any-return]
 
 
-def may_be_within_samples(calls: Sequence[Call], count: int) -> bool:
+def may_be_within_samples(calls: Sequence[BatchNormCall], count: int) -> bool:
     """Whether the shapes of one layer's calls give each of `count` samples its own statistics."""
     total, rows = sum(call.copies for call in calls), [call.shape[0] for call in calls]
     if total % count == 0 and max(rows) == 1:
@@ -55,7 +55,9 @@ def may_be_within_samples(calls: Sequence[Call], count: int) -> bool:
     )
 
 
-def read_call(function: Any, name: str, args: Any, kwargs: Any, result: Any) -> Call | None:
+def read_call(
+    function: Any, name: str, args: Any, kwargs: Any, result: Any
+) -> BatchNormCall | None:
     """Return a call of one of `BATCH_NORMS`, if it may have used the samples' statistics."""
     names = _FUNCTIONAL if function is functional.batch_norm else BATCH_NORMS[name]
     given = dict(zip(names, args, strict=False)) | kwargs
@@ -68,7 +70,7 @@ def read_call(function: Any, name: str, args: Any, kwargs: Any, result: Any) -> 
     weight = given.get("weight")
     own = given.get("running_mean"), weight if isinstance(weight, nn.Parameter) else None
     layer = next((id(tensor) for tensor in own if tensor is not None), None)
-    call = Call(tuple(x.shape), layer, _torch.untransformed(x).numel() // x.numel())
+    call = BatchNormCall(tuple(x.shape), layer, _torch.untransformed(x).numel() // x.numel())
     output = result if isinstance(result, Tensor) else result[0]
     if output.grad_fn is not None:  # Nested tapes share one call.
         return output.grad_fn.metadata.setdefault(_MARK, call)  # type: ignore[union-attr, no-any-return]

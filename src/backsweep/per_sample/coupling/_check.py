@@ -16,19 +16,24 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from backsweep._torch import leaf_of, outputs_of, uses_batch_statistics
-from backsweep.per_sample._graph import Graph, members
+from backsweep.per_sample._graph import LossGraph, indices_in
 from backsweep.per_sample._readback import Array
 from backsweep.per_sample.coupling._batch_norm import (
-    Call,
+    BatchNormCall,
     call_of,
     may_be_within_samples,
 )
-from backsweep.per_sample.coupling._observer import Trace, check_calls_are_seen
+from backsweep.per_sample.coupling._observer import ForwardObserver, check_calls_are_seen
 from backsweep.per_sample.coupling._provenance import Provenance
-from backsweep.per_sample.jacobian._sample_index import NOBODY
-from backsweep.per_sample.ownership._measure import Survey
-from backsweep.per_sample.ownership._monitors import Cotangents, Elements, Watch, project
-from backsweep.per_sample.rules._aten import Broadcast, Site
+from backsweep.per_sample.jacobian._sample_index import NO_OWNER
+from backsweep.per_sample.ownership._measure import Ownership
+from backsweep.per_sample.ownership._monitors import (
+    Cotangents,
+    ElementMonitor,
+    NodeMonitor,
+    project,
+)
+from backsweep.per_sample.rules._aten import BroadcastRule, TapeRule
 
 _COMPARED = 8  # earlier calls, which keeps a long loop linear
 
@@ -42,16 +47,16 @@ class Coupling:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: LossGraph,
         model: nn.Module,
-        trace: Trace,
-        sites: Sequence[Site],
-        owned: Mapping[Site, Array | None],
+        observer: ForwardObserver,
+        rules: Sequence[TapeRule],
+        owned: Mapping[TapeRule, Array | None],
     ) -> None:
         self.graph, self.model, self.count = graph, model, len(graph.losses)
-        self.sites, self.owned, self.trace = sites, owned, trace
-        self._shared = [site for site in sites if site not in owned]
-        self._provenance = Provenance(graph, trace.constants, sites)
+        self.rules, self.owned, self.observer = rules, owned, observer
+        self._shared = [rule for rule in rules if rule not in owned]
+        self._provenance = Provenance(graph, observer.constants, rules)
 
     @functools.cached_property
     def coupled(self) -> list[Node]:
@@ -64,39 +69,43 @@ class Coupling:
         if self.coupled:
             self._refuse(self.coupled[0])
         self._check_repeated_inputs()
-        norms, owners = self._batch_norms(self.trace.batch_norms)
+        norms, owners = self._batch_norms(self.observer.batch_norms)
         nodes = *self._sources(), *self._inputs()
-        sources = [Elements(node) for node in dict.fromkeys(nodes)]
-        if watches := [*norms, *sources]:
-            survey = Survey(Graph(self.graph.losses, [], [w.node for w in watches]), watches)
-            for watch, call in norms.items():
-                if (found := survey.owners(watch)) is not None:
-                    owners[call] = set(np.unique(found).tolist()) - {NOBODY}
-                elif watch.sketches:
+        sources = [ElementMonitor(node) for node in dict.fromkeys(nodes)]
+        if monitors := [*norms, *sources]:
+            ownership = Ownership(
+                LossGraph(self.graph.losses, [], [w.node for w in monitors]), monitors
+            )
+            for monitor, call in norms.items():
+                if (found := ownership.owners(monitor)) is not None:
+                    owners[call] = set(np.unique(found).tolist()) - {NO_OWNER}
+                elif monitor.sketches:
                     _refuse_batch_norm(call)
             for source in sources:
-                if source.sketches and survey.owners(source) is None:
+                if source.sketches and ownership.owners(source) is None:
                     self._refuse(source.node)
         _check_layers(owners, self.count)
 
-    def _batch_norms(self, calls: Sequence[Call]) -> tuple[dict[Watch, Call], dict[Call, set[int]]]:
+    def _batch_norms(
+        self, calls: Sequence[BatchNormCall]
+    ) -> tuple[dict[NodeMonitor, BatchNormCall], dict[BatchNormCall, set[int]]]:
         """Return watches for the batch norms in the graph, and an empty set for each call."""
-        graph, watches = self.graph, dict[Watch, Call]()
+        graph, monitors = self.graph, dict[NodeMonitor, BatchNormCall]()
         owners = {call: set[int]() for call in calls}
         is_mapped = any(call.copies > 1 for call in calls)  # Then nodes do not bear their calls.
-        for node in (*graph.edges, *graph.beyond):
+        for node in (*graph.edges, *graph.other_nodes):
             call = call_of(node) if calls else None
-            if not (call := call or (None if is_mapped else _unnoted_call(node))):
+            if not (call := call or (None if is_mapped else _unobserved_call(node))):
                 continue
             if (
                 node not in graph.edges
                 or node in self._provenance.activations
                 or self._is_data(node)
             ):
-                watches[_Channels(node)], owners[call] = call, set()
+                monitors[_ChannelMonitor(node)], owners[call] = call, set()
             else:  # It standardises a weight.
                 owners.pop(call, None)
-        return watches, owners
+        return monitors, owners
 
     def _is_data(self, node: Node | None) -> bool:
         return node in self._provenance.from_data
@@ -104,17 +113,17 @@ class Coupling:
     @functools.cached_property
     def _from_layers(self) -> Collection[Node | None]:
         """The layers whose tokens have owners, and all that is downstream of them."""
-        layers = [site.node for site in self.owned if not isinstance(site, Broadcast)]
+        layers = [rule.node for rule in self.owned if not isinstance(rule, BroadcastRule)]
         return self.graph.downstream_of(layers)
 
-    def _is_first(self, site: Site) -> bool:
-        """Whether the input of `site` has passed no such layer. Its initial state may have."""
-        edges = self.graph.edges[site.node]
-        return not any(edges[slot][0] in self._from_layers for slot in site.input_slots)
+    def _is_first(self, rule: TapeRule) -> bool:
+        """Whether the input of `rule` has passed no such layer. Its initial state may have."""
+        edges = self.graph.edges[rule.node]
+        return not any(edges[slot][0] in self._from_layers for slot in rule.input_slots)
 
     def _sources(self) -> list[Node]:
         """Return the nodes where data first meets a parameter, and no token shows its owner."""
-        owned = {site.node for site in self.owned}
+        owned = {rule.node for rule in self.owned}
         return [
             node
             for node, edges in self.graph.edges.items()
@@ -125,33 +134,33 @@ class Coupling:
 
     def _inputs(self) -> list[Node]:
         """Return the nodes of the inputs that require grad."""
-        return [n for n in self.graph.beyond if leaf_of(n) is not None and self._is_data(n)]
+        return [n for n in self.graph.other_nodes if leaf_of(n) is not None and self._is_data(n)]
 
     def _check_repeated_inputs(self) -> None:
         """Raise if two first layers take the same rows of data, and give them different owners."""
         alike: defaultdict[object, list[tuple[Tensor, Array]]] = defaultdict(list)
         firsts = [
-            (site, x, site.owners_of_rows_in(owners))
-            for site, owners in self.owned.items()
-            if owners is not None and (x := site.rows_in) is not None
-            if self._is_first(site)
+            (rule, x, rule.owners_of_rows_in(owners))
+            for rule, owners in self.owned.items()
+            if owners is not None and (x := rule.rows_in) is not None
+            if self._is_first(rule)
         ]
-        for site, x, owners in firsts if len(firsts) > 1 else ():
-            if not self._is_data(site.node) or self.trace.constants.holds(x):
+        for rule, x, owners in firsts if len(firsts) > 1 else ():
+            if not self._is_data(rule.node) or self.observer.constants.holds(x):
                 continue
             # Equal values are a sign only if the same samples have them, in another order.
-            samples = np.unique(owners[owners != NOBODY]).tolist()
+            samples = np.unique(owners[owners != NO_OWNER]).tolist()
             for key in (x.data_ptr(), x.stride()), frozenset(samples):
                 earlier = alike[key, x.shape, x.dtype, x.device, len(owners)]
                 if any(_disagree(owners, o) and x.equal(other) for other, o in earlier):
                     if len(x) > 1 and x.equal(x[:1].expand_as(x)):  # alike in any order
                         break
-                    self._refuse(site.node)
+                    self._refuse(rule.node)
                 earlier[:] = [*earlier[-_COMPARED:], (x, owners)]
 
     def _refuse(self, node: Node) -> NoReturn:
         reach = self.graph.reach.get(node, 0)
-        used = {id(self.graph.parameters[index]) for index in members(reach)}
+        used = {id(self.graph.parameters[index]) for index in indices_in(reach)}
         names = [name for name, p in self.model.named_parameters() if id(p) in used]
         place = f"what is computed with {names[-1]}" if names else "an input"
         raise ValueError(
@@ -163,7 +172,7 @@ class Coupling:
         )
 
 
-class _Channels(Watch):
+class _ChannelMonitor(NodeMonitor):
     """A batch norm. The numbers that share a statistic are a token."""
 
     def sketch(self, cotangents: Cotangents) -> Tensor:
@@ -172,16 +181,16 @@ class _Channels(Watch):
 
 
 def _disagree(first: Array, second: Array) -> bool:
-    return bool(((first != second) & (first != NOBODY) & (second != NOBODY)).any())
+    return bool(((first != second) & (first != NO_OWNER) & (second != NO_OWNER)).any())
 
 
-def _check_layers(owners: Mapping[Call, set[int]], count: int) -> None:
+def _check_layers(owners: Mapping[BatchNormCall, set[int]], count: int) -> None:
     """Raise for a batch norm that neither its gradients nor its shapes confine to one sample.
 
     Args:
         owners: the samples whose gradients reach each call, no two at the same statistic.
     """
-    layers: defaultdict[object, list[Call]] = defaultdict(list)
+    layers: defaultdict[object, list[BatchNormCall]] = defaultdict(list)
     for call in owners:
         layers[call.layer, call.shape[1]].append(call)
     for calls in layers.values():
@@ -191,15 +200,15 @@ def _check_layers(owners: Mapping[Call, set[int]], count: int) -> None:
             _refuse_batch_norm(calls[0])
 
 
-def _unnoted_call(node: Node) -> Call | None:
+def _unobserved_call(node: Node) -> BatchNormCall | None:
     """Return the use of batch statistics that `node` is, in a scripted or exported model."""
     if not uses_batch_statistics(node):
         return None
     shape = tuple(outputs_of(node)[0].shape)
-    return Call(shape, None, 1) if shape[0] > 1 else None  # Instance norm has one row.
+    return BatchNormCall(shape, None, 1) if shape[0] > 1 else None  # Instance norm has one row.
 
 
-def _refuse_batch_norm(call: Call) -> NoReturn:
+def _refuse_batch_norm(call: BatchNormCall) -> NoReturn:
     raise ValueError(
         "The samples are coupled, so clipping cannot bound the influence of one: a batch norm "
         f"inside bs.record took its statistics from an input of shape {list(call.shape)}. Call "

@@ -9,17 +9,17 @@ from torch import nn
 
 from backsweep._tape_context import TapeObserver, record_recomputation
 from backsweep._torch import building_graphs, tree_leaves
-from backsweep.per_sample.coupling._batch_norm import BATCH_NORMS, Call, read_call
+from backsweep.per_sample.coupling._batch_norm import BATCH_NORMS, BatchNormCall, read_call
 from backsweep.per_sample.coupling._constants import Constants
 
 
-class Trace(TapeObserver):
+class ForwardObserver(TapeObserver):
     """Sees this thread's calls of torch while it is entered. It keeps no tensor alive."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.constants = Constants(model)
-        self.batch_norms: list[Call] = []
+        self.batch_norms: list[BatchNormCall] = []
 
     def is_constant(self, value: object) -> bool:
         return all(
@@ -56,16 +56,16 @@ class Trace(TapeObserver):
 def check_calls_are_seen() -> None:
     """Raise unless this version of torch shows a batch norm to a trace."""
     norm = nn.BatchNorm1d(1, affine=False, track_running_stats=False)
-    trace = Trace(norm)
+    observer = ForwardObserver(norm)
 
     def probe() -> None:
-        with building_graphs(), trace:
+        with building_graphs(), observer:
             norm.forward(torch.ones(2, 1))
 
     thread = threading.Thread(target=probe)  # out of the sight of any tape
     thread.start()
     thread.join()
-    if not trace.batch_norms:
+    if not observer.batch_norms:
         raise RuntimeError(
             f"backsweep cannot see batch norm in torch {torch.__version__}, and so cannot tell "
             "whether samples are coupled. Upgrade backsweep, or install an earlier torch."

@@ -13,9 +13,9 @@ import numpy as np
 from torch.autograd.graph import Node
 
 from backsweep._torch import Output, leaf_of, outputs_of, saved_constants, walk
-from backsweep.per_sample._graph import Graph, kind_of, output_of
+from backsweep.per_sample._graph import LossGraph, kind_of, output_of
 from backsweep.per_sample.coupling._constants import Constants
-from backsweep.per_sample.rules._aten import Broadcast, Embedding, Site
+from backsweep.per_sample.rules._aten import BroadcastRule, EmbeddingRule, TapeRule
 
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Addcmul", "Addcdiv", "Lerp"),
@@ -26,14 +26,14 @@ _VIEWS = {"Unsqueeze", "View", "Slice", "Transpose", "ToCopy"}
 
 
 class Provenance:
-    def __init__(self, graph: Graph, constants: Constants, sites: Sequence[Site]) -> None:
-        self.graph, self.constants, self.sites = graph, constants, sites
+    def __init__(self, graph: LossGraph, constants: Constants, rules: Sequence[TapeRule]) -> None:
+        self.graph, self.constants, self.rules = graph, constants, rules
 
     @functools.cached_property
     def from_data(self) -> set[Node | None]:
         """The nodes whose results may depend on data."""
         found, masked = set[Node | None](), set[Node | None]()
-        nodes = [*self.graph.beyond, *self.graph.edges]  # upstream first
+        nodes = [*self.graph.other_nodes, *self.graph.edges]  # upstream first
         fixed = walk(node for node in nodes if self.constants.made_by(node))
         for node in (node for node in nodes if node not in fixed):
             children = [child for child, _ in node.next_functions]
@@ -51,20 +51,20 @@ class Provenance:
         """Whether `node` may have an operand of its own that is no constant."""
         if (leaf := leaf_of(node)) is not None:
             return node not in self.graph.leaves and not self.constants.holds(leaf)
-        layers = [s for s in self._sites_at.get(node, ()) if not isinstance(s, Broadcast)]
-        if any(isinstance(site, Embedding) and self._adds_positions(site) for site in layers):
+        layers = [s for s in self._rules_at.get(node, ()) if not isinstance(s, BroadcastRule)]
+        if any(isinstance(rule, EmbeddingRule) and self._adds_positions(rule) for rule in layers):
             return False
         saved = saved_constants(node)
         if saved is None or not all(map(self.constants.holds, saved)):
             return True
         # An operand that was not saved is unknown. A layer saves all that can be data.
-        has_saved_input = any(site.rows_in is not None for site in layers)
+        has_saved_input = any(rule.rows_in is not None for rule in layers)
         return children.count(None) > len(saved) and not has_saved_input
 
-    def _adds_positions(self, site: Embedding) -> bool:
-        """Whether `site` looks up 0, 1, 2 and so on, just to add each row to a token of its own."""
-        node = site.node
-        if not np.array_equal(site.taken, np.arange(len(site.taken))):
+    def _adds_positions(self, rule: EmbeddingRule) -> bool:
+        """Whether `rule` looks up 0, 1, 2 and so on, just to add each row to a token of its own."""
+        node = rule.node
+        if not np.array_equal(rule.taken, np.arange(len(rule.taken))):
             return False
         while len(users := self._users[node]) == 1 and kind_of(users[0]) in _VIEWS:
             node = users[0]
@@ -98,14 +98,14 @@ class Provenance:
             child is not None
             and child in self.graph.edges
             and _elements_in(output_of((child, number))) == _elements_in(outputs_of(node)[0])
-            and not (child in self._sites_at and len(self.graph.edges[child]) == 1 < len(edges))
+            and not (child in self._rules_at and len(self.graph.edges[child]) == 1 < len(edges))
             for child, number in edges
         )
 
     @functools.cached_property
     def activations(self) -> set[Node | None]:
         """The nodes with a path from the losses on which nothing is used as a weight."""
-        weights = {(site.node, slot) for site in self.sites for slot in site.slots}
+        weights = {(rule.node, slot) for rule in self.rules for slot in rule.slots}
         found: set[Node | None] = {self.graph.root[0]}
         for node, edges in reversed(self.graph.edges.items()):
             if node in found:
@@ -113,10 +113,10 @@ class Provenance:
         return found
 
     @functools.cached_property
-    def _sites_at(self) -> dict[Node, list[Site]]:
+    def _rules_at(self) -> dict[Node, list[TapeRule]]:
         found = defaultdict(list)
-        for site in self.sites:
-            found[site.node].append(site)
+        for rule in self.rules:
+            found[rule.node].append(rule)
         return dict(found)
 
 

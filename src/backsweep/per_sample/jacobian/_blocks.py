@@ -20,7 +20,7 @@ _FEWEST_ROWS = 64  # in a block for all samples, each of which reads a whole fac
 _LONGEST_RUN = 2**11
 
 
-def block_numbers(device: torch.device) -> int:
+def tile_size(device: torch.device) -> int:
     """Return how many numbers to work on at once: near the cache, or enough to fill a GPU."""
     return 2**20 if device.type == "cpu" else 2**24
 
@@ -35,7 +35,7 @@ def size_of(span: slice, total: int) -> int:
     return len(range(total)[span])
 
 
-def raised(values: Tensor, power: int, out: Tensor | None = None) -> Tensor:
+def abs_power(values: Tensor, power: int, out: Tensor | None = None) -> Tensor:
     return (torch.abs if power == 1 else torch.square)(values, out=out)
 
 
@@ -55,19 +55,19 @@ def summed(pieces: Iterable[Tensor]) -> Tensor:
     return functools.reduce(Tensor.add_, pieces)
 
 
-def _sums_accurately(block: Tensor) -> bool:
-    """Whether `row_norms` suits `block`. On a CPU it adds in one run, which loses digits."""
-    return not block.is_cpu or block.numel() <= _LONGEST_RUN * len(block)
+def _sums_accurately(tile: Tensor) -> bool:
+    """Whether `row_norms` suits `tile`. On a CPU it adds in one run, which loses digits."""
+    return not tile.is_cpu or tile.numel() <= _LONGEST_RUN * len(tile)
 
 
-def block_norms(block: Tensor) -> Tensor:
-    """Return the norm of each row of `block` [N, numbers], which may be overwritten."""
-    if _sums_accurately(block):
-        return row_norms(block, block.dtype)
-    return block.square_().sum(1).sqrt_()
+def tile_norms(tile: Tensor) -> Tensor:
+    """Return the norm of each row of `tile` [N, numbers], which may be overwritten."""
+    if _sums_accurately(tile):
+        return row_norms(tile, tile.dtype)
+    return tile.square_().sum(1).sqrt_()
 
 
-class Term(abc.ABC):
+class JacobianBlock(abc.ABC):
     # Whether a few rows for all samples cost less than the whole.
     splits_rows = True
     # Whether `fill` leaves out tokens that `weighted` reads, and so would miss a NaN in them.
@@ -89,18 +89,18 @@ class Term(abc.ABC):
 
     def weighted(self, weights: Tensor) -> Tensor:
         """Return the sum over samples of weight times gradient, [R, C], in the weights' dtype."""
-        parts = (weights[samples] @ block for samples, block in self.by_samples(weights.dtype))
+        parts = (weights[samples] @ tile for samples, tile in self.by_samples(weights.dtype))
         return summed(parts).view(self.rows, self.columns)
 
     def norms(self, dtype: torch.dtype) -> Tensor:
         """Return the Euclidean norm of each sample's gradient, [count]."""
-        return joined([block_norms(block) for _, block in self.by_samples(dtype)])
+        return joined([tile_norms(tile) for _, tile in self.by_samples(dtype)])
 
-    def for_two_passes(self, dtype: torch.dtype) -> "Term":
+    def for_two_passes(self, dtype: torch.dtype) -> "JacobianBlock":
         """Return the form in which `norms` and then `weighted` cost the least."""
         return self
 
-    def gross_norms(self, dtype: torch.dtype) -> Tensor | None:
+    def uncancelled_norms(self, dtype: torch.dtype) -> Tensor | None:
         """Return roughly what `norms` would be if no parts of a gradient cancelled.
 
         None means that `weighted` adds up whole gradients, not their parts.
@@ -109,17 +109,17 @@ class Term(abc.ABC):
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
         """Return the sum over samples of the gradient's magnitude (1) or square (2), [R, C]."""
-        parts = (raised(block, power, out=block).sum(0) for _, block in self.by_samples(dtype))
+        parts = (abs_power(tile, power, out=tile).sum(0) for _, tile in self.by_samples(dtype))
         return summed(parts).view(self.rows, self.columns)
 
     def gramian(self, dtype: torch.dtype) -> Tensor:
         """Return [count, count]."""
-        height = max(block_numbers(self.device) // max(self.count * self.columns, 1), _FEWEST_ROWS)
+        height = max(tile_size(self.device) // max(self.count * self.columns, 1), _FEWEST_ROWS)
         pieces = spans(self.rows, height) if self.splits_rows and self.rows else [ALL]
-        blocks = (self.block(dtype, ALL, rows).flatten(1) for rows in pieces)
-        return summed(block @ block.T for block in blocks)
+        tiles = (self.tile(dtype, ALL, rows).flatten(1) for rows in pieces)
+        return summed(tile @ tile.T for tile in tiles)
 
-    def block(self, dtype: torch.dtype, samples: slice = ALL, rows: slice = ALL) -> Tensor:
+    def tile(self, dtype: torch.dtype, samples: slice = ALL, rows: slice = ALL) -> Tensor:
         """Return a new tensor, [samples, rows, C]."""
         shape = size_of(samples, self.count), size_of(rows, self.rows), self.columns
         out = torch.empty(shape, dtype=dtype, device=self.device)
@@ -130,8 +130,8 @@ class Term(abc.ABC):
 
     def dense(self, dtype: torch.dtype, samples: slice = ALL) -> Tensor:
         """Return a new tensor, [samples, *shape]."""
-        block = self.block(dtype, samples)
-        return block.view(len(block), *self.shape)
+        tile = self.tile(dtype, samples)
+        return tile.view(len(tile), *self.shape)
 
     def by_samples(
         self, dtype: torch.dtype, wanted: Tensor | None = None
@@ -143,12 +143,12 @@ class Term(abc.ABC):
         """
         numbers = max(self.rows * self.columns, 1)
         flags = None if wanted is None else wanted.tolist()
-        for samples in spans(self.count, block_numbers(self.device) // numbers):
+        for samples in spans(self.count, tile_size(self.device) // numbers):
             if flags is None or any(flags[samples]):
-                yield samples, self.block(dtype, samples).flatten(1)
+                yield samples, self.tile(dtype, samples).flatten(1)
 
 
-class Dense(Term):
+class DenseBlock(JacobianBlock):
     """Gradients that are written out, [count, *shape]."""
 
     def __init__(self, values: Tensor) -> None:
@@ -166,9 +166,9 @@ class Dense(Term):
         return row_norms(row_norms(self.values.flatten(0, 1), dtype).view(self.count, -1), dtype)
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
-        if self.values.dtype != dtype or self.numbers > block_numbers(self.device):
+        if self.values.dtype != dtype or self.numbers > tile_size(self.device):
             return super().powers(dtype, power)
-        return raised(self.values, power).sum(0)
+        return abs_power(self.values, power).sum(0)
 
     def weighted(self, weights: Tensor) -> Tensor:
         if self.values.dtype != weights.dtype:
@@ -181,7 +181,7 @@ class Dense(Term):
         return self.values.flatten(1) @ self.values.flatten(1).T
 
 
-class Masked(Term):
+class MaskedBlock(JacobianBlock):
     """One tensor, of which each sample has the elements that `owners` gives to it."""
 
     def __init__(self, values: Tensor, owners: Tensor, count: int) -> None:
@@ -196,24 +196,27 @@ class Masked(Term):
         return self.values * by_owner(weights, self.owners)
 
 
-class Sum(Term):
+class SumBlock(JacobianBlock):
     """The terms of a tensor that is used in several ways."""
 
-    def __init__(self, terms: Sequence[Term]) -> None:
-        super().__init__(terms[0].count, terms[0].shape, terms[0].device)
-        self.terms, self.splits_rows = terms, all(term.splits_rows for term in terms)
-        self.skips_tokens = any(term.skips_tokens for term in terms)
+    def __init__(self, blocks: Sequence[JacobianBlock]) -> None:
+        super().__init__(blocks[0].count, blocks[0].shape, blocks[0].device)
+        self.blocks, self.splits_rows = blocks, all(block.splits_rows for block in blocks)
+        self.skips_tokens = any(block.skips_tokens for block in blocks)
 
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
-        self.terms[0].fill(out, samples, rows)
-        for term in self.terms[1:]:
-            out += term.block(out.dtype, samples, rows)
+        self.blocks[0].fill(out, samples, rows)
+        for block in self.blocks[1:]:
+            out += block.tile(out.dtype, samples, rows)
 
     def weighted(self, weights: Tensor) -> Tensor:
-        first, *others = (term.weighted(weights) for term in self.terms)
+        first, *others = (block.weighted(weights) for block in self.blocks)
         return sum(others, first)
 
-    def gross_norms(self, dtype: torch.dtype) -> Tensor:
-        parts = ((term, term.gross_norms(dtype)) for term in self.terms)
-        norms = [term.norms(dtype) if gross is None else gross for term, gross in parts]
+    def uncancelled_norms(self, dtype: torch.dtype) -> Tensor:
+        parts = ((block, block.uncancelled_norms(dtype)) for block in self.blocks)
+        norms = [
+            block.norms(dtype) if uncancelled is None else uncancelled
+            for block, uncancelled in parts
+        ]
         return row_norms(torch.stack(norms, 1), dtype)

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from backsweep.kernels import send
-from backsweep.per_sample._readback import Array, optimistic, rarely
-from backsweep.per_sample.jacobian._blocks import Dense, Term, joined, spans
-from backsweep.per_sample.jacobian._jacobian import HELD_BYTES, Jacobian, norms_need_float64
+from backsweep.per_sample._readback import Array, speculative, unlikely
+from backsweep.per_sample.jacobian._blocks import DenseBlock, JacobianBlock, joined, spans
+from backsweep.per_sample.jacobian._jacobian import MAX_DENSE_BYTES, Jacobian, norms_need_float64
 
 MaxNorm: TypeAlias = float | Tensor | Mapping[str, float] | Sequence[float]
 Bounds: TypeAlias = float | list[float]  # for the whole gradient, or for each parameter
@@ -60,7 +60,7 @@ def _read_bound(bound: Any, name: str) -> float:
     return float(bound)
 
 
-@optimistic
+@speculative
 def clip(jacobian: Jacobian, bounds: Bounds) -> tuple[list[Tensor], Tensor]:
     """Return each parameter's clipped sum, and the norms before clipping, [bounds, count]."""
     limits = bounds if isinstance(bounds, list) else [bounds]
@@ -78,7 +78,7 @@ def clip(jacobian: Jacobian, bounds: Bounds) -> tuple[list[Tensor], Tensor]:
         is_cast = any(parameters[index].dtype != total.dtype for index in indices)
         results = [found[index] for index in indices] if is_cast else [total]
         checks += [each.sum(dtype=jacobian.dtype) for each in results]
-    if rarely(_is_not_finite, norms, *checks):
+    if unlikely(_is_not_finite, norms, *checks):
         rows = (~norms.isfinite()).any(0).nonzero().flatten().tolist()
         refuse_infinite(f"The gradient of losses[{rows[0]}]" if rows else "A gradient")
     sums = [found[i] if i in found else torch.zeros_like(p) for i, p in enumerate(parameters)]
@@ -118,48 +118,55 @@ def _clip_in(
         rows = (bounds / norms).clamp_(max=1).unbind()
         return rows * len(jacobian.parameters) if is_flat else rows
 
-    terms = {index: term.for_two_passes(dtype) for index, term in jacobian.terms.items()}
-    alone = [([index], term) for index, term in terms.items()]
-    groups = jacobian.packed(terms, dtype, read_twice=True) if is_flat else alone
-    own = {indices[0]: term.norms(dtype) for indices, term in groups}
-    del terms, alone
+    blocks = {index: block.for_two_passes(dtype) for index, block in jacobian.blocks.items()}
+    alone = [([index], block) for index, block in blocks.items()]
+    groups = jacobian.packed(blocks, dtype, read_twice=True) if is_flat else alone
+    own = {indices[0]: block.norms(dtype) for indices, block in groups}
+    del blocks, alone
 
     # The pullbacks take the same samples together, so that each gradient is formed once.
-    pulled: dict[int, Tensor] = {}
+    pullback_sums: dict[int, Tensor] = {}
     pieces = []
     size = sum(jacobian.parameters[i].nbytes for p in jacobian.pullbacks for i in p.indices)
-    for samples in spans(count, HELD_BYTES // size) if size else ():
-        held = {
-            index: Dense(gradients)
+    for samples in spans(count, MAX_DENSE_BYTES // size) if size else ():
+        dense_blocks = {
+            index: DenseBlock(gradients)
             for pullback in jacobian.pullbacks
             for index, gradients in zip(
                 pullback.indices, pullback.dense(pullback.indices, samples), strict=True
             )
         }
         parts = {index: part[samples] for index, part in own.items()}
-        parts |= {index: dense.norms(dtype) for index, dense in held.items()}
+        parts |= {index: dense.norms(dtype) for index, dense in dense_blocks.items()}
         pieces.append(norms_of(parts, samples.stop - samples.start))
         weights = weights_of(pieces[-1])
-        for index, dense in held.items():
+        for index, dense in dense_blocks.items():
             total = dense.weighted(weights[index].to(dense.device))
-            pulled[index] = pulled[index].add_(total) if index in pulled else total
-        del held, dense  # before the next are formed
+            pullback_sums[index] = (
+                pullback_sums[index].add_(total) if index in pullback_sums else total
+            )
+        del dense_blocks, dense  # before the next are formed
 
     norms = joined(pieces, 1) if pieces else norms_of(own, count)
-    weights, totals = weights_of(norms), [([index], total) for index, total in pulled.items()]
-    for indices, term in groups:
+    weights, totals = (
+        weights_of(norms),
+        [([index], total) for index, total in pullback_sums.items()],
+    )
+    for indices, block in groups:
         first = indices[0]
-        totals.append((indices, _weighted(term, weights[first].to(term.device), own[first])))
+        totals.append((indices, _weighted(block, weights[first].to(block.device), own[first])))
     return totals, norms
 
 
-def _weighted(term: Term, weights: Tensor, norms: Tensor) -> Tensor:
-    """`term.weighted`, with the gradients whose parts cancel written out first."""
-    gross = term.gross_norms(weights.dtype)
-    if gross is None or not rarely(lambda g, n: (g > _CANCELLATION * n).any(), gross, norms):
-        return term.weighted(weights)
-    cancels = gross > _CANCELLATION * norms
-    total = term.weighted(weights * ~cancels).reshape(-1)
-    for samples, block in term.by_samples(weights.dtype, cancels):
-        total.addmv_(block.T, (weights * cancels)[samples])
+def _weighted(block: JacobianBlock, weights: Tensor, norms: Tensor) -> Tensor:
+    """`block.weighted`, with the gradients whose parts cancel written out first."""
+    uncancelled = block.uncancelled_norms(weights.dtype)
+    if uncancelled is None or not unlikely(
+        lambda g, n: (g > _CANCELLATION * n).any(), uncancelled, norms
+    ):
+        return block.weighted(weights)
+    cancels = uncancelled > _CANCELLATION * norms
+    total = block.weighted(weights * ~cancels).reshape(-1)
+    for samples, tile in block.by_samples(weights.dtype, cancels):
+        total.addmv_(tile.T, (weights * cancels)[samples])
     return total

@@ -17,28 +17,28 @@ import torch
 from torch import Tensor
 
 from backsweep.kernels import requested_backend, try_cpu
-from backsweep.per_sample._readback import Array, fetch, rarely, to_device
+from backsweep.per_sample._readback import Array, fetch, to_device, unlikely
 from backsweep.per_sample.jacobian._blocks import (
     ALL,
-    Dense,
-    Sum,
-    Term,
-    block_norms,
-    block_numbers,
+    DenseBlock,
+    JacobianBlock,
+    SumBlock,
+    abs_power,
     joined,
-    raised,
     row_norms,
     spans,
     summed,
+    tile_norms,
+    tile_size,
 )
-from backsweep.per_sample.jacobian._sample_index import NOBODY, Owners
+from backsweep.per_sample.jacobian._sample_index import NO_OWNER, SampleIndex
 
 # The most that a squared norm's summands may exceed it by, for the factored form to stand.
 _CANCELLATION = 32
-_GPU_BLOCKS = 16  # of a table, written out, that cost a GPU less than pairs of its rows do
+_GPU_TILES = 16  # of a table, written out, that cost a GPU less than pairs of its rows do
 
 
-class Factored(Term):
+class FactoredBlock(JacobianBlock):
     """A term that is kept as two factors for each token.
 
     Args:
@@ -46,26 +46,28 @@ class Factored(Term):
         right: [N, C].
     """
 
-    def __init__(self, rows: int, left: Tensor, right: Tensor, owners: Owners) -> None:
+    def __init__(self, rows: int, left: Tensor, right: Tensor, owners: SampleIndex) -> None:
         super().__init__(owners.count, (rows, right.shape[1]), right.device)
         self.left, self.right, self.owners = left, right, owners
         self.skips_tokens = not owners.is_grid
 
     @classmethod
-    def joined(cls, terms: Sequence[Self]) -> Self:
-        """Return the sum of `terms`, which is a term with all their tokens."""
-        if len(terms) == 1:
-            return terms[0]
-        left, right = torch.cat([t.left for t in terms]), torch.cat([t.right for t in terms])
-        of_token = np.concatenate([term.owners.on_host for term in terms])
-        return cls(terms[0].rows, left, right, Owners(of_token, terms[0].count, right.device))
+    def joined(cls, blocks: Sequence[Self]) -> Self:
+        """Return the sum of `blocks`, which is a term with all their tokens."""
+        if len(blocks) == 1:
+            return blocks[0]
+        left, right = torch.cat([t.left for t in blocks]), torch.cat([t.right for t in blocks])
+        of_token = np.concatenate([block.owners.on_host for block in blocks])
+        return cls(
+            blocks[0].rows, left, right, SampleIndex(of_token, blocks[0].count, right.device)
+        )
 
 
-class Outer(Factored):
+class OuterBlock(FactoredBlock):
     """A weight in a matrix product. `left` is [N, R]."""
 
     @classmethod
-    def of(cls, left: Tensor, right: Tensor, owners: Owners) -> Self:
+    def of(cls, left: Tensor, right: Tensor, owners: SampleIndex) -> Self:
         return cls(left.shape[1], left, right, owners)
 
     def transposed(self) -> Self:
@@ -86,12 +88,12 @@ class Outer(Factored):
             return self.owners.scale(left, weights).T @ right
         return left.T @ self.owners.scale(right, weights)
 
-    def for_two_passes(self, dtype: torch.dtype) -> Term:
+    def for_two_passes(self, dtype: torch.dtype) -> JacobianBlock:
         # Norms form the gradients anyway. Where those are small, keeping them saves a product.
         factors = self.owners.length * (self.rows + self.columns)
-        return Dense(self.block(dtype)) if 3 * self.rows * self.columns < factors else self
+        return DenseBlock(self.tile(dtype)) if 3 * self.rows * self.columns < factors else self
 
-    def gross_norms(self, dtype: torch.dtype) -> Tensor | None:
+    def uncancelled_norms(self, dtype: torch.dtype) -> Tensor | None:
         if self.owners.length <= 1:
             return None
         key = self.left.data_ptr(), self.left.shape, self.left.stride(), dtype
@@ -102,27 +104,31 @@ class Outer(Factored):
     def norms(self, dtype: torch.dtype) -> Tensor:
         if self.owners.length == 1:
             left, right = (row_norms(factor, dtype) for factor in self._gathered())
-            if not rarely(functools.partial(_exceed, dtype), left, right):
+            if not unlikely(functools.partial(_exceed, dtype), left, right):
                 return (left * right).to(dtype)
         if not self.has_factored_norms or (wide := self._squaring_dtype(dtype)) is None:
             return super().norms(dtype)
-        nets, grosses = [], []
+        square_parts, uncancelled_parts = [], []
         for _, left, right in self._factors(wide, extra=2 * self.owners.length**2):
             pairs = (left @ left.mT).mul_(right @ right.mT)
-            nets.append(pairs.sum((1, 2)))
-            grosses.append(pairs.abs_().sum((1, 2)))
+            square_parts.append(pairs.sum((1, 2)))
+            uncancelled_parts.append(pairs.abs_().sum((1, 2)))
             del pairs  # before the next are formed
-        net, gross = joined(nets), joined(grosses)
-        norms = net.sqrt().to(dtype)
-        if rarely(lambda net, gross: (gross > _CANCELLATION * net).any(), net, gross):
-            for samples, block in self.by_samples(dtype, gross > _CANCELLATION * net):
-                norms[samples] = block_norms(block)
+        squares, uncancelled = joined(square_parts), joined(uncancelled_parts)
+        norms = squares.sqrt().to(dtype)
+        if unlikely(
+            lambda squares, uncancelled: (uncancelled > _CANCELLATION * squares).any(),
+            squares,
+            uncancelled,
+        ):
+            for samples, tile in self.by_samples(dtype, uncancelled > _CANCELLATION * squares):
+                norms[samples] = tile_norms(tile)
         return norms
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
         if self.owners.length > 1 or (wide := self._squaring_dtype(dtype)) is None:
             return super().powers(dtype, power)
-        left, right = (raised(factor.flatten(0, 1), power) for factor in self._whole(wide))
+        left, right = (abs_power(factor.flatten(0, 1), power) for factor in self._whole(wide))
         return (left.T @ right).to(dtype)
 
     def gramian(self, dtype: torch.dtype) -> Tensor:
@@ -141,25 +147,29 @@ class Outer(Factored):
         left, right = (factor.flatten(0, 1) for factor in self._whole(wide))
         if length == 1:
             return (left @ left.T).mul_(right @ right.T)
-        pieces, grosses = [], []
-        for samples in spans(count, block_numbers(self.device) // (count * length**2)):
+        pieces, uncancelled_parts = [], []
+        for samples in spans(count, tile_size(self.device) // (count * length**2)):
             tokens = slice(samples.start * length, samples.stop * length)
             pairs = (left[tokens] @ left.T).mul_(right[tokens] @ right.T)
             pairs = pairs.view(-1, length, count, length)
             pieces.append(pairs.sum((1, 3)))
-            grosses.append(pairs.diagonal(samples.start, 0, 2).abs().sum((0, 1)))
+            uncancelled_parts.append(pairs.diagonal(samples.start, 0, 2).abs().sum((0, 1)))
         gramian, allowed = joined(pieces), torch.finfo(dtype).eps / torch.finfo(wide).eps
 
-        def cancels(net: Array, gross: Array) -> object:
-            return (gross > _CANCELLATION * allowed * net).any()
+        def cancels(squares: Array, uncancelled: Array) -> object:
+            return (uncancelled > _CANCELLATION * allowed * squares).any()
 
-        return None if rarely(cancels, gramian.diagonal().clone(), joined(grosses)) else gramian
+        return (
+            None
+            if unlikely(cancels, gramian.diagonal().clone(), joined(uncancelled_parts))
+            else gramian
+        )
 
     def _squaring_dtype(self, dtype: torch.dtype) -> torch.dtype | None:
         """Return `dtype` or float64, whichever first has room to square the factors apart."""
         ends = [end for t in (self.left, self.right) if t.numel() for end in t.aminmax()]
         for wide in dtype, torch.float64:
-            if not (ends and rarely(functools.partial(_exceed, wide), *ends)):
+            if not (ends and unlikely(functools.partial(_exceed, wide), *ends)):
                 return wide
         return None
 
@@ -184,7 +194,7 @@ class Outer(Factored):
         factors, chosen = (self.left[:, rows], self.right), range(self.count)[samples]
         if not self.owners.is_grid or any(factor.dtype != dtype for factor in factors):
             extra += self.owners.length * sum(factor.shape[1] for factor in factors)
-        for place in spans(len(chosen), block_numbers(self.device) // max(extra, 1)):
+        for place in spans(len(chosen), tile_size(self.device) // max(extra, 1)):
             span = slice(chosen.start + place.start, chosen.start + place.stop)
             left, right = (self.owners.gather(factor, span).to(dtype) for factor in factors)
             yield place, left, right
@@ -199,7 +209,7 @@ def _exceed(dtype: torch.dtype, *sizes: Array) -> bool:
     return not all(float(abs(each).max()) <= limit for each in sizes)
 
 
-class CompiledOuter(Outer):
+class CompiledOuterBlock(OuterBlock):
     """A weight of a layer that ran on the CPU kernels, which can form its products too."""
 
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
@@ -224,7 +234,7 @@ class CompiledOuter(Outer):
         return try_cpu(requested_backend(), lambda cpu: cpu if cpu.serves_outer(*form) else None)
 
 
-class Lookup(Factored):
+class LookupBlock(FactoredBlock):
     """An embedding table. `left` is [N], the row that each token took.
 
     Args:
@@ -232,16 +242,21 @@ class Lookup(Factored):
     """
 
     def __init__(
-        self, rows: int, left: Tensor, right: Tensor, owners: Owners, taken: Array | None = None
+        self,
+        rows: int,
+        left: Tensor,
+        right: Tensor,
+        owners: SampleIndex,
+        taken: Array | None = None,
     ) -> None:
         super().__init__(rows, left, right, owners)
         if taken is not None:
             self._taken = taken
 
     @classmethod
-    def joined(cls, terms: Sequence[Self]) -> Self:
-        whole = super().joined(terms)
-        whole._taken = np.concatenate([term._taken for term in terms])
+    def joined(cls, blocks: Sequence[Self]) -> Self:
+        whole = super().joined(blocks)
+        whole._taken = np.concatenate([block._taken for block in blocks])
         return whole
 
     @property
@@ -259,7 +274,7 @@ class Lookup(Factored):
         Those tokens hold the sum over the sample's tokens that took the row, and the rest zeros.
         """
         owners, total = self.owners.on_host, len(self.right)
-        owned = np.flatnonzero(owners != NOBODY)
+        owned = np.flatnonzero(owners != NO_OWNER)
         keys = (self._taken * self.count + owners)[owned]
         order = keys.argsort()
         is_first = np.diff(keys[order], prepend=-1) != 0
@@ -289,21 +304,21 @@ class Lookup(Factored):
         return self.owners.norm(row_norms(self._entries[1].to(dtype), dtype))
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
-        values = raised(self._entries[1].to(dtype), power)
+        values = abs_power(self._entries[1].to(dtype), power)
         return values.new_zeros(self.shape).index_add_(0, self.left, values)
 
     def gramian(self, dtype: torch.dtype) -> Tensor:
         if self.device.type != "cpu":
             used, taken = np.unique(self._taken, return_inverse=True)
-            compact = Lookup(len(used), self.left, self.right, self.owners, taken)
-            if compact.numbers <= _GPU_BLOCKS * block_numbers(self.device):
-                return Term.gramian(compact, dtype)
+            compact = LookupBlock(len(used), self.left, self.right, self.owners, taken)
+            if compact.numbers <= _GPU_TILES * tile_size(self.device):
+                return JacobianBlock.gramian(compact, dtype)
         tokens, values = self._entries
         total = values.new_zeros(self.count * self.count, dtype=dtype)
         _, starts, sizes = np.unique(self._taken[tokens], return_index=True, return_counts=True)
         for size in np.unique(sizes).tolist():  # the rows that this many samples took
             entries = tokens[starts[sizes == size, None] + np.arange(size)]
-            for span in spans(len(entries), block_numbers(self.device) // size**2):
+            for span in spans(len(entries), tile_size(self.device) // size**2):
                 both = np.stack([entries[span], self.owners.on_host[entries[span]]])
                 chosen, owners = to_device(both, self.device)
                 vectors = torch.embedding(values, chosen).to(dtype)
@@ -312,12 +327,12 @@ class Lookup(Factored):
         return total.view(self.count, self.count)
 
 
-def add_terms(terms: Sequence[Term]) -> Term:
-    """Return the sum of `terms`, in factored form as far as it goes."""
-    if len(terms) == 1:
-        return terms[0]
-    parts = [term for term in terms if not isinstance(term, Factored)]
-    for kind in Outer, Lookup:
-        if alike := [term for term in terms if isinstance(term, kind)]:
+def add_blocks(blocks: Sequence[JacobianBlock]) -> JacobianBlock:
+    """Return the sum of `blocks`, in factored form as far as it goes."""
+    if len(blocks) == 1:
+        return blocks[0]
+    parts = [block for block in blocks if not isinstance(block, FactoredBlock)]
+    for kind in OuterBlock, LookupBlock:
+        if alike := [block for block in blocks if isinstance(block, kind)]:
             parts.append(type(alike[0]).joined(alike))  # type: ignore[arg-type]
-    return parts[0] if len(parts) == 1 else Sum(parts)
+    return parts[0] if len(parts) == 1 else SumBlock(parts)

@@ -16,9 +16,9 @@ from backsweep import _torch
 from backsweep._torch import Edge, Edges, building_graphs, walk
 from backsweep._warnings import SlowPathWarning
 from backsweep.kernels import prefer_huge_pages
-from backsweep.per_sample._graph import Graph, kind_of, members, output_of
+from backsweep.per_sample._graph import LossGraph, indices_in, kind_of, output_of
 from backsweep.per_sample._losses import separate_losses
-from backsweep.per_sample.jacobian._blocks import ALL, Masked, Term, block_numbers, spans
+from backsweep.per_sample.jacobian._blocks import ALL, JacobianBlock, MaskedBlock, spans, tile_size
 from backsweep.recurrence import VendorNode
 
 _STOCK_LAYER = "a recurrent layer from torch.nn, which bs.convert(model) replaces"
@@ -28,25 +28,25 @@ _UNBATCHABLE = {
     "SyncBatchNorm": "a SyncBatchNorm",
 }
 
-_said = WeakIdKeyDictionary()
+_warned = WeakIdKeyDictionary()
 
 
-def warn_once(graph: Graph, message: str) -> None:
+def warn_once(graph: LossGraph, message: str) -> None:
     """Warn, unless these parameters have had this warning."""
-    said = _said.setdefault(next(p for p in graph.parameters if p is not None), set())
-    if message not in said:
+    warned = _warned.setdefault(next(p for p in graph.parameters if p is not None), set())
+    if message not in warned:
         warnings.warn(message, SlowPathWarning, stacklevel=1)
-        said.add(message)
+        warned.add(message)
 
 
 class Seed(NamedTuple):
     """Every objective's cotangent at an edge."""
 
     edge: Edge
-    term: Term
+    block: JacobianBlock
 
 
-class Batching:
+class BatchedPasses:
     """Takes `count` passes through `nodes`, `chunk_size` at a time for as long as that works."""
 
     message = (
@@ -54,7 +54,9 @@ class Batching:
         "cannot be batched: {}. To accept that in silence, pass chunk_size=1."
     )
 
-    def __init__(self, graph: Graph, nodes: Sequence[Node], chunk_size: int, count: int) -> None:
+    def __init__(
+        self, graph: LossGraph, nodes: Sequence[Node], chunk_size: int, count: int
+    ) -> None:
         self.graph, self.chunk_size = graph, min(chunk_size, count)
         if self.chunk_size > 1 and (obstacle := _first_obstacle(nodes)):
             self._stop(f"it contains {obstacle}")
@@ -87,23 +89,23 @@ class Pullback:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: LossGraph,
         seeds: Sequence[Seed],
         parameters: int,
         chunk_size: int | None,
         separate: Edges | None = None,
     ) -> None:
         self.graph, self.seeds, self.separate = graph, seeds, separate
-        self.indices, self.count = members(parameters), len(graph.losses)
+        self.indices, self.count = indices_in(parameters), len(graph.losses)
         nodes = [n for n in walk(s.edge[0] for s in seeds) if graph.reach.get(n, 0) & parameters]
         chunk_size = chunk_size or _chunk_size(nodes, graph.losses.device)
-        self._batching = Batching(graph, nodes, chunk_size, self.count)
+        self._batching = BatchedPasses(graph, nodes, chunk_size, self.count)
 
     @classmethod
-    def from_losses(cls, graph: Graph, parameters: int, chunk_size: int | None) -> "Pullback":
+    def from_losses(cls, graph: LossGraph, parameters: int, chunk_size: int | None) -> "Pullback":
         losses = graph.losses
         rows = torch.arange(len(losses), device=losses.device)
-        seed = Seed(graph.root, Masked(torch.ones_like(losses), rows, len(losses)))
+        seed = Seed(graph.root, MaskedBlock(torch.ones_like(losses), rows, len(losses)))
         return cls(graph, [seed], parameters, chunk_size, separate_losses(losses))
 
     def chunks(
@@ -111,7 +113,7 @@ class Pullback:
     ) -> Iterator[tuple[slice, Sequence[Tensor]]]:
         """Yield some of `objectives`, and their gradients of the parameters at `indices`."""
         targets, chosen = self._targets(indices), range(self.count)[objectives]
-        function = functools.partial(self._pull, self._edges, targets=targets)
+        function = functools.partial(self._vjp, self._edges, targets=targets)
         for place in spans(len(chosen), self._batching.chunk_size):
             span = slice(chosen.start + place.start, chosen.start + place.stop)
             if self._batching.chunk_size > 1:
@@ -136,10 +138,10 @@ class Pullback:
     def weighted(self, weights: Tensor) -> Sequence[Tensor]:
         """Return the gradients of the weighted sum of the objectives: one ordinary pass."""
         cotangents = [
-            term.weighted(weights.to(term.device)).view(term.shape).to(output_of(edge).dtype)
-            for edge, term in self.seeds
+            block.weighted(weights.to(block.device)).view(block.shape).to(output_of(edge).dtype)
+            for edge, block in self.seeds
         ]
-        return self._pull(self._edges, cotangents, self._targets(self.indices))
+        return self._vjp(self._edges, cotangents, self._targets(self.indices))
 
     @property
     def _edges(self) -> list[Edge]:
@@ -149,26 +151,26 @@ class Pullback:
         return [p for index in indices if (p := self.graph.parameters[index]) is not None]
 
     def _cotangents(self, span: slice) -> list[Tensor]:
-        return [term.dense(output_of(edge).dtype, span) for edge, term in self.seeds]
+        return [block.dense(output_of(edge).dtype, span) for edge, block in self.seeds]
 
     def _single(self, row: int, targets: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.separate is None:
             cotangents = [cotangent[0] for cotangent in self._cotangents(slice(row, row + 1))]
-            return self._pull(self._edges, cotangents, targets)
+            return self._vjp(self._edges, cotangents, targets)
         node, number = self.separate[row]
-        return self._pull([] if node is None else [(node, number)], None, targets)
+        return self._vjp([] if node is None else [(node, number)], None, targets)
 
     @staticmethod
-    def _pull(
+    def _vjp(
         edges: Sequence[Edge], cotangents: Sequence[Tensor] | None, targets: Sequence[Tensor]
     ) -> list[Tensor]:
         return [
             torch.zeros_like(target) if gradient is None else _dense(gradient)
-            for gradient, target in zip(pull(edges, cotangents, targets), targets, strict=True)
+            for gradient, target in zip(vjp(edges, cotangents, targets), targets, strict=True)
         ]
 
 
-def pull(
+def vjp(
     edges: Sequence[Edge], cotangents: Sequence[Tensor] | None, targets: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
     """`autograd.grad` from edges, keeping the graph. Without `cotangents` they are scalars."""
@@ -223,6 +225,6 @@ def largest_cotangent(nodes: Sequence[Node]) -> int:
 def _chunk_size(nodes: Sequence[Node], device: torch.device) -> int:
     """Return how many objectives to take at once."""
     largest = largest_cotangent(nodes)
-    if device.type == "cpu" and 2 * largest > block_numbers(device):
+    if device.type == "cpu" and 2 * largest > tile_size(device):
         return 1  # One keeps the cores busy, and more would leave the cache.
-    return max(8 * block_numbers(device) // largest, 1)
+    return max(8 * tile_size(device) // largest, 1)

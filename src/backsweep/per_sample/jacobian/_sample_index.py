@@ -9,7 +9,7 @@ from torch import Tensor
 
 from backsweep.per_sample._readback import Array, fetch, to_device
 
-NOBODY = -1
+NO_OWNER = -1
 
 _LONGEST_PRODUCT = 1024  # tokens; BLAS adds them in one run, which loses digits
 
@@ -19,7 +19,7 @@ def by_owner(values: Tensor, owners: Tensor) -> Tensor:
     return torch.nn.functional.pad(values, (0, 1))[owners]
 
 
-class Owners:
+class SampleIndex:
     """Groups tokens by their sample. The host works out the layout, so no method waits for a GPU.
 
     Args:
@@ -109,7 +109,7 @@ class Owners:
     @functools.cached_property
     def _sorted(self) -> tuple[Array, Array]:
         """The owned tokens in order of owner, and where each sample's start."""
-        owned = np.flatnonzero(self.on_host != NOBODY)
+        owned = np.flatnonzero(self.on_host != NO_OWNER)
         return owned[self.on_host[owned].argsort(kind="stable")], self._sizes.cumsum() - self._sizes
 
     def _places(self, samples: slice) -> tuple[Tensor, Tensor]:
@@ -126,7 +126,7 @@ def _axis_of(owners: Array, count: int) -> Literal[0, 1] | None:
     """Return the samples' axis if the tokens form a grid, so that a view can stand for a copy."""
     if not len(owners) or len(owners) % count:
         return None
-    unowned = np.count_nonzero(owners == NOBODY)
+    unowned = np.count_nonzero(owners == NO_OWNER)
     if 4 * unowned > 3 * len(owners):  # A copy leaves less to multiply.
         return None
     samples = np.arange(count)

@@ -10,8 +10,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
 from backsweep._torch import outputs_of, saved
-from backsweep.per_sample._graph import Graph, kind_of, output_of
-from backsweep.per_sample.ownership._monitors import Cotangents, Rows, project
+from backsweep.per_sample._graph import LossGraph, kind_of, output_of
+from backsweep.per_sample.ownership._monitors import Cotangents, RowMonitor, project
 
 _INPUTS = "query", "key", "value"
 _KINDS = {
@@ -21,7 +21,7 @@ _KINDS = {
 }
 
 
-class Attention(Rows):
+class AttentionMonitor(RowMonitor):
     """`scaled_dot_product_attention` of [batch, heads, steps, width].
 
     A hook can withhold a node's cotangent, but cannot then supply its gradients. So a pass also
@@ -37,7 +37,7 @@ class Attention(Rows):
         self._layouts = [sorted(range(4), key=each.__getitem__, reverse=True) for each in strides]
 
     @classmethod
-    def all_in(cls, graph: Graph) -> list["Attention"]:
+    def all_in(cls, graph: LossGraph) -> list["AttentionMonitor"]:
         """Return a watch for each such node that alone uses its inputs, a row for each row."""
         nodes = [n for n in graph.edges if kind_of(n) in _KINDS]
         uses = Counter(edge for edges in graph.edges.values() for edge in edges) if nodes else {}
@@ -76,7 +76,7 @@ class Attention(Rows):
         return [(GradientEdge(*edges[slot]), each) for slot, each in self._rescaled.items()]  # type: ignore[arg-type]
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
+    def hooks(self) -> Iterator[None]:
         with self.node.register_prehook(self._before), self.node.register_hook(self._after):
             yield
 

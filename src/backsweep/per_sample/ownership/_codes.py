@@ -10,8 +10,8 @@ from torch import Tensor
 
 from backsweep.kernels import send
 from backsweep.per_sample._readback import Array, Readback, to_device
-from backsweep.per_sample.jacobian._sample_index import NOBODY
-from backsweep.per_sample.ownership._monitors import Watch, magnitudes
+from backsweep.per_sample.jacobian._sample_index import NO_OWNER
+from backsweep.per_sample.ownership._monitors import NodeMonitor, magnitudes
 
 
 class Codes(NamedTuple):
@@ -60,8 +60,8 @@ def _nearest(codes: Codes, dtype: torch.dtype, device: torch.device) -> tuple[Te
     )
 
 
-class Tokens:
-    """The tokens of `watches` side by side, so that a few operations test them all.
+class CodeTest:
+    """The tokens of `monitors` side by side, so that a few operations test them all.
 
     Their sketches have one height, dtype and device. The arrays, with an entry for each token, are
     there once `readback` has waited.
@@ -73,14 +73,14 @@ class Tokens:
     owners: Array
 
     def __init__(
-        self, watches: Sequence[Watch], codes: Codes, tolerance: float, readback: Readback
+        self, monitors: Sequence[NodeMonitor], codes: Codes, tolerance: float, readback: Readback
     ) -> None:
         self.codes, self.tolerance = codes, tolerance
-        self.spans: dict[Watch, slice] = {}
+        self.spans: dict[NodeMonitor, slice] = {}
         total = 0
-        for watch in watches:
-            self.spans[watch] = slice(total, total := total + watch.sketches[0].shape[1])
-        sketches = torch.cat([w.sketches[n] for n in range(codes.passes) for w in watches], 1)
+        for monitor in monitors:
+            self.spans[monitor] = slice(total, total := total + monitor.sketches[0].shape[1])
+        sketches = torch.cat([w.sketches[n] for n in range(codes.passes) for w in monitors], 1)
         sketches = sketches.view(len(sketches), codes.passes, total)
         self._plain, self.format = sketches[:, :1], torch.finfo(sketches.dtype)
 
@@ -100,11 +100,11 @@ class Tokens:
         is_zero = sizes[0] == 0
         is_sample = (owners < self.codes.samples) | is_zero
         self.matched = (errors <= sizes[0] * self.tolerance) & is_sample
-        owners[is_zero | ~self.matched] = NOBODY
+        owners[is_zero | ~self.matched] = NO_OWNER
         self.owners = owners
 
     def errors_of_latest(self, factors: Array) -> Tensor:
         """Return how far the latest pass is from the plain one times `factors`, [N]."""
-        latest = torch.cat([watch.sketches[-1] for watch in self.spans], 1)
+        latest = torch.cat([monitor.sketches[-1] for monitor in self.spans], 1)
         expected = to_device(factors.astype(self.sizes.dtype), latest.device)
         return magnitudes(latest.addcmul_(self._plain[:, 0], expected, value=-1), 0)

@@ -15,50 +15,50 @@ from torch import Tensor
 
 from backsweep.kernels import send
 from backsweep.per_sample._readback import Array, Readback
-from backsweep.per_sample.jacobian._sample_index import NOBODY
-from backsweep.per_sample.ownership._monitors import Watch, magnitudes
+from backsweep.per_sample.jacobian._sample_index import NO_OWNER
+from backsweep.per_sample.ownership._monitors import NodeMonitor, magnitudes
 from backsweep.per_sample.ownership._passes import Pass
 
 _NOISE = 16  # roundings of a sample's largest cotangent that may stray to another's tokens
 
 
-def owners_by_presence(
-    tested: Sequence[Watch],
-    watches: Sequence[Watch],
+def owners_by_group_testing(
+    tested: Sequence[NodeMonitor],
+    monitors: Sequence[NodeMonitor],
     run: Pass,
     losses: Tensor,
     tolerance: float,
     underflow: Callable[[torch.finfo], float],
-) -> dict[Watch, Array]:
-    """Return the owners of those `tested`, among all the `watches`, whose tokens each have one."""
-    halves, readback = _halves(len(losses)), Readback()
-    numbers = np.arange(int(halves[-1]).bit_length())
-    factors = torch.from_numpy(halves >> numbers[:, None] & 1).to(losses.dtype)
-    tests = {w: _Presence(w.sketches[0], tolerance, underflow, readback) for w in tested}
+) -> dict[NodeMonitor, Array]:
+    """Return the owners of those `tested`, among all the `monitors`, whose tokens each have one."""
+    family, readback = _sperner_family(len(losses)), Readback()
+    numbers = np.arange(int(family[-1]).bit_length())
+    factors = torch.from_numpy(family >> numbers[:, None] & 1).to(losses.dtype)
+    tests = {w: _GroupTest(w.sketches[0], tolerance, underflow, readback) for w in tested}
     for number, row in enumerate(send(factors, losses.device)):
-        for watch in watches:
-            del watch.sketches[1:]
+        for monitor in monitors:
+            del monitor.sketches[1:]
         run(row)
-        tests = {watch: test for watch, test in tests.items() if len(watch.sketches) == 2}
-        for watch, test in tests.items():
-            test.observe(number, watch.sketches[1])
+        tests = {monitor: test for monitor, test in tests.items() if len(monitor.sketches) == 2}
+        for monitor, test in tests.items():
+            test.observe(number, monitor.sketches[1])
         if number in (0, numbers[-1]):  # Most sharing shows at once.
             readback.wait()
-        if not (tests := {watch: test for watch, test in tests.items() if test.may_pass}):
+        if not (tests := {monitor: test for monitor, test in tests.items() if test.may_pass}):
             break
-    found = {watch: test.owners(halves) for watch, test in tests.items()}
-    return {watch: owners for watch, owners in found.items() if owners is not None}
+    found = {monitor: test.owners(family) for monitor, test in tests.items()}
+    return {monitor: owners for monitor, owners in found.items() if owners is not None}
 
 
 @functools.lru_cache(32)
-def _halves(count: int) -> Array:
+def _sperner_family(count: int) -> Array:
     """Return a set of passes for each sample, as bits, in order. None contains another."""
     passes = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= count)
     sets = itertools.islice(itertools.combinations(range(passes), passes // 2), count)
     return np.array(sorted(sum(1 << n for n in each) for each in sets), np.int64)
 
 
-class _Presence:
+class _GroupTest:
     """In which passes each token of a watch has its plain cotangent, and in which it has none."""
 
     sizes: Array
@@ -86,10 +86,10 @@ class _Presence:
         self.error = float(errors.max(initial=self.error))
         self.may_pass &= self.error <= self._noise(self.sizes.max(initial=0))
 
-    def owners(self, halves: Array) -> Array | None:
-        owners = np.minimum(np.searchsorted(halves, self.passes), len(halves) - 1)
-        owners[halves[owners] != self.passes] = NOBODY
-        scales = np.zeros(len(halves) + 1, self.sizes.dtype)  # The last is NOBODY's.
+    def owners(self, family: Array) -> Array | None:
+        owners = np.minimum(np.searchsorted(family, self.passes), len(family) - 1)
+        owners[family[owners] != self.passes] = NO_OWNER
+        scales = np.zeros(len(family) + 1, self.sizes.dtype)  # The last is NOBODY's.
         np.maximum.at(scales, owners, self.sizes)
         # Terms that cancel, as those of a maximum subtracted from all logits, leave rounding noise.
         return owners if max(self.error, scales[-1]) <= self._noise(scales[:-1].min()) else None

@@ -25,11 +25,11 @@ import numpy as np
 import torch
 
 from backsweep.kernels import send
-from backsweep.per_sample._graph import Graph
+from backsweep.per_sample._graph import LossGraph
 from backsweep.per_sample._readback import Array, Readback, fetch
-from backsweep.per_sample.ownership._codes import Codes, Tokens, loss_factors
-from backsweep.per_sample.ownership._group_testing import owners_by_presence
-from backsweep.per_sample.ownership._monitors import Watch
+from backsweep.per_sample.ownership._codes import Codes, CodeTest, loss_factors
+from backsweep.per_sample.ownership._group_testing import owners_by_group_testing
+from backsweep.per_sample.ownership._monitors import NodeMonitor
 from backsweep.per_sample.ownership._passes import Pass, observing
 from backsweep.per_sample.ownership._precision import Precision
 
@@ -37,8 +37,8 @@ _UNEQUAL = 64  # the ratio of two samples' cotangents at which one might hide th
 _NEARLY = 1e-3  # the relative error at which tokens that match no code may yet have owners
 
 
-class Survey:
-    """The outcome of the passes over `graph`, as seen by `watches`.
+class Ownership:
+    """The outcome of the passes over `graph`, as seen by `monitors`.
 
     Args:
         readback: has requests that the survey's first wait will serve too.
@@ -48,30 +48,30 @@ class Survey:
     """
 
     def __init__(
-        self, graph: Graph, watches: Sequence[Watch], readback: Readback | None = None
+        self, graph: LossGraph, monitors: Sequence[NodeMonitor], readback: Readback | None = None
     ) -> None:
-        self._watches, self._losses = watches, graph.losses
+        self._monitors, self._losses = monitors, graph.losses
         self._precision, self._readback = Precision.of(graph), readback or Readback()
         self._codes = Codes.of(len(graph.losses), self._precision.levels)
-        with observing(graph, watches) as run, np.errstate(all="ignore"):
+        with observing(graph, monitors) as run, np.errstate(all="ignore"):
             if not self._measure(run, may_rescale=True):
                 self._measure(run, may_rescale=False)
-            failed = [w for w in watches if w.sketches and w not in self._owners]
-            if any(map(self._is_doubtful, failed)) and self.largest < math.inf:
-                for watch in watches:
-                    watch.may_rescale = False
-                self._owners |= owners_by_presence(
-                    failed, watches, run, graph.losses, self._precision.drift, self._underflow
+            failed = [w for w in monitors if w.sketches and w not in self._owners]
+            if any(map(self._needs_group_test, failed)) and self.largest < math.inf:
+                for monitor in monitors:
+                    monitor.may_rescale = False
+                self._owners |= owners_by_group_testing(
+                    failed, monitors, run, graph.losses, self._precision.drift, self._underflow
                 )
 
-    def owners(self, watch: Watch) -> Array | None:
-        """Return the sample of each token that `watch` saw, or None if samples share any."""
-        return self._owners.get(watch) if watch.is_intact else None
+    def owners(self, monitor: NodeMonitor) -> Array | None:
+        """Return the sample of each token that `monitor` saw, or None if samples share any."""
+        return self._owners.get(monitor) if monitor.is_intact else None
 
     @functools.cached_property
     def largest(self) -> float:
         """The largest plain cotangent anywhere, roughly. It is infinite if any is not finite."""
-        others = [w.sketches[0] for w in self._watches if w.sketches and w not in self._tokens]
+        others = [w.sketches[0] for w in self._monitors if w.sketches and w not in self._tokens]
         plain = [group.sizes[0] for group in self._groups] + [abs(p) for p in fetch(*others)]
         sizes = [float(each.max(initial=0)) for each in plain]
         return max(sizes, default=0.0) if all(map(math.isfinite, sizes)) else math.inf
@@ -79,40 +79,40 @@ class Survey:
     def _measure(self, run: Pass, may_rescale: bool) -> bool:
         """Find owners by their codes. Return False if a node was rescaled that could not be."""
         losses = self._losses
-        for watch in self._watches:
-            watch.begin(may_rescale)
+        for monitor in self._monitors:
+            monitor.begin(may_rescale)
         for factors in loss_factors(self._codes, losses.dtype, losses.device).clone():
             run(factors)
         self._decode()
-        rescaled = [watch for watch in self._watches if watch.has_rescaled]
-        if not all(watch in self._exact and watch.is_intact for watch in rescaled):
+        rescaled = [monitor for monitor in self._monitors if monitor.has_rescaled]
+        if not all(monitor in self._exact and monitor.is_intact for monitor in rescaled):
             return False
         if (equalisers := self._equalisers()) is not None:
             run(send(torch.from_numpy(equalisers).to(losses.dtype, copy=True), losses.device))
             self._confirm(equalisers)
-        return all(watch in self._exact and watch.is_intact for watch in rescaled)
+        return all(monitor in self._exact and monitor.is_intact for monitor in rescaled)
 
     def _decode(self) -> None:
         alike = defaultdict(list)
-        for watch in self._watches:
-            if len(watch.sketches) == self._codes.passes:
-                plain = watch.sketches[0]
-                alike[plain.shape[0], plain.dtype, plain.device].append(watch)
+        for monitor in self._monitors:
+            if len(monitor.sketches) == self._codes.passes:
+                plain = monitor.sketches[0]
+                alike[plain.shape[0], plain.dtype, plain.device].append(monitor)
         options = self._codes, self._precision.tolerance, self._readback
-        self._groups = [Tokens(watches, *options) for watches in alike.values()]
+        self._groups = [CodeTest(monitors, *options) for monitors in alike.values()]
         self._readback.wait()
         vars(self).pop("largest", None)
-        self._tokens = {watch: group for group in self._groups for watch in group.spans}
-        self._owners: dict[Watch, Array] = {}
-        self._exact: set[Watch] = set()  # those whose every token has matched a code
+        self._tokens = {monitor: group for group in self._groups for monitor in group.spans}
+        self._owners: dict[NodeMonitor, Array] = {}
+        self._exact: set[NodeMonitor] = set()  # those whose every token has matched a code
         for group in self._groups:
             all_match = group.matched.all()
-            for watch, span in group.spans.items():
+            for monitor, span in group.spans.items():
                 if all_match or group.matched[span].all():
-                    self._exact.add(watch)
-                elif not (group.matched[span] | self._negligible(watch)).all():
+                    self._exact.add(monitor)
+                elif not (group.matched[span] | self._negligible(monitor)).all():
                     continue
-                self._owners[watch] = group.owners[span]
+                self._owners[monitor] = group.owners[span]
         self.scales = self._scales()
 
     def _equalisers(self) -> Array | None:
@@ -127,8 +127,8 @@ class Survey:
     def _scales(self) -> Array:
         scales = np.zeros(self._codes.samples + 1)  # The last is NOBODY's.
         for group in self._groups:
-            is_whole = all(watch in self._owners for watch in group.spans)
-            spans = [span for watch, span in group.spans.items() if watch in self._owners]
+            is_whole = all(monitor in self._owners for monitor in group.spans)
+            spans = [span for monitor, span in group.spans.items() if monitor in self._owners]
             own = np.zeros_like(scales, group.sizes.dtype)
             for span in [slice(None)] if is_whole else spans:
                 np.maximum.at(own, group.owners[span], group.sizes[0, span])
@@ -138,24 +138,24 @@ class Survey:
     def _confirm(self, equalisers: Array) -> None:
         """Drop the owners that the latest pass, which had `equalisers`, does not agree with."""
         factors = [np.append(equalisers, 0)[group.owners] for group in self._groups]
-        found = fetch(*map(Tokens.errors_of_latest, self._groups, factors))
+        found = fetch(*map(CodeTest.errors_of_latest, self._groups, factors))
         for group, of_token, errors in zip(self._groups, factors, found, strict=True):
             sizes = group.sizes[0] * of_token
             excess = errors - sizes * self._precision.tolerance
-            for watch, span in () if (excess <= 0).all() else group.spans.items():
+            for monitor, span in () if (excess <= 0).all() else group.spans.items():
                 if (excess[span] <= 0).all():
                     continue
-                self._exact.discard(watch)
+                self._exact.discard(monitor)
                 is_noise = excess[span] <= group.format.eps * sizes[span].max()
                 underflowed = group.sizes[0, span] <= self._underflow(group.format)
                 if not (is_noise | (underflowed & np.isfinite(errors[span]))).all():
-                    self._owners.pop(watch, None)
+                    self._owners.pop(monitor, None)
 
-    def _is_doubtful(self, watch: Watch) -> bool:
-        """Whether samples may not share the tokens of `watch`, although they matched no code."""
-        if watch.takes_activations or (group := self._tokens.get(watch)) is None:
-            return watch.takes_activations
-        sizes, errors = group.sizes[:, group.spans[watch]], group.errors[group.spans[watch]]
+    def _needs_group_test(self, monitor: NodeMonitor) -> bool:
+        """Whether samples may not share the tokens of `monitor`, although they matched no code."""
+        if monitor.takes_activations or (group := self._tokens.get(monitor)) is None:
+            return monitor.takes_activations
+        sizes, errors = group.sizes[:, group.spans[monitor]], group.errors[group.spans[monitor]]
         mean = np.minimum(errors / (len(sizes) - 1), sizes[0]).sum() / sizes[0].sum()
         return not np.isfinite(sizes).all() or bool(mean < max(_NEARLY, self._precision.drift))
 
@@ -163,10 +163,10 @@ class Survey:
         """Return the size below which a cotangent may have lost digits on its way."""
         return float(min(precision.tiny * 1e8, precision.eps * self.largest))
 
-    def _negligible(self, watch: Watch) -> Array:
+    def _negligible(self, monitor: NodeMonitor) -> Array:
         """Return which tokens are too small to measure: rounding noise, or near underflow."""
-        group, digits = self._tokens[watch], self._codes.digits
-        sizes = group.sizes[:, group.spans[watch]].astype(np.float64)
+        group, digits = self._tokens[monitor], self._codes.digits
+        sizes = group.sizes[:, group.spans[monitor]].astype(np.float64)
         plain, coded, mirrored = sizes[0], sizes[1 : 1 + digits], sizes[-digits:]
         if self.largest == math.inf:
             return np.zeros_like(plain, bool)

@@ -19,7 +19,7 @@ _SKETCH = 4  # numbers that stand for a token
 _FLAT = 2**14  # the most numbers in a token with several axes that one product sketches
 
 
-class Watch(abc.ABC):
+class NodeMonitor(abc.ABC):
     """A node whose cotangents are measured."""
 
     # Whether its tokens are activations, so that samples seldom share one.
@@ -34,7 +34,7 @@ class Watch(abc.ABC):
         """Return a fixed linear image of each token's cotangents, [few, tokens]."""
 
     def begin(self, may_rescale: bool) -> None:
-        """Forget all passes. For `may_rescale`, see `Rows`."""
+        """Forget all passes. For `may_rescale`, see `RowMonitor`."""
         self.may_rescale, self.has_rescaled = may_rescale, False
         self.cotangents: Cotangents = ()  # from the plain pass
         self.sketches: list[Tensor] = []  # from every pass
@@ -56,7 +56,7 @@ class Watch(abc.ABC):
         """Whether no later node has overwritten what is held, as some fused kernels do."""
         return all(_torch.version(tensor) == seen for tensor, seen in self._versions)
 
-    def listening(self) -> contextlib.AbstractContextManager[object]:
+    def hooks(self) -> contextlib.AbstractContextManager[object]:
         """Observe the node whenever it runs."""
         return self.node.register_prehook(self.observe)
 
@@ -65,7 +65,7 @@ class Watch(abc.ABC):
         return ()
 
 
-class Elements(Watch):
+class ElementMonitor(NodeMonitor):
     """Any node. Nothing is known of its layout, so each element is a token."""
 
     def sketch(self, cotangents: Cotangents) -> Tensor:
@@ -75,7 +75,7 @@ class Elements(Watch):
         return torch.cat([widened(part) for part in parts], 1)
 
 
-class Rows(Watch):
+class RowMonitor(NodeMonitor):
     """A costly node that treats the rows of a batch apart. Each row is a token.
 
     If a pass multiplies each row's cotangent by a factor, it multiplies the row's gradients by the

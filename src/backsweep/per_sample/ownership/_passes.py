@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
 from backsweep import _torch
-from backsweep.per_sample._graph import Graph, kind_of
-from backsweep.per_sample.ownership._monitors import Cotangents, Watch
+from backsweep.per_sample._graph import LossGraph, kind_of
+from backsweep.per_sample.ownership._monitors import Cotangents, NodeMonitor
 
 Pass: TypeAlias = Callable[[Tensor], None]  # given a factor for each loss
 
@@ -20,29 +20,29 @@ _CANCELLED = 128  # roundings of the terms of a sum that may be left when they c
 
 
 @contextlib.contextmanager
-def observing(graph: Graph, watches: Sequence[Watch]) -> Iterator[Pass]:
+def observing(graph: LossGraph, monitors: Sequence[NodeMonitor]) -> Iterator[Pass]:
     """Yield a function that runs one pass, no further upstream than the last watched node."""
-    below = graph.downstream_of([watch.node for watch in watches])
-    last: list[tuple[Watch, slice]] = []
+    below = graph.downstream_of([monitor.node for monitor in monitors])
+    last: list[tuple[NodeMonitor, slice]] = []
     targets: list[GradientEdge] = []
 
     def run(factors: Tensor) -> None:
-        roots = [(graph.losses, factors), *(root for w in watches for root in w.roots())]
+        roots = [(graph.losses, factors), *(root for w in monitors for root in w.roots())]
         starts, cotangents = zip(*roots, strict=True)
         captured = torch.autograd.grad(
             starts, targets, cotangents, retain_graph=True, allow_unused=True
         )
-        for watch, span in last:
-            watch.observe(captured[span])
+        for monitor, span in last:
+            monitor.observe(captured[span])
 
     with contextlib.ExitStack() as stack:
-        for watch in watches:
-            if any(child in below for child, _ in graph.edges[watch.node]):
-                stack.enter_context(watch.listening())
+        for monitor in monitors:
+            if any(child in below for child, _ in graph.edges[monitor.node]):
+                stack.enter_context(monitor.hooks())
             else:
-                outputs = len(_torch.outputs_of(watch.node))
-                last.append((watch, slice(len(targets), len(targets) + outputs)))
-                targets += [GradientEdge(watch.node, number) for number in range(outputs)]
+                outputs = len(_torch.outputs_of(monitor.node))
+                last.append((monitor, slice(len(targets), len(targets) + outputs)))
+                targets += [GradientEdge(monitor.node, number) for number in range(outputs)]
         for node, edges in graph.edges.items():
             if (kind := kind_of(node)) == "Logcumsumexp":
                 _normalise_scan(node, stack)
@@ -60,10 +60,10 @@ def _is_extreme(node: Node | None) -> bool:
 
 def _drop_cancelled_shift(gradients: Cotangents, cotangents: Cotangents) -> Cotangents | None:
     """Zero the gradient of the maximum in `a - a.max()` if only rounding is left of it."""
-    shift, terms = gradients[1], cotangents[0]
-    if shift is None or terms is None or (precision := torch.finfo(terms.dtype)).bits < 32:
+    shift, blocks = gradients[1], cotangents[0]
+    if shift is None or blocks is None or (precision := torch.finfo(blocks.dtype)).bits < 32:
         return None
-    noise = _CANCELLED * precision.eps * terms.abs().sum()
+    noise = _CANCELLED * precision.eps * blocks.abs().sum()
     return gradients[0], shift.masked_fill(shift.abs() < noise, 0)
 
 

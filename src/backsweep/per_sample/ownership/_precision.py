@@ -6,7 +6,7 @@ import torch
 
 from backsweep._devices import is_cuda, multiplies_in_tf32
 from backsweep._torch import outputs_of
-from backsweep.per_sample._graph import Graph, kind_of
+from backsweep.per_sample._graph import LossGraph, kind_of
 
 _LEVELS = 64  # powers of two, which leaves float32 room for cotangents up to 1e19
 _TF32_EPS = 2.0**-10
@@ -21,7 +21,7 @@ class Precision(NamedTuple):
     headroom: float  # the largest factor for a small sample's loss
 
     @classmethod
-    def of(cls, graph: Graph) -> "Precision":
+    def of(cls, graph: LossGraph) -> "Precision":
         kinds = {(out.dtype, out.device) for node in graph.edges for out in outputs_of(node)}
         formats = [torch.finfo(dtype) for dtype, _ in kinds if dtype.is_floating_point]
         # Only the order of atomic additions on a GPU makes the passes round differently.
@@ -39,7 +39,7 @@ def convolves_in_tf32(device: torch.device) -> bool:
     return is_cuda(device) and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
-def _coarsest(graph: Graph, dtype: torch.dtype, device: torch.device) -> float:
+def _coarsest(graph: LossGraph, dtype: torch.dtype, device: torch.device) -> float:
     """Return the precision to which a GPU may round cotangents of `dtype`."""
     if dtype == torch.float32 and (
         multiplies_in_tf32()

@@ -20,16 +20,16 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from backsweep._torch import UnsupportedTorchError, outputs_of, saved
-from backsweep.per_sample._graph import Graph, kind_of, output_of
+from backsweep.per_sample._graph import LossGraph, kind_of, output_of
 from backsweep.per_sample._readback import Array, Readback, to_device
-from backsweep.per_sample.jacobian._blocks import Dense, Term, joined, row_norms
-from backsweep.per_sample.jacobian._factored import Lookup, Outer
-from backsweep.per_sample.jacobian._sample_index import NOBODY, Owners
-from backsweep.per_sample.ownership._monitors import Cotangents, Watch, project, widened
+from backsweep.per_sample.jacobian._blocks import DenseBlock, JacobianBlock, joined, row_norms
+from backsweep.per_sample.jacobian._factored import LookupBlock, OuterBlock
+from backsweep.per_sample.jacobian._sample_index import NO_OWNER, SampleIndex
+from backsweep.per_sample.ownership._monitors import Cotangents, NodeMonitor, project, widened
 from backsweep.per_sample.ownership._precision import convolves_in_tf32
 
 
-class Site(Watch):
+class TapeRule(NodeMonitor):
     """A watched node that has a one-sweep rule.
 
     Args:
@@ -58,26 +58,26 @@ class Site(Watch):
         return of_token
 
     @abc.abstractmethod
-    def terms(self, of_token: Array, count: int) -> dict[int, Term]:
+    def blocks(self, of_token: Array, count: int) -> dict[int, JacobianBlock]:
         """Return a term for each of `slots`, given the owner of each row of the sketch."""
 
     def request(self, readback: Readback) -> None:
-        """Ask for what `terms` will need on the host."""
+        """Ask for what `blocks` will need on the host."""
 
-    def passing(self) -> contextlib.AbstractContextManager[object]:
-        """Surround a pass whose cotangents will be given to `hold`."""
+    def capturing(self) -> contextlib.AbstractContextManager[object]:
+        """Surround a pass whose cotangents will be given to `capture`."""
         return contextlib.nullcontext()
 
-    def hold(self, cotangents: Cotangents) -> dict[int, Tensor]:
-        """Return what `terms` needs of a pass, in a form that vmap can return."""
+    def capture(self, cotangents: Cotangents) -> dict[int, Tensor]:
+        """Return what `blocks` needs of a pass, in a form that vmap can return."""
         return {place: tensor for place, tensor in enumerate(cotangents) if tensor is not None}
 
-    def restore(self, held: dict[int, Tensor]) -> None:
-        """Make `terms` give those of the pass that `hold` saw."""
-        self.cotangents = [held.get(place) for place in range(len(self.cotangents))]
+    def restore(self, captured: dict[int, Tensor]) -> None:
+        """Make `blocks` give those of the pass that `capture` saw."""
+        self.cotangents = [captured.get(place) for place in range(len(self.cotangents))]
 
 
-class _BuiltIn(Site):
+class _AtenRule(TapeRule):
     """A node with one cotangent."""
 
     def tokens(self, values: Tensor) -> Tensor:
@@ -88,22 +88,22 @@ class _BuiltIn(Site):
         assert cotangents[0] is not None
         return project(self.tokens(cotangents[0]))
 
-    def terms(self, of_token: Array, count: int) -> dict[int, Term]:
+    def blocks(self, of_token: Array, count: int) -> dict[int, JacobianBlock]:
         assert self.cotangents[0] is not None
         cotangent = self.tokens(self.cotangents[0])
-        owners = Owners(of_token, count, cotangent.device)
-        return {slot: self.term(slot, cotangent, owners) for slot in self.slots}
+        owners = SampleIndex(of_token, count, cotangent.device)
+        return {slot: self.block(slot, cotangent, owners) for slot in self.slots}
 
     @abc.abstractmethod
-    def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term: ...
+    def block(self, slot: int, cotangent: Tensor, owners: SampleIndex) -> JacobianBlock: ...
 
-    def summed(self, slot: int, values: Tensor, owners: Owners) -> Term:
+    def summed(self, slot: int, values: Tensor, owners: SampleIndex) -> JacobianBlock:
         """Return the term that is each sample's sum of `values`, [N, numbers in the weight]."""
         shape = output_of(self.node.next_functions[slot]).shape  # type: ignore[arg-type]
-        return Dense(owners.sum(values).reshape(owners.count, *shape))
+        return DenseBlock(owners.sum(values).reshape(owners.count, *shape))
 
 
-class Product(_BuiltIn):
+class MatmulRule(_AtenRule):
     """`x @ weight`, or `beta * bias + alpha * x @ weight`."""
 
     def __init__(self, node: Node, slots: Collection[int]) -> None:
@@ -113,15 +113,15 @@ class Product(_BuiltIn):
         self.beta: float = saved(node, "beta") if has_bias else 0
         self.x = saved(node, "mat1" if has_bias else "self") if any(slots) else None
 
-    def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
+    def block(self, slot: int, cotangent: Tensor, owners: SampleIndex) -> JacobianBlock:
         scale = self.alpha if slot else self.beta
         cotangent = cotangent if scale == 1 else cotangent * scale
         if self.x is None or not slot:
             return self.summed(slot, cotangent, owners)
-        return Outer.of(self.x, cotangent, owners)
+        return OuterBlock.of(self.x, cotangent, owners)
 
 
-class Embedding(_BuiltIn):
+class EmbeddingRule(_AtenRule):
     takes_activations = False  # A table of positions is shared by the batch.
     taken: Array  # `indices` on the host
 
@@ -143,17 +143,17 @@ class Embedding(_BuiltIn):
         indices = self.indices.clone() if self.indices.is_cpu else self.indices
         readback.request(functools.partial(setattr, self, "taken"), indices)
 
-    def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
+    def block(self, slot: int, cotangent: Tensor, owners: SampleIndex) -> JacobianBlock:
         rows, padding, taken = self.rows, self.padding, self.taken
         if 0 <= padding < rows:
-            of_token = np.where(taken == padding, NOBODY, owners.on_host)
-            owners = Owners(of_token, owners.count, owners.device)
+            of_token = np.where(taken == padding, NO_OWNER, owners.on_host)
+            owners = SampleIndex(of_token, owners.count, owners.device)
         if self.by_frequency:
             cotangent = cotangent / to_device(np.bincount(taken)[taken, None], owners.device)
-        return Lookup(rows, self.indices, cotangent, owners, taken)
+        return LookupBlock(rows, self.indices, cotangent, owners, taken)
 
 
-class Convolution(_BuiltIn):
+class ConvolutionRule(_AtenRule):
     def __init__(self, node: Node, slots: Collection[int]) -> None:
         super().__init__(node, slots)
         self.x, self.groups = saved(node, "input"), saved(node, "groups")
@@ -161,22 +161,22 @@ class Convolution(_BuiltIn):
         self.geometry = {name: saved(node, name) for name in names}
         self.mixes_token = self.groups == 1
 
-    def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
+    def block(self, slot: int, cotangent: Tensor, owners: SampleIndex) -> JacobianBlock:
         if slot == 1:
-            return _Kernels(self, cotangent, owners)
+            return _ConvolutionBlock(self, cotangent, owners)
         return self.summed(slot, _over_positions(cotangent), owners)
 
 
-class _Kernels(Term):
+class _ConvolutionBlock(JacobianBlock):
     """A convolution's weight. The samples become further groups of one convolution."""
 
     splits_rows = False
 
-    def __init__(self, site: Convolution, cotangent: Tensor, owners: Owners) -> None:
-        shape = output_of(site.node.next_functions[1]).shape  # type: ignore[arg-type]
-        super().__init__(owners.count, shape, site.x.device)
-        self.x, self.cotangent, self.owners = site.x, cotangent, owners
-        self.groups, self.geometry = site.groups, site.geometry
+    def __init__(self, rule: ConvolutionRule, cotangent: Tensor, owners: SampleIndex) -> None:
+        shape = output_of(rule.node.next_functions[1]).shape  # type: ignore[arg-type]
+        super().__init__(owners.count, shape, rule.x.device)
+        self.x, self.cotangent, self.owners = rule.x, cotangent, owners
+        self.groups, self.geometry = rule.groups, rule.geometry
         self.skips_tokens = not owners.is_grid
 
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
@@ -194,11 +194,11 @@ class _Kernels(Term):
         cotangent = self.owners.scale(self.cotangent.to(weights.dtype), weights)
         return self._gradient(self.x.to(weights.dtype), cotangent, 1).reshape(self.rows, -1)
 
-    def for_two_passes(self, dtype: torch.dtype) -> Term:
+    def for_two_passes(self, dtype: torch.dtype) -> JacobianBlock:
         is_small = 3 * self.numbers < self.x.numel() + self.cotangent.numel()
-        return Dense(self.dense(dtype)) if is_small and not self.skips_tokens else self
+        return DenseBlock(self.dense(dtype)) if is_small and not self.skips_tokens else self
 
-    def gross_norms(self, dtype: torch.dtype) -> Tensor | None:
+    def uncancelled_norms(self, dtype: torch.dtype) -> Tensor | None:
         if self._is_rounded(dtype):
             return None
         # Each number of one factor meets `columns` numbers of the other, which is cut in patches.
@@ -218,7 +218,7 @@ class _Kernels(Term):
         )[1]
 
 
-class Normalisation(_BuiltIn):
+class NormalisationRule(_AtenRule):
     """`normalised * weight + bias`, in a layer, RMS, group or batch norm."""
 
     def __init__(self, node: Node, slots: Collection[int]) -> None:
@@ -243,7 +243,7 @@ class Normalisation(_BuiltIn):
     def tokens(self, values: Tensor) -> Tensor:
         return values if self.per_channel else values.reshape(-1, self.width)
 
-    def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
+    def block(self, slot: int, cotangent: Tensor, owners: SampleIndex) -> JacobianBlock:
         if slot == 1:
             x = widened(self.x).reshape(self.layout)
             normalised = (x - self.mean.reshape(-1, 1)).mul_(self.scale.reshape(-1, 1))
@@ -251,7 +251,7 @@ class Normalisation(_BuiltIn):
         return self.summed(slot, _over_positions(cotangent), owners)
 
 
-class Broadcast(_BuiltIn):
+class BroadcastRule(_AtenRule):
     """An operand that is repeated along some axes, each place on which is a token."""
 
     takes_activations = mixes_token = False
@@ -270,14 +270,14 @@ class Broadcast(_BuiltIn):
     def tokens(self, values: Tensor) -> Tensor:
         return values.reshape(self.split).permute(self.order).reshape(-1, self.width)
 
-    def term(self, slot: int, cotangent: Tensor, owners: Owners) -> Term:
+    def block(self, slot: int, cotangent: Tensor, owners: SampleIndex) -> JacobianBlock:
         if kind_of(self.node) not in ("Expand", "Repeat"):
             # The node returns a gradient for each element, and leaves the sum to the engine.
             cotangent = self.tokens(self.node(self.cotangents[0])[slot])  # type: ignore[operator]
         return self.summed(slot, cotangent, owners)
 
 
-class FusedCell(Site):
+class FusedCellRule(TapeRule):
     """The gates of torch's LSTM or GRU cell on a GPU, where one kernel also adds the biases."""
 
     GATES: ClassVar = {3: 0, 4: 1}  # from the slot of each bias to that of the gates it is added to
@@ -285,10 +285,12 @@ class FusedCell(Site):
     def sketch(self, cotangents: Cotangents) -> Tensor:
         return project(joined([each for each in cotangents if each is not None], 1))
 
-    def terms(self, of_token: Array, count: int) -> dict[int, Term]:
+    def blocks(self, of_token: Array, count: int) -> dict[int, JacobianBlock]:
         gradients = self.node(*self.cotangents)  # type: ignore[operator]
         gates = {slot: gradients[self.GATES[slot]] for slot in self.slots}
-        return {s: Dense(Owners(of_token, count, g.device).sum(g)) for s, g in gates.items()}
+        return {
+            s: DenseBlock(SampleIndex(of_token, count, g.device).sum(g)) for s, g in gates.items()
+        }
 
 
 def _over_positions(values: Tensor) -> Tensor:
@@ -299,18 +301,20 @@ _NORMALISATIONS = (
     *("NativeLayerNorm", "FusedRmsNorm", "NativeGroupNorm"),
     *("NativeBatchNorm", "NativeBatchNormLegitNoTraining", "CudnnBatchNorm", "MiopenBatchNorm"),
 )
-_RULES: dict[str, tuple[type[Site], tuple[int, ...]]] = {
-    "Addmm": (Product, (0, 2)),
-    "Mm": (Product, (1,)),
-    "Embedding": (Embedding, (0,)),
-    "Convolution": (Convolution, (1, 2)),
-    **dict.fromkeys(("ThnnFusedLstmCell", "ThnnFusedGruCell"), (FusedCell, (3, 4))),
-    **dict.fromkeys(_NORMALISATIONS, (Normalisation, (1, 2))),
+_RULES: dict[str, tuple[type[TapeRule], tuple[int, ...]]] = {
+    "Addmm": (MatmulRule, (0, 2)),
+    "Mm": (MatmulRule, (1,)),
+    "Embedding": (EmbeddingRule, (0,)),
+    "Convolution": (ConvolutionRule, (1, 2)),
+    **dict.fromkeys(("ThnnFusedLstmCell", "ThnnFusedGruCell"), (FusedCellRule, (3, 4))),
+    **dict.fromkeys(_NORMALISATIONS, (NormalisationRule, (1, 2))),
 }
 _BROADCASTS = {"Add", "Sub", "Mul", "Div", "Addcmul", "Where", "PreluKernel", "Expand", "Repeat"}
 
 
-def built_in_sites(graph: Graph, node: Node, activations: Collection[Node | None]) -> list[Site]:
+def aten_rules(
+    graph: LossGraph, node: Node, activations: Collection[Node | None]
+) -> list[TapeRule]:
     """Return the sites at `node`, if it has any. `activations` have another site upstream."""
     kind, edges = kind_of(node), graph.edges[node]
     if not (kind in _RULES or kind in _BROADCASTS) or isinstance(
@@ -331,17 +335,17 @@ def built_in_sites(graph: Graph, node: Node, activations: Collection[Node | None
             is_statistic = edges[slot][0] in activations and shape[-1:] != result.shape[-1:]
             if math.prod(shape) < math.prod(result.shape) and not is_statistic:
                 repeated[*shape].append(slot)
-        return [Broadcast(node, slots, list(shape)) for shape, slots in repeated.items()]
+        return [BroadcastRule(node, slots, list(shape)) for shape, slots in repeated.items()]
     if kind == "Addmm" and operands.get(0) not in (result.shape[1:], [1, result.shape[1]]):
         operands.pop(0, None)  # not a bias
-    rule, slots = _RULES[kind]
-    if rule is FusedCell:  # The node gives no gradient to gates that need none.
-        slots = tuple(slot for slot in slots if edges[FusedCell.GATES[slot]][0] is not None)
+    rule_type, slots = _RULES[kind]
+    if rule_type is FusedCellRule:  # The node gives no gradient to gates that need none.
+        slots = tuple(slot for slot in slots if edges[FusedCellRule.GATES[slot]][0] is not None)
     if not (present := [slot for slot in slots if slot in operands]):
         return []
     try:
-        site = rule(node, present)
+        rule = rule_type(node, present)
     except (AttributeError, UnsupportedTorchError):  # It has other names for what is saved.
         return []
-    x = getattr(site, "x", None)
-    return [site] if x is None or x.layout == torch.strided else []
+    x = getattr(rule, "x", None)
+    return [rule] if x is None or x.layout == torch.strided else []

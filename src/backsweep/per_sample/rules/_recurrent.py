@@ -21,19 +21,19 @@ from backsweep.kernels import (
     hidden_side,
     input_side,
 )
-from backsweep.per_sample._graph import Graph
+from backsweep.per_sample._graph import LossGraph
 from backsweep.per_sample._readback import Array, to_device
-from backsweep.per_sample.jacobian._blocks import Dense, Term, joined
-from backsweep.per_sample.jacobian._factored import CompiledOuter, Outer
-from backsweep.per_sample.jacobian._sample_index import Owners
-from backsweep.per_sample.ownership._monitors import Cotangents, Rows, project, random_matrix
-from backsweep.per_sample.rules._aten import Site
+from backsweep.per_sample.jacobian._blocks import DenseBlock, JacobianBlock, joined
+from backsweep.per_sample.jacobian._factored import CompiledOuterBlock, OuterBlock
+from backsweep.per_sample.jacobian._sample_index import SampleIndex
+from backsweep.per_sample.ownership._monitors import Cotangents, RowMonitor, project, random_matrix
+from backsweep.per_sample.rules._aten import TapeRule
 from backsweep.recurrence import SweepNode
 
 _WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"
 
 
-def sweep_site(graph: Graph, node: Node) -> Site | None:
+def sweep_rule(graph: LossGraph, node: Node) -> TapeRule | None:
     if not SweepNode.matches(node):
         return None
     sweep = SweepNode(node)
@@ -41,12 +41,12 @@ def sweep_site(graph: Graph, node: Node) -> Site | None:
         return None
     slots = {sweep.slots[name]: name for name in _WEIGHTS if name in sweep.slots}
     # A frozen layer is a site too, without slots: that saves its sweep in the later passes.
-    return Sweep(
+    return RecurrentRule(
         node, sweep, {s: n for s, n in slots.items() if graph.edges[node][s][0] in graph.edges}
     )
 
 
-class Sweep(Site, Rows):
+class RecurrentRule(TapeRule, RowMonitor):
     def __init__(self, node: Node, sweep: SweepNode, names: dict[int, str]) -> None:
         super().__init__(node, names)
         self.sweep, self.names = sweep, names
@@ -77,35 +77,39 @@ class Sweep(Site, Rows):
         ]
         return project(joined(parts, 1))
 
-    def listening(self) -> contextlib.AbstractContextManager[object]:
+    def hooks(self) -> contextlib.AbstractContextManager[object]:
         return self.sweep.replaced_by(self._backward)
 
-    def terms(self, of_token: Array, count: int) -> dict[int, Term]:
+    def blocks(self, of_token: Array, count: int) -> dict[int, JacobianBlock]:
         sweep, cell = self.sweep, self.sweep.cell
         adjoint = self._adjoint or sweep.adjoint(self.cotangents)
         assert adjoint.z is not None
         z = adjoint.z
-        owners = Owners(self.owners_of_rows_in(of_token), count, z.device)
-        outer = (CompiledOuter if sweep.is_compiled_for_cpu else Outer).of
+        owners = SampleIndex(self.owners_of_rows_in(of_token), count, z.device)
+        outer = (CompiledOuterBlock if sweep.is_compiled_for_cpu else OuterBlock).of
         sums = functools.cache(lambda: owners.sum(z))
 
-        def term(name: str) -> Term:
+        def block(name: str) -> JacobianBlock:
             if name == "weight_hr":
                 assert adjoint.y is not None
                 return outer(adjoint.y, sweep.unprojected(), owners)
             side, x = (
                 (input_side, sweep.inputs.x) if "ih" in name else (hidden_side, sweep.result.h)
             )
-            return Dense(side(cell, sums())) if "bias" in name else outer(side(cell, z), x, owners)
+            return (
+                DenseBlock(side(cell, sums()))
+                if "bias" in name
+                else outer(side(cell, z), x, owners)
+            )
 
-        return {slot: term(name) for slot, name in self.names.items()}
+        return {slot: block(name) for slot, name in self.names.items()}
 
     def counts_steps(self, count: int) -> bool:
         """Whether `count` is the number of steps or of tokens, and not that of rows."""
         tokens, batch = len(self.sweep.inputs.x), self.sweep.batch
         return count != batch and tokens in (count, count * batch)
 
-    def passing(self) -> contextlib.AbstractContextManager[object]:
+    def capturing(self) -> contextlib.AbstractContextManager[object]:
         def backward(cotangents: Cotangents, wanted: SweepInputs) -> Cotangents:
             self._adjoint = self.sweep.adjoint(cotangents)
             return self.sweep.gradients(self._adjoint, wanted)
@@ -113,12 +117,12 @@ class Sweep(Site, Rows):
         self._adjoint = None
         return self.sweep.replaced_by(backward)
 
-    def hold(self, cotangents: Cotangents) -> dict[int, Tensor]:
-        return super().hold(self._adjoint or self.sweep.adjoint(cotangents))
+    def capture(self, cotangents: Cotangents) -> dict[int, Tensor]:
+        return super().capture(self._adjoint or self.sweep.adjoint(cotangents))
 
-    def restore(self, held: dict[int, Tensor]) -> None:
+    def restore(self, captured: dict[int, Tensor]) -> None:
         self._adjoint = InputTangents._make(
-            held.get(place) for place in range(len(InputTangents._fields))
+            captured.get(place) for place in range(len(InputTangents._fields))
         )
 
     def _backward(self, cotangents: Cotangents, wanted: SweepInputs) -> Cotangents:
