@@ -86,9 +86,9 @@ class LocalGradients:
         matrix = torch.zeros(
             jacobian.count, sum(sizes), dtype=jacobian.dtype, device=jacobian.device
         )
-        for columns, block in zip(matrix.split(sizes, 1), jacobian.in_order(), strict=True):
-            if block is not None and columns.numel():
-                columns.copy_(block.dense(jacobian.dtype).reshape(columns.shape))
+        for part, block in zip(matrix.split(sizes, 1), jacobian.in_order(), strict=True):
+            if block is not None and part.numel():
+                part.copy_(block.dense(jacobian.dtype).reshape(part.shape))
         return matrix
 
     def unflatten(self, vector: Tensor, columns: Sequence[bool]) -> list[Tensor | None]:

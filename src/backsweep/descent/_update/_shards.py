@@ -117,7 +117,7 @@ class Shards:
                         yield self._gather_factors(kind, parameter, block, lengths, own.dtype)
                         continue
                 if kinds:
-                    yield _ShardedTerm(self, parameter, block)
+                    yield _ShardedBlock(self, parameter, block)
 
         # The mean is the same on every rank to the last bit, and so is what they decide from it.
         return gramian_of(
@@ -146,8 +146,8 @@ class Shards:
         return kind(rows, left, right, SampleIndex(owners, self.count))
 
 
-class _ShardedTerm(JacobianBlock):
-    """One parameter's columns of the whole Jacobian. Each block is exchanged when it is read."""
+class _ShardedBlock(JacobianBlock):
+    """One parameter's columns of the whole Jacobian. Each tile is exchanged when it is read."""
 
     def __init__(self, shards: Shards, parameter: Tensor, local: JacobianBlock | None) -> None:
         super().__init__(shards.count, parameter.shape, parameter.device)
@@ -157,7 +157,7 @@ class _ShardedTerm(JacobianBlock):
         shards, local = self.shards, self.local
         if shards.per_sample:
             shape = shards.counts[shards.ranks.rank], *out.shape[1:]
-            own = out.new_zeros(shape) if local is None else local.block(out.dtype, ALL, rows)
+            own = out.new_zeros(shape) if local is None else local.tile(out.dtype, ALL, rows)
             out.copy_(shards.jacobian(own)[samples])
             return
         if local is None or not shards.share:
