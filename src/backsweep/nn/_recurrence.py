@@ -14,11 +14,13 @@ from backsweep._tape_context import as_one_call
 from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Unsupported
 from backsweep.nn._batch_statistics import call_checked
-from backsweep.nn._cells import STANDARD_CELLS, mode_of, read_state, read_weights
+from backsweep.nn._cells import STANDARD_CELLS
 from backsweep.nn._dispatch._compiled_cell import run_compiled
-from backsweep.nn._dispatch._stack import run_stack
+from backsweep.nn._dispatch._route import run_stack
+from backsweep.nn._dispatch._stack import Stack
 from backsweep.nn._inputs._checks import DTYPES, check_like_weight
 from backsweep.nn._inputs._lengths import Lengths
+from backsweep.nn._inputs._operands import mode_of, read_cell_weights, read_state, state_widths
 from backsweep.nn._inputs._padded import PaddedInput, steps_with_any
 from backsweep.nn._inputs._tokens import read_tokens
 from backsweep.nn._nested import filled, map_tensors, tensors_of, where_rows
@@ -41,8 +43,6 @@ class Recurrence(nn.Module):
             cannot be compiled, it runs as a Python loop, with a warning that says why.
     """
 
-    compiles = False  # for layers that were pickled without it
-
     def __init__(
         self, cell: Callable[[Any, Any], Any], batch_first: bool = False, *, compile: bool = False
     ) -> None:
@@ -54,6 +54,9 @@ class Recurrence(nn.Module):
                 "Pass a module or a function: cell(x_t, state) -> (y_t, state)."
             )
         self.cell, self.batch_first, self.compiles = cell, batch_first, compile
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"compiles": False} | state)  # Older pickles lack it.
 
     def extra_repr(self) -> str:
         options = {"batch_first": self.batch_first, "compile": self.compiles}
@@ -95,15 +98,12 @@ class Recurrence(nn.Module):
     def _sweep(
         self, cell: nn.RNNCellBase, input: Any, hx: Any, lengths: Lengths | None, reset: Any
     ) -> tuple[Any, Any]:
-        weights = read_weights(cell)
+        weights = read_cell_weights(cell)
         layout = read_tokens(input, lengths, reset, cell.input_size, self.batch_first)
-        check_like_weight("input", layout.tokens, weights.weight_ih)
-        rows = [layout.batch] if layout.batched else []
-        initial = [
-            layout.read_state("hx", part.unsqueeze(0), 1, cell.hidden_size)
-            for part in read_state(cell, hx, rows, weights.weight_ih)
-        ]
-        output, *final = run_stack(self, mode_of(cell), layout, [weights], initial, 1, 0.0)
+        check_like_weight("input", layout.tokens, first := weights.weight_ih)
+        initial = read_state(hx, state_widths(cell), (layout.batch,), layout.batched, first)
+        initial = layout.sort_rows([part.unsqueeze(0) for part in initial])
+        output, *final = run_stack(self, layout, Stack(mode_of(cell), [weights], initial))
         state = tuple(layout.write_state(part).squeeze(0) for part in final)
         return layout.write_output(output), state if len(state) > 1 else state[0]
 

@@ -159,5 +159,6 @@ def test_tokens_and_counters(device):
 
 def test_layer_that_was_pickled_before_it_could_compile(x):
     layer = bs.nn.Recurrence(LayerNormGRU(2, 7).to(x))
+    expected = layer(x)
     del layer.compiles
-    torch.testing.assert_close(pickle.loads(pickle.dumps(layer))(x), layer(x))
+    torch.testing.assert_close(pickle.loads(pickle.dumps(layer))(x), expected)

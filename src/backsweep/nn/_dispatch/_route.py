@@ -1,28 +1,49 @@
-"""A layer's route, kept the same when a checkpoint runs the layer again.
-
-The vendor's layers save other tensors than our sweeps do, so both runs must take one route. The
-second is part of the backward pass, which may be outside the `backend` block or on another thread.
-"""
+"""Choosing between our sweeps and the vendor's layers, and running a stack on that route."""
 
 import weakref
+from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from backsweep import _torch
 from backsweep._tape_context import is_recording
 from backsweep.kernels import BackendChoice, choose_backend
+from backsweep.nn._dispatch._stack import Stack, cast, result_dtype
+from backsweep.nn._dispatch._sweeps import sweep_layers
+from backsweep.nn._dispatch._vendor import vendor_layers
+from backsweep.nn._inputs._tokens import TokenInput
+from backsweep.recurrence import SweepConfig, without_autocast
 
 _checkpointed: weakref.WeakKeyDictionary[nn.Module, BackendChoice] = weakref.WeakKeyDictionary()
 
 
-def route_of(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> BackendChoice:
-    route = choose_backend(device, dtype)
+def run_stack(owner: nn.Module, layout: TokenInput, stack: Stack) -> list[Tensor]:
+    """Return the output [N, directions * P], then the final `h`, and `c` for an LSTM."""
+    x, dtype = layout.tokens, result_dtype(layout.tokens)
+    choice = _backend_of(owner, x.device, dtype)
+    config = SweepConfig(stack.mode, choice.backend, dtype, layout.batch, reverse=False)
+    vendor = vendor_layers(config, layout, stack) if choice.vendor else None
+    with without_autocast(x.device):
+        results: Sequence[Tensor]
+        if vendor is None:
+            results = sweep_layers(config, layout.schedule, x, stack)
+        else:  # cuDNN overlaps the layers that it is given together.
+            results = stack.by_layer(vendor, x) if stack.dropout else vendor(x, stack)
+        return [cast(result, dtype) for result in results]
+
+
+def _backend_of(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> BackendChoice:
+    """Give both runs of a checkpoint one route, since the routes save different tensors.
+
+    The second is part of the backward pass: maybe outside the `backend` block, or its thread.
+    """
+    choice = choose_backend(device, dtype)
     if torch.compiler.is_compiling() or not _torch.has_saved_tensor_hooks():
-        return route
+        return choice
     if is_recording.get():  # `record` restores its own state for a recomputation.
-        return route
+        return choice
     if _torch.in_backward():
-        return _checkpointed.get(layer, route)
-    _checkpointed[layer] = route
-    return route
+        return _checkpointed.get(layer, choice)
+    _checkpointed[layer] = choice
+    return choice

@@ -1,41 +1,85 @@
-"""A stack of layers, with dropout between them, on the route that serves it."""
+"""The one loop over stacked layers, their directions and the dropout between them.
 
-from collections.abc import Sequence
+A back end supplies either one direction of one layer, or one layer with all its directions.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from backsweep.nn._dispatch._route import route_of
-from backsweep.nn._dispatch._sweeps import Job, Weights, cast, sweep_layers
-from backsweep.nn._dispatch._vendor import vendor_layers
-from backsweep.nn._inputs._tokens import TokenInput
-from backsweep.recurrence import autocast_dtype, without_autocast
+from backsweep.nn._inputs._operands import Weights
+from backsweep.recurrence import autocast_dtype
 
 
-def run_stack(
-    owner: nn.Module,
-    mode: str,
-    layout: TokenInput,
-    weights: Sequence[Weights],
-    initial: Sequence[Tensor],
-    directions: int,
-    dropout: float,
-) -> list[Tensor]:
-    """Return what `sweep_layers` does, in the dtype that the caller expects."""
-    x = layout.tokens
-    dtype = x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
-    route = route_of(owner, x.device, dtype)
-    job = Job(mode, directions, route.backend, dtype, layout.batch, layout.schedule)
-    run = (route.vendor and vendor_layers(layout, weights, initial)) or sweep_layers
-    with without_autocast(x.device):
-        if not dropout:  # cuDNN overlaps the layers that it is given together
-            return [cast(result, dtype) for result in run(job, x, weights, initial)]
+class Stack(NamedTuple):
+    """The layers of one call. Running them gives the output, the final `h`, and an LSTM's `c`."""
+
+    mode: str
+    weights: Sequence[Weights]  # for each layer, those of each direction
+    initial: Sequence[Tensor]  # `h` and `c`, each [len(weights), B, features]; empty for zeros
+    directions: int = 1
+    dropout: float = 0.0
+
+    def by_direction(
+        self, run: Callable[[Tensor, int, Sequence[Tensor]], Sequence[Tensor]], x: Tensor
+    ) -> list[Tensor]:
+        """Call `run(x, index into weights, state) -> (y, *state)`, on states [B, features]."""
+        parts = [part.unbind() for part in self.initial]
+
+        def layer(x: Tensor, first: int) -> list[Sequence[Tensor]]:
+            indices = range(first, first + self.directions)
+            return [run(x, index, [part[index] for part in parts]) for index in indices]
+
+        return self._loop(layer, x, torch.stack)
+
+    def by_layer(
+        self, run: Callable[[Tensor, "Stack"], Sequence[Tensor]], x: Tensor
+    ) -> list[Tensor]:
+        """Call `run(x, a stack of one layer) -> (y, *state)`."""
+
+        def layer(x: Tensor, first: int) -> list[Sequence[Tensor]]:
+            own = slice(first, first + self.directions)
+            initial = [part[own] for part in self.initial]
+            return [run(x, Stack(self.mode, self.weights[own], initial, self.directions))]
+
+        return self._loop(layer, x, torch.cat)
+
+    def _loop(
+        self,
+        layer: Callable[[Tensor, int], list[Sequence[Tensor]]],
+        x: Tensor,
+        join: Callable[[tuple[Tensor, ...]], Tensor],
+    ) -> list[Tensor]:
         finals = []
-        for first in range(0, len(weights), directions):
-            layer = slice(first, first + directions)
-            x = functional.dropout(x, dropout) if first else x
-            x, *final = run(job, x, weights[layer], [state[layer] for state in initial])
-            finals.append(final)
-        results = x, *[torch.cat(states) for states in zip(*finals, strict=True)]
-        return [cast(result, dtype) for result in results]
+        for first in range(0, len(self.weights), self.directions):
+            x = functional.dropout(x, self.dropout) if first and self.dropout else x
+            results = layer(x, first)
+            x = results[0][0] if len(results) == 1 else torch.cat([r[0] for r in results], -1)
+            finals += [result[1:] for result in results]
+        return [x, *[join(parts) for parts in zip(*finals, strict=True)]]
+
+    def with_state(self, initial: Sequence[Tensor]) -> "Stack":
+        return Stack(self.mode, self.weights, initial, self.directions, self.dropout)
+
+    def state_in(self, dtype: torch.dtype, batch: int) -> list[Tensor]:
+        """Return `initial` in `dtype`, or the zeros that it stands for."""
+        if self.initial:
+            return [cast(part, dtype) for part in self.initial]
+        weight = self.weights[0].weight_hh
+        gates, outputs = weight.shape
+        widths = [outputs, gates // 4] if self.mode == "LSTM" else [outputs]
+        return [weight.new_zeros(len(self.weights), batch, w, dtype=dtype) for w in widths]
+
+    def flat_weights(self) -> list[Tensor]:
+        return [weight for weights in self.weights for weight in weights if weight is not None]
+
+
+def cast(tensor: Any, dtype: torch.dtype) -> Any:
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype

@@ -1,5 +1,6 @@
 """The vendor route: torch's own layers, which are cuDNN's on a GPU, for the calls they serve."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -10,11 +11,13 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep._devices import is_capturing
 from backsweep.kernels import Schedule, cudnn_serves, send
-from backsweep.nn._dispatch._sweeps import Job, Weights, cast, sweep_layers
+from backsweep.nn._dispatch._stack import Stack, cast
+from backsweep.nn._dispatch._sweeps import sweep_layers
+from backsweep.nn._inputs._operands import Weights
 from backsweep.nn._inputs._tokens import TokenInput
-from backsweep.recurrence import check_batch_sizes, is_ordinary, with_all_derivatives
+from backsweep.recurrence import SweepConfig, check_batch_sizes, is_ordinary, with_all_derivatives
 
-Layers: TypeAlias = Callable[[Job, Tensor, Sequence[Weights], Sequence[Tensor]], Sequence[Tensor]]
+_Layers: TypeAlias = Callable[[Tensor, Stack], Sequence[Tensor]]
 
 _FUNCTIONS: dict[str, Callable[..., Sequence[Tensor]]] = {
     "RNN_TANH": torch.rnn_tanh,
@@ -28,89 +31,80 @@ _MAX_STEPS = 2**16 - 1
 _MAX_ELEMENTS = 2**31 - 1
 
 
-def vendor_layers(
-    layout: TokenInput, weights: Sequence[Weights], initial: Sequence[Tensor]
-) -> Layers | None:
-    """Return a stand-in for `sweep_layers`, or None if torch's layers cannot do this call."""
+def vendor_layers(config: SweepConfig, layout: TokenInput, stack: Stack) -> _Layers | None:
+    """Return what runs `stack` or some of its layers, or None if torch's cannot do this call."""
     x, (_, reset, batch_sizes), lengths = layout.tokens, layout.schedule, layout.lengths
-    operands = x, batch_sizes, lengths, *initial, *(w for ws in weights for w in ws)
+    operands = x, batch_sizes, lengths, *stack.initial, *stack.flat_weights()
     if reset is not None or not is_ordinary(operands):
         return None
-    widest = max(x.shape[1], 2 * weights[0].weight_hh.shape[1])
+    widest = max(x.shape[1], 2 * stack.weights[0].weight_hh.shape[1])
     if layout.steps > _MAX_STEPS or not 0 < len(x) * widest <= _MAX_ELEMENTS:
         return None
+    run = functools.partial(_run, config, batch_sizes)
     if batch_sizes is not None:
         check_batch_sizes(batch_sizes, layout.batch, len(x))
-        return _run if batch_sizes[-1] else None
+        return run if batch_sizes[-1] else None
     if lengths is None:
-        return _run
+        return run
     if is_capturing(x.device):  # Packing depends on the lengths, which a replay may change.
         return None
     lengths = lengths.cpu()
     if not lengths.any():
         return None
-    return _run if lengths.min() == layout.steps else _packing(lengths, x.device)
+    return run if lengths.min() == layout.steps else _packing(config, lengths, x.device)
 
 
-def _packing(lengths: Tensor, device: torch.device) -> Layers:
+def call_native(
+    x: Tensor, stack: Stack, flat: list[Tensor], train: bool, batch_sizes: Tensor | None = None
+) -> Sequence[Tensor]:
+    """Call `torch.lstm` or its kin. cuDNN has a backward pass only after a call with `train`."""
+    state = [part.contiguous() for part in stack.initial]
+    hx, layers = state if stack.mode == "LSTM" else state[0], len(stack.weights) // stack.directions
+    options = stack.weights[0].bias_ih is not None, layers, 0.0, train, stack.directions == 2
+    if batch_sizes is None:
+        return _FUNCTIONS[stack.mode](x, hx, flat, *options, False)
+    return _FUNCTIONS[stack.mode](x, batch_sizes.contiguous(), hx, flat, *options)
+
+
+def _packing(config: SweepConfig, lengths: Tensor, device: torch.device) -> _Layers:
     """Return `_run` for padded input. Rows of length zero, which torch refuses, are left out."""
     ordered, rows = (part[: lengths.count_nonzero()] for part in lengths.sort(descending=True))
     steps = torch.arange(int(ordered[0]), device="cpu").unsqueeze(1)
     valid = steps < ordered
-    batch_sizes = valid.sum(1)
+    packed_config, batch_sizes = dataclasses.replace(config, batch=len(rows)), valid.sum(1)
     tokens, rows = send((steps * len(lengths) + rows)[valid], device), send(rows, device)
 
-    def run(
-        job: Job, x: Tensor, weights: Sequence[Weights], initial: Sequence[Tensor]
-    ) -> Sequence[Tensor]:
-        packed = job._replace(batch=len(rows), schedule=Schedule(None, None, batch_sizes))
-        states = [cast(state, job.dtype) for state in initial] or _zeros(job, weights)
-        chosen = [state.index_select(1, rows) for state in initial]
-        y, *finals = _run(packed, x.index_select(0, tokens), weights, chosen)
+    def run(x: Tensor, stack: Stack) -> Sequence[Tensor]:
+        state = stack.state_in(config.precision, config.batch)
+        packed = stack.with_state([part.index_select(1, rows) for part in stack.initial])
+        y, *finals = _run(packed_config, batch_sizes, x.index_select(0, tokens), packed)
         return y.new_zeros(len(x), y.shape[1]).index_copy(0, tokens, y), *(
-            state.index_copy(1, rows, final) for state, final in zip(states, finals, strict=True)
+            part.index_copy(1, rows, final) for part, final in zip(state, finals, strict=True)
         )
 
     return run
 
 
 def _run(
-    job: Job, x: Tensor, weights: Sequence[Weights], initial: Sequence[Tensor]
+    config: SweepConfig, batch_sizes: Tensor | None, x: Tensor, stack: Stack
 ) -> Sequence[Tensor]:
-    job = job._replace(schedule=Schedule(None, None, job.schedule.batch_sizes))
-    flat = [weight for of_layer in weights for weight in of_layer if weight is not None]
-    present = [name for name, weight in weights[0]._asdict().items() if weight is not None]
-    inputs = [x, *flat, *initial]
-    # cuDNN has a backward pass only after a forward one in training mode.
+    flat, dtype, directions = stack.flat_weights(), config.precision, stack.directions
+    names = [name for name, weight in stack.weights[0]._asdict().items() if weight is not None]
+    inputs, count = [x, *flat, *stack.initial], len(stack.weights)
     train = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    layers, batch_sizes = len(weights) // job.directions, job.schedule.batch_sizes
-    options = "bias_ih" in present, layers, 0.0, train, job.directions == 2
-    function = _FUNCTIONS[job.mode]
+
+    def replay(inputs: Sequence[Tensor], output: Tensor) -> list[Tensor]:
+        """Build the graph of our sweeps, for a derivative that cuDNN lacks."""
+        rest, schedule = iter(inputs[1:]), Schedule(None, None, batch_sizes)
+        weights = [Weights(**{name: next(rest) for name in names}) for _ in range(count)]
+        again = Stack(config.cell, weights, list(rest), directions)
+        return [cast(t, dtype) for t in sweep_layers(config, schedule, inputs[0], again, output)]
 
     with _torch.outside_func_transforms():
-        given = [cast(weight, job.dtype) for weight in flat]
-        if cudnn_serves(x.device, job.dtype):
-            given = _torch.flatten_for_cudnn(given, job.mode, layers, job.directions)
-        states = [cast(s, job.dtype).contiguous() for s in initial] or _zeros(job, weights)
-        hx, x = states if job.mode == "LSTM" else states[0], cast(x, job.dtype)
-        if batch_sizes is None:
-            y, *finals = function(x.unflatten(0, (-1, job.batch)), hx, given, *options, False)
-        else:
-            y, *finals = function(x, batch_sizes.contiguous(), hx, given, *options)
-        replay = functools.partial(_replay, job, present, len(weights))
+        flat = [cast(weight, dtype) for weight in flat]
+        if cudnn_serves(x.device, dtype):
+            flat = _torch.flatten_for_cudnn(flat, stack.mode, count // directions, directions)
+        stack, x = stack.with_state(stack.state_in(dtype, config.batch)), cast(x, dtype)
+        x = x.unflatten(0, (-1, config.batch)) if batch_sizes is None else x
+        y, *finals = call_native(x, stack, flat, train, batch_sizes)
         return with_all_derivatives([y.flatten(0, -2), *finals], inputs, replay)
-
-
-def _replay(
-    job: Job, names: list[str], count: int, inputs: Sequence[Tensor], output: Tensor
-) -> list[Tensor]:
-    rest = iter(inputs[1:])
-    weights = [Weights(**{name: next(rest) for name in names}) for _ in range(count)]
-    results = sweep_layers(job, inputs[0], weights, list(rest), output)
-    return [cast(result, job.dtype) for result in results]
-
-
-def _zeros(job: Job, weights: Sequence[Weights]) -> list[Tensor]:
-    weight = weights[0].weight_hh
-    widths = [weight.shape[1], len(weight) // 4] if job.mode == "LSTM" else [weight.shape[1]]
-    return [weight.new_zeros(len(weights), job.batch, width, dtype=job.dtype) for width in widths]

@@ -6,29 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep.nn._dispatch._sweeps import Weights
+from backsweep.nn._dispatch._stack import Stack
 
 # Where each of ONNX's gates is in torch's weights: iofc from ifgo, and zrh from rzn.
 _GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}
 
 
-def onnx_layer(
-    mode: str,
-    x: Tensor,
-    weights: Sequence[Weights],
-    states: Sequence[Tensor],
-    lengths: Tensor | None,
-) -> Sequence[Tensor]:
-    """Return the output [T, B, directions * H], arbitrary on padding, then the final states.
-
-    Args:
-        x: [T, B, I].
-        weights: those of each direction.
-        states: `h`, with `c` for an LSTM, each [directions, B, H].
-        lengths: [B] int64.
-    """
-    kind, _, activation = mode.partition("_")
-    directions, units = len(weights), weights[0].weight_hh.shape[1]
+def onnx_layer(lengths: Tensor | None, x: Tensor, layer: Stack) -> Sequence[Tensor]:
+    """Return the output [T, B, directions * H], arbitrary on padding, then the final states."""
+    weights, states, directions = layer.weights, layer.initial, layer.directions
+    (kind, _, activation), units = layer.mode.partition("_"), weights[0].weight_hh.shape[1]
 
     def gathered(name: str) -> Tensor:
         blocks = torch.stack([getattr(of_direction, name) for of_direction in weights])

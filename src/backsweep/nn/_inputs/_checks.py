@@ -2,11 +2,11 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
 from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from backsweep.recurrence import autocast_dtype
 
@@ -20,16 +20,26 @@ def refuse_scripting() -> NoReturn:
     )
 
 
-@contextlib.contextmanager
-def _without_tracer_warnings() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
-        yield
-
-
-def checking_shapes() -> contextlib.AbstractContextManager[None]:
+def checking_shapes() -> contextlib.AbstractContextManager[object]:
     """Stop `torch.jit.trace` from warning of comparisons that only check the arguments."""
-    return _without_tracer_warnings() if torch.jit.is_tracing() else contextlib.nullcontext()  # type: ignore[attr-defined]
+    if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return contextlib.nullcontext()
+    return warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning)  # type: ignore[attr-defined]
+
+
+def is_dynamic(size: int) -> bool:
+    # Strict export shows every size as an int. This module is slow to import.
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(size)
+
+
+def check_not_packed(input: object) -> None:
+    if isinstance(input, PackedSequence):
+        raise RuntimeError(
+            "A PackedSequence cannot be exported or traced, as its layout would be fixed in the "
+            "program. Pass the padded input, with lengths= as a tensor."
+        )
 
 
 def check_module(model: object) -> None:

@@ -1,9 +1,9 @@
 """Errors of a bad call that code written for `torch.nn` catches and recognises."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch
@@ -28,16 +28,16 @@ class _ChecksOnly(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def as_torch_error(
-    error: ValueError | TypeError, forward: Callable[..., object], *arguments: object
-) -> Exception:
+def as_torch_error(error: ValueError | TypeError, module: nn.Module, *args: object) -> Exception:
     """Return `error` as a `RuntimeError` too, with what torch's own `forward` objects to."""
     kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
     if torch.compiler.is_compiling() or _torch.is_exported():
         return kind(*error.args)
+    classes = nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell
+    torch_class: Any = next(cls for cls in classes if isinstance(module, cls))
     try:
         with torch.no_grad(), _ChecksOnly():
-            forward(*arguments)
+            torch_class.forward(module, *args)
     except (ValueError, RuntimeError) as theirs:
         return kind(f"{error}\nIn torch.nn's words: {theirs}")
     except Exception:  # It has no check for this.

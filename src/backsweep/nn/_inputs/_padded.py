@@ -1,4 +1,4 @@
-"""Sequences of any kind of step, brought to a padded, time-first layout and back."""
+"""Nested input of any shape, brought to the padded, time-first layout of a loop, and back."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch
-from backsweep.nn._export._operators import check_not_packed, is_dynamic
+from backsweep.nn._inputs._checks import check_not_packed, is_dynamic
 from backsweep.nn._inputs._lengths import Lengths, read_lengths, sequence_mask
 from backsweep.nn._inputs._tokens import read_packed_reset, read_reset
 from backsweep.nn._inputs._transfer import is_readable, to_device, to_host

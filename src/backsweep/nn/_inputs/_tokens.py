@@ -1,4 +1,4 @@
-"""Batched, unbatched and packed input, brought to one layout and back."""
+"""Batched, unbatched and packed input, flattened to the tokens that the kernels take, and back."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from backsweep._torch import is_exporting, unrelated_view
+from backsweep._torch import is_exported, is_exporting, unrelated_view
 from backsweep.kernels import Schedule
 from backsweep.nn._inputs._checks import check_tensor
 from backsweep.nn._inputs._lengths import Lengths, read_lengths, sequence_mask
@@ -16,7 +16,10 @@ MAX_TOKENS = 2**31 - 1
 
 
 class TokenInput(NamedTuple):
-    """A batch as the kernels take it, and what it takes to answer in the caller's layout."""
+    """A batch as the kernels take it, and what it takes to answer in the caller's layout.
+
+    In an exported program time and batch stay two axes, as merging them would constrain them.
+    """
 
     tokens: Tensor  # [N, I], time-major
     schedule: Schedule
@@ -30,6 +33,10 @@ class TokenInput(NamedTuple):
     def write_output(self, tokens: Tensor) -> Tensor | PackedSequence:
         if self.packed is not None:
             return PackedSequence(tokens, *self.packed[1:])
+        if tokens.ndim == 3:
+            if self.batched and self.batch_first:  # A view of these strides would fix a batch of 1.
+                return tokens.transpose(0, 1).clone(memory_format=torch.contiguous_format)
+            return tokens if self.batched else tokens.squeeze(1)
         if not self.batched:
             return tokens
         shape = self.steps, self.batch, tokens.shape[1]
@@ -38,12 +45,11 @@ class TokenInput(NamedTuple):
         output = tokens.view(shape).transpose(0, 1)
         return unrelated_view(output, output.shape)
 
-    def read_state(self, name: str, state: Tensor, layers: int, width: int) -> Tensor:
-        """Return `state` as [layers, B, width], in the order of the kernels' rows."""
-        state = expand_state(name, state, (layers, self.batch, width), self.batched)
+    def sort_rows(self, state: list[Tensor]) -> list[Tensor]:
+        """Return the parts of a state, each [layers, B, width], with rows in the kernels' order."""
         if self.packed is None or self.packed.sorted_indices is None:
             return state
-        return state.index_select(1, self.packed.sorted_indices)
+        return [part.index_select(1, self.packed.sorted_indices) for part in state]
 
     def write_state(self, state: Tensor) -> Tensor:
         if self.packed is not None and self.packed.unsorted_indices is not None:
@@ -60,54 +66,28 @@ def read_tokens(
 ) -> TokenInput:
     if isinstance(input, PackedSequence):
         return _read_packed(input, lengths, reset, input_size)
-    ordered, batched = check_input(input, input_size, batch_first), input.ndim == 3
-    (steps, batch, _), tokens = ordered.shape, ordered.flatten(0, 1)
-    counts = valid = flags = None
-    if lengths is not None:
-        counts = to_host(read_lengths(lengths, batch, batched))  # Their check needs them there.
-        valid = sequence_mask(counts, steps, input.device).flatten()
-        # The kernels skip padding, but weight gradients multiply it by zero, and NaN survives that.
-        tokens = torch.where(valid.unsqueeze(1), tokens, 0)
-    if reset is not None:
-        flags = to_device(read_reset(reset, input.shape[:-1]), input.device)
-        flags = (flags.t() if batch_first else flags).flatten()
-    schedule = Schedule(valid, flags, None)
-    return TokenInput(tokens, schedule, steps, batch, batched, batch_first, lengths=counts)
-
-
-def check_input(input: Tensor, input_size: int, batch_first: bool) -> Tensor:
-    """Return `input` as [T, B, I]."""
-    check_tensor("input", input)
-    if input.ndim not in (2, 3):
+    if check_tensor("input", input).ndim not in (2, 3):
         axes = "batch, steps" if batch_first else "steps, batch"
         raise ValueError(
             f"input has shape {list(input.shape)}, but must have 3 dimensions, [{axes}, features], "
             "or 2 for a single sequence, [steps, features]."
         )
     check_size(input, input_size)
-    if input.ndim == 2:
-        return input.unsqueeze(1)
-    return input.transpose(0, 1) if batch_first else input
-
-
-def expand_state(name: str, state: Tensor, shape: tuple[int, int, int], batched: bool) -> Tensor:
-    """Return `state` with `shape`, which is [layers, B, width]."""
-    layers, batch, width = shape
-    # A dynamic batch is compared with nothing but itself, or export would constrain it.
-    if state.ndim == 2 and state.shape == (layers, width):
-        return state.unsqueeze(1).expand(shape)
-    if batched and state.ndim == 3:
-        if not isinstance(state.shape[1], torch.SymInt) and state.shape == (layers, 1, width):
-            return state.expand(shape)
-        if state.shape == shape:
-            return state
-    expected = [layers, batch, width] if batched else [layers, width]
-    shared = f", or {[layers, width]} for one state that every row starts from"
-    raise ValueError(
-        f"{name} has shape {list(state.shape)}, but this layer and input need {expected}"
-        + (f" (layers * directions, batch, features){shared}. " if batched else ". ")
-        + "The state is never batch-first. Pass hx=None to start from zeros."
-    )
+    batched, merges = input.ndim == 3, not is_exported()
+    x = (input.transpose(0, 1) if batch_first else input) if batched else input.unsqueeze(1)
+    (steps, batch, _), tokens = x.shape, x.flatten(0, 1) if merges else x
+    counts = valid = flags = None
+    if lengths is not None:
+        counts = to_host(read_lengths(lengths, batch, batched))  # Their check needs them there.
+        valid = sequence_mask(counts, steps, input.device)
+        valid = valid.flatten() if merges else valid
+        # The kernels skip padding, but weight gradients multiply it by zero, and NaN survives that.
+        tokens = torch.where(valid.unsqueeze(-1), tokens, 0)
+    if reset is not None:
+        flags = to_device(read_reset(reset, input.shape[:-1]), input.device)
+        flags = (flags.t() if batch_first else flags).flatten()
+    schedule = Schedule(valid, flags, None)
+    return TokenInput(tokens, schedule, steps, batch, batched, batch_first, lengths=counts)
 
 
 def _read_packed(

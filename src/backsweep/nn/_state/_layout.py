@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from backsweep.nn._cells import STANDARD_CELLS, mode_of
+from backsweep.nn._cells import STANDARD_CELLS
+from backsweep.nn._inputs._operands import state_widths
 from backsweep.nn._recurrence import Recurrence
 
 
@@ -28,12 +29,9 @@ def batch_axis(layer: nn.Module) -> int:
 def row_shapes(layer: Any) -> list[tuple[int, ...]] | None:
     """Return the shapes of one row's state, unless the cell is the user's own."""
     if not isinstance(layer, Recurrence):
-        widths = layer.proj_size or layer.hidden_size, layer.hidden_size
-        return [(layer.num_layers, width) for width in widths[: 1 + (layer.mode == "LSTM")]]
+        return [(layer.num_layers, width) for width in state_widths(layer)]
     cell = layer.cell
-    if isinstance(cell, STANDARD_CELLS):
-        return [(cell.hidden_size,)] * (1 + (mode_of(cell) == "LSTM"))
-    return None
+    return [(width,) for width in state_widths(cell)] if isinstance(cell, STANDARD_CELLS) else None
 
 
 def zero_row(layer: nn.Module) -> Any:
@@ -46,7 +44,7 @@ def zero_row(layer: nn.Module) -> Any:
     return zeros if len(zeros) > 1 else zeros[0]
 
 
-def read_state(layer: nn.Module, name: str, state: Any, rows: list[int]) -> Any:
+def check_state(layer: nn.Module, name: str, state: Any, rows: list[int]) -> Any:
     """Check a state from the user. `rows` holds its batch size, if it has a batch axis."""
     if (shapes := row_shapes(layer)) is None:
         return state

@@ -20,7 +20,7 @@ from backsweep.nn._nested import check_rows, map_tensors, tensors_of, where_rows
 from backsweep.nn._opacus import BatchEndHook, under_opacus
 from backsweep.nn._recurrence import Recurrence
 from backsweep.nn._state._fingerprints import any_marked, find_pending, mark_pending
-from backsweep.nn._state._layout import batch_axis, check_layer, read_state, row_shapes, zero_row
+from backsweep.nn._state._layout import batch_axis, check_layer, check_state, row_shapes, zero_row
 from backsweep.nn._state._resets import run_segments, run_with_pending
 from backsweep.nn._state._streaming import fast_step
 from backsweep.recurrence import autocast_dtype
@@ -75,7 +75,7 @@ class Stateful(nn.Module):
         self.layer, self.learn_initial, self.detach = layer, learn_initial, detach
         self._carried = CarriedState()
         if initial is not None:
-            initial = read_state(layer, "initial", initial, [])
+            initial = check_state(layer, "initial", initial, [])
         elif learn_initial:
             initial = zero_row(layer)
         self._initial_form = map_tensors(lambda _: torch.empty(0, device="cpu"), initial)
@@ -107,7 +107,7 @@ class Stateful(nn.Module):
             return
         axis = batch_axis(self.layer)
         batch = next((t.shape[axis] for t in tensors_of(state) if t.ndim > axis), None)
-        state = read_state(self.layer, "state", state, [1 if batch is None else batch])
+        state = check_state(self.layer, "state", state, [1 if batch is None else batch])
         # Otherwise the values say all, or a graph says where the start's gradient goes.
         is_none = self._initial_form is None and isinstance(self.layer, Recurrence)
         searches = is_none or (self.learn_initial and not _has_graph(state))

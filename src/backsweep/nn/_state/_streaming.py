@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from backsweep import _torch
 from backsweep._torch import has_assigned_weights
 from backsweep.kernels import CELLS, requested_backend, try_cpu
-from backsweep.nn._cells import cell_step
-from backsweep.nn._dispatch._sweeps import Weights
+from backsweep.nn._dispatch._stack import Stack
+from backsweep.nn._dispatch._step import cell_step
+from backsweep.nn._inputs._operands import Weights, weight_shapes
 from backsweep.nn._layers import GRU, LSTM, RNN, LayerBase
 from backsweep.recurrence import autocast_dtype
 
@@ -54,17 +54,10 @@ class _Kernel(NamedTuple):
 @functools.lru_cache(256)
 def _kernel(mode: str, dtype: torch.dtype, bias: bool, *sizes: int) -> _Kernel | None:
     layers, inputs, units, projection = sizes
-    gates, outputs = CELLS[mode].gates * units, projection or units
-    others = [(gates,) if bias else ()] * 2 + [(outputs, units) if projection else ()]
-    weights = [
-        (f"{name}_l{layer}", shape)
-        for layer in range(layers)
-        for name, shape in zip(
-            Weights._fields,
-            [(gates, outputs if layer else inputs), (gates, outputs), *others],
-            strict=True,
-        )
-    ]
+    outputs, weights = projection or units, []
+    for layer in range(layers):
+        shapes = weight_shapes(mode, outputs if layer else inputs, units, bias, projection)
+        weights += [(f"{name}_l{layer}", shapes.get(name, ())) for name in Weights._fields]
     size = sum(math.prod(shape) for _, shape in weights) * dtype.itemsize
     form = CELLS[mode], dtype.itemsize, layers, inputs, units, outputs
     run = try_cpu("auto", lambda cpu: cpu.streaming_step(*form))
@@ -102,25 +95,21 @@ def _in_kernel(layer: LayerBase, x: Tensor, state: Any) -> tuple[Tensor, Any] | 
 
 
 def _in_cells(layer: LayerBase, x: Tensor, state: Any) -> tuple[Tensor, Any] | None:
-    is_lstm, rows = layer.mode == "LSTM", len(x)
-    if state is None:
-        widths = (layer.proj_size or layer.hidden_size, layer.hidden_size)[: 1 + is_lstm]
-        parts = [x.new_zeros(layer.num_layers, rows, width) for width in widths]
-    else:
-        parts = list(state) if is_lstm else [state]
-    stack = [Weights(**_named(layer, names)) for names in layer._all_weights]
-    if any(t.dtype != x.dtype or t.device != x.device for t in (stack[0].weight_ih, *parts)):
+    mode, is_lstm = layer.mode, layer.mode == "LSTM"
+    weights = [
+        Weights(**{name.rpartition("_l")[0]: getattr(layer, name) for name in names})
+        for names in layer._all_weights
+    ]
+    first, parts = weights[0].weight_ih, () if state is None else state if is_lstm else [state]
+    is_sharded = hasattr(first, "placements")
+    if is_sharded or any(t.dtype != x.dtype or t.device != x.device for t in (first, *parts)):
         return None
-    if hasattr(stack[0].weight_ih, "placements"):  # sharded
-        return None
-    states: list[list[Tensor]] = []
-    for weights, *entering in zip(stack, *(part.unbind() for part in parts), strict=True):
-        x = functional.dropout(x, layer.dropout, layer.training) if states else x
-        states.append(cell_step(layer.mode, weights, x, entering))
-        x = states[-1][0]
-    new = tuple(torch.stack(part) for part in zip(*states, strict=True))
-    return x.clone(), new if is_lstm else new[0]  # The caller may change the output in place.
 
+    def step(x: Tensor, index: int, state: Sequence[Tensor]) -> list[Tensor]:
+        new = cell_step(mode, weights[index], x, state)
+        return [new[0], *new]
 
-def _named(layer: LayerBase, names: list[str]) -> dict[str, Tensor]:
-    return {name.rpartition("_l")[0]: getattr(layer, name) for name in names}
+    stack = Stack(mode, weights, parts, 1, layer.dropout if layer.training else 0.0)
+    stack = stack if parts else stack.with_state(stack.state_in(x.dtype, len(x)))
+    y, *new = stack.by_direction(step, x)
+    return y.clone(), tuple(new) if is_lstm else new[0]  # The caller may change `y` in place.
