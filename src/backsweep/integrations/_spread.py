@@ -22,9 +22,9 @@ from backsweep._dynamo import dynamo_disabled
 from backsweep.integrations._row_order import RowOrder, row_order_of
 from backsweep.nn import GRU, LSTM, RNN
 from backsweep.nn._inputs._lengths import Lengths
+from backsweep.nn._inputs._nested import filled, tensors_of
 from backsweep.nn._inputs._tokens import TokenInput, read_tokens
 from backsweep.nn._layers import LayerBase, run_layer
-from backsweep.nn._nested import filled, tensors_of
 from backsweep.nn._opacus import WITHIN_A_WHOLE, refuse_opacus
 from backsweep.per_sample._tape import record_unobserved
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from backsweep._devices import fork_rng
 from backsweep._dynamo import dynamo_disabled
 from backsweep._torch import is_exported, is_opaque_to_torch, tree_map
-from backsweep.nn._nested import tensors_of
+from backsweep.nn._inputs._nested import tensors_of
 
 # Sequences of calls that have proved to keep their rows apart.
 _independent: set[Hashable] = set()

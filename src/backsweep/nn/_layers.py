@@ -15,7 +15,7 @@ from torch.types import Device
 from backsweep import _torch
 from backsweep._tape_context import as_one_call
 from backsweep._torch import Unflattened
-from backsweep.nn._dispatch._route import run_stack
+from backsweep.nn._dispatch._selection import run_stack
 from backsweep.nn._dispatch._stack import Stack
 from backsweep.nn._export._operators import check_exportable, export_stack
 from backsweep.nn._inputs._checks import check_like_weight, checking_shapes, refuse_scripting

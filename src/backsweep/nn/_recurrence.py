@@ -16,14 +16,14 @@ from backsweep.compiler import Unsupported
 from backsweep.nn._batch_statistics import call_checked
 from backsweep.nn._cells import STANDARD_CELLS
 from backsweep.nn._dispatch._compiled_cell import run_compiled
-from backsweep.nn._dispatch._route import run_stack
+from backsweep.nn._dispatch._selection import run_stack
 from backsweep.nn._dispatch._stack import Stack
 from backsweep.nn._inputs._checks import DTYPES, check_like_weight
 from backsweep.nn._inputs._lengths import Lengths
+from backsweep.nn._inputs._nested import filled, map_tensors, tensors_of, where_rows
 from backsweep.nn._inputs._operands import mode_of, read_cell_weights, read_state, state_widths
 from backsweep.nn._inputs._padded import PaddedInput, steps_with_any
 from backsweep.nn._inputs._tokens import read_tokens
-from backsweep.nn._nested import filled, map_tensors, tensors_of, where_rows
 from backsweep.nn._opacus import refuse_opacus
 
 

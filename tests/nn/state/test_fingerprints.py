@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import backsweep as bs
-from backsweep.nn._nested import map_tensors
+from backsweep.nn._inputs._nested import map_tensors
 from tests.nn.state.test_stateful import make_stateful
 from tests.oracle import assert_matches, gradients, loop, make_layer
 

@@ -29,7 +29,7 @@ def make_stateful(kind, device, learn=False, batch_first=False, **options):
         cell = Averaging() if kind == "own cell" else bs.nn.LSTMCell(2, 3)
         layer = bs.nn.Recurrence(cell.double(), batch_first)
     if learn and kind == "own cell":
-        options["initial"] = bs.nn._nested.map_tensors(
+        options["initial"] = bs.nn._inputs._nested.map_tensors(
             lambda t: t[0], layer(torch.ones(1, 1, 2).double())[1]
         )
     rnn = bs.nn.Stateful(layer, learn, **options).to(device)

@@ -33,7 +33,7 @@ from backsweep.continual._methods._options import (
     saved_options,
 )
 from backsweep.continual._reservoir import Reservoir
-from backsweep.nn._nested import map_tensors
+from backsweep.nn._inputs._nested import map_tensors
 
 
 class AGEM:

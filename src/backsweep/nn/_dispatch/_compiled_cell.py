@@ -9,7 +9,7 @@ from torch import Tensor
 from backsweep import compiler
 from backsweep._tape_context import is_recording
 from backsweep.compiler import Unsupported
-from backsweep.nn._nested import filled, map_tensors, tensors_of
+from backsweep.nn._inputs._nested import filled, map_tensors, tensors_of
 
 
 def run_compiled(

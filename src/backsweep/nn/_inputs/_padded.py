@@ -9,9 +9,9 @@ from torch.nn.utils.rnn import PackedSequence
 from backsweep import _torch
 from backsweep.nn._inputs._checks import check_not_packed, is_dynamic
 from backsweep.nn._inputs._lengths import Lengths, read_lengths, sequence_mask
+from backsweep.nn._inputs._nested import map_tensors, tensors_of
 from backsweep.nn._inputs._tokens import read_packed_reset, read_reset
 from backsweep.nn._inputs._transfer import is_readable, to_device, to_host
-from backsweep.nn._nested import map_tensors, tensors_of
 
 
 def sizes_of(input: Any, batch_first: bool) -> tuple[int, int]:

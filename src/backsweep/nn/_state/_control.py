@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from backsweep.nn._inputs._checks import check_module
+from backsweep.nn._inputs._nested import map_tensors
 from backsweep.nn._inputs._transfer import to_host
-from backsweep.nn._nested import map_tensors
 from backsweep.nn._state._stateful import Stateful
 
 Rows: TypeAlias = Tensor | Sequence[int] | Sequence[bool] | slice

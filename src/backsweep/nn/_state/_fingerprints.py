@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from backsweep import _torch
 from backsweep._dynamo import dynamo_disabled
-from backsweep.nn._nested import map_tensors, tensors_of, where_rows
+from backsweep.nn._inputs._nested import map_tensors, tensors_of, where_rows
 
 _MAX_FINGERPRINTS = 2**18  # A learned initial state is a new one after each step of the optimiser.
 
