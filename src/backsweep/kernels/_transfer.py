@@ -1,15 +1,24 @@
 """What the host knows of a batch, brought to a GPU without waiting for it."""
 
 import itertools
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from backsweep._devices import is_capturing, is_cuda
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Return `tensor` on `device`. It must not be pinned, so that CUDA reads it at once."""
+def send(
+    values: Tensor | NDArray[Any], device: torch.device, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Return `values` on `device`. They must not be pinned, so that CUDA reads them at once."""
+    tensor = (
+        values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values, order="C"))
+    )
+    tensor = tensor if dtype is None else tensor.to(dtype)
     return tensor.to(device, non_blocking=is_cuda(device))
 
 

@@ -21,9 +21,10 @@ from torch.utils.checkpoint import GraphExecGroup
 
 from backsweep import _torch
 from backsweep._torch import Edge, has_node_hooks, leaf_of
+from backsweep.kernels import send
 from backsweep.per_sample._graph import LossGraph, indices_in, kind_of, output_of
 from backsweep.per_sample._hooks import has_tensor_hook
-from backsweep.per_sample._readback import Array, Readback, to_device
+from backsweep.per_sample._readback import Array, Readback
 from backsweep.per_sample.coupling._check import Coupling
 from backsweep.per_sample.coupling._observer import ForwardObserver
 from backsweep.per_sample.jacobian._blocks import JacobianBlock, MaskedBlock
@@ -64,7 +65,7 @@ class _Dominator(ElementMonitor):
             n: cotangent for n, cotangent in enumerate(self.cotangents) if cotangent is not None
         }
         device = next(iter(present.values())).device
-        pieces = to_device(owners, device).split([each.numel() for each in present.values()])
+        pieces = send(owners, device).split([each.numel() for each in present.values()])
         return [
             Seed((self.node, number), MaskedBlock(cotangent, piece, count))
             for (number, cotangent), piece in zip(present.items(), pieces, strict=True)

@@ -14,17 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from backsweep.kernels import send
-
 Array: TypeAlias = NDArray[Any]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-
-
-def to_device(values: Array, device: torch.device) -> Tensor:
-    """Return `values` on `device`, without waiting for it."""
-    return send(torch.from_numpy(values), device)
 
 
 class Readback:

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from backsweep.kernels import requested_backend, try_cpu
-from backsweep.per_sample._readback import Array, fetch, to_device, unlikely
+from backsweep.kernels import requested_backend, send, try_cpu
+from backsweep.per_sample._readback import Array, fetch, unlikely
 from backsweep.per_sample.jacobian._blocks import (
     ALL,
     DenseBlock,
@@ -283,7 +283,7 @@ class LookupBlock(FactoredBlock):
         places[owned[order]] = tokens[is_first.cumsum() - 1]
         right = self.right.to(torch.promote_types(self.right.dtype, torch.float32))
         values = right.new_zeros(total + 1, self.columns)
-        return tokens, values.index_add_(0, to_device(places, self.device), right)[:total]
+        return tokens, values.index_add_(0, send(places, self.device), right)[:total]
 
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
         sample, row = self.owners.on_host - (samples.start or 0), self._taken - (rows.start or 0)
@@ -292,9 +292,9 @@ class LookupBlock(FactoredBlock):
         if not (out.itemsize > 2 and inside.all()):
             tokens, values = self._entries
             tokens = tokens[inside[tokens]]
-            places, values = places[tokens], values.index_select(0, to_device(tokens, self.device))
+            places, values = places[tokens], values.index_select(0, send(tokens, self.device))
         table = out.zero_().view(-1, self.columns)
-        table.index_add_(0, to_device(places, self.device), values.to(out.dtype))
+        table.index_add_(0, send(places, self.device), values.to(out.dtype))
 
     def weighted(self, weights: Tensor) -> Tensor:
         values = self.owners.scale(self._entries[1].to(weights.dtype), weights)
@@ -320,7 +320,7 @@ class LookupBlock(FactoredBlock):
             entries = tokens[starts[sizes == size, None] + np.arange(size)]
             for span in spans(len(entries), tile_size(self.device) // size**2):
                 both = np.stack([entries[span], self.owners.on_host[entries[span]]])
-                chosen, owners = to_device(both, self.device)
+                chosen, owners = send(both, self.device)
                 vectors = torch.embedding(values, chosen).to(dtype)
                 pairs = owners.unsqueeze(1).add(owners.unsqueeze(2), alpha=self.count)
                 total.index_add_(0, pairs.view(-1), (vectors @ vectors.mT).view(-1))

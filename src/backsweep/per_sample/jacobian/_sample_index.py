@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from backsweep.per_sample._readback import Array, fetch, to_device
+from backsweep.kernels import send
+from backsweep.per_sample._readback import Array, fetch
 
 NO_OWNER = -1
 
@@ -44,7 +45,7 @@ class SampleIndex:
 
     @functools.cached_property
     def of_token(self) -> Tensor:
-        return to_device(self.on_host, self.device)
+        return send(self.on_host, self.device)
 
     def gather(self, values: Tensor, samples: slice = slice(None)) -> Tensor:
         """Turn `values` [N, ...] into [samples, tokens, ...], padded with zeros."""
@@ -100,7 +101,7 @@ class SampleIndex:
 
     @functools.cached_property
     def _rows(self) -> Tensor:
-        return to_device(self.on_host + 1, self.device)
+        return send(self.on_host + 1, self.device)
 
     @functools.cached_property
     def _sizes(self) -> Array:
@@ -118,7 +119,7 @@ class SampleIndex:
         places = np.arange(sizes.max())
         is_padding = places >= sizes
         index = order[np.where(is_padding, 0, starts[samples, None] + places)]
-        both = to_device(np.concatenate([index.ravel(), np.flatnonzero(is_padding)]), self.device)
+        both = send(np.concatenate([index.ravel(), np.flatnonzero(is_padding)]), self.device)
         return both[: index.size].view(index.shape), both[index.size :]
 
 

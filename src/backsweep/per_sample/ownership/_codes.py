@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from backsweep.kernels import send
-from backsweep.per_sample._readback import Array, Readback, to_device
+from backsweep.per_sample._readback import Array, Readback
 from backsweep.per_sample.jacobian._sample_index import NO_OWNER
 from backsweep.per_sample.ownership._monitors import NodeMonitor, magnitudes
 
@@ -45,7 +45,7 @@ def loss_factors(codes: Codes, dtype: torch.dtype, device: torch.device) -> Tens
     base, samples = 2 * codes.levels, np.arange(codes.samples)
     digits = np.stack([samples // base**place % base for place in range(codes.digits)])
     table = np.concatenate([np.ones((1, codes.samples)), *codes.of_digits(digits)])
-    return send(torch.from_numpy(table).to(dtype), device)
+    return send(table, device, dtype)
 
 
 @functools.lru_cache(32)
@@ -55,9 +55,7 @@ def _nearest(codes: Codes, dtype: torch.dtype, device: torch.device) -> tuple[Te
     table = np.stack([*codes.of_digits(digits), digits])
     table = table[:, table[0].argsort()]
     bounds = (table[0, 1:] + table[0, :-1]) / 2
-    return send(torch.from_numpy(bounds).to(dtype), device), send(
-        torch.from_numpy(np.ascontiguousarray(table)).to(dtype), device
-    )
+    return send(bounds, device, dtype), send(table, device, dtype)
 
 
 class CodeTest:
@@ -106,5 +104,5 @@ class CodeTest:
     def errors_of_latest(self, factors: Array) -> Tensor:
         """Return how far the latest pass is from the plain one times `factors`, [N]."""
         latest = torch.cat([monitor.sketches[-1] for monitor in self.spans], 1)
-        expected = to_device(factors.astype(self.sizes.dtype), latest.device)
+        expected = send(factors.astype(self.sizes.dtype), latest.device)
         return magnitudes(latest.addcmul_(self._plain[:, 0], expected, value=-1), 0)

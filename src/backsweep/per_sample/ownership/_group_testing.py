@@ -33,9 +33,9 @@ def owners_by_group_testing(
     """Return the owners of those `tested`, among all the `monitors`, whose tokens each have one."""
     family, readback = _sperner_family(len(losses)), Readback()
     numbers = np.arange(int(family[-1]).bit_length())
-    factors = torch.from_numpy(family >> numbers[:, None] & 1).to(losses.dtype)
+    factors = send(family >> numbers[:, None] & 1, losses.device, losses.dtype)
     tests = {w: _GroupTest(w.sketches[0], tolerance, underflow, readback) for w in tested}
-    for number, row in enumerate(send(factors, losses.device)):
+    for number, row in enumerate(factors):
         for monitor in monitors:
             del monitor.sketches[1:]
         run(row)

@@ -88,7 +88,7 @@ class Ownership:
         if not all(monitor in self._exact and monitor.is_intact for monitor in rescaled):
             return False
         if (equalisers := self._equalisers()) is not None:
-            run(send(torch.from_numpy(equalisers).to(losses.dtype, copy=True), losses.device))
+            run(send(equalisers.copy(), losses.device, losses.dtype))
             self._confirm(equalisers)
         return all(monitor in self._exact and monitor.is_intact for monitor in rescaled)
 

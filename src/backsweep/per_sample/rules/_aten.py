@@ -20,8 +20,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from backsweep._torch import UnsupportedTorchError, outputs_of, saved
+from backsweep.kernels import send
 from backsweep.per_sample._graph import LossGraph, kind_of, output_of
-from backsweep.per_sample._readback import Array, Readback, to_device
+from backsweep.per_sample._readback import Array, Readback
 from backsweep.per_sample.jacobian._blocks import DenseBlock, JacobianBlock, joined, row_norms
 from backsweep.per_sample.jacobian._factored import LookupBlock, OuterBlock
 from backsweep.per_sample.jacobian._sample_index import NO_OWNER, SampleIndex
@@ -149,7 +150,7 @@ class EmbeddingRule(_AtenRule):
             of_token = np.where(taken == padding, NO_OWNER, owners.on_host)
             owners = SampleIndex(of_token, owners.count, owners.device)
         if self.by_frequency:
-            cotangent = cotangent / to_device(np.bincount(taken)[taken, None], owners.device)
+            cotangent = cotangent / send(np.bincount(taken)[taken, None], owners.device)
         return LookupBlock(rows, self.indices, cotangent, owners, taken)
 
 

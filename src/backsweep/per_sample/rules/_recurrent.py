@@ -20,9 +20,10 @@ from backsweep.kernels import (
     Trajectory,
     hidden_side,
     input_side,
+    send,
 )
 from backsweep.per_sample._graph import LossGraph
-from backsweep.per_sample._readback import Array, to_device
+from backsweep.per_sample._readback import Array
 from backsweep.per_sample.jacobian._blocks import DenseBlock, JacobianBlock, joined
 from backsweep.per_sample.jacobian._factored import CompiledOuterBlock, OuterBlock
 from backsweep.per_sample.jacobian._sample_index import SampleIndex
@@ -153,7 +154,7 @@ class RecurrentRule(TapeRule, RowMonitor):
     @functools.cached_property
     def _packed_index(self) -> Tensor | None:
         rows = self._packed_rows
-        return None if rows is None else to_device(rows, self.sweep.inputs.x.device)
+        return None if rows is None else send(rows, self.sweep.inputs.x.device)
 
     def _scaled_tokens(self, tokens: Tensor, factors: Tensor) -> Tensor:
         """Multiply `tokens` [N, F] by the `factors` [B, 1] of their rows."""
