@@ -4,9 +4,8 @@
 class SlowPathWarning(UserWarning):
     """The result is right, but a slower way gave it. The message says why.
 
-    ```python
-    import warnings
-
-    warnings.simplefilter("error", bs.SlowPathWarning)  # or "ignore"
-    ```
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=bs.SlowPathWarning):
+        ...     output, _ = bs.nn.GRU(3, 4)(torch.randn(5, 2, 3))  # It is fast, or it raises.
     """

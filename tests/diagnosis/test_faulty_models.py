@@ -1,4 +1,4 @@
-"""Each fault is found in its mode, and blamed on its module."""
+"""Each fault is found in its mode, and traced to its module."""
 
 import json
 

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 import backsweep as bs
 from backsweep.integrations.avalanche import PenaltyPlugin
-from tests.manual import run_page
+from tests.manual import assert_integration_is_documented, run_page
 from tests.oracle import assert_matches, loop, make_layer
 
 with warnings.catch_warnings():
@@ -199,3 +199,8 @@ def test_bad_methods(device, tasks):
 @pytest.mark.cpu_only
 def test_the_guide():
     assert run_page("avalanche.md")["ewc"].importance["rnn.weight_hh_l0"].any()
+
+
+@pytest.mark.cpu_only
+def test_reference():
+    assert_integration_is_documented(PenaltyPlugin)

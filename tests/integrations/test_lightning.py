@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import backsweep as bs
 from backsweep.integrations._hosts import import_hosts
 from backsweep.integrations.lightning import ResetState
-from tests.manual import run_page
+from tests.manual import assert_integration_is_documented, run_page
 from tests.oracle import assert_matches, loop, make_layer
 
 pytestmark = pytest.mark.filterwarnings(
@@ -204,3 +204,8 @@ def test_the_guides_recipe_for_jacobian_descent(device, guide):
             parameter.grad = part.view_as(parameter)
         optimiser.step()
     torch.testing.assert_close(list(model.parameters()), list(twin.parameters()))
+
+
+@pytest.mark.cpu_only
+def test_reference():
+    assert_integration_is_documented(ResetState)

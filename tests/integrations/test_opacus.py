@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import backsweep as bs
 from backsweep.integrations.opacus import prepare, restore
+from tests.manual import assert_integration_is_documented
 from tests.oracle import CELLS, as_hx, assert_matches, flatten, loop, make_layer, random_state
 
 pytestmark = pytest.mark.filterwarnings(
@@ -518,3 +519,9 @@ def test_a_prepared_model_that_commit_527fe99_pickled():
     found, layer = grad_samples(private), restore(private.to_standard_module())
     expected = one_by_one(layer, lambda rows: layer(saved["x"][:, rows])[0].sum(), 2)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("function", [prepare, restore])
+def test_reference(function):
+    assert_integration_is_documented(function)

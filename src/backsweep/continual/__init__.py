@@ -4,9 +4,10 @@ from backsweep._exports import set_public_module
 from backsweep.continual._importance._fisher import fisher, mas
 from backsweep.continual._methods._agem import AGEM
 from backsweep.continual._methods._ewc import EWC, MAS
+from backsweep.continual._methods._penalty import Penalty
 from backsweep.continual._methods._si import SI
 from backsweep.continual._metrics import AccuracyMatrix, accuracy
 
-__all__ = ["AGEM", "EWC", "MAS", "SI", "AccuracyMatrix", "accuracy", "fisher", "mas"]
+__all__ = ["AGEM", "EWC", "MAS", "SI", "AccuracyMatrix", "Penalty", "accuracy", "fisher", "mas"]
 
 set_public_module(globals())

@@ -1,8 +1,4 @@
-"""How much was learned, kept and carried over.
-
-Lopez-Paz and Ranzato, "Gradient Episodic Memory for Continual Learning", 2017. Forgetting is from
-Chaudhry et al., "Riemannian Walk for Incremental Learning", 2018.
-"""
+"""How much was learned, kept and carried over."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -10,15 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from backsweep.continual._evaluation._class_axis import ClassAxis, check_class_dim
-from backsweep.continual._evaluation._forward import (
-    Forward,
-    check_loader,
-    check_not_empty,
-    isolated_eval,
-    predict,
-    unwrapped,
-)
+from backsweep.continual._arguments import Forward, check_class_dim, check_loader, check_not_empty
+from backsweep.continual._evaluation._class_axis import ClassAxis
+from backsweep.continual._evaluation._forward import isolated_eval, predict, unwrapped
 from backsweep.continual._evaluation._likelihoods import Categorical
 from backsweep.continual._evaluation._prediction import without
 
@@ -29,15 +19,25 @@ if TYPE_CHECKING:
 
 def accuracy(
     model: nn.Module,
-    loader: Iterable[Any],
+    loader: Iterable[object],
     *,
     forward: Forward | None = None,
     class_dim: int | None = None,
 ) -> float:
     """Return the share of labels that the model predicts, on this process alone.
 
-    The output is logits, whose classes are found as by `fisher`, or one logit for each binary
-    label. The model is run and left as by `fisher`, and padding does not count.
+    The model is run and left as by `fisher`, and padding does not count.
+
+    Example:
+        >>> logits, labels = torch.tensor([[2.0, 0], [0, 1], [1, 0]]), torch.tensor([0, 0, -100])
+        >>> bs.continual.accuracy(nn.Identity(), [(logits, labels)])
+        0.5
+
+    Args:
+        model: gives logits, [B, C, ...] or [B, ..., C], or one logit for each binary label.
+        loader: yields `(inputs, target, ...)`, with labels or probabilities.
+        forward: a function from `(model, batch)` to `(output, target)`, as for `fisher`.
+        class_dim: the axis of the classes in the output, if the targets do not show it.
     """
     check_loader(loader)
     check_class_dim(class_dim)
@@ -75,16 +75,21 @@ def _is_binary(output: object, labels: object, class_dim: int | None) -> bool:
 
 
 class AccuracyMatrix:
-    """Entry `[i, j]` is the accuracy on task j after training on task i. Any score will do.
+    """Entry `R[i, j]` is the accuracy on task j after training on task i. Any score will do.
 
-    ```python
-    matrix = bs.continual.AccuracyMatrix()
-    matrix.append(bs.continual.accuracy(model, loader) for loader in tests)  # after each task
-    ```
+    Example:
+        >>> matrix = bs.continual.AccuracyMatrix([[1.0, 0.25]])
+        >>> matrix.append([0.5, 0.75])  # after each task
+        >>> matrix.average_accuracy(), matrix.forgetting()
+        (0.625, 0.5)
 
     Args:
         rows: those known already.
         baseline: each task's accuracy before any training, which forward transfer needs.
+
+    References:
+        - Lopez-Paz and Ranzato, "Gradient Episodic Memory for Continual Learning", NeurIPS, 2017.
+        - Chaudhry et al., "Riemannian Walk for Incremental Learning", ECCV, 2018, for forgetting.
     """
 
     def __init__(
@@ -96,7 +101,11 @@ class AccuracyMatrix:
             self.append(row)
 
     def append(self, accuracies: Iterable[float]) -> None:
-        """Add the row for the task just trained. It may leave out the tasks still to come."""
+        """Add the row for the task just trained.
+
+        Args:
+            accuracies: on each task in order. Those still to come may be left out.
+        """
         row, trained = [float(score) for score in accuracies], len(self._rows) + 1
         if len(row) < trained or not torch.tensor(row[:trained]).isfinite().all():
             raise ValueError(
@@ -113,21 +122,21 @@ class AccuracyMatrix:
         return torch.tensor(rows, dtype=torch.float64, device="cpu").view(len(rows), width)
 
     def average_accuracy(self) -> float:
-        """Return the latest accuracy, as a mean over the tasks trained."""
+        """Return the mean of `R[-1, j]` over the tasks trained."""
         return float(self._square()[-1].mean())
 
     def forgetting(self) -> float:
-        """Return the mean fall of an earlier task, from its best since it was trained to now."""
+        """Return the mean of `max(R[j:-1, j]) - R[-1, j]` over the tasks before the last."""
         square = self._square()
         return _mean([square[j:-1, j].max() - square[-1, j] for j in range(len(square) - 1)])
 
     def backward_transfer(self) -> float:
-        """Return the mean gain of an earlier task, from just after its training to now."""
+        """Return the mean of `R[-1, j] - R[j, j]` over the tasks before the last."""
         square = self._square()
         return _mean((square[-1] - square.diagonal())[:-1])
 
     def forward_transfer(self) -> float:
-        """Return the mean gain of a later task over its baseline, just before its training."""
+        """Return the mean of `R[j - 1, j] - baseline[j]` over the tasks after the first."""
         before = self._square().diagonal(1)
         if len(self.baseline or ()) <= len(before) or before.isnan().any():
             raise ValueError(
@@ -137,7 +146,11 @@ class AccuracyMatrix:
         return _mean(before - before.new_tensor(self.baseline)[1 : len(before) + 1])
 
     def plot(self, axes: "Axes | None" = None) -> "Figure":
-        """Draw the matrix, on `axes` or on a new figure, and return the figure."""
+        """Draw the matrix with matplotlib, and return the figure.
+
+        Args:
+            axes: where to draw; by default on a new figure.
+        """
         self._square()
         try:
             from matplotlib.figure import Figure

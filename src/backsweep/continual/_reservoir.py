@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep.continual._evaluation._forward import check_not_empty
+from backsweep.continual._arguments import check_not_empty
 
 
 class Reservoir:
@@ -80,7 +80,10 @@ class Reservoir:
 def _map_columns(
     function: Callable[..., Any], batches: Sequence[Any], dims: Sequence[int], dim: int
 ) -> Any:
-    """Call `function(dim, *columns)`, and nest the results in plain dicts and tuples."""
+    """Call `function(dim, *columns)`, and nest the results in plain dicts and tuples.
+
+    `tree_map` would keep the user's containers, which a checkpoint cannot hold.
+    """
     first = batches[0]
     is_sequence = type(first) in (tuple, list)
     if isinstance(first, Tensor) or (is_sequence and all(isinstance(s, str) for s in first)):

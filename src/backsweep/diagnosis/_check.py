@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -34,27 +33,35 @@ from backsweep.diagnosis.modes._definitions import (
     TRAIN,
     GradientMode,
 )
-from backsweep.diagnosis.modes._runner import Outcome, run_mode
+from backsweep.diagnosis.modes._runner import run_mode
 from backsweep.nn._layers import is_torch_layer
 
 MOST_PARAMETERS = 200_000_000
 
 
 @dynamo_disabled
-def check(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
+def check(model: nn.Module, /, *inputs: object, **keywords: object) -> Report:
     """Try every gradient mode on `model(*inputs, **keywords)`, on the CPU and on CUDA if present.
 
-    ```python
-    report = bs.check(model, x)
-    assert report.ok, report
-    ```
+    Values are compared with finite differences in float64, so this also finds gradients that are
+    silently wrong. The model, its gradients and the random state are left as they were, but no
+    other thread may use the model meanwhile.
 
-    Values are compared with finite differences in float64, and `report.skipped` lists what was not.
-    The model, its gradients and the random state are left as they were, but no other thread may use
-    the model meanwhile.
+    Example:
+        >>> class Gate(nn.Module):
+        ...     def forward(self, x):
+        ...         return x * x.detach().sigmoid()  # A part of the gradient is lost.
+        >>> report = bs.check(nn.Sequential(nn.Tanh(), Gate()), torch.randn(4, 3))
+        >>> report.ok, report.failures[0].module
+        (False, 'model.1 (Gate)')
 
     Args:
-        inputs: a small batch of random or real data, with three samples or more.
+        model: any module, with up to 200 million parameters.
+        *inputs: a small batch of random or real data, with three samples or more.
+        **keywords: the model's other arguments.
+
+    Returns:
+        A result for each mode and device, with the cause and the fix of each failure.
 
     Raises:
         ValueError: if the call itself fails, or returns nothing to differentiate.
@@ -149,33 +156,24 @@ def _mixes_devices(subject: Subject, training: bool) -> bool:
 def _results(subject: Subject, last: GradientMode) -> Iterator[Result]:
     works: dict[str, bool] = {}
     for mode in *MODES, last:
+        where = mode.name, _devices.kind(subject.device)
         if mode.training is None:
             mode = mode._replace(training=works[TRAIN.name])
-        if mode.name not in (TRAIN.name, EVAL.name) and not any(works.values()):
-            yield Result(
-                mode.name,
-                _devices.kind(subject.device),
-                "not applicable",
-                cause="backward fails already",
-            )
+        if mode not in (TRAIN, EVAL) and not any(works.values()):
+            yield Result(*where, "not applicable", cause="backward fails already")
             continue
         outcome = run_mode(subject, mode)
-        if mode.name in (TRAIN.name, EVAL.name):
+        if mode in (TRAIN, EVAL):
             works[mode.name] = outcome.error is None or isinstance(outcome.error, Unverifiable)
-        yield _result(subject, mode, outcome)
-        for name, cause in outcome.skipped:
-            yield Result(mode.name, _devices.kind(subject.device), "skipped", name, cause)
-
-
-def _result(subject: Subject, mode: GradientMode, outcome: Outcome) -> Result:
-    where = mode.name, _devices.kind(subject.device)
-    if outcome.error is None:
-        return Result(*where, "passed", cause=outcome.note)
-    if not outcome.is_failure:
-        return Result(*where, "not applicable", cause=str(outcome.error))
-    part, error = locate_failure(subject, mode, outcome.error)
-    fix = fix_for(subject, part, mode, error)
-    return Result(*where, "failed", name_of(part), cause_of(error), fix)
+        if outcome.error is None:
+            yield Result(*where, "passed", cause=outcome.note)
+        elif outcome.is_failure:
+            part, error = locate_failure(subject, mode, outcome.error)
+            fix = fix_for(subject, part, mode, error)
+            yield Result(*where, "failed", name_of(part), cause_of(error), fix)
+        else:
+            yield Result(*where, "not applicable", cause=str(outcome.error))
+        yield from (Result(*where, "skipped", *each) for each in outcome.skipped)
 
 
 def _predictions(subject: Subject) -> Iterator[Result]:

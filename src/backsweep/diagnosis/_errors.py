@@ -2,7 +2,7 @@
 
 
 class NotApplicable(Exception):
-    pass
+    """The model rules this mode out."""
 
 
 class Unverifiable(NotApplicable):
@@ -10,12 +10,12 @@ class Unverifiable(NotApplicable):
 
 
 class WrongValues(Exception):
-    pass
+    """The mode runs, but its values are wrong."""
 
 
 class NotFinite(WrongValues):
-    pass
+    """A gradient is not finite."""
 
 
 class NaNOutput(NotFinite):
-    pass
+    """The output has NaN."""

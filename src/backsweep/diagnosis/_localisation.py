@@ -9,7 +9,7 @@ import torch
 from backsweep import _torch
 from backsweep.diagnosis._errors import NaNOutput, NotFinite, WrongValues
 from backsweep.diagnosis.harness._arguments import CallInputs
-from backsweep.diagnosis.harness._fixture import Subject, nodes_behind, set_up
+from backsweep.diagnosis.harness._fixture import Subject, set_up
 from backsweep.diagnosis.harness._isolation import isolated
 from backsweep.diagnosis.modes import _definitions as modes
 from backsweep.diagnosis.modes._batch_detection import find_batch
@@ -161,7 +161,7 @@ def replacement_for(layer: Subject) -> str:
 
 def _custom_functions(subject: Subject, training: bool) -> str:
     with contextlib.suppress(Exception), set_up(subject, training) as fixture:
-        functions = filter(None, map(_torch.function_of, nodes_behind(fixture.terms())))
+        functions = filter(None, map(_torch.function_of, _torch.walk([fixture.terms().grad_fn])))
         theirs = {f.__name__ for f in functions if not f.__module__.startswith("backsweep.")}
         return " or ".join(sorted(theirs))
     return ""

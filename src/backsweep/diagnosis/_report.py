@@ -18,12 +18,20 @@ _MOST_NAMES = 12  # to print for one cause
 
 @dataclass(frozen=True)
 class Result:
-    """One mode on one device.
+    """What came of one mode on one device, in a `Report`.
+
+    Example:
+        >>> result = bs.check(nn.Tanh(), torch.randn(4, 3)).results[0]
+        >>> result.mode, result.device, result.status
+        ('backward in train mode', 'cpu', 'passed')
 
     Attributes:
+        mode: such as `"double backward"`.
+        device: `"cpu"` or `"cuda"`; or `"any"`, for a part that every mode skipped.
         status: "predicted" is a failure that the model would meet on a GPU, where there is none.
         module: where a failure lies, such as `model.encoder.rnn (LSTM)`; or what was skipped.
         cause: of a failure; else why the mode does not apply, or what its pass rests on.
+        fix: what to change, for a failure.
     """
 
     mode: str
@@ -37,6 +45,11 @@ class Result:
 @dataclass(frozen=True, repr=False)
 class Report:
     """The results of `check`. It prints as a table, and is true if it is `ok`.
+
+    Example:
+        >>> report = bs.check(nn.Linear(3, 2).requires_grad_(False), torch.randn(4, 3))
+        >>> report.ok, [each.module for each in report.skipped]
+        (True, ['model.weight', 'model.bias'])
 
     Attributes:
         results: one for each mode and device.

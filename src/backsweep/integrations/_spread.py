@@ -127,8 +127,9 @@ class PreparedLayer(LayerBase):
         # Opacus would wait for the backward pass of a checkpoint's second run too.
         is_repeat = _torch.in_backward() and _torch.has_saved_tensor_hooks()
         copies = proxy.forward(rows) if is_repeat else proxy(rows)
-        output, *final = _PerSample.apply(self, layout, run, copies, _data(input), *tensors_of(hx))
-        samples, order = _samples_of_output(layout), self._proxy.row_order
+        samples, order = _samples_of_output(layout), proxy.row_order
+        inputs = _data(input), *tensors_of(hx)
+        output, *final = _ProxyGradient.apply(self, samples, run, copies, *inputs)
         order.add(self, output, samples.view(*output.shape[:-1], 1), layout.batch)
         of_state = torch.arange(layout.batch, device=samples.device).unsqueeze(1)
         for state in final:
@@ -148,14 +149,14 @@ class PrivateLSTM(PreparedLayer, LSTM):
     pass
 
 
-class _PerSample(torch.autograd.Function):
+class _ProxyGradient(torch.autograd.Function):
     """One call of a layer, on a graph of its own, so that the tape sees no other call or hook."""
 
     @staticmethod
     def forward(
         ctx: Any,
         layer: PreparedLayer,
-        layout: TokenInput,
+        samples: Tensor,
         run: Callable[..., list[Tensor]],
         copies: Tensor,
         *inputs: Any,
@@ -167,8 +168,7 @@ class _PerSample(torch.autograd.Function):
         with torch.enable_grad(), record_unobserved(layer) as ctx.tape:
             results = run(*leaves)
         ctx.save_for_backward(copies, *leaves, *results)
-        ctx.row_order = layer._proxy.row_order
-        ctx.is_empty, ctx.samples = not len(layout.tokens), _samples_of_output(layout)
+        ctx.row_order, ctx.samples = layer._proxy.row_order, samples
         return tuple(result.detach().clone() for result in results)
 
     @staticmethod
@@ -185,7 +185,7 @@ class _PerSample(torch.autograd.Function):
             losses = torch.cat(final).sum(0).index_add(0, ctx.samples, output.flatten())
         if ctx.row_order.is_probing:
             rows = None
-        elif ctx.is_empty:
+        elif not len(ctx.samples):
             rows = torch.zeros_like(copies)
         else:
             parts = ctx.tape.gradients(losses).values()

@@ -1,6 +1,6 @@
 """An Avalanche plugin for backsweep's EWC, MAS and SI."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -9,13 +9,20 @@ from backsweep import _torch
 from backsweep.continual import EWC, MAS, SI
 from backsweep.continual._evaluation._forward import unwrapped
 
+if TYPE_CHECKING:
+    from avalanche.training.templates import SupervisedTemplate
+
 __all__ = ["PenaltyPlugin"]
 
 
 class PenaltyPlugin:
     """Add a method's penalty to the loss, and consolidate it after each experience.
 
-    Give a strategy `plugins=[PenaltyPlugin(bs.continual.EWC(model))]`.
+    Example:
+        >>> from avalanche.training import Naive
+        >>> model = nn.Linear(3, 2)
+        >>> ewc, adam = bs.continual.EWC(model), torch.optim.Adam(model.parameters())
+        >>> strategy = Naive(model=model, optimizer=adam, plugins=[PenaltyPlugin(ewc)])
 
     Args:
         method: an `EWC`, `MAS` or `SI` of the strategy's model, with any of its own options.
@@ -29,7 +36,7 @@ class PenaltyPlugin:
             )
         self.method = method
 
-    def before_backward(self, strategy: Any, **kwargs: Any) -> None:
+    def before_backward(self, strategy: "SupervisedTemplate", **kwargs: object) -> None:
         method = self.method
         if unwrapped(method.model) is not unwrapped(strategy.model):
             raise ValueError(
@@ -42,17 +49,17 @@ class PenaltyPlugin:
             penalty.register_hook(lambda _: _torch.after_backward(method.observe))
         strategy.loss = strategy.loss + penalty
 
-    def after_update(self, strategy: Any, **kwargs: Any) -> None:
+    def after_update(self, strategy: "SupervisedTemplate", **kwargs: object) -> None:
         if isinstance(self.method, SI):
             self.method.update()
 
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def after_training_exp(self, strategy: "SupervisedTemplate", **kwargs: object) -> None:
         if isinstance(self.method, SI):
             self.method.consolidate()
             return
         # Not the strategy's loader, into which replay mixes earlier experiences.
         dataset = strategy.experience.dataset
-        collate = kwargs.get("collate_fn") or getattr(dataset, "collate_fn", None)
+        collate: Any = kwargs.get("collate_fn") or getattr(dataset, "collate_fn", None)
         loader = DataLoader(dataset, batch_size=strategy.train_mb_size, collate_fn=collate)
         self.method.consolidate(loader, forward=self.method._options.get("forward") or _forward)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 from torch import nn
 
@@ -21,6 +21,11 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
     The graph is cut after each training batch. Validation, the sanity check, testing and prediction
     start each loader from a reset, and give back the state that they found.
 
+    Example:
+        >>> from lightning import Trainer
+        >>> callback = ResetState(every="epoch", keep=lambda batch: range(len(batch)))
+        >>> trainer = Trainer(callbacks=[callback], logger=False)
+
     Args:
         every: `"batch"` if each batch holds new sequences, or `"epoch"` if row i of each batch
             continues row i of the one before.
@@ -32,7 +37,7 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         self,
         every: Literal["batch", "epoch"] = "batch",
         *,
-        keep: Callable[[Any], _control.Rows] | None = None,
+        keep: Callable[..., _control.Rows] | None = None,
     ) -> None:
         super().__init__()
         if every not in ("batch", "epoch"):
@@ -52,42 +57,42 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         self._to_start: Callable[[], None] | None = None
         self._to_end: Callable[[], None] | None = None
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: nn.Module) -> None:
+    def on_train_epoch_start(self, trainer: object, pl_module: nn.Module) -> None:
         _control.reset(pl_module)
 
     # A run that resumes inside an epoch does not start one.
     on_train_start = on_train_end = on_train_epoch_start
 
     def on_train_batch_start(
-        self, trainer: Any, pl_module: nn.Module, batch: Any, batch_idx: int
+        self, trainer: object, pl_module: nn.Module, batch: object, batch_idx: int
     ) -> None:
         self._begin_batch(pl_module, batch)
         self._to_start, self._to_end = _control.snapshot_state(pl_module), None
 
-    def on_after_backward(self, trainer: Any, pl_module: nn.Module) -> None:
+    def on_after_backward(self, trainer: object, pl_module: nn.Module) -> None:
         # An optimiser such as LBFGS runs the batch again, and must see the same start.
         if pl_module.automatic_optimization and self._to_start is not None:
             self._to_end = _control.snapshot_state(pl_module)
             self._to_start()
 
     def on_train_batch_end(
-        self, trainer: Any, pl_module: nn.Module, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: object, pl_module: nn.Module, outputs: object, batch: object, batch_idx: int
     ) -> None:
         if self._to_end is not None:
             self._to_end()
         self._to_start = self._to_end = None
         _control.detach(pl_module)
 
-    def on_validation_start(self, trainer: Any, pl_module: nn.Module) -> None:
+    def on_validation_start(self, trainer: object, pl_module: nn.Module) -> None:
         # Validation may come in the middle of an epoch, whose sequences go on afterwards.
         self._aside.enter_context(_control.temporary_reset(pl_module))
         self._loader = 0
 
     def on_validation_batch_start(
         self,
-        trainer: Any,
+        trainer: object,
         pl_module: nn.Module,
-        batch: Any,
+        batch: object,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
@@ -96,17 +101,17 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
             self._loader = dataloader_idx
         self._begin_batch(pl_module, batch)
 
-    def on_validation_end(self, trainer: Any, pl_module: nn.Module) -> None:
+    def on_validation_end(self, trainer: object, pl_module: nn.Module) -> None:
         self._aside.close()
 
     on_test_start = on_predict_start = on_validation_start
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
     on_test_end = on_predict_end = on_validation_end
 
-    def on_exception(self, trainer: Any, pl_module: nn.Module, exception: BaseException) -> None:
+    def on_exception(self, trainer: object, pl_module: nn.Module, exception: BaseException) -> None:
         self._aside.close()
 
-    def _begin_batch(self, module: nn.Module, batch: Any) -> None:
+    def _begin_batch(self, module: nn.Module, batch: object) -> None:
         if self._every == "batch":
             _control.reset(module)
         elif self._keep is not None:

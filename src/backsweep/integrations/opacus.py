@@ -36,10 +36,20 @@ def prepare(model: _Model) -> _Model:
     """Let Opacus take per-sample gradients of every backsweep RNN, LSTM and GRU in `model`.
 
     Call it before `make_private`. The layers change in place, and keep their parameters, hooks and
-    `state_dict`. If this raises, none has changed.
+    `state_dict`.
 
-    Returns:
-        `model`.
+    Example:
+        >>> from opacus import GradSampleModule
+        >>> layer = prepare(bs.nn.GRU(3, 4, batch_first=True))
+        >>> GradSampleModule(layer)(torch.randn(5, 7, 3))[0].sum().backward()
+        >>> layer.weight_hh_l0.grad_sample.shape
+        torch.Size([5, 12, 4])
+
+    Args:
+        model: the whole model, even if its recurrent layers are frozen. It is returned.
+
+    Raises:
+        ValueError: if Opacus would get a module's gradients wrong. Nothing has changed then.
     """
     check_module(model)
     for path, module in model.named_modules():
@@ -63,11 +73,15 @@ def prepare(model: _Model) -> _Model:
 def restore(model: _Model) -> _Model:
     """Undo `prepare`, as `bs.revert` and a pickle of the whole model need.
 
-    Args:
-        model: what Opacus's `to_standard_module()` returns.
+    Example:
+        >>> type(restore(prepare(bs.nn.GRU(3, 4))))
+        <class 'backsweep.nn.GRU'>
 
-    Returns:
-        `model`.
+    Args:
+        model: what Opacus's `to_standard_module()` returns. It changes in place, and is returned.
+
+    Raises:
+        ValueError: if Opacus still hooks it.
     """
     check_module(model)
     if any(hasattr(module, "autograd_grad_sample_hooks") for module in model.modules()):
@@ -95,7 +109,7 @@ def _obstacle(module: nn.Module) -> str | None:
         return (
             f"{name} is a subclass, or has a parametrisation. Use the plain layer, {USE_THE_TAPE}"
         )
-    own = _own_trainable(module)
+    own = [name for name, p in module.named_parameters(recurse=False) if p.requires_grad]
     if own and any(isinstance(m, (*_CELLS, LayerBase, Recurrence)) for m in module.modules()):
         return (
             f"{name} has a parameter of its own, {own[0]}, so Opacus would run it again as a "
@@ -103,10 +117,6 @@ def _obstacle(module: nn.Module) -> str | None:
             f"submodule, such as an nn.Embedding for an initial state, {USE_THE_TAPE}"
         )
     return None
-
-
-def _own_trainable(module: nn.Module) -> list[str]:
-    return [name for name, p in module.named_parameters(recurse=False) if p.requires_grad]
 
 
 def _errors(module: nn.Module) -> list[Exception]:

@@ -1,7 +1,7 @@
-"""Refuse steps that would be taken for samples. Sizes cannot tell them apart, so the model is run.
+"""Test that the batch axis holds samples, not time steps. Sizes cannot tell, so the model runs.
 
 Changing one sample of the inputs changes one index of the output's batch axis. Changing one step
-changes several, if the model mixes steps at all. An axis is refused only if a change spreads along
+changes several, if the model mixes steps at all. An axis is refused only if a change leaks along
 it and not along another, so models that couple their samples pass.
 """
 
@@ -12,9 +12,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from backsweep.continual._arguments import Forward, LossFunction
 from backsweep.continual._evaluation._batches import copied
-from backsweep.continual._evaluation._forward import Forward, predict
-from backsweep.continual._evaluation._likelihoods import Likelihood, LossFunction, has_classes
+from backsweep.continual._evaluation._forward import predict
+from backsweep.continual._evaluation._likelihoods import Likelihood, has_classes
 from backsweep.continual._evaluation._perturbation import (
     FLATTENED,
     Inconclusive,
@@ -22,7 +23,7 @@ from backsweep.continual._evaluation._perturbation import (
     leading_sizes,
 )
 
-_CLEARLY = 100  # times more spread on one axis than on the other
+_LEAKAGE_RATIO = 100  # times more leakage on one axis than on the other
 
 
 class BatchAxis:
@@ -129,7 +130,7 @@ def _better_axis(loader: Iterable[Any], perturbation: InputPerturbation) -> int 
 
 
 def _looks_time_first(loader: Iterable[Any], perturbation: InputPerturbation) -> bool:
-    """Where no change spreads, as with a single step, only the loader and the layers can tell."""
+    """Where no change leaks, as with a single step, only the loader and the layers can tell."""
     rows, columns, *rest = perturbation.shape
     if not rest or columns == 1:
         return False
@@ -139,4 +140,4 @@ def _looks_time_first(loader: Iterable[Any], perturbation: InputPerturbation) ->
 
 
 def _exceeds(first: float | None, second: float | None) -> bool:
-    return first is not None and second is not None and first > _CLEARLY * second
+    return first is not None and second is not None and first > _LEAKAGE_RATIO * second

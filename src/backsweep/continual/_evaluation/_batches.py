@@ -1,47 +1,29 @@
 """The tensors of a batch, however a loader nests them."""
 
-import copy
-import dataclasses
-from collections import UserDict
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from backsweep._torch import tree_leaves, tree_map
+
 Leaf: TypeAlias = Tensor | PackedSequence
 
 
 def map_batch(function: Callable[[Leaf], Any], batch: Any) -> Any:
     """Return `batch` in new containers of the same types. Other objects are shared."""
-    if isinstance(batch, Leaf):
-        return function(batch)
-    if type(batch) in (tuple, list):
-        return type(batch)(map_batch(function, item) for item in batch)
-    if isinstance(batch, tuple) and hasattr(batch, "_make"):
-        return batch._make(map_batch(function, item) for item in batch)
-    if isinstance(batch, dict | UserDict):
-        result = copy.copy(batch)
-        for key, item in batch.items():
-            result[key] = map_batch(function, item)
-        return result
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        twin = copy.copy(batch)
-        for name in (field.name for field in dataclasses.fields(batch)):
-            object.__setattr__(twin, name, map_batch(function, getattr(batch, name, None)))
-        return twin
-    return batch
+    return tree_map(
+        lambda x: function(x) if _is_leaf(x) else x, batch, is_leaf=_is_leaf, keep_attributes=True
+    )
 
 
 def leaves_of(batch: Any) -> list[Leaf]:
-    found: list[Leaf] = []
+    return list(filter(_is_leaf, tree_leaves(batch, is_leaf=_is_leaf)))
 
-    def note(leaf: Leaf) -> Leaf:
-        found.append(leaf)
-        return leaf
 
-    map_batch(note, batch)
-    return found
+def _is_leaf(value: object) -> bool:
+    return isinstance(value, Leaf)
 
 
 def values_of(leaf: Leaf) -> Tensor:

@@ -4,7 +4,6 @@ A batch shows it by the shape of its labels or its mask, or by the axis on which
 sum to one. Batches that fit both readings wait for one that does not.
 """
 
-import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, TypeVar
 
@@ -17,11 +16,6 @@ from backsweep.continual._evaluation._prediction import read_mask, sums_to_one, 
 T = TypeVar("T")
 
 MOST_WAITING, MOST_WAITING_BYTES = 1000, 2**30
-
-
-def check_class_dim(class_dim: object) -> None:
-    if isinstance(class_dim, bool) or not isinstance(class_dim, numbers.Integral | None):
-        raise ValueError(f"class_dim must be an integer or None, but it is {class_dim!r}.")
 
 
 class _Postponed(Exception):

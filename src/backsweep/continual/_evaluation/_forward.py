@@ -2,19 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch
+from backsweep.continual._arguments import Forward
 from backsweep.nn._inputs._checks import check_module
 from backsweep.nn._layers import is_torch_layer
 from backsweep.nn._state._control import reset, temporary_reset
-
-Forward: TypeAlias = Callable[[Any, Any], tuple[Any, ...]]
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -53,25 +52,6 @@ def isolated_eval(model: nn.Module) -> Iterator[None]:
                     module.train(training)
             for module, name, buffer in buffers:
                 setattr(module, name, buffer)
-
-
-def check_loader(loader: Iterable[Any]) -> None:
-    items = loader if isinstance(loader, tuple | list) else ()
-    is_batch = len({(item.ndim, item.dtype) for item in items if isinstance(item, Tensor)}) > 1
-    iterates = isinstance(loader, Iterable) and not isinstance(loader, Tensor | str)
-    if is_batch or not iterates:
-        raise TypeError(
-            f"loader is a {type(loader).__name__}, but must yield batches. Pass a DataLoader, or "
-            "[(inputs, target)] for one batch."
-        )
-
-
-def check_not_empty(samples: int) -> None:
-    if not samples:
-        raise ValueError(
-            "loader is empty: it gave no samples. An iterator may have been used up, or "
-            "drop_last=True may have dropped the only batch."
-        )
 
 
 def predict(model: nn.Module, batch: Any, forward: Forward | None) -> tuple[Any, Any, Any]:

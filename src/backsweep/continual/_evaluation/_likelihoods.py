@@ -4,13 +4,13 @@ Tensors here are [..., C]: one position's output, and its target.
 """
 
 import abc
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from backsweep.continual._arguments import LossFunction
 from backsweep.continual._evaluation._prediction import (
     IGNORED,
     Prediction,
@@ -19,18 +19,7 @@ from backsweep.continual._evaluation._prediction import (
 )
 from backsweep.per_sample._graph import kind_of
 
-LossFunction: TypeAlias = Callable[[Any, Any], Tensor]
-
-_RESHAPES = {
-    "View",
-    "UnsafeView",
-    "Squeeze",
-    "Unsqueeze",
-    "Transpose",
-    "Permute",
-    "Select",
-    "Slice",
-}
+_VIEWS = {"View", "UnsafeView", "Squeeze", "Unsqueeze", "Transpose", "Permute", "Select", "Slice"}
 
 
 class Likelihood(abc.ABC):
@@ -41,7 +30,7 @@ class Likelihood(abc.ABC):
         self, output: Any, target: Any, mask: Any, batch_dim: int, class_dim: int | None
     ) -> Prediction:
         node = getattr(output, "grad_fn", None)
-        while node is not None and kind_of(node) in _RESHAPES:
+        while node is not None and kind_of(node) in _VIEWS:
             node = node.next_functions[0][0]
         if node is not None and self.link and kind_of(node) == self.link:
             raise ValueError(
@@ -70,7 +59,7 @@ class Likelihood(abc.ABC):
 
     @abc.abstractmethod
     def fisher_factor(self, output: Tensor, index: Tensor) -> Tensor:
-        """Return vector `index` [...] of the C whose outer products sum to the Fisher matrix."""
+        """Return column `index` [...] of an `L` [C, C] for which `L @ L.T` is the Fisher matrix."""
 
 
 class Categorical(Likelihood):

@@ -1,6 +1,6 @@
-"""How far a change to one index of a batch's inputs spreads along an axis of the output.
+"""Perturb one index of a batch's inputs, and measure its leakage along an axis of the output.
 
-The *spread* is the second largest change among that axis's indices: zero if only one has changed.
+The *leakage* is the second largest change among that axis's indices: zero if only one has changed.
 """
 
 import warnings
@@ -48,7 +48,7 @@ class InputPerturbation:
         self._model, self.shape = model, shape
         layouts = [getattr(module, "batch_first", None) for module in model.modules()]
         self.has_time_first_layer = any(layout is False for layout in layouts)
-        # Nothing can spread along an axis of size 1, which is as likely to be a channel's.
+        # Nothing can leak along an axis of size 1, which is as likely to be a channel's.
         self._takes_sequences = any(layout is not None for layout in layouts)
         is_sequence = self.has_time_first_layer or len(shape) == 3
         self.axes = [axis for axis in axes if not axis or shape[axis] > 1 or is_sequence]
@@ -62,7 +62,7 @@ class InputPerturbation:
         return any(size in leading_sizes(leaf) for leaf in (*self.inputs, *self._others))
 
     def leakage(self, size: int, dims: Sequence[int], places: Sequence[_Place]) -> float | None:
-        """Return the least spread over `places`, or None if no change shows in the output.
+        """Return the least leakage over `places`, or None if no change shows in the output.
 
         Args:
             size: of the inputs' axis to change.

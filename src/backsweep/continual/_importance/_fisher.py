@@ -1,8 +1,5 @@
 """The diagonal of the Fisher information, and MAS's importance, from each sample's gradient.
 
-Kirkpatrick et al., "Overcoming catastrophic forgetting in neural networks", 2017. Aljundi et al.,
-"Memory Aware Synapses", 2018.
-
 A sample's log-likelihood is the sum over its positions. Their scores are independent under the
 model, so the exact Fisher is a sum of squares over every position and class.
 """
@@ -16,12 +13,12 @@ from torch import Tensor, nn
 
 from backsweep._dynamo import dynamo_disabled
 from backsweep._process_group import ProcessGroup
+from backsweep.continual._arguments import Forward, LossFunction, check_class_dim, check_count
 from backsweep.continual._evaluation._batch_axis import BatchAxis, check_output
-from backsweep.continual._evaluation._class_axis import ClassAxis, candidates, check_class_dim
-from backsweep.continual._evaluation._forward import Forward, unwrapped
+from backsweep.continual._evaluation._class_axis import ClassAxis, candidates
+from backsweep.continual._evaluation._forward import unwrapped
 from backsweep.continual._evaluation._likelihoods import (
     Likelihood,
-    LossFunction,
     empirical_gradient,
     has_classes,
     read_likelihood,
@@ -32,7 +29,7 @@ from backsweep.continual._evaluation._prediction import (
     read_prediction,
     without,
 )
-from backsweep.continual._importance._moments import Cotangents, check_count, gradient_moment
+from backsweep.continual._importance._moments import Cotangents, gradient_moment
 
 AUTO_EXACT = 20  # outputs of a sample
 MAX_EXACT = 2**16
@@ -42,7 +39,7 @@ _KINDS = "auto", "empirical", "sampled", "exact"
 @dynamo_disabled
 def fisher(
     model: nn.Module,
-    loader: Iterable[Any],
+    loader: Iterable[object],
     kind: str = "auto",
     likelihood: str | LossFunction = "categorical",
     *,
@@ -55,20 +52,22 @@ def fisher(
     distributed: bool = True,
     group: "torch.distributed.ProcessGroup | None" = None,
 ) -> dict[str, Tensor]:
-    """Return the diagonal Fisher of each parameter by name: a mean over samples.
-
-    ```python
-    importance = bs.continual.fisher(model, loader)
-    ```
+    """Return the diagonal Fisher information: the mean over samples of `grad(log p(y | x)) ** 2`.
 
     The model runs in eval mode, and each batch starts from a reset. Its modes, buffers, `.grad` and
-    live state are left as they were. Frozen and unused parameters get zeros.
+    live state are left as they were.
+
+    Example:
+        >>> model, x = nn.Linear(2, 1, bias=False), torch.tensor([[1.0, 2], [3, 0]])
+        >>> bs.continual.fisher(model, [x], likelihood="gaussian")  # here the mean of x**2
+        {'weight': tensor([[5., 2.]])}
 
     Args:
+        model: any module.
         loader: yields `(inputs, target, ...)`.
-        kind: `"empirical"` uses the targets, `"sampled"` draws them from the model, and `"exact"`
-            takes the expectation over those. `"auto"` is exact for a sample with up to 20 outputs,
-            and otherwise sampled.
+        kind: `"empirical"` takes `y` from the targets, `"sampled"` from the model, and `"exact"`
+            is the expectation of that. `"auto"` is exact for a sample with up to 20 outputs, and
+            otherwise sampled.
         likelihood: `"categorical"` for logits, with labels or probabilities, where the label
             -100 is padding; `"bernoulli"` for a logit at each element; `"gaussian"` for means, with
             unit variance; or a function from `(output, target)` to each sample's loss, which is
@@ -85,6 +84,15 @@ def fisher(
         distributed: if `torch.distributed` is initialised, take the mean over the samples of all
             the ranks, which must all make this call.
         group: those ranks; by default all.
+
+    Returns:
+        For each parameter's name, a tensor of its shape. Frozen and unused parameters get zeros.
+
+    Raises:
+        ValueError: if the outputs or targets do not fit the likelihood, or are not finite.
+
+    References:
+        Kirkpatrick et al., "Overcoming catastrophic forgetting in neural networks", PNAS, 2017.
     """
     check_options(batch_dim, class_dim, max_samples, kind, likelihood)
     family, dim = read_likelihood(likelihood), batch_dim or 0
@@ -109,7 +117,7 @@ def fisher(
 @dynamo_disabled
 def mas(
     model: nn.Module,
-    loader: Iterable[Any],
+    loader: Iterable[object],
     *,
     forward: Forward | None = None,
     batch_dim: int | None = None,
@@ -119,9 +127,28 @@ def mas(
     distributed: bool = True,
     group: "torch.distributed.ProcessGroup | None" = None,
 ) -> dict[str, Tensor]:
-    """Return the mean over samples of the absolute gradient of the output's squared norm.
+    """Return importances by name, as `fisher` does: the mean of `abs(grad(|output|**2))`.
 
-    It needs no targets, and reads only their padding. The arguments are those of `fisher`.
+    It needs no targets, and reads only their padding. The model is run and left as by `fisher`.
+
+    Example:
+        >>> model = nn.PReLU(init=1.0)  # |output|**2 is (weight * x)**2 for negative x
+        >>> bs.continual.mas(model, [torch.tensor([[-1.0], [-3.0]])])
+        {'weight': tensor([10.])}
+
+    Args:
+        model: any module.
+        loader: yields `inputs`, or `(inputs, ...)`.
+        forward: a function from `(model, batch)` to `(output, target)`, as for `fisher`.
+        batch_dim: the axis of the samples in the output; by default 0, which is tested.
+        class_dim: the axis of the output that labels and the mask lack, if they do not show it.
+        max_samples: stop after this many, on each rank.
+        progress: whether to show a bar; by default, in a terminal or notebook.
+        distributed: take the mean over the samples of all the ranks, which must all make this call.
+        group: those ranks; by default all.
+
+    References:
+        Aljundi et al., "Memory Aware Synapses: Learning what (not) to forget", ECCV, 2018.
     """
     check_options(batch_dim, class_dim, max_samples)
     check = functools.partial(check_output, loader) if batch_dim is None else None

@@ -1,7 +1,7 @@
 """The mean over a loader's samples of a power of each sample's gradient."""
 
-import numbers
-from collections.abc import Callable, Iterable, Sized
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
 import rich.console
@@ -10,13 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from backsweep._process_group import ProcessGroup
+from backsweep.continual._arguments import check_loader, check_not_empty
 from backsweep.continual._evaluation._class_axis import ClassAxis
-from backsweep.continual._evaluation._forward import (
-    check_loader,
-    check_not_empty,
-    isolated_eval,
-    unwrapped,
-)
+from backsweep.continual._evaluation._forward import isolated_eval, unwrapped
 from backsweep.per_sample import Tape
 from backsweep.per_sample._graph import LossGraph, differentiating
 from backsweep.per_sample._many_cotangents import jacobians_per_cotangent, surrogate_losses
@@ -35,11 +31,6 @@ class Cotangents(NamedTuple):
     @classmethod
     def single(cls, output: Tensor, cotangent: Tensor) -> "Cotangents":
         return cls(output, lambda _: cotangent.unsqueeze(0))
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not (isinstance(value, numbers.Integral) and int(value) >= least):
-        raise ValueError(f"{name} must be an integer, {least} or above, but it is {value!r}.")
 
 
 def gradient_moment(
@@ -82,7 +73,7 @@ def gradient_moment(
             return size
 
         with isolated_eval(inner), _progress_bar(progress if ranks.rank == 0 else False) as bar:
-            task = bar.add_task("Importance", total=wanted or _length(loader))
+            task = bar.add_task("Importance", total=wanted or operator.length_hint(loader) or None)
             for size in classes.map(add_batch, loader):
                 samples += size
                 bar.advance(task, size if wanted else 1)
@@ -141,13 +132,6 @@ def _refuse(subject: str) -> NoReturn:
         f"{subject} is not finite. Look for NaN or infinity in the data, its padding and the "
         "parameters."
     ) from None
-
-
-def _length(loader: Iterable[Any]) -> int | None:
-    try:
-        return len(loader) if isinstance(loader, Sized) else None
-    except TypeError:  # A DataLoader has no length if its data set has none.
-        return None
 
 
 def _progress_bar(progress: bool | None) -> rich.progress.Progress:

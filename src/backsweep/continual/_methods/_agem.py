@@ -1,4 +1,4 @@
-"""A-GEM. Chaudhry et al., "Efficient Lifelong Learning with A-GEM", 2019."""
+"""A-GEM: an episodic memory, and the projection of `.grad` against its gradient."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,26 +9,26 @@ from torch import Tensor, nn
 
 from backsweep._dynamo import dynamo_disabled
 from backsweep._process_group import ProcessGroup
+from backsweep.continual._arguments import (
+    Forward,
+    LossFunction,
+    check_class_dim,
+    check_count,
+    check_loader,
+)
 from backsweep.continual._evaluation._batch_axis import BatchAxis, check_inputs
 from backsweep.continual._evaluation._batches import copied
-from backsweep.continual._evaluation._class_axis import ClassAxis, check_class_dim
-from backsweep.continual._evaluation._forward import (
-    Forward,
-    check_loader,
-    isolated_eval,
-    predict,
-    unwrapped,
-)
+from backsweep.continual._evaluation._class_axis import ClassAxis
+from backsweep.continual._evaluation._forward import isolated_eval, predict, unwrapped
 from backsweep.continual._evaluation._likelihoods import (
-    LossFunction,
     empirical_gradient,
     has_classes,
     read_likelihood,
 )
-from backsweep.continual._importance._moments import check_count
-from backsweep.continual._methods._checkpoint import header, read_checkpoint
-from backsweep.continual._methods._options import (
+from backsweep.continual._methods._checkpoint import (
     check_none_missing,
+    header,
+    read_checkpoint,
     restored_options,
     saved_options,
 )
@@ -37,15 +37,21 @@ from backsweep.nn._inputs._nested import map_tensors
 
 
 class AGEM:
-    """Remember some samples of earlier tasks, and take no step that raises their mean loss.
+    """Averaged gradient episodic memory: take no step that raises the loss of remembered samples.
 
-    ```python
-    loss.backward()
-    agem.project()
-    optimiser.step()
-    ```
+    With their gradient `r`, `project` turns a gradient `g` into `g - min(g @ r, 0) / (r @ r) * r`.
+    Choose it if samples may be stored. It needs no tuning, and costs a second backward pass.
+
+    Example:
+        >>> model = nn.Linear(2, 1, bias=False)
+        >>> agem = bs.continual.AGEM(model, likelihood=lambda output, target: output[:, 0])
+        >>> agem.consolidate([torch.tensor([[1.0, 0]])])  # after each task; here r is [1, 0]
+        >>> model(torch.tensor([-1.0, 1])).backward()
+        >>> agem.project(), model.weight.grad  # before each step of the optimiser
+        (True, tensor([[0., 1.]]))
 
     Args:
+        model: the module to be trained.
         capacity: the most samples to remember. Every sample so far is equally likely to be one.
         batch_size: how many of them each projection uses.
         likelihood: as for `fisher`; it gives the loss of remembered samples.
@@ -55,7 +61,11 @@ class AGEM:
         batch_dims: the axis of the samples in each item of a batch, such as `(1, 0)` for
             time-first inputs and their labels. It is 0 for any that are left out. If all are,
             inputs that prove to be time-first are refused.
-        distributed: as for `fisher`, with `group`. Each rank has a memory of its own.
+        distributed: sum `r` over the ranks, which must all call `project`. Each has its own memory.
+        group: those ranks; by default all.
+
+    References:
+        Chaudhry et al., "Efficient Lifelong Learning with A-GEM", ICLR, 2019.
     """
 
     def __init__(
@@ -97,8 +107,12 @@ class AGEM:
     def __bool__(self) -> bool:
         return True
 
-    def consolidate(self, loader: Iterable[Any]) -> None:
-        """Offer a task's samples to the memory. If it raises, nothing has changed."""
+    def consolidate(self, loader: Iterable[object]) -> None:
+        """End a task: offer its samples to the memory. If it raises, nothing has changed.
+
+        Args:
+            loader: yields `(inputs, target, ...)`, or tensors in tuples and dicts for `forward`.
+        """
         likelihood = read_likelihood(self._options["likelihood"])
         class_dim = self._options["class_dim"] if has_classes(likelihood) else -1
         classes = ClassAxis(class_dim, self._options["batch_dim"])
@@ -131,7 +145,7 @@ class AGEM:
             pairs.append((parameter, ranks.all_reduce(gradient) if ranks.size > 1 else gradient))
         return _project(pairs)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         """Return the memory and its random state, with the constructor's numbers and options."""
         memory = self._memory
         return header("AGEM", self.model) | {
@@ -146,19 +160,20 @@ class AGEM:
             "generator": memory.generator.get_state(),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` returned. If it raises, nothing has changed.
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        """Restore a checkpoint. Its options replace the constructor's, except for functions.
 
-        Its options replace the constructor's, except for functions, which it cannot hold.
+        Args:
+            state: what `state_dict` returned. If it does not fit, this raises and changes nothing.
         """
-        state = read_checkpoint(state, "AGEM", self.model, self.state_dict())
-        check_none_missing(options := restored_options(state["options"], self._options))
-        options, class_dims = _checked_options(**options), list(state["class_dims"])
-        generator = torch.Generator().set_state(state["generator"].cpu())
-        memory, rows = self._memory, map_tensors(Tensor.cpu, list(state["rows"]))
-        memory.capacity, memory.batch_dims = state["capacity"], tuple(state["batch_dims"])
-        memory.rows, memory.seen, memory.generator = rows, state["seen"], generator
-        memory.tasks, self.batch_size = state["tasks"], state["batch_size"]
+        saved = read_checkpoint(state, "AGEM", self.model, self.state_dict())
+        check_none_missing(options := restored_options(saved["options"], self._options))
+        options, class_dims = _checked_options(**options), list(saved["class_dims"])
+        generator = torch.Generator().set_state(saved["generator"].cpu())
+        memory, rows = self._memory, map_tensors(Tensor.cpu, list(saved["rows"]))
+        memory.capacity, memory.batch_dims = saved["capacity"], tuple(saved["batch_dims"])
+        memory.rows, memory.seen, memory.generator = rows, saved["seen"], generator
+        memory.tasks, self.batch_size = saved["tasks"], saved["batch_size"]
         self._options, self._class_dims = options, class_dims
 
     def _checked(self, loader: Iterable[Any], classes: ClassAxis) -> Iterable[Any]:

@@ -1,20 +1,18 @@
-"""Penalties whose importance comes from a pass over the task's data.
-
-Online EWC is from Schwarz et al., "Progress & Compress", 2018.
-"""
+"""Penalties whose importance comes from a pass over the task's data."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict, Unpack
 
+import torch
 from torch import Tensor, nn
 
-from backsweep.continual._evaluation._likelihoods import LossFunction
+from backsweep.continual._arguments import Forward, LossFunction
 from backsweep.continual._importance._fisher import check_options, fisher, mas
-from backsweep.continual._methods._checkpoint import read_checkpoint
-from backsweep.continual._methods._options import (
+from backsweep.continual._methods._checkpoint import (
     check_none_missing,
     missing_options,
+    read_checkpoint,
     restored_options,
     saved_options,
 )
@@ -23,44 +21,60 @@ from backsweep.continual._methods._penalty import Penalty
 _NOT_SAVED = "progress", "distributed", "group"
 
 
+class MASOptions(TypedDict, total=False):
+    forward: Forward | None
+    batch_dim: int | None
+    class_dim: int | None
+    max_samples: int | None
+    progress: bool | None
+    distributed: bool
+    group: "torch.distributed.ProcessGroup | None"
+
+
+class EWCOptions(MASOptions, total=False):
+    generator: torch.Generator | None
+
+
+class FisherOptions(EWCOptions, total=False):
+    kind: str
+    likelihood: str | LossFunction
+
+
 class _ImportancePenalty(Penalty):
     _importance_of: ClassVar[Callable[..., dict[str, Tensor]]]
 
     def __init__(
-        self, model: nn.Module, strength: float, decay: float | None, options: dict[str, Any]
+        self, model: nn.Module, strength: float, decay: float | None, options: Mapping[str, Any]
     ) -> None:
         super().__init__(model, strength, decay)
         self._check(options)  # Fail before training.
-        self._options = options
+        self._options = dict(options)
 
-    def consolidate(self, loader: Iterable[Any], **options: Any) -> None:
-        """Anchor the model as it is now, for the task in `loader`.
+    def consolidate(self, loader: Iterable[object], **options: Unpack[FisherOptions]) -> None:
+        """End a task: add its importance, and anchor the model. If it raises, nothing has changed.
 
-        `options` replace the constructor's for this call. If it raises, nothing has changed.
+        Args:
+            loader: the task's batches.
+            **options: replace the constructor's for this call.
         """
         list(self._consolidated())  # Fail before the pass.
-        check_none_missing(options := self._options | options)
-        task = type(self)._importance_of(self.model, loader, **options)
+        check_none_missing(merged := {**self._options, **options})
+        task = type(self)._importance_of(self.model, loader, **merged)
         named = self.model.named_parameters()
         self._add_task({id(p): task[name] for name, p in named if p.requires_grad})
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return a copy of what has been learned, with `strength`, `decay` and the options."""
+    def state_dict(self) -> dict[str, object]:
         call = inspect.signature(type(self)._importance_of).bind_partial(**self._options)
         call.apply_defaults()
         options = {name: value for name, value in call.arguments.items() if name not in _NOT_SAVED}
         return super().state_dict() | {"options": saved_options(options)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` returned. If it raises, nothing has changed.
-
-        Its options replace the constructor's, except for functions, which it cannot hold.
-        """
-        state = read_checkpoint(state, self._METHOD, self.model, ["options"])
-        options = restored_options(state["options"], self._options)
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        saved = read_checkpoint(state, self._METHOD, self.model, ["options"])
+        options = restored_options(saved["options"], self._options)
         missing = missing_options(options)  # `penalty` needs none of them.
         self._check({name: value for name, value in options.items() if name not in missing})
-        super().load_state_dict(state)
+        super().load_state_dict(saved)
         self._options = options
 
     def _check(self, options: Mapping[str, Any]) -> None:
@@ -69,18 +83,30 @@ class _ImportancePenalty(Penalty):
 
 
 class EWC(_ImportancePenalty):
-    """Elastic weight consolidation: a penalty whose importance is the Fisher.
+    """Elastic weight consolidation: the penalty `strength / 2 * sum(fisher * (p - anchor) ** 2)`.
 
-    ```python
-    ewc = bs.continual.EWC(model, strength=100.0)
-    ewc.consolidate(loader)  # after each task
-    loss = task_loss + ewc.penalty()
-    ```
+    Choose it if the model gives a likelihood, and each task's data can be read once more.
+
+    Example:
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> ewc = bs.continual.EWC(model, strength=10.0, likelihood="gaussian")
+        >>> ewc.consolidate([torch.tensor([[2.0]])])  # after each task; this Fisher is 4
+        >>> model.weight.data += 0.5  # as the next task's training would
+        >>> round(ewc.penalty().item(), 3)  # to add to its loss
+        5.0
 
     Args:
+        model: the module to be trained.
+        strength: multiplies the penalty.
         decay: with None, each task keeps its own anchor. A number from 0 to 1 makes it online EWC:
             the earlier importance is multiplied by it, and the anchor is the latest.
-        kind: as for `fisher`, like `likelihood` and the other options.
+        kind: `"empirical"`, `"sampled"`, `"exact"` or `"auto"`, as for `fisher`.
+        likelihood: `"categorical"`, `"bernoulli"`, `"gaussian"` or a loss, as for `fisher`.
+        **options: the other keywords of `fisher`.
+
+    References:
+        - Kirkpatrick et al., "Overcoming catastrophic forgetting in neural networks", PNAS, 2017.
+        - Schwarz et al., "Progress & Compress", ICML, 2018, for online EWC.
     """
 
     _METHOD, _importance_of = "EWC", fisher
@@ -92,22 +118,39 @@ class EWC(_ImportancePenalty):
         decay: float | None = None,
         kind: str = "auto",
         likelihood: str | LossFunction = "categorical",
-        **options: Any,
+        **options: Unpack[EWCOptions],
     ) -> None:
         super().__init__(model, strength, decay, {"kind": kind, "likelihood": likelihood} | options)
 
 
 class MAS(_ImportancePenalty):
-    """Memory aware synapses: a penalty whose importance is that of `mas`, and needs no labels.
+    """Memory aware synapses: the penalty `strength / 2 * sum(mas * (p - anchor) ** 2)`.
+
+    Choose it if there are no labels, or the output is no likelihood.
+
+    Example:
+        >>> method = bs.continual.MAS(nn.PReLU(init=1.0))
+        >>> method.consolidate([torch.tensor([[-1.0], [-3.0]])])  # after each task
+        >>> method.importance
+        {'weight': tensor([10.])}
 
     Args:
+        model: the module to be trained.
+        strength: multiplies the penalty.
         decay: as for `EWC`. By default importance adds up, and the anchor is the latest.
-        options: as for `mas`.
+        **options: the keywords of `mas`.
+
+    References:
+        Aljundi et al., "Memory Aware Synapses: Learning what (not) to forget", ECCV, 2018.
     """
 
     _METHOD, _importance_of = "MAS", mas
 
     def __init__(
-        self, model: nn.Module, strength: float = 1.0, decay: float | None = 1.0, **options: Any
+        self,
+        model: nn.Module,
+        strength: float = 1.0,
+        decay: float | None = 1.0,
+        **options: Unpack[MASOptions],
     ) -> None:
         super().__init__(model, strength, decay, options)

@@ -4,23 +4,16 @@ The penalties of separate tasks add up to one quadratic. Its anchor is the mean 
 by importance, and what remains is a constant. So one term stands for any number of tasks.
 """
 
-import math
-import numbers
-from collections.abc import Iterator, Mapping
+import abc
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from backsweep.continual._arguments import check_number
 from backsweep.continual._evaluation._forward import named_parameters, unwrapped
 from backsweep.continual._methods._checkpoint import header, read_checkpoint
-
-
-def check_number(name: str, value: object, most: float = math.inf) -> float:
-    if not (isinstance(value, numbers.Real) and 0 <= float(value) <= most and value != math.inf):
-        bounds = "zero or above" if most == math.inf else f"from 0 to {most}"
-        raise ValueError(f"{name} must be a finite number, {bounds}, but it is {value!r}.")
-    return float(value)
 
 
 def snapshot(parameter: Tensor) -> Tensor:
@@ -39,8 +32,19 @@ def with_leading_block(old: Tensor | None, new: Tensor) -> Tensor:
     return new
 
 
-class Penalty:
-    """What `EWC`, `MAS` and `SI` share.
+class Penalty(abc.ABC):
+    """The base of `EWC`, `MAS` and `SI`, for annotations: a quadratic pull towards an anchor.
+
+    Example:
+        >>> method: bs.continual.Penalty = bs.continual.EWC(nn.Linear(2, 2))
+        >>> method.tasks, method.penalty()
+        (0, tensor(0.))
+
+    Args:
+        model: the module to be trained.
+        strength: multiplies the penalty.
+        decay: with None, each task keeps its own anchor. With a number from 0 to 1, `consolidate`
+            multiplies the earlier importance by it, and the anchor is the latest.
 
     Attributes:
         importance: by parameter name, summed over the tasks.
@@ -61,6 +65,14 @@ class Penalty:
         self.anchor: dict[str, Tensor] = {}
         self._offset: dict[str, Tensor] = {}
 
+    @abc.abstractmethod
+    def consolidate(self, loader: Iterable[object]) -> None:
+        """End a task: add its importance, and anchor the model. If it raises, nothing has changed.
+
+        Args:
+            loader: the task's batches.
+        """
+
     def penalty(self) -> Tensor:
         """Return `strength / 2 * sum(importance * (p - anchor) ** 2)`, to add to the loss.
 
@@ -77,7 +89,11 @@ class Penalty:
         return torch.stack([term.to(terms[0].device) for term in terms]).sum() * (self.strength / 2)
 
     def forget(self, name: str) -> None:
-        """Drop the penalty of the parameter or submodule `name`, as when a head is replaced."""
+        """Drop a part of the penalty, as when a head is replaced.
+
+        Args:
+            name: of a parameter, or of a submodule.
+        """
         tables = [getattr(self, table) for table in self._TABLES]
         found = [(t, key) for t in tables for key in t if f"{key}.".startswith(f"{name}.")]
         if not found:
@@ -85,19 +101,26 @@ class Penalty:
         for table, key in found:
             del table[key]
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return a copy of what has been learned, with `strength` and `decay`."""
+    def state_dict(self) -> dict[str, object]:
+        """Return a copy of the state and the options, for `torch.load(weights_only=True)`."""
         state = header(self._METHOD, self.model)
         state |= {name.lstrip("_"): _plain(getattr(self, name)) for name in self._NUMBERS}
         return state | {name.lstrip("_"): _copied(getattr(self, name)) for name in self._TABLES}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` returned. If it raises, nothing has changed."""
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        """Restore a checkpoint. Its options replace the constructor's, except for functions.
+
+        Args:
+            state: what `state_dict` returned.
+
+        Raises:
+            ValueError: if it is from another method or model, or damaged. Nothing has changed then.
+        """
         names = {name.lstrip("_"): name for name in (*self._NUMBERS, *self._TABLES)}
-        state = read_checkpoint(state, self._METHOD, self.model, names)
-        tables = {name: _copied(state[name.lstrip("_")]) for name in self._TABLES}
+        saved = read_checkpoint(state, self._METHOD, self.model, names)
+        tables = {name: _copied(saved[name.lstrip("_")]) for name in self._TABLES}
         _check_finite(tables, "The checkpoint is damaged. Load an earlier one.")
-        vars(self).update({name: state[key] for key, name in names.items()} | tables)
+        vars(self).update({name: saved[key] for key, name in names.items()} | tables)
 
     def _consolidated(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Yield the consolidated parameters, having moved what is stored to their devices."""

@@ -1,4 +1,4 @@
-"""Zenke, Poole and Ganguli, "Continual Learning Through Synaptic Intelligence", 2017.
+"""Synaptic intelligence: importance as a path integral along the training trajectory.
 
 A parameter's share in the fall of the task's loss is the sum, over steps, of minus the task's
 gradient times the step that was taken. The penalty's gradient is known, so it can be left out.
@@ -7,16 +7,15 @@ gradient times the step that was taken. The penalty's gradient is known, so it c
 import functools
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from backsweep import _torch
+from backsweep.continual._arguments import check_number
 from backsweep.continual._evaluation._forward import named_parameters
 from backsweep.continual._methods._penalty import (
     Penalty,
-    check_number,
     leading_block,
     snapshot,
     with_leading_block,
@@ -35,20 +34,31 @@ _CHANGED = (
 
 
 class SI(Penalty):
-    """Synaptic intelligence: a penalty whose importance is gathered during training.
+    """Synaptic intelligence: a penalty whose importance is `path / (movement ** 2 + damping)`.
 
-    ```python
-    (task_loss + si.penalty()).backward()
-    optimiser.step()
-    si.update()
-    ```
+    It is gathered during training, so choose it if a task's data cannot be read again.
+
+    Example:
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> si, optimiser = bs.continual.SI(model), torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> (model(torch.ones(1)) + si.penalty()).backward()
+        >>> optimiser.step()
+        >>> si.update()  # after each step
+        >>> si.consolidate()  # after each task
+        >>> si.importance  # 0.1 / (0.1**2 + 0.1)
+        {'weight': tensor([[0.9091]])}
 
     Args:
-        damping: added to a parameter's squared movement, which divides its importance.
+        model: the module to be trained.
+        strength: multiplies the penalty.
+        damping: bounds the importance of a parameter that has hardly moved in a task.
         decay: as for `EWC`. By default importance adds up, and the anchor is the latest.
 
     Attributes:
-        path: by parameter name, its share so far in the fall of this task's loss.
+        path: by parameter name, the sum over this task's steps of `-gradient * step`.
+
+    References:
+        Zenke, Poole and Ganguli, "Continual Learning Through Synaptic Intelligence", ICML, 2017.
     """
 
     _METHOD = "SI"
@@ -70,7 +80,6 @@ class SI(Penalty):
         self._begin_task()
 
     def penalty(self) -> Tensor:
-        """As for `EWC`."""
         self._track_parameters()
         result = super().penalty()
         if torch.is_grad_enabled():  # Its backward pass tells what `.grad` holds, and when.
@@ -133,8 +142,12 @@ class SI(Penalty):
         self._steps += 1
         self._begin_step()
 
-    def consolidate(self, loader: Iterable[Any] | None = None) -> None:
-        """End a task. A negative `path` counts as zero. `loader` is not needed, and is not read."""
+    def consolidate(self, loader: Iterable[object] | None = None) -> None:
+        """End a task: add its importance, and anchor the model. A negative `path` counts as zero.
+
+        Args:
+            loader: is not read. It lets `SI` stand in for `EWC`.
+        """
         if not self._steps:
             raise RuntimeError("SI has seen no step. Call si.update() after each optimiser step.")
         left_out, self._left_out = self._left_out, None
@@ -152,12 +165,11 @@ class SI(Penalty):
         self._add_task(task)
         self._begin_task()
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return a copy of what has been learned, and of the task under way."""
+    def state_dict(self) -> dict[str, object]:
         state = super().state_dict()
         return state | {"left_out": int(self._left_out)} if self._left_out else state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         super().load_state_dict(state)
         self._is_unscaled = False
         self._left_out = torch.tensor(state["left_out"]) if "left_out" in state else None

@@ -1,31 +1,25 @@
 """A model's arguments and results, however they are nested."""
 
-import dataclasses
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from backsweep._torch import named_children
 from backsweep.diagnosis.harness._isolation import copied
 
 
 def leaves_of(value: Any, path: str = "", depth: int = 8) -> Iterator[tuple[str, Any]]:
     """Yield the tensors and the lists of integers, such as lengths, each with the way to it."""
-    members: Any = ()
     if isinstance(value, Tensor) or (type(value) is list and {*map(type, value)} == {int}):
         yield path, value
-    elif isinstance(value, Mapping):
-        members = ((f"[{key!r}]", each) for key, each in value.items())
-    elif isinstance(value, tuple | list | deque):
-        members = ((f"[{place}]", each) for place, each in enumerate(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        members = ((f".{f.name}", getattr(value, f.name)) for f in dataclasses.fields(value))
-    elif hasattr(value, "__dict__") and not (callable(value) or isinstance(value, nn.Module)):
-        members = ((f".{name}", each) for name, each in vars(value).items())
-    for step, member in members if depth else ():
-        yield from leaves_of(member, path + step, depth - 1)
+    elif depth:
+        children = named_children(value)
+        if children is None and hasattr(value, "__dict__") and not callable(value):
+            children = [(f".{name}", each) for name, each in vars(value).items()]
+        for name, child in children or ():
+            yield from leaves_of(child, path + name, depth - 1)
 
 
 def is_differentiable(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A model, or a part of it, made ready on one device and in one precision, with a loss."""
+"""The module under test, set up on one device and in one precision, with a loss."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from backsweep._torch import leaf_of
+from backsweep._torch import leaf_of, walk
 from backsweep.diagnosis.harness._arguments import CallInputs, as_real, is_differentiable, leaves_of
 from backsweep.diagnosis.harness._isolation import default_dtype, isolated, seed
 from backsweep.diagnosis.harness._overrides import (
@@ -53,6 +53,8 @@ class Harness(nn.Module):
 
 
 class Subject(NamedTuple):
+    """The module under test, at `path` in `harness`, and its inputs."""
+
     harness: Harness
     path: str
     inputs: CallInputs
@@ -164,28 +166,17 @@ class Fixture:
         self.backward(self.terms().sum())
         return self.replace(resets=True)
 
-    @contextlib.contextmanager
-    def isolated(self) -> Iterator[None]:
+    def isolated(self) -> contextlib.AbstractContextManager[None]:
         """Undo afterwards whatever calls do to the model."""
-        with isolated(self.subject.harness):
-            yield
+        return isolated(self.subject.harness)
 
 
 def dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout in (torch.strided, torch.jagged) else tensor.to_dense()
 
 
-def nodes_behind(tensor: Tensor) -> set[Any]:
-    seen, nodes = set(), [tensor.grad_fn]
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [edge[0] for edge in node.next_functions]
-    return seen
-
-
 def graph_leaves(tensor: Tensor) -> list[Tensor]:
-    return [leaf for leaf in map(leaf_of, nodes_behind(tensor)) if leaf is not None]
+    return [leaf for leaf in map(leaf_of, walk([tensor.grad_fn])) if leaf is not None]
 
 
 @contextlib.contextmanager

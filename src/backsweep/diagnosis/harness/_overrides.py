@@ -75,7 +75,7 @@ class TrueDerivatives(TorchFunctionMode):
 
 
 def make_measurable(model: nn.Module) -> None:
-    """Change `model`, which is a scratch copy."""
+    """Change `model`, which is `isolated`."""
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():  # A gate that starts at zero would hide what it gates.
         if parameter.requires_grad and not parameter.any():

@@ -82,10 +82,10 @@ class _Tolerances(NamedTuple):
     """How far differences can be trusted."""
 
     eps: float
-    steps: Sequence[float]  # The others are second opinions on the first.
+    steps: Sequence[float]  # The others confirm a mismatch at the first.
     tolerance: float  # of a derivative's own size
     floor: float = 0  # of the largest derivative's
-    slack: float = 1  # the tolerances by which opinions may differ
+    slack: float = 1  # the tolerances by which the step sizes' estimates may differ
 
 
 _FLOAT64 = _Tolerances(1e-16, (1e-6, 7e-6), 1e-3)
@@ -97,7 +97,7 @@ _ADAPTIVE = _Tolerances(1e-16, (1e-6, 1e-3, 2e-2), 2e-2, floor=2e-3, slack=10)
 def verify(
     fixture: Fixture, objective: Objective, derivatives: Iterable[DirectionalDerivative], what: str
 ) -> None:
-    """Raise `WrongValues` if a claim about `objective` is false, except at a kink or a jump."""
+    """Raise `WrongValues` if a derivative of `objective` is wrong, except at a kink or a jump."""
     if fixture.measuring is None:
         return
     derivatives, middle = list(derivatives), _shifted(fixture, objective, {}, 0)

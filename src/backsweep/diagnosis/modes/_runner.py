@@ -1,4 +1,4 @@
-"""One mode on one subject, and what came of it."""
+"""Running one mode on one subject: as it is, for its errors, and in float64, for its values."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
