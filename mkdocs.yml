@@ -32,7 +32,10 @@ plugins:
         python:
           paths: [src]
           options:
-            filters: ["!^_"]
+            extensions: [scripts/griffe_docstrings.py]
+            filters: ["!^_", "^__call__$"]
+            group_by_category: false
+            inherited_members: true
             members_order: __all__
             merge_init_into_class: true
             separate_signature: true

@@ -1,77 +1,90 @@
 """The reference: each public name has an example that runs, and describes all its arguments."""
 
-import doctest
+import dataclasses
 import enum
 import inspect
-import re
+import pickle
+import typing
 
 import pytest
-import torch
 from torch import nn
-from torch.nn import functional as F
 
 import backsweep as bs
+from tests.manual import assert_describes_its_arguments, assert_has_no_any, run_docstring
 
 pytestmark = pytest.mark.cpu_only
 
+# Modules and type aliases are exported too, and have no docstring of their own to test.
 PUBLIC = {
-    f"{module.__name__}.{name}": getattr(module, name)
+    f"{module.__name__}.{name}": value
     for module in (bs, bs.nn, bs.descent, bs.continual, bs.ode)
     for name in module.__all__
-    if not inspect.ismodule(getattr(module, name))
+    if inspect.isclass(value := getattr(module, name)) or inspect.isfunction(inspect.unwrap(value))
 }
 each_name = pytest.mark.parametrize("name", PUBLIC)
 
 
-def is_ours(value):
-    return getattr(value, "__module__", "").startswith("backsweep")
-
-
-def methods_of(value):
-    """Return the public methods that we wrote, but for those that only override torch's."""
-    members = inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else []
+def members_of(value):
+    """Return the public methods and properties that we wrote, but for overrides of a Module's."""
+    if not inspect.isclass(value):
+        return []
+    torchs = set(dir(nn.RNNBase)) - {"forward"} if issubclass(value, nn.Module) else set()
     return [
-        method
-        for name, method in members
-        if is_ours(method)
-        and (name in ("forward", "__call__") or not name.startswith("_"))
-        and (name == "forward" or not hasattr(nn.RNNBase, name) or name.endswith("state_dict"))
-        and not (issubclass(value, nn.Module) and name.endswith("state_dict"))
+        function
+        for name, member in inspect.getmembers(value)
+        if (name == "__call__" or not name.startswith("_")) and name not in torchs
+        if inspect.isroutine(function := getattr(member, "fget", member))
+        if (getattr(function, "__module__", None) or "").startswith("backsweep")
     ]
 
 
-def has_signature(value):
-    return not (inspect.isclass(value) and issubclass(value, BaseException | enum.Enum))
+def callables_of(value):
+    """Nobody calls an exception's or an enum's constructor."""
+    is_called = not (inspect.isclass(value) and issubclass(value, BaseException | enum.Enum))
+    return [value] * is_called + members_of(value)
 
 
 @each_name
 def test_examples_give_their_output(name):
-    value = PUBLIC[name]
-    assert ">>>" in value.__doc__
-    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-    for each in value, *methods_of(value):
-        names = {"torch": torch, "nn": nn, "F": F, "bs": bs}
-        test = doctest.DocTestParser().get_doctest(each.__doc__ or "", names, name, None, 0)
-        report = []
-        assert not runner.run(test, out=report.append).failed, "".join(report)
+    assert run_docstring(PUBLIC[name]), "It has no example."
+    for member in members_of(PUBLIC[name]):
+        run_docstring(member)
 
 
 @each_name
 def test_every_argument_is_described(name):
-    value = PUBLIC[name]
-    for each in filter(has_signature, [value, *methods_of(value)]):
-        text = inspect.getdoc(each)
-        assert text, each
-        for argument in inspect.signature(each).parameters.keys() - {"self"}:
-            assert re.search(rf"^\s+\**{argument}( \(.*\))?:", text, re.MULTILINE), (each, argument)
+    for each in callables_of(PUBLIC[name]):
+        assert_describes_its_arguments(each)
 
 
 @each_name
 def test_no_signature_has_any(name):
-    for each in filter(has_signature, [PUBLIC[name], *methods_of(PUBLIC[name])]):
-        assert not re.search(r"\bAny\b", str(inspect.signature(each))), each
+    for each in callables_of(PUBLIC[name]):
+        assert_has_no_any(each)
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLIC if inspect.isclass(PUBLIC[name])])
-def test_class_has_a_public_module(name):
-    assert f"{PUBLIC[name].__module__}.{PUBLIC[name].__name__}" == name
+@each_name
+def test_module_is_public_and_introspection_still_works(name):
+    value = PUBLIC[name]
+    assert f"{value.__module__}.{value.__name__}" == name
+    assert pickle.loads(pickle.dumps(value)) is value
+    if inspect.isfunction(value):
+        assert f"def {value.__name__}(" in inspect.getsource(value)
+    if dataclasses.is_dataclass(value):  # Annotations in quotes are looked up in `__module__`.
+        assert typing.get_type_hints(value).keys() >= {f.name for f in dataclasses.fields(value)}
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "descent._weighting.Mean",
+        "descent._upgrad.DualProj",
+        "descent._imtl.IMTLG",
+        "descent._pcgrad.PCGrad",
+        "diagnosis._report.Report",
+        "diagnosis._report.Result",
+    ],
+)
+def test_private_paths_in_stored_pickles_still_load(path):
+    module, _, name = path.rpartition(".")
+    assert pickle.loads(f"cbacksweep.{module}\n{name}\n.".encode()) in PUBLIC.values()
