@@ -9,10 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 import backsweep as bs
 from backsweep import _torch
-from backsweep._torch import _dispatch, _nodes
+from backsweep._torch import _nodes
 from backsweep.per_sample import _graph, _losses, _planner
 from backsweep.per_sample import _tape as tape_module
-from backsweep.per_sample.coupling import _check, _observer, _provenance
+from backsweep.per_sample.coupling import _check, _provenance
 from backsweep.per_sample.jacobian import _pullback
 from backsweep.per_sample.rules import _aten
 from tests.models.coupled import COUPLED
@@ -27,17 +27,9 @@ MODELS = "language_model_with_tied_weights", "convolutions", "normalisations", "
 
 @pytest.fixture
 def patch(monkeypatch):
-    caches = (
-        _nodes._shows_constants,
-        _nodes._counts_hooks,
-        _dispatch._shows_modes,
-        _observer.check_calls_are_seen,
-    )
-    for cache in caches:
-        cache.cache_clear()
+    _torch.fault.cache_clear()
     yield monkeypatch
-    for cache in caches:
-        cache.cache_clear()
+    _torch.fault.cache_clear()
 
 
 @pytest.fixture(params=["nodes", "saved attributes"])
@@ -52,7 +44,7 @@ def renamed(request, patch):
     else:
         for module in _torch, _aten:
             patch.setattr(module, "saved", missing)
-        patch.setattr(_nodes, "_saved_arguments", lambda kind: [])
+        patch.setattr(_nodes, "_saved_constants", lambda node: [])
 
 
 @pytest.mark.parametrize("case", MODELS)
@@ -127,7 +119,7 @@ def test_what_nodes_show_today():
             assert _torch.innermost_mode() is None
     assert count == hooks.RemovableHandle.next_id
     assert [each.tolist() for each in _torch.saved_constants(node)] == [[2, 0]]
-    assert not _torch.has_node_hooks(node)
+    assert not _torch.has_edge_hooks(node, 0)
     assert _torch.views_parameter(weight.t())
     assert not _torch.views_parameter(weight * 2)
     norm = nn.BatchNorm1d(2)

@@ -29,10 +29,9 @@ def running_checkpoint() -> Checkpoint | None:
 
 
 def _frame() -> Any:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks is None or getattr(hooks[0], "__module__", None) != checkpoint.__module__:
+    if not _has_checkpoint_hooks():
         return None
-    pack: Any = inspect.unwrap(hooks[0])
+    pack: Any = inspect.unwrap(torch._C._autograd._top_saved_tensors_default_hooks(True)[0])
     names = pack.__code__.co_freevars
     return pack.__closure__[names.index("frame")].cell_contents if "frame" in names else None
 
@@ -62,8 +61,8 @@ def is_checkpointing() -> bool:
 
 
 def _has_checkpoint_hooks() -> bool:
-    pack: Callable[..., Any] = torch._C._autograd._top_saved_tensors_default_hooks(True)[0]
-    return getattr(pack, "__module__", None) == checkpoint.__module__
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__module__
 
 
 @probe("torch.utils.checkpoint._checkpoint_hook")

@@ -1,14 +1,13 @@
 """The dispatcher: its operators, and the modes and subclasses that see them."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from backsweep._torch._checks import has, probe, require
+from backsweep._torch._checks import fault, has, probe, require
 
 try:
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,6 +15,7 @@ except ImportError:  # Subclasses are defined at import, and raise when they are
     TorchDispatchMode = object  # type: ignore[assignment, misc]
 
 _MODE = "torch.utils._python_dispatch.TorchDispatchMode"
+_FUNCTION_MODE = "torch.overrides._get_current_function_mode"
 NO_TORCH_FUNCTION: Any = getattr(torch._C, "_disabled_torch_function_impl", None)
 
 
@@ -103,7 +103,7 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 
 def innermost_mode() -> object:
     """Return the `TorchFunctionMode` that sees a call first; None if torch does not tell."""
-    return torch.overrides._get_current_function_mode() if _shows_modes() else None
+    return None if fault(_FUNCTION_MODE) else torch.overrides._get_current_function_mode()
 
 
 def without_innermost_mode() -> contextlib.AbstractContextManager[object]:
@@ -111,12 +111,9 @@ def without_innermost_mode() -> contextlib.AbstractContextManager[object]:
     return torch.overrides._pop_mode_temporarily()
 
 
-@functools.cache
+@probe(_FUNCTION_MODE)
 def _shows_modes() -> bool:
-    try:
-        with torch.overrides.BaseTorchFunctionMode() as mode:
-            before = torch.overrides._get_current_function_mode()
-            with without_innermost_mode():
-                return before is mode is not torch.overrides._get_current_function_mode()
-    except (AttributeError, TypeError):
-        return False
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        before = torch.overrides._get_current_function_mode()
+        with without_innermost_mode():
+            return before is mode is not torch.overrides._get_current_function_mode()

@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.autograd.function import FunctionCtx
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 from torch.utils.hooks import RemovableHandle
 
-from backsweep._torch._checks import attribute, has, probe, require
+from backsweep._torch._checks import attribute, fault, has, probe, require
+from backsweep._torch._engine import in_backward
 
 
 def _example() -> tuple[Tensor, Any]:
@@ -61,7 +62,7 @@ def free_saved(node: Node, message: str) -> None:
     def refuse(_: None) -> NoReturn:
         raise RuntimeError(message)
 
-    for name in _saved_slots(type(node)) if has("Node._raw_saved_*") else ():
+    for name in _attributes(type(node), "_raw_saved_") if has("Node._raw_saved_*") else ():
         slots = getattr(node, name)
         for slot in slots if isinstance(slots, tuple) else [slots]:
             with contextlib.suppress(RuntimeError):  # It is empty, or has hooks already.
@@ -69,8 +70,8 @@ def free_saved(node: Node, message: str) -> None:
 
 
 @functools.lru_cache(1024)
-def _saved_slots(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+def _attributes(kind: type, prefix: str, without: str = " ") -> list[str]:
+    return [name for name in dir(kind) if name.startswith(prefix) and without not in name]
 
 
 @probe("Node._raw_saved_*")
@@ -183,46 +184,49 @@ def _holds_hooks() -> bool:
     return was_held and not x._backward_hooks
 
 
-@contextlib.contextmanager
-def building_graphs() -> Iterator[None]:
-    """Let small probes build a graph, whatever mode the caller is in."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
-        yield
-
-
 def saved_constants(node: Node) -> list[Tensor] | None:
     """Return the saved arguments of `node` that need no gradient; None if torch hides them."""
-    return _saved_constants(node) if _shows_constants() else None
+    return None if fault("Node._saved_*") else _saved_constants(node)
 
 
 def _saved_constants(node: Node) -> list[Tensor]:
     values = [*getattr(node, "saved_tensors", ())]
-    for name in _saved_arguments(type(node)):
+    for name in _attributes(type(node), "_saved_", "result"):
         value = getattr(node, name)
         values += value if isinstance(value, tuple) else [value]
     return [v for v in values if isinstance(v, Tensor) and v.numel() and not v.requires_grad]
 
 
-@functools.lru_cache(1024)
-def _saved_arguments(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_saved_") and "result" not in name]
-
-
-@functools.cache
+@probe("Node._saved_*")
 def _shows_constants() -> bool:
-    with building_graphs(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-        node = torch.zeros(1, requires_grad=True)[torch.zeros(1, dtype=torch.long)].grad_fn
+    node = _example()[0][torch.zeros(1, dtype=torch.long)].grad_fn
     return node is not None and len(_saved_constants(node)) == 1
 
 
-def has_node_hooks(node: Node) -> bool:
-    """Whether `node` may have hooks of its own. Those of its tensor are not among them."""
+def has_edge_hooks(node: Node, number: int) -> bool:
+    """Whether `node`, or the tensor that was its result `number`, may have a hook.
+
+    A hook on a computed tensor outlives the tensor, and nothing lists it. So the edge is sent a
+    spy, in a pass that runs no node, and has a hook if the spy is looked at or replaced.
+    """
     for register in node.register_prehook, node.register_hook:
         with register(lambda *_: None) as handle:  # All the hooks of a kind share one dict.
             hooks = getattr(handle, "hooks_dict_ref", lambda: None)()
             if hooks is None or len(hooks) != 1:
                 return True
-    return False
+
+    class Spy(Tensor):
+        @classmethod
+        def __torch_function__(cls, func: Any, *args: Any, **kwargs: Any) -> Any:
+            uses.append(in_backward())
+            return super().__torch_function__(func, *args, **kwargs)
+
+    output, ends, uses = outputs_of(node)[number], [GradientEdge(node, number)], list[bool]()
+    if not output.dtype.is_floating_point:
+        return False
+    spy = torch.zeros(output.shape, dtype=output.dtype, device=output.device).as_subclass(Spy)
+    (result,) = torch.autograd.grad(ends, ends, [spy], retain_graph=True)
+    return any(uses) or result is not spy
 
 
 def uses_batch_statistics(node: Node) -> bool:
@@ -247,16 +251,13 @@ def is_sync_batch_norm(node: Node) -> bool:
 
 def hook_count() -> int | None:
     """Return a number that changes whenever any hook is registered; None if torch has none."""
-    return RemovableHandle.next_id if _counts_hooks() else None
+    return None if fault("RemovableHandle.next_id") else RemovableHandle.next_id
 
 
-@functools.cache
+@probe("RemovableHandle.next_id")
 def _counts_hooks() -> bool:
-    with building_graphs():
-        tensor = torch.zeros(1, requires_grad=True).clone()
-    assert tensor.grad_fn is not None
-    counts = {getattr(RemovableHandle, "next_id", None)}
-    for register in tensor.register_hook, tensor.grad_fn.register_hook:
-        register(lambda *_: None)
-        counts.add(getattr(RemovableHandle, "next_id", None))
-    return len(counts) == 3
+    (x, node), before = _example(), RemovableHandle.next_id
+    x.register_hook(print)
+    between = RemovableHandle.next_id
+    node.register_hook(print)
+    return before < between < RemovableHandle.next_id

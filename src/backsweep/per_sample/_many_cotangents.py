@@ -1,7 +1,7 @@
 """Per-sample gradients for many cotangents of one output, as an exact Fisher needs.
 
 Owners are found once, with a random cotangent that reaches whatever any of them does. Then one
-batched pass brings all the cotangents to the sites, which is one sweep for each recurrent layer.
+batched pass brings all the cotangents to the rules, which is one sweep for each recurrent layer.
 """
 
 import contextlib
@@ -16,11 +16,11 @@ from torch.autograd.graph import GradientEdge
 from backsweep import _torch
 from backsweep.per_sample._graph import LossGraph
 from backsweep.per_sample._planner import SLOW_PATH_ERRORS
-from backsweep.per_sample._tape import Tape, planner_for, sample_jacobian
+from backsweep.per_sample._tape import Tape, planner_for
 from backsweep.per_sample.jacobian._blocks import spans
 from backsweep.per_sample.jacobian._jacobian import MAX_DENSE_BYTES, Jacobian
 from backsweep.per_sample.jacobian._pullback import BatchedPasses, largest_cotangent
-from backsweep.per_sample.rules._aten import TapeRule
+from backsweep.per_sample.rules._base import TapeRule
 
 
 class _ClassPasses(BatchedPasses):
@@ -53,15 +53,14 @@ def jacobians_per_cotangent(
     probe = torch.randn(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     graph = LossGraph(surrogate_losses(output, probe.to(output) * mask), parameters)
     planner = planner_for(tape, graph, raises=SLOW_PATH_ERRORS)
-    coverage = planner.find_coverage()
-    if coverage.remaining:
+    planner.measure()
+    if planner.remaining:
         for index in range(count):
             losses = surrogate_losses(output, cotangents(slice(index, index + 1))[0])
-            yield sample_jacobian(
-                tape, LossGraph(losses, parameters), parameters, raises=SLOW_PATH_ERRORS
-            )
+            planner = planner_for(tape, LossGraph(losses, parameters), raises=SLOW_PATH_ERRORS)
+            yield planner.jacobian(parameters)
         return
-    rules = [rule for rule, owners in coverage.owned.items() if owners is not None]
+    rules = [rule for rule, owners in planner.owned.items() if owners is not None]
     size = largest_cotangent(list(graph.edges)) * output.itemsize
     batching = _ClassPasses(graph, list(graph.edges), max(MAX_DENSE_BYTES // size, 1), count)
     backward = functools.partial(_backward_to_rules, rules, output)
@@ -70,16 +69,14 @@ def jacobians_per_cotangent(
         batched = batching.attempt(backward, stack, functools.partial(backward, stack[0]))
         for index, cotangent in enumerate(stack):
             for rule, captured in zip(rules, batched or backward(cotangent), strict=True):
-                rule.restore(
-                    {key: t[index] for key, t in captured.items()} if batched else captured
-                )
+                rule.restore({n: t[index] for n, t in captured.items()} if batched else captured)
             jacobian = Jacobian(len(output), parameters, output.device)
-            planner.use_coverage(coverage, jacobian)
+            planner.apply_rules(jacobian)
             yield jacobian
 
 
 def _backward_to_rules(rules: Sequence[TapeRule], output: Tensor, cotangent: Tensor) -> Any:
-    """Return what each site needs for its terms, by `TapeRule.capture`."""
+    """Return what each rule needs for its blocks, by `TapeRule.capture`."""
     edges = [
         [GradientEdge(rule.node, n) for n in range(len(_torch.outputs_of(rule.node)))]
         for rule in rules
@@ -89,6 +86,4 @@ def _backward_to_rules(rules: Sequence[TapeRule], output: Tensor, cotangent: Ten
             stack.enter_context(rule.capturing())
         targets = [edge for own in edges for edge in own]
         found = iter(torch.autograd.grad(output, targets, cotangent, True, allow_unused=True))
-    return [
-        rule.capture([next(found) for _ in own]) for rule, own in zip(rules, edges, strict=True)
-    ]
+    return [r.capture([next(found) for _ in own]) for r, own in zip(rules, edges, strict=True)]

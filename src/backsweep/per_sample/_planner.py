@@ -1,29 +1,29 @@
 """Choose, for each parameter, the cheapest way to its exact per-sample gradients.
 
-1. If every path from the losses to it crosses a site whose tokens each have one owner, the sites'
-   terms are its gradients. What lies between a site and the parameter, such as a parametrisation,
+1. If every path from the losses to it crosses a rule whose tokens each have one owner, the rules'
+   blocks are its gradients. What lies between a rule and the parameter, such as a parametrisation,
    is pulled back for all samples at once.
-2. Otherwise, if all those paths meet at a nearby node whose elements each have one owner, a
-   batched backward pass starts there, and covers one module.
+2. Otherwise, if a nearby dominator, a node on all those paths, has elements that each have one
+   owner, a batched backward pass starts there, and covers one module.
 3. Otherwise a batched backward pass starts at the losses.
 """
 
+import dataclasses
 import functools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import GraphExecGroup
 
 from backsweep import _torch
-from backsweep._torch import Edge, has_node_hooks, leaf_of
+from backsweep._torch import Edge
 from backsweep.kernels import send
 from backsweep.per_sample._graph import LossGraph, indices_in, kind_of, output_of
-from backsweep.per_sample._hooks import has_tensor_hook
 from backsweep.per_sample._readback import Array, Readback
 from backsweep.per_sample.coupling._check import Coupling
 from backsweep.per_sample.coupling._observer import ForwardObserver
@@ -34,10 +34,11 @@ from backsweep.per_sample.jacobian._pullback import Pullback, Seed, warn_once
 from backsweep.per_sample.ownership._attention import AttentionMonitor
 from backsweep.per_sample.ownership._measure import Ownership
 from backsweep.per_sample.ownership._monitors import ElementMonitor
-from backsweep.per_sample.rules._aten import TapeRule, aten_rules
-from backsweep.per_sample.rules._recurrent import RecurrentRule, sweep_rule
+from backsweep.per_sample.rules._aten import aten_rules
+from backsweep.per_sample.rules._base import TapeRule
+from backsweep.per_sample.rules._recurrent import RecurrentRule
 
-_NEARBY = 6  # meeting points to try for each parameter
+_NEARBY = 6  # dominators to try for each parameter
 
 _COUPLED = (
     "a row of some layer's output reaches more than one loss, as it does when samples are coupled "
@@ -57,80 +58,50 @@ class StepsAsSamples(Exception):
 SLOW_PATH_ERRORS = CotangentOverflow, StepsAsSamples
 
 
-class _Dominator(ElementMonitor):
-    """A node that all the paths to some parameters pass."""
-
-    def seeds(self, owners: Array, count: int) -> list[Seed]:
-        present = {
-            n: cotangent for n, cotangent in enumerate(self.cotangents) if cotangent is not None
-        }
-        device = next(iter(present.values())).device
-        pieces = send(owners, device).split([each.numel() for each in present.values()])
-        return [
-            Seed((self.node, number), MaskedBlock(cotangent, piece, count))
-            for (number, cotangent), piece in zip(present.items(), pieces, strict=True)
-        ]
-
-
-class Coverage(NamedTuple):
-    """How far the sites serve the parameters."""
-
-    owned: dict[TapeRule, Array | None]  # each token's sample; None if no cotangent arrives
-    cut: set[tuple[Node, int]]  # the sites' edges that no path crosses two of
-    remaining: int  # the parameters that they do not serve
-    shared: list[Node]  # the sites whose activations samples share
-    coupling: Coupling
-
-
+@dataclasses.dataclass
 class Planner:
-    """Fill a Jacobian from `graph`, whose losses are one for each sample.
+    """Forms the Jacobian of `graph`, whose losses are one for each sample."""
 
-    Args:
-        stops: those of `SLOW_PATH_ERRORS` to raise, instead of going on to a slow result.
-        unhooked: the serial numbers of the nodes that are known to have no hook.
-        readback: has requests to serve before anything is decided.
-    """
+    graph: LossGraph
+    observer: ForwardObserver
+    chunk_size: int | None
+    raises: Collection[type[Exception]]  # those of `SLOW_PATH_ERRORS` that replace a slow result
+    unhooked: range  # the serial numbers of the nodes that are known to have no hook
+    readback: Readback  # has requests to serve before anything is decided
 
-    def __init__(
-        self,
-        graph: LossGraph,
-        model: nn.Module,
-        observer: ForwardObserver,
-        chunk_size: int | None,
-        raises: Collection[type[Exception]],
-        unhooked: range,
-        readback: Readback,
-    ) -> None:
-        self.graph, self.count, self.model = graph, len(graph.losses), model
-        self.chunk_size, self.raises, self.unhooked = chunk_size, raises, unhooked
-        self.observer, self.readback = observer, readback
-        self.shared = 0  # the parameters upstream of activations that samples share
-        self.reason = _SHARED
+    def __post_init__(self) -> None:
+        self.count, self.reason = len(self.graph.losses), _SHARED
+        # What `measure` finds:
+        self.owned: dict[TapeRule, Array | None] = {}  # None if no cotangent arrives
+        self.remaining = self.graph.used  # the parameters that those rules do not cover
+        self._cut: set[tuple[Node, int]] = set()  # their edges, of which no path crosses two
+        self._shared: list[Node] = []  # the other rules' nodes, whose activations samples share
         self._scales: Array | None = None  # of each sample's cotangents
         self._reading = GraphExecGroup()  # A checkpoint is recomputed once for all that is read.
         self._hooked: dict[Edge, bool] = {}
 
-    def fill(self, jacobian: Jacobian, independent: bool = False) -> None:
+    def jacobian(self, parameters: Sequence[Tensor], independent: bool = False) -> Jacobian:
         """With `independent`, raise if the samples are coupled."""
-        graph = self.graph
+        graph, jacobian = self.graph, Jacobian(self.count, parameters, self.graph.losses.device)
         if self.count == 1:
             self.readback.wait()
             jacobian.pullbacks.append(Pullback.from_losses(graph, graph.used, 1))
-            return
-        coverage = self.find_coverage()
+            return jacobian
+        coupling = self.measure()
         if independent:
-            coverage.coupling.check()
-        self.use_coverage(coverage, jacobian)
-        remaining = coverage.remaining
+            coupling.check()
+        self.apply_rules(jacobian)
+        remaining = self.remaining
         if self._scales is not None and not remaining:
             jacobian.expect(self._scales)
-        if remaining & ~self.shared:
-            sweeps = [rule for rule in self._rules if isinstance(rule, RecurrentRule)]
-            remaining &= ~self._use_meetings(remaining & ~self.shared, sweeps, jacobian)
+        shared = functools.reduce(operator.or_, map(graph.reach.__getitem__, self._shared), 0)
+        if remaining & ~shared:
+            remaining &= ~self._use_dominators(remaining & ~shared, jacobian)
         if remaining:
-            reason = self.reason if remaining & self.shared else "no one-sweep rule applies"
+            reason = self.reason if remaining & shared else "no one-sweep rule applies"
             self._warn(remaining, "from the losses", reason)
             jacobian.pullbacks.append(Pullback.from_losses(graph, remaining, self.chunk_size))
+        return jacobian
 
     @functools.cached_property
     def _rules(self) -> list[TapeRule]:
@@ -138,8 +109,7 @@ class Planner:
         activations: set[Node | None] = set()
         with self._reading:
             for node, edges in graph.edges.items():
-                sweep = sweep_rule(graph, node)
-                found = [sweep] if sweep else aten_rules(graph, node, activations)
+                found = RecurrentRule.match(graph, node) or aten_rules(graph, node, activations)
                 rules += found
                 if found or any(child in activations for child, _ in edges):
                     activations.add(node)
@@ -154,36 +124,28 @@ class Planner:
             return []
         return [each for each in found if _torch.serial_number(each.node) in self.unhooked]
 
-    def find_coverage(self) -> Coverage:
-        graph, rules = self.graph, self._rules
+    def measure(self) -> Coupling:
+        """Find the owners of the rules' tokens, and the parameters that those rules cover."""
+        graph, rules, owned, shared = self.graph, self._rules, self.owned, self._shared
         if not rules:
             self.readback.wait()
-            return Coverage(
-                {}, set(), graph.used, [], Coupling(graph, self.model, self.observer, [], {})
-            )
+            return Coupling(graph, self.observer, [], {})
         for rule in rules:
             rule.request(self.readback)
-        ownership, owned, shared = (
-            Ownership(graph, [*rules, *self._attention()], self.readback),
-            {},
-            [],
-        )
+        ownership = Ownership(graph, [*rules, *self._attention()], self.readback)
         self._scales = ownership.scales
         for rule in rules:
             if (owners := ownership.owners(rule)) is not None or not rule.sketches:
                 owned[rule] = owners
             elif rule.takes_activations:
                 shared.append(rule.node)
-                self.shared |= graph.reach[rule.node]
-        coupling = Coupling(graph, self.model, self.observer, rules, owned)
+        coupling = Coupling(graph, self.observer, rules, owned)
+        sweeps = (rule for rule in rules if isinstance(rule, RecurrentRule) and rule.node in shared)
         if len(owned) < len(rules) and ownership.largest == math.inf:
             if CotangentOverflow in self.raises:
                 raise CotangentOverflow
             self.reason = "some gradients are not finite"
-        elif any(
-            isinstance(s, RecurrentRule) and s.node in shared and s.counts_steps(self.count)
-            for s in rules
-        ):
+        elif any(sweep.counts_steps(self.count) for sweep in sweeps):
             if StepsAsSamples in self.raises:
                 raise StepsAsSamples
             self.reason = "the losses are for a recurrent layer's steps, not its samples"
@@ -192,43 +154,39 @@ class Planner:
 
         # With no such edge upstream of another, no path crosses two and is counted twice.
         activations = graph.downstream_of([rule.node for rule in owned])
-        cut = {
+        self._cut = {
             (rule.node, slot)
             for rule in owned
             for slot in rule.slots
             if graph.edges[rule.node][slot][0] not in activations
         }
-        remaining = graph.reached_around(cut)
-        for node, index in graph.leaves.items():  # A hook is owed each sample's gradient.
-            remaining |= _torch.has_gradient_hooks(leaf_of(node)) << index  # type: ignore[arg-type]
-        return Coverage(owned, cut, remaining, shared, coupling)
+        self.remaining = graph.reached_around(self._cut)
+        for index in graph.leaves.values():  # A hook is owed each sample's gradient.
+            self.remaining |= _torch.has_gradient_hooks(graph.parameters[index]) << index  # type: ignore[arg-type]
+        return coupling
 
-    def use_coverage(self, coverage: Coverage, jacobian: Jacobian) -> None:
-        """Serve the parameters that the sites cover, from the cotangents that they now hold."""
-        graph, (owned, cut, remaining, shared, _) = self.graph, coverage
+    def apply_rules(self, jacobian: Jacobian) -> None:
+        """Serve the parameters that the rules cover, from the cotangents that they now hold."""
+        graph, covered = self.graph, ~self.remaining
         blocks: defaultdict[Edge, list[JacobianBlock]] = defaultdict(list)
-        for rule, owners in owned.items():
-            edges = {slot: graph.edges[rule.node][slot] for slot in rule.slots}
-            slots = [
-                s
-                for s, e in edges.items()
-                if (rule.node, s) in cut and graph.reach[e[0]] & ~remaining
-            ]
+        for rule, owners in self.owned.items():
+            edges = {
+                s: graph.edges[rule.node][s] for s in rule.slots if (rule.node, s) in self._cut
+            }
+            slots = [slot for slot, edge in edges.items() if graph.reach[edge[0]] & covered]
             if slots and owners is not None:
                 for slot, block in rule.blocks(owners, self.count).items():
                     if slot in slots:
                         edge, block = self._past_casts(edges[slot], block)  # type: ignore[arg-type]
                         blocks[edge].append(block)
-        seeds = [Seed(edge, add_blocks(parts)) for edge, parts in blocks.items()]
-        self._use_seeds(seeds, ~remaining, graph.downstream_of(shared) if shared else (), jacobian)
+        self._use_seeds([Seed(edge, add_blocks(parts)) for edge, parts in blocks.items()], jacobian)
 
-    def _use_seeds(
-        self, seeds: Sequence[Seed], covered: int, slow: Collection[Node | None], jacobian: Jacobian
-    ) -> None:
-        """Make terms of the seeds at parameters, and pullbacks of those that lead to the same."""
+    def _use_seeds(self, seeds: Sequence[Seed], jacobian: Jacobian) -> None:
+        """Make blocks of the seeds at parameters, and pullbacks of those that lead to the same."""
+        slow = self.graph.downstream_of(self._shared) if self._shared else ()
         groups: dict[int, list[Seed]] = {}
         for seed in seeds:
-            parameters, group = self.graph.reach[seed.edge[0]] & covered, [seed]
+            parameters, group = self.graph.reach[seed.edge[0]] & ~self.remaining, [seed]
             for other in [other for other in groups if other & parameters]:
                 parameters, group = parameters | other, groups.pop(other) + group
             groups[parameters] = group
@@ -241,63 +199,45 @@ class Planner:
                 self._warn(parameters, "through part of the model", self.reason)
             jacobian.pullbacks.append(Pullback(self.graph, group, parameters, self.chunk_size))
 
-    def _use_meetings(
-        self, parameters: int, sweeps: Sequence[RecurrentRule], jacobian: Jacobian
-    ) -> int:
-        """Serve those of `parameters` whose paths meet nearby, and return them."""
+    def _use_dominators(self, parameters: int, jacobian: Jacobian) -> int:
+        """Serve those of `parameters` that have a nearby dominator with owners, and return them."""
         graph, dominators = self.graph, self.graph.dominators()
-        meetings: dict[Node, _Dominator] = {}
-        chains: dict[int, list[_Dominator]] = defaultdict(list)
+        monitors: dict[Node, ElementMonitor] = {}
+        chains: dict[int, list[ElementMonitor]] = defaultdict(list)
         for node, index in graph.leaves.items():
             while parameters >> index & 1 and len(chains[index]) < _NEARBY and node in dominators:
                 node = dominators[node]
-                outputs = _torch.outputs_of(node)
+                outputs = enumerate(_torch.outputs_of(node))
                 # A pass that began with a hook's result would run the hook again.
-                if all(
-                    _is_real(o) and not self._has_hook((node, n)) for n, o in enumerate(outputs)
-                ):
-                    chains[index].append(meetings.setdefault(node, _Dominator(node)))
-        if not meetings:
+                if all(_is_real(o) and not self._has_hook((node, n)) for n, o in outputs):
+                    chains[index].append(monitors.setdefault(node, ElementMonitor(node)))
+        if not monitors:
             return 0
-        on_the_way = graph.downstream_of(meetings) - meetings.keys()
-        ownership = Ownership(
-            graph, [*meetings.values(), *(s for s in sweeps if s.node in on_the_way)]
-        )
-
-        owners: dict[_Dominator, Array | None] = {}
-        served: defaultdict[_Dominator, int] = defaultdict(int)
+        on_the_way = graph.downstream_of(monitors) - monitors.keys()
+        sweeps = (r for r in self._rules if isinstance(r, RecurrentRule) and r.node in on_the_way)
+        owners_of = functools.cache(Ownership(graph, [*monitors.values(), *sweeps]).owners)
+        served: defaultdict[ElementMonitor, int] = defaultdict(int)
         for index, chain in chains.items():
-            for meeting in chain:
-                if meeting not in owners:
-                    owners[meeting] = ownership.owners(meeting)
-                if owners[meeting] is not None:
-                    served[meeting] |= 1 << index
-                    break
-        for meeting, group in served.items():
-            seeds = meeting.seeds(owners[meeting], self.count)  # type: ignore[arg-type]
+            if nearest := next((each for each in chain if owners_of(each) is not None), None):
+                served[nearest] |= 1 << index
+        for monitor, group in served.items():
+            seeds = _seeds_at(monitor, owners_of(monitor), self.count)  # type: ignore[arg-type]
             jacobian.pullbacks.append(Pullback(graph, seeds, group, self.chunk_size))
-        if served:
-            kinds = ", ".join(sorted({kind_of(meeting.node) for meeting in served}))
-            self._warn(
-                sum(served.values()),
-                "through their own module",
-                f"no one-sweep rule applies ({kinds})",
-            )
-        return sum(served.values())
+        if found := sum(served.values()):
+            kinds = ", ".join(sorted({kind_of(monitor.node) for monitor in served}))
+            self._warn(found, "through their own module", f"no one-sweep rule applies ({kinds})")
+        return found
 
     def _past_casts(self, edge: Edge, block: JacobianBlock) -> tuple[Edge, JacobianBlock]:
-        """Move a term upstream past casts and transposes, which need no pullback unless hooked."""
+        """Move a block upstream past casts and transposes, which need no pullback unless hooked."""
         while (kind := kind_of(edge[0])) in ("T", "ToCopy"):
             if isinstance(edge[0], BackwardCFunction) or self._has_hook(edge):
                 break
             source: Edge = edge[0].next_functions[0]  # type: ignore[assignment]
+            output = output_of(source)
             if kind == "T" and isinstance(block, OuterBlock):
                 block = block.transposed()
-            elif (
-                kind == "T"
-                or output_of(source).device != block.device
-                or not _is_real(output_of(source))
-            ):
+            elif kind == "T" or output.device != block.device or not _is_real(output):
                 break
             edge = source
         return edge, block
@@ -306,23 +246,29 @@ class Planner:
         if _torch.serial_number(edge[0]) in self.unhooked:
             return False
         if edge not in self._hooked:
-            self._hooked[edge] = has_node_hooks(edge[0]) or has_tensor_hook(edge)
+            self._hooked[edge] = _torch.has_edge_hooks(*edge)
         return self._hooked[edge]
 
     def _warn(self, parameters: int, where: str, reason: str) -> None:
-        known = {id(parameter): name for name, parameter in self.model.named_parameters()}
-        chosen = (self.graph.parameters[index] for index in indices_in(parameters))
-        names = [
-            known.get(id(p), f"a parameter of shape {list(p.shape)}")
-            for p in chosen
-            if p is not None
-        ]
+        known = {id(p): name for name, p in self.observer.model.named_parameters()}
+        chosen = [p for i in indices_in(parameters) if (p := self.graph.parameters[i]) is not None]
+        names = [known.get(id(p), f"a parameter of shape {list(p.shape)}") for p in chosen]
         listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
         warn_once(
             self.graph,
             f"backsweep is taking the per-sample gradients of {listed} by a batched backward pass "
             f"{where}, which is exact but slower, because {reason}.",
         )
+
+
+def _seeds_at(monitor: ElementMonitor, owners: Array, count: int) -> list[Seed]:
+    """Give each sample the elements that it owns of a node's cotangents."""
+    present = [(n, each) for n, each in enumerate(monitor.cotangents) if each is not None]
+    pieces = send(owners, present[0][1].device).split([each.numel() for _, each in present])
+    return [
+        Seed((monitor.node, number), MaskedBlock(cotangent, piece, count))
+        for (number, cotangent), piece in zip(present, pieces, strict=True)
+    ]
 
 
 def _is_real(output: _torch.Output) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Literal, overload
 
 import torch
@@ -13,7 +13,6 @@ from torch.autograd.function import BackwardCFunction
 from backsweep import _torch
 from backsweep._dynamo import force_eager
 from backsweep._tape_context import recording
-from backsweep._torch import hook_count, is_sync_batch_norm
 from backsweep.kernels import backend, requested_backend, without_vendor
 from backsweep.per_sample._graph import LossGraph, differentiating, kind_of
 from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses
@@ -25,36 +24,76 @@ from backsweep.per_sample.jacobian._jacobian import Jacobian
 
 
 class Tape:
-    """Per-sample quantities of a forward pass that ran inside `record`, which makes the tape.
+    """Per-sample gradients of a recorded forward pass, and their reductions. `record` makes it.
 
-    Each method takes `losses`: a tensor [B] or a list of B scalars, one for each sample. Rows of a
-    result are in that order. Parameters that do not require grad are left out, and those that the
-    losses do not use get zeros. No method touches `.grad` or frees the graph.
+    Each method takes the B losses, one for each sample. Below, `g[i]` is the gradient of
+    `losses[i]` with respect to the parameters that require grad; it is zero for those that the
+    losses do not use. No method touches `.grad` or frees the graph, so a tape can be read many
+    times. Prefer a reduction to `gradients`: it does not hold all of `g` at once.
+
+    Example:
+        >>> model = nn.Linear(2, 1, bias=False)
+        >>> with bs.record(model) as tape:
+        ...     losses = model(torch.tensor([[3.0, 4.0], [0.0, 1.0]]))[:, 0]  # so g is the input
+        >>> tape.gradients(losses)["weight"].tolist()
+        [[[3.0, 4.0]], [[0.0, 1.0]]]
+        >>> tape.norms(losses)
+        tensor([5., 1.])
+        >>> tape.gramian(losses).tolist()
+        [[25.0, 4.0], [4.0, 1.0]]
+        >>> tape.second_moment(losses)
+        {'weight': tensor([[4.5000, 8.5000]])}
+
+    Args:
+        model: as in `record`.
+        chunk_size: as in `record`.
+
+    Raises:
+        ValueError: from any method, if the losses are not finite, are not a vector, or were not
+            computed from the model inside the recording.
     """
 
     def __init__(self, model: nn.Module, chunk_size: int | None) -> None:
         self._model, self._chunk_size = model, chunk_size
         self._recorded = range(_torch.serial_number(), sys.maxsize)
         self._observer = ForwardObserver(model)
-        self._hook_count = hook_count()  # While it stays so, nothing recorded has a hook.
+        self._hook_count = _torch.hook_count()  # While it stays so, nothing recorded has a hook.
 
     def gradients(self, losses: Losses) -> dict[str, Tensor]:
-        """Return each parameter's gradients by name, [B, *shape], in the parameter's dtype."""
+        """Return `g` by parameter name, each [B, *shape] in the parameter's dtype.
+
+        Args:
+            losses: [B], or a list of B scalars.
+        """
         with self._jacobian(losses) as (names, jacobian):
             return dict(zip(names, jacobian.dense(), strict=True))
 
     def norms(self, losses: Losses) -> Tensor:
-        """Return the Euclidean norm of each sample's whole gradient, [B], in at least float32."""
+        """Return `‖g[i]‖`, the Euclidean norm over all parameters: [B], in at least float32.
+
+        Args:
+            losses: [B], or a list of B scalars.
+        """
         with self._jacobian(losses) as (_, jacobian):
             return jacobian.norms().to(jacobian.dtype)
 
     def gramian(self, losses: Losses) -> Tensor:
-        """Return the inner products of the samples' gradients, [B, B], in at least float32."""
+        """Return the inner products `⟨g[i], g[j]⟩`: [B, B], in at least float32.
+
+        Args:
+            losses: [B], or a list of B scalars. B is at most 32,768.
+        """
         with self._jacobian(losses, check_count=check_gramian_size) as (_, jacobian):
             return jacobian.gramian().to(jacobian.dtype)
 
     def second_moment(self, losses: Losses) -> dict[str, Tensor]:
-        """Return the mean over samples of each squared gradient, in at least float32."""
+        """Return `Σᵢ g[i]² / B` by parameter name, elementwise and in at least float32.
+
+        For negative log-likelihoods, this is the diagonal of the empirical Fisher.
+
+        Args:
+            losses: [B], or a list of B scalars. B is at least 1.
+        """
         with self._jacobian(losses, allow_empty=False) as (names, jacobian):
             return dict(zip(names, jacobian.second_moment(), strict=True))
 
@@ -76,19 +115,29 @@ class Tape:
     def clipped_sum(
         self, losses: Losses, max_norm: MaxNorm, *, return_norms: bool = False
     ) -> dict[str, Tensor] | tuple[dict[str, Tensor], Tensor | dict[str, Tensor]]:
-        """Return the sum of the samples' gradients, each scaled down to a norm of `max_norm`.
+        """Return `Σᵢ g[i] min(1, max_norm / ‖g[i]‖)` by parameter name: the sum in DP-SGD.
 
-        This is the sum in DP-SGD. Noise and the accounting of privacy are left to the caller. An
-        empty batch gives zeros.
+        Noise and the accounting of privacy are left to the caller. An empty batch gives zeros.
+
+        Example:
+            >>> model = nn.Linear(2, 1, bias=False)
+            >>> with bs.record(model) as tape:
+            ...     losses = model(torch.tensor([[3.0, 4.0], [0.0, 0.5]]))[:, 0]
+            >>> tape.clipped_sum(losses, max_norm=1.0, return_norms=True)
+            ({'weight': tensor([[0.6000, 1.3000]])}, tensor([5.0000, 0.5000]))
 
         Args:
+            losses: [B], or a list of B scalars.
             max_norm: a bound on a sample's whole gradient, or a bound for each parameter that
                 requires grad: a mapping by name, or a sequence in the order of the parameters.
             return_norms: return `(sums, norms)`, with the norms before clipping: [B] for one
                 bound, and `{name: [B]}` for a bound for each parameter.
 
         Raises:
-            ValueError: if samples are coupled, or a gradient is not finite.
+            ValueError: if one sample's data reaches another's loss, or a gradient is not finite.
+
+        References:
+            Abadi et al., "Deep Learning with Differential Privacy", ACM CCS 2016.
         """
         bounds = read_bounds(max_norm, self._model, list(self._trainable()))
         with self._jacobian(losses, independent=True) as (names, jacobian):
@@ -133,36 +182,41 @@ class Tape:
             return
         graph = LossGraph(losses, parameters)
         with differentiating(losses.device):
-            jacobian = Jacobian(len(losses), parameters, losses.device)
-            planner = planner_for(
-                self, graph, None, [CotangentOverflow] if independent else [], readback
-            )
+            raises = [CotangentOverflow] if independent else []
+            planner = planner_for(self, graph, None, raises, readback)
             try:
-                planner.fill(jacobian, independent)
+                jacobian = planner.jacobian(parameters, independent)
             except CotangentOverflow:
                 refuse_infinite("A gradient")
             if planner.unhooked:  # The only hooks since were the planner's own.
-                self._hook_count = hook_count()
-            del planner, graph  # and the cotangents that its sites hold
+                self._hook_count = _torch.hook_count()
+            del planner, graph  # and the cotangents that its rules hold
             yield named, jacobian
 
 
 @contextlib.contextmanager
 def record(model: nn.Module, *, chunk_size: int | None = None) -> Iterator[Tape]:
-    """Run a forward pass whose per-sample gradients are wanted.
+    """Record a forward pass whose per-sample gradients are wanted, and yield its `Tape`.
 
-    ```python
-    with bs.record(model) as tape:
-        losses = F.cross_entropy(model(x), y, reduction="none")
-    norms = tape.norms(losses)
-    ```
+    No batch axis is declared: the tape measures which sample each row of an activation belongs to.
+    It costs about one ordinary step where its rules apply. Elsewhere it is still exact, but warns
+    with `SlowPathWarning`. Inside the block, backsweep's layers use their own sweeps and compiled
+    models run eagerly. The model is not changed, and the tape holds no activation.
 
-    Inside the block, backsweep's layers use their own sweeps and compiled models run eagerly. The
-    model is not changed, and the tape holds no tensor.
+    Example:
+        >>> rnn, x = bs.nn.LSTM(3, 8), torch.randn(10, 4, 3)  # 10 steps of 4 samples
+        >>> with bs.record(rnn) as tape:
+        ...     losses = rnn(x)[0].square().sum((0, 2))
+        >>> tape.gradients(losses)["weight_hh_l0"].shape
+        torch.Size([4, 32, 8])
 
     Args:
+        model: the module that holds the parameters, and any constants that samples share.
         chunk_size: the most samples in one batched backward pass, where no one-sweep rule applies.
             By default it is chosen from the size of the activations.
+
+    References:
+        Goodfellow, "Efficient Per-Example Gradient Computations", arXiv:1510.01799, 2015.
     """
     with record_unobserved(model, chunk_size) as tape, tape._observer:
         yield tape
@@ -170,7 +224,7 @@ def record(model: nn.Module, *, chunk_size: int | None = None) -> Iterator[Tape]
 
 @contextlib.contextmanager
 def record_unobserved(model: nn.Module, chunk_size: int | None = None) -> Iterator[Tape]:
-    """`record` for a tape that will not clip, which saves watching each call of torch."""
+    """`record` for a tape that will not clip, which saves observing each call of torch."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"record takes an nn.Module, but got a {type(model).__name__}.")
     check_chunk_size(chunk_size)
@@ -199,19 +253,6 @@ def _in_present_state(function: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def sample_jacobian(
-    tape: Tape,
-    graph: LossGraph,
-    parameters: Sequence[Tensor],
-    chunk_size: int | None = None,
-    raises: Collection[type[Exception]] = (),
-) -> Jacobian:
-    """Return the Jacobian of the losses of `graph`, one for each sample, that `tape` recorded."""
-    jacobian = Jacobian(len(graph.losses), parameters, graph.losses.device)
-    planner_for(tape, graph, chunk_size, raises).fill(jacobian)
-    return jacobian
-
-
 def planner_for(
     tape: Tape,
     graph: LossGraph,
@@ -219,12 +260,13 @@ def planner_for(
     raises: Collection[type[Exception]] = (),
     readback: Readback | None = None,
 ) -> Planner:
+    """Return what forms the Jacobian of `graph`, whose losses `tape` has recorded."""
     _check_recorded(tape, graph)
     check_samples_are_local(graph)
-    is_unhooked = tape._hook_count is not None and tape._hook_count == hook_count()
+    is_unhooked = tape._hook_count is not None and tape._hook_count == _torch.hook_count()
     unhooked = tape._recorded if is_unhooked else range(0)
     chunk_size, readback = chunk_size or tape._chunk_size, readback or Readback()
-    return Planner(graph, tape._model, tape._observer, chunk_size, raises, unhooked, readback)
+    return Planner(graph, tape._observer, chunk_size, raises, unhooked, readback)
 
 
 def check_chunk_size(chunk_size: object) -> None:
@@ -248,7 +290,7 @@ def check_parameters(parameters: Iterable[Tensor]) -> None:
 
 
 def check_samples_are_local(graph: LossGraph) -> None:
-    if any(is_sync_batch_norm(node) for node in graph.edges if isinstance(node, BackwardCFunction)):
+    if any(_torch.is_sync_batch_norm(n) for n in graph.edges if isinstance(n, BackwardCFunction)):
         raise ValueError(
             "The losses pass through a SyncBatchNorm, whose backward pass mixes the samples of all "
             "processes. Use GroupNorm or LayerNorm, or put the batch norm in eval mode."

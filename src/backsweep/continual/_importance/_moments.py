@@ -17,7 +17,7 @@ from backsweep.per_sample import Tape
 from backsweep.per_sample._graph import LossGraph, differentiating
 from backsweep.per_sample._many_cotangents import jacobians_per_cotangent, surrogate_losses
 from backsweep.per_sample._planner import SLOW_PATH_ERRORS, CotangentOverflow, StepsAsSamples
-from backsweep.per_sample._tape import check_parameters, record_unobserved, sample_jacobian
+from backsweep.per_sample._tape import check_parameters, planner_for, record_unobserved
 
 
 class Cotangents(NamedTuple):
@@ -109,9 +109,8 @@ def _add(
         try:
             if mask is None or count == 1:
                 graph = LossGraph(surrogate_losses(output, first), parameters)
-                jacobians = iter(
-                    [sample_jacobian(tape, graph, parameters, raises=SLOW_PATH_ERRORS)]
-                )
+                planner = planner_for(tape, graph, raises=SLOW_PATH_ERRORS)
+                jacobians = iter([planner.jacobian(parameters)])
             else:
                 jacobians = jacobians_per_cotangent(tape, output, mask, count, block, parameters)
             for jacobian in jacobians:

@@ -13,7 +13,7 @@ from backsweep.descent._update._shards import FactorSize, factor_sizes
 from backsweep.per_sample import Tape
 from backsweep.per_sample._graph import LossGraph, kind_of
 from backsweep.per_sample._planner import CotangentOverflow
-from backsweep.per_sample._tape import sample_jacobian
+from backsweep.per_sample._tape import planner_for
 from backsweep.per_sample.jacobian._jacobian import MAX_DENSE_BYTES, Jacobian
 from backsweep.per_sample.jacobian._pullback import Pullback
 
@@ -54,9 +54,8 @@ class LocalGradients:
         graph, heads, overflowed = self.graph, self.heads, False
         if graph and tape:
             try:
-                self.jacobian = sample_jacobian(
-                    tape, graph, self.parameters, chunk_size, [CotangentOverflow]
-                )
+                planner = planner_for(tape, graph, chunk_size, [CotangentOverflow])
+                self.jacobian = planner.jacobian(self.parameters)
                 self.jacobian.materialize(MAX_DENSE_BYTES)
             except CotangentOverflow:
                 overflowed = True

@@ -14,7 +14,6 @@ from torch.autograd.graph import Node
 from torch.nn import functional
 
 from backsweep import _torch
-from backsweep._torch import views_parameter
 
 _FUNCTIONAL = "input", "running_mean", "running_var", "weight", "bias", "training"
 BATCH_NORMS = {  # and their arguments
@@ -65,7 +64,7 @@ def read_call(
     if not given.get("training", True) or not x.numel():
         return None
     # A checkpoint repeats its calls, and a weight's statistics are not the samples'.
-    if _torch.in_backward() or views_parameter(x):
+    if _torch.in_backward() or _torch.views_parameter(x):
         return None
     weight = given.get("weight")
     own = given.get("running_mean"), weight if isinstance(weight, nn.Parameter) else None

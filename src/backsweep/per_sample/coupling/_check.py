@@ -1,6 +1,6 @@
 """Tell coupled samples from those that merely share a value.
 
-A survey finds the values that several losses share, but samples may share a constant: a table of
+`Ownership` finds the values that several losses share, but samples may share a constant: a table of
 positions, or a weight that was computed. Any other shared value couples them.
 
 Batch norm is checked apart, since it may couple samples where no gradient goes.
@@ -12,18 +12,15 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NoReturn
 
 import numpy as np
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 from torch.autograd.graph import Node
 
-from backsweep._torch import leaf_of, outputs_of, uses_batch_statistics
+from backsweep._torch import fault, leaf_of, outputs_of, uses_batch_statistics
 from backsweep.per_sample._graph import LossGraph, indices_in
 from backsweep.per_sample._readback import Array
-from backsweep.per_sample.coupling._batch_norm import (
-    BatchNormCall,
-    call_of,
-    may_be_within_samples,
-)
-from backsweep.per_sample.coupling._observer import ForwardObserver, check_calls_are_seen
+from backsweep.per_sample.coupling._batch_norm import BatchNormCall, call_of, may_be_within_samples
+from backsweep.per_sample.coupling._observer import SEES_BATCH_NORM, ForwardObserver
 from backsweep.per_sample.coupling._provenance import Provenance
 from backsweep.per_sample.jacobian._sample_index import NO_OWNER
 from backsweep.per_sample.ownership._measure import Ownership
@@ -33,7 +30,8 @@ from backsweep.per_sample.ownership._monitors import (
     NodeMonitor,
     project,
 )
-from backsweep.per_sample.rules._aten import BroadcastRule, TapeRule
+from backsweep.per_sample.rules._aten import BroadcastRule
+from backsweep.per_sample.rules._base import TapeRule
 
 _COMPARED = 8  # earlier calls, which keeps a long loop linear
 
@@ -42,30 +40,32 @@ class Coupling:
     """Judges what the samples of `graph` share.
 
     Args:
-        owned: the sites whose tokens each have one owner, and those owners.
+        owned: those of `rules` whose tokens each have one owner, and those owners.
     """
 
     def __init__(
         self,
         graph: LossGraph,
-        model: nn.Module,
         observer: ForwardObserver,
         rules: Sequence[TapeRule],
         owned: Mapping[TapeRule, Array | None],
     ) -> None:
-        self.graph, self.model, self.count = graph, model, len(graph.losses)
-        self.rules, self.owned, self.observer = rules, owned, observer
+        self.graph, self.observer, self.owned = graph, observer, owned
         self._shared = [rule for rule in rules if rule not in owned]
         self._provenance = Provenance(graph, observer.constants, rules)
 
     @functools.cached_property
     def coupled(self) -> list[Node]:
-        """The nodes of the sites that show samples to be coupled."""
-        return [s.node for s in self._shared if s.mixes_token and self._is_data(s.node)]
+        """The nodes of the rules that show samples to be coupled."""
+        return [r.node for r in self._shared if r.mixes_token and self._is_data(r.node)]
 
     def check(self) -> None:
         """Raise if samples are coupled."""
-        check_calls_are_seen()
+        if fault(SEES_BATCH_NORM):
+            raise RuntimeError(
+                f"backsweep cannot see batch norm in torch {torch.__version__}, and so cannot tell "
+                "whether samples are coupled. Upgrade backsweep, or install an earlier torch."
+            )
         if self.coupled:
             self._refuse(self.coupled[0])
         self._check_repeated_inputs()
@@ -73,9 +73,8 @@ class Coupling:
         nodes = *self._sources(), *self._inputs()
         sources = [ElementMonitor(node) for node in dict.fromkeys(nodes)]
         if monitors := [*norms, *sources]:
-            ownership = Ownership(
-                LossGraph(self.graph.losses, [], [w.node for w in monitors]), monitors
-            )
+            graph = LossGraph(self.graph.losses, [], [each.node for each in monitors])
+            ownership = Ownership(graph, monitors)
             for monitor, call in norms.items():
                 if (found := ownership.owners(monitor)) is not None:
                     owners[call] = set(np.unique(found).tolist()) - {NO_OWNER}
@@ -84,12 +83,12 @@ class Coupling:
             for source in sources:
                 if source.sketches and ownership.owners(source) is None:
                     self._refuse(source.node)
-        _check_layers(owners, self.count)
+        _check_layers(owners, len(self.graph.losses))
 
     def _batch_norms(
         self, calls: Sequence[BatchNormCall]
     ) -> tuple[dict[NodeMonitor, BatchNormCall], dict[BatchNormCall, set[int]]]:
-        """Return watches for the batch norms in the graph, and an empty set for each call."""
+        """Return monitors for the batch norms in the graph, and an empty set for each call."""
         graph, monitors = self.graph, dict[NodeMonitor, BatchNormCall]()
         owners = {call: set[int]() for call in calls}
         is_mapped = any(call.copies > 1 for call in calls)  # Then nodes do not bear their calls.
@@ -97,11 +96,8 @@ class Coupling:
             call = call_of(node) if calls else None
             if not (call := call or (None if is_mapped else _unobserved_call(node))):
                 continue
-            if (
-                node not in graph.edges
-                or node in self._provenance.activations
-                or self._is_data(node)
-            ):
+            is_activation = node not in graph.edges or node in self._provenance.activations
+            if is_activation or self._is_data(node):
                 monitors[_ChannelMonitor(node)], owners[call] = call, set()
             else:  # It standardises a weight.
                 owners.pop(call, None)
@@ -140,9 +136,9 @@ class Coupling:
         """Raise if two first layers take the same rows of data, and give them different owners."""
         alike: defaultdict[object, list[tuple[Tensor, Array]]] = defaultdict(list)
         firsts = [
-            (rule, x, rule.owners_of_rows_in(owners))
+            (rule, x, rule.owners_of_input(owners))
             for rule, owners in self.owned.items()
-            if owners is not None and (x := rule.rows_in) is not None
+            if owners is not None and (x := rule.x) is not None
             if self._is_first(rule)
         ]
         for rule, x, owners in firsts if len(firsts) > 1 else ():
@@ -161,7 +157,7 @@ class Coupling:
     def _refuse(self, node: Node) -> NoReturn:
         reach = self.graph.reach.get(node, 0)
         used = {id(self.graph.parameters[index]) for index in indices_in(reach)}
-        names = [name for name, p in self.model.named_parameters() if id(p) in used]
+        names = [name for name, p in self.observer.model.named_parameters() if id(p) in used]
         place = f"what is computed with {names[-1]}" if names else "an input"
         raise ValueError(
             f"The samples are coupled, so clipping cannot bound the influence of one: a row of "

@@ -81,9 +81,9 @@ class Constants:
         if isinstance(result, Tensor):
             made = [result]
         elif name in _WITHOUT_RESULT:
-            made = [*_tensors_in(args[:1])]
+            made = _tensors_in(args[:1])
         elif isinstance(result, tuple | list) and not isinstance(result, torch.Size):
-            made = [*_tensors_in(result)]
+            made = _tensors_in([*result])
         else:
             return
         if name in _EXPOSING:
@@ -117,7 +117,7 @@ class Constants:
         if name in _RANDOM:  # Outside the model, a draw may stand in for data, or choose it.
             if name.endswith("_like") and self._is_in_model():
                 return True
-            if next(_tensors_in(operands), None) is None:
+            if not _tensors_in(operands):
                 return self._is_in_model()
         elif name in _LITERAL and operands and not isinstance(operands[0], Tensor):
             return self._holds_all(operands) and (made.numel() <= 1 or _is_fixed(operands[0]))
@@ -181,8 +181,9 @@ def _is_fixed(values: object) -> bool:
     frames = _frames()
     while next(frames).f_code.co_name != "__torch_function__":
         pass
-    literals = {n for n in _flattened(next(frames).f_code.co_consts) if isinstance(n, int | float)}
-    return all(isinstance(n, int | float) and n in literals for n in _flattened(values))
+    source = _torch.tree_leaves(next(frames).f_code.co_consts)
+    literals = {n for n in source if isinstance(n, int | float)}
+    return all(isinstance(n, int | float) and n in literals for n in _torch.tree_leaves([*values]))
 
 
 def _frames() -> Iterator[FrameType]:
@@ -191,10 +192,5 @@ def _frames() -> Iterator[FrameType]:
         yield frame
 
 
-def _flattened(values: Iterable[Any]) -> Iterator[Any]:
-    for value in values:
-        yield from _flattened(value) if isinstance(value, tuple | list) else (value,)
-
-
-def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    return (value for value in _flattened(values) if isinstance(value, Tensor))
+def _tensors_in(values: object) -> list[Tensor]:
+    return [leaf for leaf in _torch.tree_leaves(values) if isinstance(leaf, Tensor)]

@@ -1,24 +1,24 @@
 """What a forward pass shows that its graph does not: its constants, and its batch statistics."""
 
-import functools
-import threading
 from typing import Any
 
 import torch
 from torch import nn
 
 from backsweep._tape_context import TapeObserver, record_recomputation
-from backsweep._torch import building_graphs, tree_leaves
+from backsweep._torch import probe, tree_leaves
 from backsweep.per_sample.coupling._batch_norm import BATCH_NORMS, BatchNormCall, read_call
 from backsweep.per_sample.coupling._constants import Constants
 
+SEES_BATCH_NORM = "TorchFunctionMode, for batch norm"
+
 
 class ForwardObserver(TapeObserver):
-    """Sees this thread's calls of torch while it is entered. It keeps no tensor alive."""
+    """Sees this thread's calls of torch while it is entered. It keeps no activation alive."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.constants = Constants(model)
+        self.model, self.constants = model, Constants(model)
         self.batch_norms: list[BatchNormCall] = []
 
     def is_constant(self, value: object) -> bool:
@@ -52,21 +52,9 @@ class ForwardObserver(TapeObserver):
         return result
 
 
-@functools.cache
-def check_calls_are_seen() -> None:
-    """Raise unless this version of torch shows a batch norm to a trace."""
+@probe(SEES_BATCH_NORM)
+def _sees_batch_norm() -> bool:
     norm = nn.BatchNorm1d(1, affine=False, track_running_stats=False)
-    observer = ForwardObserver(norm)
-
-    def probe() -> None:
-        with building_graphs(), observer:
-            norm.forward(torch.ones(2, 1))
-
-    thread = threading.Thread(target=probe)  # out of the sight of any tape
-    thread.start()
-    thread.join()
-    if not observer.batch_norms:
-        raise RuntimeError(
-            f"backsweep cannot see batch norm in torch {torch.__version__}, and so cannot tell "
-            "whether samples are coupled. Upgrade backsweep, or install an earlier torch."
-        )
+    with ForwardObserver(norm) as observer:
+        norm.forward(torch.ones(2, 1))
+    return bool(observer.batch_norms)

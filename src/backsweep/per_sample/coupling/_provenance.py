@@ -1,6 +1,6 @@
 """Which values in a graph come from data, and which are only used as weights.
 
-The trace has marked the nodes that made constants. Any other may take data, if it has an operand
+The observer has marked the nodes that made constants. Any other may take data, if it has an operand
 from outside the graph.
 """
 
@@ -15,7 +15,8 @@ from torch.autograd.graph import Node
 from backsweep._torch import Output, leaf_of, outputs_of, saved_constants, walk
 from backsweep.per_sample._graph import LossGraph, kind_of, output_of
 from backsweep.per_sample.coupling._constants import Constants
-from backsweep.per_sample.rules._aten import BroadcastRule, EmbeddingRule, TapeRule
+from backsweep.per_sample.rules._aten import BroadcastRule, EmbeddingRule
+from backsweep.per_sample.rules._base import TapeRule
 
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Addcmul", "Addcdiv", "Lerp"),
@@ -58,7 +59,7 @@ class Provenance:
         if saved is None or not all(map(self.constants.holds, saved)):
             return True
         # An operand that was not saved is unknown. A layer saves all that can be data.
-        has_saved_input = any(rule.rows_in is not None for rule in layers)
+        has_saved_input = any(rule.x is not None for rule in layers)
         return children.count(None) > len(saved) and not has_saved_input
 
     def _adds_positions(self, rule: EmbeddingRule) -> bool:

@@ -1,7 +1,7 @@
-"""The gradients of one tensor for every sample, in whatever form is cheapest to hold.
+"""The columns of the Jacobian that belong to one tensor, in whatever form is cheapest to hold.
 
-A term sees its tensor as a matrix, R rows by C columns, and so stands for an array [count, R, C].
-Every reduction works through that array in blocks, unless a subclass has a factored form.
+A block sees its tensor as a matrix, R rows by C columns, and so stands for an array [count, R, C].
+Every reduction works through that array in dense tiles, unless a subclass has a factored form.
 """
 
 import abc
@@ -16,7 +16,7 @@ from backsweep.kernels import prefer_huge_pages
 from backsweep.per_sample.jacobian._sample_index import by_owner
 
 ALL = slice(None)
-_FEWEST_ROWS = 64  # in a block for all samples, each of which reads a whole factor again
+_FEWEST_ROWS = 64  # in a tile for all samples, each of which reads a whole factor again
 _LONGEST_RUN = 2**11
 
 
@@ -26,17 +26,18 @@ def tile_size(device: torch.device) -> int:
 
 
 def spans(total: int, size: int) -> Iterator[slice]:
-    """Cover `range(total)` with slices of at most `size`, or of one, as even as can be."""
+    """Split `range(total)` into slices of at most `size`, or of one, as even as can be."""
     pieces = math.ceil(total / max(size, 1))
     return (slice(total * i // pieces, total * (i + 1) // pieces) for i in range(pieces))
 
 
-def size_of(span: slice, total: int) -> int:
-    return len(range(total)[span])
-
-
 def abs_power(values: Tensor, power: int, out: Tensor | None = None) -> Tensor:
     return (torch.abs if power == 1 else torch.square)(values, out=out)
+
+
+def widened(values: Tensor) -> Tensor:
+    """Return `values` in at least float32."""
+    return values if values.itemsize > 2 else values.float()
 
 
 def row_norms(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -72,20 +73,17 @@ class JacobianBlock(abc.ABC):
     splits_rows = True
     # Whether `fill` leaves out tokens that `weighted` reads, and so would miss a NaN in them.
     skips_tokens = False
-
-    @property
-    def has_factored_norms(self) -> bool:
-        """Whether `norms` does without the written-out gradients."""
-        return False
+    # Whether `norms` does without the dense gradients.
+    has_factored_norms = False
 
     def __init__(self, count: int, shape: Sequence[int], device: torch.device) -> None:
         self.count, self.shape, self.device = count, tuple(shape), device
         self.rows, self.columns = math.prod(shape[:1]), math.prod(shape[1:])
-        self.numbers = count * self.rows * self.columns  # when it is written out
+        self.numbers = count * self.rows * self.columns  # when it is dense
 
     @abc.abstractmethod
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
-        """Write a block into `out`, which is contiguous, [samples, rows, C]."""
+        """Write a tile into `out`, which is contiguous, [samples, rows, C]."""
 
     def weighted(self, weights: Tensor) -> Tensor:
         """Return the sum over samples of weight times gradient, [R, C], in the weights' dtype."""
@@ -121,7 +119,7 @@ class JacobianBlock(abc.ABC):
 
     def tile(self, dtype: torch.dtype, samples: slice = ALL, rows: slice = ALL) -> Tensor:
         """Return a new tensor, [samples, rows, C]."""
-        shape = size_of(samples, self.count), size_of(rows, self.rows), self.columns
+        shape = len(range(self.count)[samples]), len(range(self.rows)[rows]), self.columns
         out = torch.empty(shape, dtype=dtype, device=self.device)
         prefer_huge_pages(out)
         if out.numel():
@@ -139,7 +137,7 @@ class JacobianBlock(abc.ABC):
         """Yield some samples and their gradients, [samples, R * C], in new tensors.
 
         Args:
-            wanted: [count] booleans. Blocks that have none of these samples are left out.
+            wanted: [count] booleans. Tiles that have none of these samples are left out.
         """
         numbers = max(self.rows * self.columns, 1)
         flags = None if wanted is None else wanted.tolist()
@@ -149,7 +147,7 @@ class JacobianBlock(abc.ABC):
 
 
 class DenseBlock(JacobianBlock):
-    """Gradients that are written out, [count, *shape]."""
+    """Gradients that are held in full, [count, *shape]."""
 
     def __init__(self, values: Tensor) -> None:
         super().__init__(len(values), values.shape[1:], values.device)
@@ -197,7 +195,7 @@ class MaskedBlock(JacobianBlock):
 
 
 class SumBlock(JacobianBlock):
-    """The terms of a tensor that is used in several ways."""
+    """The sum of the blocks of a tensor that is used in several ways."""
 
     def __init__(self, blocks: Sequence[JacobianBlock]) -> None:
         super().__init__(blocks[0].count, blocks[0].shape, blocks[0].device)

@@ -1,7 +1,7 @@
 """The sum of gradients that are each clipped, as in DP-SGD (Abadi et al., 2016).
 
 The bound must hold for what is added, rounding included. So wherever a gradient's norm and its part
-in the sum could round apart, both come from the same written-out numbers.
+in the sum could round apart, both come from the same dense numbers.
 """
 
 import numbers
@@ -20,7 +20,7 @@ from backsweep.per_sample.jacobian._jacobian import MAX_DENSE_BYTES, Jacobian, n
 MaxNorm: TypeAlias = float | Tensor | Mapping[str, float] | Sequence[float]
 Bounds: TypeAlias = float | list[float]  # for the whole gradient, or for each parameter
 
-# If the norm of a gradient's parts exceeds its own by more, it is written out before it is added.
+# If the norm of a gradient's parts exceeds its own by more, it is made dense before it is added.
 _CANCELLATION = 32
 _SMALLEST_BOUND = 2.0**-30  # Below this, a norm that float32 loses to underflow may exceed it.
 
@@ -129,13 +129,9 @@ def _clip_in(
     pieces = []
     size = sum(jacobian.parameters[i].nbytes for p in jacobian.pullbacks for i in p.indices)
     for samples in spans(count, MAX_DENSE_BYTES // size) if size else ():
-        dense_blocks = {
-            index: DenseBlock(gradients)
-            for pullback in jacobian.pullbacks
-            for index, gradients in zip(
-                pullback.indices, pullback.dense(pullback.indices, samples), strict=True
-            )
-        }
+        dense_blocks: dict[int, DenseBlock] = {}
+        for pullback in jacobian.pullbacks:
+            dense_blocks |= pullback.blocks(pullback.indices, samples)
         parts = {index: part[samples] for index, part in own.items()}
         parts |= {index: dense.norms(dtype) for index, dense in dense_blocks.items()}
         pieces.append(norms_of(parts, samples.stop - samples.start))
@@ -159,7 +155,7 @@ def _clip_in(
 
 
 def _weighted(block: JacobianBlock, weights: Tensor, norms: Tensor) -> Tensor:
-    """`block.weighted`, with the gradients whose parts cancel written out first."""
+    """`block.weighted`, with the gradients whose parts cancel made dense first."""
     uncancelled = block.uncancelled_norms(weights.dtype)
     if uncancelled is None or not unlikely(
         lambda g, n: (g > _CANCELLATION * n).any(), uncancelled, norms

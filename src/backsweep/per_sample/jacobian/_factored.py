@@ -1,10 +1,12 @@
-"""Terms that are a sum over tokens of outer products: matrix products, and embeddings.
+"""Blocks that are a sum over tokens of outer products: matrix products, and embeddings.
 
 With `a` and `x` the two factors of a token, the inner product of two samples' gradients is the sum
 over pairs of their tokens of `(a . a') (x . x')`, which is cheaper when samples have few tokens.
+This is the ghost norm of Li et al., "Large Language Models Can Be Strong Differentially Private
+Learners", ICLR 2022.
 
 That form squares before it adds, so where tokens cancel, as in a Siamese loss, it loses twice the
-digits that the written-out gradient does. Each use of it measures the loss, and gives way.
+digits that the dense gradient does. Each use of it measures that, and falls back to dense tiles.
 """
 
 import functools
@@ -35,11 +37,11 @@ from backsweep.per_sample.jacobian._sample_index import NO_OWNER, SampleIndex
 
 # The most that a squared norm's summands may exceed it by, for the factored form to stand.
 _CANCELLATION = 32
-_GPU_TILES = 16  # of a table, written out, that cost a GPU less than pairs of its rows do
+_GPU_TILES = 16  # of a dense table, that cost a GPU less than pairs of its rows do
 
 
 class FactoredBlock(JacobianBlock):
-    """A term that is kept as two factors for each token.
+    """A block that is kept as two factors for each token.
 
     Args:
         left: a row for each token, which picks among or mixes the gradient's rows.
@@ -50,10 +52,11 @@ class FactoredBlock(JacobianBlock):
         super().__init__(owners.count, (rows, right.shape[1]), right.device)
         self.left, self.right, self.owners = left, right, owners
         self.skips_tokens = not owners.is_grid
+        self.has_factored_norms = owners.length * (rows + self.columns) < rows * self.columns
 
     @classmethod
     def joined(cls, blocks: Sequence[Self]) -> Self:
-        """Return the sum of `blocks`, which is a term with all their tokens."""
+        """Return the sum of `blocks`, which is a block with all their tokens."""
         if len(blocks) == 1:
             return blocks[0]
         left, right = torch.cat([t.left for t in blocks]), torch.cat([t.right for t in blocks])
@@ -173,10 +176,6 @@ class OuterBlock(FactoredBlock):
                 return wide
         return None
 
-    @property
-    def has_factored_norms(self) -> bool:
-        return self.owners.length * (self.rows + self.columns) < self.rows * self.columns
-
     def _gathered(self) -> list[Tensor]:
         return [self.owners.gather(factor) for factor in (self.left, self.right)]
 
@@ -250,6 +249,7 @@ class LookupBlock(FactoredBlock):
         taken: Array | None = None,
     ) -> None:
         super().__init__(rows, left, right, owners)
+        self.has_factored_norms = True
         if taken is not None:
             self._taken = taken
 
@@ -258,10 +258,6 @@ class LookupBlock(FactoredBlock):
         whole = super().joined(blocks)
         whole._taken = np.concatenate([block._taken for block in blocks])
         return whole
-
-    @property
-    def has_factored_norms(self) -> bool:
-        return True
 
     @functools.cached_property
     def _taken(self) -> Array:

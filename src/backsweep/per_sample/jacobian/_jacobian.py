@@ -1,4 +1,4 @@
-"""The gradients of many losses, held as terms and pullbacks, and the reductions over them."""
+"""The gradients of many losses, held as blocks and pullbacks, and the reductions over them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -13,6 +13,7 @@ from backsweep.per_sample.jacobian._blocks import (
     joined,
     row_norms,
     tile_size,
+    widened,
 )
 from backsweep.per_sample.jacobian._pullback import Pullback
 
@@ -22,7 +23,7 @@ _TINY = 2.0**-36  # a little above the least norm that `_is_out_of_range` lets s
 
 
 class Jacobian:
-    """`count` gradients of `parameters`. Those without a term or a pullback are zero."""
+    """`count` gradients of `parameters`. Those without a block or a pullback are zero."""
 
     def __init__(self, count: int, parameters: Sequence[Tensor], device: torch.device) -> None:
         self.count, self.parameters, self.device = count, parameters, device
@@ -54,7 +55,7 @@ class Jacobian:
         if self.count * sum(self.parameters[index].nbytes for index in indices) <= limit:
             while self.pullbacks:
                 pullback = self.pullbacks.pop()
-                self.blocks |= self._run(pullback, pullback.indices)
+                self.blocks |= pullback.blocks(pullback.indices)
 
     @speculative
     def norms(self) -> Tensor:
@@ -66,7 +67,9 @@ class Jacobian:
                 chunks = (gradients for _, gradients in pullback.chunks(pullback.indices))
                 pieces = [self.whole_norms([DenseBlock(g).norms(dtype) for g in c]) for c in chunks]
                 parts.append(joined(pieces))
-            return self.whole_norms(parts) if parts else self._zeros(self.count, dtype=dtype)
+            return self.whole_norms(
+                parts or [torch.zeros(self.count, dtype=dtype, device=self.device)]
+            )
 
         norms = norms_in(self.first_dtype)
         return norms_in(torch.float64) if norms_need_float64(norms) else norms
@@ -79,10 +82,10 @@ class Jacobian:
     def packed(
         self, blocks: Mapping[int, JacobianBlock], dtype: torch.dtype, read_twice: bool = False
     ) -> list[tuple[list[int], JacobianBlock]]:
-        """Return `blocks` with their parameters' indices, the small ones side by side as one term.
+        """Return `blocks` with their parameters' indices, the small ones side by side as one.
 
-        Small factored terms are written out too: on a GPU, where that takes fewer launches, and if
-        they are `read_twice` and their norms would write them out anyway.
+        Small factored ones are made dense too: on a GPU, where that takes fewer launches, and if
+        they are `read_twice` and their norms would make them dense anyway.
         """
         room = tile_size(self.device)
         small: dict[int, Tensor] = {}
@@ -100,14 +103,12 @@ class Jacobian:
         return [*groups, ([*small], DenseBlock(joined([*small.values()], 1)))] if small else groups
 
     def unpacked(self, indices: Sequence[int], values: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Yield the parameters of a `packed` term, each with its part of a reduction's `values`."""
-        parameters = [self.parameters[index] for index in indices]
-        parts = values.view(-1).split([p.numel() for p in parameters]) if indices[1:] else [values]
-        for index, parameter, part in zip(indices, parameters, parts, strict=True):
-            yield (
-                index,
-                part.view(parameter.shape) if indices[1:] else part.reshape(parameter.shape),
-            )
+        """Pair the parameters of a `packed` block with their parts of a reduction's `values`."""
+        shapes = [self.parameters[index].shape for index in indices]
+        if len(shapes) == 1:
+            return zip(indices, [values.reshape(shapes[0])], strict=True)
+        parts = values.view(-1).split([shape.numel() for shape in shapes])
+        return zip(indices, map(Tensor.view, parts, shapes), strict=True)
 
     def powers(self, power: int, divisor: int = 1) -> Iterator[tuple[int, Tensor]]:
         """Yield a parameter's index, and the `powers` of some samples, in at least float32."""
@@ -133,9 +134,7 @@ class Jacobian:
         for index, squares in self.powers(2, self.count):
             totals[index] = totals[index].add_(squares) if index in totals else squares
         return [
-            totals[i]
-            if i in totals
-            else torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32))
+            totals[i] if i in totals else widened(torch.zeros_like(p))
             for i, p in enumerate(self.parameters)
         ]
 
@@ -143,7 +142,7 @@ class Jacobian:
     def gramian(self) -> Tensor:
         """Return [count, count], in float64 if the products need its range."""
         if not self.count:
-            return self._zeros(0, 0, dtype=self.dtype)
+            return torch.zeros(0, 0, dtype=self.dtype, device=self.device)
 
         def blocks() -> Iterator[JacobianBlock]:
             yield from (block for _, block in self.packed(self.blocks, self.first_dtype))
@@ -164,7 +163,7 @@ class Jacobian:
         return [results.get(index) for index in range(len(self.parameters))]
 
     def in_order(self) -> Iterator[JacobianBlock | None]:
-        """Yield each parameter's term, running the pullbacks for a few parameters at a time."""
+        """Yield each parameter's block, running the pullbacks for a few parameters at a time."""
         sources = {index: pullback for pullback in self.pullbacks for index in pullback.indices}
         ready: dict[int, JacobianBlock] = {}
         for index in range(len(self.parameters)):
@@ -174,15 +173,8 @@ class Jacobian:
                     size += self.count * self.parameters[later].nbytes
                     if later == index or size <= MAX_DENSE_BYTES:
                         group.append(later)
-                ready |= self._run(sources[index], group)
+                ready |= sources[index].blocks(group)
             yield ready.pop(index, None) or self.blocks.get(index)
-
-    def _zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=self.device)
-
-    @staticmethod
-    def _run(pullback: Pullback, indices: Sequence[int]) -> dict[int, JacobianBlock]:
-        return dict(zip(indices, map(DenseBlock, pullback.dense(indices)), strict=True))
 
 
 def gramian_of(
@@ -211,9 +203,8 @@ def gramian_of(
     if dtype == torch.float64:
         return gramian
     largest = torch.linalg.vector_norm(gramian, torch.inf, 1)
-    return (
-        total(torch.float64) if unlikely(_is_out_of_range, gramian.diagonal(), largest) else gramian
-    )
+    is_out_of_range = unlikely(_is_out_of_range, gramian.diagonal(), largest)
+    return total(torch.float64) if is_out_of_range else gramian
 
 
 def norms_need_float64(norms: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The general path: a backward pass through part of a graph, batched over the objectives."""
 
+import contextlib
 import functools
 import math
 import textwrap
@@ -13,12 +14,19 @@ from torch.autograd.graph import GradientEdge, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backsweep import _torch
-from backsweep._torch import Edge, Edges, building_graphs, walk
+from backsweep._torch import Edge, Edges, walk
 from backsweep._warnings import SlowPathWarning
 from backsweep.kernels import prefer_huge_pages
 from backsweep.per_sample._graph import LossGraph, indices_in, kind_of, output_of
 from backsweep.per_sample._losses import separate_losses
-from backsweep.per_sample.jacobian._blocks import ALL, JacobianBlock, MaskedBlock, spans, tile_size
+from backsweep.per_sample.jacobian._blocks import (
+    ALL,
+    DenseBlock,
+    JacobianBlock,
+    MaskedBlock,
+    spans,
+    tile_size,
+)
 from backsweep.recurrence import VendorNode
 
 _STOCK_LAYER = "a recurrent layer from torch.nn, which bs.convert(model) replaces"
@@ -96,6 +104,7 @@ class Pullback:
         separate: Edges | None = None,
     ) -> None:
         self.graph, self.seeds, self.separate = graph, seeds, separate
+        self._edges = [seed.edge for seed in seeds]
         self.indices, self.count = indices_in(parameters), len(graph.losses)
         nodes = [n for n in walk(s.edge[0] for s in seeds) if graph.reach.get(n, 0) & parameters]
         chunk_size = chunk_size or _chunk_size(nodes, graph.losses.device)
@@ -113,7 +122,7 @@ class Pullback:
     ) -> Iterator[tuple[slice, Sequence[Tensor]]]:
         """Yield some of `objectives`, and their gradients of the parameters at `indices`."""
         targets, chosen = self._targets(indices), range(self.count)[objectives]
-        function = functools.partial(self._vjp, self._edges, targets=targets)
+        function = functools.partial(_dense_vjp, self._edges, targets=targets)
         for place in spans(len(chosen), self._batching.chunk_size):
             span = slice(chosen.start + place.start, chosen.start + place.stop)
             if self._batching.chunk_size > 1:
@@ -135,17 +144,16 @@ class Pullback:
                 result[span.start - chosen.start : span.stop - chosen.start] = gradient
         return results
 
+    def blocks(self, indices: Sequence[int], objectives: slice = ALL) -> dict[int, DenseBlock]:
+        return dict(zip(indices, map(DenseBlock, self.dense(indices, objectives)), strict=True))
+
     def weighted(self, weights: Tensor) -> Sequence[Tensor]:
         """Return the gradients of the weighted sum of the objectives: one ordinary pass."""
         cotangents = [
             block.weighted(weights.to(block.device)).view(block.shape).to(output_of(edge).dtype)
             for edge, block in self.seeds
         ]
-        return self._vjp(self._edges, cotangents, self._targets(self.indices))
-
-    @property
-    def _edges(self) -> list[Edge]:
-        return [seed.edge for seed in self.seeds]
+        return _dense_vjp(self._edges, cotangents, self._targets(self.indices))
 
     def _targets(self, indices: Sequence[int]) -> list[Tensor]:
         return [p for index in indices if (p := self.graph.parameters[index]) is not None]
@@ -156,18 +164,19 @@ class Pullback:
     def _single(self, row: int, targets: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.separate is None:
             cotangents = [cotangent[0] for cotangent in self._cotangents(slice(row, row + 1))]
-            return self._vjp(self._edges, cotangents, targets)
+            return _dense_vjp(self._edges, cotangents, targets)
         node, number = self.separate[row]
-        return self._vjp([] if node is None else [(node, number)], None, targets)
+        return _dense_vjp([] if node is None else [(node, number)], None, targets)
 
-    @staticmethod
-    def _vjp(
-        edges: Sequence[Edge], cotangents: Sequence[Tensor] | None, targets: Sequence[Tensor]
-    ) -> list[Tensor]:
-        return [
-            torch.zeros_like(target) if gradient is None else _dense(gradient)
-            for gradient, target in zip(vjp(edges, cotangents, targets), targets, strict=True)
-        ]
+
+def _dense_vjp(
+    edges: Sequence[Edge], cotangents: Sequence[Tensor] | None, targets: Sequence[Tensor]
+) -> list[Tensor]:
+    # `to_dense` has no batching rule, so only sparse gradients may meet it.
+    return [
+        torch.zeros_like(target) if g is None else g.to_dense() if g.is_sparse else g
+        for g, target in zip(vjp(edges, cotangents, targets), targets, strict=True)
+    ]
 
 
 def vjp(
@@ -180,10 +189,6 @@ def vjp(
     return torch.autograd.grad(outputs, targets, cotangents, retain_graph=True, allow_unused=True)
 
 
-def _dense(gradient: Tensor) -> Tensor:
-    return gradient.to_dense() if gradient.is_sparse else gradient  # It has no batching rule.
-
-
 def _first_obstacle(nodes: Sequence[Node]) -> str | None:
     # The vendor's graph behind one of our layers gets no gradient from a batched pass.
     bypassed: set[Node] = set()
@@ -194,8 +199,9 @@ def _first_obstacle(nodes: Sequence[Node]) -> str | None:
 
 
 def _obstacle(node: Node) -> str | None:
-    if kind_of(node) == "Embedding" and _is_sparse(node):
-        return "an embedding with sparse=True"
+    with contextlib.suppress(AttributeError):  # If it is sparse, vmap will say so.
+        if kind_of(node) == "Embedding" and _torch.saved(node, "sparse"):
+            return "an embedding with sparse=True"
     if type(node) is _cdist_type():
         return "torch.cdist, whose backward pass is wrong under vmap"
     return _UNBATCHABLE.get(kind_of(node))
@@ -203,16 +209,10 @@ def _obstacle(node: Node) -> str | None:
 
 @functools.cache
 def _cdist_type() -> type:
-    with building_graphs():
-        points = torch.zeros(1, 1, dtype=torch.float32, requires_grad=True)
+    """Found by example, so that a new name cannot hide it."""
+    with torch.inference_mode(False), torch.enable_grad():
+        points = torch.zeros(1, 1, dtype=torch.float32, device="cpu", requires_grad=True)
         return type(torch.cdist(points, points, p=1).grad_fn)
-
-
-def _is_sparse(lookup: Node) -> bool:
-    try:
-        return bool(_torch.saved(lookup, "sparse"))
-    except AttributeError:  # If it is, vmap will say so.
-        return False
 
 
 def largest_cotangent(nodes: Sequence[Node]) -> int:

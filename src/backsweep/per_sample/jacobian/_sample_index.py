@@ -1,4 +1,4 @@
-"""Which sample each token belongs to. A token is one row of what a layer takes or gives."""
+"""Gathers and sums tokens by the sample that owns them. A token is a row of a layer's input."""
 
 import functools
 from typing import Literal
@@ -16,7 +16,7 @@ _LONGEST_PRODUCT = 1024  # tokens; BLAS adds them in one run, which loses digits
 
 
 def by_owner(values: Tensor, owners: Tensor) -> Tensor:
-    """Return each owner's entry of `values` [count], and zero for NOBODY."""
+    """Return each owner's entry of `values` [count], and zero for NO_OWNER."""
     return torch.nn.functional.pad(values, (0, 1))[owners]
 
 
@@ -24,7 +24,7 @@ class SampleIndex:
     """Groups tokens by their sample. The host works out the layout, so no method waits for a GPU.
 
     Args:
-        of_token: [N], a sample below `count`, or NOBODY for a token whose cotangent is zero.
+        of_token: [N], a sample below `count`, or NO_OWNER for a token whose cotangent is zero.
         device: where the tokens are, if `of_token` is an array.
     """
 

@@ -1,4 +1,4 @@
-"""Fused attention, whose backward pass a survey runs once."""
+"""Fused attention, whose backward pass runs once however many passes measure ownership."""
 
 import contextlib
 from collections import Counter
@@ -28,7 +28,7 @@ class AttentionMonitor(RowMonitor):
     starts at the node's inputs, from tensors that the hook fills before the engine reads them.
     """
 
-    takes_activations = False  # It serves no parameter, so its owners are not worth a second test.
+    takes_activations = False  # It serves no parameter, so its owners are not worth group testing.
 
     def __init__(self, node: Node) -> None:
         super().__init__(node)
@@ -38,7 +38,7 @@ class AttentionMonitor(RowMonitor):
 
     @classmethod
     def all_in(cls, graph: LossGraph) -> list["AttentionMonitor"]:
-        """Return a watch for each such node that alone uses its inputs, a row for each row."""
+        """Return a monitor for each such node that alone uses its inputs, a row for each row."""
         nodes = [n for n in graph.edges if kind_of(n) in _KINDS]
         uses = Counter(edge for edges in graph.edges.values() for edge in edges) if nodes else {}
         return [

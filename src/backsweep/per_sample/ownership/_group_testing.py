@@ -1,7 +1,7 @@
-"""The second test of ownership, in which each loss is either left as it is or left out.
+"""The second test of ownership: group testing, in which each pass keeps half of the losses.
 
-It takes more passes than codes do, but asks only that zeros give zeros. No sample's set of passes
-contains another's, so whatever a second sample adds to a token shows alone in some pass.
+It takes more passes than codes do, but asks only that zeros give zeros. The samples' sets of passes
+are a Sperner family: none contains another, so what a second sample adds shows alone in some pass.
 """
 
 import functools
@@ -59,7 +59,7 @@ def _sperner_family(count: int) -> Array:
 
 
 class _GroupTest:
-    """In which passes each token of a watch has its plain cotangent, and in which it has none."""
+    """In which passes each token of a monitor has its plain cotangent, and in which it has none."""
 
     sizes: Array
 
@@ -89,7 +89,7 @@ class _GroupTest:
     def owners(self, family: Array) -> Array | None:
         owners = np.minimum(np.searchsorted(family, self.passes), len(family) - 1)
         owners[family[owners] != self.passes] = NO_OWNER
-        scales = np.zeros(len(family) + 1, self.sizes.dtype)  # The last is NOBODY's.
+        scales = np.zeros(len(family) + 1, self.sizes.dtype)  # The last is NO_OWNER's.
         np.maximum.at(scales, owners, self.sizes)
         # Terms that cancel, as those of a maximum subtracted from all logits, leave rounding noise.
         return owners if max(self.error, scales[-1]) <= self._noise(scales[:-1].min()) else None

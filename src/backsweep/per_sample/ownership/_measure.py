@@ -1,4 +1,4 @@
-"""The survey of a graph: which sample owns each token of the watched nodes.
+"""Which sample owns each token of some nodes: the one whose loss alone sends it a cotangent.
 
 Sizes cannot tell: T may equal B, rows may be packed or flattened, and a loss may couple them. So
 the losses are differentiated a few times, without any weight gradient: once as they are, and then
@@ -10,7 +10,7 @@ A large code could drown a small one, so a second pass has them in the opposite 
 gradient could drown a small one too, so if they differ much, a last pass makes them equal.
 
 Some backward passes round differently at each scale, or overflow at the largest codes. So a token
-that matches no code has a second test, in `_presence.py`.
+that matches no code has a second test, in `_group_testing.py`.
 
 The device reduces each token to a few numbers, and the host decides. That is one wait, and another
 if the samples are unequal.
@@ -41,7 +41,7 @@ class Ownership:
     """The outcome of the passes over `graph`, as seen by `monitors`.
 
     Args:
-        readback: has requests that the survey's first wait will serve too.
+        readback: has requests that the first wait will serve too.
 
     Attributes:
         scales: the size of each sample's largest cotangent, roughly.
@@ -125,7 +125,7 @@ class Ownership:
         return np.exp2(np.log2(ratios).round())  # type: ignore[no-any-return]
 
     def _scales(self) -> Array:
-        scales = np.zeros(self._codes.samples + 1)  # The last is NOBODY's.
+        scales = np.zeros(self._codes.samples + 1)  # The last is NO_OWNER's.
         for group in self._groups:
             is_whole = all(monitor in self._owners for monitor in group.spans)
             spans = [span for monitor, span in group.spans.items() if monitor in self._owners]

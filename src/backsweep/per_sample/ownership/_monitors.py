@@ -1,4 +1,4 @@
-"""The nodes that a survey observes, and the few numbers that stand for each of their tokens."""
+"""Monitors of a node's cotangents, which sketch each token as a few random projections."""
 
 import abc
 import contextlib
@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge, Node
 
 from backsweep import _torch
 from backsweep.kernels import send
+from backsweep.per_sample.jacobian._blocks import widened
 
 Cotangents: TypeAlias = Sequence[Tensor | None]
 
@@ -79,7 +80,7 @@ class RowMonitor(NodeMonitor):
     """A costly node that treats the rows of a batch apart. Each row is a token.
 
     If a pass multiplies each row's cotangent by a factor, it multiplies the row's gradients by the
-    same, so the node runs only in the plain pass. The survey verifies that each row had such a
+    same, so the node runs only in the plain pass. `Ownership` verifies that each row had such a
     factor, and otherwise repeats its passes without `may_rescale`.
     """
 
@@ -96,11 +97,6 @@ class RowMonitor(NodeMonitor):
         places, plain = self._pivots
         self.has_rescaled = True
         return self.sketches[-1].gather(0, places).div_(plain)[0]
-
-
-def widened(values: Tensor) -> Tensor:
-    """Return `values` in at least float32."""
-    return values if values.itemsize > 2 else values.float()
 
 
 def project(tokens: Tensor) -> Tensor:

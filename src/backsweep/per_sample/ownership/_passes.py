@@ -1,4 +1,4 @@
-"""The backward passes of a survey, which form no weight's gradient."""
+"""The backward passes that measure ownership, which form no weight's gradient."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,7 @@ _CANCELLED = 128  # roundings of the terms of a sum that may be left when they c
 
 @contextlib.contextmanager
 def observing(graph: LossGraph, monitors: Sequence[NodeMonitor]) -> Iterator[Pass]:
-    """Yield a function that runs one pass, no further upstream than the last watched node."""
+    """Yield a function that runs one pass, no further upstream than the last monitored node."""
     below = graph.downstream_of([monitor.node for monitor in monitors])
     last: list[tuple[NodeMonitor, slice]] = []
     targets: list[GradientEdge] = []
@@ -72,7 +72,7 @@ def _normalise_scan(node: Node, stack: contextlib.ExitStack) -> None:
     try:
         # A negative axis is shown without its sign.
         axis, scales = ctypes.c_int64(_torch.saved(node, "dim")).value, []
-    except (AttributeError, _torch.UnsupportedTorchError):  # The second test will serve.
+    except (AttributeError, _torch.UnsupportedTorchError):  # Group testing will serve.
         return
 
     def divide(cotangents: Cotangents) -> Cotangents | None:

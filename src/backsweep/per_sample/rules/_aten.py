@@ -1,17 +1,13 @@
-"""One-sweep rules for PyTorch's own operations.
+"""Rules for PyTorch's own operations. Any subclass of `AtenRule` is found by its `kinds`.
 
-A site is a node that applies the same weights to every token. Once each token's owner is known,
-the cotangent of one backward pass gives every sample's gradient of those weights. Rules belong to
-operations, not modules, so functional calls and subclasses have them too.
+Rules belong to operations, not modules, so functional calls and subclasses have them too.
 """
 
-import abc
-import contextlib
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection
-from typing import ClassVar
+from collections.abc import Collection, Mapping
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -23,63 +19,55 @@ from backsweep._torch import UnsupportedTorchError, outputs_of, saved
 from backsweep.kernels import send
 from backsweep.per_sample._graph import LossGraph, kind_of, output_of
 from backsweep.per_sample._readback import Array, Readback
-from backsweep.per_sample.jacobian._blocks import DenseBlock, JacobianBlock, joined, row_norms
+from backsweep.per_sample.jacobian._blocks import (
+    DenseBlock,
+    JacobianBlock,
+    joined,
+    row_norms,
+    widened,
+)
 from backsweep.per_sample.jacobian._factored import LookupBlock, OuterBlock
 from backsweep.per_sample.jacobian._sample_index import NO_OWNER, SampleIndex
-from backsweep.per_sample.ownership._monitors import Cotangents, NodeMonitor, project, widened
+from backsweep.per_sample.ownership._monitors import Cotangents, project
 from backsweep.per_sample.ownership._precision import convolves_in_tf32
+from backsweep.per_sample.rules._base import TapeRule
+
+_RULES: dict[str, type["AtenRule"]] = {}
 
 
-class TapeRule(NodeMonitor):
-    """A watched node that has a one-sweep rule.
-
-    Args:
-        slots: the node's edges that the rule covers and that lead to a parameter.
-    """
-
-    # Whether a token's numbers are mixed. If not, several samples may lie side by side in one.
-    mixes_token = True
-
-    def __init__(self, node: Node, slots: Collection[int]) -> None:
-        super().__init__(node)
-        self.slots = slots
-
-    @property
-    def rows_in(self) -> Tensor | None:
-        """The layer's input, if it was saved."""
-        return getattr(self, "x", None)
-
-    @property
-    def input_slots(self) -> Collection[int]:
-        """The node's edges from which `rows_in` may have come."""
-        return range(len(self.node.next_functions))
-
-    def owners_of_rows_in(self, of_token: Array) -> Array:
-        """Return the owners of `rows_in`, given those of the rows of the sketch."""
-        return of_token
-
-    @abc.abstractmethod
-    def blocks(self, of_token: Array, count: int) -> dict[int, JacobianBlock]:
-        """Return a term for each of `slots`, given the owner of each row of the sketch."""
-
-    def request(self, readback: Readback) -> None:
-        """Ask for what `blocks` will need on the host."""
-
-    def capturing(self) -> contextlib.AbstractContextManager[object]:
-        """Surround a pass whose cotangents will be given to `capture`."""
-        return contextlib.nullcontext()
-
-    def capture(self, cotangents: Cotangents) -> dict[int, Tensor]:
-        """Return what `blocks` needs of a pass, in a form that vmap can return."""
-        return {place: tensor for place, tensor in enumerate(cotangents) if tensor is not None}
-
-    def restore(self, captured: dict[int, Tensor]) -> None:
-        """Make `blocks` give those of the pass that `capture` saw."""
-        self.cotangents = [captured.get(place) for place in range(len(self.cotangents))]
+def aten_rules(
+    graph: LossGraph, node: Node, activations: Collection[Node | None]
+) -> list[TapeRule]:
+    """Return the rules at `node`, if it has any. `activations` have another rule upstream."""
+    rule_type = _RULES.get(kind := kind_of(node))
+    if rule_type is None or isinstance(node, BackwardCFunction):  # a namesake
+        return []
+    result, edges = outputs_of(node)[0], graph.edges[node]
+    if result.is_nested_tensor or not result.dtype.is_floating_point or 0 in result.shape:
+        return []
+    slots = [s for s in rule_type.kinds[kind] if s < len(edges) and edges[s][0] in graph.edges]
+    try:
+        rules = rule_type.match(node, slots, activations) if slots else []
+    except (AttributeError, UnsupportedTorchError):  # It has other names for what is saved.
+        return []
+    return [r for r in rules if r.slots and (r.x is None or r.x.layout == torch.strided)]
 
 
-class _AtenRule(TapeRule):
-    """A node with one cotangent."""
+class AtenRule(TapeRule):
+    """The rule for a built-in node. By default that has one cotangent, whose rows are tokens."""
+
+    # For each name of a node, less "Backward0", the places in `next_functions` of its weights.
+    kinds: ClassVar[Mapping[str, tuple[int, ...]]]
+
+    def __init_subclass__(cls) -> None:
+        _RULES.update(dict.fromkeys(cls.kinds, cls))
+
+    @classmethod
+    def match(
+        cls, node: Node, slots: list[int], activations: Collection[Node | None]
+    ) -> list[Self]:
+        """Return the rules for those of the weights, `slots`, that lead to a parameter."""
+        return [cls(node, slots)]
 
     def tokens(self, values: Tensor) -> Tensor:
         """Turn a tensor shaped like the node's result into [N, ...]."""
@@ -95,21 +83,23 @@ class _AtenRule(TapeRule):
         owners = SampleIndex(of_token, count, cotangent.device)
         return {slot: self.block(slot, cotangent, owners) for slot in self.slots}
 
-    @abc.abstractmethod
-    def block(self, slot: int, cotangent: Tensor, owners: SampleIndex) -> JacobianBlock: ...
-
-    def summed(self, slot: int, values: Tensor, owners: SampleIndex) -> JacobianBlock:
-        """Return the term that is each sample's sum of `values`, [N, numbers in the weight]."""
-        shape = output_of(self.node.next_functions[slot]).shape  # type: ignore[arg-type]
-        return DenseBlock(owners.sum(values).reshape(owners.count, *shape))
+    def block(self, slot: int, cotangent: Tensor, owners: SampleIndex) -> JacobianBlock:
+        """Return the gradients at `slot`. By default they are a bias's: each sample's sum."""
+        shape = _shape_at(self.node, slot)
+        return DenseBlock(owners.sum(cotangent).reshape(owners.count, *shape))
 
 
-class MatmulRule(_AtenRule):
+class MatmulRule(AtenRule):
     """`x @ weight`, or `beta * bias + alpha * x @ weight`."""
 
+    kinds: ClassVar = {"Mm": (1,), "Addmm": (0, 2)}
+
     def __init__(self, node: Node, slots: Collection[int]) -> None:
-        super().__init__(node, slots)
-        has_bias = kind_of(node) == "Addmm"
+        has_bias, width = kind_of(node) == "Addmm", outputs_of(node)[0].shape[1]
+        # What is added may be no bias, but have a row for each token.
+        super().__init__(
+            node, [s for s in slots if s or _shape_at(node, 0) in ([width], [1, width])]
+        )
         self.alpha: float = saved(node, "alpha") if has_bias else 1
         self.beta: float = saved(node, "beta") if has_bias else 0
         self.x = saved(node, "mat1" if has_bias else "self") if any(slots) else None
@@ -118,30 +108,28 @@ class MatmulRule(_AtenRule):
         scale = self.alpha if slot else self.beta
         cotangent = cotangent if scale == 1 else cotangent * scale
         if self.x is None or not slot:
-            return self.summed(slot, cotangent, owners)
+            return super().block(slot, cotangent, owners)
         return OuterBlock.of(self.x, cotangent, owners)
 
 
-class EmbeddingRule(_AtenRule):
+class EmbeddingRule(AtenRule):
+    kinds: ClassVar = {"Embedding": (0,)}
+    x: Tensor  # the indices
     takes_activations = False  # A table of positions is shared by the batch.
-    taken: Array  # `indices` on the host
+    taken: Array  # `x` on the host
 
     def __init__(self, node: Node, slots: Collection[int]) -> None:
         super().__init__(node, slots)
-        self.indices = saved(node, "indices").reshape(-1).long()
+        self.x = saved(node, "indices").reshape(-1).long()
         names = "weight_sym_argsize_0", "padding_idx", "scale_grad_by_freq"
         self.rows, self.padding, self.by_frequency = (saved(node, name) for name in names)
 
-    @property
-    def rows_in(self) -> Tensor:
-        return self.indices  # type: ignore[no-any-return]
-
     def tokens(self, values: Tensor) -> Tensor:
-        return values.reshape(len(self.indices), values.shape[-1])
+        return values.reshape(len(self.x), values.shape[-1])
 
     def request(self, readback: Readback) -> None:
-        # A trace takes memory that NumPy can write to for data.
-        indices = self.indices.clone() if self.indices.is_cpu else self.indices
+        # The observer takes memory that NumPy can write to for data.
+        indices = self.x.clone() if self.x.is_cpu else self.x
         readback.request(functools.partial(setattr, self, "taken"), indices)
 
     def block(self, slot: int, cotangent: Tensor, owners: SampleIndex) -> JacobianBlock:
@@ -151,10 +139,13 @@ class EmbeddingRule(_AtenRule):
             owners = SampleIndex(of_token, owners.count, owners.device)
         if self.by_frequency:
             cotangent = cotangent / send(np.bincount(taken)[taken, None], owners.device)
-        return LookupBlock(rows, self.indices, cotangent, owners, taken)
+        return LookupBlock(rows, self.x, cotangent, owners, taken)
 
 
-class ConvolutionRule(_AtenRule):
+class ConvolutionRule(AtenRule):
+    kinds: ClassVar = {"Convolution": (1, 2)}
+    x: Tensor
+
     def __init__(self, node: Node, slots: Collection[int]) -> None:
         super().__init__(node, slots)
         self.x, self.groups = saved(node, "input"), saved(node, "groups")
@@ -165,7 +156,7 @@ class ConvolutionRule(_AtenRule):
     def block(self, slot: int, cotangent: Tensor, owners: SampleIndex) -> JacobianBlock:
         if slot == 1:
             return _ConvolutionBlock(self, cotangent, owners)
-        return self.summed(slot, _over_positions(cotangent), owners)
+        return super().block(slot, _over_positions(cotangent), owners)
 
 
 class _ConvolutionBlock(JacobianBlock):
@@ -174,7 +165,7 @@ class _ConvolutionBlock(JacobianBlock):
     splits_rows = False
 
     def __init__(self, rule: ConvolutionRule, cotangent: Tensor, owners: SampleIndex) -> None:
-        shape = output_of(rule.node.next_functions[1]).shape  # type: ignore[arg-type]
+        shape = _shape_at(rule.node, 1)
         super().__init__(owners.count, shape, rule.x.device)
         self.x, self.cotangent, self.owners = rule.x, cotangent, owners
         self.groups, self.geometry = rule.groups, rule.geometry
@@ -219,8 +210,17 @@ class _ConvolutionBlock(JacobianBlock):
         )[1]
 
 
-class NormalisationRule(_AtenRule):
+class NormalisationRule(AtenRule):
     """`normalised * weight + bias`, in a layer, RMS, group or batch norm."""
+
+    kinds: ClassVar = dict.fromkeys(
+        (
+            *("NativeLayerNorm", "FusedRmsNorm", "NativeGroupNorm", "NativeBatchNorm"),
+            *("NativeBatchNormLegitNoTraining", "CudnnBatchNorm", "MiopenBatchNorm"),
+        ),
+        (1, 2),
+    )
+    x: Tensor
 
     def __init__(self, node: Node, slots: Collection[int]) -> None:
         super().__init__(node, slots)
@@ -249,13 +249,30 @@ class NormalisationRule(_AtenRule):
             x = widened(self.x).reshape(self.layout)
             normalised = (x - self.mean.reshape(-1, 1)).mul_(self.scale.reshape(-1, 1))
             cotangent = normalised.reshape(cotangent.shape).mul_(cotangent)
-        return self.summed(slot, _over_positions(cotangent), owners)
+        return super().block(slot, _over_positions(cotangent), owners)
 
 
-class BroadcastRule(_AtenRule):
+class BroadcastRule(AtenRule):
     """An operand that is repeated along some axes, each place on which is a token."""
 
+    kinds: ClassVar = dict.fromkeys(
+        ("Add", "Sub", "Mul", "Div", "Addcmul", "Where", "PreluKernel", "Expand", "Repeat"),
+        (0, 1, 2),
+    )
     takes_activations = mixes_token = False
+
+    @classmethod
+    def match(
+        cls, node: Node, slots: list[int], activations: Collection[Node | None]
+    ) -> list[Self]:
+        result, edges = outputs_of(node)[0].shape, node.next_functions
+        repeated: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for slot in slots:
+            shape = _shape_at(node, slot)
+            is_statistic = edges[slot][0] in activations and shape[-1:] != result[-1:]
+            if math.prod(shape) < math.prod(result) and not is_statistic:
+                repeated[*shape].append(slot)
+        return [cls(node, alike, list(shape)) for shape, alike in repeated.items()]
 
     def __init__(self, node: Node, slots: Collection[int], shape: list[int]) -> None:
         super().__init__(node, slots)
@@ -275,78 +292,31 @@ class BroadcastRule(_AtenRule):
         if kind_of(self.node) not in ("Expand", "Repeat"):
             # The node returns a gradient for each element, and leaves the sum to the engine.
             cotangent = self.tokens(self.node(self.cotangents[0])[slot])  # type: ignore[operator]
-        return self.summed(slot, cotangent, owners)
+        return super().block(slot, cotangent, owners)
 
 
-class FusedCellRule(TapeRule):
+class FusedCellRule(AtenRule):
     """The gates of torch's LSTM or GRU cell on a GPU, where one kernel also adds the biases."""
 
-    GATES: ClassVar = {3: 0, 4: 1}  # from the slot of each bias to that of the gates it is added to
+    # The gates that each bias is added to are three slots before it.
+    kinds: ClassVar = {"ThnnFusedLstmCell": (3, 4), "ThnnFusedGruCell": (3, 4)}
+
+    def __init__(self, node: Node, slots: Collection[int]) -> None:
+        # The node gives no gradient to gates that need none.
+        super().__init__(node, [s for s in slots if node.next_functions[s - 3][0] is not None])
 
     def sketch(self, cotangents: Cotangents) -> Tensor:
         return project(joined([each for each in cotangents if each is not None], 1))
 
     def blocks(self, of_token: Array, count: int) -> dict[int, JacobianBlock]:
         gradients = self.node(*self.cotangents)  # type: ignore[operator]
-        gates = {slot: gradients[self.GATES[slot]] for slot in self.slots}
-        return {
-            s: DenseBlock(SampleIndex(of_token, count, g.device).sum(g)) for s, g in gates.items()
-        }
+        owners = SampleIndex(of_token, count, outputs_of(self.node)[0].device)
+        return {slot: DenseBlock(owners.sum(gradients[slot - 3])) for slot in self.slots}
 
 
 def _over_positions(values: Tensor) -> Tensor:
     return values if values.ndim == 2 else widened(values).flatten(2).sum(2)
 
 
-_NORMALISATIONS = (
-    *("NativeLayerNorm", "FusedRmsNorm", "NativeGroupNorm"),
-    *("NativeBatchNorm", "NativeBatchNormLegitNoTraining", "CudnnBatchNorm", "MiopenBatchNorm"),
-)
-_RULES: dict[str, tuple[type[TapeRule], tuple[int, ...]]] = {
-    "Addmm": (MatmulRule, (0, 2)),
-    "Mm": (MatmulRule, (1,)),
-    "Embedding": (EmbeddingRule, (0,)),
-    "Convolution": (ConvolutionRule, (1, 2)),
-    **dict.fromkeys(("ThnnFusedLstmCell", "ThnnFusedGruCell"), (FusedCellRule, (3, 4))),
-    **dict.fromkeys(_NORMALISATIONS, (NormalisationRule, (1, 2))),
-}
-_BROADCASTS = {"Add", "Sub", "Mul", "Div", "Addcmul", "Where", "PreluKernel", "Expand", "Repeat"}
-
-
-def aten_rules(
-    graph: LossGraph, node: Node, activations: Collection[Node | None]
-) -> list[TapeRule]:
-    """Return the sites at `node`, if it has any. `activations` have another site upstream."""
-    kind, edges = kind_of(node), graph.edges[node]
-    if not (kind in _RULES or kind in _BROADCASTS) or isinstance(
-        node, BackwardCFunction
-    ):  # a namesake
-        return []
-    result = outputs_of(node)[0]
-    if result.is_nested_tensor or not result.dtype.is_floating_point or 0 in result.shape:
-        return []
-    operands = {
-        slot: output_of((child, number)).shape
-        for slot, (child, number) in enumerate(edges)
-        if child is not None and child in graph.edges
-    }
-    if kind in _BROADCASTS:
-        repeated: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        for slot, shape in operands.items():
-            is_statistic = edges[slot][0] in activations and shape[-1:] != result.shape[-1:]
-            if math.prod(shape) < math.prod(result.shape) and not is_statistic:
-                repeated[*shape].append(slot)
-        return [BroadcastRule(node, slots, list(shape)) for shape, slots in repeated.items()]
-    if kind == "Addmm" and operands.get(0) not in (result.shape[1:], [1, result.shape[1]]):
-        operands.pop(0, None)  # not a bias
-    rule_type, slots = _RULES[kind]
-    if rule_type is FusedCellRule:  # The node gives no gradient to gates that need none.
-        slots = tuple(slot for slot in slots if edges[FusedCellRule.GATES[slot]][0] is not None)
-    if not (present := [slot for slot in slots if slot in operands]):
-        return []
-    try:
-        rule = rule_type(node, present)
-    except (AttributeError, UnsupportedTorchError):  # It has other names for what is saved.
-        return []
-    x = getattr(rule, "x", None)
-    return [rule] if x is None or x.layout == torch.strided else []
+def _shape_at(node: Node, slot: int) -> list[int]:
+    return output_of(node.next_functions[slot]).shape  # type: ignore[arg-type]

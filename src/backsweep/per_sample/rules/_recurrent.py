@@ -28,41 +28,37 @@ from backsweep.per_sample.jacobian._blocks import DenseBlock, JacobianBlock, joi
 from backsweep.per_sample.jacobian._factored import CompiledOuterBlock, OuterBlock
 from backsweep.per_sample.jacobian._sample_index import SampleIndex
 from backsweep.per_sample.ownership._monitors import Cotangents, RowMonitor, project, random_matrix
-from backsweep.per_sample.rules._aten import TapeRule
+from backsweep.per_sample.rules._base import TapeRule
 from backsweep.recurrence import SweepNode
 
 _WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"
 
 
-def sweep_rule(graph: LossGraph, node: Node) -> TapeRule | None:
-    if not SweepNode.matches(node):
-        return None
-    sweep = SweepNode(node)
-    if sweep.has_groups or not len(sweep.inputs.x):
-        return None
-    slots = {sweep.slots[name]: name for name in _WEIGHTS if name in sweep.slots}
-    # A frozen layer is a site too, without slots: that saves its sweep in the later passes.
-    return RecurrentRule(
-        node, sweep, {s: n for s, n in slots.items() if graph.edges[node][s][0] in graph.edges}
-    )
-
-
 class RecurrentRule(TapeRule, RowMonitor):
+    x: Tensor
+
     def __init__(self, node: Node, sweep: SweepNode, names: dict[int, str]) -> None:
         super().__init__(node, names)
-        self.sweep, self.names = sweep, names
+        self.sweep, self.names, self.x = sweep, names, sweep.inputs.x
 
-    @property
-    def rows_in(self) -> Tensor:
-        return self.sweep.inputs.x
+    @classmethod
+    def match(cls, graph: LossGraph, node: Node) -> list[TapeRule]:
+        """A frozen layer has a rule too, without slots: that saves its sweep in later passes."""
+        if not SweepNode.matches(node):
+            return []
+        sweep, edges = SweepNode(node), graph.edges[node]
+        if sweep.has_groups or not len(sweep.inputs.x):
+            return []
+        slots = {sweep.slots[name]: name for name in _WEIGHTS if name in sweep.slots}
+        return [cls(node, sweep, {s: n for s, n in slots.items() if edges[s][0] in graph.edges})]
 
     @property
     def input_slots(self) -> Collection[int]:
         return [self.sweep.slots["x"]]
 
-    def owners_of_rows_in(self, of_token: Array) -> Array:
+    def owners_of_input(self, of_token: Array) -> Array:
         if self._packed_rows is None:
-            return np.tile(of_token, len(self.rows_in) // self.sweep.batch)
+            return np.tile(of_token, len(self.x) // self.sweep.batch)
         return of_token[self._packed_rows]
 
     def begin(self, may_rescale: bool) -> None:
@@ -86,7 +82,7 @@ class RecurrentRule(TapeRule, RowMonitor):
         adjoint = self._adjoint or sweep.adjoint(self.cotangents)
         assert adjoint.z is not None
         z = adjoint.z
-        owners = SampleIndex(self.owners_of_rows_in(of_token), count, z.device)
+        owners = SampleIndex(self.owners_of_input(of_token), count, z.device)
         outer = (CompiledOuterBlock if sweep.is_compiled_for_cpu else OuterBlock).of
         sums = functools.cache(lambda: owners.sum(z))
 
@@ -94,9 +90,7 @@ class RecurrentRule(TapeRule, RowMonitor):
             if name == "weight_hr":
                 assert adjoint.y is not None
                 return outer(adjoint.y, sweep.unprojected(), owners)
-            side, x = (
-                (input_side, sweep.inputs.x) if "ih" in name else (hidden_side, sweep.result.h)
-            )
+            side, x = (input_side, self.x) if "ih" in name else (hidden_side, sweep.result.h)
             return (
                 DenseBlock(side(cell, sums()))
                 if "bias" in name
@@ -107,7 +101,7 @@ class RecurrentRule(TapeRule, RowMonitor):
 
     def counts_steps(self, count: int) -> bool:
         """Whether `count` is the number of steps or of tokens, and not that of rows."""
-        tokens, batch = len(self.sweep.inputs.x), self.sweep.batch
+        tokens, batch = len(self.x), self.sweep.batch
         return count != batch and tokens in (count, count * batch)
 
     def capturing(self) -> contextlib.AbstractContextManager[object]:
@@ -154,7 +148,7 @@ class RecurrentRule(TapeRule, RowMonitor):
     @functools.cached_property
     def _packed_index(self) -> Tensor | None:
         rows = self._packed_rows
-        return None if rows is None else send(rows, self.sweep.inputs.x.device)
+        return None if rows is None else send(rows, self.x.device)
 
     def _scaled_tokens(self, tokens: Tensor, factors: Tensor) -> Tensor:
         """Multiply `tokens` [N, F] by the `factors` [B, 1] of their rows."""
