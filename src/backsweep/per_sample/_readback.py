@@ -5,6 +5,7 @@ Small arrays are handled in NumPy on the host, where an operation costs less tha
 
 import contextvars
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
@@ -36,9 +37,13 @@ class Readback:
     def wait(self) -> None:
         """Serve all the requests, in order, with one transfer from each device."""
         requests, self._requests = self._requests, []
-        arrays = iter(fetch(*(tensor for _, tensors in requests for tensor in tensors)))
-        for receive, tensors in requests:
-            receive(*(next(arrays) for _ in tensors))
+        for receive, arrays in _fetched(requests):
+            receive(*arrays)
+
+
+def _fetched(requests: Sequence[tuple[_T, Sequence[Tensor]]]) -> list[tuple[_T, list[Array]]]:
+    arrays = iter(fetch(*(tensor for _, tensors in requests for tensor in tensors)))
+    return [(key, [next(arrays) for _ in tensors]) for key, tensors in requests]
 
 
 def fetch(*tensors: Tensor) -> list[Array]:
@@ -64,17 +69,8 @@ def _as_array(tensor: Tensor) -> Array:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
-class _Assumptions:
-    """The tests that a `speculative` function has taken to be false."""
-
-    def __init__(self) -> None:
-        self.readback, self.hold = Readback(), True
-
-    def verify(self, test: Callable[..., object], *arrays: Array) -> None:
-        self.hold = self.hold and not _evaluate(test, arrays)
-
-
-_assumptions = contextvars.ContextVar[_Assumptions | None]("assumptions", default=None)
+# The tests that a `speculative` function has taken to be false, and their tensors.
+_assumed = contextvars.ContextVar[list[Any] | None]("assumed", default=None)
 
 
 def unlikely(test: Callable[..., object], *tensors: Tensor) -> bool:
@@ -82,9 +78,9 @@ def unlikely(test: Callable[..., object], *tensors: Tensor) -> bool:
 
     In a `speculative` function, the answer for a GPU's tensors is False, and is verified later.
     """
-    if (assumptions := _assumptions.get()) is None or tensors[0].is_cpu:
+    if (assumed := _assumed.get()) is None or tensors[0].is_cpu:
         return _evaluate(test, fetch(*tensors))
-    assumptions.readback.request(functools.partial(assumptions.verify, test), *tensors)
+    assumed.append((test, tensors))
     return False
 
 
@@ -98,15 +94,14 @@ def speculative(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        token = _assumptions.set(assumptions := _Assumptions())
+        token = _assumed.set(assumed := list[Any]())
         try:
             result = function(*args, **kwargs)
         finally:
-            _assumptions.reset(token)
-        assumptions.readback.wait()
-        if assumptions.hold:
+            _assumed.reset(token)
+        if not (assumed and any(itertools.starmap(_evaluate, _fetched(assumed)))):
             return result
-        del result
+        del result, assumed
         return function(*args, **kwargs)
 
     return run

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from backsweep.kernels import prefer_huge_pages
+from backsweep.per_sample._readback import unlikely
 from backsweep.per_sample.jacobian._sample_index import by_owner
 
 ALL = slice(None)
 _FEWEST_ROWS = 64  # in a tile for all samples, each of which reads a whole factor again
 _LONGEST_RUN = 2**11
+_CANCELLATION = 32  # the most that the sizes of its summands may exceed a sum by
 
 
 def tile_size(device: torch.device) -> int:
@@ -54,6 +56,13 @@ def joined(pieces: Sequence[Tensor], axis: int = 0) -> Tensor:
 def summed(pieces: Iterable[Tensor]) -> Tensor:
     """Return the sum of one or more new tensors, in the first."""
     return functools.reduce(Tensor.add_, pieces)
+
+
+def cancelling(sums: Tensor, uncancelled: Tensor, slack: float = 1) -> Tensor | None:
+    """Return which `sums` have lost too many digits to cancellation; None if none has."""
+    limit = _CANCELLATION * slack
+    has_any = unlikely(lambda sums, whole: (whole > limit * sums).any(), sums, uncancelled)
+    return uncancelled > limit * sums if has_any else None
 
 
 def _sums_accurately(tile: Tensor) -> bool:

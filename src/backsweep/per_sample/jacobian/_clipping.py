@@ -14,14 +14,17 @@ from torch import Tensor, nn
 
 from backsweep.kernels import send
 from backsweep.per_sample._readback import Array, speculative, unlikely
-from backsweep.per_sample.jacobian._blocks import DenseBlock, JacobianBlock, joined, spans
+from backsweep.per_sample.jacobian._blocks import (
+    DenseBlock,
+    JacobianBlock,
+    joined,
+    spans,
+)
 from backsweep.per_sample.jacobian._jacobian import MAX_DENSE_BYTES, Jacobian, norms_need_float64
 
 MaxNorm: TypeAlias = float | Tensor | Mapping[str, float] | Sequence[float]
 Bounds: TypeAlias = float | list[float]  # for the whole gradient, or for each parameter
 
-# If the norm of a gradient's parts exceeds its own by more, it is made dense before it is added.
-_CANCELLATION = 32
 _SMALLEST_BOUND = 2.0**-30  # Below this, a norm that float32 loses to underflow may exceed it.
 
 
@@ -154,14 +157,11 @@ def _clip_in(
     return totals, norms
 
 
-def _weighted(block: JacobianBlock, weights: Tensor, norms: Tensor) -> Tensor:
+def _weighted(block: JacobianBlock, cancelling, weights: Tensor, norms: Tensor) -> Tensor:
     """`block.weighted`, with the gradients whose parts cancel made dense first."""
     uncancelled = block.uncancelled_norms(weights.dtype)
-    if uncancelled is None or not unlikely(
-        lambda g, n: (g > _CANCELLATION * n).any(), uncancelled, norms
-    ):
+    if uncancelled is None or (cancels := cancelling(norms, uncancelled)) is None:
         return block.weighted(weights)
-    cancels = uncancelled > _CANCELLATION * norms
     total = block.weighted(weights * ~cancels).reshape(-1)
     for samples, tile in block.by_samples(weights.dtype, cancels):
         total.addmv_(tile.T, (weights * cancels)[samples])

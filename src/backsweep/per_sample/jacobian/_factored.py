@@ -26,6 +26,7 @@ from backsweep.per_sample.jacobian._blocks import (
     JacobianBlock,
     SumBlock,
     abs_power,
+    cancelling,
     joined,
     row_norms,
     spans,
@@ -35,8 +36,6 @@ from backsweep.per_sample.jacobian._blocks import (
 )
 from backsweep.per_sample.jacobian._sample_index import NO_OWNER, SampleIndex
 
-# The most that a squared norm's summands may exceed it by, for the factored form to stand.
-_CANCELLATION = 32
 _GPU_TILES = 16  # of a dense table, that cost a GPU less than pairs of its rows do
 
 
@@ -52,7 +51,6 @@ class FactoredBlock(JacobianBlock):
         super().__init__(owners.count, (rows, right.shape[1]), right.device)
         self.left, self.right, self.owners = left, right, owners
         self.skips_tokens = not owners.is_grid
-        self.has_factored_norms = owners.length * (rows + self.columns) < rows * self.columns
 
     @classmethod
     def joined(cls, blocks: Sequence[Self]) -> Self:
@@ -61,13 +59,16 @@ class FactoredBlock(JacobianBlock):
             return blocks[0]
         left, right = torch.cat([t.left for t in blocks]), torch.cat([t.right for t in blocks])
         of_token = np.concatenate([block.owners.on_host for block in blocks])
-        return cls(
-            blocks[0].rows, left, right, SampleIndex(of_token, blocks[0].count, right.device)
-        )
+        owners = SampleIndex(of_token, blocks[0].count, right.device)
+        return cls(blocks[0].rows, left, right, owners)
 
 
 class OuterBlock(FactoredBlock):
     """A weight in a matrix product. `left` is [N, R]."""
+
+    def __init__(self, rows: int, left: Tensor, right: Tensor, owners: SampleIndex) -> None:
+        super().__init__(rows, left, right, owners)
+        self.has_factored_norms = owners.length * (rows + self.columns) < rows * self.columns
 
     @classmethod
     def of(cls, left: Tensor, right: Tensor, owners: SampleIndex) -> Self:
@@ -106,32 +107,27 @@ class OuterBlock(FactoredBlock):
 
     def norms(self, dtype: torch.dtype) -> Tensor:
         if self.owners.length == 1:
-            left, right = (row_norms(factor, dtype) for factor in self._gathered())
+            left, right = (row_norms(self.owners.gather(f), dtype) for f in (self.left, self.right))
             if not unlikely(functools.partial(_exceed, dtype), left, right):
                 return (left * right).to(dtype)
         if not self.has_factored_norms or (wide := self._squaring_dtype(dtype)) is None:
             return super().norms(dtype)
-        square_parts, uncancelled_parts = [], []
+        sums, uncancelled = [], []
         for _, left, right in self._factors(wide, extra=2 * self.owners.length**2):
             pairs = (left @ left.mT).mul_(right @ right.mT)
-            square_parts.append(pairs.sum((1, 2)))
-            uncancelled_parts.append(pairs.abs_().sum((1, 2)))
+            sums.append(pairs.sum((1, 2)))
+            uncancelled.append(pairs.abs_().sum((1, 2)))
             del pairs  # before the next are formed
-        squares, uncancelled = joined(square_parts), joined(uncancelled_parts)
-        norms = squares.sqrt().to(dtype)
-        if unlikely(
-            lambda squares, uncancelled: (uncancelled > _CANCELLATION * squares).any(),
-            squares,
-            uncancelled,
-        ):
-            for samples, tile in self.by_samples(dtype, uncancelled > _CANCELLATION * squares):
+        norms = (squares := joined(sums)).sqrt().to(dtype)
+        if (inexact := cancelling(squares, joined(uncancelled))) is not None:
+            for samples, tile in self.by_samples(dtype, inexact):
                 norms[samples] = tile_norms(tile)
         return norms
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
         if self.owners.length > 1 or (wide := self._squaring_dtype(dtype)) is None:
             return super().powers(dtype, power)
-        left, right = (abs_power(factor.flatten(0, 1), power) for factor in self._whole(wide))
+        left, right = (abs_power(factor, power) for factor in self._whole(wide))
         return (left.T @ right).to(dtype)
 
     def gramian(self, dtype: torch.dtype) -> Tensor:
@@ -147,26 +143,19 @@ class OuterBlock(FactoredBlock):
     def _factored_gramian(self, wide: torch.dtype, dtype: torch.dtype) -> Tensor | None:
         """Return the Gramian in `wide`, unless its tokens cancel too far for `dtype`."""
         count, length = self.count, self.owners.length
-        left, right = (factor.flatten(0, 1) for factor in self._whole(wide))
+        left, right = self._whole(wide)
         if length == 1:
             return (left @ left.T).mul_(right @ right.T)
-        pieces, uncancelled_parts = [], []
+        pieces, uncancelled = [], []
         for samples in spans(count, tile_size(self.device) // (count * length**2)):
             tokens = slice(samples.start * length, samples.stop * length)
             pairs = (left[tokens] @ left.T).mul_(right[tokens] @ right.T)
             pairs = pairs.view(-1, length, count, length)
             pieces.append(pairs.sum((1, 3)))
-            uncancelled_parts.append(pairs.diagonal(samples.start, 0, 2).abs().sum((0, 1)))
+            uncancelled.append(pairs.diagonal(samples.start, 0, 2).abs().sum((0, 1)))
         gramian, allowed = joined(pieces), torch.finfo(dtype).eps / torch.finfo(wide).eps
-
-        def cancels(squares: Array, uncancelled: Array) -> object:
-            return (uncancelled > _CANCELLATION * allowed * squares).any()
-
-        return (
-            None
-            if unlikely(cancels, gramian.diagonal().clone(), joined(uncancelled_parts))
-            else gramian
-        )
+        inexact = cancelling(gramian.diagonal().clone(), joined(uncancelled), allowed)
+        return gramian if inexact is None else None
 
     def _squaring_dtype(self, dtype: torch.dtype) -> torch.dtype | None:
         """Return `dtype` or float64, whichever first has room to square the factors apart."""
@@ -176,11 +165,9 @@ class OuterBlock(FactoredBlock):
                 return wide
         return None
 
-    def _gathered(self) -> list[Tensor]:
-        return [self.owners.gather(factor) for factor in (self.left, self.right)]
-
     def _whole(self, dtype: torch.dtype) -> list[Tensor]:
-        return [factor.to(dtype) for factor in self._gathered()]
+        """Return both factors, [count * tokens, width]."""
+        return [self.owners.gather(f).to(dtype).flatten(0, 1) for f in (self.left, self.right)]
 
     def _factors(
         self, dtype: torch.dtype, samples: slice = ALL, rows: slice = ALL, extra: int = 0
@@ -234,33 +221,19 @@ class CompiledOuterBlock(OuterBlock):
 
 
 class LookupBlock(FactoredBlock):
-    """An embedding table. `left` is [N], the row that each token took.
+    """An embedding table. `left` is [N], the row that each token took."""
 
-    Args:
-        taken: `left` on the host, if it is there already.
-    """
-
-    def __init__(
-        self,
-        rows: int,
-        left: Tensor,
-        right: Tensor,
-        owners: SampleIndex,
-        taken: Array | None = None,
-    ) -> None:
-        super().__init__(rows, left, right, owners)
-        self.has_factored_norms = True
-        if taken is not None:
-            self._taken = taken
+    has_factored_norms = True
 
     @classmethod
     def joined(cls, blocks: Sequence[Self]) -> Self:
         whole = super().joined(blocks)
-        whole._taken = np.concatenate([block._taken for block in blocks])
+        whole.taken = np.concatenate([block.taken for block in blocks])
         return whole
 
     @functools.cached_property
-    def _taken(self) -> Array:
+    def taken(self) -> Array:
+        """`left` on the host. Whoever has it already may set it."""
         return fetch(self.left)[0]
 
     @functools.cached_property
@@ -271,7 +244,7 @@ class LookupBlock(FactoredBlock):
         """
         owners, total = self.owners.on_host, len(self.right)
         owned = np.flatnonzero(owners != NO_OWNER)
-        keys = (self._taken * self.count + owners)[owned]
+        keys = (self.taken * self.count + owners)[owned]
         order = keys.argsort()
         is_first = np.diff(keys[order], prepend=-1) != 0
         tokens = owned[order[is_first]]
@@ -282,7 +255,7 @@ class LookupBlock(FactoredBlock):
         return tokens, values.index_add_(0, send(places, self.device), right)[:total]
 
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
-        sample, row = self.owners.on_host - (samples.start or 0), self._taken - (rows.start or 0)
+        sample, row = self.owners.on_host - (samples.start or 0), self.taken - (rows.start or 0)
         inside = (sample >= 0) & (sample < out.shape[0]) & (row >= 0) & (row < out.shape[1])
         places, values = sample * out.shape[1] + row, self.right
         if not (out.itemsize > 2 and inside.all()):
@@ -305,13 +278,14 @@ class LookupBlock(FactoredBlock):
 
     def gramian(self, dtype: torch.dtype) -> Tensor:
         if self.device.type != "cpu":
-            used, taken = np.unique(self._taken, return_inverse=True)
-            compact = LookupBlock(len(used), self.left, self.right, self.owners, taken)
+            used, taken = np.unique(self.taken, return_inverse=True)
+            compact = LookupBlock(len(used), self.left, self.right, self.owners)
+            compact.taken = taken
             if compact.numbers <= _GPU_TILES * tile_size(self.device):
                 return JacobianBlock.gramian(compact, dtype)
         tokens, values = self._entries
         total = values.new_zeros(self.count * self.count, dtype=dtype)
-        _, starts, sizes = np.unique(self._taken[tokens], return_index=True, return_counts=True)
+        _, starts, sizes = np.unique(self.taken[tokens], return_index=True, return_counts=True)
         for size in np.unique(sizes).tolist():  # the rows that this many samples took
             entries = tokens[starts[sizes == size, None] + np.arange(size)]
             for span in spans(len(entries), tile_size(self.device) // size**2):

@@ -139,7 +139,9 @@ class EmbeddingRule(AtenRule):
             owners = SampleIndex(of_token, owners.count, owners.device)
         if self.by_frequency:
             cotangent = cotangent / send(np.bincount(taken)[taken, None], owners.device)
-        return LookupBlock(rows, self.x, cotangent, owners, taken)
+        block = LookupBlock(rows, self.x, cotangent, owners)
+        block.taken = taken
+        return block
 
 
 class ConvolutionRule(AtenRule):

@@ -67,11 +67,9 @@ class RecurrentRule(TapeRule, RowMonitor):
         self._gradients: Cotangents = ()
 
     def sketch(self, cotangents: Cotangents) -> Tensor:
-        fields = list(zip(Trajectory._fields, cotangents, strict=True))
-        parts = [c for field, c in fields if c is not None and field in STATES]
-        parts += [
-            self._over_time(c) for field, c in fields if c is not None and field not in STATES
-        ]
+        given = {f: c for f, c in zip(Trajectory._fields, cotangents, strict=True) if c is not None}
+        parts = [c for field, c in given.items() if field in STATES]
+        parts += [self._over_time(c) for field, c in given.items() if field not in STATES]
         return project(joined(parts, 1))
 
     def hooks(self) -> contextlib.AbstractContextManager[object]:
@@ -91,11 +89,9 @@ class RecurrentRule(TapeRule, RowMonitor):
                 assert adjoint.y is not None
                 return outer(adjoint.y, sweep.unprojected(), owners)
             side, x = (input_side, self.x) if "ih" in name else (hidden_side, sweep.result.h)
-            return (
-                DenseBlock(side(cell, sums()))
-                if "bias" in name
-                else outer(side(cell, z), x, owners)
-            )
+            if "bias" in name:
+                return DenseBlock(side(cell, sums()))
+            return outer(side(cell, z), x, owners)
 
         return {slot: block(name) for slot, name in self.names.items()}
 
@@ -116,9 +112,7 @@ class RecurrentRule(TapeRule, RowMonitor):
         return super().capture(self._adjoint or self.sweep.adjoint(cotangents))
 
     def restore(self, captured: dict[int, Tensor]) -> None:
-        self._adjoint = InputTangents._make(
-            captured.get(place) for place in range(len(InputTangents._fields))
-        )
+        self._adjoint = InputTangents._make(map(captured.get, range(len(InputTangents._fields))))
 
     def _backward(self, cotangents: Cotangents, wanted: SweepInputs) -> Cotangents:
         passes = len(self.sketches)
