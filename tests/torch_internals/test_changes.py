@@ -21,7 +21,8 @@ from torch.utils.checkpoint import checkpoint
 import backsweep as bs
 from backsweep import _torch as private
 from backsweep._torch import UnsupportedTorchError, _checks
-from backsweep.compiler.tracing import _recorder, _trace
+from backsweep.compiler.ir._operators import traits_of
+from backsweep.compiler.tracing import _trace
 
 pytestmark = pytest.mark.cpu_only
 MODULES = [each for name, each in sys.modules.items() if name.startswith(private.__name__ + "._")]
@@ -30,7 +31,7 @@ APIS = sorted({*re.findall(r'"(torch\.[\w.:]+)"', SOURCE), *_checks._PROBES})
 
 
 def forget():
-    for cache in _checks.fault, _checks.check_shortcut, _trace._shelf, _recorder.traits_of:
+    for cache in _checks.fault, _checks.check_shortcut, _trace._cache_entry, traits_of:
         cache.cache_clear()
 
 

@@ -6,7 +6,7 @@ functions, written in torch against a `KernelBuilder`. `launch` lowers a `Kernel
 on scalars, has a back end compile that, and runs it. Only the CPU has a back end.
 """
 
-from backsweep.compiler._launch import launch, precompile
+from backsweep.compiler._launch import check_device, launch, precompile
 from backsweep.compiler._scan import scan
 from backsweep.compiler._spec import KernelSpec
 from backsweep.compiler.autodiff._bound_function import BoundFunction, CaptureTangents, leaf, vjp
@@ -14,7 +14,7 @@ from backsweep.compiler.ir._builder import Buffer, KernelBuilder, masked_index
 from backsweep.compiler.ir._graph import RowGraph, Unsupported
 from backsweep.compiler.tracing._purity import TraceRequest, trace_pure
 from backsweep.compiler.tracing._recorder import Uninitialised
-from backsweep.compiler.tracing._trace import TracedFunction, check_device, trace
+from backsweep.compiler.tracing._trace import TracedFunction, trace
 from backsweep.compiler.tracing.effects._snapshot import Snapshot
 
 __all__ = [

@@ -1,35 +1,36 @@
-"""A body, with all that it runs on."""
+"""What a back end is given: a kernel's body, with the tensors and functions that it runs on."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from backsweep.compiler.autodiff._bound_function import BoundFunction
-from backsweep.compiler.ir._builder import Buffer, KernelBuilder, Weight
+from backsweep.compiler.ir._builder import Buffer, KernelBuilder
+from backsweep.compiler.ir._program import ScalarProgram
 from backsweep.compiler.tracing._trace import TracedFunction
 
 
-class Memory(Protocol):
-    """Gives a machine's view of a job's tensors."""
+class Binder(Protocol):
+    """Meets a kernel's tensors in order. `KernelBuilder` numbers them; a runtime passes them."""
 
-    def table(self, tensor: Tensor, has_slots: bool) -> Buffer: ...
+    def buffer(self, tensor: Tensor, is_indexed: bool) -> Any: ...
 
-    def total(self, argument: Tensor) -> Buffer: ...
+    def gradient_buffer(self, argument: Tensor) -> Any: ...
 
-    def weight(self, weight: Tensor, is_trained: bool) -> Weight: ...
+    def matrix(self, weight: Tensor, is_trained: bool) -> Any: ...
 
 
 class KernelSpec(NamedTuple):
-    """`body(builder, settings, tables by name, functions)` must depend on nothing else.
+    """`body(builder, settings, buffers by name, functions)` must depend on nothing else.
 
     Attributes:
         settings: with a `repr` that is the same in every process.
-        per_row: [B or 1] or [B or 1, n].
-        indexed: [B or 1, N] or [B or 1, N, n]. A kernel serves every B and N.
+        per_row: the buffers [B or 1] or [B or 1, n].
+        indexed: the buffers [B or 1, N] or [B or 1, N, n]. A kernel serves every B and N.
         wanted: for each function, which of its `tensors` get a gradient.
-        key: stands for `signature`, for a caller that launches several jobs of one form.
+        key: stands for `signature`, for a caller that launches several specs of one form.
     """
 
     title: str
@@ -43,13 +44,10 @@ class KernelSpec(NamedTuple):
     wanted: Sequence[Sequence[bool]] | None = None
     key: Hashable = None
 
-    def with_buffers(
-        self, rows: Mapping[str, Tensor], tables: Mapping[str, Tensor]
-    ) -> "KernelSpec":
-        return self._replace(per_row={**self.per_row, **rows}, indexed={**self.indexed, **tables})
-
-    def wanted_of(self, place: int) -> Sequence[bool]:
-        return self.wanted[place] if self.wanted else [False] * len(self.functions[place].tensors)
+    def with_buffers(self, per_row: Mapping[str, Tensor], indexed: Mapping[str, Tensor]) -> Self:
+        return self._replace(
+            per_row={**self.per_row, **per_row}, indexed={**self.indexed, **indexed}
+        )
 
     def signature(self) -> Hashable:
         """Return all that decides the code."""
@@ -66,26 +64,26 @@ class KernelSpec(NamedTuple):
             self.wanted and tuple(map(tuple, self.wanted)),
         )
 
-    def bind(self, memory: Memory) -> tuple[dict[str, Buffer], list[Any]]:
-        """Show `memory` every tensor in a fixed order, with totals in the order of `wanted`."""
-        tables = {name: memory.table(each, False) for name, each in self.per_row.items()}
-        tables |= {name: memory.table(each, True) for name, each in self.indexed.items()}
-        parts = []
-        for place, (graph, arguments, weights) in enumerate(self.functions):
-            wanted = self.wanted_of(place)
-            trained = wanted[len(arguments) :]
-            read = [memory.table(each, False) for each in arguments]
-            pairs = zip(arguments, wanted, strict=False)
-            totals = [memory.total(each) if is_wanted else None for each, is_wanted in pairs]
-            matrices = list(map(memory.weight, weights, trained))
-            parts.append((graph, read, matrices, totals, trained))
-        return tables, parts
+    def bind(self, binder: Binder) -> tuple[dict[str, Any], list[Any]]:
+        """Return the buffers by name, and each function's arguments for `BoundFunction`."""
+        buffers = {name: binder.buffer(each, False) for name, each in self.per_row.items()}
+        buffers |= {name: binder.buffer(each, True) for name, each in self.indexed.items()}
+        bound = []
+        for position, (graph, arguments, weights) in enumerate(self.functions):
+            count = len(arguments)
+            wanted = self.wanted[position] if self.wanted else [False] * (count + len(weights))
+            read = [binder.buffer(each, False) for each in arguments]
+            gradients = {i: binder.gradient_buffer(arguments[i]) for i in range(count) if wanted[i]}
+            bound.append((graph, read, gradients, [*map(binder.matrix, weights, wanted[count:])]))
+        return buffers, bound
 
-    def drive(
-        self, builder: KernelBuilder, tables: Mapping[str, Buffer], parts: Sequence[Any]
-    ) -> None:
+    def lower(self) -> ScalarProgram:
+        """Run the body on symbolic tensors. Buffers are numbered as `bind` meets them."""
+        buffers, bound = self.bind(builder := KernelBuilder())
         with torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
-            functions = [BoundFunction(builder, *each) for each in parts]
-            self.body(builder, self.settings, tables, functions)
+            functions = [BoundFunction(builder, *each) for each in bound]
+            self.body(builder, self.settings, buffers, functions)
             for function in functions:
-                function.finish()
+                function.store_gradients()
+        builder.program.prune()
+        return builder.program

@@ -413,8 +413,8 @@ def test_search_does_not_grow_with_what_a_function_only_sits_beside_or_reads():
         def field(self, t, u):
             return self.linear(u) * self.samples[7]["x"][0]
 
-    small, large = (_reachability.Reach([Model(size).field]) for size in (2, 200))
-    assert len(small.places) == len(large.places)
+    small, large = (_reachability.ReachableState([Model(size).field]) for size in (2, 200))
+    assert len(small.locations) == len(large.locations)
     assert small.module_names == large.module_names
 
 

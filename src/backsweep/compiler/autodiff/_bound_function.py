@@ -1,31 +1,42 @@
-"""A traced function as a driver sees it: differentiable, and adding up its captures' gradients."""
+"""A traced function inside a kernel: its value, vjp and jvp, each as a routine.
+
+Torch's autograd runs above the symbolic tensors, so there are no derivative rules here but that of
+a shared matrix. The gradients of the captured tensors are accumulated over all calls.
+"""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from backsweep.compiler.autodiff._activity import Demand
-from backsweep.compiler.ir._builder import Buffer, KernelBuilder, Routine, Weight
+from backsweep.compiler.autodiff._activity import Activity, where_rows
+from backsweep.compiler.ir._builder import Buffer, KernelBuilder, Routine, SharedMatrix
 from backsweep.compiler.ir._graph import RowGraph
+
+# Passed to a custom function, it makes autograd call that even if only captures want a gradient.
+_anchor = functools.partial(torch.empty, 0, requires_grad=True)
+
+
+def optional_vjp(
+    pairs: Iterable[tuple[Tensor, Tensor | None]], inputs: Sequence[Tensor], create_graph: bool
+) -> list[Tensor | None]:
+    """Return the gradient of each input, if it has one, from outputs and their cotangents."""
+    used = [(y, grad) for y, grad in pairs if y.requires_grad and grad is not None]
+    if not (used and (wanted := [each for each in inputs if each.requires_grad])):
+        return [None] * len(inputs)
+    ys, grads = zip(*used, strict=True)
+    found = iter(torch.autograd.grad(ys, wanted, grads, None, create_graph, allow_unused=True))
+    return [next(found) if each.requires_grad else None for each in inputs]
 
 
 def vjp(
-    pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], create_graph: bool = False
+    pairs: Iterable[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], create_graph: bool = False
 ) -> list[Tensor]:
-    """Return the gradients of `inputs` from outputs and their cotangents, with zeros for none."""
-    pairs = [pair for pair in pairs if pair[0].requires_grad]
-    wanted = [each for each in inputs if each.requires_grad]
-    found: dict[int, Tensor | None] = {}
-    if pairs and wanted:
-        outputs, cotangents = zip(*pairs, strict=True)
-        gradients = torch.autograd.grad(
-            outputs, wanted, cotangents, create_graph=create_graph, allow_unused=True
-        )
-        found = dict(zip(map(id, wanted), gradients, strict=True))
-    return [torch.zeros_like(x) if (g := found.get(id(x))) is None else g for x in inputs]
+    """`optional_vjp`, with zeros for None."""
+    found = zip(inputs, optional_vjp(pairs, inputs, create_graph), strict=True)
+    return [torch.zeros_like(x) if gradient is None else gradient for x, gradient in found]
 
 
 def leaf(tensor: Tensor) -> Tensor:
@@ -33,7 +44,7 @@ def leaf(tensor: Tensor) -> Tensor:
 
 
 class CaptureTangents(NamedTuple):
-    """Of the tensors that a function captures, by their places. Each is [B, n]."""
+    """Of the tensors that a function captures, by their positions. Each is [B, n]."""
 
     arguments: Mapping[int, Tensor]
     weights: Mapping[int, tuple[Tensor, Tensor]]  # of rank one, which needs no second product
@@ -43,8 +54,7 @@ class BoundFunction:
     """Rows whose cotangent is zero add nothing to any gradient, even if their values are NaN.
 
     Args:
-        totals: where the gradient of each argument goes, if it is wanted.
-        trained: whether that of each weight is.
+        gradients: where the gradient of an argument goes, by its position, if it is wanted.
     """
 
     def __init__(
@@ -52,17 +62,12 @@ class BoundFunction:
         builder: KernelBuilder,
         graph: RowGraph,
         arguments: Sequence[Buffer],
-        weights: Sequence[Weight],
-        totals: Sequence[Buffer | None],
-        trained: Sequence[bool],
+        gradients: Mapping[int, Buffer],
+        weights: Sequence[SharedMatrix],
     ) -> None:
-        self._builder, self._graph, self._weights, self._trained = builder, graph, weights, trained
-        self._arguments, self._totals = [table.load() for table in arguments], totals
-        self._sums = {
-            place: builder.variable(torch.zeros_like(self._arguments[place]))
-            for place, total in enumerate(totals)
-            if total is not None
-        }
+        self._builder, self.graph, self._weights = builder, graph, weights
+        self._arguments, self._gradients = [buffer.load() for buffer in arguments], gradients
+        self._sums = {i: builder.variable(torch.zeros_like(self._arguments[i])) for i in gradients}
         self.mask = builder.variable(builder.full(True, torch.bool))  # No other row's counts.
         self._forward = builder.routine(self._evaluate)
         self._backward = builder.routine(functools.partial(self._differentiate, False))
@@ -70,98 +75,86 @@ class BoundFunction:
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Return the results, each [B, n]."""
-        # The last input makes autograd call us even if only the captures want a gradient.
-        anchor = torch.empty(0, requires_grad=True)
-        return _Call.apply(self._forward, self.vjp, *inputs, anchor)  # type: ignore[no-any-return]
+        return _RoutineCall.apply(self._forward, self.vjp, *inputs, _anchor())  # type: ignore[no-any-return]
 
     def vjp(
-        self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], present: Sequence[Tensor] = ()
+        self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], active: Sequence[Tensor] = ()
     ) -> Sequence[Tensor]:
         """Return the gradients of `inputs`, and add to those of the captures.
 
         Args:
-            present: the rows in which each cotangent is there, and not a zero that stands for none.
+            active: the rows in which each cotangent is there, and not a zero that stands for none.
                 By default all are.
         """
         rows = torch.cat([each != 0 for each in cotangents], 1).any(1) & self.mask.get()
         gradients = self._builder.variable([torch.zeros_like(each) for each in inputs])
-        backward = self._gated_backward if present else self._backward
-        self._builder.shortcut(
-            rows, lambda: gradients.set(list(backward(rows, *inputs, *cotangents, *present)))
+        backward = self._gated_backward if active else self._backward
+        self._builder.if_any(
+            rows, lambda: gradients.set(list(backward(rows, *inputs, *cotangents, *active)))
         )
         return gradients.get()
-
-    def active_inputs(self, inputs: Sequence[Tensor], present: Sequence[Tensor]) -> list[Tensor]:
-        """Return the rows in which `vjp` gives each input a gradient."""
-        return Demand(self._graph, present, inputs).of_inputs()
 
     def make_jvp(self, tangents: CaptureTangents) -> Routine:
         """Return the function from a tangent of the second input, and the inputs, to the first
         result and its derivative. Neither has a graph."""
         return self._builder.routine(functools.partial(self._jvp, tangents))
 
-    def finish(self) -> None:
-        for place, total in enumerate(self._totals):
-            if total is not None:
-                total.store(self._sums[place].get().double(), add=True)
+    def store_gradients(self) -> None:
+        for position, buffer in self._gradients.items():
+            buffer.store(self._sums[position].get().double(), add=True)
 
     def _evaluate(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return self._graph(inputs, self._arguments, lambda x, at, _: self._weights[at].multiply(x))
+        return self.graph(inputs, self._arguments, lambda x, i, _: self._weights[i].multiply(x))
 
-    def _jvp(self, moves: CaptureTangents, tangent: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+    def _arguments_with_leaves(self, positions: Container[int]) -> list[Tensor]:
+        return [leaf(each) if i in positions else each for i, each in enumerate(self._arguments)]
+
+    def _jvp(self, captures: CaptureTangents, tangent: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         """Transpose the backward pass, which is linear in a cotangent that is never computed."""
-        (t, u, *rest), anchor = inputs, torch.empty(0, requires_grad=True)
+        t, u, *rest = inputs
+        arguments, pairs = (
+            self._arguments_with_leaves(captures.arguments),
+            [(u := leaf(u), tangent)],
+        )
+        pairs += [(arguments[position], each) for position, each in captures.arguments.items()]
+
+        def matmul(x: Tensor, weight: int, _: int) -> Tensor:
+            product: Tensor = _MatrixProduct.apply(self._weights[weight], False, None, x, _anchor())
+            if weight in captures.weights:
+                outputs, inputs = (each.unsqueeze(1) for each in captures.weights[weight])
+                pairs.append((product, (x.detach() * inputs).sum(-1, keepdim=True) * outputs))
+            return product
+
         with torch.enable_grad():
-            arguments = [
-                leaf(each) if place in moves.arguments else each
-                for place, each in enumerate(self._arguments)
-            ]
-            pairs = [(u := leaf(u), tangent)]
-            pairs += [(arguments[place], each) for place, each in moves.arguments.items()]
-
-            def multiply(x: Tensor, place: int, _: Tensor | None) -> Tensor:
-                product: Tensor = _Multiply.apply(self._weights[place], False, None, x, anchor)
-                if place in moves.weights:
-                    outputs, inputs = (each.unsqueeze(1) for each in moves.weights[place])
-                    pairs.append((product, (x.detach() * inputs).sum(-1, keepdim=True) * outputs))
-                return product
-
-            result = self._graph([t, u, *rest], arguments, multiply)[0]
+            result = self.graph([t, u, *rest], arguments, matmul)[0]
             cotangent = leaf(torch.zeros_like(result))
             targets, tangents = zip(*pairs, strict=True)
             gradients = vjp([(result, cotangent)], targets, create_graph=True)
-            [change] = vjp(list(zip(gradients, tangents, strict=True)), [cotangent])
+            [change] = vjp(zip(gradients, tangents, strict=True), [cotangent])
         return result.detach(), change
 
     def _differentiate(self, is_gated: bool, rows: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
-        def masked(value: Tensor, rows: Tensor = rows) -> Tensor:
-            return torch.where(rows.view(-1, *[1] * (value.ndim - 1)), value, value.new_zeros(()))
+        def matmul(x: Tensor, weight: int, node: int) -> Tensor:
+            active = activity.rows(node) if activity else None
+            mask = rows if active is None else rows & active
+            return _MatrixProduct.apply(self._weights[weight], False, mask, x, anchor)  # type: ignore[no-any-return]
 
-        def multiply(x: Tensor, place: int, demanded: Tensor | None) -> Tensor:
-            own = rows if demanded is None else rows & demanded
-            mask = functools.partial(masked, rows=own) if self._trained[place] else None
-            return _Multiply.apply(self._weights[place], False, mask, x, anchor)  # type: ignore[no-any-return]
-
-        count, anchor = len(self._graph.outputs), torch.empty(0, requires_grad=True)
+        count, anchor = len(self.graph.outputs), _anchor()
         split = len(tensors) - count * (1 + is_gated)
-        cotangents, present = tensors[split : split + count], tensors[split + count :]
-        gates = Demand(self._graph, present, tensors[:split]) if is_gated else None
+        cotangents, active = tensors[split : split + count], tensors[split + count :]
+        activity = Activity(self.graph, active, tensors[:split]) if is_gated else None
+        inputs, arguments = [*map(leaf, tensors[:split])], self._arguments_with_leaves(self._sums)
         with torch.enable_grad():
-            inputs = [leaf(each) for each in tensors[:split]]
-            arguments = [
-                leaf(each) if place in self._sums else each
-                for place, each in enumerate(self._arguments)
-            ]
-            pairs = zip(self._graph(inputs, arguments, multiply, gates), cotangents, strict=True)
-            found = vjp(list(pairs), [*inputs, *arguments, anchor])
-        for place, total in self._sums.items():
-            total.add(masked(found[split + place]))
-        return [masked(each) for each in found[:split]]
+            outputs = self.graph(inputs, arguments, matmul, activity.gate if activity else None)
+            found = vjp(zip(outputs, cotangents, strict=True), [*inputs, *arguments, anchor])
+        for position, total in self._sums.items():
+            total.add(where_rows(rows, found[split + position]))
+        return [where_rows(rows, each) for each in found[:split]]
 
 
-class _Call(torch.autograd.Function):
+class _RoutineCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, forward: Any, backward: Any, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, forward: Routine, backward: Callable[..., Any], *inputs: Tensor) -> Any:
         ctx.vjp, ctx.inputs = backward, [each.detach() for each in inputs[:-1]]
         return tuple(each.clone() for each in forward(*ctx.inputs))
 
@@ -170,27 +163,19 @@ class _Call(torch.autograd.Function):
         return None, None, *ctx.vjp(ctx.inputs, cotangents), None
 
 
-class _Multiply(torch.autograd.Function):
+class _MatrixProduct(torch.autograd.Function):
+    """Only the rows in `mask` add to the matrix's gradient, and none without one."""
+
     @staticmethod
     def forward(
-        ctx: Any,
-        weight: Weight,
-        transposed: bool,
-        mask: Callable[[Tensor], Tensor] | None,
-        x: Tensor,
-        anchor: Tensor | None,
+        ctx: Any, weight: SharedMatrix, transposed: bool, mask: Tensor | None, x: Tensor, _: Any
     ) -> Tensor:
         ctx.weight, ctx.transposed, ctx.mask, ctx.x = weight, transposed, mask, x.detach()
         return weight.multiply(x, transposed)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
-        if ctx.mask is not None:
-            ctx.weight.add_gradient(ctx.mask(cotangent), ctx.mask(ctx.x))
-        return (
-            None,
-            None,
-            None,
-            _Multiply.apply(ctx.weight, not ctx.transposed, None, cotangent, None),
-            None,
-        )
+        if ctx.mask is not None and ctx.weight.is_trained:
+            ctx.weight.add_gradient(where_rows(ctx.mask, cotangent), where_rows(ctx.mask, ctx.x))
+        gradient = _MatrixProduct.apply(ctx.weight, not ctx.transposed, None, cotangent, None)
+        return None, None, None, gradient, None

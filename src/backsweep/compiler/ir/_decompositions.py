@@ -76,8 +76,8 @@ def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: fl
 
 def _scan(combine: Callable[..., Tensor], x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     parts = list(_accumulated(x, dtype).unbind(dim))
-    for place in range(1, len(parts)):
-        parts[place] = combine(parts[place - 1], parts[place])
+    for position in range(1, len(parts)):
+        parts[position] = combine(parts[position - 1], parts[position])
     return torch.stack(parts, dim)
 
 
@@ -88,9 +88,9 @@ def _extreme(
     lines, shape = _lines(x, dim, keepdim)
     best, *others = lines.unbind(-1)
     index = torch.zeros_like(best, dtype=torch.int64)
-    for place, other in enumerate(others, 1):
+    for position, other in enumerate(others, 1):
         wins = beats(other, best) | (other.isnan() & ~best.isnan())
-        best, index = torch.where(wins, other, best), torch.where(wins, place, index)
+        best, index = torch.where(wins, other, best), torch.where(wins, position, index)
     return best.reshape(shape), index.reshape(shape)
 
 
@@ -102,8 +102,8 @@ def _max_or_min(beats: Callable[..., Tensor], pair: Callable[..., Tensor]) -> Ca
 
 def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     result, *others = x.split(1, dim)
-    for place, other in enumerate(others, 1):
-        result = torch.where(index == place, other, result)
+    for position, other in enumerate(others, 1):
+        result = torch.where(index == position, other, result)
     return result.expand(index.shape).clone()  # type: ignore[no-any-return]
 
 

@@ -1,10 +1,10 @@
-"""What a function does to one row, whatever the batch. Torch can run it and differentiate it."""
+"""The graph IR: what a function does to one row, whatever the batch. Torch can run it."""
 
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ class Unsupported(Exception):
     """Why something cannot be compiled, as a clause that follows "because"."""
 
 
-class Run(NamedTuple):
+class ColumnSlice(NamedTuple):
     """Evenly spaced columns of a node."""
 
     node: int
@@ -30,24 +30,24 @@ class Run(NamedTuple):
         return part.flip(1) if self.step < 0 else part.expand(-1, self.length)
 
 
-class Operand(NamedTuple):
-    runs: tuple[Run, ...]
+class GraphOperand(NamedTuple):
+    slices: tuple[ColumnSlice, ...]
     shape: tuple[int, ...]  # without the batch
     dtype: torch.dtype
 
     def read(self, values: Sequence[Tensor]) -> Tensor:
-        parts = [run.read(values).to(self.dtype) for run in self.runs]
+        parts = [piece.read(values).to(self.dtype) for piece in self.slices]
         return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).reshape(-1, *self.shape)
 
 
 class Input(NamedTuple):
-    place: int
+    position: int
 
 
 class Argument(NamedTuple):
     """What does not depend on the inputs: shared by the rows, or each row's own."""
 
-    place: int
+    position: int
 
 
 class Zero(NamedTuple):
@@ -60,22 +60,27 @@ class Apply(NamedTuple):
     keywords: tuple[tuple[str, Any], ...]
 
 
-class Product(NamedTuple):
+class SharedMatmul(NamedTuple):
     """`operand @ weight`, for an operand [groups, k] and a weight [k, m] that the rows share."""
 
-    operand: Operand
-    weight: int
+    operand: GraphOperand
+    position: int  # of the weight
 
 
-Node: TypeAlias = Input | Argument | Zero | Apply | Product
+Node: TypeAlias = Input | Argument | Zero | Apply | SharedMatmul
+_SOURCES = {Input: "input", Argument: "argument", SharedMatmul: "weight"}
 
 
-class Gates(Protocol):
-    """Keep gradients from leaving the nodes that have no cotangent. `Demand` has the details."""
+def operands_of(node: Node) -> tuple[Any, ...]:
+    if isinstance(node, Apply):
+        return *node.arguments, *dict(node.keywords).values()
+    return (node.operand,) if isinstance(node, SharedMatmul) else ()
 
-    def rows(self, node: int) -> Tensor | None: ...
 
-    def gate(self, node: int, operand: Operand, value: Tensor) -> Tensor: ...
+def gradient_targets(value: Any) -> list[int]:
+    """Return the nodes that an operand sends gradients to."""
+    slices = value.slices if isinstance(value, GraphOperand) else ()
+    return [each.node for each in slices if not each.is_detached]
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +88,7 @@ class RowGraph:
     """Each node's value is a matrix [B, n]."""
 
     nodes: tuple[Node, ...]
-    outputs: tuple[Operand, ...]
+    outputs: tuple[GraphOperand, ...]
 
     @functools.cached_property
     def digest(self) -> str:
@@ -95,61 +100,49 @@ class RowGraph:
 
     @functools.cached_property
     def sources(self) -> list[set[tuple[str, int]]]:
-        """What the gradient of each output reaches: a kind of tensor, and its place."""
-        reached: list[set[Any]] = []
+        """What the gradient of each output reaches: a kind of tensor, and its position."""
+        reached: list[set[tuple[str, int]]] = []
 
-        def behind(*values: Any) -> set[Any]:
-            runs = (run for each in values if isinstance(each, Operand) for run in each.runs)
-            return set().union(*(reached[run.node] for run in runs if not run.is_detached))
+        def behind(*values: Any) -> set[tuple[str, int]]:
+            return set().union(*(reached[x] for each in values for x in gradient_targets(each)))
 
+        node: Any
         for node in self.nodes:
-            match node:
-                case Product(operand, weight):
-                    reached.append(behind(operand) | {("weight", weight)})
-                case Apply(_, positional, keywords):
-                    reached.append(behind(*positional, *dict(keywords).values()))
-                case Input(place):
-                    reached.append({("input", place)})
-                case Argument(place):
-                    reached.append({("argument", place)})
-                case Zero():
-                    reached.append(set())
+            own = {(_SOURCES[type(node)], node.position)} if type(node) in _SOURCES else set()
+            reached.append(own | behind(*operands_of(node)))
         return list(map(behind, self.outputs))
 
     def __call__(
         self,
         inputs: Sequence[Tensor],
         arguments: Sequence[Tensor],
-        multiply: Callable[[Tensor, int, Tensor | None], Tensor],
-        gates: Gates | None = None,
+        matmul: Callable[[Tensor, int, int], Tensor],
+        gate: Callable[[int, GraphOperand, Tensor], Tensor] | None = None,
     ) -> list[Tensor]:
         """Evaluate on `inputs` [B, ...] and `arguments` [B or 1, n].
 
         Args:
-            multiply: of an operand, the place of a weight, and perhaps the only rows that may add
-                to that weight's gradient.
+            matmul: of an operand, the position of a weight, and the number of the node.
+            gate: given the number of a node, replaces the value of each of its operands.
         """
         values: list[Tensor] = []
         batch = len(inputs[0])
 
         def read(value: Any) -> Any:
-            if not isinstance(value, Operand):
+            if not isinstance(value, GraphOperand):
                 return value
-            tensor = value.read(values)
-            return gates.gate(len(values), value, tensor) if gates else tensor
+            return gate(len(values), value, value.read(values)) if gate else value.read(values)
 
         for node in self.nodes:
             match node:
-                case Input(place):
-                    value = inputs[place]
-                case Argument(place):
-                    value = arguments[place].expand(batch, -1)
+                case Input(position):
+                    value = inputs[position]
+                case Argument(position):
+                    value = arguments[position].expand(batch, -1)
                 case Zero():
                     value = inputs[0].new_zeros(batch, 1)
-                case Product(operand, weight):
-                    value = multiply(
-                        read(operand), weight, gates.rows(len(values)) if gates else None
-                    )
+                case SharedMatmul(operand, weight):
+                    value = matmul(read(operand), weight, len(values))
                 case Apply(operation, positional, keywords):
                     named = {name: read(each) for name, each in keywords}
                     value = getattr(torch.ops.aten, operation)(*map(read, positional), **named)

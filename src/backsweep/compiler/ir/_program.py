@@ -1,4 +1,4 @@
-"""What a driver does for one row, as statements on scalars. An emitter turns it into a kernel.
+"""The scalar IR: what a kernel does for one row. A back end generates its code from this.
 
 Each scalar has a numbered slot, and a statement names its operands by arrays of slots, so that it
 can be unrolled or be a loop. A slot is written once, unless it belongs to a variable.
@@ -22,7 +22,7 @@ MOST_STATEMENTS = 100_000
 
 
 @dataclass(eq=False)
-class Map:
+class Elementwise:
     """`results[i] = operation(*(operand[i] for operand in operands))`."""
 
     operation: str
@@ -31,52 +31,52 @@ class Map:
 
 
 @dataclass(eq=False)
-class Multiply:
-    """`results = matrix @ operand`, for a table that holds a contiguous matrix."""
+class MatVec:
+    """`results = matrix @ operand`, for a buffer that holds a contiguous matrix."""
 
-    table: int
+    buffer: int
     results: Slots
     operand: Slots
 
 
 @dataclass(eq=False)
-class Outer:
-    """Add `outer(left, right)` to a table that is summed over all rows."""
+class AddOuter:
+    """Add `outer(left, right)` to a buffer that is summed over all rows."""
 
-    table: int
+    buffer: int
     left: Slots
     right: Slots
 
 
 @dataclass(eq=False)
 class Load:
-    table: int
-    slot: int | None
+    buffer: int
+    index: int | None  # the slot that has it
     results: Slots
 
 
 @dataclass(eq=False)
 class Store:
-    table: int
-    slot: int | None
+    buffer: int
+    index: int | None  # the slot that has it
     operand: Slots
     add: bool
 
 
 @dataclass(eq=False)
-class Call:
+class CallRoutine:
     routine: int
 
 
 @dataclass(eq=False)
-class When:
+class If:
     rows: int
     body: "Block"
     otherwise: "Block"
 
 
 @dataclass(eq=False)
-class Loop:
+class While:
     test: "Block"
     rows: int
     body: "Block"
@@ -87,41 +87,38 @@ class Halt:
     rows: int
 
 
-Statement: TypeAlias = Map | Multiply | Outer | Load | Store | Call | When | Loop | Halt
+Statement: TypeAlias = (
+    Elementwise | MatVec | AddOuter | Load | Store | CallRoutine | If | While | Halt
+)
 Block: TypeAlias = list[Statement]
-
-
-def blocks_in(statement: Statement) -> list[Block]:
-    if isinstance(statement, When):
-        return [statement.body, statement.otherwise]
-    return [statement.test, statement.body] if isinstance(statement, Loop) else []
 
 
 def walk(block: Block) -> Iterator[Block]:
     """Yield `block`, and all blocks inside it."""
     yield block
     for statement in block:
-        for inner in blocks_in(statement):
-            yield from walk(inner)
+        match statement:
+            case If(body=first, otherwise=second) | While(test=first, body=second):
+                yield from (*walk(first), *walk(second))
 
 
 def reads(statement: Statement) -> list[Slots]:
     match statement:
-        case Map(operands=operands):
+        case Elementwise(operands=operands):
             return operands
-        case Multiply(operand=operand) | Store(operand=operand, slot=None):
+        case MatVec(operand=operand) | Store(operand=operand, index=None):
             return [operand]
-        case Store(operand=operand, slot=slot):
+        case Store(operand=operand, index=slot):
             return [operand, np.array([slot])]
-        case Outer(left=left, right=right):
+        case AddOuter(left=left, right=right):
             return [left, right]
-        case Load(slot=int(slot)) | When(rows=slot) | Loop(rows=slot) | Halt(rows=slot):
+        case Load(index=int(slot)) | If(rows=slot) | While(rows=slot) | Halt(rows=slot):
             return [np.array([slot])]
     return []
 
 
 @dataclass(eq=False)
-class Program:
+class ScalarProgram:
     """Slot 0 stands for a zero of any dtype while the program is built. No statement names it."""
 
     routines: list[Block] = field(default_factory=lambda: [[]])  # The first is the entry.
@@ -159,27 +156,29 @@ class Program:
         yield self._block
         self._block = outer
 
+    def blocks(self) -> list[Block]:
+        return [block for routine in self.routines for block in walk(routine)]
+
     def prune(self) -> None:
-        """Drop every element that no store, gradient or branch depends on."""
-        blocks = [block for routine in self.routines for block in walk(routine)]
-        live, count = np.zeros(len(self.dtypes), bool), -1
+        """Eliminate dead code: each element that no store, gradient or branch depends on."""
+        blocks, live, count = self.blocks(), np.zeros(len(self.dtypes), bool), -1
         while count != (count := int(live.sum())):
             for statement in (each for block in blocks[::-1] for each in block[::-1]):
-                if isinstance(statement, Map):
+                if isinstance(statement, Elementwise):
                     wanted = live[statement.results]
                     for operand in statement.operands:
                         live[operand[wanted]] = True
-                elif not isinstance(statement, Multiply | Load) or live[statement.results].any():
+                elif not isinstance(statement, MatVec | Load) or live[statement.results].any():
                     for operand in reads(statement):
                         live[operand] = True
         for block in blocks:
             block[:] = [
                 each
                 for each in block
-                if not isinstance(each, Map | Multiply | Load) or live[each.results].any()
+                if not isinstance(each, Elementwise | MatVec | Load) or live[each.results].any()
             ]
             for each in block:
-                if isinstance(each, Map):
+                if isinstance(each, Elementwise):
                     wanted = live[each.results]
                     each.results = each.results[wanted]
                     each.operands = [operand[wanted] for operand in each.operands]

@@ -13,10 +13,10 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep.compiler.ir._decompositions import DECOMPOSITIONS
 from backsweep.compiler.ir._graph import Unsupported
-from backsweep.compiler.ir._program import Map, Program, Slots
-from backsweep.compiler.tracing._recorder import traits_of
+from backsweep.compiler.ir._operators import tensors_in, traits_of
+from backsweep.compiler.ir._program import Elementwise, ScalarProgram, Slots
 
-# What an emitter must provide, besides "copy", which also casts, and "where".
+# What a back end must provide, besides "copy", which also casts, and "where".
 FUNCTIONS = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "pow", "hypot"}
 FUNCTIONS |= {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "fmod"}
 FUNCTIONS |= {"sinh", "cosh", "asinh", "acosh", "atanh"}
@@ -26,45 +26,43 @@ _ON_ANY = {"add", "sub", "mul", "neg", "abs", "maximum", "minimum", *_COMPARISON
 _ON_ANY |= {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
 _PRIMITIVES = FUNCTIONS | _ON_FLOATS | _ON_ANY
 
-_MOVES = {"clone", "_unsafe_view", "flip", "repeat", "select_backward", "slice_backward"}
+_DATA_MOVEMENT = {"clone", "_unsafe_view", "flip", "repeat", "select_backward", "slice_backward"}
 
 
-class Symbol(Tensor):
+class SymTensor(Tensor):
     slots: Tensor
-    program: Program
+    program: ScalarProgram
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
     @staticmethod
-    def __new__(cls, program: Program, slots: Tensor, dtype: torch.dtype) -> "Symbol":
-        symbol: Symbol = _torch.make_wrapper(cls, slots, dtype)
+    def __new__(cls, program: ScalarProgram, slots: Tensor, dtype: torch.dtype) -> "SymTensor":
+        symbol: SymTensor = _torch.make_wrapper(cls, slots, dtype)
         symbol.program, symbol.slots = program, slots
         return symbol
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Symbol({self.slots}, {self.dtype})"
+        return f"SymTensor({self.slots}, {self.dtype})"
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        flat = (x for each in (*args, *kwargs.values()) for x in _listed(each))
-        program = next(each.program for each in flat if isinstance(each, Symbol))
+        tensors = tensors_in([*args, *kwargs.values()])
+        program = next(each.program for each in tensors if isinstance(each, SymTensor))
         return _lower(program, operation, args, kwargs)
 
 
-def _listed(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, list | tuple) else [value]
+def symbol(
+    program: ScalarProgram, slots: Slots, shape: Sequence[int], dtype: torch.dtype
+) -> SymTensor:
+    return SymTensor(program, torch.from_numpy(slots).reshape(tuple(shape)), dtype)
 
 
-def symbol(program: Program, slots: Slots, shape: Sequence[int], dtype: torch.dtype) -> Symbol:
-    return Symbol(program, torch.from_numpy(slots).reshape(tuple(shape)), dtype)
-
-
-def lift(program: Program, value: Any, dtype: torch.dtype) -> Symbol:
+def lift(program: ScalarProgram, value: Any, dtype: torch.dtype) -> SymTensor:
     """Return a symbol of `dtype` for a symbol, a constant tensor or a number."""
-    if not isinstance(value, Symbol):
+    if not isinstance(value, SymTensor):
         exact = torch.float64 if isinstance(value, float) else None
         known = torch.as_tensor(value, dtype=exact).detach().to(dtype)
         slots = [program.constant(each, dtype) for each in known.flatten().tolist()]
@@ -74,17 +72,18 @@ def lift(program: Program, value: Any, dtype: torch.dtype) -> Symbol:
     return emit(program, "copy", [value], dtype)
 
 
-def slots_of(value: Symbol, shape: Sequence[int] | None = None) -> Slots:
+def slots_of(value: SymTensor, shape: Sequence[int] | None = None) -> Slots:
     """Return the slots, flat, as a statement may name them."""
     slots = (value.slots if shape is None else value.slots.expand(tuple(shape))).numpy().flatten()
     if not slots.all():
-        slots[slots == 0] = value.program.constant(
-            torch.zeros((), dtype=value.dtype).item(), value.dtype
-        )
+        zero = torch.zeros((), dtype=value.dtype).item()
+        slots[slots == 0] = value.program.constant(zero, value.dtype)
     return slots
 
 
-def emit(program: Program, name: str, operands: Sequence[Symbol], dtype: torch.dtype) -> Symbol:
+def emit(
+    program: ScalarProgram, name: str, operands: Sequence[SymTensor], dtype: torch.dtype
+) -> SymTensor:
     shape = np.broadcast_shapes(*(each.shape for each in operands))
     columns = np.stack([slots_of(each, shape) for each in operands])
     slots, todo = np.zeros(columns.shape[1], np.int64), np.ones(columns.shape[1], bool)
@@ -93,18 +92,18 @@ def emit(program: Program, name: str, operands: Sequence[Symbol], dtype: torch.d
         slots, todo = left + right, (left != 0) & (right != 0)
     if count := int(todo.sum()):
         slots[todo] = results = program.allocate(count, dtype)
-        program.append(Map(name, results, list(columns[:, todo])))
+        program.append(Elementwise(name, results, list(columns[:, todo])))
     return symbol(program, slots, shape, dtype)
 
 
-def _stand_in(value: Any) -> Any:
-    """Return what promotes as `value` does."""
-    if isinstance(value, Tensor):
-        return torch.ones([1] * value.ndim, dtype=value.dtype)
-    return list(map(_stand_in, value)) if isinstance(value, list | tuple) else value
+def _stand_ins(values: Sequence[Any]) -> list[Any]:
+    """Return plain tensors that promote as those among `values` do."""
+    return [torch.ones([1] * x.ndim, dtype=x.dtype) if isinstance(x, Tensor) else x for x in values]
 
 
-def _lower(program: Program, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _lower(
+    program: ScalarProgram, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     if (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     traits, first = traits_of(operation), args[0]
@@ -113,35 +112,34 @@ def _lower(program: Program, operation: Any, args: Sequence[Any], kwargs: dict[s
         result = args[1] if name == "copy" else getattr(torch.ops.aten, name)(*args, **kwargs)
         first.slots.copy_(lift(program, result, first.dtype).slots.clone())
         return first
-    if traits.is_view or name in _MOVES:
+    if traits.is_view or name in _DATA_MOVEMENT:
         moved = operation(first.slots, *args[1:], **kwargs)
         if isinstance(moved, Tensor):
-            return Symbol(program, moved, first.dtype)
-        return [Symbol(program, each, first.dtype) for each in moved]
+            return SymTensor(program, moved, first.dtype)
+        return [SymTensor(program, each, first.dtype) for each in moved]
     if traits.reads_shape_only:
         known = operation(torch.zeros(first.shape, dtype=first.dtype), *args[1:], **kwargs)
         if "zeros" in name or "empty" in name:
-            return Symbol(program, torch.zeros_like(known, dtype=torch.int64), known.dtype)
+            return SymTensor(program, torch.zeros_like(known, dtype=torch.int64), known.dtype)
         return lift(program, known, known.dtype)
     if name in ("cat", "stack"):
-        dtype = torch.cat([_stand_in(each).flatten() for each in first]).dtype
+        dtype = torch.cat([each.flatten() for each in _stand_ins(first)]).dtype
         parts = [lift(program, each, dtype).slots for each in first]
-        return Symbol(program, operation(parts, *args[1:], **kwargs), dtype)
+        return SymTensor(program, operation(parts, *args[1:], **kwargs), dtype)
     if name in ("_to_copy", "prims::convert_element_type"):
         dtype = (args[1] if args[1:] else kwargs.get("dtype")) or first.dtype
         return lift(program, first, dtype).clone()
     if name == "where":
-        dtype = torch.result_type(*_stand_in(args[1:]))
+        dtype = torch.result_type(*_stand_ins(args[1:]))
         choices = [lift(program, each, dtype) for each in args[1:]]
         return emit(program, name, [lift(program, first, torch.bool), *choices], dtype)
 
-    if name in DECOMPOSITIONS:
-        result = DECOMPOSITIONS[name](*args, **kwargs)
-        if result is not NotImplemented:
-            return result
+    result = DECOMPOSITIONS[name](*args, **kwargs) if name in DECOMPOSITIONS else NotImplemented
+    if result is not NotImplemented:
+        return result
     if name in _PRIMITIVES and not kwargs:
-        dtype = operation(*_stand_in(args)).dtype
-        common = torch.result_type(*_stand_in(args)) if name in _COMPARISONS else dtype
+        dtype = operation(*_stand_ins(args)).dtype
+        common = torch.result_type(*_stand_ins(args)) if name in _COMPARISONS else dtype
         if common.is_floating_point or name in _ON_ANY:
             return emit(program, name, [lift(program, each, common) for each in args], dtype)
     if name in _PRIMITIVES or not (decomposition := _torch.decomposition_of(operation)):

@@ -1,6 +1,6 @@
 """Where each element of a tensor came from, and the graph that is built from that knowledge.
 
-An origin is an integer: a source, a flag for "detached", and a place in the source. Operations
+An origin is an integer: a source, a flag for "detached", and an offset in the source. Operations
 that only move elements are run by torch on tensors of origins, so they need no rules here.
 """
 
@@ -10,28 +10,35 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.compiler.ir._graph import Argument, Node, Operand, Run, Unsupported, Zero
+from backsweep.compiler.ir._graph import (
+    Argument,
+    ColumnSlice,
+    GraphOperand,
+    Node,
+    Unsupported,
+    Zero,
+)
 
 DETACHED = 1 << 40
-_SOURCE_SHIFT, _PLACE = 41, DETACHED - 1
-_MOST_RUNS = 2048
+_SOURCE_SHIFT, _OFFSET = 41, DETACHED - 1
+_MOST_SLICES = 2048
 
 NUMBERS = -1  # stands among the captures for the function's Python numbers
 
 
-class Recipe(NamedTuple):
+class ArgumentSource(NamedTuple):
     """How to make an argument, [rows, n], of a capture."""
 
     capture: int
     rows: int
-    places: Tensor | None  # None for all of it, in order
+    offsets: Tensor | None  # None for all of it, in order
 
     def apply(self, capture: Tensor, device: torch.device) -> Tensor:
         if capture.device != device:  # The function may fetch it from a GPU.
             capture = capture.to(device)
-        if self.places is None:
+        if self.offsets is None:
             return capture.reshape(self.rows, -1)
-        return capture.reshape(-1)[self.places.to(capture.device)]
+        return capture.reshape(-1)[self.offsets.to(capture.device)]
 
 
 class _Source(NamedTuple):
@@ -40,7 +47,7 @@ class _Source(NamedTuple):
     size: int  # of a node's row, or of a whole capture
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     """A flat tensor, seen as [outer, batch, inner]."""
 
     batch: int
@@ -54,13 +61,13 @@ class Layout(NamedTuple):
         return torch.unflatten(rows, 1, (-1, self.inner)).transpose(0, 1).flatten(0, 2)
 
 
-class Builder:
+class GraphBuilder:
     """Collects a graph's nodes. Origin 0 is the number zero."""
 
     def __init__(self, batch: int) -> None:
         self.batch = batch
         self.nodes: list[Node] = []
-        self.recipes: list[Recipe] = []
+        self.arguments: list[ArgumentSource] = []
         self._sources = [_Source(None, None, 1)]
         self._widths = array("q", [0])  # of the sources that are nodes
 
@@ -70,87 +77,86 @@ class Builder:
         origins = self._origins(_Source(len(self.nodes) - 1, None, width), self.batch * width)
         return origins.view(self.batch, width)
 
-    def capture(self, place: int, size: int) -> Tensor:
-        return self._origins(_Source(None, place, size), size)
+    def capture(self, position: int, size: int) -> Tensor:
+        return self._origins(_Source(None, position, size), size)
 
     def _origins(self, source: _Source, size: int) -> Tensor:
         self._sources.append(source)
         self._widths.append(0 if source.node is None else source.size)
         return torch.arange(size) + ((len(self._sources) - 1) << _SOURCE_SHIFT)
 
-    def layout(self, *operands: Tensor) -> Layout:
+    def layout(self, *operands: Tensor) -> BatchLayout:
         """Find the batch in `operands`, each [N, k], whose N lines must each lie in one row."""
         widths = torch.frombuffer(array("q", self._widths), dtype=torch.int64)
         rows = torch.tensor(-1)
         for origins in operands:
             width = widths[origins >> _SOURCE_SHIFT]
-            found = torch.where(width > 0, (origins & _PLACE) // width.clamp(min=1), -1)
+            found = torch.where(width > 0, (origins & _OFFSET) // width.clamp(min=1), -1)
             rows = torch.maximum(rows, found.amax(1))
         if self.batch == 1:
-            return Layout(1, len(rows))
+            return BatchLayout(1, len(rows))
         inner = int((rows == 1).byte().argmax() - (rows == 0).byte().argmax())
         if rows.max() < 0:  # Nothing here depends on the inputs, so any split will do.
             inner = len(rows) // self.batch
         if inner <= 0 or len(rows) % (inner * self.batch):
             raise Unsupported("mixes the rows of the batch")
-        return Layout(self.batch, inner)
+        return BatchLayout(self.batch, inner)
 
-    def operand(self, origins: Tensor, dtype: torch.dtype) -> Operand:
+    def operand(self, origins: Tensor, dtype: torch.dtype) -> GraphOperand:
         """Describe `origins`, [B, ...], by the columns that every row reads."""
         shape, origins = tuple(origins.shape[1:]), origins.reshape(self.batch, -1)
-        tags, places = origins // DETACHED, origins & _PLACE
+        tags, offsets = origins // DETACHED, origins & _OFFSET
         if (tags != tags[0]).any():
             raise Unsupported("treats the rows of the batch differently")
         nodes, columns = torch.empty_like(tags[0]), torch.empty_like(tags[0])
         for tag in dict.fromkeys(tags[0].tolist()):
             mine = tags[0] == tag
-            nodes[mine], columns[mine] = self._resolve(self._sources[tag >> 1], places[:, mine])
-        return Operand(
-            _runs(nodes.tolist(), (tags[0] & 1).tolist(), columns.tolist()), shape, dtype
-        )
+            nodes[mine], columns[mine] = self._resolve(self._sources[tag >> 1], offsets[:, mine])
+        slices = _slices(nodes.tolist(), (tags[0] & 1).tolist(), columns.tolist())
+        return GraphOperand(slices, shape, dtype)
 
-    def _resolve(self, source: _Source, places: Tensor) -> tuple[int, Tensor]:
-        """Return a node and its columns, for `places` [B, n] in `source`."""
+    def _resolve(self, source: _Source, offsets: Tensor) -> tuple[int, Tensor]:
+        """Return a node and its columns, for `offsets` [B, n] in `source`."""
         if source.node is not None:
-            columns = places - source.size * torch.arange(self.batch).unsqueeze(1)
+            columns = offsets - source.size * torch.arange(self.batch).unsqueeze(1)
             if (columns != columns[0]).any() or columns.max() >= source.size:
                 raise Unsupported("mixes the rows of the batch, or indexes each in its own way")
             return source.node, columns[0]
         if source.capture is None:
             self.nodes.append(Zero())
-            return len(self.nodes) - 1, places[0]
+            return len(self.nodes) - 1, offsets[0]
 
-        places = places[:1] if (places == places[0]).all() else places
-        distinct, columns = places[0].unique(return_inverse=True)
-        compact = places.new_empty(len(places), len(distinct))
-        compact[:, columns] = places
-        if not torch.equal(compact[:, columns], places):
-            compact, columns = places, torch.arange(places.shape[1])
+        offsets = offsets[:1] if (offsets == offsets[0]).all() else offsets
+        distinct, columns = offsets[0].unique(return_inverse=True)
+        compact = offsets.new_empty(len(offsets), len(distinct))
+        compact[:, columns] = offsets
+        if not torch.equal(compact[:, columns], offsets):
+            compact, columns = offsets, torch.arange(offsets.shape[1])
         is_whole = torch.equal(compact.flatten(), torch.arange(source.size))
         if source.capture == NUMBERS:
-            compact, columns, is_whole = compact[:1], places[0], True
-        recipe = Recipe(source.capture, len(compact), None if is_whole else compact)
-        return self._argument(recipe), columns
+            compact, columns, is_whole = compact[:1], offsets[0], True
+        argument = ArgumentSource(source.capture, len(compact), None if is_whole else compact)
+        return self._argument(argument), columns
 
-    def _argument(self, recipe: Recipe) -> int:
-        known = [i for i, each in enumerate(self.recipes) if each.capture == NUMBERS]
-        if not (known and recipe.capture == NUMBERS):
-            known = [len(self.recipes)]
-            self.recipes.append(recipe)
+    def _argument(self, argument: ArgumentSource) -> int:
+        known = [i for i, each in enumerate(self.arguments) if each.capture == NUMBERS]
+        if not (known and argument.capture == NUMBERS):
+            known = [len(self.arguments)]
+            self.arguments.append(argument)
         self.nodes.append(Argument(known[0]))
         return len(self.nodes) - 1
 
 
-def _runs(nodes: list[int], detached: list[int], columns: list[int]) -> tuple[Run, ...]:
-    runs: list[Run] = []
+def _slices(nodes: list[int], detached: list[int], columns: list[int]) -> tuple[ColumnSlice, ...]:
+    slices: list[ColumnSlice] = []
     for node, is_detached, column in zip(nodes, map(bool, detached), columns, strict=True):
-        last = runs[-1] if runs and runs[-1][:2] == (node, is_detached) else None
+        last = slices[-1] if slices and slices[-1][:2] == (node, is_detached) else None
         if last is not None and last.length == 1:
-            runs[-1] = last._replace(step=column - last.start, length=2)
+            slices[-1] = last._replace(step=column - last.start, length=2)
         elif last is not None and column == last.start + last.step * last.length:
-            runs[-1] = last._replace(length=last.length + 1)
+            slices[-1] = last._replace(length=last.length + 1)
         else:
-            runs.append(Run(node, is_detached, column, 1, 1))
-    if len(runs) > _MOST_RUNS:
-        raise Unsupported(f"gathers from more than {_MOST_RUNS} places")
-    return tuple(runs)
+            slices.append(ColumnSlice(node, is_detached, column, 1, 1))
+    if len(slices) > _MOST_SLICES:
+        raise Unsupported(f"gathers from more than {_MOST_SLICES} places")
+    return tuple(slices)

@@ -1,8 +1,8 @@
-"""A quick proof that a function still does what it did when it was last recorded.
+"""Guards: a quick check that a function still does what it did when it was last recorded.
 
-Recording costs more than a small solve. So its calls of torch are also written down, as a script.
-The next time the function runs on placeholders. Each call is compared with the script, and is
-computed only if it involves none. Placeholders have no data: no use of them can go unnoticed.
+Recording costs more than a small solve, so it also keeps a guard for each call of torch. The next
+time, the function runs on placeholders. Each call is compared with its guard, and is computed only
+if it involves none. Placeholders have no data, so no use of them can go unnoticed.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -23,8 +23,8 @@ _QUERIES |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__}
 _QUERIES |= {Tensor.is_complex, Tensor.is_floating_point}
 
 
-class _Departure(Exception):
-    """The function does what the script lacks, or what no script can hold."""
+class _GuardFailure(Exception):
+    """The function does what the guards do not expect, or what no guard can express."""
 
 
 class _Constant(NamedTuple):
@@ -33,52 +33,52 @@ class _Constant(NamedTuple):
     value: Tensor
 
 
-class Script(NamedTuple):
+class Guards(NamedTuple):
     inputs: Sequence[Tensor]  # placeholders, like the tensors among the results
     numbers: dict[int, int]  # of all placeholders, by id
-    lines: Sequence[tuple[Hashable, Any]]  # each call and its result; last, the function's return
-    captures: Sequence[Tensor | tuple[int, bool]]  # a constant, or an outsider and if transposed
+    calls: Sequence[tuple[Hashable, Any]]  # each call and its result; last, the function's return
+    captures: Sequence[Tensor | tuple[int, bool]]  # a constant, or an external and if transposed
 
-    def rehearse(self, function: Callable[..., Sequence[Tensor]]) -> list[Tensor] | None:
-        """Return today's captures, if `function` keeps to the script."""
-        prompter = _Prompter(self)
+    def check(self, function: Callable[..., Sequence[Tensor]]) -> list[Tensor] | None:
+        """Return this call's captures, if `function` passes every guard."""
+        checker = _GuardChecker(self)
         try:
-            with prompter:
+            with checker:
                 results = function(*self.inputs)
-            prompter.follow(prompter.describe_call, None, results, None)
+            checker.advance(checker.describe_call, None, results, None)
         except Exception:  # The recorder will meet a real fault again, and report it.
             return None
-        if prompter.has_seen_writes():
+        if checker.has_seen_writes():
             return None
 
-        def outsider(place: int, is_transposed: bool) -> Tensor:
-            return prompter.outsiders[place].T if is_transposed else prompter.outsiders[place]
+        def external(position: int, is_transposed: bool) -> Tensor:
+            return checker.externals[position].T if is_transposed else checker.externals[position]
 
-        return [each if isinstance(each, Tensor) else outsider(*each) for each in self.captures]
+        return [each if isinstance(each, Tensor) else external(*each) for each in self.captures]
 
 
-class _Reader(TorchFunctionMode):
-    """Tensors that have no number are outsiders, of which only the kind matters."""
+class _GuardMode(TorchFunctionMode):
+    """Tensors that have no number are externals, of which only the kind matters."""
 
     def __init__(self, numbers: dict[int, int]) -> None:
         super().__init__()
-        self.numbers, self.outsiders = numbers, list[Tensor]()
+        self.numbers, self.externals = numbers, list[Tensor]()
 
-    def is_involved(self, values: Any) -> bool:
+    def uses_inputs(self, values: Any) -> bool:
         for each in values:  # A loop is several times faster here than `any`.
             if id(each) in self.numbers or (type(each) is not Tensor and self._holds(each)):
                 return True
         return False
 
     def _holds(self, value: Any) -> bool:
-        return isinstance(value, (list, tuple)) and self.is_involved(value)
+        return isinstance(value, (list, tuple)) and self.uses_inputs(value)
 
     def describe(self, value: Any) -> Any:
         kind = type(value)
         if (number := self.numbers.get(id(value))) is not None:
             return number
         if kind is Tensor or kind is nn.Parameter:
-            self.outsiders.append(value)
+            self.externals.append(value)
             return value.shape, value.dtype, value.device, value.layout, value.requires_grad
         if kind in _PLAIN:
             return kind, value
@@ -88,58 +88,58 @@ class _Reader(TorchFunctionMode):
             return value.hex()
         if kind is slice:
             return kind, self.describe((value.start, value.stop, value.step))
-        raise _Departure
+        raise _GuardFailure
 
     def describe_call(self, function: Any, args: Any, kwargs: Any) -> Hashable:
         arguments = self.describe(args), self.describe([*kwargs.items()]) if kwargs else None
         return function, arguments, torch.is_grad_enabled(), _torch.is_autocasting()
 
-    def describe_aside(self, function: Any, args: Any, kwargs: Any) -> Hashable:
+    def describe_computed_call(self, function: Any, args: Any, kwargs: Any) -> Hashable:
         """Describe a call that is always computed, so that its tensors can be no captures."""
-        first, call = len(self.outsiders), self.describe_call(function, args, kwargs)
-        del self.outsiders[first:]
+        first, call = len(self.externals), self.describe_call(function, args, kwargs)
+        del self.externals[first:]
         return call
 
 
-class _Prompter(_Reader):
-    def __init__(self, script: Script) -> None:
-        super().__init__(script.numbers)
-        self._lines, self._versions = iter(script.lines), list[int]()
-        self._has_departed = False  # It stays so, should the function catch the error.
+class _GuardChecker(_GuardMode):
+    def __init__(self, guards: Guards) -> None:
+        super().__init__(guards.numbers)
+        self._calls, self._versions = iter(guards.calls), list[int]()
+        self._has_failed = False  # It stays so, should the function catch the error.
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if self.is_involved(args) or (kwargs and self.is_involved(kwargs.values())):
-            return self.follow(self.describe_call, function, args, kwargs)
-        self.follow(self.describe_aside, function, args, kwargs)
+        if self.uses_inputs(args) or (kwargs and self.uses_inputs(kwargs.values())):
+            return self.advance(self.describe_call, function, args, kwargs)
+        self.advance(self.describe_computed_call, function, args, kwargs)
         return function(*args, **kwargs or {})
 
-    def follow(self, describe: Callable[..., Hashable], *call: Any) -> Any:
-        had_departed, self._has_departed = self._has_departed, True
-        expected, result = next(self._lines, (None, None))
-        if had_departed or expected != describe(*call):
-            raise _Departure
-        self._versions += map(_torch.version, self.outsiders[len(self._versions) :])
-        self._has_departed = False
+    def advance(self, describe: Callable[..., Hashable], *call: Any) -> Any:
+        had_failed, self._has_failed = self._has_failed, True
+        expected, result = next(self._calls, (None, None))
+        if had_failed or expected != describe(*call):
+            raise _GuardFailure
+        self._versions += map(_torch.version, self.externals[len(self._versions) :])
+        self._has_failed = False
         if type(result) is _Constant:
             return result.value.clone()
         return list(result) if type(result) is list else result
 
     def has_seen_writes(self) -> bool:
-        return self._versions != list(map(_torch.version, self.outsiders))
+        return self._versions != list(map(_torch.version, self.externals))
 
 
-class Writer(_Reader):
-    """Writes the script of a call that `recorder` is watching."""
+class GuardRecorder(_GuardMode):
+    """Collects the guards of a call that `recorder` is watching."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__({})
         self._recorder, self._is_sound = recorder, True
-        self._lines: list[tuple[Hashable, Any]] = []
+        self._calls: list[tuple[Hashable, Any]] = []
         self._captures: list[Tensor | tuple[int, bool]] = []
         self._numbered: list[Tensor] = []
-        self._constants: set[int] = set()  # those whose every argument is in the script
+        self._constants: set[int] = set()  # those whose every argument is guarded
 
     def run(self, function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Sequence[Tensor]:
         self._inputs = self._number(inputs)
@@ -147,75 +147,79 @@ class Writer(_Reader):
             self._results = function(*inputs)
         return self._results
 
-    def finish(self) -> Script | None:
-        first = len(self.outsiders)
+    def finish(self) -> Guards | None:
+        first = len(self.externals)
         try:
-            self._lines.append((self.describe_call(None, self._results, None), None))
+            self._calls.append((self.describe_call(None, self._results, None), None))
             self._explain_captures(first)
-        except _Departure:
+        except _GuardFailure:
             return None
-        if not self._is_sound or any(map(self._recorder.depends, self.outsiders)):
+        if not self._is_sound or any(map(self._recorder.depends, self.externals)):
             return None
         placeholders = [torch.empty_like(each, device="meta") for each in self._numbered]
 
-        def placed(value: Any) -> Any:
+        def with_placeholders(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return placeholders[self.numbers[id(value)]]
-            return type(value)(map(placed, value)) if type(value) in (tuple, list) else value
+            return (
+                type(value)(map(with_placeholders, value))
+                if type(value) in (tuple, list)
+                else value
+            )
 
         numbers = {id(each): number for number, each in enumerate(placeholders)}
-        lines = [(call, placed(result)) for call, result in self._lines]
-        return Script(placed(self._inputs), numbers, lines, self._captures)
+        calls = [(call, with_placeholders(result)) for call, result in self._calls]
+        return Guards(with_placeholders(self._inputs), numbers, calls, self._captures)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        recorder, first = self._recorder, len(self.outsiders)
-        unscriptable, constants = recorder.unscriptable, len(recorder.constants)
-        is_involved = self.is_involved((*args, *(kwargs or {}).values()))
+        recorder, first = self._recorder, len(self.externals)
+        unguardable, constants = recorder.unguardable, len(recorder.constants)
+        uses_inputs = self.uses_inputs((*args, *(kwargs or {}).values()))
         result = function(*args, **kwargs or {})
         try:
-            if self._is_sound and not is_involved:
-                self._lines.append((self.describe_aside(function, args, kwargs), None))
+            if self._is_sound and not uses_inputs:
+                self._calls.append((self.describe_computed_call(function, args, kwargs), None))
             elif self._is_sound:
-                self._is_sound = unscriptable == recorder.unscriptable and _is_torchs(function)
+                self._is_sound = unguardable == recorder.unguardable and _is_torchs(function)
                 self._constants.update(made := recorder.constants[constants:])
                 call = self.describe_call(function, args, kwargs)
-                self._lines.append((call, self._noted(function, result, made)))
+                self._calls.append((call, self._expected_result(function, result, made)))
                 self._explain_captures(first)
-        except _Departure:
+        except _GuardFailure:
             self._is_sound = False
         return result
 
-    def _noted(self, function: Any, result: Any, constants: Sequence[int]) -> Any:
+    def _expected_result(self, function: Any, result: Any, constants: Sequence[int]) -> Any:
         if function in _QUERIES:
             return result
         if type(result) is Tensor and address_of(result) in constants:
             if result.requires_grad:
-                raise _Departure
+                raise _GuardFailure
             return _Constant(result.clone())
         return self._number(result)
 
     def _number(self, result: Any) -> Any:
         if type(result) in (tuple, list):
             return type(result)(map(self._number, result))
-        if type(result) is not Tensor or any(result is each for each in self.outsiders):
-            raise _Departure
+        if type(result) is not Tensor or any(result is each for each in self.externals):
+            raise _GuardFailure
         if id(result) not in self.numbers:
             self.numbers[id(result)] = len(self._numbered)
             self._numbered.append(result)
         return result
 
     def _explain_captures(self, first: int) -> None:
-        """Find each new capture among the outsiders from `first` on, or the constants.
+        """Find each new capture among the externals from `first` on, or the constants.
 
-        Each of those outsiders must be captured: torch may have read any other's values unseen.
+        Each of those externals must be captured: torch may have read any other's values unseen.
         """
-        unread = set(range(first, len(self.outsiders)))
+        unread = set(range(first, len(self.externals)))
         for capture in self._recorder.captures[len(self._captures) :]:
             sources = [
-                (place, capture is not each)
-                for place, each in enumerate(self.outsiders[first:], first)
+                (position, capture is not each)
+                for position, each in enumerate(self.externals[first:], first)
                 if capture is each or _is_transpose(capture, each)
             ]
             if len(sources) == 1:
@@ -224,19 +228,19 @@ class Writer(_Reader):
             elif not sources and address_of(capture) in self._constants:
                 self._captures.append(capture)
             else:
-                raise _Departure
+                raise _GuardFailure
         if unread:
-            raise _Departure
+            raise _GuardFailure
 
 
 def _is_transpose(view: Tensor, matrix: Tensor) -> bool:
-    def place(tensor: Tensor) -> tuple[object, ...]:
+    def memory(tensor: Tensor) -> tuple[object, ...]:
         return address_of(tensor), tensor.storage_offset(), tensor.dtype, tensor.requires_grad
 
-    is_turned = (view.shape[::-1], view.stride()[::-1]) == (matrix.shape, matrix.stride())
+    is_swapped = (view.shape[::-1], view.stride()[::-1]) == (matrix.shape, matrix.stride())
     # With equal strides, a transpose cannot be told from any other view.
     is_plain = view.ndim == 2 and (1 in view.shape or view.stride(0) != view.stride(1))
-    return is_plain and is_turned and place(view) == place(matrix)
+    return is_plain and is_swapped and memory(view) == memory(matrix)
 
 
 def _is_torchs(function: Any) -> bool:

@@ -1,11 +1,10 @@
-"""One call of a function, written down as ATen operations.
+"""One call of a function, recorded as ATen operations.
 
-Only what depends on the inputs is written down. Torch computes the rest as usual, with its graph,
+Only what depends on the inputs is recorded. Torch computes the rest as usual, with its graph,
 and the results are captured. Dependence is followed by storage, so views need no rules and writes
-through them are seen. Equal transcripts mean equal functions of the inputs, captures and numbers.
+through them are seen. Equal recordings mean equal functions of the inputs, captures and numbers.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,6 +15,7 @@ from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 
 from backsweep import _torch
 from backsweep.compiler.ir._graph import Unsupported
+from backsweep.compiler.ir._operators import OperatorTraits, tensors_in, traits_of
 from backsweep.compiler.tracing._rewrites import REWRITES
 
 MOST_OPERATIONS = 5_000
@@ -33,45 +33,45 @@ class View(NamedTuple):
 
 
 class Capture(NamedTuple):
-    place: int
+    position: int
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
-class Number(NamedTuple):
+class DynamicScalar(NamedTuple):
     """A Python number that may change without a new kernel."""
 
-    place: int
+    position: int
 
 
-class Float(NamedTuple):
+class StaticFloat(NamedTuple):
     """One that may not. As text, NaN equals itself and the two zeros differ."""
 
     text: str
 
 
-class Indices(NamedTuple):
+class StaticIndices(NamedTuple):
     values: tuple[int, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
-class Step(NamedTuple):
+class RecordedOp(NamedTuple):
     operation: Any
     arguments: tuple[Any, ...]
     keywords: tuple[tuple[str, Any], ...]
     results: tuple[View, ...]
 
 
-class Transcript(NamedTuple):
+class Recording(NamedTuple):
     inputs: tuple[View, ...]
-    steps: tuple[Step, ...]
+    ops: tuple[RecordedOp, ...]
     outputs: tuple[View | Capture, ...]
 
 
 _TAKE_NUMBERS = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge", "eq", "ne"}
 _TAKE_NUMBERS |= {"clamp", "clamp_min", "clamp_max", "fill", "masked_fill"}
-_INDEX_PLACES = {"index": 1, "index_put": 1, "index_select": 2, "gather": 2}
+_INDEX_POSITIONS = {"index": 1, "index_put": 1, "index_select": 2, "gather": 2}
 
 # These read a tensor's values, or attach something to it, unseen by the dispatcher.
 _ESCAPES = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
@@ -83,53 +83,15 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _WATCHED = _ESCAPES | _CONSTRUCTORS | _CONVERSIONS | _DETACHERS
 
 
-class _Traits(NamedTuple):
-    name: str
-    is_view: bool
-    writes: bool
-    reads_shape_only: bool
-    is_random: bool
-    takes_numbers: bool
-    index_place: int | None
-
-
-@functools.cache
-def traits_of(operation: Any) -> _Traits:
-    name = operation.overloadpacket.__name__
-    is_view = operation.is_view or torch.Tag.inplace_view in operation.tags
-    is_view = is_view or name.startswith("unsafe_split")  # a view that autograd is not told of
-    writes = _torch.is_mutating(operation) and not is_view
-    name = name.removesuffix("_")
-    return _Traits(
-        name if operation.namespace == "aten" else f"{operation.namespace}::{name}",
-        is_view,
-        writes,
-        name.endswith("_like") or name.startswith("new_"),
-        torch.Tag.nondeterministic_seeded in operation.tags,
-        name in _TAKE_NUMBERS,
-        _INDEX_PLACES.get(name),
-    )
-
-
 def address_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _tensors_in(values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += _tensors_in(value)
-    return found
 
 
 class Uninitialised(Unsupported):
     """The function has a lazy module, which one ordinary call would build."""
 
 
-class _Stop(BaseException):
+class _AbortRecording(BaseException):
     """Ends a call before an effect that could not be undone. `except Exception` lets it pass."""
 
 
@@ -138,50 +100,50 @@ class Recorder(_torch.DispatchMode):
 
     Attributes:
         constants: the addresses of the storages that were made from no tensor's values, in order.
-        unscriptable: counts writes, and reads of values that do not depend on the inputs.
+        unguardable: counts writes, and reads of values that do not depend on the inputs.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.captures: list[Tensor] = []
         self.numbers: list[float] = []
-        self.constants, self.unscriptable = list[int](), 0
-        self._steps: list[Step] = []
+        self.constants, self.unguardable = list[int](), 0
+        self._ops: list[RecordedOp] = []
         self._storages: dict[int, int] = {}  # the numbers of those that depend on the inputs
         self._made: dict[int, Tensor] = {}  # kept alive, so that no address is used twice
         self._captured: set[int] = set()
         self._detached: set[int] = set()
         self._visited: set[object] = set()  # autograd's nodes
-        self._obstacle: str | None = None
+        self._refusal: str | None = None
         self._differentiates = torch.is_grad_enabled()
 
     def record(
         self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
-    ) -> Transcript:
+    ) -> Recording:
         """`inputs` are contiguous leaves. In grad mode they require a gradient if they can."""
         self._inputs, given = inputs, tuple(map(self._define, inputs))
         try:
-            with _Lookout(self), self:
+            with _FunctionWatcher(self), self:
                 results = function(*inputs)
         except Unsupported:
             raise
-        except _Stop as stop:
-            raise (stop.__cause__ or Unsupported(self._obstacle)) from None
+        except _AbortRecording as stop:
+            raise (stop.__cause__ or Unsupported(self._refusal)) from None
         except Exception as error:
-            raise Unsupported(self._obstacle or f"it raised {error!r} when recorded") from error
+            raise Unsupported(self._refusal or f"it raised {error!r} when recorded") from error
         outputs = tuple(map(self._describe, results))
         self._check_histories(results)
-        if self._obstacle:
-            raise Unsupported(self._obstacle)
-        return Transcript(given, tuple(self._steps), outputs)
+        if self._refusal:
+            raise Unsupported(self._refusal)
+        return Recording(given, tuple(self._ops), outputs)
 
-    def refuse(self, obstacle: str) -> None:
-        """Note the first obstacle. The call goes on, since a custom function may yet explain it."""
-        self._obstacle = self._obstacle or obstacle
+    def refuse(self, reason: str) -> None:
+        """Note the first reason. The call goes on, since a custom function may yet explain it."""
+        self._refusal = self._refusal or reason
 
-    def stop(self, obstacle: str) -> NoReturn:
-        self.refuse(obstacle)
-        raise _Stop
+    def stop(self, reason: str) -> NoReturn:
+        self.refuse(reason)
+        raise _AbortRecording
 
     def outlives(self, tensor: Tensor) -> bool:
         """Whether the tensor's memory is older than the call."""
@@ -205,7 +167,7 @@ class Recorder(_torch.DispatchMode):
         kwargs, traits = kwargs or {}, traits_of(operation)
         if traits.is_random:
             self.stop(f"it draws random numbers, in {traits.name}")
-        tensors = _tensors_in((*args, *kwargs.values()))
+        tensors = tensors_in([*args, *kwargs.values()])
         self._check_histories(tensors)
         if any(map(self.outlives, _written(operation, traits, args, kwargs))):
             self.stop(f"it writes to a tensor that outlives the call, by {traits.name}_")
@@ -217,32 +179,32 @@ class Recorder(_torch.DispatchMode):
             self._made[address_of(args[0])] = args[0]
         if traits.is_view:
             return operation(*args, **kwargs)
-        if self._obstacle:
+        if self._refusal:
             result = operation(*args, **kwargs)
-            made = (each for each in _tensors_in([result]) if _torch.is_plain(each))
+            made = (each for each in tensors_in([result]) if _torch.is_plain(each))
             self._made |= {address_of(x): x for x in made if x.layout == torch.strided}
             return result
         is_constant = traits.reads_shape_only or not tensors
-        self.unscriptable += traits.writes or not (dependent or is_constant)
+        self.unguardable += traits.writes or not (dependent or is_constant)
         if traits.writes:
             self._prepare_write(traits.name, tensors[0], bool(dependent), "out" in kwargs)
         if not dependent or traits.reads_shape_only:
             result = operation(*args, **kwargs)
-            for each in _tensors_in([] if traits.writes else [result]):
+            for each in tensors_in([] if traits.writes else [result]):
                 if each.layout == torch.strided:
                     self._made[address_of(each)] = each
                     self.constants += [address_of(each)] * is_constant
             return result
 
-        if len(self._steps) >= MOST_OPERATIONS:  # The rest of it is not worth the wait.
+        if len(self._ops) >= MOST_OPERATIONS:  # The rest of it is not worth the wait.
             self.stop(f"it has more than {MOST_OPERATIONS:,} operations")
-        arguments = tuple(self._argument(traits, args, place) for place in range(len(args)))
+        arguments = tuple(self._argument(traits.name, args, i) for i in range(len(args)))
         keywords = tuple((name, self._describe(value)) for name, value in kwargs.items())
         result = operation(*args, **kwargs)
-        if not (results := _tensors_in([result])):
+        if not (results := tensors_in([result])):
             self.refuse(f"it reads a tensor's value into Python, by {traits.name}")
         views = tuple(map(self._view if traits.writes else self._define, results))
-        self._steps.append(Step(operation, arguments, keywords, views))
+        self._ops.append(RecordedOp(operation, arguments, keywords, views))
         return result
 
     def _is_input(self, tensor: object) -> bool:
@@ -262,9 +224,8 @@ class Recorder(_torch.DispatchMode):
             whole = self._made[address]
             with enable_reentrant_dispatch():  # type: ignore[no-untyped-call, unused-ignore]
                 before = self._describe(whole.clone())
-            self._steps.append(
-                Step(torch.ops.aten.clone.default, (before,), (), (self._define(whole),))
-            )
+            clone = torch.ops.aten.clone.default
+            self._ops.append(RecordedOp(clone, (before,), (), (self._define(whole),)))
 
     def _define(self, tensor: Tensor) -> View:
         if address := address_of(tensor):
@@ -273,21 +234,20 @@ class Recorder(_torch.DispatchMode):
         return self._view(tensor)
 
     def _view(self, tensor: Tensor) -> View:
-        place = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
         storage = self._storages.get(address_of(tensor), -1)
         # Without gradients the flag is never read, so it is what lets one kernel serve both modes.
         flows = tensor.requires_grad if self._differentiates else tensor.is_floating_point()
-        return View(storage, *place, tensor.dtype, flows)
+        return View(storage, *geometry, tensor.dtype, flows)
 
-    def _argument(self, traits: _Traits, args: Sequence[Any], place: int) -> Any:
-        value = args[place]
-        if place == traits.index_place:
+    def _argument(self, name: str, args: Sequence[Any], position: int) -> Any:
+        value, first = args[position], args[0]
+        if position == _INDEX_POSITIONS.get(name):
             return self._indices(value)
-        kind = type(value)
-        is_real = kind is float or (kind is int and place > 0 and traits.takes_numbers)
-        if traits.takes_numbers and is_real and (kind is float or _is_floating(args[0])):
+        is_promoted = type(value) is int and isinstance(first, Tensor) and first.is_floating_point()
+        if name in _TAKE_NUMBERS and (type(value) is float or is_promoted):
             self.numbers.append(value)
-            return Number(len(self.numbers) - 1)
+            return DynamicScalar(len(self.numbers) - 1)
         return self._describe(value)
 
     def _indices(self, value: Any) -> Any:
@@ -295,20 +255,20 @@ class Recorder(_torch.DispatchMode):
             return tuple(map(self._indices, value))
         if value is None or self.depends(value):
             return self._describe(value)
-        self.unscriptable += 1
-        return Indices(tuple(value.flatten().tolist()), value.shape, value.dtype)
+        self.unguardable += 1
+        return StaticIndices(tuple(value.flatten().tolist()), value.shape, value.dtype)
 
     def _describe(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             if self.depends(value):
                 return self._view(value)
-            if not self._obstacle and value.numel():
+            if not self._refusal and value.numel():
                 self._captured.add(address_of(value))
             self.captures.append(value)
             return Capture(len(self.captures) - 1, value.shape, value.dtype)
         if isinstance(value, list | tuple):
             return tuple(map(self._describe, value))
-        return Float(repr(float(value))) if isinstance(value, float) else value
+        return StaticFloat(repr(float(value))) if isinstance(value, float) else value
 
     def _check_histories(self, tensors: Sequence[Tensor]) -> None:
         """The operations of a custom function's forward pass do not say what its backward does."""
@@ -320,32 +280,22 @@ class Recorder(_torch.DispatchMode):
             else:
                 continue
             if self.depends(tensor) or self._leads_to_input(node):
-                self._obstacle = f"it uses {culprit}"
+                self._refusal = f"it uses {culprit}"
 
     def _leads_to_input(self, start: Any) -> bool:
-        nodes = [start]
-        while nodes:
-            if (node := nodes.pop()) is not None and node not in self._visited:
-                self._visited.add(node)
-                if self._is_input(_torch.leaf_of(node)):
-                    return True
-                nodes += [edge[0] for edge in node.next_functions]
-        return False
+        self._visited.update(nodes := _torch.walk([start], stop=self._visited.__contains__))
+        return any(self._is_input(_torch.leaf_of(node)) for node in nodes)
 
 
-def _written(operation: Any, traits: _Traits, args: Any, kwargs: Any) -> list[Tensor]:
+def _written(operation: Any, traits: OperatorTraits, args: Any, kwargs: Any) -> list[Tensor]:
     if "batch_norm" in traits.name:  # Its schema does not tell of the running statistics.
         named = dict(zip(_torch.argument_names(operation), args, strict=False))
         if named.get("training", traits.writes):
-            return _tensors_in([named.get("running_mean"), named.get("running_var")])
-    return _tensors_in([kwargs.get("out", args[:1])]) if traits.writes else []
+            return tensors_in([named.get("running_mean"), named.get("running_var")])
+    return tensors_in([kwargs.get("out", args[:1])]) if traits.writes else []
 
 
-def _is_floating(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
-
-
-class _Lookout(TorchFunctionMode):
+class _FunctionWatcher(TorchFunctionMode):
     """Tells the recorder of what never reaches the dispatcher."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -357,17 +307,17 @@ class _Lookout(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if function == _SET_DATA and is_lazy(args[0]):
-            raise _Stop from Uninitialised("it builds a lazy module")
+            raise _AbortRecording from Uninitialised("it builds a lazy module")
         if function == _SET_DATA and self._recorder.outlives(args[0]):
             self._recorder.stop("it sets the .data of a tensor that outlives the call")
         elif function in _DETACHERS:
             self._recorder.note_detached(args[0])
         elif function in _WATCHED:
-            self._recorder.unscriptable += 1
+            self._recorder.unguardable += 1
             read = [*args, *kwargs.values()]
             if function in _CONSTRUCTORS:
                 read = [each for each in read if isinstance(each, list | tuple)]
-            if any(map(self._recorder.depends, _tensors_in(read))):
+            if any(map(self._recorder.depends, tensors_in(read))):
                 self._recorder.stop(f"it calls {function.__name__} on what its inputs decide")
         result = REWRITES[function](*args, **kwargs) if function in REWRITES else NotImplemented
         return function(*args, **kwargs) if result is NotImplemented else result

@@ -1,26 +1,29 @@
-"""A user's function as a graph, and the tensors that it reads today."""
+"""`trace`: check the guards of the last recording at a site, and record again if they fail."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch
-from backsweep.compiler.ir._graph import Gates, RowGraph, Unsupported
+from backsweep.compiler.ir._graph import RowGraph, Unsupported
 from backsweep.compiler.tracing._graph_builder import NUMBERS
-from backsweep.compiler.tracing._guards import Script, Writer
-from backsweep.compiler.tracing._recorder import Recorder, Transcript
+from backsweep.compiler.tracing._guards import GuardRecorder, Guards
+from backsweep.compiler.tracing._recorder import Recorder, Recording
 from backsweep.compiler.tracing._unbatching import Translation, translate
+from backsweep.compiler.tracing.effects._snapshot import Snapshot
 
 _T = TypeVar("_T")
 
 
 class TracedFunction(NamedTuple):
+    """A user's function as a graph, and the tensors that it captures in this call."""
+
     graph: RowGraph
     arguments: Sequence[Tensor]  # [B or 1, n]
     weights: Sequence[Tensor]  # [k, m]
@@ -29,32 +32,13 @@ class TracedFunction(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [*self.arguments, *self.weights]
 
-    def with_tensors(self, tensors: Sequence[Tensor]) -> "TracedFunction":
-        """Return the function with other `tensors`."""
-        return TracedFunction(
-            self.graph, tensors[: len(self.arguments)], tensors[len(self.arguments) :]
-        )
+    def with_tensors(self, tensors: Sequence[Tensor]) -> Self:
+        count = len(self.arguments)
+        return type(self)(self.graph, tensors[:count], tensors[count:])
 
-    def __call__(self, *inputs: Tensor, gates: Gates | None = None) -> list[Tensor]:
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
         """Run in plain torch. The results are [B, n]."""
-        return self.graph(inputs, self.arguments, self._multiply, gates)
-
-    def _multiply(self, x: Tensor, place: int, rows: Tensor | None) -> Tensor:
-        weight = self.weights[place]
-        if rows is None:
-            return x @ weight
-        rows = rows.view(-1, 1, 1)
-        return torch.where(rows, torch.where(rows, x, 0) @ weight, (x @ weight).detach())
-
-
-class Observer(Protocol):
-    """Looks after the Python state that a function may change."""
-
-    def check(self, depends_on_inputs: Callable[[Tensor], bool]) -> str | None:
-        """Return why the call that has just ended cannot stand, if it cannot."""
-
-    def undo(self) -> None:
-        """Take back a call that is about to be made again."""
+        return self.graph(inputs, self.arguments, lambda x, i, _: x @ self.weights[i])
 
 
 def check_not_intercepted() -> None:
@@ -62,21 +46,11 @@ def check_not_intercepted() -> None:
         raise Unsupported("it runs under a torch.func transform, forward mode or a tracer")
 
 
-def check_device(tensors: Iterable[Tensor]) -> None:
-    """Raise `Unsupported` unless there are kernels for the device of `tensors`."""
-    for tensor in tensors:
-        if not tensor.is_cpu:
-            raise Unsupported(
-                f"compile=True has kernels for the CPU only, and its tensors are on {tensor.device}"
-                " (leave compile=True out, or move a small model to the CPU)"
-            )
-
-
 def trace(
     function: Callable[..., Sequence[Tensor]],
     site: object,
     *inputs: Tensor,
-    observer: Observer | None = None,
+    snapshot: Snapshot | None = None,
 ) -> TracedFunction:
     """Call `function`, whose inputs and results have the batch first.
 
@@ -85,36 +59,35 @@ def trace(
     Args:
         site: the user's own function or module behind it, as a hint to where it was seen before.
             It may be paired with a name, if several functions are made of it.
-        observer: needed unless the function is known to leave Python's state alone.
+        snapshot: of the state that `site` reaches, unless the function is known to leave it alone.
 
     Raises:
         Unsupported: if it is not a pure function of each row, or uses what has no kernel.
     """
-    check_device(inputs)
     check_not_intercepted()
     device = inputs[0].device
     kinds = ((each.shape, each.dtype) for each in inputs)
     site, role = site if type(site) is tuple else (site, None)
     code: Any = getattr(site, "__code__", None) or type(site)
-    shelf = _shelf(code, role, torch.get_default_dtype(), torch.is_grad_enabled(), *kinds)
+    entry = _cache_entry(code, role, torch.get_default_dtype(), torch.is_grad_enabled(), *kinds)
     mode = _outside_inference_mode if torch.is_inference_mode_enabled() else contextlib.nullcontext
     with mode(), _torch.own_saved_tensors():
-        script, translation, numbers = shelf[0]
-        captures = script and script.rehearse(function)
-        if script and observer and (captures is None or observer.check(lambda x: x.is_meta)):
-            observer.undo()
+        guards, translation, numbers = entry[0]
+        captures = guards and guards.check(function)
+        if guards and snapshot and (captures is None or snapshot.find_leak(lambda x: x.is_meta)):
+            snapshot.restore()
             captures = None
         if captures is None:
             try:
-                _torch.require_wrappers()  # The kernel is written on them.
-                captures, shelf[0] = _record(function, inputs, observer)
+                _torch.require_wrappers()  # Symbolic tensors are wrapper subclasses.
+                captures, entry[0] = _record(function, inputs, snapshot)
             except _torch.UnsupportedTorchError as error:
                 raise Unsupported(f"it raised {error!r} when recorded") from error
-            _, translation, numbers = shelf[0]
+            _, translation, numbers = entry[0]
 
     arguments = [
-        numbers if recipe.capture == NUMBERS else recipe.apply(captures[recipe.capture], device)
-        for recipe in translation.recipes
+        numbers if each.capture == NUMBERS else each.apply(captures[each.capture], device)
+        for each in translation.arguments
     ]
     weights = [captures[at].T if flips else captures[at] for at, flips in translation.weights]
     if any(weight.device != device for weight in weights):  # A kernel would read a bare address.
@@ -123,34 +96,34 @@ def trace(
 
 
 def _record(
-    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], observer: Observer | None
-) -> tuple[list[Tensor], tuple[Script | None, Translation, Tensor]]:
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], snapshot: Snapshot | None
+) -> tuple[list[Tensor], tuple[Guards | None, Translation, Tensor]]:
     leaves = [each.detach().clone(memory_format=torch.contiguous_format) for each in inputs]
     for leaf in leaves:
         leaf.requires_grad = leaf.is_floating_point() and torch.is_grad_enabled()
-    writer = Writer(recorder := Recorder())
-    transcript = recorder.record(functools.partial(writer.run, function), leaves)
-    if observer and (effect := observer.check(recorder.depends)):
-        raise Unsupported(effect)
-    translation = _translated(transcript)
+    guard_recorder = GuardRecorder(recorder := Recorder())
+    recording = recorder.record(functools.partial(guard_recorder.run, function), leaves)
+    if snapshot and (leak := snapshot.find_leak(recorder.depends)):
+        raise Unsupported(str(leak))
+    translation = _translated(recording)
     if isinstance(translation, str):
         raise Unsupported(translation)
     numbers = leaves[0].new_tensor([recorder.numbers], dtype=torch.float64)
-    return recorder.captures, (writer.finish(), translation, numbers)
+    return recorder.captures, (guard_recorder.finish(), translation, numbers)
 
 
 @functools.lru_cache(256)
-def _shelf(*key: object) -> list[tuple[Script | None, Any, Any]]:
-    """Return a place for the last recording at a site."""
+def _cache_entry(*key: object) -> list[tuple[Guards | None, Any, Any]]:
+    """Return a list whose one item is the last recording at a site."""
     return [(None, None, None)]
 
 
 @functools.lru_cache(256)
-def _translated(transcript: Transcript) -> Translation | str:
+def _translated(recording: Recording) -> Translation | str:
     try:
-        return outside_modes(translate, transcript)
-    except Unsupported as obstacle:
-        return str(obstacle)
+        return outside_modes(translate, recording)
+    except Unsupported as reason:
+        return str(reason)
 
 
 def outside_modes(function: Callable[..., _T], *arguments: Any) -> _T:

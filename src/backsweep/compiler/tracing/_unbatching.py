@@ -1,40 +1,33 @@
-"""From the transcript of a call on a batch to the graph of one row."""
+"""The inverse of `vmap`: from the recording of a call on a batch to the graph of one row."""
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep.compiler.ir._graph import Apply, Input, Product, RowGraph, Unsupported
-from backsweep.compiler.tracing._graph_builder import DETACHED, NUMBERS, Builder, Recipe
-from backsweep.compiler.tracing._recorder import (
-    Capture,
-    Float,
-    Indices,
-    Number,
-    Step,
-    Transcript,
-    View,
-    traits_of,
+from backsweep.compiler.ir._graph import Apply, Input, RowGraph, SharedMatmul, Unsupported
+from backsweep.compiler.ir._operators import traits_of
+from backsweep.compiler.tracing import _recorder
+from backsweep.compiler.tracing._graph_builder import (
+    DETACHED,
+    NUMBERS,
+    ArgumentSource,
+    GraphBuilder,
 )
+from backsweep.compiler.tracing._recorder import Capture, RecordedOp, Recording, View
 
 _DTYPES = torch.float32, torch.float64, torch.int64, torch.int32, torch.bool
 
-_MOVES = {"cat", "stack", "clone", "_unsafe_view", "flip", "roll", "repeat", "tril", "triu"}
-_MOVES |= {"index", "index_select", "gather", "index_put", "constant_pad_nd", "diag_embed"}
-_MOVES |= {"select_backward", "slice_backward", "select_scatter", "slice_scatter"}
+_DATA_MOVEMENT = {"cat", "stack", "clone", "_unsafe_view", "flip", "roll", "repeat", "tril", "triu"}
+_DATA_MOVEMENT |= {"index", "index_select", "gather", "index_put", "constant_pad_nd", "diag_embed"}
+_DATA_MOVEMENT |= {"select_backward", "slice_backward", "select_scatter", "slice_scatter"}
 _UNTAGGED_POINTWISE = {"log_sigmoid_forward", "_prelu_kernel", "hardswish", "floor_divide", "rsub"}
-_UNTAGGED_POINTWISE |= {
-    "softplus_backward",
-    "elu_backward",
-    "leaky_relu",
-    "leaky_relu_backward",
-    "gelu",
-}
+_UNTAGGED_POINTWISE |= {"softplus_backward", "elu_backward", "gelu"}
+_UNTAGGED_POINTWISE |= {"leaky_relu", "leaky_relu_backward"}
 _REDUCTIONS = {"sum", "mean", "prod", "amax", "amin", "any", "all", "logsumexp", "var", "std"}
 _REDUCTIONS |= {"linalg_vector_norm", "max", "min", "argmax", "argmin"}
 _ALONG_AXIS = {"_softmax", "_log_softmax", "cumsum", "cumprod"}
@@ -43,7 +36,7 @@ _PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"}
 
 class Translation(NamedTuple):
     graph: RowGraph
-    recipes: Sequence[Recipe]  # of its arguments
+    arguments: Sequence[ArgumentSource]
     weights: Sequence[tuple[int, bool]]  # the capture behind each, and whether to transpose it
 
 
@@ -69,54 +62,51 @@ def _is_flat_at_a_bound() -> bool:
     return not node(torch.ones(()))
 
 
-def translate(transcript: Transcript) -> Translation:
-    return _Translator(transcript).translation
+def translate(recording: Recording) -> Translation:
+    return _Translator(recording).translation
 
 
-def _views(values: Any) -> Iterator[View]:
-    for value in values:
-        if isinstance(value, View):
-            yield value
-        elif type(value) is tuple:
-            yield from _views(value)
+def _storages(*values: Any) -> set[int]:
+    leaves = _torch.tree_leaves(values, is_leaf=lambda each: type(each) is not tuple)
+    return {each.storage for each in leaves if isinstance(each, View)}
 
 
-def _needed(transcript: Transcript) -> list[Step]:
-    wanted, steps = {view.storage for view in _views(transcript.outputs)}, []
-    for step in reversed(transcript.steps):
-        if any(view.storage in wanted and math.prod(view.shape) for view in step.results):
-            wanted |= {view.storage for view in _views((step.arguments, step.keywords))}
-            steps.append(step)
-    return steps[::-1]
+def _live_ops(recording: Recording) -> list[RecordedOp]:
+    wanted, ops = _storages(recording.outputs), []
+    for op in reversed(recording.ops):
+        if any(view.storage in wanted and math.prod(view.shape) for view in op.results):
+            wanted |= _storages(op.arguments, op.keywords)
+            ops.append(op)
+    return ops[::-1]
 
 
 class _Translator:
-    def __init__(self, transcript: Transcript) -> None:
-        batch = transcript.inputs[0].shape[0]
-        self._builder = builder = Builder(batch)
+    def __init__(self, recording: Recording) -> None:
+        batch = recording.inputs[0].shape[0]
+        self._builder = builder = GraphBuilder(batch)
         self._storages: dict[int, tuple[Tensor, torch.dtype]] = {}
         self._weights: list[tuple[int, bool]] = []
         self._numbers = builder.capture(NUMBERS, 2**16)
-        for place, view in enumerate(transcript.inputs):
+        for position, view in enumerate(recording.inputs):
             if view.dtype not in _DTYPES:
                 raise Unsupported(f"it is given {view.dtype}")
             if width := math.prod(view.shape[1:]):
-                self._write(view, builder.add(Input(place), width))
-        for step in _needed(transcript):
-            name = traits_of(step.operation).name
+                self._write(view, builder.add(Input(position), width))
+        for op in _live_ops(recording):
+            name = traits_of(op.operation).name
             try:
-                self._translate(name, step)
+                self._translate(name, op)
             except Unsupported as fault:
                 raise Unsupported(f"it uses {name}, which {fault}") from None
         try:
             outputs = tuple(
                 builder.operand(self._read(each).origins.reshape(batch, -1), each.dtype)
-                for each in transcript.outputs
+                for each in recording.outputs
             )
         except Unsupported as fault:
             raise Unsupported(f"its result {fault}") from None
         graph = RowGraph(tuple(builder.nodes), outputs)
-        self.translation = Translation(graph, builder.recipes, self._weights)
+        self.translation = Translation(graph, builder.arguments, self._weights)
 
     def _read(self, value: Any) -> Any:
         if isinstance(value, View | Capture) and value.dtype not in _DTYPES:
@@ -129,14 +119,14 @@ class _Translator:
                     raise Unsupported("reads indices, statistics or raw bits of another operation")
                 origins = self._storages[storage][0].as_strided(shape, stride, offset)
                 return _Value(origins | (0 if requires_grad else DETACHED), dtype)
-            case Capture(place, shape, dtype):
-                origins = self._builder.capture(place, math.prod(shape))
-                return _Value(origins.view(shape), dtype, place)
-            case Number(place):
-                return _Value(self._numbers[place], None)
-            case Float(text):
+            case Capture(position, shape, dtype):
+                origins = self._builder.capture(position, math.prod(shape))
+                return _Value(origins.view(shape), dtype, position)
+            case _recorder.DynamicScalar(position):
+                return _Value(self._numbers[position], None)
+            case _recorder.StaticFloat(text):
                 return float(text)
-            case Indices(values, shape, dtype):
+            case _recorder.StaticIndices(values, shape, dtype):
                 return torch.tensor(values, dtype=dtype).view(shape)
             case tuple():
                 return list(map(self._read, value))
@@ -151,16 +141,16 @@ class _Translator:
         target = self._storages[view.storage][0].as_strided(view.shape, view.stride, view.offset)
         target.copy_(origins.reshape(view.shape))
 
-    def _translate(self, name: str, step: Step) -> None:
-        names = _torch.argument_names(step.operation)
+    def _translate(self, name: str, op: RecordedOp) -> None:
+        names = _torch.argument_names(op.operation)
         given = {
             key: self._read(value)
-            for key, value in (*zip(names, step.arguments, strict=False), *step.keywords)
+            for key, value in (*zip(names, op.arguments, strict=False), *op.keywords)
         }
-        result, first = step.results[0], next(iter(given.values()))
+        result, first = op.results[0], next(iter(given.values()))
         is_binary = name in ("max", "min") and "other" in given
-        if name in _MOVES:
-            origins = self._move(name, step.operation, given)
+        if name in _DATA_MOVEMENT:
+            origins = self._move(op.operation, given)
         elif name in ("copy", "fill", "_to_copy"):
             source = given.get("src", given.get("value", first))
             if not isinstance(source, _Value):
@@ -179,30 +169,28 @@ class _Translator:
             origins = self._reduce(name, given)
         elif name.startswith("clamp") and _has_number_bounds(given) and _is_flat_at_a_bound():
             origins = self._clamp_to_numbers(given, result.dtype)
-        elif _is_pointwise(name, step.operation):
-            positional = [given.pop(key) for key in names[: len(step.arguments)]]
+        elif _is_pointwise(name, op.operation):
+            positional = [given.pop(key) for key in names[: len(op.arguments)]]
             origins = self._pointwise(name, positional, given, result.dtype)
         else:
             raise Unsupported("has no kernel")
-        if traits_of(step.operation).writes:  # It may have been computed in a wider dtype.
+        if traits_of(op.operation).writes:  # It may have been computed in a wider dtype.
             origins = self._cast(_Value(origins, None), result.dtype)
         self._write(result, origins)
 
-    def _move(self, name: str, operation: Any, given: dict[str, Any]) -> Tensor:
+    def _move(self, operation: Any, given: dict[str, Any]) -> Tensor:
         indices = given.get("indices", [given.get("index")])
         if any(isinstance(index, _Value) for index in indices):
             raise Unsupported("has an index or a mask that the inputs decide; write torch.where")
         given.pop("memory_format", None)
         if given.get("accumulate") or given.get("value"):
             raise Unsupported("has no kernel with these options")
-
-        def origins(value: Any) -> Any:
-            if isinstance(value, list):
-                return list(map(origins, value))
-            return value.origins if isinstance(value, _Value) else value
-
-        moved: Tensor = operation(*map(origins, given.values()))
-        return moved
+        arguments = _torch.tree_map(
+            lambda each: each.origins if isinstance(each, _Value) else each,
+            list(given.values()),
+            is_leaf=lambda each: isinstance(each, _Value),
+        )
+        return operation(*arguments)  # type: ignore[no-any-return]
 
     def _clamp_to_numbers(self, given: dict[str, Any], dtype: torch.dtype) -> Tensor:
         """A graph holds its numbers as tensors, for which `clamp` has another slope at a bound."""
@@ -313,9 +301,9 @@ class _Translator:
     def _times_weight(self, value: _Value, capture: int, transposes: bool, width: int) -> Tensor:
         if value.dtype is None or not value.dtype.is_floating_point:
             raise Unsupported(f"works in {value.dtype}")
-        place = len(self._weights)
+        position = len(self._weights)
         self._weights.append((capture, transposes))
-        return self._along(value, [1], lambda operand: Product(operand, place), width)
+        return self._along(value, [1], lambda operand: SharedMatmul(operand, position), width)
 
 
 def _is_pointwise(name: str, operation: Any) -> bool:

@@ -1,43 +1,48 @@
-"""A program as LLVM code, with a row of the batch in each vector lane."""
+"""A scalar program as LLVM IR, with a row of the batch in each vector lane.
+
+This is the SPMD-on-SIMD model of ispc (Pharr and Mark, InPar 2012). A branch is taken if any lane
+takes it, so a group of rows is as slow as its slowest.
+"""
 
 import contextlib
 from collections.abc import Iterator
 
+import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from backsweep.compiler.backends.cpu import _interrupts, _matmul
+from backsweep.compiler.backends.cpu import _interrupts
 from backsweep.compiler.backends.cpu._frame import BYTES, ROUTINE, Frame, Header, read_words
+from backsweep.compiler.backends.cpu._matmul import Accumulator, emit_product
+from backsweep.compiler.backends.cpu._planning import FusedLoop, Item, KernelPlan, is_uniform
 from backsweep.compiler.backends.cpu._pointwise import compute, constant, scalar_type
-from backsweep.compiler.backends.cpu._schedule import Fused, Item, Plan, is_uniform
 from backsweep.compiler.ir import _program
-from backsweep.compiler.ir._program import Block, Load, Map, Outer, Store
+from backsweep.compiler.ir._program import AddOuter, Block, Elementwise, Load, Store
 from backsweep.kernels.cpu import INDEX, VectorUnit
 
 ENTRY = "run_tasks"
 
 
-def emit_module(plan: Plan) -> ir.Module:
+def emit_module(plan: KernelPlan) -> ir.Module:
     """Its `ENTRY` is a routine for PyTorch's thread pool. `plan.frame_bytes` is final after it."""
     module, program = ir.Module(), plan.program
     functions = [ir.Function(module, ROUTINE, f"routine{n}") for n in range(len(program.routines))]
-    halts = ir.IntType(1)
-    functions[0] = ir.Function(module, ir.FunctionType(halts, ROUTINE.args), "run_group")
-    sums: dict[int, _matmul.Sums] = {}
+    functions[0] = ir.Function(module, ir.FunctionType(cgutils.bool_t, ROUTINE.args), "run_group")
+    gradients: dict[int, Accumulator] = {}  # by buffer
     for function in functions:
         function.linkage = "internal"
         function.args[0].add_attribute("noalias")
         function.attributes.add("noinline")
     for function, routine in zip(functions[1:], program.routines[1:], strict=True):
-        emitter = _Emitter(plan, function, functions, sums)
+        emitter = _RoutineEmitter(plan, function, gradients)
         emitter.block(routine)
         emitter.builder.ret_void()
-    _Emitter(plan, functions[0], functions, sums).group(program.routines[0])
+    _RoutineEmitter(plan, functions[0], gradients).group(program.routines[0])
     _emit_entry(plan, functions[0])
     return module
 
 
-def _emit_entry(plan: Plan, run_group: ir.Function) -> None:
+def _emit_entry(plan: KernelPlan, run_group: ir.Function) -> None:
     """Tasks take the groups in turn, so that a hard part of the batch is shared."""
     kind = ir.FunctionType(ir.VoidType(), [INDEX, INDEX, BYTES])
     function = ir.Function(run_group.module, kind, ENTRY)
@@ -45,15 +50,15 @@ def _emit_entry(plan: Plan, run_group: ir.Function) -> None:
     begin, end, context = function.args
     header = Header(*read_words(builder, context, 0, len(Header._fields)))
     with cgutils.for_range_slice(builder, begin, end, INDEX(1)) as (task, _):
-        frame = builder.add(header.frames, builder.mul(task, INDEX(plan.frame_bytes)))
+        start = builder.add(header.frames, builder.mul(task, INDEX(plan.frame_bytes)))
+        frame = builder.inttoptr(start, BYTES)
         rows = builder.mul(task, lanes), header.batch, builder.mul(header.tasks, lanes)
         done = function.append_basic_block()
-        _interrupts.emit_start(builder, builder.inttoptr(frame, BYTES), plan)
+        _interrupts.emit_start(builder, frame, plan)
         with cgutils.for_range_slice(builder, *rows) as (first, _):
             left = builder.sub(header.batch, first)
             count = builder.select(builder.icmp_signed("<", left, lanes), left, lanes)
-            arguments = builder.inttoptr(frame, BYTES), context, task, first, count
-            with builder.if_then(builder.call(run_group, arguments)):
+            with builder.if_then(builder.call(run_group, [frame, context, task, first, count])):
                 builder.branch(done)
         builder.branch(done)
         builder.position_at_end(done)
@@ -76,33 +81,26 @@ def _do_while(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
     builder.position_at_end(after)
 
 
-class _Emitter(Frame):
+class _RoutineEmitter(Frame):
     def __init__(
-        self,
-        plan: Plan,
-        function: ir.Function,
-        functions: list[ir.Function],
-        sums: dict[int, _matmul.Sums],
+        self, plan: KernelPlan, function: ir.Function, gradients: dict[int, Accumulator]
     ) -> None:
         super().__init__(plan, function)
-        self._functions, self._sums = functions, sums
+        self._gradients = gradients
         self._registers: dict[int, ir.Value] = {}
-        self._real = VectorUnit(self.builder, 4, self.lanes).first_lanes(self.rows)
+        self._lane_mask = VectorUnit(self.builder, 4, self.lanes).first_lanes(self.rows)
 
     def group(self, block: Block) -> None:
         """Emit the work on one group of rows. It returns whether to halt."""
         program = self.plan.program
         for slot, value in program.constants.items():
             self._write(slot, constant(value, program.dtypes[slot], self.lanes))
-        for sums in self._sums.values():
-            _matmul.emit_clear(self, sums)
+        for accumulator in self._gradients.values():
+            accumulator.clear(self)
         self.block(block)
-        for number, sums in self._sums.items():
-            _matmul.emit_flush(self, number, sums)
-        arguments = self.builder.function.args[:3]
-        self.builder.ret(
-            self.builder.not_(_interrupts.emit_check(self.builder, self.plan, *arguments))
-        )
+        for accumulator in self._gradients.values():
+            accumulator.flush(self)
+        self.builder.ret(self.builder.not_(_interrupts.emit_check(self)))
 
     def block(self, block: Block) -> None:
         for item in self.plan.items(block):
@@ -111,33 +109,34 @@ class _Emitter(Frame):
     def _item(self, item: Item) -> None:
         builder = self.builder
         match item:
-            case Map():
+            case Elementwise():
                 columns = zip(*(each.tolist() for each in item.operands), strict=True)
                 for slot, operands in zip(item.results.tolist(), columns, strict=True):
                     self._write(slot, self._compute(item, list(map(self._read, operands))))
-            case Fused():
-                self._loop(item.maps)
-            case _program.Multiply():
-                _matmul.emit_product(self, item)
-            case Outer():
-                if item.table not in self._sums:
-                    self._sums[item.table] = _matmul.reserve_sums(self, item)
-                _matmul.emit_outer(self, item, self._sums[item.table])
+            case FusedLoop():
+                self._loop(item.statements)
+            case _program.MatVec():
+                emit_product(self, item)
+            case AddOuter():
+                if item.buffer not in self._gradients:
+                    self._gradients[item.buffer] = Accumulator(self, item)
+                self._gradients[item.buffer].add_outer(self, item)
             case Load() | Store():
                 self._transfer(item)
-            case _program.Call():
-                builder.call(self._functions[item.routine], builder.function.args)
-            case _program.When():
+            case _program.CallRoutine():
+                callee = builder.module.get_global(f"routine{item.routine}")
+                builder.call(callee, builder.function.args)
+            case _program.If():
                 with builder.if_else(self._any(item.rows)) as branches:
                     for branch, block in zip(branches, (item.body, item.otherwise), strict=True):
                         with branch:
                             self.block(block)
-            case _program.Loop():
+            case _program.While():
                 test = builder.append_basic_block()
                 builder.branch(test)
                 builder.position_at_end(test)
                 self.block(item.test)
-                goes_on = _interrupts.emit_check(builder, self.plan, *builder.function.args[:3])
+                goes_on = _interrupts.emit_check(self)
                 with builder.if_then(builder.and_(self._any(item.rows), goes_on)):
                     self.block(item.body)
                     builder.branch(test)
@@ -147,7 +146,7 @@ class _Emitter(Frame):
 
     def _any(self, slot: int) -> ir.Value:
         bits = ir.IntType(self.lanes)
-        flags = self.builder.bitcast(self.builder.and_(self._read(slot), self._real), bits)
+        flags = self.builder.bitcast(self.builder.and_(self._read(slot), self._lane_mask), bits)
         return self.builder.icmp_unsigned("!=", flags, bits(0))
 
     def _read(self, slot: int) -> ir.Value:
@@ -165,60 +164,55 @@ class _Emitter(Frame):
         if (offset := int(self.plan.offsets[slot])) >= 0:
             self.store(value, INDEX(offset), self.plan.program.dtypes[slot])
 
-    def _compute(self, statement: Map, operands: list[ir.Value]) -> ir.Value:
+    def _compute(self, statement: Elementwise, operands: list[ir.Value]) -> ir.Value:
         dtypes = self.dtype(statement.operands[-1]), self.dtype(statement.results)
         return compute(self.builder, statement.operation, operands, *dtypes)
 
-    def _loop(self, maps: list[Map]) -> None:
+    def _loop(self, statements: list[Elementwise]) -> None:
         values = {
             operand.tobytes(): self._read(int(operand[0]))
-            for statement in maps
+            for statement in statements
             for operand in statement.operands
             if is_uniform(operand)
         }
-        with _do_while(self.builder, INDEX(len(maps[0].results))) as index:
-            for statement in maps:
+        with _do_while(self.builder, INDEX(len(statements[0].results))) as index:
+            for statement in statements:
                 for operand in statement.operands:
                     if operand.tobytes() not in values:
-                        place = self.places(operand)(index)
-                        values[operand.tobytes()] = self.load(place, self.dtype(operand))
+                        offset = self.offsets_of(operand)(index)
+                        values[operand.tobytes()] = self.load(offset, self.dtype(operand))
                 operands = [values[operand.tobytes()] for operand in statement.operands]
                 results = statement.results
                 values[results.tobytes()] = value = self._compute(statement, operands)
                 if self.plan.offsets[results[0]] >= 0:
-                    self.store(value, self.places(results)(index), self.dtype(results))
+                    self.store(value, self.offsets_of(results)(index), self.dtype(results))
 
     def _transfer(self, statement: Load | Store) -> None:
-        """Copy between a table and the frame, a row at a time, since each has its own slot."""
-        builder, table = self.builder, self.table(statement.table)
+        """Copy between a buffer and the frame, a row at a time, since each has its own index."""
+        builder, buffer = self.builder, self.buffer(statement.buffer)
         slots = statement.results if isinstance(statement, Load) else statement.operand
         if not len(slots):
             return
-        dtype, places, count = self.dtype(slots), self.places(slots), INDEX(len(slots))
+        dtype, offsets_of, count = self.dtype(slots), self.offsets_of(slots), INDEX(len(slots))
         if isinstance(statement, Load):
             with _do_while(builder, count) as element:
-                self.store(constant(0, dtype, self.lanes), places(element), dtype)
-        start = builder.inttoptr(table.address, scalar_type(dtype).as_pointer())
+                self.store(constant(0, dtype, self.lanes), offsets_of(element), dtype)
+        start = builder.inttoptr(buffer.address, scalar_type(dtype).as_pointer())
         with _do_while(builder, self.rows) as lane:
-            slot = INDEX(0)
-            if statement.slot is not None:
-                own = INDEX(int(self.plan.offsets[statement.slot]))
-                slot = builder.load(self.lane(own, self.plan.program.dtypes[statement.slot], lane))
+            index = INDEX(0)
+            if statement.index is not None:
+                own = INDEX(int(self.plan.offsets[statement.index]))
+                index = builder.load(self.lane(own, torch.int64, lane))
             row = builder.add(self.first_row, lane)
-            terms = (
-                (self.task, table.task_stride),
-                (row, table.row_stride),
-                (slot, table.slot_stride),
-            )
-            first = self.affine(0, *terms)
-            exists = builder.icmp_unsigned("<", slot, table.slots)
+            terms = (self.task, buffer.task_stride), (row, buffer.row_stride)
+            first = self.affine(0, *terms, (index, buffer.index_stride))
+            exists = builder.icmp_unsigned("<", index, buffer.length)
             with builder.if_then(exists), _do_while(builder, count) as element:
-                far = builder.gep(start, [self.affine(first, (element, table.element_stride))])
-                near = self.lane(places(element), dtype, lane)
+                far = builder.gep(start, [self.affine(first, (element, buffer.element_stride))])
+                near = self.lane(offsets_of(element), dtype, lane)
                 if isinstance(statement, Load):
                     builder.store(builder.load(far), near)
+                elif statement.add:
+                    builder.store(builder.fadd(builder.load(far), builder.load(near)), far)
                 else:
-                    value = builder.load(near)
-                    builder.store(
-                        builder.fadd(builder.load(far), value) if statement.add else value, far
-                    )
+                    builder.store(builder.load(near), far)

@@ -1,4 +1,4 @@
-"""The memory that a routine works in: a thread's frame of slots, and the job's tables."""
+"""The memory that a routine works in: a thread's frame of slots, and the kernel's buffers."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from llvmlite import ir
 
+from backsweep.compiler.backends.cpu._planning import KernelPlan
 from backsweep.compiler.backends.cpu._pointwise import scalar_type, vector_type
-from backsweep.compiler.backends.cpu._schedule import Plan
 from backsweep.compiler.ir._program import Slots
 from backsweep.kernels.cpu import INDEX
 
@@ -16,11 +16,11 @@ BYTES = ir.IntType(8).as_pointer()
 # The frame, the context, the task, its group's first row, and how many rows that has.
 ROUTINE = ir.FunctionType(ir.VoidType(), [BYTES, BYTES, INDEX, INDEX, INDEX])
 
-Places: TypeAlias = Callable[[ir.Value], ir.Value]  # from an index to an offset in the frame
+Offsets: TypeAlias = Callable[[ir.Value], ir.Value]  # from an index to an offset in the frame
 
 
 class Header(NamedTuple):
-    """A context is these words, and then those of each table."""
+    """A context is these words, and then those of each buffer."""
 
     frames: ir.Value
     batch: ir.Value
@@ -36,8 +36,8 @@ class Descriptor(NamedTuple):
     address: ir.Value
     task_stride: ir.Value
     row_stride: ir.Value
-    slot_stride: ir.Value
-    slots: ir.Value
+    index_stride: ir.Value
+    length: ir.Value
     element_stride: ir.Value
 
 
@@ -47,18 +47,18 @@ def read_words(builder: ir.IRBuilder, context: ir.Value, start: int, count: int)
 
 
 class Frame:
-    def __init__(self, plan: Plan, function: ir.Function) -> None:
+    def __init__(self, plan: KernelPlan, function: ir.Function) -> None:
         self.plan, self.lanes = plan, plan.lanes
         self.builder = ir.IRBuilder(function.append_basic_block())
-        self._base, self._context, self.task, self.first_row, self.rows = function.args
+        self.base, self.context, self.task, self.first_row, self.rows = function.args
 
     def dtype(self, slots: Slots) -> torch.dtype:
         return self.plan.program.dtypes[int(slots[0])]
 
-    def table(self, number: int) -> Descriptor:
+    def buffer(self, number: int) -> Descriptor:
         size = len(Descriptor._fields)
         start = len(Header._fields) + number * size
-        return Descriptor(*read_words(self.builder, self._context, start, size))
+        return Descriptor(*read_words(self.builder, self.context, start, size))
 
     def affine(self, start: ir.Value | int, *terms: tuple[ir.Value, ir.Value | int]) -> ir.Value:
         """Return `start` plus the product of each pair."""
@@ -68,21 +68,21 @@ class Frame:
             total = self.builder.add(total, self.builder.mul(index, step))
         return total
 
-    def places(self, slots: Slots) -> Places:
+    def offsets_of(self, slots: Slots) -> Offsets:
         offsets = self.plan.offsets[slots]
         steps = np.diff(offsets) if len(slots) > 1 else np.zeros(1, np.int64)
         if (steps == steps[0]).all():
             return lambda index: self.affine(int(offsets[0]), (index, int(steps[0])))
         builder, content = self.builder, bytearray(offsets.astype(np.int32).tobytes())
         kind = ir.ArrayType(ir.IntType(8), len(content))
-        listed = ir.GlobalVariable(builder.module, kind, builder.module.get_unique_name("places"))
-        listed.initializer, listed.global_constant = ir.Constant(kind, content), True
-        listed.linkage, listed.align = "private", 4
-        words = listed.bitcast(ir.IntType(32).as_pointer())
+        table = ir.GlobalVariable(builder.module, kind, builder.module.get_unique_name("offsets"))
+        table.initializer, table.global_constant = ir.Constant(kind, content), True
+        table.linkage, table.align = "private", 4
+        words = table.bitcast(ir.IntType(32).as_pointer())
         return lambda index: builder.zext(builder.load(builder.gep(words, [index])), INDEX)
 
     def pointer(self, offset: ir.Value, kind: ir.Type) -> ir.Value:
-        return self.builder.bitcast(self.builder.gep(self._base, [offset]), kind.as_pointer())
+        return self.builder.bitcast(self.builder.gep(self.base, [offset]), kind.as_pointer())
 
     def lane(self, offset: ir.Value, dtype: torch.dtype, lane: ir.Value) -> ir.Value:
         """Return a pointer to one row's scalar."""

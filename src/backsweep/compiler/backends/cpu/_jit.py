@@ -1,10 +1,8 @@
-"""Machine code for a job: compiled by Numba's LLVM, kept on disk, and loaded into the process."""
+"""A kernel's machine code: compiled by Numba's LLVM, cached on disk, and loaded by its JIT."""
 
 import contextlib
 import functools
-import hashlib
 import logging
-import os
 import struct
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -14,16 +12,14 @@ import llvmlite
 import torch
 from llvmlite import binding as llvm
 from numba.core.compiler_lock import global_compiler_lock
-from numba.misc.appdirs import user_cache_dir
 
-from backsweep.compiler._lowering import lower
 from backsweep.compiler._spec import KernelSpec
 from backsweep.compiler.backends.cpu._codegen import ENTRY, emit_module
+from backsweep.compiler.backends.cpu._planning import KernelPlan
 from backsweep.compiler.backends.cpu._pointwise import sleef_functions
-from backsweep.compiler.backends.cpu._schedule import Plan
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.tracing._trace import outside_modes
-from backsweep.kernels import DiskCache, refuse_if_forced, requested_backend, summary
+from backsweep.kernels import DiskCache, refuse_if_forced, requested_backend, source_digest, summary
 from backsweep.kernels.cpu import describe_cpu, host_target
 
 _log = logging.getLogger("backsweep")
@@ -31,7 +27,7 @@ _FRAME_BYTES = struct.Struct("<q")
 _LOADED_KERNELS = 256  # at most; the others are read from disk again
 
 
-class Kernel(NamedTuple):
+class LoadedKernel(NamedTuple):
     address: int
     frame_bytes: int
     lanes: int
@@ -39,14 +35,14 @@ class Kernel(NamedTuple):
 
 
 class _CompilerFailure(Unsupported):
-    """The obstacle is in LLVM, and not in the job."""
+    """The reason is in LLVM, and not in the kernel."""
 
 
-_kernels: dict[Hashable, Kernel | Unsupported] = {}  # the most recently used last
+_kernels: dict[Hashable, LoadedKernel | Unsupported] = {}  # the most recently used last
 
 
-def kernel_for(spec: KernelSpec) -> Kernel:
-    """Return the job's kernel. Its code stays loaded for as long as the caller holds it."""
+def kernel_for(spec: KernelSpec) -> LoadedKernel:
+    """Return the kernel of `spec`. Its code stays loaded for as long as the caller holds it."""
     if (kernel := _kernels.pop(signature := spec.signature(), None)) is None:
         with global_compiler_lock:
             kernel = _kernels[signature] = _kernels.get(signature) or _build(spec, signature)
@@ -54,31 +50,27 @@ def kernel_for(spec: KernelSpec) -> Kernel:
                 _kernels.pop(stale, None)
     else:
         _kernels[signature] = kernel
-    if isinstance(kernel, Kernel):
+    if isinstance(kernel, LoadedKernel):
         return kernel
     if isinstance(kernel, _CompilerFailure):
         refuse_if_forced(requested_backend(), str(kernel))
     raise Unsupported(str(kernel))
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("BACKSWEEP_CACHE_DIR") or user_cache_dir("backsweep", False))
-
-
-def _build(spec: KernelSpec, signature: Hashable) -> Kernel | Unsupported:
+def _build(spec: KernelSpec, signature: Hashable) -> LoadedKernel | Unsupported:
     lanes = host_target().vector_bytes // spec.dtype.itemsize
-    cache, key = DiskCache(), f"{signature!r}{_surroundings()}"
+    cache, key = DiskCache(), f"{signature!r}{_environment_key()}"
     try:
         if (content := cache.read(key)) is None:
             _log.warning("backsweep is compiling %s, to keep in %s.", spec.title, cache.folder)
-            plan = Plan(outside_modes(lower, spec), lanes)
-            with _in_llvm():
-                code = outside_modes(_compile, str(emit_module(plan)))  # This thread hears Ctrl-C.
+            plan = KernelPlan(outside_modes(spec.lower), lanes)
+            with _in_llvm():  # On another thread, so that this one hears Ctrl-C.
+                code = outside_modes(_compile, str(emit_module(plan)))
             cache.write(key, content := _FRAME_BYTES.pack(plan.frame_bytes) + code)
         with _in_llvm():
             return _load(content, lanes)
-    except Unsupported as obstacle:
-        return type(obstacle)(str(obstacle))  # without the traceback, which holds tensors
+    except Unsupported as reason:
+        return type(reason)(str(reason))  # without the traceback, which holds tensors
 
 
 @contextlib.contextmanager
@@ -93,14 +85,14 @@ def _in_llvm() -> Iterator[None]:
         ) from error
 
 
-def _load(content: bytes, lanes: int) -> Kernel:
+def _load(content: bytes, lanes: int) -> LoadedKernel:
     for symbol, address in sleef_functions().items():
         llvm.add_symbol(symbol, address)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(content[_FRAME_BYTES.size :]))
     engine.finalize_object()
     [frame_bytes] = _FRAME_BYTES.unpack_from(content)
-    return Kernel(engine.get_function_address(ENTRY), frame_bytes, lanes, engine)
+    return LoadedKernel(engine.get_function_address(ENTRY), frame_bytes, lanes, engine)
 
 
 def _target_machine() -> Any:
@@ -109,21 +101,19 @@ def _target_machine() -> Any:
 
 
 def _compile(source: str) -> bytes:
-    builder, module = _target_machine(), llvm.parse_assembly(source)
-    module.triple, module.data_layout = builder.triple, str(builder.target_data)
+    machine, module = _target_machine(), llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    passes = llvm.create_pass_builder(builder, options)
+    passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
-    return bytes(builder.emit_object(module))
+    return bytes(machine.emit_object(module))
 
 
 @functools.cache
-def _surroundings() -> str:
-    """Return all that a kernel depends on, besides its job."""
-    digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parents[3].rglob("*.py")):
-        digest.update(source.read_bytes())
+def _environment_key() -> str:
+    """Return all that a kernel depends on, besides its spec."""
+    sources = source_digest(Path(__file__).parents[3])  # Any of backsweep may be in its body.
     versions = torch.__version__, llvmlite.__version__
-    return repr((digest.hexdigest(), versions, describe_cpu(), list(sleef_functions())))
+    return repr((sources, versions, describe_cpu(), list(sleef_functions())))

@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba.core import cgutils
 
 from backsweep.compiler.backends.cpu._frame import Frame
-from backsweep.compiler.ir._program import Multiply, Outer
+from backsweep.compiler.ir._program import AddOuter, MatVec
 from backsweep.kernels.cpu import INDEX, Vector, VectorUnit, host_target, sum_tile
 
 _PRODUCT_HEIGHT, _OUTER_HEIGHT = 12, 6
@@ -25,11 +23,11 @@ def _in_tiles(frame: Frame, count: int, size: int, emit: Callable[[ir.Value, int
         emit(INDEX(count - rest), rest)
 
 
-def emit_product(frame: Frame, statement: Multiply) -> None:
+def emit_product(frame: Frame, statement: MatVec) -> None:
     dtype, depth = frame.dtype(statement.results), len(statement.operand)
     unit = VectorUnit(frame.builder, dtype.itemsize, frame.lanes)
-    matrix = frame.table(statement.table).address
-    factors, products = frame.places(statement.operand), frame.places(statement.results)
+    matrix = frame.buffer(statement.buffer).address
+    factors, products = frame.offsets_of(statement.operand), frame.offsets_of(statement.results)
 
     def tile(top: ir.Value, height: int) -> None:
         def weight(k: ir.Value, row: int) -> ir.Value:
@@ -47,87 +45,71 @@ def emit_product(frame: Frame, statement: Multiply) -> None:
     _in_tiles(frame, count, -(-count // -(-count // _PRODUCT_HEIGHT)), tile)
 
 
-class Sums(NamedTuple):
-    """A weight's gradient in the frame: [height, vectors, lanes], with the longer side last."""
-
-    offset: int
-    scratch: int
-    height: int
-    vectors: int
-    dtype: torch.dtype
-
-
 def padded_shape(rows: int, columns: int, lanes: int) -> tuple[int, int]:
     return min(rows, columns), -(-max(rows, columns) // lanes) * lanes
 
 
-def reserve_sums(frame: Frame, statement: Outer) -> Sums:
-    dtype, lanes = frame.dtype(statement.left), frame.lanes
-    height, width = padded_shape(len(statement.left), len(statement.right), lanes)
-    offsets = (frame.plan.reserve(rows * width * dtype.itemsize) for rows in (height, lanes))
-    return Sums(next(offsets), next(offsets), height, width // lanes, dtype)
+class Accumulator:
+    """A weight's gradient in the frame: [height, vectors, lanes], with the longer side last."""
 
+    def __init__(self, frame: Frame, statement: AddOuter) -> None:
+        self._buffer, self._dtype = statement.buffer, frame.dtype(statement.left)
+        self._height, width = padded_shape(len(statement.left), len(statement.right), frame.lanes)
+        self._vectors, self._size = width // frame.lanes, self._dtype.itemsize * frame.lanes
+        self._start = frame.plan.reserve(self._height * self._vectors * self._size)
+        self._scratch = frame.plan.reserve(frame.lanes * self._vectors * self._size)
 
-def emit_outer(frame: Frame, statement: Outer, sums: Sums) -> None:
-    """The sum runs over the rows, so one factor is first turned to have its features in lanes."""
-    builder, lanes, dtype = frame.builder, frame.lanes, sums.dtype
-    unit, size = VectorUnit(builder, dtype.itemsize, lanes), dtype.itemsize * lanes
-    short, long = sorted((statement.left, statement.right), key=len)
-    scalars = frame.places(short)
-    features = frame.places(np.pad(long, (0, sums.vectors * lanes - len(long)), "edge"))
+    def add_outer(self, frame: Frame, statement: AddOuter) -> None:
+        """The sum runs over the rows, so one factor is first transposed, features into lanes."""
+        builder, lanes, dtype, size = frame.builder, frame.lanes, self._dtype, self._size
+        unit, vectors = VectorUnit(builder, dtype.itemsize, lanes), self._vectors
+        short, long = sorted((statement.left, statement.right), key=len)
+        scalars = frame.offsets_of(short)
+        features = frame.offsets_of(np.pad(long, (0, vectors * lanes - len(long)), "edge"))
 
-    with cgutils.for_range(builder, INDEX(sums.vectors)) as loop:
-        places = (features(frame.affine(lane, (loop.index, lanes))) for lane in range(lanes))
-        square = [Vector(unit, frame.load(place, dtype)) for place in places]
-        for _ in range(lanes.bit_length() - 1):
-            pairs = zip(square[: lanes // 2], square[lanes // 2 :], strict=True)
-            square = [half for first, second in pairs for half in first.interleave(second)]
-        for row, vector in enumerate(square):
-            start = sums.scratch + row * sums.vectors * size
-            frame.store(vector.value, frame.affine(start, (loop.index, size)), dtype)
+        with cgutils.for_range(builder, INDEX(vectors)) as loop:
+            offsets = (features(frame.affine(lane, (loop.index, lanes))) for lane in range(lanes))
+            square = [Vector(unit, frame.load(each, dtype)) for each in offsets]
+            for _ in range(lanes.bit_length() - 1):
+                pairs = zip(square[: lanes // 2], square[lanes // 2 :], strict=True)
+                square = [half for first, second in pairs for half in first.interleave(second)]
+            for row, vector in enumerate(square):
+                start = self._scratch + row * vectors * size
+                frame.store(vector.value, frame.affine(start, (loop.index, size)), dtype)
 
-    def place(start: int, row: ir.Value, column: ir.Value) -> ir.Value:
-        return frame.affine(start, (row, sums.vectors * size), (column, size))
+        def offset(start: int, row: ir.Value, column: ir.Value) -> ir.Value:
+            return frame.affine(start, (row, vectors * size), (column, size))
 
-    def tile(left: ir.Value, width: int, top: ir.Value, height: int) -> None:
-        def factors(row: ir.Value) -> list[Vector]:
-            places = (place(sums.scratch + each * size, row, left) for each in range(width))
-            return [Vector(unit, frame.load(each, dtype)) for each in places]
+        def tile(left: ir.Value, width: int, top: ir.Value, height: int) -> None:
+            def factors(row: ir.Value) -> list[Vector]:
+                offsets = (offset(self._scratch + each * size, row, left) for each in range(width))
+                return [Vector(unit, frame.load(each, dtype)) for each in offsets]
 
-        lines = [scalars(builder.add(top, INDEX(line))) for line in range(height)]
-        products = sum_tile(
-            unit,
-            height,
-            width,
-            frame.rows,
-            factors,
-            lambda row, i: frame.lane(lines[i], dtype, row),
-        )
-        for line, totals in enumerate(products):
-            for column, total in enumerate(totals):
-                at = place(sums.offset + (line * sums.vectors + column) * size, top, left)
-                frame.store((total + Vector(unit, frame.load(at, dtype))).value, at, dtype)
+            def scalar(row: ir.Value, line: int) -> ir.Value:
+                return frame.lane(lines[line], dtype, row)
 
-    def band(left: ir.Value, width: int) -> None:
-        _in_tiles(frame, sums.height, _OUTER_HEIGHT, functools.partial(tile, left, width))
+            lines = [scalars(builder.add(top, INDEX(line))) for line in range(height)]
+            for line, sums in enumerate(sum_tile(unit, height, width, frame.rows, factors, scalar)):
+                for column, total in enumerate(sums):
+                    at = offset(self._start + (line * vectors + column) * size, top, left)
+                    frame.store((total + Vector(unit, frame.load(at, dtype))).value, at, dtype)
 
-    _in_tiles(frame, sums.vectors, host_target().tile_vectors, band)
+        def band(left: ir.Value, width: int) -> None:
+            _in_tiles(frame, self._height, _OUTER_HEIGHT, functools.partial(tile, left, width))
 
+        _in_tiles(frame, vectors, host_target().tile_vectors, band)
 
-def emit_clear(frame: Frame, sums: Sums) -> None:
-    zero = VectorUnit(frame.builder, sums.dtype.itemsize, frame.lanes).constant(0).value
-    with cgutils.for_range(frame.builder, INDEX(sums.height * sums.vectors)) as loop:
-        size = sums.dtype.itemsize * frame.lanes
-        frame.store(zero, frame.affine(sums.offset, (loop.index, size)), sums.dtype)
+    def clear(self, frame: Frame) -> None:
+        zero = VectorUnit(frame.builder, self._dtype.itemsize, frame.lanes).constant(0).value
+        with cgutils.for_range(frame.builder, INDEX(self._height * self._vectors)) as loop:
+            frame.store(zero, frame.affine(self._start, (loop.index, self._size)), self._dtype)
 
-
-def emit_flush(frame: Frame, number: int, sums: Sums) -> None:
-    """Add a group's sums to its task's, which are in float64 since a batch may be huge."""
-    builder, lanes = frame.builder, frame.lanes
-    unit, table = VectorUnit(builder, 8, lanes), frame.table(number)
-    with cgutils.for_range(builder, INDEX(sums.height * sums.vectors)) as loop:
-        offset = frame.affine(sums.offset, (loop.index, sums.dtype.itemsize * lanes))
-        more = Vector(unit, builder.fpext(frame.load(offset, sums.dtype), unit.type))
-        element = frame.affine(0, (frame.task, table.task_stride), (loop.index, lanes))
-        total = unit.pointer(table.address, element)
-        unit.store(unit.load(total) + more, total)
+    def flush(self, frame: Frame) -> None:
+        """Add a group's sums to its task's, which are in float64 since a batch may be huge."""
+        unit, buffer = VectorUnit(frame.builder, 8, frame.lanes), frame.buffer(self._buffer)
+        with cgutils.for_range(frame.builder, INDEX(self._height * self._vectors)) as loop:
+            sums = frame.load(frame.affine(self._start, (loop.index, self._size)), self._dtype)
+            more = Vector(unit, frame.builder.fpext(sums, unit.type))
+            element = frame.affine(0, (frame.task, buffer.task_stride), (loop.index, frame.lanes))
+            total = unit.pointer(buffer.address, element)
+            unit.store(unit.load(total) + more, total)

@@ -1,7 +1,7 @@
 """A program's pointwise operations, on vectors. Nothing is contracted or reordered.
 
-Elementary functions come from the SLEEF library inside PyTorch, as those of its own kernels do.
-Where that has none for this processor, the C library computes a lane at a time.
+Elementary functions come from the SLEEF (Shibata and Petrogalli, IEEE TPDS 2020) inside PyTorch, as
+its own kernels' do. Where that has none for this processor, libm computes a lane at a time.
 """
 
 import ctypes

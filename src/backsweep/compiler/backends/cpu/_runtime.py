@@ -1,9 +1,8 @@
-"""Run a job's kernel on PyTorch's threads."""
+"""Run a kernel on PyTorch's threads."""
 
 import functools
 from array import array
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,9 @@ def launch(spec: KernelSpec) -> list[Tensor]:
     kernel = kernel_for(spec)
     tasks = min(thread_count(), -(-spec.batch // kernel.lanes))
     frames = torch.empty(tasks, kernel.frame_bytes, dtype=torch.uint8, device="cpu")
-    context = _Context(tasks, kernel.lanes, [frames.data_ptr(), spec.batch, tasks, 0, 0, tasks])
+    context = _DescriptorWriter(
+        tasks, kernel.lanes, [frames.data_ptr(), spec.batch, tasks, 0, 0, tasks]
+    )
     spec.bind(context)
     words = array("q", context.words)
     with answering_signals(words):
@@ -33,29 +34,29 @@ def _summed(total: Tensor) -> Tensor:
     return total if len(total) == 1 else total.sum(0, keepdim=True)
 
 
-class _Context:
-    """Writes down a `Descriptor` for each table."""
+class _DescriptorWriter:
+    """A `Binder` that appends a `Descriptor` for each buffer to `words`."""
 
     def __init__(self, tasks: int, lanes: int, header: list[int]) -> None:
         self.words, self._tasks, self._lanes = header, tasks, lanes
         self.gradients: list[Callable[[], Tensor]] = []
         self._alive: list[Tensor] = []
 
-    def table(self, tensor: Tensor, has_slots: bool) -> Any:
+    def buffer(self, tensor: Tensor, is_indexed: bool) -> None:
         shape, strides = tensor.shape, tensor.stride()
-        slots = (strides[1], shape[1]) if has_slots else (0, 1)
-        self.words += tensor.data_ptr(), 0, strides[0] * (shape[0] > 1), *slots, strides[-1]
+        indices = (strides[1], shape[1]) if is_indexed else (0, 1)
+        self.words += tensor.data_ptr(), 0, strides[0] * (shape[0] > 1), *indices, strides[-1]
 
-    def total(self, argument: Tensor) -> Any:
+    def gradient_buffer(self, argument: Tensor) -> None:
         if len(argument) > 1:
             total = argument.new_zeros(argument.shape, dtype=torch.float64)
             self.gradients.append(lambda: total)
-            self.table(total, False)
+            self.buffer(total, False)
         else:
             total = self._for_each_task(argument, argument.shape[1:])
             self.gradients.append(functools.partial(_summed, total))
 
-    def weight(self, weight: Tensor, is_trained: bool) -> Any:
+    def matrix(self, weight: Tensor, is_trained: bool) -> None:
         weight = weight.detach()
         self._alive += (layouts := [weight.T.contiguous(), weight.contiguous()])
         for layout in layouts:

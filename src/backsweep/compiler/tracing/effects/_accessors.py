@@ -4,6 +4,7 @@ import array
 import collections
 import contextlib
 import itertools
+import pickle
 import random
 from collections.abc import Callable
 from types import CellType, MemberDescriptorType
@@ -14,18 +15,16 @@ import numpy as np
 UNSET = object()
 
 
-class Store(NamedTuple):
+class Accessor(NamedTuple):
     """`read` gives objects, which count as unchanged if they are the same ones.
 
     Attributes:
         is_copied: `read` makes new objects, so they are compared by value.
-        is_keyed: `read` gives keys and then their values.
     """
 
     read: Callable[[Any], list[Any]]
     write: Callable[[Any, list[Any]], object]
     is_copied: bool = False
-    is_keyed: bool = False
     verb: str = "changes"
 
 
@@ -60,14 +59,12 @@ def _write_class(kind: type, contents: list[Any]) -> None:
             setattr(kind, name, value)
 
 
-def _write_sequence(sequence: Any, contents: list[Any]) -> None:
-    del sequence[:]
-    sequence.extend(contents)
-
-
-def _write_collection(collection: Any, contents: list[Any]) -> None:
-    collection.clear()
-    (collection.update if isinstance(collection, set) else collection.extend)(contents)
+def _write_items(container: Any, contents: list[Any]) -> None:
+    if isinstance(container, array.array):  # It has no `clear` before Python 3.13.
+        del container[:]
+    else:
+        container.clear()
+    (container.update if isinstance(container, set) else container.extend)(contents)
 
 
 def _read_cell(cell: CellType) -> list[Any]:
@@ -118,60 +115,38 @@ def _write_objects(value: Any, contents: list[Any]) -> None:
         value[index] = item
 
 
-def _flattened(state: Any) -> Any:
-    """Make the state of a NumPy generator comparable."""
-    if isinstance(state, dict):
-        return {name: _flattened(each) for name, each in state.items()}
-    return state.tobytes() if isinstance(state, np.ndarray) else state
-
-
-class _NumpyState(NamedTuple):
-    state: Any
-
-    def __eq__(self, other: Any) -> bool:
-        return bool(_flattened(self.state) == _flattened(other.state))
-
-
-def _generator(read: Callable[[Any], Any], write: Callable[[Any, Any], object]) -> Store:
-    return Store(
-        lambda generator: [read(generator)],
-        lambda generator, contents: write(generator, contents[0]),
+def _generator(read: Callable[[Any], Any], write: Callable[[Any, Any], object]) -> Accessor:
+    """States are pickled, since NumPy's hold arrays, which `==` cannot compare."""
+    return Accessor(
+        lambda generator: [pickle.dumps(read(generator))],
+        lambda generator, contents: write(generator, pickle.loads(contents[0])),
         is_copied=True,
         verb="draws random numbers from",
     )
 
 
-MAPPING = Store(_read_mapping, _write_mapping, is_keyed=True)
-CLASS = Store(lambda kind: _read_mapping(vars(kind)), _write_class, is_keyed=True)
-SLOTS = Store(_read_slots, _write_slots, is_keyed=True)
-CELL = Store(_read_cell, _write_cell)
-LIST = Store(list, _write_sequence)
-COLLECTION = Store(list, _write_collection)  # a set or a deque
-NUMBERS = Store(list, _write_sequence, is_copied=True)  # a bytearray or an array.array
-ARRAY = Store(lambda value: [value.tobytes()], _write_array, is_copied=True)
-OBJECT_ARRAY = Store(lambda value: list(value.flat), _write_objects)
+MAPPING = Accessor(_read_mapping, _write_mapping)
+CLASS = Accessor(lambda kind: _read_mapping(vars(kind)), _write_class)
+SLOTS = Accessor(_read_slots, _write_slots)
+CELL = Accessor(_read_cell, _write_cell)
+ITEMS = Accessor(list, _write_items)
+NUMBERS = Accessor(list, _write_items, is_copied=True)
+ARRAY = Accessor(lambda value: [value.tobytes()], _write_array, is_copied=True)
+OBJECT_ARRAY = Accessor(lambda value: list(value.flat), _write_objects)
 RANDOM = _generator(random.Random.getstate, random.Random.setstate)
-BIT_GENERATOR = _generator(
-    lambda bits: _NumpyState(bits.state), lambda bits, old: setattr(bits, "state", old.state)
-)
-RANDOM_STATE = _generator(  # or `numpy.random` itself
-    lambda source: _NumpyState(source.get_state(legacy=False)),
-    lambda source, old: source.set_state(old.state),
-)
+BIT_GENERATOR = _generator(lambda bits: bits.state, lambda bits, old: setattr(bits, "state", old))
+# of a `RandomState`, or of `numpy.random` itself
+RANDOM_STATE = _generator(lambda x: x.get_state(legacy=False), lambda x, old: x.set_state(old))
 
 
-def store_of(container: object) -> Store | None:
+def accessor_of(container: object) -> Accessor | None:
     if isinstance(container, np.ndarray):
         return OBJECT_ARRAY if container.dtype.hasobject else ARRAY
-    for kinds, store in (
-        (dict, MAPPING),
-        (list, LIST),
-        (set | collections.deque, COLLECTION),
-        (bytearray | array.array, NUMBERS),
-    ):
-        if isinstance(container, kinds):
-            return store
-    return None
+    if isinstance(container, list | set | collections.deque):
+        return ITEMS
+    if isinstance(container, bytearray | array.array):
+        return NUMBERS
+    return MAPPING if isinstance(container, dict) else None
 
 
 def items(container: Any) -> Any:

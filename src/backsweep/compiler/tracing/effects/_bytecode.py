@@ -37,7 +37,7 @@ class Mentions(NamedTuple):
     variables: dict[str, bool]
     globals: dict[str, bool]
     attributes: dict[str, bool]
-    imports: frozenset[str]
+    imports: set[str]
     sets_globals: bool
     may_write: bool  # into a container, an array or an object
     reflects: bool  # It may get at attributes that it does not name.
@@ -48,9 +48,8 @@ class Mentions(NamedTuple):
 def mentions(code: CodeType) -> Mentions:
     """Read `code`, and the functions and comprehensions inside it."""
     variables, globals_, attributes = dict[str, bool](), dict[str, bool](), dict[str, bool]()
-    imports, sets_globals, may_write, keywords = set[str](), False, False, set[object]()
-
-    uses_entropy = False
+    imports, keywords = set[str](), set[object]()
+    sets_globals = may_write = uses_entropy = False
 
     def note(names: dict[str, bool], name: str, is_used: bool) -> None:
         names[name] = is_used or names.get(name, False)
@@ -61,14 +60,16 @@ def mentions(code: CodeType) -> Mentions:
         codes += [each for each in constants if isinstance(each, CodeType)]
         keywords.update(*(each for each in constants if isinstance(each, tuple)))
         listed = [each for each in dis.get_instructions(current) if each.opname not in _PADDING]
-        for place, (instruction, following) in enumerate(itertools.pairwise(listed)):
+        for position, (instruction, following) in enumerate(itertools.pairwise(listed)):
             operation, name = instruction.opname, instruction.argval
             is_used = following.opname not in _ATTRIBUTE_ACCESSES
             if operation.startswith(_VARIABLE_LOADS):
                 *others, last = name if isinstance(name, tuple) else [name]  # two at once, in 3.13
                 variables.update(dict.fromkeys(others, True))
                 note(variables, last, is_used)
-            elif name == "getattr" and (constant := _constant_name(listed[place + 1 : place + 8])):
+            elif name == "getattr" and (
+                constant := _constant_name(listed[position + 1 : position + 8])
+            ):
                 note(attributes, constant, True)
             elif operation in _GLOBAL_LOADS:
                 note(globals_, name, is_used)
@@ -86,15 +87,9 @@ def mentions(code: CodeType) -> Mentions:
     names = {*globals_, *attributes}
     may_write |= not MUTATORS.isdisjoint(names | keywords) or any(x.endswith("_") for x in names)
     reflects = not _REFLECTION.isdisjoint(names)
+    uses_entropy |= "spawn" in attributes
     return Mentions(
-        variables,
-        globals_,
-        attributes,
-        frozenset(imports),
-        sets_globals,
-        may_write,
-        reflects,
-        uses_entropy or "spawn" in attributes,
+        variables, globals_, attributes, imports, sets_globals, may_write, reflects, uses_entropy
     )
 
 

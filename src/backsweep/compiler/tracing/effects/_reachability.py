@@ -28,7 +28,7 @@ from torch import Tensor, nn
 from backsweep import _torch
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.tracing.effects import _accessors
-from backsweep.compiler.tracing.effects._accessors import Store
+from backsweep.compiler.tracing.effects._accessors import Accessor
 from backsweep.compiler.tracing.effects._bytecode import MUTATORS, mentions, uses_self
 
 # Past this many items in all, containers are copied only if some code may write to one.
@@ -45,8 +45,8 @@ _ON_ACCESS = {"__getattr__", "__getattribute__", "__setattr__", "__get__", "__se
 _NOT_ON_USE = {"__init__", "__post_init__", "__new__", "__setstate__", "__getstate__", "__repr__"}
 
 
-class Place(NamedTuple):
-    store: Store
+class Location(NamedTuple):
+    accessor: Accessor
     value: Any
     name: str
     has_attributes: bool = False  # Its keys are attributes of what `name` names, or else globals.
@@ -62,7 +62,7 @@ def _is_library(kind: type) -> bool:
     return is_cython or (_package(kind.__module__) in _LIBRARIES and not is_from_exec)
 
 
-class _Kind(NamedTuple):
+class _ClassInfo(NamedTuple):
     """What the search needs to know of a class."""
 
     visit: Callable[..., None] | None
@@ -74,16 +74,16 @@ class _Kind(NamedTuple):
     on_use: tuple[str, ...]
 
 
-class Reach:
+class ReachableState:
     """Raises `Unsupported` at state that could not be put back, such as a generator's.
 
     Attributes:
         module_tables: the attributes of modules, which `module_names` name. They are most of a
-            usual function's state, and are kept apart from `places` to be compared all at once.
+            usual function's state, and are kept apart from `locations` to be compared all at once.
     """
 
     def __init__(self, roots: Iterable[object]) -> None:
-        self.places: list[Place] = []
+        self.locations: list[Location] = []
         self.module_tables, self.module_names = list[dict[str, Any]](), list[str]()
         self._queue: list[tuple[Any, str, bool]] = [(each, "it", True) for each in roots]
         self._seen: dict[int, bool] = {}  # whether as a used value
@@ -112,7 +112,7 @@ class Reach:
                     continue
                 seen[id(value)] = is_used
                 self._kept.append(value)
-                kind = _kind_of(type(value))
+                kind = _class_info(type(value))
                 if kind.visit is not None:
                     kind.visit(self, value, name)
                 if kind.own_classes:
@@ -131,10 +131,12 @@ class Reach:
         while self._may_write and self._large:
             self._open(*self._large.pop())
 
-    def _watch(self, store: Store, value: Any, name: str, has_attributes: bool = False) -> None:
+    def _watch(
+        self, accessor: Accessor, value: Any, name: str, has_attributes: bool = False
+    ) -> None:
         if id(value) not in self._watched:
             self._watched.add(id(value))
-            self.places.append(Place(store, value, name, has_attributes))
+            self.locations.append(Location(accessor, value, name, has_attributes))
 
     def _follow(self, values: Iterable[Any], name: str) -> None:
         self._queue += [(each, name, True) for each in values if type(each) not in _ATOMS]
@@ -173,14 +175,14 @@ class Reach:
         elif str(module).startswith(("numpy.random", "scipy", "pandas")):
             self._watch(_accessors.RANDOM_STATE, np.random, "numpy.random")
 
-    def _instance(self, value: Any, kind: _Kind, is_used: bool, is_new: bool) -> None:
+    def _instance(self, value: Any, kind: _ClassInfo, is_used: bool, is_new: bool) -> None:
         """Visit an object whose class has code to read."""
         if is_new and not isinstance(value, nn.Module | type):
             name = type(value).__name__
             if attributes := self._attributes(value, name):
                 self._add_attributes(attributes)
             if kind.has_slots:
-                self.places.append(Place(_accessors.SLOTS, value, name, True))
+                self.locations.append(Location(_accessors.SLOTS, value, name, True))
                 self._add_attributes(_accessors.as_dict(_accessors.SLOTS.read(value)))
         for base in kind.own_classes:
             members = vars(base)
@@ -192,7 +194,7 @@ class Reach:
                     self._follow_member(members[name], name, True, value)
 
     def _class(self, value: type, name: str) -> None:
-        kind = _kind_of(value)
+        kind = _class_info(value)
         for base in kind.own_classes:
             self._watch(_accessors.CLASS, base, base.__name__, True)
             self._add_namespace(members := vars(base))
@@ -204,7 +206,7 @@ class Reach:
         if id(attributes := vars(module)) in self._watched:
             return
         self._watched.add(id(attributes))
-        kind, name = _kind_of(type(module)), type(module).__name__
+        kind, name = _class_info(type(module)), type(module).__name__
         if any(hooks := _torch.forward_hook_tables(attributes)):
             self._follow_hooks(hooks)
         parameters, buffers, children = _torch.member_tables(attributes)
@@ -279,9 +281,9 @@ class Reach:
             self._follow(_accessors.ends(value), name)
 
     def _open(self, value: Any, name: str) -> None:
-        if (store := _accessors.store_of(value)) is not None:
-            self._watch(store, value, name)
-        if store is None or not store.is_copied:
+        if (accessor := _accessors.accessor_of(value)) is not None:
+            self._watch(accessor, value, name)
+        if accessor is None or not accessor.is_copied:
             items = _accessors.items(value)
             is_few = self._items + len(items) <= MOST_ITEMS
             self._items += len(items) * is_few
@@ -315,7 +317,7 @@ class Reach:
             return
         attributes = self._attributes(value, type(value).__name__)
         parts = (each for each in gc.get_referents(value) if not isinstance(each, type))
-        if not _kind_of(type(value)).own_classes:
+        if not _class_info(type(value)).own_classes:
             self._follow([*attributes.values(), *parts], name)
         elif callable(value):
             self._follow(parts, name)
@@ -330,31 +332,31 @@ class Reach:
 _CONTAINERS = dict, list, tuple, set, frozenset, collections.deque, bytearray, array.array
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
 _VISITS: list[tuple[Any, Callable[..., None] | None]] = [
-    (nn.Module, Reach._module),
-    (FunctionType, Reach._function),
-    (MethodType, Reach._method),
-    (BuiltinFunctionType, Reach._builtin),
-    (ModuleType, Reach._python_module),
-    (type, Reach._class),
-    ((*_CONTAINERS, np.ndarray), Reach._container),
-    (_GENERATORS, Reach._generator),
-    ((weakref.ref, *weakref.ProxyTypes), Reach._reference),
+    (nn.Module, ReachableState._module),
+    (FunctionType, ReachableState._function),
+    (MethodType, ReachableState._method),
+    (BuiltinFunctionType, ReachableState._builtin),
+    (ModuleType, ReachableState._python_module),
+    (type, ReachableState._class),
+    ((*_CONTAINERS, np.ndarray), ReachableState._container),
+    (_GENERATORS, ReachableState._generator),
+    ((weakref.ref, *weakref.ProxyTypes), ReachableState._reference),
     ((Tensor, np.generic, np.dtype, np.ufunc, logging.Logger, str, int, float), None),
 ]
 
 
-def _classify(kind: type) -> _Kind:
+def _classify(kind: type) -> _ClassInfo:
     own = tuple(each for each in kind.__mro__ if not _is_library(each))
     bases = [each for each in kind.__mro__ if each not in (*own, object, nn.Module)]
     is_open = bases and not kind.__module__.startswith("torch._")  # not the compiler's own state
-    visit: Callable[..., None] | None = Reach._library_object if is_open else None
+    visit: Callable[..., None] | None = ReachableState._library_object if is_open else None
     if any("__next__" in vars(each) for each in bases if each.__module__ != "collections.abc"):
-        visit = Reach._iterator
+        visit = ReachableState._iterator
     visit = next((each for kinds, each in _VISITS if issubclass(kind, kinds)), visit)
     methods = {name for each in own for name, member in vars(each).items() if callable(member)}
     special = {name for name in methods if name.startswith("__") or name == "forward"}
     modules = [each for each in bases if issubclass(each, nn.Module)]
-    return _Kind(
+    return _ClassInfo(
         visit,
         own,
         bool(modules),
@@ -365,4 +367,4 @@ def _classify(kind: type) -> _Kind:
     )
 
 
-_kind_of: Callable[[type], _Kind] = functools.lru_cache(1024)(_classify)
+_class_info: Callable[[type], _ClassInfo] = functools.lru_cache(1024)(_classify)

@@ -9,62 +9,68 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from backsweep import _torch
 from backsweep.compiler.tracing.effects._accessors import MAPPING, UNSET, as_dict
-from backsweep.compiler.tracing.effects._reachability import Place, Reach
+from backsweep.compiler.tracing.effects._reachability import Location, ReachableState
 
 _DEPTH = 6  # to which new values are searched and compared
 _SCALARS = bool, int, float, complex, str, bytes, range, slice, np.generic, torch.device
 
 
 class Change(NamedTuple):
-    place: Place
+    location: Location
     old: list[Any]
     new: list[Any]
 
     def __str__(self) -> str:
         """Return a clause that follows "because"."""
-        store, _, name, has_attributes = self.place
+        accessor, _, name, has_attributes = self.location
         if has_attributes:
             old, new = as_dict(self.old), as_dict(self.new)
             keys = [key for key in new | old if old.get(key, UNSET) is not new.get(key, UNSET)]
             keys.sort(key=lambda key: is_same(old.get(key, UNSET), new.get(key, UNSET)))
             name = ".".join(filter(None, [name, *keys[:1]]))
-        return f"it {store.verb} {name}"
-
-    def keeps(self, is_meant: Callable[[Tensor], bool]) -> bool:
-        """Whether any of the tensors that it has stored is one of those meant."""
-        known = set(map(id, self.old))
-        return any(map(is_meant, _tensors_in(x for x in self.new if id(x) not in known)))
+        return f"it {accessor.verb} {name}"
 
     def is_rewrite(self) -> bool:
         """Whether it has only put equal values in place of the old ones."""
-        return not self.place.store.is_copied and is_same(self.old, self.new)
+        return not self.location.accessor.is_copied and is_same(self.old, self.new)
 
 
 class Snapshot:
     """Raises `Unsupported` if the functions can reach state that could not be put back."""
 
     def __init__(self, functions: Iterable[object]) -> None:
-        reach = Reach(functions)
-        self._tables, self._names = reach.module_tables, reach.module_names
-        self._copies, self._places = [each.copy() for each in self._tables], reach.places
-        self._contents = [place.store.read(place.value) for place in self._places]
+        reachable = ReachableState(functions)
+        self._tables, self._names = reachable.module_tables, reachable.module_names
+        self._copies, self._locations = [each.copy() for each in self._tables], reachable.locations
+        self._contents = [location.accessor.read(location.value) for location in self._locations]
+        self.last_changes: list[Change] = []
 
     def changes(self) -> list[Change]:
-        found, pairs = [], list(zip(self._places, self._contents, strict=True))
+        found, pairs = [], list(zip(self._locations, self._contents, strict=True))
         if not _are_identical(self._tables, self._copies):
             for table, name, copy in zip(self._tables, self._names, self._copies, strict=True):
-                pairs.append((Place(MAPPING, table, name, True), MAPPING.read(copy)))
-        for place, old in pairs:
-            new = place.store.read(place.value)
-            compare = operator.eq if place.store.is_copied else operator.is_
+                pairs.append((Location(MAPPING, table, name, True), MAPPING.read(copy)))
+        for location, old in pairs:
+            new = location.accessor.read(location.value)
+            compare = operator.eq if location.accessor.is_copied else operator.is_
             if len(old) != len(new) or (old and not all(map(compare, old, new))):
-                found.append(Change(place, old, new))
+                found.append(Change(location, old, new))
         return found
 
+    def find_leak(self, is_traced: Callable[[Tensor], bool]) -> Change | None:
+        """Update `last_changes`, and return one that has stored a traced tensor."""
+        self.last_changes = self.changes()
+        for change in self.last_changes:
+            known = set(map(id, change.old))
+            if any(map(is_traced, _tensors_in(x for x in change.new if id(x) not in known))):
+                return change
+        return None
+
     def restore(self) -> None:
-        for place, old, _ in self.changes():
-            place.store.write(place.value, old)
+        for location, old, _ in self.changes():
+            location.accessor.write(location.value, old)
 
 
 def _are_identical(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> bool:
@@ -74,7 +80,10 @@ def _are_identical(first: list[dict[str, Any]], second: list[dict[str, Any]]) ->
 
 
 def _parts(value: Any) -> list[Any] | None:
-    """Return what a container or an object consists of, or None if that is not known."""
+    """Return what a container or an object consists of, or None if that is not known.
+
+    Unlike a pytree, this opens sets and any object's attributes: state can hide in them all.
+    """
     if isinstance(value, dict):
         return [*value, *value.values()]
     if isinstance(value, list | tuple | set | frozenset):
@@ -103,7 +112,10 @@ def is_same(old: Any, new: Any, depth: int = _DEPTH) -> bool:
         if kinds[0] != kinds[1] or old.is_meta or old.layout != torch.strided:
             return False
         is_equal = torch.equal(old, new) or torch.allclose(old, new, 0, 0, equal_nan=True)
-        return is_equal and not _is_computed_from(new, old)
+        if not is_equal or old.grad_fn in (None, new.grad_fn):
+            return is_equal
+        # A sum that grows by zeros keeps its value, but not its gradient.
+        return old.grad_fn not in _torch.walk([new.grad_fn])
     if isinstance(old, np.ndarray):
         return (old.shape, old.dtype, old.tobytes()) == (new.shape, new.dtype, new.tobytes())
     if isinstance(old, _SCALARS):
@@ -112,13 +124,3 @@ def is_same(old: Any, new: Any, depth: int = _DEPTH) -> bool:
     if before is None or after is None or len(before) != len(after):
         return False
     return all(is_same(*pair, depth - 1) for pair in zip(before, after, strict=True))
-
-
-def _is_computed_from(new: Tensor, old: Tensor) -> bool:
-    """A sum that grows by zeros keeps its value, but not its gradient."""
-    nodes, seen = [new.grad_fn] if old.grad_fn else [], set[object]()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [edge[0] for edge in node.next_functions]
-    return old.grad_fn in seen and old.grad_fn is not new.grad_fn

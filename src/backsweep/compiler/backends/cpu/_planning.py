@@ -1,4 +1,4 @@
-"""Which statements become loops, and which slots need a place in memory.
+"""Loop fusion and memory planning: which statements become loops, and which slots are spilled.
 
 A slot holds one vector: its scalar for each row of a group. Short statements are unrolled and live
 in registers. Long ones are loops, and neighbours of one length share theirs.
@@ -11,19 +11,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from backsweep.compiler.ir._program import (
-    Block,
-    Load,
-    Map,
-    Multiply,
-    Outer,
-    Program,
-    Slots,
-    Statement,
-    Store,
-    reads,
-    walk,
-)
+from backsweep.compiler.ir import _program
+from backsweep.compiler.ir._program import Block, Elementwise, Load, MatVec, Slots, Statement, reads
 from backsweep.compiler.ir._symbolic_tensor import FUNCTIONS
 
 ALIGNMENT = 64
@@ -33,29 +22,31 @@ _LONGEST_BODY = 48
 
 
 @dataclass(eq=False)
-class Fused:
-    """Maps of one length, in which no element depends on another iteration."""
+class FusedLoop:
+    """Statements of one length, in which no element depends on another iteration."""
 
-    maps: list[Map]
+    statements: list[Elementwise]
 
 
-Item: TypeAlias = Statement | Fused
+Item: TypeAlias = Statement | FusedLoop
 
 
 def is_uniform(slots: Slots) -> bool:
     return bool((slots == slots[0]).all())
 
 
-def _is_long(statement: Map) -> bool:
+def _is_long(statement: Elementwise) -> bool:
     limit = _UNROLLED_IF_COSTLY if statement.operation in _COSTLY else _UNROLLED
     return len(statement.results) > limit
 
 
-def _can_join(loop: Fused, new: Map) -> bool:
-    if len(loop.maps[0].results) != len(new.results) or len(loop.maps) >= _LONGEST_BODY:
+def _can_join(loop: FusedLoop, new: Elementwise) -> bool:
+    if len(loop.statements[0].results) != len(new.results) or len(loop.statements) >= _LONGEST_BODY:
         return False
-    pairs = [(old.results, each) for old in loop.maps for each in (new.results, *new.operands)]
-    pairs += [(new.results, operand) for old in loop.maps for operand in old.operands]
+    pairs = [
+        (old.results, each) for old in loop.statements for each in (new.results, *new.operands)
+    ]
+    pairs += [(new.results, operand) for old in loop.statements for operand in old.operands]
     return not any(_cross(*pair) for pair in pairs)
 
 
@@ -67,26 +58,24 @@ def _cross(written: Slots, other: Slots) -> bool:
 
 
 def _fuse(block: Block) -> Iterator[Item]:
-    loop: Fused | None = None
+    loop: FusedLoop | None = None
     for statement in block:
-        if not (isinstance(statement, Map) and _is_long(statement)):
+        if not (isinstance(statement, Elementwise) and _is_long(statement)):
             loop = None
             yield statement
         elif loop is not None and _can_join(loop, statement):
-            loop.maps.append(statement)
+            loop.statements.append(statement)
         else:
-            loop = Fused([statement])
+            loop = FusedLoop([statement])
             yield loop
 
 
-class Plan:
-    """`offsets` has each slot's place in the frame, in bytes, or -1."""
+class KernelPlan:
+    """`offsets` has each slot's offset in the frame, in bytes, or -1."""
 
-    def __init__(self, program: Program, lanes: int) -> None:
+    def __init__(self, program: _program.ScalarProgram, lanes: int) -> None:
         self.program, self.lanes = program, lanes
-        self._items = {
-            id(block): list(_fuse(block)) for each in program.routines for block in walk(each)
-        }
+        self._items = {id(block): list(_fuse(block)) for block in program.blocks()}
         widths = np.array([dtype.itemsize * lanes for dtype in program.dtypes])
         stored = self._stored()
         # Placing the widest first keeps every vector aligned, and neighbours next to each other.
@@ -103,8 +92,7 @@ class Plan:
     @functools.cached_property
     def work(self) -> int:
         """Roughly how many vector operations it takes to run each statement once."""
-        blocks = (block for routine in self.program.routines for block in walk(routine))
-        products = (each for block in blocks for each in block if isinstance(each, Multiply))
+        products = (x for block in self.program.blocks() for x in block if isinstance(x, MatVec))
         return len(self.program.dtypes) + sum(len(x.results) * len(x.operand) for x in products)
 
     def reserve(self, size: int) -> int:
@@ -116,37 +104,39 @@ class Plan:
     def _stored(self) -> np.ndarray:
         program = self.program
         count = len(program.dtypes)
-        addressed, is_far = np.zeros(count, bool), np.zeros(count, bool)
-        makers = np.full(count, -1)  # the routine that has each in a register, if any
+        addressed, is_spilled = np.zeros(count, bool), np.zeros(count, bool)
+        producers = np.full(count, -1)  # the routine that has each in a register, if any
         readers: list[tuple[int, Slots]] = []
         for number, routine in enumerate(program.routines):
-            for item in (each for block in walk(routine) for each in self.items(block)):
-                if isinstance(item, Fused):
+            for item in (each for block in _program.walk(routine) for each in self.items(block)):
+                if isinstance(item, FusedLoop):
                     for operand in _from_outside(item):
                         readers.append((number, operand))
                         addressed[operand] |= not is_uniform(operand)
                     continue
                 readers += [(number, operand) for operand in reads(item)]
-                if isinstance(item, Map):
-                    makers[item.results] = number
-                elif isinstance(item, Multiply | Outer | Load | Store):
+                if isinstance(item, Elementwise):
+                    producers[item.results] = number
+                elif isinstance(item, MatVec | _program.AddOuter | Load | _program.Store):
                     for operand in reads(item):
                         addressed[operand] = True
-                if isinstance(item, Multiply | Load):
+                if isinstance(item, MatVec | Load):
                     addressed[item.results] = True
         for number, operand in readers:
-            is_far[operand] |= makers[operand] != number
-        is_far[list(program.constants)] = False
-        is_far[list(program.variables)] = True
-        stored: np.ndarray = addressed | is_far
+            is_spilled[operand] |= producers[operand] != number
+        is_spilled[list(program.constants)] = False
+        is_spilled[list(program.variables)] = True
+        stored: np.ndarray = addressed | is_spilled
         for items in self._items.values():  # A loop stores all of a result, or none.
-            for each in (each for item in items if isinstance(item, Fused) for each in item.maps):
+            for each in (
+                each for item in items if isinstance(item, FusedLoop) for each in item.statements
+            ):
                 stored[each.results] = stored[each.results].any()
         return stored
 
 
-def _from_outside(loop: Fused) -> Iterator[Slots]:
+def _from_outside(loop: FusedLoop) -> Iterator[Slots]:
     made: set[bytes] = set()
-    for each in loop.maps:
+    for each in loop.statements:
         yield from (operand for operand in each.operands if operand.tobytes() not in made)
         made.add(each.results.tobytes())
