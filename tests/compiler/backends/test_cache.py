@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+import backsweep as bs
 from backsweep.compiler.backends.cpu import _jit, _pointwise
+from backsweep.kernels import cache_folder, source_digest
 
 pytestmark = pytest.mark.cpu_only
 
@@ -40,6 +43,11 @@ def test_damaged_file_is_replaced(damage, run, tmp_path):
     assert [run(), run()] == [True, False]
 
 
+def test_key_covers_all_of_the_package():
+    """A kernel's body may run code from anywhere in it, such as a solver's step."""
+    assert source_digest(Path(bs.__file__).parent) in _jit._environment_key()
+
+
 def test_full_folder_stays_within_its_limit(run, tmp_path, monkeypatch):
     monkeypatch.setenv("BACKSWEEP_CACHE_MB", "0")
     assert run()
@@ -68,7 +76,7 @@ def test_folder_that_cannot_be_written(run, tmp_path):
 def test_default_folder_is_the_users_own(monkeypatch, tmp_path):
     monkeypatch.delenv("BACKSWEEP_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert _jit.cache_folder() == tmp_path / "backsweep"
+    assert cache_folder() == tmp_path / "backsweep"
 
 
 def test_without_vectorised_functions(run, monkeypatch):

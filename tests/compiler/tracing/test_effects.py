@@ -16,7 +16,8 @@ from torch import nn
 
 import backsweep as bs
 from backsweep import _torch
-from backsweep.compiler.tracing.effects import Snapshot, _reachability
+from backsweep.compiler import Snapshot
+from backsweep.compiler.tracing.effects import _reachability
 
 pytestmark = pytest.mark.cpu_only
 

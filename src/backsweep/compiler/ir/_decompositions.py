@@ -1,4 +1,5 @@
-"""Operations in terms of simpler ones, where torch has no decomposition or one that ends nowhere.
+"""Operations in terms of simpler ones, where torch has no decomposition, or one that ends at a
+primitive without a kernel, or takes more instructions.
 
 Each has the arguments of its ATen operation, and may return `NotImplemented`.
 """
@@ -42,10 +43,6 @@ def _sum(x: Tensor, dim: _Axes = None, keepdim: bool = False, dtype: Any = None)
     return _fold(torch.add, _accumulated(x, dtype), dim, keepdim)
 
 
-def _prod(x: Tensor, dim: _Axes = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    return _fold(torch.mul, _accumulated(x, dtype), dim, keepdim)
-
-
 def _mean(x: Tensor, dim: _Axes = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     total = _sum(x, dim, keepdim, dtype)
     return total / (x.numel() // total.numel())
@@ -57,24 +54,13 @@ def _var(x: Tensor, dim: _Axes = None, correction: Any = None, keepdim: bool = F
     return squares / max(count - (1 if correction is None else correction), 0)
 
 
-def _norm(
-    x: Tensor, order: float = 2, dim: _Axes = None, keepdim: bool = False, dtype: Any = None
-) -> Tensor:
-    size = _accumulated(x, dtype).abs()
-    if abs(order) == torch.inf:
-        return _fold(torch.maximum if order > 0 else torch.minimum, size, dim, keepdim)
-    if order == 0:
-        return _sum(size != 0, dim, keepdim, size.dtype)
-    return _sum(size**order, dim, keepdim) ** (1 / order)
-
-
 def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
     mean = _mean(x, -1, True)
     scale = (_mean((x - mean).square(), -1, True) + eps).rsqrt()
     return (x - mean) * scale, mean, scale
 
 
-def _scan(combine: Callable[..., Tensor], x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def _cumulative(combine: Callable[..., Tensor], x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     parts = list(_accumulated(x, dtype).unbind(dim))
     for position in range(1, len(parts)):
         parts[position] = combine(parts[position - 1], parts[position])
@@ -110,8 +96,8 @@ def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
     if index.shape[dim] != 1:
         return NotImplemented
-    places = torch.arange(x.shape[dim]).view(-1, *[1] * (x.ndim - dim % x.ndim - 1))
-    return torch.where(index == places, source, x)
+    positions = torch.arange(x.shape[dim]).view(-1, *[1] * (x.ndim - dim % x.ndim - 1))
+    return torch.where(index == positions, source, x)
 
 
 def _pad(x: Tensor, widths: Sequence[int], value: float = 0) -> Tensor:
@@ -131,95 +117,69 @@ def _pow(x: Any, exponent: Any) -> Any:
         return _pow(x, -exponent).reciprocal()
     if exponent == 0.5:
         return x.sqrt()
-    return (
-        functools.reduce(torch.mul, [x] * int(exponent)).clone() if exponent else torch.ones_like(x)
-    )
-
-
-def _bounded(x: Tensor, bound: Any, limit: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    if bound is None:
-        return x
-    dtype = torch.result_type(x, bound)
-    return limit(x, bound if isinstance(bound, Tensor) else torch.tensor(bound, dtype=dtype))
-
-
-def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    return _bounded(_bounded(x, min, torch.maximum), max, torch.minimum)
+    factors = [x] * int(exponent) or [torch.ones_like(x)]
+    return functools.reduce(torch.mul, factors).clone()
 
 
 def _scaled(combine: Callable[..., Tensor]) -> Callable[..., Any]:
     def apply(x: Any, other: Any, *given: Any, **named: Any) -> Any:
         scales = [*given, *named.values()]
-        return (
-            combine(x, other if scales == [1] else other * scales[0]) if scales else NotImplemented
-        )
+        if not scales:
+            return NotImplemented
+        return combine(x, other if scales == [1] else other * scales[0])
 
     return apply
 
 
-def _remainder(x: Tensor, divisor: Any) -> Tensor:
+def _fmod(x: Tensor, divisor: Any) -> tuple[Tensor, Tensor]:
+    """Return the remainder of truncated division, and where that of floor division differs."""
     rest = torch.fmod(x, divisor)
-    return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+    return rest, (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
-def _floor_divide(x: Tensor, divisor: Any) -> Tensor:
-    whole = ((x - _remainder(x, divisor)) / divisor).round()
-    return torch.where(divisor == torch.zeros_like(x), x / divisor, whole)
+def _remainder(x: Tensor, divisor: Any) -> Tensor:
+    rest, differs = _fmod(x, divisor)
+    return torch.where(differs, rest + divisor, rest)
 
 
 def _div(x: Any, divisor: Any, **named: Any) -> Any:
     if not named or not torch.result_type(x, divisor).is_floating_point:
         return NotImplemented
     if named["rounding_mode"] == "floor":
-        return _floor_divide(x, divisor)
+        rest, differs = _fmod(x, divisor)
+        whole = ((x - rest) / divisor).round() - differs.to(rest.dtype)
+        return torch.where(divisor == torch.zeros_like(x), x / divisor, whole)
     return (x / divisor).trunc() if named["rounding_mode"] else x / divisor
-
-
-def _sign(x: Tensor) -> Tensor:
-    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "add": _scaled(torch.add),
     "sub": _scaled(torch.sub),
-    "rsub": lambda x, other, alpha=1: -(x if alpha == 1 else x * alpha) + other,
     "div": _div,
-    "floor_divide": lambda x, divisor: _div(x, divisor, rounding_mode="floor"),
     "remainder": _remainder,
     "pow": _pow,
     "reciprocal": lambda x: torch.ones_like(x) / x,
     "rsqrt": lambda x: x.sqrt().reciprocal(),
-    "sign": _sign,
-    "sgn": _sign,
+    "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     "isnan": lambda x: x != x,
-    "isinf": lambda x: x.abs() == torch.inf,
     "fmax": lambda x, other: torch.where(other.isnan() | (x > other), x, other),
     "fmin": lambda x, other: torch.where(other.isnan() | (x < other), x, other),
-    "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, max: _clamp(x, None, max),
-    "logical_not": lambda x: ~x.bool(),
-    "logical_and": lambda x, other: x.bool() & other.bool(),
     "logical_or": lambda x, other: x.bool() | other.bool(),
-    "logical_xor": lambda x, other: x.bool() ^ other.bool(),
     "masked_fill": lambda x, mask, value: torch.where(mask, value, x).to(x.dtype),
-    "zero": torch.zeros_like,
     "constant_pad_nd": _pad,
     "gather": _gather,
     "scatter": _scatter,
     "sum": _sum,
-    "prod": _prod,
+    "prod": lambda x, *axes, dtype=None: _fold(torch.mul, _accumulated(x, dtype), *axes),
     "mean": _mean,
     "var": _var,
-    "std": lambda *given, **named: _var(*given, **named).sqrt(),
-    "linalg_vector_norm": _norm,
     "native_layer_norm": _layer_norm,
     "amax": functools.partial(_fold, torch.maximum),
     "amin": functools.partial(_fold, torch.minimum),
     "any": lambda x, *rest: _fold(torch.bitwise_or, x.bool(), *rest),
     "all": lambda x, *rest: _fold(torch.bitwise_and, x.bool(), *rest),
-    "cumsum": functools.partial(_scan, torch.add),
-    "cumprod": functools.partial(_scan, torch.mul),
+    "cumsum": functools.partial(_cumulative, torch.add),
+    "cumprod": functools.partial(_cumulative, torch.mul),
     "max": _max_or_min(torch.gt, torch.maximum),
     "min": _max_or_min(torch.lt, torch.minimum),
     "argmax": lambda *given: _extreme(torch.gt, *given)[1],

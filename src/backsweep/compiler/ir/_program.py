@@ -6,7 +6,7 @@ can be unrolled or be a loop. A slot is written once, unless it belongs to a var
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -117,16 +117,13 @@ def reads(statement: Statement) -> list[Slots]:
     return []
 
 
-@dataclass(eq=False)
 class ScalarProgram:
     """Slot 0 stands for a zero of any dtype while the program is built. No statement names it."""
 
-    routines: list[Block] = field(default_factory=lambda: [[]])  # The first is the entry.
-    dtypes: list[torch.dtype] = field(default_factory=lambda: [torch.bool])  # by slot
-    constants: dict[int, float] = field(default_factory=dict)
-    variables: set[int] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
+    def __init__(self) -> None:
+        self.routines: list[Block] = [[]]  # The first is the entry.
+        self.dtypes = [torch.bool]  # by slot
+        self.constants, self.variables = dict[int, float](), set[int]()
         self._block, self._statements = self.routines[0], 0
         self._interned: dict[tuple[str, torch.dtype], int] = {}
 

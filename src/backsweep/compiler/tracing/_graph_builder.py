@@ -10,14 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.compiler.ir._graph import (
-    Argument,
-    ColumnSlice,
-    GraphOperand,
-    Node,
-    Unsupported,
-    Zero,
-)
+from backsweep.compiler.ir import _graph
+from backsweep.compiler.ir._graph import ColumnSlice, GraphOperand, Node, Unsupported
 
 DETACHED = 1 << 40
 _SOURCE_SHIFT, _OFFSET = 41, DETACHED - 1
@@ -123,7 +117,7 @@ class GraphBuilder:
                 raise Unsupported("mixes the rows of the batch, or indexes each in its own way")
             return source.node, columns[0]
         if source.capture is None:
-            self.nodes.append(Zero())
+            self.nodes.append(_graph.Zero())
             return len(self.nodes) - 1, offsets[0]
 
         offsets = offsets[:1] if (offsets == offsets[0]).all() else offsets
@@ -143,7 +137,7 @@ class GraphBuilder:
         if not (known and argument.capture == NUMBERS):
             known = [len(self.arguments)]
             self.arguments.append(argument)
-        self.nodes.append(Argument(known[0]))
+        self.nodes.append(_graph.Argument(known[0]))
         return len(self.nodes) - 1
 
 

@@ -150,7 +150,6 @@ class _WithoutInferenceTensors(TorchFunctionMode):
         def savable(value: Any) -> Any:
             return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
-        args, kwargs = _torch.tree_map(
-            savable, (args, kwargs or {}), is_leaf=_torch.is_opaque_to_torch
-        )
+        call = args, kwargs or {}
+        args, kwargs = _torch.tree_map(savable, call, is_leaf=_torch.is_opaque_to_torch)
         return function(*args, **kwargs)

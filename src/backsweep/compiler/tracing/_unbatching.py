@@ -255,13 +255,9 @@ class _Translator:
         if axes in (None, []):
             name = {"max": "amax", "min": "amin"}.get(name, name)
             axes = list(range(max(value.origins.ndim, 1)))
-        keywords = ("dim", 2), *given.items()
-        return self._along(
-            value,
-            [axes] if isinstance(axes, int) else axes,
-            lambda operand: Apply(name, (operand,), keywords),
-            None if name in _ALONG_AXIS else 1,
-        )
+        keywords, axes = (("dim", 2), *given.items()), [axes] if isinstance(axes, int) else axes
+        width = None if name in _ALONG_AXIS else 1
+        return self._along(value, axes, lambda operand: Apply(name, (operand,), keywords), width)
 
     def _layer_norm(self, given: dict[str, Any]) -> Tensor:
         value, eps = given["input"], given["eps"]

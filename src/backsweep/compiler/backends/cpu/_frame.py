@@ -8,7 +8,7 @@ import torch
 from llvmlite import ir
 
 from backsweep.compiler.backends.cpu._planning import KernelPlan
-from backsweep.compiler.backends.cpu._pointwise import scalar_type, vector_type
+from backsweep.compiler.backends.cpu._pointwise import scalar_type
 from backsweep.compiler.ir._program import Slots
 from backsweep.kernels.cpu import INDEX
 
@@ -97,6 +97,6 @@ class Frame:
 
     def store(self, value: ir.Value, offset: ir.Value, dtype: torch.dtype) -> None:
         kind = ir.VectorType(scalar_type(dtype), self.lanes)
-        if kind != vector_type(dtype, self.lanes):
+        if dtype == torch.bool:
             value = self.builder.zext(value, kind)
         self.builder.store(value, self.pointer(offset, kind), align=dtype.itemsize)

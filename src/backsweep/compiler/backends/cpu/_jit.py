@@ -80,9 +80,8 @@ def _in_llvm() -> Iterator[None]:
     except (Unsupported, Warning):
         raise
     except Exception as error:
-        raise _CompilerFailure(
-            f"llvmlite {llvmlite.__version__} fails to compile it ({summary(error)})"
-        ) from error
+        reason = f"llvmlite {llvmlite.__version__} fails to compile it ({summary(error)})"
+        raise _CompilerFailure(reason) from error
 
 
 def _load(content: bytes, lanes: int) -> LoadedKernel:

@@ -31,13 +31,13 @@ def scalar_type(dtype: torch.dtype) -> ir.Type:
     return ir.IntType(8 * dtype.itemsize)
 
 
-def vector_type(dtype: torch.dtype, lanes: int) -> ir.VectorType:
+def _vector_type(dtype: torch.dtype, lanes: int) -> ir.VectorType:
     return ir.VectorType(ir.IntType(1) if dtype == torch.bool else scalar_type(dtype), lanes)
 
 
 def constant(value: float, dtype: torch.dtype, lanes: int) -> ir.Constant:
     number = float(value) if dtype.is_floating_point else int(value)
-    return ir.Constant(vector_type(dtype, lanes), [number] * lanes)
+    return ir.Constant(_vector_type(dtype, lanes), [number] * lanes)
 
 
 def _sleef_name(name: str, itemsize: int) -> str:
@@ -80,9 +80,8 @@ def compute(
             wins = builder.or_(wins, builder.fcmp_unordered("uno", operands[0], operands[0]))
         return builder.select(wins, *operands)
     if source.is_floating_point:
-        return _on_floats(
-            VectorUnit(builder, source.itemsize, operands[0].type.count), name, operands
-        )
+        unit = VectorUnit(builder, source.itemsize, operands[0].type.count)
+        return _on_floats(unit, name, operands)
     negated = builder.sub(ir.Constant(operands[0].type, None), operands[0])
     if name == "abs":
         return builder.select(builder.icmp_signed("<", operands[0], negated), negated, operands[0])
@@ -102,7 +101,7 @@ def _compare(
 def _cast(
     builder: ir.IRBuilder, value: ir.Value, source: torch.dtype, target: torch.dtype
 ) -> ir.Value:
-    kind = vector_type(target, value.type.count)
+    kind = _vector_type(target, value.type.count)
     if source == target:
         return value
     if target == torch.bool:

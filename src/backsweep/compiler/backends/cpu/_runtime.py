@@ -1,4 +1,4 @@
-"""Run a kernel on PyTorch's threads."""
+"""The CPU back end as `_launch` sees it: run a kernel on PyTorch's threads."""
 
 import functools
 from array import array
@@ -20,9 +20,8 @@ def launch(spec: KernelSpec) -> list[Tensor]:
     kernel = kernel_for(spec)
     tasks = min(thread_count(), -(-spec.batch // kernel.lanes))
     frames = torch.empty(tasks, kernel.frame_bytes, dtype=torch.uint8, device="cpu")
-    context = _DescriptorWriter(
-        tasks, kernel.lanes, [frames.data_ptr(), spec.batch, tasks, 0, 0, tasks]
-    )
+    header = [frames.data_ptr(), spec.batch, tasks, 0, 0, tasks]
+    context = _DescriptorWriter(tasks, kernel.lanes, header)
     spec.bind(context)
     words = array("q", context.words)
     with answering_signals(words):

@@ -76,6 +76,7 @@ FINITE_ONLY = {
     "in_place": _write_in_place,
     "softmax": lambda x: x.softmax(1) + x.log_softmax(-1) + x.logsumexp(1, keepdim=True),
     "norms": lambda x: x / x.norm(dim=1, keepdim=True) + F.normalize(x, p=1),
+    "other_norms": lambda x: x * sum(x.norm(p, 1, keepdim=True) for p in (0, 3, -math.inf)),
     "moments": lambda x: x * x.var(1, keepdim=True) + x.std(1, keepdim=True, correction=0),
     "extremes": lambda x: x * x.amax(1, keepdim=True) + x.min(1, keepdim=True).values,
     "cumprod": lambda x: x.cumprod(1),
@@ -111,6 +112,13 @@ def test_pointwise_operations_everywhere(dtype, agree, device):
     agree(together(UNARY), [points[:, None].repeat(1, len(UNARY)).requires_grad_()])
     pairs = torch.cartesian_prod(points, points).T
     agree(together(BINARY), [x[:, None].repeat(1, len(BINARY)).requires_grad_() for x in pairs])
+
+
+def test_floor_division_and_clamp_at_zeros_and_infinities(agree, device):
+    """A reciprocal shows the sign of a zero."""
+    points = torch.tensor([*SPECIAL, 0.7], dtype=torch.float64, device=device)
+    x, y = torch.cartesian_prod(points, points).T[..., None]
+    agree(lambda x, y: torch.cat([x // y, x % y, 1 / x.clamp(min=0)], 1), [x, y])
 
 
 @pytest.mark.parametrize("batch", [1, 6, 19])
