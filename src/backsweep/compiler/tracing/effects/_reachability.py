@@ -345,8 +345,7 @@ _VISITS: list[tuple[Any, Callable[..., None] | None]] = [
 ]
 
 
-@functools.lru_cache(1024)
-def _class_info(kind: type) -> _ClassInfo:
+def _classify(kind: type) -> _ClassInfo:
     own = tuple(each for each in kind.__mro__ if not _is_library(each))
     bases = [each for each in kind.__mro__ if each not in (*own, object, nn.Module)]
     is_open = bases and not kind.__module__.startswith("torch._")  # not the compiler's own state
@@ -366,3 +365,6 @@ def _class_info(kind: type) -> _ClassInfo:
         tuple(special & _ON_ACCESS),
         tuple(special - _NOT_ON_USE),
     )
+
+
+_class_info: Callable[[type], _ClassInfo] = functools.lru_cache(1024)(_classify)
