@@ -17,6 +17,7 @@ from backsweep.per_sample._readback import Array, speculative, unlikely
 from backsweep.per_sample.jacobian._blocks import (
     DenseBlock,
     JacobianBlock,
+    cancelling,
     joined,
     spans,
 )
@@ -157,7 +158,7 @@ def _clip_in(
     return totals, norms
 
 
-def _weighted(block: JacobianBlock, cancelling, weights: Tensor, norms: Tensor) -> Tensor:
+def _weighted(block: JacobianBlock, weights: Tensor, norms: Tensor) -> Tensor:
     """`block.weighted`, with the gradients whose parts cancel made dense first."""
     uncancelled = block.uncancelled_norms(weights.dtype)
     if uncancelled is None or (cancels := cancelling(norms, uncancelled)) is None:
