@@ -1,38 +1,47 @@
-"""The equations of each cell, as `torch.nn` defines them, and their transposed Jacobians.
+"""The equations of each cell, as `torch.nn` defines them, and their vector-Jacobian products.
 
-They use only `+`, `-`, `*`, `>` and three activations, so one text serves tensors, dual numbers
-and the vector registers of the CPU kernels.
+They use only `+`, `-` and `*` of two values, `1 - x`, `x > 0`, `sigmoid`, `tanh` and `relu`. So one
+text runs on tensors, on dual numbers, on the CPU's vector registers and on Triton's tiles.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from backsweep.kernels._dual import Dual
 
-Value: TypeAlias = Any  # a tensor, a dual number or a vector register
+Value: TypeAlias = Any  # one of those four
 
 
 class Cell(ABC):
     """The pointwise part of a step.
 
-    Its inputs, or *ports*, are the blocks of the pre-activation `z` and then the carry `c`. Its
-    outputs are the hidden value `m` and then the next carry. A cell may have no carry.
+    Its inputs are the blocks of the pre-activation `z` and then the carry `c`. Its outputs are the
+    hidden value `m` and then the next carry. A cell may have no carry.
+
+    Each weight has `gates` blocks. Those of `weight_ih` feed the first blocks of `z`, and those of
+    `weight_hh` feed `hidden_blocks`, which must increase.
     """
 
     name: str
-    blocks: int  # in z
-    gates: int  # blocks in each weight; weight_ih feeds the first ones of z
+    hidden_blocks: tuple[int, ...]
     carries: bool
 
-    def combine(self, from_x: Sequence[Value], from_h: Sequence[Value]) -> list[Value]:
-        """Return the blocks of `z`, given those from the input and from the state."""
-        return [a + b for a, b in zip(from_x, from_h, strict=True)]
+    def __init__(self) -> None:
+        self.gates, self.blocks = len(self.hidden_blocks), self.hidden_blocks[-1] + 1
+        runs = itertools.groupby(enumerate(self.hidden_blocks), lambda pair: pair[1] - pair[0])
+        self.hidden_runs = [[block for _, block in run] for _, run in runs]  # of adjacent blocks
 
-    @property
-    def hidden_spans(self) -> list[range]:
-        """The runs of blocks in `z` that `weight_hh` feeds."""
-        return [range(self.gates)]
+    def combine(self, from_x: Sequence[Value], from_h: Sequence[Value]) -> list[Value]:
+        """Return the blocks of `z`, given the first ones and the terms from the state."""
+        z = list(from_x)
+        for block, term in zip(self.hidden_blocks, from_h, strict=True):
+            if block < len(z):
+                z[block] = z[block] + term
+            else:
+                z.append(term)
+        return z
 
     @abstractmethod
     def step(self, inputs: Sequence[Value]) -> list[Value]:
@@ -40,16 +49,16 @@ class Cell(ABC):
 
     @abstractmethod
     def vjp(self, inputs: Sequence[Value], cotangents: Sequence[Value]) -> list[Value]:
-        """Return the cotangents of the ports, given those of the outputs."""
+        """Return the cotangents of the inputs, given those of the outputs."""
 
     def jvp(self, inputs: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:
-        """Return the tangents of the outputs, given those of the ports."""
+        """Return the tangents of the outputs, given those of the inputs."""
         duals = [Dual(*pair) for pair in zip(inputs, tangents, strict=True)]
         return [output.tangent for output in self.step(duals)]
 
 
 class _Tanh(Cell):
-    name, blocks, gates, carries = "RNN_TANH", 1, 1, False
+    name, hidden_blocks, carries = "RNN_TANH", (0,), False
 
     def step(self, inputs: Sequence[Value]) -> list[Value]:
         return [inputs[0].tanh()]
@@ -60,7 +69,7 @@ class _Tanh(Cell):
 
 
 class _Relu(Cell):
-    name, blocks, gates, carries = "RNN_RELU", 1, 1, False
+    name, hidden_blocks, carries = "RNN_RELU", (0,), False
 
     def step(self, inputs: Sequence[Value]) -> list[Value]:
         return [inputs[0].relu()]
@@ -70,7 +79,7 @@ class _Relu(Cell):
 
 
 class Lstm(Cell):
-    name, blocks, gates, carries = "LSTM", 4, 4, True
+    name, hidden_blocks, carries = "LSTM", (0, 1, 2, 3), True
 
     def step(self, inputs: Sequence[Value]) -> list[Value]:
         _, _, _, o, c_out = self._activate(*inputs)
@@ -106,14 +115,7 @@ class _Gru(Cell):
     The reset gate scales only the hidden half of the candidate, so the halves are two blocks.
     """
 
-    name, blocks, gates, carries = "GRU", 4, 3, True
-
-    def combine(self, from_x: Sequence[Value], from_h: Sequence[Value]) -> list[Value]:
-        return [*super().combine(from_x[:2], from_h[:2]), from_x[2], from_h[2]]
-
-    @property
-    def hidden_spans(self) -> list[range]:
-        return [range(2), range(3, 4)]
+    name, hidden_blocks, carries = "GRU", (0, 1, 3), True
 
     def step(self, inputs: Sequence[Value]) -> list[Value]:
         _, u, n = self._activate(*inputs[:-1])

@@ -9,7 +9,7 @@ from backsweep.kernels._cells import Cell
 
 
 def split_cell_inputs(cell: Cell, z: Tensor, c: Tensor | None) -> list[Tensor]:
-    """Return the ports of `cell`, given `z` [..., Z] and `c` [..., H]."""
+    """Return the inputs of `cell`, given `z` [..., Z] and `c` [..., H]."""
     return [*z.chunk(cell.blocks, -1), *([] if c is None else [c])]
 
 
@@ -28,7 +28,7 @@ def input_side(cell: Cell, z: Tensor) -> Tensor:
 def hidden_parts(cell: Cell, z: Tensor) -> list[Tensor]:
     """Return views of the parts of `z` [..., Z] that `weight_hh` feeds."""
     units = z.shape[-1] // cell.blocks
-    return [z.narrow(-1, span.start * units, len(span) * units) for span in cell.hidden_spans]
+    return [z.narrow(-1, run[0] * units, len(run) * units) for run in cell.hidden_runs]
 
 
 def hidden_side(cell: Cell, z: Tensor) -> Tensor:

@@ -95,14 +95,12 @@ def tangent(
     def jvp(
         at_z: Blocks, at_c: Blocks, given_z: Blocks, given_c: Blocks, from_h: Blocks, c: Blocks
     ) -> Any:
-        z = list(given_z)
-        for block, term in zip(_hidden_blocks(cell), from_h, strict=True):
-            z[block] += term
+        z = cell.combine(given_z, from_h)
         m, *c_out = cell.jvp([*at_z, *at_c], [*z, *c])
         return z, c, [m], _sum(c_out, given_c)
 
     blocks = *(cell.blocks, cell.carries) * 2, cell.gates, cell.carries
-    function = Pointwise(f"push_{cell.name}", blocks, jvp)
+    function = Pointwise(f"jvp_{cell.name}", blocks, jvp)
     state = _RowState(program, cell, units, schedule, primals)
     state.connect((tangents.h_0, tangents.c_0), (out.h_n, out.c_n), [out.y, out.z, out.h, out.c])
     _advance(
@@ -131,11 +129,11 @@ def adjoint(
     ) -> Any:
         inputs = cell.vjp([*at_z, *at_c], [*m, *c_out])
         z = _sum(inputs[: cell.blocks], given_z)
-        to_h = [z[block] for block in _hidden_blocks(cell)]
+        to_h = [z[block] for block in cell.hidden_blocks]
         return z, to_h, c_out, _sum(inputs[cell.blocks :], given_c)
 
     blocks = *(cell.blocks, cell.carries) * 2, 1, cell.carries
-    function = Pointwise(f"pull_{cell.name}", blocks, vjp)
+    function = Pointwise(f"vjp_{cell.name}", blocks, vjp)
     state = _RowState(program, cell, units, schedule, primals)
     state.connect((cotangent.h_n, cotangent.c_n), (out.h_0, out.c_0), [out.z, out.y, out.c_out])
     program.accumulate(state.h, cotangent.y, copy=out.y)
@@ -147,7 +145,3 @@ def adjoint(
     program.multiply(to_h, primals.weight_hh, state.h, transposed=False)
     program.accumulate(state.h, cotangent.h)
     state.reset()
-
-
-def _hidden_blocks(cell: Cell) -> list[int]:
-    return [block for span in cell.hidden_spans for block in span]

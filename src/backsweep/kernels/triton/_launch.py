@@ -20,6 +20,7 @@ from backsweep.kernels._interface import (
 )
 from backsweep.kernels.triton import _persistent, _runtime, _stepwise
 from backsweep.kernels.triton._arguments import argument, input_terms, padded, schedule_arguments
+from backsweep.kernels.triton._codegen import cell_code
 from backsweep.kernels.triton._jit import INTERPRETED
 from backsweep.kernels.triton._runtime import COMPILER_OPTIONS, KernelLaunch
 from backsweep.kernels.triton._scratch import PLANES
@@ -145,12 +146,13 @@ def _run_persistent(
     hh = padded(call.primals.weight_hh, call.cell.gates, sets, not call.is_adjoint, variant)
     hr = hh if weight_hr is None else padded(weight_hr, 1, sets, not call.is_adjoint, variant)
     tiles = triton.cdiv(call.units, variant.tile)
-    scratch = state.new_empty(programs, PLANES.value, tiles, arithmetic.rows, variant.tile)
+    planes = PLANES.value + call.cell.gates
+    scratch = state.new_empty(programs, planes, tiles, arithmetic.rows, variant.tile)
     schedule = schedule_arguments(call.schedule, state.device)
     arguments = [*call.operands(state), (hh, hr), scratch, schedule]
     scalars = *call.sizes(state), set_rows, call.units, state.shape[-1]
     options = dict(
-        CELL=call.cell.name,
+        CELL=cell_code(call.cell),
         PROJECTS=weight_hr is not None,
         PRECISION=arithmetic.precision,
         ROWS=arithmetic.rows,
@@ -182,7 +184,7 @@ def _run_stepwise(call: _SweepCall, dtype: torch.dtype) -> None:
     def part(width: int, at_cell: bool, at_output: bool) -> Callable[[int], None]:
         kernel = _stepwise.adjoint if call.is_adjoint else _stepwise.forward
         grid = triton.cdiv(rows, _stepwise.ROWS.value), triton.cdiv(width, _stepwise.TILE.value), 1
-        options = {"CELL": call.cell.name, "AT_CELL": at_cell, "AT_OUTPUT": at_output}
+        options = {"CELL": cell_code(call.cell), "AT_CELL": at_cell, "AT_OUTPUT": at_output}
         options |= call.constants | COMPILER_OPTIONS
         return _runtime.repeated(
             KernelLaunch(kernel, grid, h.device, arguments, (*sizes, rows, width), options)

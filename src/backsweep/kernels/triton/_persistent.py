@@ -76,17 +76,17 @@ def forward(
     RESIDENT: tl.constexpr,
 ) -> None:
     """The forward or tangent sweep. `weights` are `hh` and `hr`, as `open_matrix` takes them."""
-    GATES: tl.constexpr = 4 if CELL == "LSTM" else 3 if CELL == "GRU" else 1
+    GATES: tl.constexpr = CELL.gates
     rows, weight_set = own_rows(batch, set_rows, ROWS)
     tiles, output_tiles = _tile_count(units, TILE, RESIDENT), _tile_count(outputs, TILE, RESIDENT)
     hh = open_matrix(weights[0], weight_set, output_tiles, tiles, 1, GATES, TILE, RESIDENT)
     if PROJECTS:
         hr = open_matrix(weights[1], weight_set, tiles, output_tiles, 1, 1, TILE, RESIDENT)
-    initial = scratch_after(0, memory, tiles, ROWS, TILE)
+    initial = scratch_after(0, memory, tiles, GATES, ROWS, TILE)
     read_state(initial, tangents.h_0, tangents.c_0, rows, outputs, units)
 
     for done in range(steps):
-        scratch = scratch_after(done, memory, tiles, ROWS, TILE)
+        scratch = scratch_after(done, memory, tiles, GATES, ROWS, TILE)
         token = tokens_at(tl.where(reverse, steps - 1 - done, done), rows, schedule, batch, tokens)
         for tile in range(tiles):
             columns, offset = columns_of(tile, units, TILE), tile * (ROWS * TILE)
@@ -104,7 +104,7 @@ def forward(
                 _emit(y, tile, outputs, token, scratch, tangents, out, TANGENT)
         tl.debug_barrier()
 
-    final = scratch_after(steps, memory, tiles, ROWS, TILE)
+    final = scratch_after(steps, memory, tiles, GATES, ROWS, TILE)
     write_state(final, out.h_n, out.c_n, rows, outputs, units)
 
 
@@ -131,17 +131,17 @@ def adjoint(
     RESIDENT: tl.constexpr,
 ) -> None:
     """The transpose of the tangent sweep. `h`, `c`, `m` and `z` name cotangents here."""
-    GATES: tl.constexpr = 4 if CELL == "LSTM" else 3 if CELL == "GRU" else 1
+    GATES: tl.constexpr = CELL.gates
     rows, weight_set = own_rows(batch, set_rows, ROWS)
     tiles, output_tiles = _tile_count(units, TILE, RESIDENT), _tile_count(outputs, TILE, RESIDENT)
     hh = open_matrix(weights[0], weight_set, tiles, output_tiles, GATES, 1, TILE, RESIDENT)
     if PROJECTS:
         hr = open_matrix(weights[1], weight_set, output_tiles, tiles, 1, 1, TILE, RESIDENT)
-    initial = scratch_after(0, memory, tiles, ROWS, TILE)
+    initial = scratch_after(0, memory, tiles, GATES, ROWS, TILE)
     read_state(initial, cotangent.h_n, cotangent.c_n, rows, outputs, units)
 
     for done in range(steps):
-        scratch = scratch_after(done, memory, tiles, ROWS, TILE)
+        scratch = scratch_after(done, memory, tiles, GATES, ROWS, TILE)
         token = tokens_at(tl.where(reverse, done, steps - 1 - done), rows, schedule, batch, tokens)
         if PROJECTS:
             for tile in range(output_tiles):
@@ -168,7 +168,7 @@ def adjoint(
             advance(scratch.next_h + offset, token, columns, h, tl.load(scratch.h + offset))
         tl.debug_barrier()
 
-    final = scratch_after(steps, memory, tiles, ROWS, TILE)
+    final = scratch_after(steps, memory, tiles, GATES, ROWS, TILE)
     write_state(final, out.h_0, out.c_0, rows, outputs, units)
 
 

@@ -18,8 +18,8 @@ from backsweep.kernels.triton._memory import (
     store,
 )
 
-# Two each for h and c, one for the operand of the projection, and four for that of weight_hh.
-PLANES = tl.constexpr(9)
+# Two each for h and c, one for the operand of the projection. One for each gate follows.
+PLANES = tl.constexpr(5)
 
 
 class Scratch(NamedTuple):
@@ -35,10 +35,15 @@ class Scratch(NamedTuple):
 
 @device_function
 def scratch_after(
-    steps: tl.tensor, memory: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, TILE: tl.constexpr
+    steps: tl.tensor,
+    memory: tl.tensor,
+    tiles: tl.tensor,
+    GATES: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> Scratch:
     plane = tiles * (ROWS * TILE)
-    first = memory + tl.program_id(0).to(tl.int64) * PLANES * plane
+    first = memory + tl.program_id(0).to(tl.int64) * (PLANES + GATES) * plane
     first += tl.arange(0, ROWS)[:, None] * TILE + tl.arange(0, TILE)[None, :]
     now, then = first + steps % 2 * 2 * plane, first + (steps + 1) % 2 * 2 * plane
     return Scratch(now, now + plane, then, then + plane, first + 4 * plane, first + 5 * plane)

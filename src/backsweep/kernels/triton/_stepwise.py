@@ -97,12 +97,11 @@ def forward(
     AT_OUTPUT: tl.constexpr,
 ) -> None:
     """A step of the forward or tangent sweep, or the part of it on one side of a projection."""
-    GATES: tl.constexpr = 4 if CELL == "LSTM" else 3 if CELL == "GRU" else 1
     rows, _ = own_rows(batch, set_rows, ROWS)
     columns = columns_of(tl.program_id(1), width, TILE)
     token = _tokens(done, rows, schedule, reverse, steps, batch, tokens)
     if AT_CELL:
-        from_h = load_blocks(buffers.from_hh, rows, columns, GATES)
+        from_h = load_blocks(buffers.from_hh, rows, columns, CELL.gates)
         c = load(buffers.c, rows, columns)
         y, c_out = apply_cell(from_h, c, token, columns, primals, tangents, out, TANGENT, CELL)
         _advance(buffers.c, rows, token, columns, c_out, c)

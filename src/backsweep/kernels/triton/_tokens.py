@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from backsweep.kernels.triton import _cells as cells
 from backsweep.kernels.triton._jit import device_function
 from backsweep.kernels.triton._memory import (
     ColumnTile,
@@ -25,6 +24,14 @@ class PrimalArguments(NamedTuple):
 
 
 @device_function
+def _add(first: tl.tuple, second: tl.tuple) -> tl.tuple:
+    blocks: tl.tuple = ()
+    for block in tl.static_range(len(first)):
+        blocks += (first[block] + second[block],)
+    return blocks
+
+
+@device_function
 def apply_cell(
     from_h: tl.tuple,
     c: tl.tensor,
@@ -40,16 +47,16 @@ def apply_cell(
 
     The forward sweep's drive is what the input and the biases add to `z`.
     """
-    BLOCKS: tl.constexpr = 4 if len(from_h) > 1 else 1
-    z = load_blocks(tangents.z, token, columns, BLOCKS)
-    z, c = cells.add_hidden_side(z, from_h, token.continues, CELL), tl.where(token.continues, c, 0)
+    z = load_blocks(tangents.z, token, columns, CELL.blocks)
+    z = CELL.combine(z, [tl.where(token.continues, block, 0) for block in from_h])
+    c = tl.where(token.continues, c, 0)
     store_blocks(out.z, token, columns, z)
     if TANGENT:
-        at_z = load_blocks(primals.z, token, columns, BLOCKS)
-        m, c_out = cells.jvp(at_z, load(primals.c, token, columns), z, c, CELL)
+        at_z = load_blocks(primals.z, token, columns, CELL.blocks)
+        m, c_out = CELL.jvp(at_z, load(primals.c, token, columns), z, c)
         c_out += load(tangents.c_out, token, columns)
     else:
-        m, c_out = cells.step(z, c, CELL)
+        m, c_out = CELL.step(z, c)
     store(out.c, token, columns, c)
     return m, c_out
 
@@ -94,14 +101,16 @@ def cell_vjp(
     CELL: tl.constexpr,
 ) -> tl.tuple:
     """Record the cotangent of `z`. Return the blocks of it that `weight_hh` feeds, and `c`'s."""
-    BLOCKS: tl.constexpr = 4 if CELL == "LSTM" or CELL == "GRU" else 1
-    at_z, at_c = load_blocks(primals.z, token, columns, BLOCKS), load(primals.c, token, columns)
+    at_z, at_c = (
+        load_blocks(primals.z, token, columns, CELL.blocks),
+        load(primals.c, token, columns),
+    )
     store(out.c_out, token, columns, c_out)
-    z, c = cells.vjp(at_z, at_c, m, c_out, CELL)
-    z = cells.add(z, load_blocks(cotangent.z, token, columns, BLOCKS))
+    z, c = CELL.vjp(at_z, at_c, m, c_out)
+    z = _add(z, load_blocks(cotangent.z, token, columns, CELL.blocks))
     store_blocks(out.z, token, columns, z)
     c = tl.where(token.continues, c + load(cotangent.c, token, columns), 0)
-    return cells.hidden_side(z, CELL), c
+    return CELL.hidden_side(z), c
 
 
 @device_function
