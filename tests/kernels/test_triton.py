@@ -157,7 +157,7 @@ def test_one_launch_for_each_sweep(launches, device):
 @pytest.mark.parametrize("scaled", [False, True])
 def test_scan(scaled, reverse, device):
     from backsweep.kernels._interface import LinearScan, Schedule
-    from backsweep.kernels.triton import TritonKernels
+    from backsweep.kernels.triton._launch import TritonKernels
 
     sizes = [6, 6, 5, 1]
     scale, shift, entering = torch.randn(3, sum(sizes), 40, dtype=torch.float64, device=device)

@@ -168,7 +168,7 @@ def test_no_size_or_option_compiles_again(kind, hidden, gpu):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_scan(dtype, gpu):
-    from backsweep.kernels.triton import TritonKernels
+    from backsweep.kernels.triton._launch import TritonKernels
 
     for steps, batch, width in (1, 1, 1), (16, 32, 64), (7, 3, 5):
         tokens, state = (torch.zeros(rows, width, dtype=dtype) for rows in (steps * batch, batch))

@@ -6,7 +6,7 @@ import types
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from backsweep.kernels import _reference
+from backsweep.kernels import Schedule, _reference
 from tests import cudnn
 from tests.strict_device._counts import one_launch
 
@@ -55,10 +55,13 @@ def _with_tf32(function):
 # Triton's sweeps
 
 
+def _is_schedule(value):
+    return isinstance(value, Schedule)
+
+
 def _sweep(name, *operands):
-    *_, schedule = (each for each in operands if hasattr(each, "batch_sizes"))
-    check_devices([each for each in operands if each is not schedule])
-    check_devices(schedule._replace(batch_sizes=None))
+    # Only a schedule's batch_sizes belong on the host.
+    check_devices(tree_map_only(Schedule, lambda s: s[:2], operands, is_leaf=_is_schedule))
     with one_launch():
         # On aliases in host memory, which is several times faster than through the fallback.
         getattr(_reference, name)(*host_aliases(operands))

@@ -12,69 +12,39 @@ from backsweep.kernels._backends import (
     BackendChoice,
     backend,
     choose_backend,
-    load_kernels,
     requested_backend,
     without_vendor,
 )
-from backsweep.kernels._cells import CELLS, Cell, Lstm
+from backsweep.kernels._cells import CELLS, Cell
 from backsweep.kernels._disk_cache import DiskCache, cache_folder, source_digest
-from backsweep.kernels._dual import Dual
-from backsweep.kernels._gate_layout import (
-    combine_sides,
-    hidden_parts,
-    hidden_side,
-    input_side,
-    join_cell_inputs,
-    split_cell_inputs,
-)
+from backsweep.kernels._gate_layout import hidden_side, input_side
 from backsweep.kernels._huge_pages import prefer_huge_pages
-from backsweep.kernels._interface import (
-    STATES,
-    VECTORS,
-    InputTangents,
-    Kernels,
-    LinearScan,
-    Primals,
-    Schedule,
-    SweepInputs,
-    Trajectory,
-)
+from backsweep.kernels._interface import STATES, InputTangents, Schedule, SweepInputs, Trajectory
 from backsweep.kernels._threads import thread_count
 from backsweep.kernels._transfer import send
 
 __all__ = [
     "CELLS",
     "STATES",
-    "VECTORS",
     "BackendChoice",
     "Cell",
     "DiskCache",
-    "Dual",
     "InputTangents",
-    "Kernels",
-    "LinearScan",
-    "Lstm",
-    "Primals",
     "Schedule",
     "SweepInputs",
     "Trajectory",
     "backend",
     "cache_folder",
     "choose_backend",
-    "combine_sides",
     "cpu_obstacle",
     "cudnn_serves",
-    "hidden_parts",
     "hidden_side",
     "input_side",
-    "join_cell_inputs",
-    "load_kernels",
     "prefer_huge_pages",
     "refuse_if_forced",
     "requested_backend",
     "send",
     "source_digest",
-    "split_cell_inputs",
     "summary",
     "thread_count",
     "triton_obstacle",

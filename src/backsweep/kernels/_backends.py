@@ -1,10 +1,12 @@
 """Which back end runs a call."""
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple, cast
+from types import SimpleNamespace
+from typing import NamedTuple, cast
 
 import torch
 
@@ -29,19 +31,32 @@ _request = _Request()
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Choose the kernels for the layers that this thread calls inside the block.
+    """Choose the kernels for the recurrent layers that this thread calls inside the block.
 
-    ```python
-    with bs.backend("reference"):
-        out, state = layer(x)
-    ```
+    Every back end computes the same values and derivatives, up to rounding. Name one to compare it
+    with another, or to get an error where `"auto"` would warn and take a slow path. Derivatives
+    use the back end of their forward pass, wherever they are taken.
 
-    Derivatives use the back end of the forward pass, wherever they are taken.
+    Example:
+        >>> layer, x = bs.nn.GRU(3, 8).double(), torch.ones(5, 2, 3).double()
+        >>> with bs.backend("reference"):
+        ...     expected, _ = layer(x)
+        >>> torch.allclose(layer(x)[0], expected)
+        True
 
     Args:
-        name: `"cpu"` for the compiled CPU kernels, `"triton"` for the GPU's, `"reference"` for
-            plain torch on any device, `"vendor"` for torch's own layers (cuDNN on a GPU) in all
-            that they can do, or `"auto"`, the default, which picks by device and dtype.
+        name: `"auto"`, as outside any block, picks by device and dtype. `"cpu"` is the compiled
+            CPU kernels, and `"triton"` those for NVIDIA GPUs. `"vendor"` is torch's own layers
+            (cuDNN on a GPU) for the calls that they can do, and the kernels of `"auto"` for the
+            rest. `"reference"` is plain torch, a step at a time, on any device.
+
+    Returns:
+        A context manager, which also serves as a decorator. Blocks may be nested.
+
+    Raises:
+        ValueError: on entry, if `name` is none of these. A layer raises it if the back end cannot
+            serve its device.
+        RuntimeError: from a call inside `backend("cpu")`, if the CPU kernels cannot be compiled.
     """
     if name not in _NAMES:
         raise ValueError(f"The back end {name!r} does not exist. Choose one of {_NAMES}.")
@@ -110,37 +125,26 @@ def load_kernels(name: str, device: torch.device, precision: torch.dtype) -> Ker
     """Return the sweeps that `choose_kernels` names. Triton is slow to import."""
     chosen = choose_kernels(name, device)
     if chosen == "cpu":
-        return CpuKernels(name)
+        return _cpu_kernels(name)
     if chosen == "triton":
         if emulation := _devices.emulation_of(device):
             return cast(Kernels, emulation.sweeps)
-        from backsweep.kernels.triton import TritonKernels
+        from backsweep.kernels.triton._launch import TritonKernels
 
         return TritonKernels(precision)
     return _reference
 
 
-class CpuKernels:
-    """The `Kernels` of a CPU. A routine compiles at its first use, before any result is written."""
+@functools.cache
+def _cpu_kernels(requested: str) -> Kernels:
+    """Return the CPU's sweeps. One that cannot compile has written nothing, and falls back."""
 
-    def __init__(self, backend: str) -> None:
-        self._backend = backend
-
-    def forward(self, *operands: Any) -> None:
-        self._run("forward", operands)
-
-    def tangent(self, *operands: Any) -> None:
-        self._run("tangent", operands)
-
-    def adjoint(self, *operands: Any) -> None:
-        self._run("adjoint", operands)
-
-    def scan(self, *operands: Any) -> None:
-        _reference.scan(*operands)
-
-    def _run(self, name: str, operands: tuple[Any, ...]) -> None:
-        if not try_cpu(self._backend, lambda cpu: getattr(cpu, name)(*operands) or True):
+    def run(name: str, *operands: object) -> None:
+        if not try_cpu(requested, lambda cpu: getattr(cpu, name)(*operands) or True):
             getattr(_reference, name)(*operands)
+
+    sweeps = {name: functools.partial(run, name) for name in ("forward", "tangent", "adjoint")}
+    return cast(Kernels, SimpleNamespace(**sweeps, scan=_reference.scan))
 
 
 def _refusal(name: str, device: torch.device, reason: str) -> ValueError:

@@ -35,6 +35,14 @@ class Schedule(NamedTuple):
     batch_sizes: Tensor | None  # [T] int64 on the CPU, rows at each step; None if always B
 
 
+class SweepSpec(NamedTuple):
+    """The recurrence that a sweep belongs to."""
+
+    cell: Cell
+    reverse: bool  # its direction in time, which an adjoint sweep runs against
+    schedule: Schedule
+
+
 class SweepInputs(NamedTuple):
     """What a forward sweep is a function of."""
 
@@ -89,33 +97,16 @@ class LinearScan(NamedTuple):
 
 
 class Kernels(Protocol):
-    """A back end. Each sweep fills `out`, whose tensors are fresh and contiguous.
+    """A back end. Each sweep fills `out`, whose tensors are fresh and contiguous."""
 
-    `reverse` is the direction of the recurrence: an adjoint sweep runs against it.
-    """
-
-    def forward(
-        self, cell: Cell, reverse: bool, schedule: Schedule, inputs: SweepInputs, out: Trajectory
-    ) -> None: ...
+    def forward(self, sweep: SweepSpec, inputs: SweepInputs, out: Trajectory) -> None: ...
 
     def tangent(
-        self,
-        cell: Cell,
-        reverse: bool,
-        schedule: Schedule,
-        primals: Primals,
-        tangents: InputTangents,
-        out: Trajectory,
+        self, sweep: SweepSpec, primals: Primals, tangents: InputTangents, out: Trajectory
     ) -> None: ...
 
     def adjoint(
-        self,
-        cell: Cell,
-        reverse: bool,
-        schedule: Schedule,
-        primals: Primals,
-        cotangent: Trajectory,
-        out: InputTangents,
+        self, sweep: SweepSpec, primals: Primals, cotangent: Trajectory, out: InputTangents
     ) -> None: ...
 
     def scan(self, reverse: bool, schedule: Schedule, scan: LinearScan) -> None: ...

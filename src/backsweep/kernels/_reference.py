@@ -20,6 +20,7 @@ from backsweep.kernels._interface import (
     Primals,
     Schedule,
     SweepInputs,
+    SweepSpec,
     Trajectory,
 )
 
@@ -85,9 +86,8 @@ def _affine(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _cell_inputs_at(cell: Cell, step: _TimeStep, primals: Primals) -> list[Tensor]:
-    return split_cell_inputs(
-        cell, step.read(primals.z), None if primals.c is None else step.read(primals.c)
-    )
+    c = None if primals.c is None else step.read(primals.c)
+    return split_cell_inputs(cell, step.read(primals.z), c)
 
 
 def _entering(step: _TimeStep, states: list[Tensor]) -> list[Tensor]:
@@ -97,7 +97,7 @@ def _entering(step: _TimeStep, states: list[Tensor]) -> list[Tensor]:
 def _record(
     cell: Cell, step: _TimeStep, z: Tensor, state: list[Tensor], out: Trajectory
 ) -> list[Tensor]:
-    """Write what enters the step to `out`, and return it as the cell's ports."""
+    """Write what enters the step to `out`, and return it as the cell's inputs."""
     for tokens, value in zip((out.z, out.h, out.c), (z, *state), strict=False):
         step.write(tokens, value)
     return split_cell_inputs(cell, z, state[1] if cell.carries else None)
@@ -112,60 +112,43 @@ def _advance(step: _TimeStep, states: list[Tensor], values: list[Tensor]) -> Non
         step.advance(state, value)
 
 
-def forward(
-    cell: Cell, reverse: bool, schedule: Schedule, inputs: SweepInputs, out: Trajectory
-) -> None:
+def forward(sweep: SweepSpec, inputs: SweepInputs, out: Trajectory) -> None:
+    cell, reverse, schedule = sweep
     states = _start((out.h_n, inputs.h_0), (out.c_n, inputs.c_0))
     from_x = _affine(inputs.x, inputs.weight_ih, inputs.bias_ih)
     for step in _steps(schedule, inputs.x, states, reverse):
         state = _entering(step, states)
         from_h = _affine(state[0], inputs.weight_hh, inputs.bias_hh)
-        cell_inputs = _record(
-            cell, step, combine_sides(cell, step.read(from_x), from_h), state, out
-        )
-        leaving = _project(cell.step(cell_inputs), inputs.weight_hr)
+        z = combine_sides(cell, step.read(from_x), from_h)
+        leaving = _project(cell.step(_record(cell, step, z, state, out)), inputs.weight_hr)
         step.write(out.y, leaving[0])
         _advance(step, states, leaving)
 
 
-def tangent(
-    cell: Cell,
-    reverse: bool,
-    schedule: Schedule,
-    primals: Primals,
-    tangents: InputTangents,
-    out: Trajectory,
-) -> None:
+def tangent(sweep: SweepSpec, primals: Primals, tangents: InputTangents, out: Trajectory) -> None:
+    cell, reverse, schedule = sweep
     states = _start((out.h_n, tangents.h_0), (out.c_n, tangents.c_0))
     for step in _steps(schedule, primals.z, states, reverse):
         state = _entering(step, states)
         from_h = state[0] @ primals.weight_hh.mT
         z = step.add(combine_sides(cell, torch.zeros_like(from_h), from_h), tangents.z)
-        entering = _record(cell, step, z, state, out)
-        leaving = _project(
-            cell.jvp(_cell_inputs_at(cell, step, primals), entering), primals.weight_hr
-        )
-        leaving = list(map(step.add, leaving, (tangents.y, tangents.c_out)))
+        outputs = cell.jvp(_cell_inputs_at(cell, step, primals), _record(cell, step, z, state, out))
+        projected = _project(outputs, primals.weight_hr)
+        leaving = list(map(step.add, projected, (tangents.y, tangents.c_out)))
         step.write(out.y, leaving[0])
         _advance(step, states, leaving)
 
 
-def adjoint(
-    cell: Cell,
-    reverse: bool,
-    schedule: Schedule,
-    primals: Primals,
-    cotangent: Trajectory,
-    out: InputTangents,
-) -> None:
+def adjoint(sweep: SweepSpec, primals: Primals, cotangent: Trajectory, out: InputTangents) -> None:
+    cell, reverse, schedule = sweep
     states = _start((out.h_0, cotangent.h_n), (out.c_0, cotangent.c_n))
     transposed_hr = None if primals.weight_hr is None else primals.weight_hr.mT
     for step in _steps(schedule, primals.z, states, not reverse):
         leaving = list(map(step.add, map(step.current, states), (cotangent.y, None)))
         for tokens, value in zip((out.y, out.c_out), leaving, strict=False):
             step.write(tokens, value)
-        pulled = cell.vjp(_cell_inputs_at(cell, step, primals), _project(leaving, transposed_hr))
-        z, c = join_cell_inputs(cell, pulled)
+        of_inputs = cell.vjp(_cell_inputs_at(cell, step, primals), _project(leaving, transposed_hr))
+        z, c = join_cell_inputs(cell, of_inputs)
         z = step.add(z, cotangent.z)
         step.write(out.z, z)
         entering = [step.add(hidden_side(cell, z) @ primals.weight_hh, cotangent.h)]

@@ -7,21 +7,17 @@ Only operations that the legacy vmap can batch appear here: no einsum, flatten o
 import torch
 from torch import Tensor
 
-from backsweep.kernels import (
-    Cell,
-    Dual,
-    InputTangents,
-    Primals,
-    SweepInputs,
-    Trajectory,
+from backsweep.kernels import Cell, thread_count
+from backsweep.kernels._dual import Dual
+from backsweep.kernels._gate_layout import (
     combine_sides,
     hidden_parts,
     hidden_side,
     input_side,
     join_cell_inputs,
     split_cell_inputs,
-    thread_count,
 )
+from backsweep.kernels._interface import InputTangents, Primals, SweepInputs, Trajectory
 
 
 def _sum(*terms: Tensor | None) -> Tensor | None:
@@ -83,7 +79,7 @@ def _as_row(bias: Tensor | None) -> Tensor | None:
 
 
 def _dual_inputs(cell: Cell, primals: Primals, dz: Tensor | None, dc: Tensor | None) -> list[Dual]:
-    """Return the cell's ports at `primals`, with the derivatives `dz` and `dc`."""
+    """Return the cell's inputs at `primals`, with the derivatives `dz` and `dc`."""
     blocks = [None] * cell.blocks if dz is None else split_cell_inputs(cell, dz, None)
     inputs = split_cell_inputs(cell, primals.z, primals.c)
     return [Dual(*pair) for pair in zip(inputs, [*blocks, dc], strict=False)]
@@ -101,30 +97,30 @@ def _jvp_of_vjp(
     adjoint: InputTangents,
     d_weight_hr: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Return how the cell's transposed Jacobian, applied to `adjoint`, moves with `inputs`."""
+    """Return the derivative of the cell's vjp of `adjoint`, along the tangents of `inputs`."""
     dm = adjoint.y if primals.weight_hr is None else _times(adjoint.y, primals.weight_hr)
     cotangents = [Dual(dm, _times(adjoint.y, d_weight_hr)), Dual(adjoint.c_out)]
-    changes = [port.tangent for port in cell.vjp(inputs, cotangents[: 1 + cell.carries])]
-    present = [change for change in changes if change is not None]
+    changes = [each.tangent for each in cell.vjp(inputs, cotangents[: 1 + cell.carries])]
+    present = [d for d in changes if d is not None]
     if not present:
         return None, None
-    zero = primals.z.new_zeros(()).expand(max((change.shape for change in present), key=len))
+    zero = primals.z.new_zeros(()).expand(max((d.shape for d in present), key=len))
     return join_cell_inputs(cell, [zero if d is None else d.expand(zero.shape) for d in changes])
 
 
 def forward_jvp_inputs(
-    cell: Cell, inputs: SweepInputs, at: Trajectory, change: SweepInputs
+    cell: Cell, inputs: SweepInputs, at: Trajectory, d_given: SweepInputs
 ) -> InputTangents:
-    """Return the drive whose tangent sweep is the derivative of a forward sweep along `change`."""
-    from_x = _sum(_linear(change.x, inputs.weight_ih), _linear(inputs.x, change.weight_ih))
-    from_h = _linear(at.h, change.weight_hh)
-    z = _in_z(cell, _sum(from_x, _as_row(change.bias_ih)), _sum(from_h, _as_row(change.bias_hh)))
+    """Return the inputs of the tangent sweep that is a forward sweep's jvp along `d_given`."""
+    from_x = _sum(_linear(d_given.x, inputs.weight_ih), _linear(inputs.x, d_given.weight_ih))
+    from_h = _linear(at.h, d_given.weight_hh)
+    z = _in_z(cell, _sum(from_x, _as_row(d_given.bias_ih)), _sum(from_h, _as_row(d_given.bias_hh)))
     if z is not None:  # The biases alone make one row.
         z = z.expand(*z.shape[:-2], inputs.x.shape[-2], z.shape[-1])
     y = None
-    if change.weight_hr is not None:
-        y = _linear(hidden_value(cell, primals_of(inputs, at)), change.weight_hr)
-    return InputTangents(z, y, None, change.h_0, change.c_0)
+    if d_given.weight_hr is not None:
+        y = _linear(hidden_value(cell, primals_of(inputs, at)), d_given.weight_hr)
+    return InputTangents(z, y, None, d_given.h_0, d_given.c_0)
 
 
 def forward_gradients(
@@ -159,31 +155,31 @@ def primals_of(inputs: SweepInputs, at: Trajectory) -> Primals:
 
 
 def tangent_jvp_inputs(
-    cell: Cell, primals: Primals, tangent: Trajectory, move: Primals, change: InputTangents
+    cell: Cell, primals: Primals, tangent: Trajectory, d_primals: Primals, d_given: InputTangents
 ) -> InputTangents:
-    """Return the drive for the derivative of a tangent sweep, as its point and drive change."""
+    """Return the inputs of the tangent sweep that is a tangent sweep's jvp."""
     assert tangent.z is not None
-    directions = [Dual(port) for port in split_cell_inputs(cell, tangent.z, tangent.c)]
-    m, *carry = cell.jvp(_dual_inputs(cell, primals, move.z, move.c), directions)
+    directions = [Dual(each) for each in split_cell_inputs(cell, tangent.z, tangent.c)]
+    m, *carry = cell.jvp(_dual_inputs(cell, primals, d_primals.z, d_primals.c), directions)
     y = m.tangent
     if primals.weight_hr is not None:
-        y = _sum(_linear(y, primals.weight_hr), _linear(m.value, move.weight_hr))
-    return change._replace(
-        z=_sum(change.z, _in_z(cell, None, _linear(tangent.h, move.weight_hh))),
-        y=_sum(change.y, y),
-        c_out=_sum(change.c_out, *(c.tangent for c in carry)),
+        y = _sum(_linear(y, primals.weight_hr), _linear(m.value, d_primals.weight_hr))
+    return d_given._replace(
+        z=_sum(d_given.z, _in_z(cell, None, _linear(tangent.h, d_primals.weight_hh))),
+        y=_sum(d_given.y, y),
+        c_out=_sum(d_given.c_out, *(c.tangent for c in carry)),
     )
 
 
 def adjoint_jvp_inputs(
-    cell: Cell, primals: Primals, adjoint: InputTangents, move: Primals, change: Trajectory
+    cell: Cell, primals: Primals, adjoint: InputTangents, d_primals: Primals, d_given: Trajectory
 ) -> Trajectory:
-    """Return the cotangents for the derivative of an adjoint sweep, as its inputs change."""
+    """Return the inputs of the adjoint sweep that is an adjoint sweep's jvp."""
     assert adjoint.z is not None
-    inputs = _dual_inputs(cell, primals, move.z, move.c)
-    z, c = _jvp_of_vjp(cell, primals, inputs, adjoint, move.weight_hr)
-    h = _times(hidden_side(cell, adjoint.z), move.weight_hh)
-    return change._replace(z=_sum(change.z, z), h=_sum(change.h, h), c=_sum(change.c, c))
+    inputs = _dual_inputs(cell, primals, d_primals.z, d_primals.c)
+    z, c = _jvp_of_vjp(cell, primals, inputs, adjoint, d_primals.weight_hr)
+    h = _times(hidden_side(cell, adjoint.z), d_primals.weight_hh)
+    return d_given._replace(z=_sum(d_given.z, z), h=_sum(d_given.h, h), c=_sum(d_given.c, c))
 
 
 def primal_gradients(
@@ -191,8 +187,8 @@ def primal_gradients(
 ) -> list[Tensor | None]:
     """Return the gradients of `primals` in the pairing of a tangent sweep with an adjoint sweep.
 
-    Both linear sweeps have this as their gradient. The cell's Hessian is symmetric, so moving its
-    ports along the tangent gives it in one pass.
+    Both linear sweeps have this as their gradient. The cell's Hessian is symmetric, so the jvp of
+    its vjp along the tangent gives it in one pass.
     """
     assert adjoint.z is not None
     inputs = _dual_inputs(cell, primals, tangent.z, tangent.c)

@@ -7,12 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep.kernels import CELLS, InputTangents, Schedule, SweepInputs
-from backsweep.recurrence._linearization import (
-    forward_gradients,
-    hidden_value,
-    primals_of,
-)
+from backsweep.kernels import InputTangents, Schedule, SweepInputs
+from backsweep.recurrence._linearization import forward_gradients, hidden_value, primals_of
 from backsweep.recurrence._operators import FORWARD, Tensors
 from backsweep.recurrence._rules import AdjointSweep, ForwardSweep
 
@@ -31,7 +27,7 @@ class SweepNode:
         self._node, tensors = node, node.saved_tensors
         self.schedule, self.inputs, self.result = FORWARD.split(tensors)
         self.has_groups = bool(FORWARD.group_shape(tensors[: len(FORWARD.ranks)]))
-        self.cell, self.batch = CELLS[node.config.cell], node.config.batch
+        self.cell, self.batch = node.cell, node.config.batch
         is_forced_elsewhere = node.config.backend in ("reference", "triton")
         self.is_compiled_for_cpu = self.inputs.x.is_cpu and not is_forced_elsewhere
         fields = (*Schedule._fields, *SweepInputs._fields)

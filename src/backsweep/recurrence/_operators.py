@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from backsweep.kernels import (
-    CELLS,
+from backsweep.kernels import CELLS
+from backsweep.kernels._backends import load_kernels
+from backsweep.kernels._interface import (
     STATES,
     VECTORS,
     InputTangents,
@@ -17,8 +18,8 @@ from backsweep.kernels import (
     Primals,
     Schedule,
     SweepInputs,
+    SweepSpec,
     Trajectory,
-    load_kernels,
 )
 from backsweep.recurrence._autocast import without_autocast
 
@@ -39,9 +40,7 @@ class SweepConfig:
     record: bool = False  # also return what only the sweep's own derivatives need
 
     def recording(self, record: bool = True) -> "SweepConfig":
-        return SweepConfig(
-            self.cell, self.backend, self.precision, self.batch, self.reverse, record
-        )
+        return SweepConfig(*self.arguments()[:-1], record)
 
     def arguments(self) -> tuple[str, str, torch.dtype, int, bool, bool]:
         return self.cell, self.backend, self.precision, self.batch, self.reverse, self.record
@@ -50,9 +49,7 @@ class SweepConfig:
         return load_kernels(self.backend, device, self.precision)
 
 
-_CONFIG_SCHEMA = (
-    "str cell, str backend, ScalarType precision, SymInt batch, bool reverse, bool record"
-)
+_SCHEMA = "str cell, str backend, ScalarType precision, SymInt batch, bool reverse, bool record"
 
 
 def split_config(arguments: Sequence[Any]) -> tuple[SweepConfig, Tensors]:
@@ -70,22 +67,18 @@ class Operator:
     Args:
         name: the kernel's.
         parts: by their prefixes in the schema. Exported programs store those, so they never change.
-        recorded: the results that are None unless the plan says `record`.
+        recorded: the results that are None unless the config says `record`.
     """
 
     def __init__(
         self, name: str, parts: dict[str, Any], result: Any, recorded: tuple[str, ...] = ()
     ) -> None:
-        self.name, self.parts, self.result, self.recorded = (
-            name,
-            tuple(parts.values()),
-            result,
-            recorded,
-        )
+        self.name, self.result, self.recorded = name, result, recorded
+        self.parts = tuple(parts.values())
         fields = [(prefix, field) for prefix, part in parts.items() for field in part._fields]
         self.ranks = [1 if field in VECTORS else 2 for _, field in fields]  # without a group axis
-        self.schema = f"{_CONFIG_SCHEMA}, " + ", ".join(f"Tensor? {part}_{f}" for part, f in fields)
-        library.define(f"{name}({self.schema}) -> Tensor[]")
+        tensors = ", ".join(f"Tensor? {prefix}_{field}" for prefix, field in fields)
+        library.define(f"{name}({_SCHEMA}, {tensors}) -> Tensor[]")
         library.impl(name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"backsweep::{name}", self._fake, lib=library)
         self._dispatch: Callable[..., list[Tensor]] = getattr(torch.ops.backsweep, name).default
@@ -111,9 +104,8 @@ class Operator:
         return ()
 
     def _returns(self, config: SweepConfig) -> tuple[bool, ...]:
-        return _returned(
-            self.result, () if config.record else self.recorded, CELLS[config.cell].carries
-        )
+        absent = () if config.record else self.recorded
+        return _returned(self.result, absent, CELLS[config.cell].carries)
 
     def _allocate(
         self, config: SweepConfig, tensors: Tensors, given: SweepInputs | Primals
@@ -137,17 +129,15 @@ class Operator:
     def _run(self, *arguments: Any) -> list[Tensor]:
         config, tensors = split_config(arguments)
         schedule, given, *others = self.split(tensors)
-        _check_operands(config, schedule, given[0], tensors[len(schedule) :])
+        _check_operands(config.batch, schedule, given[0], tensors[len(schedule) :])
         out = self.result._make(self._allocate(config, tensors, given))
         kernel = getattr(config.kernels(given[0].device), self.name)
         with without_autocast(given[0].device):
-            kernel(CELLS[config.cell], config.reverse, schedule, given, *others, out)
+            kernel(SweepSpec(CELLS[config.cell], config.reverse, schedule), given, *others, out)
         return [result for result in out if result is not None]
 
 
-def _check_operands(
-    config: SweepConfig, schedule: Schedule, tokens: Tensor, floats: Tensors
-) -> None:
+def _check_operands(batch: int, schedule: Schedule, tokens: Tensor, floats: Tensors) -> None:
     """Check what the layer cannot: values, and the tangents that autograd passes unchecked."""
     dtype, device = tokens.dtype, tokens.device
     for tensor in floats:
@@ -157,7 +147,7 @@ def _check_operands(
                 f"{tokens.device}. Give each tangent the dtype and device of its tensor."
             )
     if schedule.batch_sizes is not None:
-        check_batch_sizes(schedule.batch_sizes, config.batch, tokens.shape[-2])
+        check_batch_sizes(schedule.batch_sizes, batch, tokens.shape[-2])
 
 
 def check_batch_sizes(batch_sizes: Tensor, batch: int, tokens: int) -> None:
@@ -175,15 +165,8 @@ def check_batch_sizes(batch_sizes: Tensor, batch: int, tokens: int) -> None:
         )
 
 
-FORWARD = Operator(
-    "forward", {"schedule": Schedule, "inputs": SweepInputs}, Trajectory, recorded=("z", "h", "c")
-)
-TANGENT = Operator(
-    "tangent", {"schedule": Schedule, "point": Primals, "drive": InputTangents}, Trajectory
-)
-ADJOINT = Operator(
-    "adjoint",
-    {"schedule": Schedule, "point": Primals, "trajectory": Trajectory},
-    InputTangents,
-    recorded=("y", "c_out"),
-)
+_INPUTS = {"schedule": Schedule, "inputs": SweepInputs}
+_PRIMALS = {"schedule": Schedule, "point": Primals}
+FORWARD = Operator("forward", _INPUTS, Trajectory, recorded=("z", "h", "c"))
+TANGENT = Operator("tangent", _PRIMALS | {"drive": InputTangents}, Trajectory)
+ADJOINT = Operator("adjoint", _PRIMALS | {"trajectory": Trajectory}, InputTangents, ("y", "c_out"))

@@ -23,7 +23,7 @@ from torch.autograd import forward_ad
 from backsweep import _torch
 from backsweep.kernels import CELLS, Schedule
 from backsweep.recurrence._autocast import without_autocast
-from backsweep.recurrence._batching import fold, unbatch_legacy
+from backsweep.recurrence._batching import fold
 from backsweep.recurrence._linearization import (
     adjoint_jvp_inputs,
     forward_gradients,
@@ -41,7 +41,7 @@ from backsweep.recurrence._operators import (
     Tensors,
 )
 
-_NO_GRADIENTS = (None,) * (1 + len(Schedule._fields))  # for the plan and the schedule
+_NO_GRADIENTS = (None,) * (1 + len(Schedule._fields))  # for the config and the schedule
 
 
 def _builds_graph(tensors: Tensors) -> bool:
@@ -49,7 +49,7 @@ def _builds_graph(tensors: Tensors) -> bool:
 
 
 class _SweepFunction(torch.autograd.Function):
-    """What the sweeps share. Their arguments are a plan and then the operator's tensors."""
+    """What the sweeps share. Their arguments are a config and then the operator's tensors."""
 
     operator: ClassVar[Operator]
     saved_results: ClassVar[tuple[str, ...]]
@@ -58,8 +58,8 @@ class _SweepFunction(torch.autograd.Function):
     def run(cls, config: SweepConfig, *parts: Tensors) -> Any:
         """Return the sweep's result, given the parts of its input."""
         tensors = [tensor for part in parts for tensor in part]
-        results = unbatch_legacy(functools.partial(cls._enter, config), cls.operator, tensors)
-        return cls.operator.result._make(results)
+        sweep = functools.partial(cls._enter, config)
+        return cls.operator.result._make(_torch.without_legacy_vmap(sweep, tensors, cls._fold))
 
     @classmethod
     def _enter(cls, config: SweepConfig, tensors: Tensors) -> Tensors:
@@ -81,7 +81,7 @@ class _SweepFunction(torch.autograd.Function):
     @classmethod
     def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         config, *tensors = inputs
-        ctx.config = config.recording(False)
+        ctx.config, ctx.cell = config.recording(False), CELLS[config.cell]
         ctx.present = [position for position, t in enumerate(tensors) if t is not None]
         ctx.shapes = [None if result is None else result.shape for result in output]
         results = zip(cls.operator.result._fields, output, strict=True)
@@ -95,8 +95,12 @@ class _SweepFunction(torch.autograd.Function):
         cls, info: Any, dims: Sequence[int | None], config: SweepConfig, *tensors: Tensor
     ) -> Any:
         sweep = functools.partial(cls.run, config)
-        results = tuple(fold(sweep, cls.operator, tensors, dims[1:], info.batch_size))
+        results = tuple(cls._fold(sweep, tensors, dims[1:], info.batch_size))
         return results, tuple(None if result is None else 0 for result in results)
+
+    @classmethod
+    def _fold(cls, *arguments: Any) -> Tensors:
+        return fold(cls.operator.ranks, *arguments)
 
     @classmethod
     @contextlib.contextmanager
@@ -151,18 +155,16 @@ class ForwardSweep(_SweepFunction):
         with cls._saved(ctx) as (schedule, inputs, result):
             config = ctx.config.recording(bool(wanted.weight_hr))
             adjoint = AdjointSweep.run(config, schedule, primals_of(inputs, result), cotangents)
-            gradients = forward_gradients(CELLS[config.cell], inputs, result, adjoint, wanted)
+            gradients = forward_gradients(ctx.cell, inputs, result, adjoint, wanted)
         return *_NO_GRADIENTS, *gradients
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
-        _, change = cls.operator.split(tangents[1:])
+        _, d_given = cls.operator.split(tangents[1:])
         with cls._saved(ctx, for_jvp=True) as (schedule, inputs, result):
-            input_tangents = forward_jvp_inputs(CELLS[ctx.config.cell], inputs, result, change)
+            given = forward_jvp_inputs(ctx.cell, inputs, result, d_given)
             primals = primals_of(inputs, result)
-            return _like_results(
-                ctx, TangentSweep.run(ctx.config, schedule, primals, input_tangents)
-            )
+            return _like_results(ctx, TangentSweep.run(ctx.config, schedule, primals, given))
 
 
 class TangentSweep(_SweepFunction):
@@ -174,20 +176,15 @@ class TangentSweep(_SweepFunction):
         of_primals, of_tangents = cls._wanted(ctx)
         with cls._saved(ctx) as (schedule, primals, _, tangent):
             adjoint = AdjointSweep.run(ctx.config.recording(), schedule, primals, cotangents)
-            cell = CELLS[ctx.config.cell]
-            gradients = primal_gradients(cell, primals, tangent, adjoint, of_primals)
+            gradients = primal_gradients(ctx.cell, primals, tangent, adjoint, of_primals)
         return *_NO_GRADIENTS, *gradients, *_only(of_tangents, adjoint)
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
-        _, move, change = cls.operator.split(tangents[1:])
+        _, d_primals, d_given = cls.operator.split(tangents[1:])
         with cls._saved(ctx, for_jvp=True) as (schedule, primals, _, tangent):
-            input_tangents = tangent_jvp_inputs(
-                CELLS[ctx.config.cell], primals, tangent, move, change
-            )
-            return _like_results(
-                ctx, TangentSweep.run(ctx.config, schedule, primals, input_tangents)
-            )
+            given = tangent_jvp_inputs(ctx.cell, primals, tangent, d_primals, d_given)
+            return _like_results(ctx, TangentSweep.run(ctx.config, schedule, primals, given))
 
 
 class AdjointSweep(_SweepFunction):
@@ -195,19 +192,16 @@ class AdjointSweep(_SweepFunction):
     saved_results = ("y", "z", "c_out")
 
     @classmethod
-    def backward(cls, ctx: Any, *input_tangents: Tensor | None) -> Any:
+    def backward(cls, ctx: Any, *tangents: Tensor | None) -> Any:
         of_primals, of_cotangents = cls._wanted(ctx)
         with cls._saved(ctx) as (schedule, primals, _, adjoint):
-            tangent = TangentSweep.run(ctx.config, schedule, primals, input_tangents)
-            cell = CELLS[ctx.config.cell]
-            gradients = primal_gradients(cell, primals, tangent, adjoint, of_primals)
+            tangent = TangentSweep.run(ctx.config, schedule, primals, tangents)
+            gradients = primal_gradients(ctx.cell, primals, tangent, adjoint, of_primals)
         return *_NO_GRADIENTS, *gradients, *_only(of_cotangents, tangent)
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
-        _, move, change = cls.operator.split(tangents[1:])
+        _, d_primals, d_given = cls.operator.split(tangents[1:])
         with cls._saved(ctx, for_jvp=True) as (schedule, primals, _, adjoint):
-            cotangents = adjoint_jvp_inputs(CELLS[ctx.config.cell], primals, adjoint, move, change)
-            return _like_results(
-                ctx, cls.run(ctx.config.recording(), schedule, primals, cotangents)
-            )
+            given = adjoint_jvp_inputs(ctx.cell, primals, adjoint, d_primals, d_given)
+            return _like_results(ctx, cls.run(ctx.config.recording(), schedule, primals, given))

@@ -53,7 +53,7 @@ class _VendorBoundary(torch.autograd.Function):
 
 
 class VendorNode(NamedTuple):
-    """A handover as it stands in an autograd graph, for code that plans a batched pass."""
+    """The node in front of a vendor's graph, for code that plans a batched pass."""
 
     to_vendor: Sequence[Any]  # the edges that only an ordinary pass sends a gradient along
     to_inputs: Sequence[Any]  # where the vendor's graph ends

@@ -1,60 +1,62 @@
-"""A program and the tensors of one call, handed to the driver."""
+"""The three sweeps: their instructions and the tensors of one call, handed to the time loop."""
 
 import functools
 from array import array
-from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from backsweep.kernels._cells import Cell
 from backsweep.kernels._huge_pages import prefer_huge_pages
-from backsweep.kernels._interface import STATES, VECTORS, Schedule
+from backsweep.kernels._interface import (
+    STATES,
+    VECTORS,
+    InputTangents,
+    Primals,
+    Schedule,
+    SweepInputs,
+    SweepSpec,
+    Trajectory,
+)
 from backsweep.kernels._threads import thread_count
-from backsweep.kernels.cpu import _records as records
-from backsweep.kernels.cpu._instructions import InstructionList, TableEntry
 from backsweep.kernels.cpu._native import PARALLEL_FOR, Routine
-from backsweep.kernels.cpu._partition import partition
-from backsweep.kernels.cpu._target import Target, host_target
+from backsweep.kernels.cpu._partition import partition, waits_for_weights
+from backsweep.kernels.cpu._records import (
+    INSTRUCTION,
+    JOB_FIELDS,
+    MAX_ROWS,
+    OPERAND,
+    ROW,
+    SCRATCH_OFFSET,
+    TOKEN,
+)
+from backsweep.kernels.cpu._steps import SweepCode
+from backsweep.kernels.cpu._target import host_target
 from backsweep.kernels.cpu._time_loop import time_loop
 
-_WORDS = records.OPERAND.itemsize // 8
+_WORDS = OPERAND.itemsize // 8
 _NO_OPERAND = (0,) * _WORDS
 
-
-class _PreparedSweep:
-    """A sweep's program for one cell, dtype, set of widths and choice of absent tensors."""
-
-    def __init__(
-        self,
-        describe: Callable[..., None],
-        cell: Cell,
-        parts: tuple[Any, ...],
-        widths: tuple[int, ...],
-        units: int,
-        target: Target,
-        itemsize: int,
-    ) -> None:
-        program = InstructionList(1 + len(widths), target, itemsize)
-        operands = (TableEntry(i, width) if width else None for i, width in enumerate(widths, 1))
-        describe(program, cell, units, *(p._make(next(operands) for _ in p._fields) for p in parts))
-        self.fields = [field for part in parts for field in part._fields]
-        self.streams = sum(
-            1 << position
-            for position, (field, width) in enumerate(zip(self.fields, widths, strict=True), 1)
-            if width and not (field in VECTORS or field in STATES or field.startswith("weight"))
-        )
-        self.instructions = array("q", program.instructions.tobytes())
-        self.instruction_count = len(program.instructions)
-        self.own_operands = program.own_operands()
-        self.scratch_stride = program.scratch_stride
-        self.packed = program.packed
-        self.weight_bytes = sum(packed.size for packed in program.packed)
+_code_for = functools.lru_cache(maxsize=1024)(SweepCode)
 
 
-_prepare = functools.lru_cache(maxsize=1024)(_PreparedSweep)
+def forward(sweep: SweepSpec, inputs: SweepInputs, out: Trajectory) -> None:
+    assert out.h_n is not None
+    x, weight_ih, weight_hh = inputs[:3]
+    rows = out.h_n.shape[:-1].numel()
+    if waits_for_weights(rows, weight_ih.nbytes + weight_hh.nbytes, thread_count()):
+        # One product for all the steps reads weight_ih once.
+        inputs = inputs._replace(x=x @ weight_ih.mT, weight_ih=None)  # type: ignore[arg-type]
+    _launch("forward", sweep, out.h_n, inputs, out)
+
+
+def tangent(sweep: SweepSpec, primals: Primals, tangents: InputTangents, out: Trajectory) -> None:
+    _launch("tangent", sweep, out.h_n, primals, tangents, out)
+
+
+def adjoint(sweep: SweepSpec, primals: Primals, cotangent: Trajectory, out: InputTangents) -> None:
+    _launch("adjoint", sweep, out.h_0, primals, cotangent, out)
 
 
 def _locate(field: str, tensor: Tensor, itemsize: int, alive: list[Tensor]) -> tuple[int, ...]:
@@ -66,71 +68,56 @@ def _locate(field: str, tensor: Tensor, itemsize: int, alive: list[Tensor]) -> t
         tensor = distinct.clone(memory_format=torch.contiguous_format).expand(tensor.shape)
         alive.append(tensor)
         strides = tensor.stride()
-    if field in Schedule._fields:
-        return tensor.data_ptr(), strides[0] if len(strides) == 2 else 0, 1, records.TOKEN
     if field in VECTORS:
-        return (
-            tensor.data_ptr(),
-            strides[0] * itemsize if len(strides) == 2 else 0,
-            0,
-            records.TOKEN,
-        )
+        size, stride = (1, 1) if field in Schedule._fields else (itemsize, 0)
+        return tensor.data_ptr(), strides[0] * size if len(strides) == 2 else 0, stride, TOKEN
     group_stride = strides[0] * itemsize if len(strides) == 3 else 0
-    index = records.ROW if field in STATES else records.TOKEN
+    index = ROW if field in STATES else TOKEN
     return tensor.data_ptr(), group_stride, strides[-2] * itemsize, index
 
 
-def launch(
-    describe: Callable[..., None], cell: Cell, reverse: bool, state: Tensor | None, *parts: Any
-) -> None:
-    """Run a sweep over time.
-
-    Args:
-        describe: writes the step, given a program, the cell, H, and `parts` holding operands.
-        state: a result that has a row for each row of the batch.
-        parts: the kernel's schedule, inputs and results.
-    """
+def _launch(name: str, sweep: SweepSpec, state: Tensor | None, given: Any, *others: Any) -> None:
+    """Run a sweep over time. `state` is a result that has a row for each row of the batch."""
     assert state is not None
-    schedule, given = parts[:2]
+    cell, reverse, schedule = sweep
+    parts = schedule, given, *others
     batch, itemsize = state.shape[-2], state.element_size()
     groups = len(state) if state.ndim == 3 else 1
     if not groups * batch:
         return
     tensors = [tensor for part in parts for tensor in part]
-    # A mask's width is the number of tokens, which a program must not depend on.
+    # A mask's width is the number of tokens, which the instructions must not depend on.
     widths = [0 if tensor is None else 1 for tensor in schedule]
     widths += [0 if tensor is None else tensor.shape[-1] for tensor in tensors[len(schedule) :]]
     units = given.weight_hh.shape[-2] // cell.gates
-    kinds = tuple(map(type, parts))
-    program = _prepare(describe, cell, kinds, tuple(widths), units, host_target(), itemsize)
+    form = name, cell, units, tuple(map(type, parts)), tuple(widths)
+    code = _code_for(form, host_target(), itemsize)
 
     for result in parts[-1]:
         if result is not None:
             prefer_huge_pages(result)
-    alive: list[Tensor] = []  # The driver knows these copies by address alone.
+    alive: list[Tensor] = []  # The time loop knows these copies by address alone.
     table = list(_NO_OPERAND)
-    for field, tensor in zip(program.fields, tensors, strict=True):
+    for field, tensor in zip(code.fields, tensors, strict=True):
         table += _NO_OPERAND if tensor is None else _locate(field, tensor, itemsize, alive)
-    table += program.own_operands
+    table += code.own_operands
 
     steps, offsets = given[0].shape[-2] // batch, array("q")
     if schedule.batch_sizes is not None:
         offsets.extend(accumulate(schedule.batch_sizes.tolist(), initial=0))
         steps = len(offsets) - 1
     threads = thread_count()
-    bounds, split_panels = partition(schedule, groups, batch, steps, program.weight_bytes, threads)
+    bounds, split_panels = partition(schedule, groups, batch, steps, code.weight_bytes, threads)
     tasks = len(bounds) - 1
 
     # One allocation holds each task's workspace, and then the packed weights.
-    stride = records.SCRATCH_OFFSET + program.scratch_stride * min(groups * batch, records.MAX_ROWS)
-    grouped = [table[_WORDS * packed.matrix + 1] != 0 for packed in program.packed]
-    sizes = [
-        p.size * (groups if own else 1) for p, own in zip(program.packed, grouped, strict=True)
-    ]
+    stride = SCRATCH_OFFSET + code.scratch_stride * min(groups * batch, MAX_ROWS)
+    grouped = [table[_WORDS * packed.matrix + 1] != 0 for packed in code.packed]
+    sizes = [p.size * (groups if own else 1) for p, own in zip(code.packed, grouped, strict=True)]
     memory = torch.empty(tasks * stride + sum(sizes), dtype=torch.uint8, device="cpu")
     prefer_huge_pages(memory)
     starts = accumulate(sizes, initial=memory.data_ptr() + tasks * stride)
-    for (_, position, size), own, start in zip(program.packed, grouped, starts, strict=False):
+    for (_, position, size), own, start in zip(code.packed, grouped, starts, strict=False):
         table[_WORDS * position : _WORDS * position + 2] = start, size * own
 
     operands, task_bounds, routines = array("q", table), array("q", bounds), time_loop()
@@ -138,14 +125,14 @@ def launch(
         "routine": routines.run_tasks,
         "guard": routines.guard,
         "parallel_for": PARALLEL_FOR,
-        "instructions": _address(program.instructions),
-        "instruction_count": program.instruction_count,
+        "instructions": _address(code.instructions),
+        "instruction_count": 8 * len(code.instructions) // INSTRUCTION.itemsize,
         "operands": _address(operands),
-        "streams": program.streams,
+        "streams": code.streams,
         "batch": batch,
         "groups": groups,
         "steps": steps,
-        "reverse": reverse,
+        "reverse": reverse != (name == "adjoint"),
         "offsets": _address(offsets) if offsets else 0,
         "threads": threads,
         "tasks": tasks,
@@ -155,7 +142,7 @@ def launch(
         "workspace": memory.data_ptr(),
         "workspace_stride": stride,
     }
-    record = array("q", map(job.__getitem__, records.JOB_FIELDS))
+    record = array("q", map(job.__getitem__, JOB_FIELDS))
     Routine(routines.run_job)(0, 1, _address(record))
 
 

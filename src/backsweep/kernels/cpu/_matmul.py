@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import carray, types
+from numba import carray
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from backsweep.kernels.cpu._intrinsics import address_of, pointer_to
+from backsweep.kernels.cpu._intrinsics import address_of, pointer_to, vector_intrinsic
 from backsweep.kernels.cpu._native import compile_routine
 from backsweep.kernels.cpu._records import CACHE_LINE, CALL, MAX_ROWS, PACKING, TABLE_OFFSET
 from backsweep.kernels.cpu._target import Target
@@ -55,10 +54,14 @@ def sum_tile(
 
 
 def _emit_tile(
-    unit: VectorUnit, vectors: int, height: int, panels: int, arguments: list[ir.Value]
+    unit: VectorUnit, vectors: int, height: int, panels: int, at: list[ir.Value]
 ) -> None:
+    """Multiply `height` rows by `panels` panels.
+
+    `at` is (row table, weights, depth, panel), then an address and a pace for each prefetch.
+    """
     builder, width = unit.builder, vectors * unit.lanes
-    table, weights, depth, first_panel, *ahead = arguments
+    table, weights, depth, first_panel, *ahead = at
     table = builder.inttoptr(table, INDEX.as_pointer())
     sources, products = (
         [builder.load(builder.gep(table, [INDEX(start + row)])) for row in range(height)]
@@ -88,22 +91,11 @@ def _emit_tile(
             unit.store(total, unit.pointer(product, offset))
 
 
-@intrinsic(prefer_literal=True)
-def _tile(
-    typing_context: Any, itemsize: Any, lanes: Any, vectors: Any, height: Any, panels: Any, at: Any
-) -> Any:
-    """Multiply `height` rows by `panels` panels.
-
-    `at` is (row table, weights, depth, panel), then an address and a pace for each prefetch.
-    """
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        unit = VectorUnit(builder, itemsize.literal_value, lanes.literal_value)
-        shape = vectors.literal_value, height.literal_value, panels.literal_value
-        _emit_tile(unit, *shape, cgutils.unpack_tuple(builder, arguments[-1]))
-
-    words = types.UniTuple(types.int64, len(at))
-    return types.void(itemsize, lanes, vectors, height, panels, words), generate
+def _emit_any_height(unit: VectorUnit, vectors: int, at: list[ir.Value]) -> None:
+    """Emit a tile of one panel, whose height is `at[0]`."""
+    for height in range(_TILE_ROWS, 0, -1):
+        with unit.if_equal(at[0], height):
+            _emit_tile(unit, vectors, height, 1, at[1:])
 
 
 @functools.cache
@@ -112,6 +104,9 @@ def matmul_routine(target: Target, itemsize: int) -> int:
     lanes, vectors = target.vector_bytes // itemsize, target.tile_vectors
     # With few rows a tile spans several panels, or each sum would wait on the one before it.
     panels_for_one, panels_for_two = 8 // vectors, 2
+    one_row = vector_intrinsic(itemsize, lanes, _emit_tile, vectors, 1, panels_for_one)
+    two_rows = vector_intrinsic(itemsize, lanes, _emit_tile, vectors, 2, panels_for_two)
+    any_rows = vector_intrinsic(itemsize, lanes, _emit_any_height, vectors)
     line_bytes = vectors * target.vector_bytes
 
     def multiply(begin: int, end: int, context: Any) -> None:
@@ -124,9 +119,9 @@ def matmul_routine(target: Target, itemsize: int) -> int:
         for i in range(count):
             wide = table, weights, depth, begin + span * (count - 1 - i if call.backwards else i)
             if rows == 1:
-                _tile(itemsize, lanes, vectors, 1, panels_for_one, wide)
+                one_row(wide)
             else:
-                _tile(itemsize, lanes, vectors, 2, panels_for_two, wide)
+                two_rows(wide)
         begin += count * span
 
         # Tiles of nearly equal height: 8 rows are 4 + 4, which is faster than 6 + 2.
@@ -147,18 +142,7 @@ def matmul_routine(target: Target, itemsize: int) -> int:
                         spans_begun += 1
                 height = shortest + (tile < taller)
                 at = table + 8 * row, weights, depth, panel, next_panel, panel_pace, ahead, pace
-                if height == 6:
-                    _tile(itemsize, lanes, vectors, 6, 1, at)
-                elif height == 5:
-                    _tile(itemsize, lanes, vectors, 5, 1, at)
-                elif height == 4:
-                    _tile(itemsize, lanes, vectors, 4, 1, at)
-                elif height == 3:
-                    _tile(itemsize, lanes, vectors, 3, 1, at)
-                elif height == 2:
-                    _tile(itemsize, lanes, vectors, 2, 1, at)
-                else:
-                    _tile(itemsize, lanes, vectors, 1, 1, at)
+                any_rows((height, *at))
                 row, tiles_left = row + height, tiles_left - 1
                 next_panel, ahead = next_panel + panel_pace * depth, ahead + pace * depth
             panel += direction
@@ -166,28 +150,18 @@ def matmul_routine(target: Target, itemsize: int) -> int:
     return compile_routine(f"matmul_{vectors}x{lanes}x{itemsize}", multiply)
 
 
-@intrinsic(prefer_literal=True)
-def _transpose(typing_context: Any, itemsize: Any, lanes: Any, source: Any, target: Any) -> Any:
-    """Transpose a square of `lanes` vectors. Each place is an address and a stride."""
+def _emit_transpose(unit: VectorUnit, at: list[ir.Value]) -> None:
+    """Transpose a square of vectors. `at` is the address and stride of the source, then target."""
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        unit = VectorUnit(builder, itemsize.literal_value, lanes.literal_value)
+    def rows(address: ir.Value, stride: ir.Value) -> list[ir.Value]:
+        offsets = (unit.builder.mul(stride, INDEX(i)) for i in range(unit.lanes))
+        return [unit.pointer(unit.builder.add(address, offset), INDEX(0)) for offset in offsets]
 
-        def rows(place: ir.Value) -> list[ir.Value]:
-            address, stride = (builder.extract_value(place, i) for i in range(2))
-            starts = (
-                builder.add(address, builder.mul(stride, INDEX(i))) for i in range(unit.lanes)
-            )
-            return [unit.pointer(start, INDEX(0)) for start in starts]
-
-        square, half = list(map(unit.load, rows(arguments[2]))), unit.lanes // 2
-        for _ in range(half.bit_length()):  # log2(lanes) perfect shuffles make a transposition
-            square = [part for i in range(half) for part in square[i].interleave(square[half + i])]
-        for vector, pointer in zip(square, rows(arguments[3]), strict=True):
-            unit.store(vector, pointer)
-
-    place = types.UniTuple(types.int64, 2)
-    return types.void(itemsize, lanes, place, place), generate
+    square, half = list(map(unit.load, rows(*at[:2]))), unit.lanes // 2
+    for _ in range(half.bit_length()):  # log2(lanes) perfect shuffles make a transposition
+        square = [part for i in range(half) for part in square[i].interleave(square[half + i])]
+    for vector, pointer in zip(square, rows(*at[2:]), strict=True):
+        unit.store(vector, pointer)
 
 
 @functools.cache
@@ -198,6 +172,7 @@ def packing_routine(target: Target, itemsize: int, transposed: bool) -> int:
     """
     element = np.int32 if itemsize == 4 else np.int64
     lanes, width = target.vector_bytes // itemsize, panel_width(target, itemsize)
+    transpose = vector_intrinsic(itemsize, lanes, _emit_transpose)
 
     def pack(begin: int, end: int, context: Any) -> None:
         job = carray(context, 1, PACKING)[0]
@@ -218,7 +193,7 @@ def packing_routine(target: Target, itemsize: int, transposed: bool) -> int:
                     for k in range(0, square_depth, lanes):
                         source = matrix + (first + j) * stride + k * itemsize, stride
                         target = address + (k * width + j) * itemsize, width * itemsize
-                        _transpose(itemsize, lanes, source, target)
+                        transpose((*source, *target))
                 for j in range(columns):
                     row = carray(pointer_to(matrix + (first + j) * stride), depth, element)
                     for k in range(square_depth if j < square_columns else 0, depth):

@@ -9,12 +9,12 @@ from array import array
 from typing import Any
 
 from llvmlite import ir
-from numba import carray, types
+from numba import carray
 from numba.core import cgutils
-from numba.extending import intrinsic
 from torch import Tensor
 
 from backsweep.kernels._threads import thread_count
+from backsweep.kernels.cpu._intrinsics import vector_intrinsic
 from backsweep.kernels.cpu._matmul import panel_width, sum_tile
 from backsweep.kernels.cpu._native import compile_routine, run_on_threads
 from backsweep.kernels.cpu._records import OUTER
@@ -22,11 +22,16 @@ from backsweep.kernels.cpu._target import Target, host_target
 from backsweep.kernels.cpu._vector import INDEX, Vector, VectorUnit
 
 # With fewer tokens a tile has too little to do; with more, its copies leave the cache.
-OUTER_TOKENS = range(4, 1025)
+_TOKENS = range(4, 1025)
 
 _PRODUCTS, _SQUARES, _NORMS = range(3)
 _HEIGHT = 6  # of a tile
 _BAND = 240  # rows that are copied together: whole tiles and vectors, and no power of two
+
+
+def serves_outer(itemsize: int, tokens: int) -> bool:
+    """Whether the outer products take samples of so many tokens. If so, compile them now."""
+    return itemsize >= 4 and tokens in _TOKENS and _routine(host_target(), itemsize) > 0
 
 
 def outer_products(left: Tensor, right: Tensor, out: Tensor) -> None:
@@ -86,7 +91,7 @@ def _emit_tile(unit: VectorUnit, vectors: int, masked: bool, arguments: list[ir.
     masks = [unit.first_lanes(builder.sub(columns, s)) if masked else None for s in starts]
 
     for kind in _PRODUCTS, _SQUARES, _NORMS:
-        with builder.if_then(builder.icmp_signed("==", result, INDEX(kind))):
+        with unit.if_equal(result, kind):
             for row, values in enumerate(sums):
                 with builder.if_then(builder.icmp_signed("<", INDEX(row), rows)):
                     if kind == _NORMS:
@@ -103,46 +108,34 @@ def _emit_tile(unit: VectorUnit, vectors: int, masked: bool, arguments: list[ir.
                         unit.store(value, place, mask)
 
 
-@intrinsic(prefer_literal=True)
-def _tile(typing_context: Any, itemsize: Any, lanes: Any, most: Any, at: Any) -> Any:
+def _emit_any_tile(unit: VectorUnit, widest: int, at: list[ir.Value]) -> None:
     """`at` is (result, band, panel, tokens, out, the pitch of out, rows, columns)."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        unit = VectorUnit(builder, itemsize.literal_value, lanes.literal_value)
-        values, widest = cgutils.unpack_tuple(builder, arguments[-1]), most.literal_value
-        columns = values[-1]
-        is_whole = builder.icmp_signed("==", columns, INDEX(widest * unit.lanes))
-        with builder.if_else(is_whole) as (whole, edge):
-            with whole:
-                _emit_tile(unit, widest, False, values)
-            with edge:
-                last = builder.udiv(builder.sub(columns, INDEX(1)), INDEX(unit.lanes))
-                for vector in range(widest):
-                    with builder.if_then(builder.icmp_signed("==", last, INDEX(vector))):
-                        _emit_tile(unit, vector + 1, True, values)
-
-    return types.void(itemsize, lanes, most, types.UniTuple(types.int64, len(at))), generate
+    builder, columns = unit.builder, at[-1]
+    is_whole = builder.icmp_signed("==", columns, INDEX(widest * unit.lanes))
+    with builder.if_else(is_whole) as (whole, edge):
+        with whole:
+            _emit_tile(unit, widest, False, at)
+        with edge:
+            last = builder.udiv(builder.sub(columns, INDEX(1)), INDEX(unit.lanes))
+            for vector in range(widest):
+                with unit.if_equal(last, vector):
+                    _emit_tile(unit, vector + 1, True, at)
 
 
-@intrinsic(prefer_literal=True)
-def _copy(typing_context: Any, itemsize: Any, lanes: Any, at: Any) -> Any:
-    """`at` is (target, source, count). Zeros fill the last vector."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        unit = VectorUnit(builder, itemsize.literal_value, lanes.literal_value)
-        target, source, count = cgutils.unpack_tuple(builder, arguments[-1])
-        with cgutils.for_range_slice(builder, INDEX(0), count, INDEX(unit.lanes)) as (start, _):
-            mask = unit.first_lanes(builder.sub(count, start))
-            unit.store(unit.load(unit.pointer(source, start), mask), unit.pointer(target, start))
-
-    return types.void(itemsize, lanes, types.UniTuple(types.int64, 3)), generate
+def _emit_copy(unit: VectorUnit, at: list[ir.Value]) -> None:
+    """Zeros fill the last vector."""
+    builder, (target, source, count) = unit.builder, at
+    with cgutils.for_range_slice(builder, INDEX(0), count, INDEX(unit.lanes)) as (start, _):
+        mask = unit.first_lanes(builder.sub(count, start))
+        unit.store(unit.load(unit.pointer(source, start), mask), unit.pointer(target, start))
 
 
 @functools.cache
 def _routine(target: Target, itemsize: int) -> int:
     """Return the routine that runs a range of an OUTER's tasks."""
     lanes, vectors = target.vector_bytes // itemsize, target.tile_vectors
-    width = lanes * vectors
+    width, copy = lanes * vectors, vector_intrinsic(itemsize, lanes, _emit_copy)
+    tile = vector_intrinsic(itemsize, lanes, _emit_any_tile, vectors)
 
     def run_tasks(begin: int, end: int, context: Any) -> None:
         job = carray(context, 1, OUTER)[0]
@@ -157,20 +150,17 @@ def _routine(target: Target, itemsize: int) -> int:
             for sample in range(first, last):
                 source = left.address + sample * left.sample_stride + top * itemsize
                 for t in range(tokens):
-                    line = band + t * _BAND * itemsize, source + t * left.token_stride, rows
-                    _copy(itemsize, lanes, line)
+                    copy((band + t * _BAND * itemsize, source + t * left.token_stride, rows))
                 for column in range(0, right.width, width):
                     columns = min(width, right.width - column)
                     pitch = -(-columns // lanes) * lanes * itemsize
                     source = right.address + sample * right.sample_stride + column * itemsize
                     for t in range(tokens):
-                        line = panel + t * pitch, source + t * right.token_stride, columns
-                        _copy(itemsize, lanes, line)
+                        copy((panel + t * pitch, source + t * right.token_stride, columns))
                     for row in range(0, rows, _HEIGHT):
                         place = (group * left.width + top + row) * right.width + column
                         out = job.out + itemsize * (item * lanes if job.result == _NORMS else place)
                         factors = job.result, band + row * itemsize, panel, tokens
-                        at = (*factors, out, right.width, rows - row, columns)
-                        _tile(itemsize, lanes, vectors, at)
+                        tile((*factors, out, right.width, rows - row, columns))
 
     return compile_routine(f"outer_{vectors}x{lanes}x{itemsize}", run_tasks)

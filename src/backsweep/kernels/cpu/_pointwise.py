@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llvmlite import ir
-from numba import carray, types
+from numba import carray
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from backsweep.kernels.cpu._intrinsics import address_of
+from backsweep.kernels.cpu._intrinsics import address_of, vector_intrinsic
 from backsweep.kernels.cpu._native import compile_routine
 from backsweep.kernels.cpu._records import CALL, MAX_OPERANDS, MAX_ROWS, TABLE_OFFSET
 from backsweep.kernels.cpu._target import Target
@@ -63,8 +62,8 @@ def _emit_vector(
                 unit.store(vector, place(operand, block), mask)
 
 
-def _emit_row(unit: VectorUnit, pointwise: Pointwise, table: ir.Value, width: ir.Value) -> None:
-    builder = unit.builder
+def _emit_row(unit: VectorUnit, pointwise: Pointwise, at: list[ir.Value]) -> None:
+    builder, (table, width) = unit.builder, at
     table = builder.inttoptr(table, INDEX.as_pointer())
     addresses = [
         builder.load(builder.gep(table, [INDEX(i * MAX_ROWS)])) for i in range(MAX_OPERANDS)
@@ -79,28 +78,15 @@ def _emit_row(unit: VectorUnit, pointwise: Pointwise, table: ir.Value, width: ir
         _emit_vector(unit, pointwise, addresses, width, column, mask)
 
 
-# An intrinsic's arguments must be literals, so compiled functions refer to these by name.
-_by_name: dict[str, Pointwise] = {}
-
-
-@intrinsic(prefer_literal=True)
-def _row(typing_context: Any, name: Any, itemsize: Any, lanes: Any, table: Any, width: Any) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        unit = VectorUnit(builder, itemsize.literal_value, lanes.literal_value)
-        _emit_row(unit, _by_name[name.literal_value], *arguments[-2:])
-
-    return types.void(name, itemsize, lanes, types.int64, types.int64), generate
-
-
 @functools.cache
 def pointwise_routine(pointwise: Pointwise, target: Target, itemsize: int) -> int:
     """Return the routine that applies `pointwise` to a range of a CALL's rows."""
-    name, lanes = pointwise.name, target.vector_bytes // itemsize
-    _by_name[name] = pointwise
+    lanes = target.vector_bytes // itemsize
+    apply_to_row = vector_intrinsic(itemsize, lanes, _emit_row, pointwise)
 
     def apply(begin: int, end: int, context: Any) -> None:
         width = carray(context, 1, CALL)[0].width
         for row in range(begin, end):
-            _row(name, itemsize, lanes, address_of(context) + TABLE_OFFSET + 8 * row, width)
+            apply_to_row((address_of(context) + TABLE_OFFSET + 8 * row, width))
 
-    return compile_routine(f"{name}_{lanes}x{itemsize}", apply)
+    return compile_routine(f"{pointwise.name}_{lanes}x{itemsize}", apply)

@@ -1,4 +1,4 @@
-"""The records that Python, the driver and the instructions share. Strides are in bytes."""
+"""The records that Python, the time loop and the instructions share. Strides are in bytes."""
 
 from typing import Any
 

@@ -1,63 +1,17 @@
-"""One step of each sweep, as instructions.
-
-The arguments are the records of the kernel interface, with an operand in place of each tensor.
-"""
+"""One step of each sweep, as instructions."""
 
 from typing import Any
 
 from backsweep.kernels._cells import Cell
+from backsweep.kernels._interface import STATES, VECTORS
 from backsweep.kernels.cpu._instructions import InstructionList, TableEntry
 from backsweep.kernels.cpu._pointwise import Blocks, Pointwise
 from backsweep.kernels.cpu._records import DEAD, END, RESET, START
+from backsweep.kernels.cpu._target import Target
 
 
 def _sum(first: Blocks, second: Blocks) -> Blocks:
     return [a + b for a, b in zip(first, second, strict=True)]
-
-
-class _RowState:
-    """The state of each row, which lives in the scratch from the first step to the last."""
-
-    def __init__(
-        self, program: InstructionList, cell: Cell, units: int, schedule: Any, weights: Any
-    ) -> None:
-        self._program, self._schedule = program, schedule
-        self.h = program.scratch(weights.weight_hh.width)
-        self.c = program.scratch(units) if cell.carries else None
-        self.m = self.h if weights.weight_hr is None else program.scratch(units)
-
-    def connect(self, first: tuple[Any, Any], last: tuple[Any, Any], per_token: list[Any]) -> None:
-        """Name the operands that the state starts from and ends in, and the other results."""
-        for state, source, target in zip((self.h, self.c), first, last, strict=True):
-            self._program.copy(source, state, START)
-            self._program.copy(state, target, END)
-        if self._schedule.live is not None:
-            for result in per_token:
-                self._program.copy(None, result, DEAD)
-
-    def reset(self) -> None:
-        if self._schedule.reset is not None:
-            self._program.copy(None, self.h, RESET)
-            self._program.copy(None, self.c, RESET)
-
-
-def _advance(
-    program: InstructionList,
-    cell: Cell,
-    state: _RowState,
-    function: Pointwise,
-    given: list[TableEntry | None],
-    weights: Any,
-    out: Any,
-) -> None:
-    """Take the state through the cell, as the forward and tangent sweeps both do."""
-    state.reset()
-    program.copy(state.h, out.h)
-    from_h = program.scratch(cell.gates * state.m.width)
-    program.multiply(state.h, weights.weight_hh, from_h, transposed=True)
-    program.apply(function, state.m.width, *given, from_h, state.c, out.z, out.c, state.m, state.c)
-    if weights.weight_hr is not None:
-        program.multiply(state.m, weights.weight_hr, state.h, transposed=True)
 
 
 def forward_pointwise(cell: Cell) -> Pointwise:
@@ -69,79 +23,100 @@ def forward_pointwise(cell: Cell) -> Pointwise:
     return Pointwise(f"step_{cell.name}", (*[cell.gates] * 4, cell.carries), step)
 
 
-def forward(
-    program: InstructionList, cell: Cell, units: int, schedule: Any, inputs: Any, out: Any
-) -> None:
-    function = forward_pointwise(cell)
-    state = _RowState(program, cell, units, schedule, inputs)
-    state.connect((inputs.h_0, inputs.c_0), (out.h_n, out.c_n), [out.y, out.z, out.h, out.c])
-    from_x = inputs.x  # without a weight, it has been projected already
-    if inputs.weight_ih is not None:
-        from_x = program.scratch(cell.gates * units)
-        program.multiply(inputs.x, inputs.weight_ih, from_x, transposed=True)
-    _advance(program, cell, state, function, [inputs.bias_ih, inputs.bias_hh, from_x], inputs, out)
-    program.copy(state.h, out.y)
-
-
-def tangent(
-    program: InstructionList,
-    cell: Cell,
-    units: int,
-    schedule: Any,
-    primals: Any,
-    tangents: Any,
-    out: Any,
-) -> None:
-    def jvp(
-        at_z: Blocks, at_c: Blocks, given_z: Blocks, given_c: Blocks, from_h: Blocks, c: Blocks
-    ) -> Any:
-        z = cell.combine(given_z, from_h)
-        m, *c_out = cell.jvp([*at_z, *at_c], [*z, *c])
-        return z, c, [m], _sum(c_out, given_c)
+def _tangent_pointwise(cell: Cell) -> Pointwise:
+    def jvp(z: Blocks, c: Blocks, add_z: Blocks, add_c: Blocks, from_h: Blocks, dc: Blocks) -> Any:
+        dz = cell.combine(add_z, from_h)
+        dm, *dc_out = cell.jvp([*z, *c], [*dz, *dc])
+        return dz, dc, [dm], _sum(dc_out, add_c)
 
     blocks = *(cell.blocks, cell.carries) * 2, cell.gates, cell.carries
-    function = Pointwise(f"jvp_{cell.name}", blocks, jvp)
-    state = _RowState(program, cell, units, schedule, primals)
-    state.connect((tangents.h_0, tangents.c_0), (out.h_n, out.c_n), [out.y, out.z, out.h, out.c])
-    _advance(
-        program,
-        cell,
-        state,
-        function,
-        [primals.z, primals.c, tangents.z, tangents.c_out],
-        primals,
-        out,
-    )
-    program.accumulate(state.h, tangents.y, copy=out.y)
+    return Pointwise(f"jvp_{cell.name}", blocks, jvp)
 
 
-def adjoint(
-    program: InstructionList,
-    cell: Cell,
-    units: int,
-    schedule: Any,
-    primals: Any,
-    cotangent: Any,
-    out: Any,
-) -> None:
-    def vjp(
-        at_z: Blocks, at_c: Blocks, given_z: Blocks, given_c: Blocks, m: Blocks, c_out: Blocks
-    ) -> Any:
-        inputs = cell.vjp([*at_z, *at_c], [*m, *c_out])
-        z = _sum(inputs[: cell.blocks], given_z)
-        to_h = [z[block] for block in cell.hidden_blocks]
-        return z, to_h, c_out, _sum(inputs[cell.blocks :], given_c)
+def _adjoint_pointwise(cell: Cell) -> Pointwise:
+    def vjp(z: Blocks, c: Blocks, add_z: Blocks, add_c: Blocks, dm: Blocks, dc_out: Blocks) -> Any:
+        of_inputs = cell.vjp([*z, *c], [*dm, *dc_out])
+        dz, dc = _sum(of_inputs[: cell.blocks], add_z), _sum(of_inputs[cell.blocks :], add_c)
+        return dz, [dz[block] for block in cell.hidden_blocks], dc_out, dc
 
-    blocks = *(cell.blocks, cell.carries) * 2, 1, cell.carries
-    function = Pointwise(f"vjp_{cell.name}", blocks, vjp)
-    state = _RowState(program, cell, units, schedule, primals)
-    state.connect((cotangent.h_n, cotangent.c_n), (out.h_0, out.c_0), [out.z, out.y, out.c_out])
-    program.accumulate(state.h, cotangent.y, copy=out.y)
-    if primals.weight_hr is not None:
-        program.multiply(state.h, primals.weight_hr, state.m, transposed=False)
-    to_h = program.scratch(cell.gates * units)
-    given = primals.z, primals.c, cotangent.z, cotangent.c, state.m, state.c
-    program.apply(function, units, *given, out.z, to_h, out.c_out, state.c)
-    program.multiply(to_h, primals.weight_hh, state.h, transposed=False)
-    program.accumulate(state.h, cotangent.h)
-    state.reset()
+    return Pointwise(f"vjp_{cell.name}", (*(cell.blocks, cell.carries) * 2, 1, cell.carries), vjp)
+
+
+class SweepCode(InstructionList):
+    """The instructions of a sweep. A row's state stays in the scratch from first step to last.
+
+    The methods take the records of the kernel interface, with an entry in place of each tensor.
+
+    Args:
+        form: "forward", "tangent" or "adjoint"; the cell; H; the types of the kernel's schedule,
+            inputs and results; and the widths of their tensors, 0 for an absent one.
+    """
+
+    def __init__(self, form: tuple[Any, ...], target: Target, itemsize: int) -> None:
+        name, self._cell, self._units, parts, widths = form
+        super().__init__(1 + len(widths), target, itemsize)
+        self.fields = [field for part in parts for field in part._fields]
+        self.streams = sum(
+            1 << position
+            for position, (field, width) in enumerate(zip(self.fields, widths, strict=True), 1)
+            if width and not (field in VECTORS or field in STATES or field.startswith("weight"))
+        )
+        entries = (TableEntry(i, width) if width else None for i, width in enumerate(widths, 1))
+        self._schedule, given, *others = (p._make(next(entries) for _ in p._fields) for p in parts)
+        self._weight_hh, self._weight_hr = given.weight_hh, given.weight_hr
+        self._h = self.scratch(given.weight_hh.width)
+        self._c = self.scratch(self._units) if self._cell.carries else None
+        self._m = self._h if given.weight_hr is None else self.scratch(self._units)
+        getattr(self, f"_{name}")(given, *others)
+
+    def _forward(self, inputs: Any, out: Any) -> None:
+        self._connect((inputs.h_0, inputs.c_0), (out.h_n, out.c_n), [out.y, out.z, out.h, out.c])
+        from_x = inputs.x  # without a weight, it has been projected already
+        if inputs.weight_ih is not None:
+            from_x = self.scratch(self._cell.gates * self._units)
+            self.multiply(inputs.x, inputs.weight_ih, from_x, transposed=True)
+        self._advance(forward_pointwise(self._cell), [inputs.bias_ih, inputs.bias_hh, from_x], out)
+        self.copy(self._h, out.y)
+
+    def _tangent(self, primals: Any, tangents: Any, out: Any) -> None:
+        per_token = [out.y, out.z, out.h, out.c]
+        self._connect((tangents.h_0, tangents.c_0), (out.h_n, out.c_n), per_token)
+        given = [primals.z, primals.c, tangents.z, tangents.c_out]
+        self._advance(_tangent_pointwise(self._cell), given, out)
+        self.accumulate(self._h, tangents.y, copy=out.y)
+
+    def _adjoint(self, primals: Any, cotangent: Any, out: Any) -> None:
+        self._connect((cotangent.h_n, cotangent.c_n), (out.h_0, out.c_0), [out.z, out.y, out.c_out])
+        self.accumulate(self._h, cotangent.y, copy=out.y)
+        if self._weight_hr is not None:
+            self.multiply(self._h, self._weight_hr, self._m, transposed=False)
+        to_h, vjp = self.scratch(self._cell.gates * self._units), _adjoint_pointwise(self._cell)
+        given = primals.z, primals.c, cotangent.z, cotangent.c, self._m, self._c
+        self.apply(vjp, self._units, *given, out.z, to_h, out.c_out, self._c)
+        self.multiply(to_h, self._weight_hh, self._h, transposed=False)
+        self.accumulate(self._h, cotangent.h)
+        self._reset()
+
+    def _advance(self, function: Pointwise, given: list[TableEntry | None], out: Any) -> None:
+        """Take the state through the cell, as the forward and tangent sweeps both do."""
+        self._reset()
+        self.copy(self._h, out.h)
+        from_h = self.scratch(self._cell.gates * self._units)
+        self.multiply(self._h, self._weight_hh, from_h, transposed=True)
+        self.apply(function, self._units, *given, from_h, self._c, out.z, out.c, self._m, self._c)
+        if self._weight_hr is not None:
+            self.multiply(self._m, self._weight_hr, self._h, transposed=True)
+
+    def _connect(self, first: tuple[Any, Any], last: tuple[Any, Any], per_token: list[Any]) -> None:
+        """Name the operands that the state starts from and ends in, and the other results."""
+        for state, source, target in zip((self._h, self._c), first, last, strict=True):
+            self.copy(source, state, START)
+            self.copy(state, target, END)
+        if self._schedule.live is not None:
+            for result in per_token:
+                self.copy(None, result, DEAD)
+
+    def _reset(self) -> None:
+        if self._schedule.reset is not None:
+            self.copy(None, self._h, RESET)
+            self.copy(None, self._c, RESET)

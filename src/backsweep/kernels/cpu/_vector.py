@@ -6,7 +6,7 @@ The activations are accurate to a few ulp, saturate at infinity and propagate Na
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -47,6 +47,9 @@ class VectorUnit:
         """Return the place of the float `offset` elements after the integer `address`."""
         start = self.builder.inttoptr(address, self.format.scalar.as_pointer())
         return self.builder.gep(start, [offset])
+
+    def if_equal(self, integer: ir.Value, number: int) -> Any:
+        return self.builder.if_then(self.builder.icmp_signed("==", integer, INDEX(number)))
 
     def first_lanes(self, count: ir.Value) -> ir.Value:
         """Return a mask of the first `count` lanes."""

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import inspect
 import linecache
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -54,10 +55,49 @@ class _Symbol:
     def __gt__(self, bound: float) -> "_Symbol":
         return self.assign(f"{self} > {bound}", prefix="mask")
 
-    def __mul__(self, other: "_Symbol") -> "_Symbol":
+    def __mul__(self, other: object) -> "_Symbol":
+        if isinstance(other, _Linear):
+            return NotImplemented
         if repr(other).startswith("mask"):  # An infinity that is masked out must not become NaN.
             return self.assign(f"tl.where({other}, {self}, 0)")
         return self.assign(f"{self} * {other}")
+
+
+class _Linear:
+    """A value that is linear in the cotangents: a sum of terms, each a function of an operand."""
+
+    def __init__(self, tape: list["_Linear"], *terms: tuple["_Linear", Any]) -> None:
+        self.tape, self.terms = tape, terms
+        self.received: list[_Symbol] = []  # from its uses, in the transpose
+        tape.append(self)
+
+    def __add__(self, other: "_Linear") -> "_Linear":
+        return _Linear(self.tape, (self, lambda x: x), (other, lambda x: x))
+
+    def __neg__(self) -> "_Linear":
+        return _Linear(self.tape, (self, lambda x: -x))
+
+    def __sub__(self, other: "_Linear") -> "_Linear":
+        return self + -other
+
+    def __mul__(self, factor: _Symbol) -> "_Linear":
+        return _Linear(self.tape, (self, lambda x: x * factor))
+
+    __rmul__ = __mul__
+
+
+def _transposed_vjp(cell: Cell, inputs: list[_Symbol], tangents: list[_Symbol]) -> list[_Symbol]:
+    """Do what `cell.jvp` does. Its dual numbers would spill up to three times as many registers."""
+    tape: list[_Linear] = []
+    cotangents = [_Linear(tape) for _ in range(1 + cell.carries)]
+    for result, tangent in zip(cell.vjp(inputs, cotangents), tangents, strict=True):
+        result.received.append(tangent)
+    totals = {}
+    for value in filter(lambda each: each.received, reversed(tape)):
+        totals[value] = functools.reduce(operator.add, reversed(value.received))
+        for operand, function in value.terms:
+            operand.received.append(function(totals[value]))
+    return [totals[each] for each in cotangents]
 
 
 def _trace(function: Callable[..., object], **blocks: int) -> str:
@@ -95,7 +135,7 @@ def cell_code(cell: Cell) -> CellCode:
         return (*cell.step(inputs(z, c)), c)[:2]
 
     def jvp(z: Any, c: Any, dz: Any, dc: Any) -> object:
-        return (*cell.jvp(inputs(z, c), inputs(dz, dc)), dc)[:2]
+        return (*_transposed_vjp(cell, inputs(z, c), inputs(dz, dc)), dc)[:2]
 
     def vjp(z: Any, c: Any, dm: Any, dc: Any) -> object:
         results = *cell.vjp(inputs(z, c), inputs([dm], dc)), dc

@@ -9,13 +9,13 @@ import triton
 from torch import Tensor
 
 from backsweep import _devices
-from backsweep.kernels._cells import Cell
 from backsweep.kernels._interface import (
     InputTangents,
     LinearScan,
     Primals,
     Schedule,
     SweepInputs,
+    SweepSpec,
     Trajectory,
 )
 from backsweep.kernels.triton import _persistent, _runtime, _stepwise
@@ -42,35 +42,21 @@ class TritonKernels:
     def __init__(self, precision: torch.dtype) -> None:
         self._name = str(precision).removeprefix("torch.")
 
-    def forward(
-        self, cell: Cell, reverse: bool, schedule: Schedule, inputs: SweepInputs, out: Trajectory
-    ) -> None:
-        z = input_terms(cell, inputs)
+    def forward(self, sweep: SweepSpec, inputs: SweepInputs, out: Trajectory) -> None:
+        z = input_terms(sweep.cell, inputs)
         primals = Primals(z, None, inputs.weight_hh, inputs.weight_hr)  # only its weights are read
-        tangents = InputTangents(z, None, None, inputs.h_0, inputs.c_0)
-        self._run(_SweepCall(cell, reverse, schedule, primals, tangents, out, {"TANGENT": False}))
+        given = InputTangents(z, None, None, inputs.h_0, inputs.c_0)
+        self._run(sweep, primals, given, out, TANGENT=False)
 
     def tangent(
-        self,
-        cell: Cell,
-        reverse: bool,
-        schedule: Schedule,
-        primals: Primals,
-        tangents: InputTangents,
-        out: Trajectory,
+        self, sweep: SweepSpec, primals: Primals, tangents: InputTangents, out: Trajectory
     ) -> None:
-        self._run(_SweepCall(cell, reverse, schedule, primals, tangents, out, {"TANGENT": True}))
+        self._run(sweep, primals, tangents, out, TANGENT=True)
 
     def adjoint(
-        self,
-        cell: Cell,
-        reverse: bool,
-        schedule: Schedule,
-        primals: Primals,
-        cotangent: Trajectory,
-        out: InputTangents,
+        self, sweep: SweepSpec, primals: Primals, cotangent: Trajectory, out: InputTangents
     ) -> None:
-        self._run(_SweepCall(cell, reverse, schedule, primals, cotangent, out, {}))
+        self._run(sweep, primals, cotangent, out)
 
     def scan(self, reverse: bool, schedule: Schedule, scan: LinearScan) -> None:
         (tokens, units), batch, device = scan.shift.shape, len(scan.final), scan.final.device
@@ -88,121 +74,92 @@ class TritonKernels:
             return ARITHMETICS[self._name]._replace(dtype=torch.float32)
         return ARITHMETICS[self._name]
 
-    def _run(self, call: "_SweepCall") -> None:
-        state, projects = _states(call.out)[0], call.primals.weight_hr is not None
-        if not state.numel():
-            return
-        arithmetic, gpu = self._arithmetic(), _runtime.gpu_of(state.device)
-        variant = choose_variant(call.cell, projects, arithmetic, call.units, gpu.shared_bytes)
-        own_weights = any(weight is not None and weight.ndim == 3 for weight in call.primals[2:])
-        sets = len(state) if own_weights else 1
-        set_rows = state.shape[:-1].numel() // sets
-        programs = sets * triton.cdiv(set_rows, arithmetic.rows)
-        with _runtime.launching_on(state.device):
-            if is_stepwise(call.cell, projects, variant, call.units, programs, gpu):
-                _run_stepwise(call, arithmetic.dtype)
-            else:
-                _run_persistent(call, variant, sets, set_rows, programs)
+    def _run(self, sweep: SweepSpec, primals: Primals, given: Any, out: Any, **flags: bool) -> None:
+        if (state := _states(out)[0]).numel():
+            with _runtime.launching_on(state.device):
+                _SweepLauncher(sweep, primals, given, out, flags).run(self._arithmetic())
 
 
-class _SweepCall(NamedTuple):
-    """The arguments of any of the three sweeps."""
+class _SweepLauncher:
+    """One call of any of the three sweeps, with what both kinds of kernel take first."""
 
-    cell: Cell
-    reverse: bool
-    schedule: Schedule
-    primals: Primals
-    given: InputTangents | Trajectory
-    out: InputTangents | Trajectory
-    constants: dict[str, Any]
+    def __init__(
+        self, sweep: SweepSpec, primals: Primals, given: Any, out: Any, flags: dict[str, bool]
+    ) -> None:
+        self.cell, self.is_adjoint = sweep.cell, isinstance(out, InputTangents)
+        self.initial, (self.h, self.c) = _states(given), _states(out)
+        self.weight_hh, self.weight_hr = primals.weight_hh, primals.weight_hr
+        (*_, tokens, width), batch = primals.z.shape, self.h.shape[-2]
+        self.units, self.rows = width // self.cell.blocks, self.h.shape[:-1].numel()
+        parts: tuple[Any, ...] = PrimalArguments(*primals[:2]), given, out
+        self.arguments = [part._make(argument(t, self.h) for t in part) for part in parts]
+        self.schedule = schedule_arguments(sweep.schedule, self.h.device)
+        self.sizes = sweep.reverse, _steps(sweep.schedule, tokens, batch), batch, tokens
+        self.options = {"CELL": cell_code(self.cell), **flags, **COMPILER_OPTIONS}
 
-    @property
-    def is_adjoint(self) -> bool:
-        return isinstance(self.out, InputTangents)
+    def run(self, arithmetic: Arithmetic) -> None:
+        gpu, projects = _runtime.gpu_of(self.h.device), self.weight_hr is not None
+        variant = choose_variant(self.cell, projects, arithmetic, self.units, gpu.shared_bytes)
+        own_weights = any(w is not None and w.ndim == 3 for w in (self.weight_hh, self.weight_hr))
+        sets = len(self.h) if own_weights else 1
+        programs = sets * triton.cdiv(self.rows // sets, arithmetic.rows)
+        if is_stepwise(self.cell, projects, variant, self.units, programs, gpu):
+            self._run_stepwise(arithmetic.dtype)
+        else:
+            self._run_persistent(variant, sets, programs)
 
-    @property
-    def units(self) -> int:
-        return self.primals.z.shape[-1] // self.cell.blocks
+    def _run_persistent(self, variant: Variant, sets: int, programs: int) -> None:
+        h, arithmetic, transpose = self.h, variant.arithmetic, not self.is_adjoint
+        hh = padded(self.weight_hh, self.cell.gates, sets, transpose, variant)
+        hr = hh if self.weight_hr is None else padded(self.weight_hr, 1, sets, transpose, variant)
+        planes, tiles = PLANES.value + self.cell.gates, triton.cdiv(self.units, variant.tile)
+        scratch = h.new_empty(programs, planes, tiles, arithmetic.rows, variant.tile)
+        arguments = [*self.arguments, (hh, hr), scratch, self.schedule]
+        scalars = *self.sizes, self.rows // sets, self.units, h.shape[-1]
+        options = self.options | {
+            "PROJECTS": self.weight_hr is not None,
+            "PRECISION": arithmetic.precision,
+            "ROWS": arithmetic.rows,
+            "TILE": variant.tile,
+            "RESIDENT": variant.resident,
+            "num_warps": variant.warps,
+        }
+        kernel = _persistent.adjoint if self.is_adjoint else _persistent.forward
+        _runtime.run(KernelLaunch(kernel, (programs, 1, 1), h.device, arguments, scalars, options))
 
-    def operands(self, state: Tensor) -> list[Any]:
-        """Return the first arguments of a kernel."""
-        primals = PrimalArguments(argument(self.primals.z, state), argument(self.primals.c, state))
-        parts: tuple[Any, ...] = self.given, self.out
-        return [
-            primals,
-            *(part._make(argument(tensor, state) for tensor in part) for part in parts),
-        ]
+    def _run_stepwise(self, dtype: torch.dtype) -> None:
+        """Do what `_run_persistent` does, with the state in its place in the results."""
+        h, c, weight_hh, weight_hr = self.h, self.c, self.weight_hh, self.weight_hr
+        for state, initial in zip((h, c), self.initial, strict=True):
+            if state is not None:
+                state.zero_() if initial is None else state.copy_(initial)
+        hr = hh = _StepProduct.of(weight_hh if self.is_adjoint else weight_hh.mT, h, dtype)
+        if weight_hr is not None:
+            hr = _StepProduct.of(weight_hr if self.is_adjoint else weight_hr.mT, h, dtype)
+        buffers = _stepwise.Buffers._make(argument(t, h) for t in (h, c, *hh[:2], *hr[:2]))
+        arguments = [*self.arguments, buffers, self.schedule]
+        kernel = _stepwise.adjoint if self.is_adjoint else _stepwise.forward
+        row_tiles = triton.cdiv(self.rows, _stepwise.ROWS.value)
 
-    def sizes(self, state: Tensor) -> tuple[bool, int, int, int]:
-        """Return the first scalars of a kernel: the direction, steps, batch and tokens."""
-        batch, tokens = state.shape[-2], self.primals.z.shape[-2]
-        return self.reverse, _steps(self.schedule, tokens, batch), batch, tokens
+        def part(width: int, at_cell: bool, at_output: bool) -> Callable[[int], None]:
+            grid = row_tiles, triton.cdiv(width, _stepwise.TILE.value), 1
+            scalars = *self.sizes, self.rows, width
+            options = self.options | {"AT_CELL": at_cell, "AT_OUTPUT": at_output}
+            launch = KernelLaunch(kernel, grid, h.device, arguments, scalars, options)
+            return _runtime.repeated(launch)
 
-
-def _run_persistent(
-    call: _SweepCall, variant: Variant, sets: int, set_rows: int, programs: int
-) -> None:
-    state, arithmetic, weight_hr = _states(call.out)[0], variant.arithmetic, call.primals.weight_hr
-    hh = padded(call.primals.weight_hh, call.cell.gates, sets, not call.is_adjoint, variant)
-    hr = hh if weight_hr is None else padded(weight_hr, 1, sets, not call.is_adjoint, variant)
-    tiles = triton.cdiv(call.units, variant.tile)
-    planes = PLANES.value + call.cell.gates
-    scratch = state.new_empty(programs, planes, tiles, arithmetic.rows, variant.tile)
-    schedule = schedule_arguments(call.schedule, state.device)
-    arguments = [*call.operands(state), (hh, hr), scratch, schedule]
-    scalars = *call.sizes(state), set_rows, call.units, state.shape[-1]
-    options = dict(
-        CELL=cell_code(call.cell),
-        PROJECTS=weight_hr is not None,
-        PRECISION=arithmetic.precision,
-        ROWS=arithmetic.rows,
-        TILE=variant.tile,
-        RESIDENT=variant.resident,
-        num_warps=variant.warps,
-        **call.constants,
-        **COMPILER_OPTIONS,
-    )
-    kernel = _persistent.adjoint if call.is_adjoint else _persistent.forward
-    _runtime.run(KernelLaunch(kernel, (programs, 1, 1), state.device, arguments, scalars, options))
-
-
-def _run_stepwise(call: _SweepCall, dtype: torch.dtype) -> None:
-    """Do what `_run_persistent` does, with the state in its place in the results."""
-    (h, c), (*_, weight_hh, weight_hr) = _states(call.out), call.primals
-    assert h is not None
-    for state, initial in zip((h, c), _states(call.given), strict=True):
-        if state is not None:
-            state.zero_() if initial is None else state.copy_(initial)
-    hh = _StepProduct.of(weight_hh if call.is_adjoint else weight_hh.mT, h, dtype)
-    hr = hh
-    if weight_hr is not None:
-        hr = _StepProduct.of(weight_hr if call.is_adjoint else weight_hr.mT, h, dtype)
-    buffers = _stepwise.Buffers._make(argument(t, h) for t in (h, c, *hh[:2], *hr[:2]))
-    arguments = [*call.operands(h), buffers, schedule_arguments(call.schedule, h.device)]
-    rows, sizes = h.shape[:-1].numel(), call.sizes(h)
-
-    def part(width: int, at_cell: bool, at_output: bool) -> Callable[[int], None]:
-        kernel = _stepwise.adjoint if call.is_adjoint else _stepwise.forward
-        grid = triton.cdiv(rows, _stepwise.ROWS.value), triton.cdiv(width, _stepwise.TILE.value), 1
-        options = {"CELL": cell_code(call.cell), "AT_CELL": at_cell, "AT_OUTPUT": at_output}
-        options |= call.constants | COMPILER_OPTIONS
-        return _runtime.repeated(
-            KernelLaunch(kernel, grid, h.device, arguments, (*sizes, rows, width), options)
-        )
-
-    at_cell = part(call.units, True, weight_hr is None)
-    step = [hh.multiply, at_cell]
-    if weight_hr is not None:
-        step += [hr.multiply, part(h.shape[-1], False, True)]
-    if call.is_adjoint:
-        step.reverse()
-    else:
-        hh.left.copy_(h)
-    for done in range(steps := sizes[1]):
-        for launch in step:
-            launch(done)
-    if call.is_adjoint:
-        step[0](steps)
+        step = [hh.multiply, part(self.units, True, weight_hr is None)]
+        if weight_hr is not None:
+            step += [hr.multiply, part(h.shape[-1], False, True)]
+        if self.is_adjoint:
+            step.reverse()
+        else:
+            hh.left.copy_(h)
+        for done in range(steps := self.sizes[1]):
+            for launch in step:
+                launch(done)
+        if self.is_adjoint:
+            step[0](steps)
 
 
 class _StepProduct(NamedTuple):

@@ -1,6 +1,6 @@
 """What a sweep does at a tile of tokens, between its products. Both kinds of kernel call these."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -8,7 +8,6 @@ from backsweep.kernels.triton._jit import device_function
 from backsweep.kernels.triton._memory import (
     ColumnTile,
     RowTile,
-    TensorArg,
     load,
     load_blocks,
     store,
@@ -17,10 +16,10 @@ from backsweep.kernels.triton._memory import (
 
 
 class PrimalArguments(NamedTuple):
-    """A `Primals`'s values. Drives and trajectories arrive as themselves, made of `TensorArg`s."""
+    """The values of `Primals`. The other records arrive whole, with a `TensorArg` for a tensor."""
 
-    z: TensorArg
-    c: TensorArg
+    z: Any
+    c: Any
 
 
 @device_function
@@ -45,7 +44,7 @@ def apply_cell(
 ) -> tl.tuple:
     """Record what enters the cell, and return its hidden value and the next carry.
 
-    The forward sweep's drive is what the input and the biases add to `z`.
+    In a forward sweep, `tangents.z` is what the input and the biases add to `z`.
     """
     z = load_blocks(tangents.z, token, columns, CELL.blocks)
     z = CELL.combine(z, [tl.where(token.continues, block, 0) for block in from_h])
