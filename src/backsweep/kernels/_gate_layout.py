@@ -1,4 +1,4 @@
-"""Tensors laid out as a cell sees them: `z` in blocks, with the carry last."""
+"""The blocks of `z` in a tensor: as a cell's inputs, and by the weight that feeds them."""
 
 from collections.abc import Sequence
 

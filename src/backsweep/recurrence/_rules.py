@@ -23,7 +23,6 @@ from torch.autograd import forward_ad
 from backsweep import _torch
 from backsweep.kernels import CELLS, Schedule
 from backsweep.recurrence._autocast import without_autocast
-from backsweep.recurrence._batching import fold
 from backsweep.recurrence._linearization import (
     adjoint_jvp_inputs,
     forward_gradients,
@@ -44,10 +43,6 @@ from backsweep.recurrence._operators import (
 _NO_GRADIENTS = (None,) * (1 + len(Schedule._fields))  # for the config and the schedule
 
 
-def _builds_graph(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
 class _SweepFunction(torch.autograd.Function):
     """What the sweeps share. Their arguments are a config and then the operator's tensors."""
 
@@ -64,7 +59,8 @@ class _SweepFunction(torch.autograd.Function):
     @classmethod
     def _enter(cls, config: SweepConfig, tensors: Tensors) -> Tensors:
         dual, transformed = _torch.in_dual_level(), _torch.in_func_transform()
-        builds_graph = _builds_graph(tensors)
+        needs_grad = (t is not None and t.requires_grad for t in tensors)
+        builds_graph = torch.is_grad_enabled() and any(needs_grad)
         if not (dual or transformed or builds_graph):
             return cls.operator(config, tensors)
         # torch.func builds a graph of every backward pass, and seldom uses it.
@@ -99,8 +95,29 @@ class _SweepFunction(torch.autograd.Function):
         return results, tuple(None if result is None else 0 for result in results)
 
     @classmethod
-    def _fold(cls, *arguments: Any) -> Tensors:
-        return fold(cls.operator.ranks, *arguments)
+    def _fold(cls, sweep: Any, tensors: Tensors, dims: Sequence[int | None], size: int) -> Tensors:
+        """Run `sweep` once, with the `size` slices along `dims` as groups. They come out first."""
+        ranks = cls.operator.ranks
+        mapped = [
+            tensor if tensor is None or dim is None else tensor.movedim(dim, 0)
+            for tensor, dim in zip(tensors, dims, strict=True)
+        ]
+        groups = {
+            position: tensor.shape[dim is not None]
+            for position, (tensor, dim, rank) in enumerate(zip(mapped, dims, ranks, strict=True))
+            if tensor is not None and tensor.ndim > rank + (dim is not None)
+        }
+        if not groups:
+            return sweep(mapped)
+
+        # An inner vmap has made groups already: every pair of a slice and a group becomes one.
+        pairs = size, groups[min(groups)]
+        for position, (tensor, dim) in enumerate(zip(mapped, dims, strict=True)):
+            if tensor is not None and (position in groups or dim is not None):
+                tensor = tensor.unsqueeze(0) if dim is None else tensor
+                tensor = tensor if position in groups else tensor.unsqueeze(1)
+                mapped[position] = tensor.expand(*pairs, *tensor.shape[2:]).flatten(0, 1)
+        return [None if each is None else each.unflatten(0, pairs) for each in sweep(mapped)]
 
     @classmethod
     @contextlib.contextmanager

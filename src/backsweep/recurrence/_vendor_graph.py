@@ -17,7 +17,7 @@ from backsweep.recurrence._autocast import without_autocast
 from backsweep.recurrence._operators import Tensors
 
 # Given the inputs and the first result, it returns all the results again, from our sweeps.
-Replay: TypeAlias = Callable[[Sequence[Tensor], Tensor], Sequence[Tensor]]
+Recompute: TypeAlias = Callable[[Sequence[Tensor], Tensor], Sequence[Tensor]]
 
 
 def is_ordinary(tensors: Tensors) -> bool:
@@ -32,9 +32,9 @@ def is_ordinary(tensors: Tensors) -> bool:
 
 class _VendorBoundary(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, replay: Replay, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, recompute: Recompute, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         output = tensors[0]
-        ctx.replay, ctx.count = replay, count
+        ctx.recompute, ctx.count = recompute, count
         ctx.gates = len(output) * len(tensors[count + 1])
         ctx.save_for_backward(output, *tensors[count:])
         ctx.set_materialize_grads(False)
@@ -48,7 +48,7 @@ class _VendorBoundary(torch.autograd.Function):
             return None, None, *cotangents, *to_inputs
         edges = ctx.next_functions[len(cotangents) :]
         wanted = [node is not None and _torch.will_execute(node) for node, _ in edges]
-        gradients = _replayed_gradients(ctx.replay, inputs, output, cotangents, wanted)
+        gradients = _recomputed_gradients(ctx.recompute, inputs, output, cotangents, wanted)
         return None, None, *to_vendor, *gradients
 
 
@@ -67,8 +67,8 @@ class VendorNode(NamedTuple):
         return cls(edges[: node.count], edges[node.count :], node.gates)
 
 
-def _replayed_gradients(
-    replay: Replay,
+def _recomputed_gradients(
+    recompute: Recompute,
     inputs: Sequence[Tensor],
     output: Tensor,
     cotangents: Tensors,
@@ -86,7 +86,7 @@ def _replayed_gradients(
     ):
         # It ends at aliases, so that it is not followed into earlier uses of the same weights.
         aliases = [tensor.view_as(tensor) for tensor in inputs]
-        results = replay(aliases, output)
+        results = recompute(aliases, output)
     gradients = torch.autograd.grad(
         [results[index] for index in given],
         list(itertools.compress(aliases, wanted)),
@@ -99,7 +99,7 @@ def _replayed_gradients(
 
 
 def with_all_derivatives(
-    results: Sequence[Tensor], inputs: Sequence[Tensor], replay: Replay
+    results: Sequence[Tensor], inputs: Sequence[Tensor], recompute: Recompute
 ) -> Sequence[Tensor]:
     """Return `results`, which a vendor computed from `inputs`, differentiable in every mode.
 
@@ -109,7 +109,7 @@ def with_all_derivatives(
     """
     if not results[0].requires_grad:
         return results
-    arguments = replay, len(results), *results, *inputs
+    arguments = recompute, len(results), *results, *inputs
     # The vendor saves its output, and the caller may change ours in place. Copying here also gives
     # each result a built-in node, as torch's layers do: TorchJD cannot find the edge of any other.
     return [result.clone() for result in _torch.apply_untransformed(_VendorBoundary, *arguments)]

@@ -20,22 +20,14 @@ from backsweep.kernels._interface import (
     Trajectory,
 )
 from backsweep.kernels._threads import thread_count
+from backsweep.kernels.cpu import _records as records
 from backsweep.kernels.cpu._native import PARALLEL_FOR, Routine
 from backsweep.kernels.cpu._partition import partition, waits_for_weights
-from backsweep.kernels.cpu._records import (
-    INSTRUCTION,
-    JOB_FIELDS,
-    MAX_ROWS,
-    OPERAND,
-    ROW,
-    SCRATCH_OFFSET,
-    TOKEN,
-)
 from backsweep.kernels.cpu._steps import SweepCode
 from backsweep.kernels.cpu._target import host_target
 from backsweep.kernels.cpu._time_loop import time_loop
 
-_WORDS = OPERAND.itemsize // 8
+_WORDS = records.OPERAND.itemsize // 8
 _NO_OPERAND = (0,) * _WORDS
 
 _code_for = functools.lru_cache(maxsize=1024)(SweepCode)
@@ -70,9 +62,10 @@ def _locate(field: str, tensor: Tensor, itemsize: int, alive: list[Tensor]) -> t
         strides = tensor.stride()
     if field in VECTORS:
         size, stride = (1, 1) if field in Schedule._fields else (itemsize, 0)
-        return tensor.data_ptr(), strides[0] * size if len(strides) == 2 else 0, stride, TOKEN
+        group_stride = strides[0] * size if len(strides) == 2 else 0
+        return tensor.data_ptr(), group_stride, stride, records.TOKEN
     group_stride = strides[0] * itemsize if len(strides) == 3 else 0
-    index = ROW if field in STATES else TOKEN
+    index = records.ROW if field in STATES else records.TOKEN
     return tensor.data_ptr(), group_stride, strides[-2] * itemsize, index
 
 
@@ -111,7 +104,7 @@ def _launch(name: str, sweep: SweepSpec, state: Tensor | None, given: Any, *othe
     tasks = len(bounds) - 1
 
     # One allocation holds each task's workspace, and then the packed weights.
-    stride = SCRATCH_OFFSET + code.scratch_stride * min(groups * batch, MAX_ROWS)
+    stride = records.SCRATCH_OFFSET + code.scratch_stride * min(groups * batch, records.MAX_ROWS)
     grouped = [table[_WORDS * packed.matrix + 1] != 0 for packed in code.packed]
     sizes = [p.size * (groups if own else 1) for p, own in zip(code.packed, grouped, strict=True)]
     memory = torch.empty(tasks * stride + sum(sizes), dtype=torch.uint8, device="cpu")
@@ -120,13 +113,14 @@ def _launch(name: str, sweep: SweepSpec, state: Tensor | None, given: Any, *othe
     for (_, position, size), own, start in zip(code.packed, grouped, starts, strict=False):
         table[_WORDS * position : _WORDS * position + 2] = start, size * own
 
-    operands, task_bounds, routines = array("q", table), array("q", bounds), time_loop()
+    operands, task_bounds = array("q", table), array("q", bounds)
+    run_job, run_tasks, guard = time_loop()
     job = {
-        "routine": routines.run_tasks,
-        "guard": routines.guard,
+        "routine": run_tasks,
+        "guard": guard,
         "parallel_for": PARALLEL_FOR,
         "instructions": _address(code.instructions),
-        "instruction_count": 8 * len(code.instructions) // INSTRUCTION.itemsize,
+        "instruction_count": 8 * len(code.instructions) // records.INSTRUCTION.itemsize,
         "operands": _address(operands),
         "streams": code.streams,
         "batch": batch,
@@ -142,8 +136,8 @@ def _launch(name: str, sweep: SweepSpec, state: Tensor | None, given: Any, *othe
         "workspace": memory.data_ptr(),
         "workspace_stride": stride,
     }
-    record = array("q", map(job.__getitem__, JOB_FIELDS))
-    Routine(routines.run_job)(0, 1, _address(record))
+    record = array("q", map(job.__getitem__, records.JOB_FIELDS))
+    Routine(run_job)(0, 1, _address(record))
 
 
 def _address(words: "array[int]") -> int:

@@ -1,4 +1,4 @@
-"""Rows times a matrix, in register tiles (Goto and van de Geijn, 2008).
+"""Rows times a matrix, in register tiles (Goto and van de Geijn, 2008), and their packing.
 
 The matrix is packed once a sweep into panels as wide as a tile. The rows are given by address, so
 ragged batches and vmapped axes need no gathering. Products are padded to whole panels.

@@ -41,20 +41,16 @@ def streaming_step(
     routine = Routine(_routine(itemsize))
     pointwise = pointwise_routine(forward_pointwise(cell), host_target(), itemsize)
     sizes = pointwise, cell.gates, cell.carries, layers, inputs, units, outputs
-    pack = functools.partial(
-        struct.Struct(f"{_STEP_WORDS + STEP_WEIGHTS * layers + 3}q").pack, *sizes
-    )
+    record = struct.Struct(f"{_STEP_WORDS + STEP_WEIGHTS * layers + 3}q")
+    pack = functools.partial(record.pack, *sizes)
     return lambda *words: routine(0, 1, pack(*words))
 
 
 @register_jitable(fastmath={"reassoc", "contract"})
 def _multiply(matrix: int, vector: int, width: int, out: Any) -> None:
     rows = carray(pointer_to(matrix), (len(out), width), out.dtype)
-    factors, zero, last = (
-        carray(pointer_to(vector), width, out.dtype),
-        out.dtype.type(0),
-        len(out) - 1,
-    )
+    factors = carray(pointer_to(vector), width, out.dtype)
+    zero, last = out.dtype.type(0), len(out) - 1
     for first in range(0, len(out), 4):  # Four sums at once hide each other's latency.
         second, third, fourth = min(first + 1, last), min(first + 2, last), min(first + 3, last)
         a = b = c = d = zero
@@ -98,9 +94,8 @@ def _routine(itemsize: int) -> int:
                 operands[8] = c_n + offset * units if c_n else 0
                 call_address(job.pointwise, (0, 1, call_record))
                 if weights[4]:
-                    _multiply(
-                        weights[4], operands[7], units, carray(pointer_to(h_out), outputs, real)
-                    )
+                    projected = carray(pointer_to(h_out), outputs, real)
+                    _multiply(weights[4], operands[7], units, projected)
                 x, inputs = h_out, outputs
             result = carray(pointer_to(y + row * outputs * itemsize), outputs, real)
             for column, value in enumerate(carray(pointer_to(x), outputs, real)):

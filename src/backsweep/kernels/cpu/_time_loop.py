@@ -5,7 +5,7 @@ another. It works on a block of them at a time, whose state stays in the task's 
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import carray
@@ -167,6 +167,7 @@ def _run_tasks(begin: int, end: int, context: Any) -> None:
 
 
 def _run_job(begin: int, end: int, context: Any) -> None:
+    """Pack the weights of a JOB, and then run its tasks."""
     job = carray(context, 1, records.JOB)[0]
     instructions = _instructions(job)
     packing = carray(pointer_to(job.workspace), 1, records.PACKING)[0]
@@ -174,10 +175,8 @@ def _run_job(begin: int, end: int, context: Any) -> None:
         instruction = instructions[position]
         if instruction.panels:
             matrix = _operand(job, instruction.matrix)
-            packing.matrix, packing.packed = (
-                matrix.address,
-                _operand(job, instruction.packed).address,
-            )
+            packing.matrix = matrix.address
+            packing.packed = _operand(job, instruction.packed).address
             packing.group_stride, packing.stride = matrix.group_stride, matrix.stride
             packing.width, packing.depth = instruction.width, instruction.depth
             packing.panels = instruction.panels
@@ -188,6 +187,7 @@ def _run_job(begin: int, end: int, context: Any) -> None:
 
 
 def _without_denormals(begin: int, end: int, context: Any) -> None:
+    """Run the `routine` of a JOB or CALL."""
     # A vanishing gradient ends in denormals, which some processors take 100 times longer over.
     mode = get_float_mode()
     set_float_mode(mode | FLUSH_DENORMALS)
@@ -195,17 +195,8 @@ def _without_denormals(begin: int, end: int, context: Any) -> None:
     set_float_mode(mode)
 
 
-class TimeLoop(NamedTuple):
-    """The addresses of the routines."""
-
-    run_job: int  # packs a JOB's weights, then runs its tasks
-    run_tasks: int
-    guard: int  # runs the `routine` of a JOB or CALL with denormals flushed
-
-
 @functools.cache
-def time_loop() -> TimeLoop:
+def time_loop() -> list[int]:
+    """Return the addresses of `_run_job`, `_run_tasks` and `_without_denormals`."""
     routines = _run_job, _run_tasks, _without_denormals
-    return TimeLoop(
-        *(compile_routine(routine.__name__.lstrip("_"), routine) for routine in routines)
-    )
+    return [compile_routine(routine.__name__.lstrip("_"), routine) for routine in routines]

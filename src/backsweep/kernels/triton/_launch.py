@@ -1,8 +1,7 @@
 """The host's side of a sweep: one launch of a persistent kernel, or a loop over the steps."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -24,7 +23,6 @@ from backsweep.kernels.triton._codegen import cell_code
 from backsweep.kernels.triton._jit import INTERPRETED
 from backsweep.kernels.triton._runtime import COMPILER_OPTIONS, KernelLaunch
 from backsweep.kernels.triton._scratch import PLANES
-from backsweep.kernels.triton._tokens import PrimalArguments
 from backsweep.kernels.triton._variants import (
     ARITHMETICS,
     Arithmetic,
@@ -60,7 +58,10 @@ class TritonKernels:
 
     def scan(self, reverse: bool, schedule: Schedule, scan: LinearScan) -> None:
         (tokens, units), batch, device = scan.shift.shape, len(scan.final), scan.final.device
-        arguments = [*(argument(t, scan.final) for t in scan), schedule_arguments(schedule, device)]
+        arguments = (
+            tuple(argument(t, scan.final) for t in scan),
+            schedule_arguments(schedule, device),
+        )
         scalars = reverse, _steps(schedule, tokens, batch), batch, tokens, units
         grid = triton.cdiv(batch, _SCAN_ROWS), triton.cdiv(units, _SCAN_TILE), 1
         options = {"ROWS": _SCAN_ROWS, "TILE": _SCAN_TILE, **COMPILER_OPTIONS}
@@ -91,8 +92,8 @@ class _SweepLauncher:
         self.weight_hh, self.weight_hr = primals.weight_hh, primals.weight_hr
         (*_, tokens, width), batch = primals.z.shape, self.h.shape[-2]
         self.units, self.rows = width // self.cell.blocks, self.h.shape[:-1].numel()
-        parts: tuple[Any, ...] = PrimalArguments(*primals[:2]), given, out
-        self.arguments = [part._make(argument(t, self.h) for t in part) for part in parts]
+        self.arguments = [(argument(primals.z, self.h), argument(primals.c, self.h))]
+        self.arguments += [part._make(argument(t, self.h) for t in part) for part in (given, out)]
         self.schedule = schedule_arguments(sweep.schedule, self.h.device)
         self.sizes = sweep.reverse, _steps(sweep.schedule, tokens, batch), batch, tokens
         self.options = {"CELL": cell_code(self.cell), **flags, **COMPILER_OPTIONS}
@@ -133,10 +134,11 @@ class _SweepLauncher:
         for state, initial in zip((h, c), self.initial, strict=True):
             if state is not None:
                 state.zero_() if initial is None else state.copy_(initial)
-        hr = hh = _StepProduct.of(weight_hh if self.is_adjoint else weight_hh.mT, h, dtype)
+        *hh, times_hh = _step_product(weight_hh if self.is_adjoint else weight_hh.mT, h, dtype)
+        hr = hh
         if weight_hr is not None:
-            hr = _StepProduct.of(weight_hr if self.is_adjoint else weight_hr.mT, h, dtype)
-        buffers = _stepwise.Buffers._make(argument(t, h) for t in (h, c, *hh[:2], *hr[:2]))
+            *hr, times_hr = _step_product(weight_hr if self.is_adjoint else weight_hr.mT, h, dtype)
+        buffers = _stepwise.Buffers._make(argument(t, h) for t in (h, c, *hh, *hr))
         arguments = [*self.arguments, buffers, self.schedule]
         kernel = _stepwise.adjoint if self.is_adjoint else _stepwise.forward
         row_tiles = triton.cdiv(self.rows, _stepwise.ROWS.value)
@@ -148,13 +150,13 @@ class _SweepLauncher:
             launch = KernelLaunch(kernel, grid, h.device, arguments, scalars, options)
             return _runtime.repeated(launch)
 
-        step = [hh.multiply, part(self.units, True, weight_hr is None)]
+        step = [times_hh, part(self.units, True, weight_hr is None)]
         if weight_hr is not None:
-            step += [hr.multiply, part(h.shape[-1], False, True)]
+            step += [times_hr, part(h.shape[-1], False, True)]
         if self.is_adjoint:
             step.reverse()
         else:
-            hh.left.copy_(h)
+            hh[0].copy_(h)
         for done in range(steps := self.sizes[1]):
             for launch in step:
                 launch(done)
@@ -162,28 +164,20 @@ class _SweepLauncher:
             step[0](steps)
 
 
-class _StepProduct(NamedTuple):
-    """A product that is taken at every step, always between the same two tensors."""
+def _step_product(weight: Tensor, state: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Any]:
+    """Return a left operand in `dtype`, a result, and the function that multiplies at each step.
 
-    left: Tensor
-    result: Tensor
-    call: Callable[[], object]
-
-    @classmethod
-    def of(cls, weight: Tensor, state: Tensor, dtype: torch.dtype) -> "_StepProduct":
-        """Give each row of `state` a row of both tensors. Only `left` is rounded to `dtype`."""
-        left = state.new_empty(*state.shape[:-1], weight.shape[-2], dtype=dtype)
-        result, weight = state.new_empty(*state.shape[:-1], weight.shape[-1]), weight.to(dtype)
-        if dtype != state.dtype and INTERPRETED:  # Only CUDA has products with a wider result.
-            return cls(left, result, lambda: result.copy_(left.float() @ weight.float()))
-        wider = () if dtype == state.dtype else (state.dtype,)
-        if weight.ndim == 3:
-            return cls(left, result, functools.partial(torch.bmm, left, weight, *wider, out=result))
-        rows, out = left.flatten(0, -2), result.flatten(0, -2)
-        return cls(left, result, functools.partial(torch.mm, rows, weight, *wider, out=out))
-
-    def multiply(self, done: int) -> None:
-        self.call()
+    Both tensors have a row for each row of `state`.
+    """
+    left = state.new_empty(*state.shape[:-1], weight.shape[-2], dtype=dtype)
+    result, weight = state.new_empty(*state.shape[:-1], weight.shape[-1]), weight.to(dtype)
+    if dtype != state.dtype and INTERPRETED:  # Only CUDA has products with a wider result.
+        return left, result, lambda done: result.copy_(left.float() @ weight.float())
+    wider = () if dtype == state.dtype else (state.dtype,)
+    if weight.ndim == 3:
+        return left, result, lambda done: torch.bmm(left, weight, *wider, out=result)
+    rows, out = left.flatten(0, -2), result.flatten(0, -2)
+    return left, result, lambda done: torch.mm(rows, weight, *wider, out=out)
 
 
 def _states(part: InputTangents | Trajectory) -> tuple[Any, Any]:

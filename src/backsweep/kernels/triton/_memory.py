@@ -15,7 +15,7 @@ class TensorArg(NamedTuple):
     grouped: Any
 
 
-class RowTile(NamedTuple):
+class Rows(NamedTuple):
     """A row of a state, or a token, for each row of a program. Every field is [ROWS, 1]."""
 
     index: tl.tensor  # in an operand without a group axis
@@ -26,7 +26,7 @@ class RowTile(NamedTuple):
     continues: tl.tensor  # false at a reset
 
 
-class ColumnTile(NamedTuple):
+class Columns(NamedTuple):
     """One tile of the columns of a block."""
 
     index: tl.tensor  # [1, TILE]
@@ -44,41 +44,39 @@ def own_rows(batch: tl.tensor, set_rows: tl.tensor, ROWS: tl.constexpr) -> tl.tu
     in_set = program % programs_a_set * ROWS + tl.arange(0, ROWS)[:, None]
     row, exists = weight_set * set_rows + in_set, in_set < set_rows
     group = row // batch
-    return RowTile(row % batch, group, group * batch, exists, exists, exists), weight_set
+    return Rows(row % batch, group, group * batch, exists, exists, exists), weight_set
 
 
 @device_function
 def tokens_at(
-    step: tl.tensor, rows: RowTile, schedule: tl.tuple, batch: tl.tensor, tokens: tl.tensor
-) -> RowTile:
+    step: tl.tensor, rows: Rows, schedule: tl.tuple, batch: tl.tensor, tokens: tl.tensor
+) -> Rows:
     live, reset, starts = schedule
     first = tl.load(starts.data + step, starts.present, step * batch)
     end = tl.load(starts.data + step + 1, starts.present, first + batch)
     index = first + rows.index
     exists = rows.exists & (index < end)
-    place = RowTile(index, rows.group, rows.group * tokens, exists, exists, exists)
-    is_live = exists & (tl.load(_row_start(live, place, 1), exists & live.present, 1) != 0)
-    continues = tl.load(_row_start(reset, place, 1), exists & reset.present, 0) == 0
-    return RowTile(index, rows.group, place.group_start, exists, is_live, continues)
+    rows = Rows(index, rows.group, rows.group * tokens, exists, exists, exists)
+    is_live = exists & (tl.load(_row_start(live, rows, 1), exists & live.present, 1) != 0)
+    continues = tl.load(_row_start(reset, rows, 1), exists & reset.present, 0) == 0
+    return Rows(index, rows.group, rows.group_start, exists, is_live, continues)
 
 
 @device_function
-def columns_of(tile: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> ColumnTile:
-    return ColumnTile(tile * TILE + tl.arange(0, TILE)[None, :], width)
+def columns_of(tile: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> Columns:
+    return Columns(tile * TILE + tl.arange(0, TILE)[None, :], width)
 
 
 @device_function
-def _row_start(argument: TensorArg, place: RowTile, width: tl.tensor) -> tl.tensor:
-    return argument.data + (tl.where(argument.grouped, place.group_start, 0) + place.index) * width
+def _row_start(tensor: TensorArg, rows: Rows, width: tl.tensor) -> tl.tensor:
+    return tensor.data + (tl.where(tensor.grouped, rows.group_start, 0) + rows.index) * width
 
 
 @device_function
-def load_blocks(
-    argument: TensorArg, place: RowTile, columns: ColumnTile, BLOCKS: tl.constexpr
-) -> tl.tuple:
-    """Return a tile of each block of `argument`, whether or not the place is live."""
-    pointers = _row_start(argument, place, BLOCKS * columns.width) + columns.index
-    mask = (place.exists & argument.present) & (columns.index < columns.width)
+def load_blocks(tensor: TensorArg, rows: Rows, columns: Columns, BLOCKS: tl.constexpr) -> tl.tuple:
+    """Return a tile of each block of `tensor`, whether or not the rows are live."""
+    pointers = _row_start(tensor, rows, BLOCKS * columns.width) + columns.index
+    mask = (rows.exists & tensor.present) & (columns.index < columns.width)
     blocks: tl.tuple = ()
     for block in tl.static_range(BLOCKS):
         blocks += (tl.load(pointers + block * columns.width, mask, 0),)
@@ -86,23 +84,21 @@ def load_blocks(
 
 
 @device_function
-def store_blocks(
-    argument: TensorArg, place: RowTile, columns: ColumnTile, blocks: tl.tuple
-) -> None:
-    """Write a tile of each block of `argument`, zero where the place is not live."""
-    if argument.present:
-        pointers = _row_start(argument, place, len(blocks) * columns.width) + columns.index
-        mask = place.exists & (columns.index < columns.width)
+def store_blocks(tensor: TensorArg, rows: Rows, columns: Columns, blocks: tl.tuple) -> None:
+    """Write a tile of each block of `tensor`, zero in the rows that are not live."""
+    if tensor.present:
+        pointers = _row_start(tensor, rows, len(blocks) * columns.width) + columns.index
+        mask = rows.exists & (columns.index < columns.width)
         for block in tl.static_range(len(blocks)):
-            value = tl.where(place.live, blocks[block], 0)
+            value = tl.where(rows.live, blocks[block], 0)
             tl.store(pointers + block * columns.width, value, mask)
 
 
 @device_function
-def load(argument: TensorArg, place: RowTile, columns: ColumnTile) -> tl.tensor:
-    return load_blocks(argument, place, columns, 1)[0]
+def load(tensor: TensorArg, rows: Rows, columns: Columns) -> tl.tensor:
+    return load_blocks(tensor, rows, columns, 1)[0]
 
 
 @device_function
-def store(argument: TensorArg, place: RowTile, columns: ColumnTile, value: tl.tensor) -> None:
-    store_blocks(argument, place, columns, (value,))
+def store(tensor: TensorArg, rows: Rows, columns: Columns, value: tl.tensor) -> None:
+    store_blocks(tensor, rows, columns, (value,))

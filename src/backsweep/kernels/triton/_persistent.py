@@ -3,15 +3,7 @@
 import triton.language as tl
 
 from backsweep.kernels.triton._jit import device_function, kernel
-from backsweep.kernels.triton._memory import (
-    RowTile,
-    TensorArg,
-    columns_of,
-    load,
-    own_rows,
-    store,
-    tokens_at,
-)
+from backsweep.kernels.triton._memory import Rows, columns_of, load, own_rows, store, tokens_at
 from backsweep.kernels.triton._products import multiply, open_matrix
 from backsweep.kernels.triton._scratch import (
     Scratch,
@@ -21,7 +13,6 @@ from backsweep.kernels.triton._scratch import (
     write_state,
 )
 from backsweep.kernels.triton._tokens import (
-    PrimalArguments,
     apply_cell,
     cell_vjp,
     emit_output,
@@ -40,7 +31,7 @@ def _emit(
     y: tl.tensor,
     tile: tl.tensor,
     outputs: tl.tensor,
-    token: RowTile,
+    token: Rows,
     scratch: Scratch,
     tangents: tl.tuple,
     out: tl.tuple,
@@ -54,7 +45,7 @@ def _emit(
 
 @kernel
 def forward(
-    primals: PrimalArguments,
+    primals: tl.tuple,
     tangents: tl.tuple,
     out: tl.tuple,
     weights: tl.tuple,
@@ -110,7 +101,7 @@ def forward(
 
 @kernel
 def adjoint(
-    primals: PrimalArguments,
+    primals: tl.tuple,
     cotangent: tl.tuple,
     out: tl.tuple,
     weights: tl.tuple,
@@ -174,11 +165,7 @@ def adjoint(
 
 @kernel
 def scan(
-    scale: TensorArg,
-    shift: TensorArg,
-    initial: TensorArg,
-    entering: TensorArg,
-    final: TensorArg,
+    tensors: tl.tuple,
     schedule: tl.tuple,
     reverse: tl.tensor,
     steps: tl.tensor,
@@ -189,6 +176,7 @@ def scan(
     TILE: tl.constexpr,
 ) -> None:
     """Units are independent here, so each tile of them has a program, and needs no scratch."""
+    scale, shift, initial, entering, final = tensors
     rows, _ = own_rows(batch, batch, ROWS)
     columns = columns_of(tl.program_id(1), units, TILE)
     state = load(initial, rows, columns)

@@ -7,7 +7,7 @@ import triton.language as tl
 from backsweep.kernels.triton._jit import device_function
 
 
-class TiledMatrix(NamedTuple):
+class Matrix(NamedTuple):
     """A right operand, each of whose blocks is padded with zeros to whole tiles."""
 
     corner: tl.tensor  # [TILE, TILE] pointers to the first tile
@@ -27,7 +27,7 @@ def open_matrix(
     ACROSS: tl.constexpr,
     TILE: tl.constexpr,
     RESIDENT: tl.constexpr,
-) -> TiledMatrix:
+) -> Matrix:
     """Return a matrix of `DOWN` by `ACROSS` blocks. A resident one has one tile to a block."""
     height, within = DOWN * block_height, tl.arange(0, TILE).to(tl.int64)
     row_stride = tl.cast(ACROSS * block_width, tl.int64) * TILE
@@ -37,16 +37,12 @@ def open_matrix(
         for down in tl.static_range(DOWN):
             for across in tl.static_range(ACROSS):
                 held += (tl.load(corner + (down * row_stride + across) * TILE),)
-    return TiledMatrix(corner, height, block_width, row_stride, held)
+    return Matrix(corner, height, block_width, row_stride, held)
 
 
 @device_function
 def multiply(
-    left: tl.tensor,
-    matrix: TiledMatrix,
-    tile: tl.tensor,
-    ACROSS: tl.constexpr,
-    PRECISION: tl.constexpr,
+    left: tl.tensor, matrix: Matrix, tile: tl.tensor, ACROSS: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tuple:
     """Return one tile of each block of a product.
 

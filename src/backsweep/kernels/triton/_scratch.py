@@ -9,14 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from backsweep.kernels.triton._jit import device_function
-from backsweep.kernels.triton._memory import (
-    ColumnTile,
-    RowTile,
-    TensorArg,
-    columns_of,
-    load,
-    store,
-)
+from backsweep.kernels.triton._memory import Columns, Rows, TensorArg, columns_of, load, store
 
 # Two each for h and c, one for the operand of the projection. One for each gate follows.
 PLANES = tl.constexpr(5)
@@ -51,12 +44,7 @@ def scratch_after(
 
 @device_function
 def read_state(
-    scratch: Scratch,
-    h: TensorArg,
-    c: TensorArg,
-    rows: RowTile,
-    outputs: tl.tensor,
-    units: tl.tensor,
+    scratch: Scratch, h: TensorArg, c: TensorArg, rows: Rows, outputs: tl.tensor, units: tl.tensor
 ) -> None:
     TILE: tl.constexpr = scratch.h.shape[1]
     for tile in range((units - 1) // TILE + 1):  # A projection is narrower.
@@ -68,12 +56,7 @@ def read_state(
 
 @device_function
 def write_state(
-    scratch: Scratch,
-    h: TensorArg,
-    c: TensorArg,
-    rows: RowTile,
-    outputs: tl.tensor,
-    units: tl.tensor,
+    scratch: Scratch, h: TensorArg, c: TensorArg, rows: Rows, outputs: tl.tensor, units: tl.tensor
 ) -> None:
     TILE: tl.constexpr = scratch.h.shape[1]
     for tile in range((outputs - 1) // TILE + 1):
@@ -84,7 +67,7 @@ def write_state(
 
 @device_function
 def advance(
-    pointers: tl.tensor, token: RowTile, columns: ColumnTile, value: tl.tensor, old: tl.tensor
+    pointers: tl.tensor, token: Rows, columns: Columns, value: tl.tensor, old: tl.tensor
 ) -> None:
     # Padding keeps its zeros, which an infinity elsewhere in the row would turn into NaN.
     tl.store(pointers, tl.where(token.live & (columns.index < columns.width), value, old))

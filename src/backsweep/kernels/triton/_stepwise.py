@@ -10,8 +10,8 @@ import triton.language as tl
 
 from backsweep.kernels.triton._jit import device_function, kernel
 from backsweep.kernels.triton._memory import (
-    ColumnTile,
-    RowTile,
+    Columns,
+    Rows,
     TensorArg,
     columns_of,
     load,
@@ -22,7 +22,6 @@ from backsweep.kernels.triton._memory import (
     tokens_at,
 )
 from backsweep.kernels.triton._tokens import (
-    PrimalArguments,
     apply_cell,
     cell_vjp,
     emit_output,
@@ -45,31 +44,19 @@ class Buffers(NamedTuple):
 
 
 @device_function
-def _tokens(
-    done: tl.tensor,
-    rows: RowTile,
-    schedule: tl.tuple,
-    reverse: tl.tensor,
-    steps: tl.tensor,
-    batch: tl.tensor,
-    tokens: tl.tensor,
-) -> RowTile:
+def _tokens(done: tl.tensor, rows: Rows, timeline: tl.tuple) -> Rows:
     """Return the tokens of a step. None exists before the first step or after the last."""
+    schedule, reverse, steps, batch, tokens = timeline
     inside = (done >= 0) & (done < steps)
     exists = rows.exists & inside
     step = tl.where(inside, tl.where(reverse, steps - 1 - done, done), 0)
-    rows = RowTile(rows.index, rows.group, rows.group_start, exists, exists, exists)
+    rows = Rows(rows.index, rows.group, rows.group_start, exists, exists, exists)
     return tokens_at(step, rows, schedule, batch, tokens)
 
 
 @device_function
 def _advance(
-    state: TensorArg,
-    rows: RowTile,
-    token: RowTile,
-    columns: ColumnTile,
-    new: tl.tensor,
-    old: tl.tensor,
+    state: TensorArg, rows: Rows, token: Rows, columns: Columns, new: tl.tensor, old: tl.tensor
 ) -> tl.tensor:
     value = tl.where(token.live, new, old)
     tl.debug_barrier()  # The state is updated in place, so every thread must have read it.
@@ -79,7 +66,7 @@ def _advance(
 
 @kernel
 def forward(
-    primals: PrimalArguments,
+    primals: tl.tuple,
     tangents: tl.tuple,
     out: tl.tuple,
     buffers: Buffers,
@@ -99,7 +86,7 @@ def forward(
     """A step of the forward or tangent sweep, or the part of it on one side of a projection."""
     rows, _ = own_rows(batch, set_rows, ROWS)
     columns = columns_of(tl.program_id(1), width, TILE)
-    token = _tokens(done, rows, schedule, reverse, steps, batch, tokens)
+    token = _tokens(done, rows, (schedule, reverse, steps, batch, tokens))
     if AT_CELL:
         from_h = load_blocks(buffers.from_hh, rows, columns, CELL.gates)
         c = load(buffers.c, rows, columns)
@@ -117,7 +104,7 @@ def forward(
 
 @kernel
 def adjoint(
-    primals: PrimalArguments,
+    primals: tl.tuple,
     cotangent: tl.tuple,
     out: tl.tuple,
     buffers: Buffers,
@@ -139,9 +126,10 @@ def adjoint(
     """
     rows, _ = own_rows(batch, set_rows, ROWS)
     columns = columns_of(tl.program_id(1), width, TILE)
-    token = _tokens(steps - 1 - done, rows, schedule, reverse, steps, batch, tokens)
+    timeline = schedule, reverse, steps, batch, tokens
+    token = _tokens(steps - 1 - done, rows, timeline)
     if AT_OUTPUT:
-        later = _tokens(steps - done, rows, schedule, reverse, steps, batch, tokens)
+        later = _tokens(steps - done, rows, timeline)
         h = state_vjp(load(buffers.from_hh, rows, columns), later, columns, cotangent)
         h = _advance(buffers.h, rows, later, columns, h, load(buffers.h, rows, columns))
         m = output_vjp(h, token, columns, cotangent, out)

@@ -1,25 +1,13 @@
-"""What a sweep does at a tile of tokens, between its products. Both kinds of kernel call these."""
+"""What a sweep does at a tile of tokens, between its products. Both kinds of kernel call these.
 
-from typing import Any, NamedTuple
+`primals` is the `z` and `c` of the forward sweep. The other records of the kernel interface arrive
+whole, with a `TensorArg` in place of each tensor.
+"""
 
 import triton.language as tl
 
 from backsweep.kernels.triton._jit import device_function
-from backsweep.kernels.triton._memory import (
-    ColumnTile,
-    RowTile,
-    load,
-    load_blocks,
-    store,
-    store_blocks,
-)
-
-
-class PrimalArguments(NamedTuple):
-    """The values of `Primals`. The other records arrive whole, with a `TensorArg` for a tensor."""
-
-    z: Any
-    c: Any
+from backsweep.kernels.triton._memory import Columns, Rows, load, load_blocks, store, store_blocks
 
 
 @device_function
@@ -34,9 +22,9 @@ def _add(first: tl.tuple, second: tl.tuple) -> tl.tuple:
 def apply_cell(
     from_h: tl.tuple,
     c: tl.tensor,
-    token: RowTile,
-    columns: ColumnTile,
-    primals: PrimalArguments,
+    token: Rows,
+    columns: Columns,
+    primals: tl.tuple,
     tangents: tl.tuple,
     out: tl.tuple,
     TANGENT: tl.constexpr,
@@ -51,8 +39,8 @@ def apply_cell(
     c = tl.where(token.continues, c, 0)
     store_blocks(out.z, token, columns, z)
     if TANGENT:
-        at_z = load_blocks(primals.z, token, columns, CELL.blocks)
-        m, c_out = CELL.jvp(at_z, load(primals.c, token, columns), z, c)
+        at_z = load_blocks(primals[0], token, columns, CELL.blocks)
+        m, c_out = CELL.jvp(at_z, load(primals[1], token, columns), z, c)
         c_out += load(tangents.c_out, token, columns)
     else:
         m, c_out = CELL.step(z, c)
@@ -64,8 +52,8 @@ def apply_cell(
 def emit_output(
     y: tl.tensor,
     h: tl.tensor,
-    token: RowTile,
-    columns: ColumnTile,
+    token: Rows,
+    columns: Columns,
     tangents: tl.tuple,
     out: tl.tuple,
     TANGENT: tl.constexpr,
@@ -80,7 +68,7 @@ def emit_output(
 
 @device_function
 def output_vjp(
-    h: tl.tensor, token: RowTile, columns: ColumnTile, cotangent: tl.tuple, out: tl.tuple
+    h: tl.tensor, token: Rows, columns: Columns, cotangent: tl.tuple, out: tl.tuple
 ) -> tl.tensor:
     """Record and return the whole cotangent of the step's output, given `h` from later steps."""
     y = h + load(cotangent.y, token, columns)
@@ -92,17 +80,17 @@ def output_vjp(
 def cell_vjp(
     m: tl.tensor,
     c_out: tl.tensor,
-    token: RowTile,
-    columns: ColumnTile,
-    primals: PrimalArguments,
+    token: Rows,
+    columns: Columns,
+    primals: tl.tuple,
     cotangent: tl.tuple,
     out: tl.tuple,
     CELL: tl.constexpr,
 ) -> tl.tuple:
     """Record the cotangent of `z`. Return the blocks of it that `weight_hh` feeds, and `c`'s."""
     at_z, at_c = (
-        load_blocks(primals.z, token, columns, CELL.blocks),
-        load(primals.c, token, columns),
+        load_blocks(primals[0], token, columns, CELL.blocks),
+        load(primals[1], token, columns),
     )
     store(out.c_out, token, columns, c_out)
     z, c = CELL.vjp(at_z, at_c, m, c_out)
@@ -113,8 +101,6 @@ def cell_vjp(
 
 
 @device_function
-def state_vjp(
-    from_z: tl.tensor, token: RowTile, columns: ColumnTile, cotangent: tl.tuple
-) -> tl.tensor:
+def state_vjp(from_z: tl.tensor, token: Rows, columns: Columns, cotangent: tl.tuple) -> tl.tensor:
     """Return the cotangent of the state before the step, given what came through `weight_hh`."""
     return tl.where(token.continues, load(cotangent.h, token, columns) + from_z, 0)
