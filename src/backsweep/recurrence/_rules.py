@@ -95,7 +95,7 @@ class _SweepFunction(torch.autograd.Function):
         return results, tuple(None if result is None else 0 for result in results)
 
     @classmethod
-    def _fold(cls, sweep: Any, tensors: Tensors, dims: Sequence[int | None], size: int) -> Tensors:
+    def _fold(cls, sweep: Any, tensors: Tensors, dims: Sequence[int | None], size: int) -> Any:
         """Run `sweep` once, with the `size` slices along `dims` as groups. They come out first."""
         ranks = cls.operator.ranks
         mapped = [
