@@ -6,7 +6,7 @@ statistics would count both.
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,8 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from backsweep._devices import fork_rng
 from backsweep._dynamo import dynamo_disabled
-from backsweep._torch import is_exported, is_opaque_to_torch, tree_map
+from backsweep._torch import is_opaque_to_torch, tree_map
+from backsweep.nn._inputs._checks import is_traced
 from backsweep.nn._inputs._nested import tensors_of
+
+_Cell: TypeAlias = Callable[[Any, Any], Any]
 
 # Sequences of calls that have proved to keep their rows apart.
 _independent: set[Hashable] = set()
@@ -112,7 +115,7 @@ class _CallTrace(TorchFunctionMode):
         return False
 
     def _run(self, outputs: list[Tensor], kept_row: int | None) -> list[Tensor]:
-        """Run on made-up numbers, since zeros in the real ones could hide a dependence."""
+        """Run on random probes, since zeros in the real ones could hide a dependence."""
         generator, device = torch.Generator().manual_seed(0), self.inputs[0].device
         values: dict[int, Tensor] = {}
 
@@ -151,20 +154,16 @@ def _tensors_in(result: object) -> list[Tensor]:
     return [each for each in listed if isinstance(each, Tensor)]
 
 
-def call_checked(
-    cell: Callable[[Any, Any], Any], has_extra_rows: Callable[[], bool], x: Any, state: Any
-) -> Any:
+def call_checked(cell: _Cell, has_extra_rows: Callable[[], bool], x: Any, state: Any) -> Any:
     """Return `cell(x, state)`, unless it mixes its rows and `has_extra_rows()`."""
-    if torch.compiler.is_compiling() or is_exported():
+    if is_traced():
         with _BatchNormGuard(has_extra_rows):
             return cell(x, state)
     return _call_eagerly(cell, has_extra_rows, x, state)
 
 
 @dynamo_disabled  # After a graph break, the compiler would try to trace `_CallTrace`.
-def _call_eagerly(
-    cell: Callable[[Any, Any], Any], has_extra_rows: Callable[[], bool], x: Any, state: Any
-) -> Any:
+def _call_eagerly(cell: _Cell, has_extra_rows: Callable[[], bool], x: Any, state: Any) -> Any:
     calls = _CallTrace(tensors_of((x, state)))
     with calls, _BatchNormGuard(has_extra_rows):
         result = cell(x, state)

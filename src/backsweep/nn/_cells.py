@@ -46,7 +46,20 @@ class _SingleStateCell(nn.RNNCellBase):
 
 
 class RNNCell(_SingleStateCell, nn.RNNCell):
-    """`torch.nn.RNNCell`, differentiable in every mode on every device."""
+    """One step of an `RNN`: `torch.nn.RNNCell`, with every gradient mode on every device.
+
+    Example:
+        >>> bs.nn.RNNCell(3, 8)(torch.randn(2, 3)).shape
+        torch.Size([2, 8])
+
+    Args:
+        input_size: I, the features of the input.
+        hidden_size: H, the features of the state.
+        bias: whether there are `b_ih` and `b_hh`.
+        nonlinearity: "tanh" or "relu".
+        device: of the parameters.
+        dtype: of the parameters.
+    """
 
     def __init__(
         self,
@@ -63,21 +76,44 @@ class RNNCell(_SingleStateCell, nn.RNNCell):
 
 
 class GRUCell(_SingleStateCell, nn.GRUCell):
-    """`torch.nn.GRUCell`, differentiable in every mode on every device."""
+    """One step of a `GRU`: `torch.nn.GRUCell`, with every gradient mode on every device.
+
+    Example:
+        >>> bs.nn.GRUCell(3, 8)(torch.randn(2, 3), torch.ones(8)).shape
+        torch.Size([2, 8])
+
+    Args:
+        input_size: I, the features of the input.
+        hidden_size: H, the features of the state.
+        bias: whether there are `b_ih` and `b_hh`.
+        device: of the parameters.
+        dtype: of the parameters.
+    """
 
 
 class LSTMCell(nn.LSTMCell):
-    """`torch.nn.LSTMCell`, differentiable in every mode on every device."""
+    """One step of an `LSTM`: `torch.nn.LSTMCell`, with every gradient mode on every device.
+
+    Example:
+        >>> [part.shape for part in bs.nn.LSTMCell(3, 8)(torch.randn(2, 3))]
+        [torch.Size([2, 8]), torch.Size([2, 8])]
+
+    Args:
+        input_size: I, the features of the input.
+        hidden_size: H, the features of the state.
+        bias: whether there are `b_ih` and `b_hh`.
+        device: of the parameters.
+        dtype: of the parameters.
+    """
 
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Return the next `(h, c)`.
+        """Take one step, and return the next `(h, c)`, each [B, H] or [H].
 
         Args:
             input: [B, I], or [I].
-            hx: `(h, c)`, each [B, H]; zeros by default. A state without a batch axis, or with a
-                batch of 1, is shared by every row.
+            hx: `(h, c)`, each [B, H]; zeros by default. [1, H] or [H] is shared by every row.
         """
         h, c = as_one_call(_run_cell, self, input, hx)
         return h, c
@@ -87,6 +123,5 @@ STANDARD_CELLS = RNNCell, LSTMCell, GRUCell, nn.RNNCell, nn.LSTMCell, nn.GRUCell
 
 
 def is_torch_cell(module: object) -> bool:
-    return isinstance(module, nn.RNNCellBase) and not isinstance(
-        module, RNNCell | GRUCell | LSTMCell
-    )
+    ours = RNNCell, GRUCell, LSTMCell
+    return isinstance(module, nn.RNNCellBase) and not isinstance(module, ours)

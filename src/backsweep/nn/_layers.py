@@ -22,7 +22,7 @@ from backsweep.nn._inputs._checks import check_like_weight, checking_shapes, ref
 from backsweep.nn._inputs._errors import as_torch_error
 from backsweep.nn._inputs._lengths import Lengths
 from backsweep.nn._inputs._operands import read_layer_weights, read_state, state_widths
-from backsweep.nn._inputs._tokens import read_tokens
+from backsweep.nn._inputs._tokens import Resets, read_tokens
 from backsweep.nn._opacus import refuse_opacus
 
 Input = TypeVar("Input", bound=Tensor | PackedSequence)
@@ -35,11 +35,7 @@ class LayerBase(Unflattened):
         refuse_scripting()
 
     def _forward_in_sweeps(
-        self,
-        input: Tensor | PackedSequence,
-        hx: Any,
-        lengths: Lengths | None,
-        reset: Tensor | PackedSequence | None,
+        self, input: Tensor | PackedSequence, hx: Any, lengths: Lengths | None, reset: Resets | None
     ) -> tuple[Any, list[Tensor]]:
         refuse_opacus(self)
         return as_one_call(run_layer, self, input, hx, lengths, reset)
@@ -51,35 +47,37 @@ def is_torch_layer(module: object) -> bool:
 
 
 def run_layer(
-    layer: LayerBase,
-    input: Tensor | PackedSequence,
-    hx: Any,
-    lengths: Lengths | None,
-    reset: Tensor | PackedSequence | None,
+    layer: LayerBase, input: Input, hx: Any, lengths: Lengths | None, reset: Resets | None
 ) -> tuple[Any, list[Tensor]]:
     """Return the output, and the parts of the final state."""
     if isinstance(input, Proxy):
         refuse_scripting()
-    if is_exported := _torch.is_exported():
-        check_exportable(input, lengths, reset, layer.proj_size)
+    if not _torch.is_exported():
+        return _run(layer, input, hx, lengths, reset, exported=False)
+    check_exportable(input, lengths, reset, layer.proj_size)
+    with checking_shapes():
+        return _run(layer, input, hx, lengths, reset, exported=True)
+
+
+def _run(
+    layer: LayerBase, input: Input, hx: Any, lengths: Lengths | None, reset: Any, exported: bool
+) -> tuple[Any, list[Tensor]]:
     if reset is not None and layer.bidirectional:
         raise ValueError(
             "reset= cannot be used with bidirectional=True: the backward direction has no "
             "state from before a step. Pass the pieces as separate rows, with lengths=."
         )
-    with checking_shapes():
-        try:
-            weights = read_layer_weights(layer)
-            layout = read_tokens(input, lengths, reset, layer.input_size, layer.batch_first)
-            check_like_weight("input", layout.tokens, first := weights[0].weight_ih)
-            rows = len(weights), layout.batch
-            initial = read_state(hx, state_widths(layer), rows, layout.batched, first)
-        except (ValueError, TypeError) as error:
-            raise as_torch_error(error, layer, input, hx) from None
-        directions = 2 if layer.bidirectional else 1
-        dropout = layer.dropout if layer.training else 0.0
-        stack = Stack(layer.mode, weights, layout.sort_rows(initial), directions, dropout)
-        y, *final = export_stack(layout, stack) if is_exported else run_stack(layer, layout, stack)
+    try:
+        weights = read_layer_weights(layer)
+        layout = read_tokens(input, lengths, reset, layer.input_size, layer.batch_first, exported)
+        check_like_weight("input", layout.tokens, first := weights[0].weight_ih)
+        rows = len(weights), layout.batch
+        initial = layout.sort_rows(read_state(hx, state_widths(layer), rows, layout.batched, first))
+    except (ValueError, TypeError) as error:
+        raise as_torch_error(error, layer, input, hx) from None
+    dropout = layer.dropout if layer.training else 0.0
+    stack = Stack(layer.mode, weights, initial, 2 if layer.bidirectional else 1, dropout)
+    y, *final = export_stack(layout, stack) if exported else run_stack(layer, layout, stack)
     return layout.write_output(y), [layout.write_state(part) for part in final]
 
 
@@ -97,20 +95,44 @@ class _SingleState(LayerBase):
         lengths: Lengths | None = None,
         reset: Tensor | PackedSequence | None = None,
     ) -> tuple[Input, Tensor]:
-        """Return the output at every step and the final state `h_n`.
+        """Return the last layer's `h` at every step, laid out like `input`, and the final `h_n`.
 
-        The arguments are those of `LSTM.forward`, except that `hx` is one tensor.
+        Args:
+            input: [T, B, I], or [B, T, I] with `batch_first`, or [T, I], or a `PackedSequence`.
+            hx: [layers * directions, B, H], as `h_n` is; zeros by default. A state without a batch
+                axis, or with a batch of 1, is shared by every row.
+            lengths: [B] integers, the steps that count in each row; see `LSTM.forward`.
+            reset: [T, B] booleans, the steps that start from a zero state; see `LSTM.forward`.
         """
         output, (h_n,) = self._forward_in_sweeps(input, hx, lengths, reset)
         return output, h_n
 
 
 class RNN(_SingleState, nn.RNN):
-    """`torch.nn.RNN`, differentiable in every mode, with `lengths=` and `reset=`.
+    """An Elman network: `torch.nn.RNN` with every gradient mode, `lengths=` and `reset=`.
 
-    ```python
-    out, h = bs.nn.RNN(12, 64, nonlinearity="relu")(x)
-    ```
+    Each step computes `h' = tanh(W_ih x + b_ih + W_hh h + b_hh)`. It is the cheapest layer; a `GRU`
+    or an `LSTM` learns longer dependencies.
+
+    Example:
+        >>> out, h = bs.nn.RNN(3, 8, nonlinearity="relu")(torch.randn(5, 2, 3))
+        >>> out.shape, h.shape
+        (torch.Size([5, 2, 8]), torch.Size([1, 2, 8]))
+
+    Args:
+        input_size: I, the features of each step.
+        hidden_size: H, the features of the state.
+        num_layers: how many layers to stack; each reads the `h` of the one below.
+        nonlinearity: "tanh", or "relu" in its place.
+        bias: whether there are `b_ih` and `b_hh`.
+        batch_first: whether input and output are [B, T, features]. The state never is.
+        dropout: its probability between layers, in train mode.
+        bidirectional: add to each layer one that runs backwards, and concatenate their outputs.
+        device: of the parameters.
+        dtype: of the parameters: float32, float64, bfloat16 or float16.
+
+    References:
+        Elman, "Finding Structure in Time", Cognitive Science, 1990.
     """
 
     def __init__(
@@ -132,11 +154,31 @@ class RNN(_SingleState, nn.RNN):
 
 
 class GRU(_SingleState, nn.GRU):
-    """`torch.nn.GRU`, differentiable in every mode, with `lengths=` and `reset=`.
+    """A gated recurrent unit: `torch.nn.GRU` with every gradient mode, `lengths=` and `reset=`.
 
-    ```python
-    out, h = bs.nn.GRU(12, 64)(x, reset=episode_starts)
-    ```
+        r, z = sigmoid(x_r + h_r), sigmoid(x_z + h_z)       (x_r, x_z, x_n) = W_ih x + b_ih
+        h' = (1 - z) * tanh(x_n + r * h_n) + z * h          (h_r, h_z, h_n) = W_hh h + b_hh
+
+    Example:
+        >>> gru, x = bs.nn.GRU(3, 8), torch.randn(4, 3)
+        >>> out, h = gru(x, reset=torch.tensor([False, False, True, False]))
+        >>> torch.allclose(out[2:], gru(x[2:])[0], atol=1e-5)  # A new episode starts at step 2.
+        True
+
+    Args:
+        input_size: I, the features of each step.
+        hidden_size: H, the features of the state.
+        num_layers: how many layers to stack; each reads the `h` of the one below.
+        bias: whether there are `b_ih` and `b_hh`.
+        batch_first: whether input and output are [B, T, features]. The state never is.
+        dropout: its probability between layers, in train mode.
+        bidirectional: add to each layer one that runs backwards, and concatenate their outputs.
+        device: of the parameters.
+        dtype: of the parameters: float32, float64, bfloat16 or float16.
+
+    References:
+        Cho et al., "Learning Phrase Representations using RNN Encoder-Decoder for Statistical
+        Machine Translation", EMNLP, 2014. As in torch, `r` acts after the product with `h`.
     """
 
     def __init__(
@@ -157,11 +199,32 @@ class GRU(_SingleState, nn.GRU):
 
 
 class LSTM(LayerBase, nn.LSTM):
-    """`torch.nn.LSTM`, differentiable in every mode, with `lengths=` and `reset=`.
+    """Long short-term memory: `torch.nn.LSTM` with every gradient mode, `lengths=` and `reset=`.
 
-    ```python
-    out, (h, c) = bs.nn.LSTM(12, 64, bidirectional=True)(x, lengths=lengths)
-    ```
+        i, f, g, o = W_ih x + b_ih + W_hh h + b_hh
+        c' = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h' = sigmoid(o) * tanh(c')
+
+    Example:
+        >>> lstm = bs.nn.LSTM(3, 8, bidirectional=True)
+        >>> out, (h, c) = lstm(torch.randn(5, 2, 3), lengths=[5, 3])
+        >>> out.shape, h.shape, bool(out[3:, 1].any())
+        (torch.Size([5, 2, 16]), torch.Size([2, 2, 8]), False)
+
+    Args:
+        input_size: I, the features of each step.
+        hidden_size: H, the features of the state.
+        num_layers: how many layers to stack; each reads the `h` of the one below.
+        bias: whether there are `b_ih` and `b_hh`.
+        batch_first: whether input and output are [B, T, features]. The state never is.
+        dropout: its probability between layers, in train mode.
+        bidirectional: add to each layer one that runs backwards, and concatenate their outputs.
+        proj_size: if not 0, `h'` is then multiplied by `W_hr`, and has this many features.
+        device: of the parameters.
+        dtype: of the parameters: float32, float64, bfloat16 or float16.
+
+    References:
+        Hochreiter and Schmidhuber, "Long Short-Term Memory", Neural Computation, 1997.
     """
 
     def __init__(
@@ -189,16 +252,19 @@ class LSTM(LayerBase, nn.LSTM):
         lengths: Lengths | None = None,
         reset: Tensor | PackedSequence | None = None,
     ) -> tuple[Input, tuple[Tensor, Tensor]]:
-        """Return the output at every step, laid out like `input`, and the final `(h_n, c_n)`.
+        """Return the last layer's `h` at every step, laid out like `input`, and `(h_n, c_n)`.
 
         Args:
             input: [T, B, I], or [B, T, I] with `batch_first`, or [T, I], or a `PackedSequence`.
-            hx: `(h_0, c_0)`, each [layers * directions, B, features]; zeros by default. A state
-                without a batch axis, or with a batch of 1, is shared by every row.
+            hx: `(h_0, c_0)`, each [layers * directions, B, features], as `h_n` and `c_n` are; zeros
+                by default. A state without a batch axis, or with a batch of 1, is shared by rows.
             lengths: [B] integers from 0 to T. Later steps are padding: they are never read, their
                 output is zero, and the final state is that of the last real step.
             reset: booleans, shaped like `input` without its last axis. The row's state is set to
                 zero before each marked step, and no gradient crosses it.
+
+        Raises:
+            ValueError: for a wrong shape, dtype, device or length. It is a `RuntimeError` too.
         """
         output, (h_n, c_n) = self._forward_in_sweeps(input, hx, lengths, reset)
         return output, (h_n, c_n)

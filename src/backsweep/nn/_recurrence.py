@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch
 from backsweep._tape_context import as_one_call
+from backsweep._torch import Nested
 from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Unsupported
 from backsweep.nn._batch_statistics import call_checked
@@ -18,7 +19,7 @@ from backsweep.nn._cells import STANDARD_CELLS
 from backsweep.nn._dispatch._compiled_cell import run_compiled
 from backsweep.nn._dispatch._selection import run_stack
 from backsweep.nn._dispatch._stack import Stack
-from backsweep.nn._inputs._checks import DTYPES, check_like_weight
+from backsweep.nn._inputs._checks import DTYPES, check_like_weight, is_traced
 from backsweep.nn._inputs._lengths import Lengths
 from backsweep.nn._inputs._nested import filled, map_tensors, tensors_of, where_rows
 from backsweep.nn._inputs._operands import mode_of, read_cell_weights, read_state, state_widths
@@ -30,9 +31,12 @@ from backsweep.nn._opacus import refuse_opacus
 class Recurrence(nn.Module):
     """A layer that runs `cell` over time, in every gradient mode, with `lengths=` and `reset=`.
 
-    ```python
-    out, state = bs.nn.Recurrence(MyCell())(x, lengths=lengths)
-    ```
+    Example:
+        >>> def running_sum(x, total):
+        ...     total = x if total is None else total + x
+        ...     return total, total
+        >>> bs.nn.Recurrence(running_sum)(torch.ones(3, 2), lengths=[3, 2])[0].tolist()
+        [[1.0, 1.0], [2.0, 2.0], [3.0, 0.0]]
 
     Args:
         cell: `cell(x_t, state) -> (y_t, state)`, where `state` is None at the start. Each of them
@@ -44,7 +48,7 @@ class Recurrence(nn.Module):
     """
 
     def __init__(
-        self, cell: Callable[[Any, Any], Any], batch_first: bool = False, *, compile: bool = False
+        self, cell: Callable[..., Nested], batch_first: bool = False, *, compile: bool = False
     ) -> None:
         super().__init__()
         if not callable(cell) or isinstance(cell, type | nn.RNNBase | Recurrence):
@@ -64,17 +68,17 @@ class Recurrence(nn.Module):
 
     def forward(
         self,
-        input: Any,
-        hx: Any = None,
+        input: Nested,
+        hx: Nested = None,
         *,
         lengths: Lengths | None = None,
         reset: Tensor | PackedSequence | None = None,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Nested, Nested]:
         """Return the output at every step, laid out like `input`, and the final state.
 
         Args:
             input: [T, B, ...], or [B, T, ...] with `batch_first`, or a `PackedSequence`.
-            hx: the state to start from.
+            hx: the state to start from, as the cell returns it; None by default.
             lengths: [B] integers from 0 to T. Padding never reaches the cell, and its output is
                 zero. A row of length zero keeps its `hx`, or gets zeros if that is None.
             reset: booleans over the steps and the batch. At each marked step, the row goes on as
@@ -112,14 +116,14 @@ class Recurrence(nn.Module):
         if valid is not None:
             x = map_tensors(lambda tensor: _without_padding(tensor, valid), x)
         any_reset = steps_with_any(padded.reset, padded.steps)
-        compiles = self.compiles and padded.steps > 1 and not _is_traced()
+        compiles = self.compiles and padded.steps > 1 and not is_traced()
         state, outputs, obstacle = hx, [], None
-        # A cell may take another branch once it has a state, so two steps are watched.
+        # A cell may take another branch once it has a state, so two steps are checked.
         extra_rows = functools.partial(padded.has_extra_rows, hx is not None)
-        watched = None if valid is None and reset is None else extra_rows
+        check = None if valid is None and reset is None else extra_rows
         if compiles:  # The first step is apart, since it decides what the state is.
             x_0, is_valid, resets = map_tensors(lambda tensor: tensor[0], (x, valid, reset))
-            y, state = self._step(state, x_0, is_valid, resets if any_reset[0] else None, watched)
+            y, state = self._step(state, x_0, is_valid, resets if any_reset[0] else None, check)
             outputs.append(y)
             try:
                 rest = x, valid, reset if any(any_reset[1:]) else None
@@ -132,15 +136,12 @@ class Recurrence(nn.Module):
                 is_valid = None if valid is None else valid[step]
                 resets = reset[step] if reset is not None and any_reset[step] else None
                 inputs = filled(x, tensors), is_valid, resets
-                y, state = self._step(state, *inputs, watched if step < 2 else None)
+                y, state = self._step(state, *inputs, check if step < 2 else None)
                 outputs.append(y)
             output = map_tensors(lambda *steps: torch.stack(steps), *outputs)
         if obstacle:
-            warnings.warn(
-                f"This cell ran as a Python loop, because {obstacle}.",
-                SlowPathWarning,
-                stacklevel=2,
-            )
+            message = f"This cell ran as a Python loop, because {obstacle}."
+            warnings.warn(message, SlowPathWarning, stacklevel=2)
         if valid is not None and hx is None:
             state = where_rows(valid[0], state, None)
         return output, state
@@ -172,10 +173,8 @@ class Recurrence(nn.Module):
         if isinstance(self.cell, nn.RNNCellBase):  # These return their state alone.
             if isinstance(result, Tensor):
                 return result, result
-            if (
-                isinstance(result[-1], Tensor)
-                and len(self.cell.weight_hh) == 4 * self.cell.hidden_size
-            ):
+            is_state = isinstance(result[-1], Tensor)
+            if is_state and len(self.cell.weight_hh) == 4 * self.cell.hidden_size:  # an LSTM's
                 return result[0], result
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(
@@ -183,10 +182,6 @@ class Recurrence(nn.Module):
                 "(y_t, state). If they are the same tensor, return it twice."
             )
         return result[0], result[1]
-
-
-def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or _torch.is_exported()
 
 
 def _is_unchanged(cell: nn.RNNCellBase) -> bool:

@@ -18,40 +18,45 @@ from backsweep.nn._conversion._subclasses import (
 )
 from backsweep.nn._inputs._checks import DTYPES
 
-_Model = TypeVar("_Model", bound=nn.Module)
+Model = TypeVar("Model", bound=nn.Module)
 
 _TO_TORCH = {ours: theirs for theirs, ours in FROM_TORCH.items()}
 
 
-def convert(model: _Model) -> _Model:
+def convert(model: Model) -> Model:
     """Make every `torch.nn` RNN, LSTM and GRU inside `model`, and their cells, backsweep's.
 
-    ```python
-    model = bs.convert(model)
-    ```
+    Only their class changes, in place, to a subclass of the one that they had. Parameters, hooks
+    and references to the modules stay as they were. Returns `model`.
 
-    Only their class changes, to a subclass of the one that they had. Parameters, hooks and
-    references to the modules stay as they were. A subclass whose `forward` does not call
-    its parent's is left alone, with a warning.
+    Example:
+        >>> type(bs.convert(nn.Sequential(nn.LSTM(3, 8)))[0])
+        <class 'backsweep.nn.LSTM'>
 
-    Returns:
-        `model`.
+    Args:
+        model: any module. A subclass whose `forward` does not call its parent's is left alone,
+            with a warning.
     """
     return _change_classes(model, _converted)
 
 
-def revert(model: _Model) -> _Model:
+def revert(model: Model) -> Model:
     """Undo `convert`: make every backsweep layer and cell inside `model` torch's.
 
-    Those take no `lengths=` or `reset=`, and do not broadcast `hx`.
+    Those can be scripted and quantised, but take no `lengths=` or `reset=`, and do not broadcast
+    `hx`. Returns `model`.
 
-    Returns:
-        `model`.
+    Example:
+        >>> type(bs.revert(bs.nn.GRU(3, 8))) is nn.GRU
+        True
+
+    Args:
+        model: any module. A subclass of ours with methods of its own is left alone, with a warning.
     """
     return _change_classes(model, _reverted)
 
 
-def _change_classes(model: _Model, choose: Callable[[nn.Module, type], type | str]) -> _Model:
+def _change_classes(model: Model, choose: Callable[[nn.Module, type], type | str]) -> Model:
     """`choose` gives a module's new class, or the reason why it must keep its own."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Pass a torch.nn.Module, not an object of type {type(model).__name__}.")

@@ -21,15 +21,9 @@ class Redirection(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        layer = self.layer
+        layer, both = self.layer, self.layer.bidirectional
         if function is getattr(torch, layer.mode.lower()) and len(args) == 9:
-            options = (
-                layer.bias,
-                layer.num_layers,
-                layer.dropout,
-                layer.training,
-                layer.bidirectional,
-            )
+            options = layer.bias, layer.num_layers, layer.dropout, layer.training, both
             if are_flat_weights_of(layer, args[2]) and args[3:] == (*options, layer.batch_first):
                 return self._run(args[0], args[1])
             if are_flat_weights_of(layer, args[3]) and args[4:] == options:

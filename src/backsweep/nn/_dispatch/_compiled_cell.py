@@ -25,7 +25,7 @@ def run_compiled(
     compiler.check_device(tensors_of((inputs[0], y, state)))
     if is_recording.get() and torch.is_grad_enabled():
         raise Unsupported("bs.record needs its graph")
-    (y_outline, ys), (state_outline, parts) = _take_apart(y), _take_apart(state)
+    ys, parts, signature = tensors_of(y), tensors_of(state), _signature((y, state))
     xs = [x[1:] for x in tensors_of(inputs)]
     if not all(each.numel() for each in (*xs, *ys, *parts)) or not (ys or parts):
         raise Unsupported("its input, output or state is empty")
@@ -34,10 +34,9 @@ def run_compiled(
 
     def flat_step(*tensors: Tensor) -> list[Tensor]:
         result = step(filled(state, tensors[len(xs) :]), *filled(inputs, tensors))
-        outline, results = _take_apart(result)
-        if outline != f"({y_outline}, {state_outline})":
+        if _signature(result) != signature:
             raise Unsupported("its output or state changes in shape, dtype or a Python value")
-        return results
+        return tensors_of(result)
 
     [function] = compiler.trace_pure(
         [compiler.TraceRequest(flat_step, cell, [*(x[0] for x in xs), *parts])]
@@ -51,12 +50,6 @@ def run_compiled(
     return filled(y, outputs), filled(state, last)
 
 
-def _take_apart(structure: Any) -> tuple[str, list[Tensor]]:
-    """Return an outline and the tensors. It is text, since equal dicts may differ in order."""
-    tensors: list[Tensor] = []
-
-    def outline(tensor: Tensor) -> object:
-        tensors.append(tensor)
-        return *tensor.shape, tensor.dtype
-
-    return repr(map_tensors(outline, structure)), tensors
+def _signature(structure: Any) -> str:
+    """It is text, since equal dicts may differ in order."""
+    return repr(map_tensors(lambda tensor: (*tensor.shape, tensor.dtype), structure))

@@ -29,13 +29,13 @@ def check_exportable(input: object, lengths: object, reset: object, proj_size: i
             "reset= cannot be exported or traced, as the standard recurrent operators have no such "
             "input. Leave it out, and zero those rows of hx between calls of the program."
         )
-    is_traced = not _torch.is_exporting()
-    if is_traced and lengths is not None:
+    by_jit = not _torch.is_exporting()
+    if by_jit and lengths is not None:
         raise RuntimeError(
             "lengths= cannot be traced, as torch's recurrent operators have no such input. "
             "Use torch.export.export, or torch.onnx.export without dynamo=False."
         )
-    to_onnx = torch.onnx.is_in_onnx_export() if is_traced else _torch.is_exporting_to_onnx()
+    to_onnx = torch.onnx.is_in_onnx_export() if by_jit else _torch.is_exporting_to_onnx()
     if to_onnx and proj_size:
         raise RuntimeError(
             "An LSTM with proj_size cannot be exported to ONNX, whose LSTM has no projection. "

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from backsweep._torch import is_exported
 from backsweep.recurrence import autocast_dtype
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -25,6 +26,10 @@ def checking_shapes() -> contextlib.AbstractContextManager[object]:
     if not torch.jit.is_tracing():  # type: ignore[attr-defined]
         return contextlib.nullcontext()
     return warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning)  # type: ignore[attr-defined]
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or is_exported()
 
 
 def is_dynamic(size: int) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from backsweep import _torch
+from backsweep.nn._inputs._checks import is_traced
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -31,7 +31,7 @@ class _ChecksOnly(TorchFunctionMode):
 def as_torch_error(error: ValueError | TypeError, module: nn.Module, *args: object) -> Exception:
     """Return `error` as a `RuntimeError` too, with what torch's own `forward` objects to."""
     kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
-    if torch.compiler.is_compiling() or _torch.is_exported():
+    if is_traced():
         return kind(*error.args)
     classes = nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell
     torch_class: Any = next(cls for cls in classes if isinstance(module, cls))

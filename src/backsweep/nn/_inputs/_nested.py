@@ -1,16 +1,15 @@
-"""State that is nested in tuples, lists, dicts, named tuples and dataclasses, and its rows."""
+"""Nested inputs and states, whose leaves are tensors or constants, and selecting their rows."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from backsweep._torch import tree_map
+from backsweep._torch import StructureError, tree_map
 from backsweep.nn._inputs._transfer import to_device
 
-_CONSTANTS = type(None), bool, int, float, str
+_LEAVES = Tensor, type(None), bool, int, float, str
 
 
 def map_tensors(function: Callable[..., Any], first: Any, *others: Any) -> Any:
@@ -19,14 +18,7 @@ def map_tensors(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     def visit(value: Any, *rest: Any) -> Any:
         if isinstance(value, Tensor) and all(isinstance(other, Tensor) for other in rest):
             return function(value, *rest)
-        # Constants come first, since the compiler of torch 2.11 cannot ask them this.
-        if not isinstance(value, _CONSTANTS) and dataclasses.is_dataclass(value):
-            result = object.__new__(type(value))  # Its constructor may check or derive fields.
-            for field in dataclasses.fields(value):
-                members = (getattr(each, field.name) for each in (value, *rest))
-                object.__setattr__(result, field.name, map_tensors(function, *members))
-            return result
-        if not isinstance(value, (Tensor, *_CONSTANTS)):
+        if not isinstance(value, _LEAVES):
             raise TypeError(
                 f"Found a {type(value).__name__} where tensors were expected. Nest them in tuples, "
                 "lists, dicts, named tuples or dataclasses."
@@ -40,11 +32,8 @@ def map_tensors(function: Callable[..., Any], first: Any, *others: Any) -> Any:
 
     try:
         return tree_map(visit, first, *others)
-    except ValueError as error:
-        if str(error).startswith("Node "):
-            error.add_note(
-                "The state must be nested in the same way at every step, and in initial=."
-            )
+    except StructureError as error:
+        error.add_note("The state must be nested in the same way at every step, and in initial=.")
         raise
 
 
@@ -62,7 +51,7 @@ def filled(structure: Any, tensors: Sequence[Tensor]) -> Any:
     return map_tensors(lambda _: remaining.pop(0), structure)
 
 
-def check_rows(tensor: Tensor, batch: int, axis: int) -> Tensor:
+def check_rows(tensor: Tensor, batch: int | None, axis: int) -> Tensor:
     if tensor.ndim <= axis or tensor.shape[axis] != batch:
         raise ValueError(
             f"The cell's state or output holds a tensor of shape {list(tensor.shape)}, but the "

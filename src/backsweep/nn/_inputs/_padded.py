@@ -10,7 +10,7 @@ from backsweep import _torch
 from backsweep.nn._inputs._checks import check_not_packed, is_dynamic
 from backsweep.nn._inputs._lengths import Lengths, read_lengths, sequence_mask
 from backsweep.nn._inputs._nested import map_tensors, tensors_of
-from backsweep.nn._inputs._tokens import read_packed_reset, read_reset
+from backsweep.nn._inputs._tokens import Resets, read_packed_reset, read_reset
 from backsweep.nn._inputs._transfer import is_readable, to_device, to_host
 
 
@@ -42,14 +42,6 @@ def steps_with_any(flags: Tensor | None, steps: int) -> list[bool]:
     return flags.any(1).tolist()
 
 
-def _check_fixed_length(steps: int) -> None:
-    if is_dynamic(steps):
-        raise RuntimeError(
-            "A Recurrence is exported as an unrolled loop, so its number of steps cannot be "
-            "dynamic. Make that axis static, export the cell alone, or use an RNN, GRU or LSTM."
-        )
-
-
 class PaddedInput:
     """`x` [T, B, ...], with `valid` and `reset`, which are booleans [T, B] or None.
 
@@ -57,17 +49,16 @@ class PaddedInput:
     """
 
     def __init__(
-        self,
-        input: Any,
-        lengths: Lengths | None,
-        reset: Tensor | PackedSequence | None,
-        batch_first: bool,
+        self, input: Any, lengths: Lengths | None, reset: Resets | None, batch_first: bool
     ) -> None:
         if _torch.is_exported():
             check_not_packed(input)
         self.steps, self.batch = sizes_of(input, batch_first)
-        if _torch.is_exporting():
-            _check_fixed_length(self.steps)
+        if _torch.is_exporting() and is_dynamic(self.steps):
+            raise RuntimeError(
+                "A Recurrence is exported as an unrolled loop, so its steps cannot be dynamic. "
+                "Make that axis static, export the cell alone, or use an RNN, GRU or LSTM."
+            )
         self._batch_first = batch_first
         self._packed: PackedSequence | None = None
         self.valid: Tensor | None = None
@@ -116,11 +107,8 @@ class PaddedInput:
         steps, rows = to_device(valid.nonzero(), self.device).unbind(1)
         tokens = to_device(tokens, self.device)
         if order is not None and ranks is not None:
-            rows, tokens, valid = (
-                order[rows],
-                tokens[:, ranks],
-                to_device(valid, self.device)[:, ranks],
-            )
+            rows, tokens = order[rows], tokens[:, ranks]
+            valid = to_device(valid, self.device)[:, ranks]
             reset = None if reset is None else to_device(reset, self.device)[:, ranks]
         self.x, self.valid, self.reset = input.data[tokens], valid, reset
         self._places = steps * self.batch + rows

@@ -1,16 +1,18 @@
 """Batched, unbatched and packed input, flattened to the tokens that the kernels take, and back."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from backsweep._torch import is_exported, is_exporting, unrelated_view
+from backsweep._torch import is_exporting, unrelated_view
 from backsweep.kernels import Schedule
 from backsweep.nn._inputs._checks import check_tensor
 from backsweep.nn._inputs._lengths import Lengths, read_lengths, sequence_mask
 from backsweep.nn._inputs._transfer import to_device, to_host
+
+Resets: TypeAlias = Tensor | PackedSequence
 
 MAX_TOKENS = 2**31 - 1
 
@@ -60,9 +62,10 @@ class TokenInput(NamedTuple):
 def read_tokens(
     input: Tensor | PackedSequence,
     lengths: Lengths | None,
-    reset: Tensor | PackedSequence | None,
+    reset: Resets | None,
     input_size: int,
     batch_first: bool,
+    exported: bool = False,
 ) -> TokenInput:
     if isinstance(input, PackedSequence):
         return _read_packed(input, lengths, reset, input_size)
@@ -73,14 +76,14 @@ def read_tokens(
             "or 2 for a single sequence, [steps, features]."
         )
     check_size(input, input_size)
-    batched, merges = input.ndim == 3, not is_exported()
+    batched = input.ndim == 3
     x = (input.transpose(0, 1) if batch_first else input) if batched else input.unsqueeze(1)
-    (steps, batch, _), tokens = x.shape, x.flatten(0, 1) if merges else x
+    (steps, batch, _), tokens = x.shape, x if exported else x.flatten(0, 1)
     counts = valid = flags = None
     if lengths is not None:
         counts = to_host(read_lengths(lengths, batch, batched))  # Their check needs them there.
         valid = sequence_mask(counts, steps, input.device)
-        valid = valid.flatten() if merges else valid
+        valid = valid if exported else valid.flatten()
         # The kernels skip padding, but weight gradients multiply it by zero, and NaN survives that.
         tokens = torch.where(valid.unsqueeze(-1), tokens, 0)
     if reset is not None:
@@ -91,10 +94,7 @@ def read_tokens(
 
 
 def _read_packed(
-    input: PackedSequence,
-    lengths: Lengths | None,
-    reset: Tensor | PackedSequence | None,
-    input_size: int,
+    input: PackedSequence, lengths: Lengths | None, reset: Resets | None, input_size: int
 ) -> TokenInput:
     data, batch_sizes, order, _ = input
     if data.ndim != 2 or batch_sizes.ndim != 1 or not len(batch_sizes):
@@ -112,7 +112,7 @@ def _read_packed(
 
 
 def read_packed_reset(
-    input: PackedSequence, lengths: Lengths | None, reset: Tensor | PackedSequence | None
+    input: PackedSequence, lengths: Lengths | None, reset: Resets | None
 ) -> Tensor | None:
     """Check the options that come with packed input, and return a flag for each token."""
     if lengths is not None:

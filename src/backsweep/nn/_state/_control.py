@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from backsweep.nn._inputs._checks import check_module
 from backsweep.nn._inputs._nested import map_tensors
 from backsweep.nn._inputs._transfer import to_host
-from backsweep.nn._state._stateful import Stateful
+from backsweep.nn._state._stateful import CarriedState, Stateful
 
 Rows: TypeAlias = Tensor | Sequence[int] | Sequence[bool] | slice
 
@@ -21,21 +21,37 @@ Rows: TypeAlias = Tensor | Sequence[int] | Sequence[bool] | slice
 def reset(model: nn.Module, rows: Rows | int | None = None) -> None:
     """Put every `Stateful` inside `model` back to its initial state.
 
+    Example:
+        >>> rnn = bs.nn.Stateful(bs.nn.GRU(3, 8))
+        >>> out = rnn(torch.randn(5, 2, 3))
+        >>> bs.reset(rnn, [0])
+        >>> rnn.state[0].any(1)
+        tensor([False,  True])
+
     Args:
-        rows: indices or a mask, to reset those rows only. Without it, any batch size may follow.
+        model: any module.
+        rows: indices or a mask [B], to reset only those. Without it, any batch size may follow.
     """
     if rows is None:
         for layer in _layers(model):
             layer.state = None
-        return
-    masks = functools.cache(functools.partial(_read_mask, rows))
-    changes = [(layer, layer._with_rows_reset(masks(_batch(layer)))) for layer in _running(model)]
-    for layer, carried in changes:
-        layer._carried = carried
+    else:
+        _update_rows(model, Stateful._with_rows_reset, functools.partial(_read_mask, rows))
 
 
 def detach(model: nn.Module) -> None:
-    """Cut the graph at the state of every `Stateful` inside `model`, and keep its values."""
+    """Cut the graph at the state of every `Stateful` inside `model`, and keep its values.
+
+    Example:
+        >>> rnn = bs.nn.Stateful(bs.nn.GRU(3, 8), detach=False)
+        >>> out = rnn(torch.randn(5, 2, 3))
+        >>> bs.detach(rnn)
+        >>> rnn.state.requires_grad
+        False
+
+    Args:
+        model: any module.
+    """
     for layer in _running(model):
         layer._carried.state = map_tensors(Tensor.detach, layer._carried.state)
 
@@ -43,47 +59,45 @@ def detach(model: nn.Module) -> None:
 def keep(model: nn.Module, rows: Rows) -> None:
     """Let only `rows` go on, in every `Stateful` inside `model`. Their graph is kept.
 
-    ```python
-    bs.keep(model, range(len(short_batch)))
-    ```
+    Example:
+        >>> rnn = bs.nn.Stateful(bs.nn.GRU(3, 8))
+        >>> out = rnn(torch.randn(5, 4, 3))
+        >>> bs.keep(rnn, range(2))  # for a short last batch
+        >>> rnn.state.shape
+        torch.Size([1, 2, 8])
 
     Args:
-        rows: a mask, or indices in the order wanted. They may repeat, as in beam search.
+        model: any module.
+        rows: a mask [B], or indices in the order wanted. They may repeat, as in beam search.
     """
     if isinstance(rows, int) or getattr(rows, "ndim", 1) == 0:
         raise TypeError(
             f"rows is the single number {rows}. Pass range({rows}) for that many rows, or "
             f"[{rows}] for that one."
         )
-    indices = functools.cache(functools.partial(_read_indices, rows))
-    changes = [
-        (layer, layer._with_rows_kept(indices(_batch(layer)), _batch(layer)))
-        for layer in _running(model)
-    ]
-    for layer, carried in changes:
-        layer._carried = carried
+    _update_rows(model, Stateful._with_rows_kept, functools.partial(_read_indices, rows))
 
 
 @contextlib.contextmanager
 def temporary_reset(model: nn.Module) -> Iterator[None]:
-    """Reset `model` for the block, and give it its live state back afterwards."""
-    go_back = snapshot_state(model)
+    """Reset `model` for the block, and give it its carried state back afterwards."""
+    restore = snapshot_state(model)
     reset(model)
     try:
         yield
     finally:
-        go_back()
+        restore()
 
 
 def snapshot_state(model: nn.Module) -> Callable[[], None]:
-    """Return a function that takes `model` back to the live state that it has now."""
+    """Return a function that takes `model` back to the carried state that it has now."""
     saved = [(layer, copy.copy(layer._carried)) for layer in _layers(model)]
 
-    def go_back() -> None:
+    def restore() -> None:
         for layer, carried in saved:
             layer._carried = copy.copy(carried)
 
-    return go_back
+    return restore
 
 
 def _layers(model: nn.Module) -> list[Stateful]:
@@ -95,10 +109,16 @@ def _running(model: nn.Module) -> list[Stateful]:
     return [layer for layer in _layers(model) if layer._carried.state is not None]
 
 
-def _batch(layer: Stateful) -> int:
-    if layer._carried.batch is None:
+def _update_rows(
+    model: nn.Module, update: Callable[..., CarriedState], read_rows: Callable[[int], Tensor]
+) -> None:
+    """Update all layers, or none if one raises."""
+    layers, read_rows = _running(model), functools.cache(read_rows)
+    if any(layer._carried.batch is None for layer in layers):
         raise ValueError("The state has no tensor with a batch axis. Call bs.reset(model).")
-    return layer._carried.batch
+    updated = [update(layer, read_rows(layer._carried.batch)) for layer in layers]
+    for layer, carried in zip(layers, updated, strict=True):
+        layer._carried = carried
 
 
 def _read_mask(rows: Rows | int, batch: int) -> Tensor:
@@ -127,9 +147,8 @@ def _read_rows(rows: Rows | int, batch: int) -> Tensor:
         home = rows.device if isinstance(rows, Tensor) else "cpu"
         given = torch.as_tensor(rows.copy() if isinstance(rows, np.ndarray) else rows, device=home)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(
-            "rows must be indices or a mask: a tensor, list, range or slice."
-        ) from error
+        message = "rows must be indices or a mask: a tensor, list, range or slice."
+        raise TypeError(message) from error
     if given.dtype == torch.bool:
         if given.shape != (batch,):
             raise ValueError(

@@ -1,7 +1,7 @@
-"""Recognising, in a state that is assigned, the rows that had just been reset when it was read.
+"""Fingerprints of rows with a pending reset, to find them again in a state that is assigned.
 
 Such a row stands for the learned initial state, or for None. Users clone, slice, stack and store a
-state before they assign it, and only its values survive all that. So those are remembered.
+state before they assign it, and only its values survive all that. So those are hashed.
 """
 
 import weakref
@@ -17,7 +17,7 @@ from backsweep.nn._inputs._nested import map_tensors, tensors_of, where_rows
 
 _MAX_FINGERPRINTS = 2**18  # A learned initial state is a new one after each step of the optimiser.
 
-# For each layer, the hashes of the rows that it has handed out as fresh, the latest last.
+# For each layer, the hashes of the rows that it has returned as pending, the latest last.
 _fingerprints = weakref.WeakKeyDictionary[nn.Module, OrderedDict[int, None]]()
 
 
@@ -30,29 +30,29 @@ def mark_pending(layer: nn.Module, state: Any, pending: Tensor, axis: int) -> An
     """Return `state` with values that `find_pending` will know in its `pending` rows."""
     with torch.inference_mode(False), torch.enable_grad():
         state = where_rows(pending, map_tensors(_with_negative_zeros, state), state, axis)
-    starts = _fingerprints.setdefault(layer, OrderedDict())
+    hashes = _fingerprints.setdefault(layer, OrderedDict())
     for row, is_pending in zip(_hash_rows(state, axis), _values(pending).tolist(), strict=False):
         if is_pending:
-            starts[row] = None
-            starts.move_to_end(row)
-    while len(starts) > _MAX_FINGERPRINTS:
-        starts.popitem(last=False)
+            hashes[row] = None
+            hashes.move_to_end(row)
+    while len(hashes) > _MAX_FINGERPRINTS:
+        hashes.popitem(last=False)
     return state
 
 
 @dynamo_disabled
 def find_pending(layer: nn.Module, state: Any, start: Any, axis: int) -> Tensor | None:
-    """Return booleans [B], or None if no row was handed out as fresh.
+    """Return booleans [B], or None if no row was marked as pending.
 
     Args:
-        start: one row of the layer's initial state, or None. Another layer may have handed that
-            out, as an actor does for a learner.
+        start: one row of the layer's initial state, or None. Another layer may have marked
+            that, as an actor does for a learner.
     """
     if not (rows := _hash_rows(state, axis)):
         return None
     start = map_tensors(torch.zeros_like, state) if start is None else start
     current = _hash_rows(map_tensors(_with_negative_zeros, start), axis)[:1]
-    shared = [row for row in current if any(row in starts for starts in _fingerprints.values())]
+    shared = [row for row in current if any(row in hashes for hashes in _fingerprints.values())]
     found = [row in shared or row in _fingerprints.get(layer, ()) for row in rows]
     return torch.tensor(found, device="cpu") if any(found) else None
 

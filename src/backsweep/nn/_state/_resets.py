@@ -1,6 +1,7 @@
-"""Calls of a layer in which some rows start again."""
+"""Resets to a state other than zeros, which a layer's own `reset=` cannot do in one call."""
 
 import itertools
+import operator
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def run_with_pending(layer: Any, padded: PaddedInput, state: Any, rows: Tensor) 
 
 
 def run_segments(layer: Any, padded: PaddedInput, state: Any, start: Any) -> tuple[Any, Any]:
-    """Run from one reset to the next, putting rows back to `start`, which layers cannot do."""
+    """Run from one reset to the next, putting rows back to `start`."""
     valid, reset = padded.masks_on(_where_read(padded))
     assert reset is not None
     reset = reset if valid is None else reset & valid
@@ -32,7 +33,7 @@ def run_segments(layer: Any, padded: PaddedInput, state: Any, start: Any) -> tup
     cuts, outputs = [step for step, marked in enumerate(marks) if marked or not step], []
     for first, last in itertools.pairwise([*cuts, padded.steps]):
         state = where_rows(reset[first], start, state, batch_axis(layer))
-        x, mask = _between(first, last, (padded.x, valid))
+        x, mask = map_tensors(operator.itemgetter(slice(first, last)), (padded.x, valid))
         output, state = _run(layer, x, state, mask, None)
         outputs.append(output)
     return padded.write(map_tensors(lambda *pieces: torch.cat(pieces), *outputs)), state
@@ -41,10 +42,6 @@ def run_segments(layer: Any, padded: PaddedInput, state: Any, start: Any) -> tup
 def _where_read(padded: PaddedInput) -> torch.device:
     """Return the device for masks that will be read, so that they are fetched only once."""
     return torch.device("cpu") if is_readable(padded.device) else padded.device
-
-
-def _between(first: int, last: int, structure: Any) -> Any:
-    return map_tensors(lambda tensor: tensor[first:last], structure)
 
 
 def _run(layer: Any, x: Any, state: Any, valid: Tensor | None, reset: Tensor | None) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch
+from backsweep._torch import Nested
 from backsweep.nn._inputs._lengths import Lengths, read_lengths
 from backsweep.nn._inputs._nested import check_rows, map_tensors, tensors_of, where_rows
 from backsweep.nn._inputs._padded import PaddedInput, sizes_of
@@ -32,24 +33,24 @@ class CarriedState:
 
     state: Any = None
     batch: int | None = None
-    # Booleans [B]: the rows that have taken no step since their reset. Their start is read at
-    # their next step, as an optimiser may have moved it by then.
+    # Booleans [B]: the rows whose reset is pending, as they have taken no step since. They read the
+    # initial state at their next step, because an optimiser may have moved it by then.
     pending: Tensor | None = None
     end: BatchEndHook | None = None  # under Opacus
-    as_read: Any = None  # a copy of a state with fresh rows that the user holds, and may edit
+    as_read: Any = None  # a copy of a state with pending rows that the user holds, and may edit
 
 
 class Stateful(nn.Module):
     """Wrap a recurrent layer so that row i of each call continues row i of the one before.
 
-    ```python
-    model = nn.Sequential(bs.nn.Stateful(bs.nn.GRU(16, 8)), nn.Linear(8, 1))
-    for chunk in sequence.split(20):
-        model(chunk).square().mean().backward()
-    bs.reset(model)
-    ```
+    Choose it for truncated backpropagation through time, and for streaming. After `bs.reset` any
+    batch size works. Until then another one raises `ValueError`; see `bs.keep`.
 
-    After `bs.reset` any batch size works. Until then another one is an error; see `bs.keep`.
+    Example:
+        >>> rnn, x = bs.nn.Stateful(bs.nn.GRU(3, 8)), torch.randn(6, 2, 3)
+        >>> chunks = [rnn(chunk) for chunk in x.split(2)]
+        >>> torch.allclose(torch.cat(chunks), rnn.layer(x)[0], atol=1e-5)
+        True
 
     Args:
         layer: an `RNN`, `GRU`, `LSTM` or `Recurrence`, which is not bidirectional.
@@ -58,6 +59,10 @@ class Stateful(nn.Module):
             go back to the last `bs.reset` or `bs.detach`.
         initial: the state that rows start from, without its batch axis. By default it is zeros,
             or None for a cell of your own.
+
+    References:
+        Williams and Peng, "An Efficient Gradient-Based Algorithm for On-Line Training of Recurrent
+        Network Trajectories", Neural Computation, 1990.
     """
 
     layer: Any
@@ -68,7 +73,7 @@ class Stateful(nn.Module):
         learn_initial: bool = False,
         detach: bool = True,
         *,
-        initial: Any = None,
+        initial: Nested = None,
     ) -> None:
         super().__init__()
         check_layer(layer)
@@ -84,7 +89,7 @@ class Stateful(nn.Module):
             setattr(self, f"initial_{index}", (nn.Parameter if learns else nn.Buffer)(value))
 
     @property
-    def state(self) -> Any:
+    def state(self) -> Nested:
         """The state that the next call starts from, as the layer returns it; None after a reset.
 
         A state that is assigned keeps its graph for the next call. Rows that had just been reset
@@ -101,7 +106,7 @@ class Stateful(nn.Module):
         return carried.state
 
     @state.setter
-    def state(self, state: Any) -> None:
+    def state(self, state: Nested) -> None:
         if state is None:
             self._carried = CarriedState()
             return
@@ -118,14 +123,15 @@ class Stateful(nn.Module):
 
     def forward(
         self,
-        input: Any,
+        input: Nested,
         *,
         lengths: Lengths | None = None,
         reset: Tensor | PackedSequence | None = None,
-    ) -> Any:
+    ) -> Nested:
         """Return the layer's output, and keep its state. Unbatched input is a batch of 1.
 
         Args:
+            input: the next chunk, laid out as for the layer: [T, B, I] by default.
             lengths: as for the layer. A row's next call goes on from its last real step.
             reset: as for the layer, except that rows go back to the initial state.
         """
@@ -151,25 +157,26 @@ class Stateful(nn.Module):
             given = {name: value for name, value in options.items() if value is not None}
             output, state = self.layer(input, state, **given)
 
-        idle = None  # the rows that are still fresh
-        was_pending = (has_initial or is_cell) and (
-            pending is not None or self._carried.state is None
-        )
-        if was_pending and (lengths is not None or not steps):
+        idle = None  # the rows whose reset is still pending
+        was_reset = pending is not None or self._carried.state is None
+        if was_reset and (has_initial or is_cell) and (lengths is not None or not steps):
             idle = read_lengths([0] * batch if lengths is None else lengths, batch, True) == 0
             idle = idle if pending is None else torch.logical_and(*_together(idle, pending))
         self._store(state, batch, idle)
         return output
 
-    def step(self, input: Any) -> Any:
-        """Take one time step: [B, I] to [B, H], or [I] to [H]."""
+    def step(self, input: Nested) -> Nested:
+        """Take one time step, and return its output: [B, H], or [H].
+
+        Args:
+            input: [B, I], or [I].
+        """
         carried, layer = self._carried, _torch.own_modules(self)["layer"]
         is_tensor = isinstance(input, Tensor)
         if is_tensor and input.ndim == 2:
             batch = input.shape[0]
-            is_plain = (
-                batch == carried.batch and carried.pending is None and not torch.is_grad_enabled()
-            )
+            continues = batch == carried.batch and carried.pending is None
+            is_plain = continues and not torch.is_grad_enabled()
             state = carried.state if is_plain else self._state_for(batch)
             if result := fast_step(layer, input, state):
                 if is_plain:
@@ -217,12 +224,11 @@ class Stateful(nn.Module):
         return self
 
     def _synced(self) -> CarriedState:
-        """Return the live state, in which a row that the user wrote to is no longer fresh."""
+        """Return the carried state, in which a row that the user wrote to is no longer pending."""
         carried, axis = self._carried, batch_axis(self.layer)
         if carried.as_read is not None and carried.pending is not None:
-            for now, then in zip(
-                tensors_of(carried.state), tensors_of(carried.as_read), strict=True
-            ):
+            pairs = zip(tensors_of(carried.state), tensors_of(carried.as_read), strict=True)
+            for now, then in pairs:
                 same = (now == then.to(now)).movedim(axis, 0).unsqueeze(-1).flatten(1).all(1)
                 carried.pending = torch.logical_and(*_together(carried.pending, same))
         carried.as_read = None
@@ -297,24 +303,21 @@ class Stateful(nn.Module):
         return tensor.to(next(self.layer.parameters(), tensor).dtype)
 
     def _with_rows_reset(self, rows: Tensor) -> CarriedState:
-        """Return the live state after a reset of `rows`, which are booleans [B]."""
+        """Return the carried state after a reset of `rows`, which are booleans [B]."""
         carried = self._synced()
         start = map_tensors(Tensor.detach, self._initial(len(rows)))
         state = where_rows(rows, start, carried.state, batch_axis(self.layer))
         if start is None and not isinstance(self.layer, Recurrence):
             return dataclasses.replace(carried, state=state)
-        pending = (
-            rows if carried.pending is None else torch.logical_or(*_together(rows, carried.pending))
-        )
-        return dataclasses.replace(carried, state=state, pending=pending)
+        if carried.pending is not None:
+            rows = torch.logical_or(*_together(rows, carried.pending))
+        return dataclasses.replace(carried, state=state, pending=rows)
 
-    def _with_rows_kept(self, rows: Tensor, batch: int) -> CarriedState:
-        """Return the live state of `rows`, which are indices."""
+    def _with_rows_kept(self, rows: Tensor) -> CarriedState:
+        """Return the carried state of `rows`, which are indices."""
         carried, axis = self._synced(), batch_axis(self.layer)
-        state = map_tensors(
-            lambda t: check_rows(t, batch, axis).index_select(axis, to_device(rows, t.device)),
-            carried.state,
-        )
+        state = map_tensors(lambda t: check_rows(t, carried.batch, axis), carried.state)
+        state = map_tensors(lambda t: t.index_select(axis, to_device(rows, t.device)), state)
         pending = map_tensors(lambda t: t[to_device(rows, t.device)], carried.pending)
         return CarriedState(state, len(rows), pending, carried.end)
 
