@@ -92,9 +92,7 @@ class _CallTrace(TorchFunctionMode):
                 return float, value and math.frexp(value)[1]
             return value if isinstance(value, _PLAIN) else type(value).__name__
 
-        calls = [
-            (getattr(f, "__name__", ""), a, [*k.items()], made) for f, a, k, made in self.calls
-        ]
+        calls = [(getattr(f, "__name__", ""), a, [*k.items()], y) for f, a, k, y in self.calls]
         return describe((self.inputs, calls, outputs))
 
     def mixes_rows(self, outputs: list[Tensor]) -> bool:
@@ -104,9 +102,9 @@ class _CallTrace(TorchFunctionMode):
         try:
             plain = self._run(outputs, None)
             for row in 0, self.batch - 1:
-                for before, after in zip(plain, self._run(outputs, row), strict=True):
-                    if not _are_close(before[row], after[row]):
-                        return True
+                pairs = zip(plain, self._run(outputs, row), strict=True)
+                if not all(_are_close(before[row], after[row]) for before, after in pairs):
+                    return True
         except (RuntimeError, TypeError, ValueError, IndexError):  # They depend on the values.
             return False
         if len(_independent) >= _MAX_CACHED:

@@ -6,8 +6,7 @@ from torch.types import Device
 
 from backsweep._tape_context import as_one_call
 from backsweep.nn._dispatch._step import cell_step
-from backsweep.nn._inputs._checks import check_like_weight, check_tensor
-from backsweep.nn._inputs._errors import as_torch_error
+from backsweep.nn._inputs._checks import as_torch_error, check_like_weight, check_tensor
 from backsweep.nn._inputs._operands import Weights, mode_of, read_state, state_widths
 from backsweep.nn._inputs._tokens import check_size
 from backsweep.nn._opacus import refuse_opacus

@@ -14,12 +14,10 @@ from torch.types import Device
 
 from backsweep import _torch
 from backsweep._tape_context import as_one_call
-from backsweep._torch import Unflattened
 from backsweep.nn._dispatch._selection import run_stack
 from backsweep.nn._dispatch._stack import Stack
-from backsweep.nn._export._operators import check_exportable, export_stack
-from backsweep.nn._inputs._checks import check_like_weight, checking_shapes, refuse_scripting
-from backsweep.nn._inputs._errors import as_torch_error
+from backsweep.nn._export._operators import check_exportable, checking_shapes, export_stack
+from backsweep.nn._inputs._checks import as_torch_error, check_like_weight, refuse_scripting
 from backsweep.nn._inputs._lengths import Lengths
 from backsweep.nn._inputs._operands import read_layer_weights, read_state, state_widths
 from backsweep.nn._inputs._tokens import Resets, read_tokens
@@ -28,7 +26,7 @@ from backsweep.nn._opacus import refuse_opacus
 Input = TypeVar("Input", bound=Tensor | PackedSequence)
 
 
-class LayerBase(Unflattened):
+class LayerBase(_torch.Unflattened):
     """What the three layers share."""
 
     def __prepare_scriptable__(self) -> NoReturn:

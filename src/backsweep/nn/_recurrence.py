@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,9 @@ from backsweep.nn._inputs._operands import mode_of, read_cell_weights, read_stat
 from backsweep.nn._inputs._padded import PaddedInput, steps_with_any
 from backsweep.nn._inputs._tokens import read_tokens
 from backsweep.nn._opacus import refuse_opacus
+
+# Whether any row is padding or runs twice, in which case the cell must not mix its rows.
+_Check: TypeAlias = Callable[[], bool] | None
 
 
 class Recurrence(nn.Module):
@@ -147,16 +150,9 @@ class Recurrence(nn.Module):
         return output, state
 
     def _step(
-        self,
-        state: Any,
-        x: Any,
-        valid: Tensor | None,
-        reset: Tensor | None,
-        has_extra_rows: Callable[[], bool] | None = None,
+        self, state: Any, x: Any, valid: Tensor | None, reset: Tensor | None, check: _Check = None
     ) -> tuple[Any, Any]:
-        call: Callable[[Any, Any], tuple[Any, Any]] = self._call
-        if has_extra_rows is not None:
-            call = functools.partial(call_checked, self._call, has_extra_rows)
+        call = self._call if check is None else functools.partial(call_checked, self._call, check)
         if reset is None or state is None:
             y, new = call(x, state)
         else:

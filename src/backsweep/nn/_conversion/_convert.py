@@ -8,15 +8,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from backsweep._torch import change_class
-from backsweep.nn._conversion._subclasses import (
-    FROM_TORCH,
-    added_members,
-    converted_subclass,
-    nearest_base,
-    original_of,
-    why_unconvertible,
-)
-from backsweep.nn._inputs._checks import DTYPES
+from backsweep.nn._conversion import _subclasses
+from backsweep.nn._conversion._subclasses import FROM_TORCH, added_members, nearest_base
+from backsweep.nn._inputs._checks import DTYPES, check_module
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -58,8 +52,7 @@ def revert(model: Model) -> Model:
 
 def _change_classes(model: Model, choose: Callable[[nn.Module, type], type | str]) -> Model:
     """`choose` gives a module's new class, or the reason why it must keep its own."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Pass a torch.nn.Module, not an object of type {type(model).__name__}.")
+    check_module(model)
     changes = []  # Decided first, so that a warning raised as an error leaves the model as it was.
     for path, module in model.named_modules():
         own: type = parametrize.type_before_parametrizations(module)
@@ -83,11 +76,13 @@ def _converted(module: nn.Module, own: type) -> type | str:
         return own
     if others := {p.dtype for p in module.parameters(recurse=False)}.difference(DTYPES):
         return f"backsweep has no {base.__name__} of dtype {others.pop()}"
-    return FROM_TORCH[base] if own is base else why_unconvertible(own) or converted_subclass(own)
+    if own is base:
+        return FROM_TORCH[base]
+    return _subclasses.why_unconvertible(own) or _subclasses.converted_subclass(own)
 
 
 def _reverted(module: nn.Module, own: type) -> type | str:
-    if original := original_of(own):
+    if original := _subclasses.original_of(own):
         return original
     if (base := nearest_base(own, _TO_TORCH)) is None:
         return own

@@ -8,21 +8,17 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, Generic
 
+import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 
-from backsweep._torch import STEPS_OF_FORWARD
+from backsweep._torch import STEPS_OF_FORWARD, are_flat_weights_of
 from backsweep.nn._cells import GRUCell, LSTMCell, RNNCell
-from backsweep.nn._conversion._redirection import Redirection
-from backsweep.nn._layers import GRU, LSTM, RNN
+from backsweep.nn._layers import GRU, LSTM, RNN, LayerBase
 
-FROM_TORCH: dict[type, type] = {
-    nn.RNN: RNN,
-    nn.LSTM: LSTM,
-    nn.GRU: GRU,
-    nn.RNNCell: RNNCell,
-    nn.LSTMCell: LSTMCell,
-    nn.GRUCell: GRUCell,
-}
+_OURS = RNN, LSTM, GRU, RNNCell, LSTMCell, GRUCell
+FROM_TORCH: dict[type, type] = {getattr(nn, ours.__name__): ours for ours in _OURS}
 _ORIGINAL = "_converted_from"
 _subclasses: dict[type, type] = {}  # by the class that was converted
 
@@ -32,9 +28,8 @@ def why_unconvertible(own: type) -> str | None:
     base = nearest_base(own, FROM_TORCH)
     added = dict(added_members(own, base))
     if bypassed := STEPS_OF_FORWARD.intersection(added):
-        return (
-            f"{own.__name__} has its own {', '.join(sorted(bypassed))}, which would not be called"
-        )
+        names = ", ".join(sorted(bypassed))
+        return f"{own.__name__} has its own {names}, which would not be called"
     if _would_notice_a_subclass(own, base):
         return (
             f"{own.__name__} uses its own class or has an __init_subclass__, and so would notice "
@@ -102,6 +97,32 @@ def _would_notice_a_subclass(own: type, base: type) -> bool:
     return bool(asks) or any("__init_subclass__" in vars(cls) for cls in registers)
 
 
+class _Redirection(TorchFunctionMode):
+    """Runs our sweeps for a call of `torch.gru` or its kin that is just what `layer` computes.
+
+    It serves a subclass that reaches torch's kernel without `super()`, as by `nn.GRU.forward`.
+    """
+
+    def __init__(self, layer: LayerBase) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        layer, both, given = self.layer, self.layer.bidirectional, None
+        if function is getattr(torch, layer.mode.lower()) and len(args) == 9:
+            options = layer.bias, layer.num_layers, layer.dropout, layer.training, both
+            if are_flat_weights_of(layer, args[2]) and args[3:] == (*options, layer.batch_first):
+                given = args[0], args[1]
+            elif are_flat_weights_of(layer, args[3]) and args[4:] == options:
+                given = PackedSequence(*args[:2]), args[2]
+        if given is None:
+            return function(*args, **kwargs or {})
+        output, final = layer._forward_in_sweeps(*given, None, None)
+        return output.data if isinstance(output, PackedSequence) else output, *final
+
+
 def converted_subclass(own: type) -> type:
     """Return `own` with our layer between it and torch's, where `super()` finds it."""
 
@@ -110,7 +131,7 @@ def converted_subclass(own: type) -> type:
 
     @functools.wraps(own.forward)  # type: ignore[attr-defined]
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        with Redirection(layer):
+        with _Redirection(layer):
             return own.forward(layer, *args, **kwargs)  # type: ignore[attr-defined]
 
     if own not in _subclasses:

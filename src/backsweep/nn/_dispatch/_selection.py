@@ -1,7 +1,6 @@
 """Choosing between our sweeps and the vendor's layers, and running a stack on that route."""
 
 import weakref
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +24,6 @@ def run_stack(owner: nn.Module, layout: TokenInput, stack: Stack) -> list[Tensor
     config = SweepConfig(stack.mode, choice.backend, dtype, layout.batch, reverse=False)
     vendor = vendor_layers(config, layout, stack) if choice.vendor else None
     with without_autocast(x.device):
-        results: Sequence[Tensor]
         if vendor is None:
             results = sweep_layers(config, layout.schedule, x, stack)
         else:  # cuDNN overlaps the layers that it is given together.

@@ -4,7 +4,7 @@ A back end supplies either one direction of one layer, or one layer with all its
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,34 +13,32 @@ from torch.nn import functional
 from backsweep.nn._inputs._operands import Weights
 from backsweep.recurrence import autocast_dtype
 
+Tensors: TypeAlias = Sequence[Tensor]
+
 
 class Stack(NamedTuple):
     """The layers of one call. Running them gives the output, the final `h`, and an LSTM's `c`."""
 
     mode: str
     weights: Sequence[Weights]  # for each layer, those of each direction
-    initial: Sequence[Tensor]  # `h` and `c`, each [len(weights), B, features]; empty for zeros
+    initial: Tensors  # `h` and `c`, each [len(weights), B, features]; empty for zeros
     directions: int = 1
     dropout: float = 0.0
 
-    def by_direction(
-        self, run: Callable[[Tensor, int, Sequence[Tensor]], Sequence[Tensor]], x: Tensor
-    ) -> list[Tensor]:
+    def by_direction(self, run: Callable[[Tensor, int, Tensors], Tensors], x: Tensor) -> Tensors:
         """Call `run(x, index into weights, state) -> (y, *state)`, on states [B, features]."""
         parts = [part.unbind() for part in self.initial]
 
-        def layer(x: Tensor, first: int) -> list[Sequence[Tensor]]:
+        def layer(x: Tensor, first: int) -> list[Tensors]:
             indices = range(first, first + self.directions)
             return [run(x, index, [part[index] for part in parts]) for index in indices]
 
         return self._loop(layer, x, torch.stack)
 
-    def by_layer(
-        self, run: Callable[[Tensor, "Stack"], Sequence[Tensor]], x: Tensor
-    ) -> list[Tensor]:
+    def by_layer(self, run: Callable[[Tensor, "Stack"], Tensors], x: Tensor) -> Tensors:
         """Call `run(x, a stack of one layer) -> (y, *state)`."""
 
-        def layer(x: Tensor, first: int) -> list[Sequence[Tensor]]:
+        def layer(x: Tensor, first: int) -> list[Tensors]:
             own = slice(first, first + self.directions)
             initial = [part[own] for part in self.initial]
             return [run(x, Stack(self.mode, self.weights[own], initial, self.directions))]
@@ -48,11 +46,8 @@ class Stack(NamedTuple):
         return self._loop(layer, x, torch.cat)
 
     def _loop(
-        self,
-        layer: Callable[[Tensor, int], list[Sequence[Tensor]]],
-        x: Tensor,
-        join: Callable[[tuple[Tensor, ...]], Tensor],
-    ) -> list[Tensor]:
+        self, layer: Callable[[Tensor, int], list[Tensors]], x: Tensor, join: Callable[..., Tensor]
+    ) -> Tensors:
         finals = []
         for first in range(0, len(self.weights), self.directions):
             x = functional.dropout(x, self.dropout) if first and self.dropout else x
@@ -60,9 +55,6 @@ class Stack(NamedTuple):
             x = results[0][0] if len(results) == 1 else torch.cat([r[0] for r in results], -1)
             finals += [result[1:] for result in results]
         return [x, *[join(parts) for parts in zip(*finals, strict=True)]]
-
-    def with_state(self, initial: Sequence[Tensor]) -> "Stack":
-        return Stack(self.mode, self.weights, initial, self.directions, self.dropout)
 
     def state_in(self, dtype: torch.dtype, batch: int) -> list[Tensor]:
         """Return `initial` in `dtype`, or the zeros that it stands for."""

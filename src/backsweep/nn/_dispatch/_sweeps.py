@@ -1,24 +1,23 @@
 """The default back end: one sweep over time for each layer and direction."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from backsweep.kernels import CELLS, Schedule, SweepInputs
-from backsweep.nn._dispatch._stack import Stack, cast
+from backsweep.nn._dispatch._stack import Stack, Tensors, cast
 from backsweep.recurrence import SweepConfig, reconstruct_recurrence, run_recurrence
 
 
 def sweep_layers(
     config: SweepConfig, schedule: Schedule, x: Tensor, stack: Stack, output: Tensor | None = None
-) -> list[Tensor]:
+) -> Tensors:
     """Run `stack` on tokens [N, I]. If its `output` is known, the last layer is reconstructed."""
     # Rounding the state to 16 bits at every step would lose what a long sequence accumulates.
     dtype = torch.float64 if config.precision == torch.float64 else torch.float32
 
-    def sweep(x: Tensor, index: int, initial: Sequence[Tensor]) -> list[Tensor]:
+    def sweep(x: Tensor, index: int, initial: Tensors) -> list[Tensor]:
         state = [cast(part, dtype) for part in initial] or [None]
         carry = state[-1] if CELLS[stack.mode].carries else None  # a GRU's is its h
         weights = [cast(weight, dtype) for weight in stack.weights[index]]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
@@ -10,21 +10,16 @@ from torch import Tensor
 
 from backsweep import _torch
 from backsweep._devices import is_capturing
-from backsweep.kernels import Schedule, cudnn_serves, send
-from backsweep.nn._dispatch._stack import Stack, cast
+from backsweep.kernels import CELLS, Schedule, cudnn_serves, send
+from backsweep.nn._dispatch._stack import Stack, Tensors, cast
 from backsweep.nn._dispatch._sweeps import sweep_layers
 from backsweep.nn._inputs._operands import Weights
 from backsweep.nn._inputs._tokens import TokenInput
 from backsweep.recurrence import SweepConfig, check_batch_sizes, is_ordinary, with_all_derivatives
 
-_Layers: TypeAlias = Callable[[Tensor, Stack], Sequence[Tensor]]
+_Layers: TypeAlias = Callable[[Tensor, Stack], Tensors]
 
-_FUNCTIONS: dict[str, Callable[..., Sequence[Tensor]]] = {
-    "RNN_TANH": torch.rnn_tanh,
-    "RNN_RELU": torch.rnn_relu,
-    "GRU": torch.gru,
-    "LSTM": torch.lstm,
-}
+_FUNCTIONS: dict[str, Callable[..., Tensors]] = {m: getattr(torch, m.lower()) for m in CELLS}
 
 # cuDNN's limits
 _MAX_STEPS = 2**16 - 1
@@ -55,10 +50,10 @@ def vendor_layers(config: SweepConfig, layout: TokenInput, stack: Stack) -> _Lay
 
 
 def call_native(
-    x: Tensor, stack: Stack, flat: list[Tensor], train: bool, batch_sizes: Tensor | None = None
-) -> Sequence[Tensor]:
+    x: Tensor, stack: Stack, train: bool, flat: Tensors = (), batch_sizes: Tensor | None = None
+) -> Tensors:
     """Call `torch.lstm` or its kin. cuDNN has a backward pass only after a call with `train`."""
-    state = [part.contiguous() for part in stack.initial]
+    state, flat = [part.contiguous() for part in stack.initial], flat or stack.flat_weights()
     hx, layers = state if stack.mode == "LSTM" else state[0], len(stack.weights) // stack.directions
     options = stack.weights[0].bias_ih is not None, layers, 0.0, train, stack.directions == 2
     if batch_sizes is None:
@@ -74,9 +69,9 @@ def _packing(config: SweepConfig, lengths: Tensor, device: torch.device) -> _Lay
     packed_config, batch_sizes = dataclasses.replace(config, batch=len(rows)), valid.sum(1)
     tokens, rows = send((steps * len(lengths) + rows)[valid], device), send(rows, device)
 
-    def run(x: Tensor, stack: Stack) -> Sequence[Tensor]:
+    def run(x: Tensor, stack: Stack) -> Tensors:
         state = stack.state_in(config.precision, config.batch)
-        packed = stack.with_state([part.index_select(1, rows) for part in stack.initial])
+        packed = stack._replace(initial=[part.index_select(1, rows) for part in stack.initial])
         y, *finals = _run(packed_config, batch_sizes, x.index_select(0, tokens), packed)
         return y.new_zeros(len(x), y.shape[1]).index_copy(0, tokens, y), *(
             part.index_copy(1, rows, final) for part, final in zip(state, finals, strict=True)
@@ -85,15 +80,13 @@ def _packing(config: SweepConfig, lengths: Tensor, device: torch.device) -> _Lay
     return run
 
 
-def _run(
-    config: SweepConfig, batch_sizes: Tensor | None, x: Tensor, stack: Stack
-) -> Sequence[Tensor]:
+def _run(config: SweepConfig, batch_sizes: Tensor | None, x: Tensor, stack: Stack) -> Tensors:
     flat, dtype, directions = stack.flat_weights(), config.precision, stack.directions
     names = [name for name, weight in stack.weights[0]._asdict().items() if weight is not None]
     inputs, count = [x, *flat, *stack.initial], len(stack.weights)
     train = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
 
-    def replay(inputs: Sequence[Tensor], output: Tensor) -> list[Tensor]:
+    def replay(inputs: Tensors, output: Tensor) -> list[Tensor]:
         """Build the graph of our sweeps, for a derivative that cuDNN lacks."""
         rest, schedule = iter(inputs[1:]), Schedule(None, None, batch_sizes)
         weights = [Weights(**{name: next(rest) for name in names}) for _ in range(count)]
@@ -104,7 +97,7 @@ def _run(
         flat = [cast(weight, dtype) for weight in flat]
         if cudnn_serves(x.device, dtype):
             flat = _torch.flatten_for_cudnn(flat, stack.mode, count // directions, directions)
-        stack, x = stack.with_state(stack.state_in(dtype, config.batch)), cast(x, dtype)
+        stack, x = stack._replace(initial=stack.state_in(dtype, config.batch)), cast(x, dtype)
         x = x.unflatten(0, (-1, config.batch)) if batch_sizes is None else x
-        y, *finals = call_native(x, stack, flat, train, batch_sizes)
+        y, *finals = call_native(x, stack, train, flat, batch_sizes)
         return with_all_derivatives([y.flatten(0, -2), *finals], inputs, replay)

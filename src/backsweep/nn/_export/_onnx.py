@@ -1,18 +1,17 @@
 """A layer as one of ONNX's own `RNN`, `GRU` and `LSTM` nodes."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from backsweep.nn._dispatch._stack import Stack
+from backsweep.nn._dispatch._stack import Stack, Tensors
 
 # Where each of ONNX's gates is in torch's weights: iofc from ifgo, and zrh from rzn.
 _GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}
 
 
-def onnx_layer(lengths: Tensor | None, x: Tensor, layer: Stack) -> Sequence[Tensor]:
+def onnx_layer(lengths: Tensor | None, x: Tensor, layer: Stack) -> Tensors:
     """Return the output [T, B, directions * H], arbitrary on padding, then the final states."""
     weights, states, directions = layer.weights, layer.initial, layer.directions
     (kind, _, activation), units = layer.mode.partition("_"), weights[0].weight_hh.shape[1]

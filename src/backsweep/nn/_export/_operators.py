@@ -4,15 +4,16 @@ Each layer becomes an ONNX node, torch's own operator, or a scan. That operator 
 and `torch.export` unrolls it to find its shapes, which fixes the number of steps.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import warnings
 
 import torch
 from torch import Tensor
 
 from backsweep import _torch
 from backsweep._devices import is_cuda
-from backsweep.nn._dispatch._stack import Stack, cast, result_dtype
+from backsweep.nn._dispatch._stack import Stack, Tensors, cast, result_dtype
 from backsweep.nn._dispatch._step import cell_step
 from backsweep.nn._dispatch._vendor import call_native
 from backsweep.nn._export._onnx import onnx_layer
@@ -43,6 +44,13 @@ def check_exportable(input: object, lengths: object, reset: object, proj_size: i
         )
 
 
+def checking_shapes() -> contextlib.AbstractContextManager[object]:
+    """Stop `torch.jit.trace` from warning of comparisons that only check the arguments."""
+    if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return contextlib.nullcontext()
+    return warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning)  # type: ignore[attr-defined]
+
+
 def export_stack(layout: TokenInput, stack: Stack) -> list[Tensor]:
     """Return the output [T, B, directions * P], then the final `h`, and `c` for an LSTM."""
     x, results_in = layout.tokens, result_dtype(layout.tokens)
@@ -57,18 +65,12 @@ def export_stack(layout: TokenInput, stack: Stack) -> list[Tensor]:
         elif valid is not None or (_torch.is_exporting() and is_dynamic(layout.steps)):
             y, *final = stack.by_direction(functools.partial(_scan, stack, valid), x)
         else:
-            y, *final = stack.by_layer(_native_layer, x)
+            y, *final = stack.by_layer(functools.partial(call_native, train=is_cuda(x.device)), x)
         y = y if valid is None else torch.where(valid, y, 0)
         return [cast(result, results_in) for result in (y, *final)]
 
 
-def _native_layer(x: Tensor, layer: Stack) -> Sequence[Tensor]:
-    return call_native(x, layer, layer.flat_weights(), train=is_cuda(x.device))
-
-
-def _scan(
-    stack: Stack, valid: Tensor | None, x: Tensor, index: int, initial: Sequence[Tensor]
-) -> list[Tensor]:
+def _scan(stack: Stack, valid: Tensor | None, x: Tensor, index: int, initial: Tensors) -> Tensors:
     mode, weights, reverse = stack.mode, stack.weights[index], index % stack.directions
 
     def step(state: list[Tensor], now: list[Tensor]) -> tuple[list[Tensor], Tensor]:

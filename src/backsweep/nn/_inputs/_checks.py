@@ -1,12 +1,11 @@
-"""Checks that a layer's arguments share. The kernels check no bounds, so these come first."""
+"""Checks of arguments, and their errors. The kernels check no bounds, so these come first."""
 
-import contextlib
-import warnings
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 
 from backsweep._torch import is_exported
 from backsweep.recurrence import autocast_dtype
@@ -19,13 +18,6 @@ def refuse_scripting() -> NoReturn:
         "backsweep's layers do not support torch.jit.script or torch.fx.symbolic_trace. Use "
         "torch.export, or pass bs.revert(model), which has the same weights in torch.nn's layers."
     )
-
-
-def checking_shapes() -> contextlib.AbstractContextManager[object]:
-    """Stop `torch.jit.trace` from warning of comparisons that only check the arguments."""
-    if not torch.jit.is_tracing():  # type: ignore[attr-defined]
-        return contextlib.nullcontext()
-    return warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning)  # type: ignore[attr-defined]
 
 
 def is_traced() -> bool:
@@ -87,3 +79,39 @@ def check_like_weight(name: str, tensor: Tensor, weight: Tensor) -> None:
             f"{name} has dtype {tensor.dtype}, but the layer has dtype {weight.dtype}. "
             f"Call .to({weight.dtype}) on it{other_way}."
         )
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """An argument has the wrong shape, dtype, device or values."""
+
+
+class ArgumentTypeError(TypeError, RuntimeError):
+    """An argument is the wrong kind of object."""
+
+
+class _ChecksOnly(TorchFunctionMode):
+    """Stops torch's layers short of their kernels, which trust what they are given."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+            raise StopIteration
+        return function(*args, **kwargs or {})
+
+
+def as_torch_error(error: ValueError | TypeError, module: nn.Module, *args: object) -> Exception:
+    """Return `error` as a `RuntimeError` too, with what torch's own `forward` objects to."""
+    kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
+    if is_traced():
+        return kind(*error.args)
+    classes = nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell
+    torch_class: Any = next(cls for cls in classes if isinstance(module, cls))
+    try:
+        with torch.no_grad(), _ChecksOnly():
+            torch_class.forward(module, *args)
+    except (ValueError, RuntimeError) as theirs:
+        return kind(f"{error}\nIn torch.nn's words: {theirs}")
+    except Exception:  # It has no check for this.
+        pass
+    return kind(*error.args)

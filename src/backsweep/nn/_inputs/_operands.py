@@ -20,13 +20,11 @@ class Weights(NamedTuple):
     weight_hr: Tensor | None = None
 
 
-def mode_of(module: nn.RNNBase | nn.RNNCellBase) -> str:
-    """Return "LSTM", "GRU", "RNN_TANH" or "RNN_RELU"."""
-    if isinstance(module, nn.RNNBase):
-        return module.mode
-    if isinstance(module, nn.RNNCell):
-        return f"RNN_{module.nonlinearity.upper()}"
-    return "LSTM" if isinstance(module, nn.LSTMCell) else "GRU"
+def mode_of(cell: nn.RNNCellBase) -> str:
+    """Return the kind of one of our cells or of torch's, as a layer's `mode`."""
+    if isinstance(cell, nn.RNNCell):
+        return f"RNN_{cell.nonlinearity.upper()}"
+    return "LSTM" if isinstance(cell, nn.LSTMCell) else "GRU"
 
 
 def state_widths(module: nn.RNNBase | nn.RNNCellBase) -> tuple[int, ...]:

@@ -52,7 +52,7 @@ def detach(model: nn.Module) -> None:
     Args:
         model: any module.
     """
-    for layer in _running(model):
+    for layer in _layers(model):
         layer._carried.state = map_tensors(Tensor.detach, layer._carried.state)
 
 
@@ -105,17 +105,14 @@ def _layers(model: nn.Module) -> list[Stateful]:
     return [module for module in model.modules() if isinstance(module, Stateful)]
 
 
-def _running(model: nn.Module) -> list[Stateful]:
-    return [layer for layer in _layers(model) if layer._carried.state is not None]
-
-
 def _update_rows(
     model: nn.Module, update: Callable[..., CarriedState], read_rows: Callable[[int], Tensor]
 ) -> None:
     """Update all layers, or none if one raises."""
-    layers, read_rows = _running(model), functools.cache(read_rows)
+    layers = [layer for layer in _layers(model) if layer._carried.state is not None]
     if any(layer._carried.batch is None for layer in layers):
         raise ValueError("The state has no tensor with a batch axis. Call bs.reset(model).")
+    read_rows = functools.cache(read_rows)
     updated = [update(layer, read_rows(layer._carried.batch)) for layer in layers]
     for layer, carried in zip(layers, updated, strict=True):
         layer._carried = carried

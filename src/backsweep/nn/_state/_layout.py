@@ -9,19 +9,6 @@ from backsweep.nn._inputs._operands import state_widths
 from backsweep.nn._recurrence import Recurrence
 
 
-def check_layer(layer: object) -> None:
-    if not isinstance(layer, Recurrence | nn.RNNBase):
-        raise TypeError(
-            f"Stateful takes an RNN, GRU, LSTM or Recurrence, but got a {type(layer).__name__}. "
-            "Wrap a cell in bs.nn.Recurrence first."
-        )
-    if getattr(layer, "bidirectional", False):
-        raise ValueError(
-            "Stateful cannot wrap a layer with bidirectional=True: the backward direction would "
-            "need the chunks that have not come yet. Pass bidirectional=False."
-        )
-
-
 def batch_axis(layer: nn.Module) -> int:
     return 0 if isinstance(layer, Recurrence) else 1
 

@@ -21,7 +21,7 @@ from backsweep.nn._layers import is_torch_layer
 from backsweep.nn._opacus import BatchEndHook, under_opacus
 from backsweep.nn._recurrence import Recurrence
 from backsweep.nn._state._fingerprints import any_marked, find_pending, mark_pending
-from backsweep.nn._state._layout import batch_axis, check_layer, check_state, row_shapes, zero_row
+from backsweep.nn._state._layout import batch_axis, check_state, row_shapes, zero_row
 from backsweep.nn._state._resets import run_segments, run_with_pending
 from backsweep.nn._state._streaming import fast_step
 from backsweep.recurrence import autocast_dtype
@@ -76,7 +76,16 @@ class Stateful(nn.Module):
         initial: Nested = None,
     ) -> None:
         super().__init__()
-        check_layer(layer)
+        if not isinstance(layer, Recurrence | nn.RNNBase):
+            raise TypeError(
+                "Stateful takes an RNN, GRU, LSTM or Recurrence, but got a "
+                f"{type(layer).__name__}. Wrap a cell in bs.nn.Recurrence first."
+            )
+        if getattr(layer, "bidirectional", False):
+            raise ValueError(
+                "Stateful cannot wrap a layer with bidirectional=True: the backward direction "
+                "would need the chunks that have not come yet. Pass bidirectional=False."
+            )
         self.layer, self.learn_initial, self.detach = layer, learn_initial, detach
         self._carried = CarriedState()
         if initial is not None:
@@ -274,14 +283,13 @@ class Stateful(nn.Module):
         state = carried.state
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             state = map_tensors(lambda t: t.clone() if t.is_inference() else t, state)
-        if self._initial_form is None:
+        rows = carried.pending
+        if rows is None and self.learn_initial and torch.is_grad_enabled():
+            # No row takes the initial state, but DDP wants every gradient, every time.
+            rows = torch.zeros(batch, dtype=torch.bool, device=tensors_of(state)[0].device)
+        if rows is None or self._initial_form is None:
             return state
-        if carried.pending is not None:
-            return where_rows(carried.pending, self._initial(batch), state, batch_axis(self.layer))
-        if self.learn_initial and torch.is_grad_enabled():  # DDP wants every gradient, every time.
-            nobody = torch.zeros(batch, dtype=torch.bool, device=tensors_of(state)[0].device)
-            return where_rows(nobody, self._initial(batch), state, batch_axis(self.layer))
-        return state
+        return where_rows(rows, self._initial(batch), state, batch_axis(self.layer))
 
     def _store(self, state: Any, batch: int, pending: Tensor | None) -> None:
         if self.detach:

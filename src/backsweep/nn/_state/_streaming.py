@@ -1,6 +1,8 @@
 """One time step of a layer, without the fixed cost of a sweep.
 
-Each way returns None for a call that it does not serve, and leaves errors to the layer.
+In benchmarks/streaming.py, `cell_step` is 2 to 5 times as fast as a sweep of one step,
+and at batch 1 the kernel is 3 to 4 times as fast again. Each returns None for a call that it does
+not serve, and leaves errors to the layer.
 """
 
 import functools
@@ -12,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from backsweep import _torch
-from backsweep._torch import has_assigned_weights
 from backsweep.kernels import CELLS, requested_backend, try_cpu
 from backsweep.nn._dispatch._stack import Stack
 from backsweep.nn._dispatch._step import cell_step
@@ -33,15 +34,14 @@ def fast_step(layer: Any, x: Any, state: Any) -> tuple[Tensor, Any] | None:
         or x.shape[1:] != (layer.input_size,)
         or not _torch.runs_plainly()
         or _torch.has_hooks(layer)
-        or has_assigned_weights(layer)
+        or _torch.has_assigned_weights(layer)
         or requested_backend() != "auto"
     ):
         return None
-    drops = layer.training and layer.dropout
-    if x.is_cpu and not (state is None or drops or torch.is_grad_enabled()):
-        result = None if torch.is_autocast_enabled("cpu") else _in_kernel(layer, x, state)
-        if result:
-            return result
+    needs_torch = torch.is_grad_enabled() or (layer.training and layer.dropout)
+    is_plain = x.is_cpu and not (needs_torch or torch.is_autocast_enabled("cpu"))
+    if is_plain and state is not None and (result := _in_kernel(layer, x, state)):
+        return result
     return None if autocast_dtype(x.device) else _in_cells(layer, x, state)
 
 
@@ -110,6 +110,6 @@ def _in_cells(layer: LayerBase, x: Tensor, state: Any) -> tuple[Tensor, Any] | N
         return [new[0], *new]
 
     stack = Stack(mode, weights, parts, 1, layer.dropout if layer.training else 0.0)
-    stack = stack if parts else stack.with_state(stack.state_in(x.dtype, len(x)))
+    stack = stack if parts else stack._replace(initial=stack.state_in(x.dtype, len(x)))
     y, *new = stack.by_direction(step, x)
     return y.clone(), tuple(new) if is_lstm else new[0]  # The caller may change `y` in place.
