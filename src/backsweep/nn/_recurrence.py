@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from backsweep import _torch
 from backsweep._tape_context import as_one_call
-from backsweep._torch import Nested
+from backsweep._torch import Nested, has_hooks, is_exported
 from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Unsupported
 from backsweep.nn._batch_statistics import call_checked
@@ -185,8 +184,8 @@ def _is_unchanged(cell: nn.RNNCellBase) -> bool:
     return (
         any(type(cell).forward is standard.forward for standard in STANDARD_CELLS)
         and "forward" not in vars(cell)
-        and not _torch.has_hooks(cell)
-        and not _torch.is_exported()
+        and not has_hooks(cell)
+        and not is_exported()
         and all(parameter.dtype in DTYPES for parameter in cell.parameters())
     )
 

@@ -37,10 +37,8 @@ def _backend_of(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> B
     The second is part of the backward pass: maybe outside the `backend` block, or its thread.
     """
     choice = choose_backend(device, dtype)
-    if torch.compiler.is_compiling() or not _torch.has_saved_tensor_hooks():
-        return choice
-    if is_recording.get():  # `record` restores its own state for a recomputation.
-        return choice
+    if torch.compiler.is_compiling() or not _torch.has_saved_tensor_hooks() or is_recording.get():
+        return choice  # `record` restores its own state for a recomputation.
     if _torch.in_backward():
         return _checkpointed.get(layer, choice)
     _checkpointed[layer] = choice

@@ -44,7 +44,7 @@ def check_exportable(input: object, lengths: object, reset: object, proj_size: i
         )
 
 
-def checking_shapes() -> contextlib.AbstractContextManager[object]:
+def checking_shapes() -> contextlib.AbstractContextManager[None]:
     """Stop `torch.jit.trace` from warning of comparisons that only check the arguments."""
     if not torch.jit.is_tracing():  # type: ignore[attr-defined]
         return contextlib.nullcontext()

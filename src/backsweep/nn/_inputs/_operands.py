@@ -105,8 +105,8 @@ def read_state(
     return [h, _expand("c_0 in hx", hx[1], (*rows, widths[1]), batched, weight)]
 
 
-def _expand(name: str, state: Any, shape: tuple[int, ...], batched: bool, weight: Tensor) -> Tensor:
-    check_like_weight(name, check_tensor(name, state), weight)
+def _expand(name: str, part: Any, shape: tuple[int, ...], batched: bool, weight: Tensor) -> Tensor:
+    check_like_weight(name, state := check_tensor(name, part), weight)
     *layers, batch, width = shape
     # Ranks come first. A dynamic batch is compared only with itself, or export would constrain it.
     if batched and state.ndim == len(shape):

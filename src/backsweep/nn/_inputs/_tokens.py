@@ -35,12 +35,11 @@ class TokenInput(NamedTuple):
     def write_output(self, tokens: Tensor) -> Tensor | PackedSequence:
         if self.packed is not None:
             return PackedSequence(tokens, *self.packed[1:])
-        if tokens.ndim == 3:
-            if self.batched and self.batch_first:  # A view of these strides would fix a batch of 1.
-                return tokens.transpose(0, 1).clone(memory_format=torch.contiguous_format)
-            return tokens if self.batched else tokens.squeeze(1)
         if not self.batched:
-            return tokens
+            return tokens.squeeze(1) if tokens.ndim == 3 else tokens
+        if tokens.ndim == 3:  # A later view of transposed strides would fix a batch of 1.
+            dense = torch.contiguous_format
+            return tokens.transpose(0, 1).clone(memory_format=dense) if self.batch_first else tokens
         shape = self.steps, self.batch, tokens.shape[1]
         if not self.batch_first:
             return unrelated_view(tokens, shape)
