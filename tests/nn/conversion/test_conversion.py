@@ -321,5 +321,5 @@ def test_what_would_change_is_left_alone(build, reason):
 
 
 def test_only_modules_are_converted():
-    with pytest.raises(TypeError, match="not an object of type list"):
+    with pytest.raises(TypeError, match="Module, but it is a list"):
         bs.convert([nn.GRU(2, 3)])

@@ -14,6 +14,7 @@ from backsweep.nn._inputs._operands import Weights
 from backsweep.recurrence import autocast_dtype
 
 Tensors: TypeAlias = Sequence[Tensor]
+_Results: TypeAlias = list[Tensors]  # named, as Dynamo cannot trace this as a closure's annotation
 
 
 class Stack(NamedTuple):
@@ -29,7 +30,7 @@ class Stack(NamedTuple):
         """Call `run(x, index into weights, state) -> (y, *state)`, on states [B, features]."""
         parts = [part.unbind() for part in self.initial]
 
-        def layer(x: Tensor, first: int) -> list[Tensors]:
+        def layer(x: Tensor, first: int) -> _Results:
             indices = range(first, first + self.directions)
             return [run(x, index, [part[index] for part in parts]) for index in indices]
 
@@ -38,7 +39,7 @@ class Stack(NamedTuple):
     def by_layer(self, run: Callable[[Tensor, "Stack"], Tensors], x: Tensor) -> Tensors:
         """Call `run(x, a stack of one layer) -> (y, *state)`."""
 
-        def layer(x: Tensor, first: int) -> list[Tensors]:
+        def layer(x: Tensor, first: int) -> _Results:
             own = slice(first, first + self.directions)
             initial = [part[own] for part in self.initial]
             return [run(x, Stack(self.mode, self.weights[own], initial, self.directions))]
@@ -46,7 +47,7 @@ class Stack(NamedTuple):
         return self._loop(layer, x, torch.cat)
 
     def _loop(
-        self, layer: Callable[[Tensor, int], list[Tensors]], x: Tensor, join: Callable[..., Tensor]
+        self, layer: Callable[[Tensor, int], _Results], x: Tensor, join: Callable[..., Tensor]
     ) -> Tensors:
         finals = []
         for first in range(0, len(self.weights), self.directions):

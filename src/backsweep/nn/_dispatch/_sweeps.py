@@ -17,7 +17,7 @@ def sweep_layers(
     # Rounding the state to 16 bits at every step would lose what a long sequence accumulates.
     dtype = torch.float64 if config.precision == torch.float64 else torch.float32
 
-    def sweep(x: Tensor, index: int, initial: Tensors) -> list[Tensor]:
+    def sweep(x: Tensor, index: int, initial: Tensors) -> Tensors:
         state = [cast(part, dtype) for part in initial] or [None]
         carry = state[-1] if CELLS[stack.mode].carries else None  # a GRU's is its h
         weights = [cast(weight, dtype) for weight in stack.weights[index]]

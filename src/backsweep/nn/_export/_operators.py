@@ -48,7 +48,7 @@ def checking_shapes() -> contextlib.AbstractContextManager[None]:
     """Stop `torch.jit.trace` from warning of comparisons that only check the arguments."""
     if not torch.jit.is_tracing():  # type: ignore[attr-defined]
         return contextlib.nullcontext()
-    return warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning)  # type: ignore[attr-defined]
+    return warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning)  # type: ignore[attr-defined, call-overload, no-any-return]
 
 
 def export_stack(layout: TokenInput, stack: Stack) -> list[Tensor]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from backsweep import _torch
 from backsweep.kernels import CELLS, requested_backend, try_cpu
-from backsweep.nn._dispatch._stack import Stack
+from backsweep.nn._dispatch._stack import Stack, Tensors
 from backsweep.nn._dispatch._step import cell_step
 from backsweep.nn._inputs._operands import Weights, weight_shapes
 from backsweep.nn._layers import GRU, LSTM, RNN, LayerBase
@@ -105,7 +105,7 @@ def _in_cells(layer: LayerBase, x: Tensor, state: Any) -> tuple[Tensor, Any] | N
     if is_sharded or any(t.dtype != x.dtype or t.device != x.device for t in (first, *parts)):
         return None
 
-    def step(x: Tensor, index: int, state: Sequence[Tensor]) -> list[Tensor]:
+    def step(x: Tensor, index: int, state: Tensors) -> Tensors:
         new = cell_step(mode, weights[index], x, state)
         return [new[0], *new]
 
