@@ -31,7 +31,7 @@ def check_exportable(input: object, lengths: object, reset: object, proj_size: i
             "input. Leave it out, and zero those rows of hx between calls of the program."
         )
     by_jit = not _torch.is_exporting()
-    if by_jit and lengths is not None:
+    if by_jit and isinstance(lengths, Tensor):
         raise RuntimeError(
             "lengths= cannot be traced, as torch's recurrent operators have no such input. "
             "Use torch.export.export, or torch.onnx.export without dynamo=False."
