@@ -39,7 +39,8 @@ class ProcessGroup:
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replace `tensor`, which is contiguous, with its sum over the ranks."""
-        dist.all_reduce(tensor, group=self.group)
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def all_gather(self, tensor: Tensor, lengths: Sequence[int]) -> Tensor:

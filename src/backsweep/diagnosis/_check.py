@@ -10,17 +10,7 @@ from backsweep import _devices, _torch
 from backsweep._dynamo import dynamo_disabled, force_eager
 from backsweep.diagnosis._coverage import unchecked_parts
 from backsweep.diagnosis._errors import Unverifiable
-from backsweep.diagnosis._localisation import (
-    CONVERT,
-    calls_in,
-    cause_of,
-    conversion_helps,
-    fix_for,
-    is_converted,
-    locate_failure,
-    name_of,
-    replacement_for,
-)
+from backsweep.diagnosis._localisation import cause_of, explain, predicted_failures
 from backsweep.diagnosis._report import Report, Result
 from backsweep.diagnosis.harness._arguments import CallInputs
 from backsweep.diagnosis.harness._fixture import Harness, Subject, set_up
@@ -34,7 +24,6 @@ from backsweep.diagnosis.modes._definitions import (
     GradientMode,
 )
 from backsweep.diagnosis.modes._runner import run_mode
-from backsweep.nn._layers import is_torch_layer
 
 MOST_PARAMETERS = 200_000_000
 
@@ -69,9 +58,8 @@ def check(model: nn.Module, /, *inputs: object, **keywords: object) -> Report:
     _check_model(model)
     harness, given = Harness(_torch.before_compiling(model)), CallInputs.of(inputs, keywords)
     tensors = (x for x in (*model.parameters(), *given.leaves) if isinstance(x, torch.Tensor))
-    original = Subject(
-        harness, "model", given, next((x.device for x in tensors), torch.device("cpu"))
-    )
+    device = next((x.device for x in tensors), torch.device("cpu"))
+    subject = Subject(harness, "model", given, device)
     with (
         forked_rngs(),
         warnings.catch_warnings(action="ignore"),
@@ -79,26 +67,21 @@ def check(model: nn.Module, /, *inputs: object, **keywords: object) -> Report:
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        omitted = unchecked_parts(model, original, _check_call(original, model.training))
+        omitted = unchecked_parts(model, subject, _check_call(subject, model.training))
         results = [Result("every mode", "any", "skipped", *each) for each in omitted]
-        cpu = original._replace(device=torch.device("cpu"))
-        if original.device != cpu.device and _mixes_devices(cpu, model.training):
-            cause = f"the model uses tensors that stay on {original.device}"
+        cpu = subject._replace(device=torch.device("cpu"))
+        if device != cpu.device and _mixes_devices(cpu, model.training):
+            cause = f"the model uses tensors that stay on {device}"
             results.append(Result("every mode", "cpu", "not applicable", cause=cause))
         else:
             results += _results(cpu, PRECISION)
         if gpu_device := _devices.current_cuda():
-            gpu = (
-                original
-                if _devices.is_cuda(original.device)
-                else original._replace(device=gpu_device)
-            )
+            gpu = subject._replace(device=device if _devices.is_cuda(device) else gpu_device)
             results += _results(gpu, DEVICE)
         else:
-            results.append(
-                Result(DEVICE.name, _devices.CUDA, "not applicable", cause="there is no GPU")
-            )
-            results += _predictions(cpu)
+            cause = "there is no GPU"
+            results.append(Result(DEVICE.name, _devices.CUDA, "not applicable", cause=cause))
+            results += predicted_failures(cpu)
     skipped = tuple(each for each in results if each.status == "skipped")
     return Report(tuple(each for each in results if each.status != "skipped"), skipped)
 
@@ -168,30 +151,7 @@ def _results(subject: Subject, last: GradientMode) -> Iterator[Result]:
         if outcome.error is None:
             yield Result(*where, "passed", cause=outcome.note)
         elif outcome.is_failure:
-            part, error = locate_failure(subject, mode, outcome.error)
-            fix = fix_for(subject, part, mode, error)
-            yield Result(*where, "failed", name_of(part), cause_of(error), fix)
+            yield explain(subject, mode, outcome.error)
         else:
             yield Result(*where, "not applicable", cause=str(outcome.error))
         yield from (Result(*where, "skipped", *each) for each in outcome.skipped)
-
-
-def _predictions(subject: Subject) -> Iterator[Result]:
-    """List what cuDNN's recurrent layers are known to lack, if a gradient passes through one."""
-    if not any(map(is_torch_layer, subject.harness.modules())):
-        return
-    layers = [
-        call
-        for path, call in calls_in(subject, training=False).items()
-        if is_torch_layer(layer := subject.harness.get_submodule(path))
-        and any(
-            getattr(x, "requires_grad", False) for x in (*layer.parameters(), *call.inputs.leaves)
-        )
-    ]
-    for mode in (each for each in MODES if each.on_cudnn and layers):
-        mode = mode._replace(training=mode.training is None)
-        unconverted = [each for each in layers if not is_converted(subject, each.path)]
-        helps = not unconverted and conversion_helps(subject, mode, subject.path)
-        fix = CONVERT if helps else replacement_for((unconverted or layers)[0])
-        names = ", ".join(map(name_of, layers))
-        yield Result(mode.name, _devices.CUDA, "predicted", names, mode.on_cudnn, fix)

@@ -58,10 +58,10 @@ def _of_other_leaves(fixture: Fixture) -> Iterator[tuple[str, str]]:
                 found.append({id(leaf): leaf for leaf in graph_leaves(each.terms())})
             except Exception:  # The modes report it.
                 return
-        known = {*map(id, fixture.module.parameters()), *map(id, fixture.inputs.leaves)}
+        known = {*map(id, fixture.subject.module.parameters()), *map(id, fixture.inputs.leaves)}
         names = {
             id(value): f"{path}.{name}"
-            for path, module in fixture.module.named_modules(prefix=fixture.subject.path)
+            for path, module in fixture.subject.module.named_modules(prefix=fixture.subject.path)
             for name, value in (*vars(module).items(), *module.named_buffers(recurse=False))
         }
     for key, leaf in found[0].items():

@@ -1,4 +1,4 @@
-"""Which module a failure lies in, and what to do about it."""
+"""Which module a failure lies in, what to do about it, and which failures cuDNN would add."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from backsweep import _torch
+from backsweep import _devices, _torch
 from backsweep.diagnosis._errors import NaNOutput, NotFinite, WrongValues
+from backsweep.diagnosis._report import Result
 from backsweep.diagnosis.harness._arguments import CallInputs
 from backsweep.diagnosis.harness._fixture import Subject, set_up
 from backsweep.diagnosis.harness._isolation import isolated
@@ -19,7 +20,7 @@ from backsweep.nn._cells import is_torch_cell
 from backsweep.nn._conversion._convert import convert
 from backsweep.nn._layers import is_torch_layer
 
-CONVERT = "Call model = bs.convert(model). On a copy, that made this mode pass here."
+_CONVERT = "Call model = bs.convert(model). On a copy, that made this mode pass here."
 
 _BY_MESSAGE = {
     "use_reentrant": "Pass use_reentrant=False to checkpoint.",
@@ -48,9 +49,45 @@ _BY_MODE = {
     modes.PRECISION.name: "Look for cancellation or overflow, or compute this module in float64.",
     modes.DEVICE.name: "Look for code that differs by device, and try with TF32 turned off.",
 }
+_ON_CUDNN = {
+    modes.EVAL.name: "cuDNN has no backward pass in eval mode.",
+    modes.BATCHED.name: "cuDNN's backward pass cannot be batched.",
+    modes.DOUBLE.name: "cuDNN's backward pass has no derivative.",
+    modes.FORWARD.name: "cuDNN's layers have no forward-mode formula.",
+    modes.PER_SAMPLE.name: "cuDNN's layers do not run under vmap.",
+}
 
 
-def calls_in(subject: Subject, training: bool) -> dict[str, Subject]:
+def explain(subject: Subject, mode: GradientMode, error: Exception) -> Result:
+    """Return a failure, with its module, cause and fix."""
+    part, error = _locate(subject, mode, error)
+    fix, device = _fix_for(subject, part, mode, error), _devices.kind(subject.device)
+    return Result(mode.name, device, "failed", _name_of(part), cause_of(error), fix)
+
+
+def predicted_failures(subject: Subject) -> Iterator[Result]:
+    """List what cuDNN's recurrent layers are known to lack, if a gradient passes through one."""
+    if not any(map(is_torch_layer, subject.harness.modules())):
+        return
+    layers = []
+    for call in _calls_in(subject, training=False).values():
+        given = *call.module.parameters(), *call.inputs.leaves
+        if is_torch_layer(call.module) and any(getattr(x, "requires_grad", False) for x in given):
+            layers.append(call)
+    if not layers:
+        return
+    with isolated(subject.harness):
+        convert(subject.harness)  # It leaves some subclasses alone.
+        unconverted = [each for each in layers if is_torch_layer(each.module)]
+    for mode in (each for each in modes.MODES if each.name in _ON_CUDNN):
+        mode = mode._replace(training=mode.training is None)
+        helps = not unconverted and _conversion_helps(subject, mode, subject)
+        fix = _CONVERT if helps else _replacement_for((unconverted or layers)[0])
+        names = ", ".join(map(_name_of, layers))
+        yield Result(mode.name, _devices.CUDA, "predicted", names, _ON_CUDNN[mode.name], fix)
+
+
+def _calls_in(subject: Subject, training: bool) -> dict[str, Subject]:
     """Return the modules that a forward pass calls, each with the arguments of its first call."""
     calls: dict[str, Subject] = {}
 
@@ -72,13 +109,11 @@ def calls_in(subject: Subject, training: bool) -> dict[str, Subject]:
     return calls
 
 
-def locate_failure(
-    subject: Subject, mode: GradientMode, error: Exception
-) -> tuple[Subject, Exception]:
+def _locate(subject: Subject, mode: GradientMode, error: Exception) -> tuple[Subject, Exception]:
     """Return the innermost module that fails alone in the same way, and its own error."""
     with contextlib.suppress(Exception), set_up(subject, False) as fixture:
         subject = subject._replace(batch=find_batch(fixture).size)
-    calls = calls_in(subject, bool(mode.training))
+    calls = _calls_in(subject, bool(mode.training))
     if isinstance(error, NaNOutput):  # Where it starts, the gradient may still be finite.
         mode = mode._replace(run=modes.refuse_nan_output, is_run_twice=False)
 
@@ -96,8 +131,8 @@ def locate_failure(
         subject, error = found
 
 
-def name_of(subject: Subject) -> str:
-    return f"{subject.path} ({type(subject.harness.get_submodule(subject.path)).__name__})"
+def _name_of(subject: Subject) -> str:
+    return f"{subject.path} ({type(subject.module).__name__})"
 
 
 def cause_of(error: Exception) -> str:
@@ -108,27 +143,26 @@ def cause_of(error: Exception) -> str:
     return f"{type(error).__name__}: {message[:400]}{ending}"
 
 
-def conversion_helps(whole: Subject, mode: GradientMode, path: str) -> bool:
-    """Whether `bs.convert` replaces a layer at or under `path`, and `mode` then does not fail."""
+def _conversion_helps(whole: Subject, mode: GradientMode, part: Subject) -> bool:
+    """Whether `bs.convert` replaces a layer in `part`, and `mode` then does not fail."""
 
-    def stock_layers() -> int:
-        modules = whole.harness.get_submodule(path).modules()
-        return sum(is_torch_layer(each) or is_torch_cell(each) for each in modules)
+    def torch_layers() -> int:
+        return sum(is_torch_layer(each) or is_torch_cell(each) for each in part.module.modules())
 
     with isolated(whole.harness):
-        before = stock_layers()
+        before = torch_layers()
         convert(whole.harness)
-        return stock_layers() < before and run_mode(whole, mode).error is None
+        return torch_layers() < before and run_mode(whole, mode).error is None
 
 
-def fix_for(whole: Subject, part: Subject, mode: GradientMode, error: Exception) -> str:
-    if conversion_helps(whole, mode, part.path):
-        return CONVERT
+def _fix_for(whole: Subject, part: Subject, mode: GradientMode, error: Exception) -> str:
+    if _conversion_helps(whole, mode, part):
+        return _CONVERT
     for pattern, fix in _BY_MESSAGE.items():
         if pattern in str(error):
             return fix
-    if is_torch_layer(part.harness.get_submodule(part.path)):
-        return replacement_for(part)
+    if is_torch_layer(part.module):
+        return _replacement_for(part)
     if isinstance(error, NaNOutput):
         return "Look for a parameter that is NaN, or a log, sqrt or division out of its domain."
     custom = _custom_functions(part, bool(mode.training))
@@ -154,8 +188,8 @@ def fix_for(whole: Subject, part: Subject, mode: GradientMode, error: Exception)
     return "Run this module alone in this mode, under torch.autograd.detect_anomaly()."
 
 
-def replacement_for(layer: Subject) -> str:
-    kind = layer.harness.get_submodule(layer.path).mode.partition("_")[0]  # type: ignore[operator, union-attr]
+def _replacement_for(layer: Subject) -> str:
+    kind = layer.module.mode.partition("_")[0]  # type: ignore[operator, union-attr]
     return f"Use bs.nn.{kind} in its place, or derive it from that, and check again."
 
 
@@ -165,9 +199,3 @@ def _custom_functions(subject: Subject, training: bool) -> str:
         theirs = {f.__name__ for f in functions if not f.__module__.startswith("backsweep.")}
         return " or ".join(sorted(theirs))
     return ""
-
-
-def is_converted(whole: Subject, path: str) -> bool:
-    """Whether `bs.convert` replaces the layer at `path`. It leaves some subclasses alone."""
-    with isolated(whole.harness):
-        return not is_torch_layer(convert(whole.harness).get_submodule(path))

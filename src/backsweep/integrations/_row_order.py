@@ -1,7 +1,7 @@
 """Checking that row i is the same sample in every module that Opacus hooks.
 
 Opacus clips row i of all the gradients together. If a model sorts its rows around one layer, a
-sample is spread over two clipped rows, and the bound on its influence is lost.
+sample is split over two clipped rows, and the bound on its influence is lost.
 
 After each forward pass, random cotangents go back from those modules twice: plain, and with each
 row scaled by a factor of its own. Every module's row i must then have been scaled by factor i.
@@ -36,7 +36,7 @@ class RowOrder:
     def __init__(self, opacus: Any) -> None:
         self._opacus, model = opacus, opacus._module
         self._names = {module: path or "the model" for path, module in model.named_modules()}
-        self._sites: list[_HookedOutput] | None = None
+        self._outputs: list[_HookedOutput] | None = None
         self._axis, self._input = 0 if opacus.batch_first else 1, torch.Size()
         self.is_probing = False
         hooks = [
@@ -51,32 +51,33 @@ class RowOrder:
         opacus.autograd_grad_sample_hooks.extend(hooks)  # so that they are removed with its own
 
     def add(self, module: nn.Module, result: Tensor, samples: Tensor, batch: int) -> None:
-        if self._sites is not None:
-            self._sites += _site(self._names[module], result, samples, batch)
+        if self._outputs is not None:
+            self._outputs += _hooked(self._names[module], result, samples, batch)
 
     def start(self, _: nn.Module, arguments: object) -> None:
-        self._sites = [] if torch.is_grad_enabled() and self._opacus.hooks_enabled else None
+        self._outputs = [] if torch.is_grad_enabled() and self._opacus.hooks_enabled else None
         self._input = _first_tensor(arguments).shape
 
     @dynamo_disabled
     def _after_module(self, module: nn.Module, _: object, result: object) -> None:
-        if self._sites is not None and isinstance(result, Tensor) and result.ndim > self._axis:
-            self._sites += _sites_along(self._names[module], result, [self._axis])
+        if self._outputs is not None and isinstance(result, Tensor) and result.ndim > self._axis:
+            self._outputs += _hooked_along(self._names[module], result, [self._axis])
 
     @dynamo_disabled
     def _end(self, model: nn.Module, _: object, results: object) -> None:
-        sites, self._sites, output = self._sites, None, _first_tensor(results)
-        if not (sites and model.training):
+        outputs, self._outputs, output = self._outputs, None, _first_tensor(results)
+        if not (outputs and model.training):
             return
-        self._check_folding(sites, output.shape)
-        batch = sites[0].batch
-        sites = [site for site in sites if site.batch == batch > 1]
+        self._check_folding(outputs, output.shape)
+        batch = outputs[0].batch
+        outputs = [each for each in outputs if each.batch == batch > 1]
         # Only sizes show the output's batch axis, so one reading that fits is enough.
         is_shown = (
             output.shape[self._axis : self._axis + 1] == (batch,) and output.ndim > 2 * self._axis
         )
         axes = [axis for axis, size in enumerate(output.shape) if is_shown and size == batch > 1]
-        readings = [[*sites, last] for last in _sites_along("the model", output, axes)] or [sites]
+        ends = _hooked_along("the model", output, axes)
+        readings = [[*outputs, end] for end in ends] or [outputs]
         self._opacus.disable_hooks()
         self.is_probing = True
         try:
@@ -92,15 +93,15 @@ class RowOrder:
                 "in the layers and in Opacus, and look for anything that mixes samples."
             )
 
-    def _check_folding(self, sites: list[_HookedOutput], output: torch.Size) -> None:
+    def _check_folding(self, outputs: list[_HookedOutput], output: torch.Size) -> None:
         sizes = {shape[self._axis : self._axis + 1] for shape in (self._input, output)}
         batch = sizes.pop()
         if sizes or not batch or not batch[0]:
             return
-        for site in sites:
-            if site.batch % batch[0] == 0 and site.batch not in (0, *self._input[:2]):
+        for each in outputs:
+            if each.batch % batch[0] == 0 and each.batch not in (0, *self._input[:2]):
                 raise ValueError(
-                    f"{site.name} ran on {site.batch} rows, but the model's input and output have "
+                    f"{each.name} ran on {each.batch} rows, but the model's input and output have "
                     f"{batch[0]} samples. Opacus would clip each row, not each sample. Give every "
                     f"module a row for each sample, {USE_THE_TAPE}"
                 )
@@ -122,61 +123,58 @@ def find_opacus(model: nn.Module, arguments: object) -> None:
 
 def _first_tensor(structure: object) -> Tensor:
     """Return a 0-d tensor if there is none."""
-    tensors = (
-        each
-        for each in tree_leaves(structure, is_leaf=is_opaque_to_torch)
-        if isinstance(each, Tensor)
-    )
-    return next(tensors, torch.empty(()))
+    leaves = tree_leaves(structure, is_leaf=is_opaque_to_torch)
+    return next((each for each in leaves if isinstance(each, Tensor)), torch.empty(()))
 
 
-def _sites_along(name: str, result: Tensor, axes: list[int]) -> list[_HookedOutput]:
-    sites = []
+def _hooked_along(name: str, result: Tensor, axes: list[int]) -> list[_HookedOutput]:
+    outputs = []
     for axis in axes:
         rows = torch.arange(result.shape[axis], device=result.device)
-        sites += _site(name, result, rows.view(-1, *[1] * (result.ndim - axis - 1)), len(rows))
-    return sites
+        outputs += _hooked(name, result, rows.view(-1, *[1] * (result.ndim - axis - 1)), len(rows))
+    return outputs
 
 
-def _site(name: str, result: Tensor, samples: Tensor, batch: int) -> list[_HookedOutput]:
+def _hooked(name: str, result: Tensor, samples: Tensor, batch: int) -> list[_HookedOutput]:
     if not (result.requires_grad and result.is_floating_point()):
         return []
     return [_HookedOutput(name, get_gradient_edge(result), result.detach(), samples, batch)]
 
 
-def _first_out_of_order(sites: list[_HookedOutput]) -> str | None:
-    if len(sites) < 2:
+def _first_out_of_order(outputs: list[_HookedOutput]) -> str | None:
+    if len(outputs) < 2:
         return None
-    batch, devices = sites[0].batch, {site.like.device for site in sites}
+    batch, devices = outputs[0].batch, {each.like.device for each in outputs}
     generators = {device: torch.Generator(device).manual_seed(0) for device in devices}
     seeds = [
-        site.like.new_empty(site.like.shape).normal_(generator=generators[site.like.device])
-        for site in sites
+        each.like.new_empty(each.like.shape).normal_(generator=generators[each.like.device])
+        for each in outputs
     ]
 
     def arriving(factors: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Return what reaches each site from later ones, and the factors of its elements."""
-        scales = [send(factors.to(s.like.dtype), s.like.device)[s.samples] for s in sites]
+        """Return what reaches each output from later ones, and the factors of its elements."""
+        scales = [send(factors.to(s.like.dtype), s.like.device)[s.samples] for s in outputs]
         scaled = [seed * scale for seed, scale in zip(seeds, scales, strict=True)]
-        edges: Any = [site.edge for site in sites]
+        edges: Any = [each.edge for each in outputs]
         totals = torch.autograd.grad(edges, edges, scaled, retain_graph=True)
         return [(t - own, s) for t, own, s in zip(totals, scaled, scales, strict=True)]
 
     # Powers of two scale exactly. Their number is a prime, which no pattern of rows shares.
     rows = torch.arange(batch, device="cpu")
-    codes = rows % (11 if any(site.like.dtype == torch.float16 for site in sites) else 61)
+    codes = rows % (11 if any(each.like.dtype == torch.float16 for each in outputs) else 61)
     plain, coded = arriving(torch.ones_like(rows)), arriving((-1) ** codes * 2 ** (codes // 2))
     mismatches = [
         (after / scale - before).abs().max() > 0.01 * before.abs().max()
         for (before, _), (after, scale) in zip(plain, coded, strict=True)
         if before.numel()
     ]
-    if not sum(mismatch.to(sites[0].like.device) for mismatch in mismatches):  # one wait for all
+    if not sum(mismatch.to(outputs[0].like.device) for mismatch in mismatches):  # one wait for all
         return None
     # A backward pass that is not linear does that too. Zeros settle it, at more cost.
     for bit in range((batch - 1).bit_length()):
         for side in 0, 1:
-            for site, (values, scale) in zip(sites, arriving(rows >> bit & 1 == side), strict=True):
+            arrived = arriving(rows >> bit & 1 == side)
+            for each, (values, scale) in zip(outputs, arrived, strict=True):
                 if (values.nan_to_num() * (1 - scale)).any():
-                    return site.name
+                    return each.name
     return None

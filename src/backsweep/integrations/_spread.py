@@ -48,9 +48,7 @@ class ParameterProxy(nn.Module):
 Spread = ParameterProxy  # its name in those pickles
 
 
-def proxy_grad_sampler(
-    proxy: ParameterProxy, _: object, gradient: Tensor
-) -> dict[nn.Parameter, Tensor]:
+def grad_sampler(proxy: ParameterProxy, _: object, gradient: Tensor) -> dict[nn.Parameter, Tensor]:
     """The rule that Opacus calls with the gradient of a `ParameterProxy`'s output."""
     rows, parameters = gradient[0, 0], _trainable(proxy)
     if len(rows) != proxy.max_batch_len:

@@ -8,16 +8,9 @@ from typing import NoReturn, TypeVar
 
 from torch import nn
 
+from backsweep.integrations import _spread as layers
 from backsweep.integrations._hosts import import_hosts
 from backsweep.integrations._row_order import find_opacus
-from backsweep.integrations._spread import (
-    ParameterProxy,
-    PreparedLayer,
-    PrivateGRU,
-    PrivateLSTM,
-    PrivateRNN,
-    proxy_grad_sampler,
-)
 from backsweep.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, Recurrence, RNNCell, Stateful
 from backsweep.nn._conversion._subclasses import plain_class
 from backsweep.nn._inputs._checks import check_module
@@ -28,7 +21,7 @@ __all__ = ["prepare", "restore"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-_PREPARED: dict[type, type] = {RNN: PrivateRNN, GRU: PrivateGRU, LSTM: PrivateLSTM}
+_PREPARED = {RNN: layers.PrivateRNN, GRU: layers.PrivateGRU, LSTM: layers.PrivateLSTM}
 _CELLS = RNNCell, GRUCell, LSTMCell
 
 
@@ -61,7 +54,7 @@ def prepare(model: _Model) -> _Model:
             raise ValueError("Opacus has hooked the model already. Call prepare(model) before it.")
     for module in model.modules():
         if prepared := _PREPARED.get(plain_class(type(module))):
-            vars(module).update(_proxy=ParameterProxy(), _unprepared=type(module))
+            vars(module).update(_proxy=layers.ParameterProxy(), _unprepared=type(module))
             module.__class__ = prepared
         elif isinstance(module, Stateful):  # Its own layer may be frozen.
             vars(module)["_prepared_model"] = model
@@ -87,7 +80,7 @@ def restore(model: _Model) -> _Model:
     if any(hasattr(module, "autograd_grad_sample_hooks") for module in model.modules()):
         raise ValueError("Opacus still hooks the model. Pass model.to_standard_module().")
     for module in model.modules():
-        if isinstance(module, PreparedLayer):
+        if isinstance(module, layers.PreparedLayer):
             module.__class__ = vars(module).pop("_unprepared")
             del vars(module)["_proxy"]
         vars(module).pop("_prepared_model", None)
@@ -120,7 +113,7 @@ def _obstacle(module: nn.Module) -> str | None:
 
 
 def _errors(module: nn.Module) -> list[Exception]:
-    if isinstance(module, PreparedLayer):
+    if isinstance(module, layers.PreparedLayer):
         reason = f"This Opacus hooks modules in an unknown way. Install opacus 1.6, {USE_THE_TAPE}"
     else:
         reason = _obstacle(module) or UNPREPARED
@@ -134,7 +127,7 @@ def _refuse(module: nn.Module, *_: object) -> NoReturn:
 def _register() -> None:
     (samplers,), (validators,) = map(import_hosts, ("opacus.grad_sample", "opacus.validators"))
     unprepared = [*_PREPARED, *_CELLS, Stateful]
-    samplers.register_grad_sampler(ParameterProxy)(proxy_grad_sampler)
+    samplers.register_grad_sampler(layers.ParameterProxy)(layers.grad_sampler)
     # A GradSampleModule that is built by hand runs no validator.
     samplers.register_grad_sampler([*unprepared, *_PREPARED.values()])(_refuse)
     validators.register_module_validator(unprepared)(_errors)

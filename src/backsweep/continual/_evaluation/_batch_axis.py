@@ -15,13 +15,13 @@ from torch.utils.data import DataLoader
 from backsweep.continual._arguments import Forward, LossFunction
 from backsweep.continual._evaluation._batches import copied
 from backsweep.continual._evaluation._forward import predict
-from backsweep.continual._evaluation._likelihoods import Likelihood, has_classes
-from backsweep.continual._evaluation._perturbation import (
+from backsweep.continual._evaluation._leakage import (
     FLATTENED,
     Inconclusive,
-    InputPerturbation,
+    LeakageTest,
     leading_sizes,
 )
+from backsweep.continual._evaluation._likelihoods import Likelihood, has_classes
 
 _LEAKAGE_RATIO = 100  # times more leakage on one axis than on the other
 
@@ -39,7 +39,7 @@ class BatchAxis:
         model: nn.Module,
         forward: Forward | None,
         likelihood: Likelihood | LossFunction | None,
-        check: Callable[[InputPerturbation], None] | None,
+        check: Callable[[LeakageTest], None] | None,
     ) -> None:
         self._model, self._forward, self._check = model, forward, check
         self._loss = None if isinstance(likelihood, Likelihood) else likelihood
@@ -59,7 +59,7 @@ class BatchAxis:
             is_pair = self._forward is None and isinstance(backup, tuple | list)
             axes = range(1 if self._has_classes and rows.ndim == 2 else min(rows.ndim, 3))
             inputs = backup[0] if is_pair else backup
-            self._check(InputPerturbation(self._model, self._run, backup, inputs, rows.shape, axes))
+            self._check(LeakageTest(self._model, self._run, backup, inputs, rows.shape, axes))
         return result
 
     def _run(self, batch: Any) -> Any:
@@ -69,20 +69,18 @@ class BatchAxis:
         return result[0] if self._loss is None else self._loss(*result[:2])
 
 
-def check_output(loader: Iterable[Any], perturbation: InputPerturbation) -> None:
+def check_output(loader: Iterable[Any], test: LeakageTest) -> None:
     """Raise if axis 0 of the output does not hold the samples."""
-    shape = list(perturbation.shape)
+    shape = list(test.shape)
     with contextlib.suppress(Inconclusive):
-        if (axis := _better_axis(loader, perturbation)) is not None:
+        if (axis := _better_axis(loader, test)) is not None:
             raise ValueError(
                 f"The output has shape {shape}, and its samples are on axis {axis}, not axis 0. "
                 f"For a time-first output pass batch_dim={axis}. If axis 0 does hold the samples, "
                 "check the layers' batch_first, and pass batch_dim=0."
             )
-        if sizes := perturbation.flattened():
-            leakages = [
-                perturbation.leakage(size, [dim], FLATTENED) for dim, size in enumerate(sizes)
-            ]
+        if sizes := test.flattened():
+            leakages = [test.leakage(size, [dim], FLATTENED) for dim, size in enumerate(sizes)]
             if _exceeds(*leakages) or _exceeds(*reversed(leakages)):
                 raise ValueError(
                     f"The output has shape {shape}, with a row for each step of each sample. Have "
@@ -91,16 +89,14 @@ def check_output(loader: Iterable[Any], perturbation: InputPerturbation) -> None
                 )
 
 
-def check_inputs(perturbation: InputPerturbation) -> None:
+def check_inputs(test: LeakageTest) -> None:
     """Raise if the inputs hold their samples on axis 1, and not on axis 0."""
-    sizes = next(
-        (sizes for sizes in map(leading_sizes, perturbation.inputs) if len(sizes) == 2), None
-    )
-    if sizes is None or not all(places := [perturbation.places_of(size) for size in sizes]):
+    sizes = next((sizes for sizes in map(leading_sizes, test.inputs) if len(sizes) == 2), None)
+    if sizes is None or not all(places := [test.places_of(size) for size in sizes]):
         return
     with contextlib.suppress(Inconclusive):
-        first = perturbation.leakage(sizes[0], [0], places[0])
-        if first and _exceeds(first, perturbation.leakage(sizes[1], [1], places[1])):
+        first = test.leakage(sizes[0], [0], places[0])
+        if first and _exceeds(first, test.leakage(sizes[1], [1], places[1])):
             raise ValueError(
                 f"An input's first axes have sizes {list(sizes)}, and its samples are on axis 1, "
                 "not axis 0. Pass batch_dims= with the axis of each item of a batch, such as "
@@ -108,20 +104,18 @@ def check_inputs(perturbation: InputPerturbation) -> None:
             )
 
 
-def _better_axis(loader: Iterable[Any], perturbation: InputPerturbation) -> int | None:
-    rows = perturbation.shape[0]
-    others = [
-        axis for axis in perturbation.axes[1:] if perturbation.has_axis_of(perturbation.shape[axis])
-    ]
-    hinted = [1] if 1 in others and _looks_time_first(loader, perturbation) else []
+def _better_axis(loader: Iterable[Any], test: LeakageTest) -> int | None:
+    rows = test.shape[0]
+    others = [axis for axis in test.axes[1:] if test.has_axis_of(test.shape[axis])]
+    hinted = [1] if 1 in others and _looks_time_first(loader, test) else []
     if not others or (rows == 1 and not hinted):
         return None
-    along_rows = perturbation.leakage(rows, [0, 1], [0])
+    along_rows = test.leakage(rows, [0, 1], [0])
     for axis in hinted if along_rows == 0 else others:
-        size = perturbation.shape[axis]
-        along_axis = perturbation.leakage(size, [1, 0], [axis])
+        size = test.shape[axis]
+        along_axis = test.leakage(size, [1, 0], [axis])
         if along_rows is None:  # The model makes its own steps, as a solve does.
-            is_better = _exceeds(perturbation.leakage(size, [1, 0], [0]), along_axis)
+            is_better = _exceeds(test.leakage(size, [1, 0], [0]), along_axis)
         else:
             is_better = _exceeds(along_rows, along_axis) or (axis in hinted and along_axis == 0)
         if is_better:
@@ -129,14 +123,14 @@ def _better_axis(loader: Iterable[Any], perturbation: InputPerturbation) -> int 
     return None
 
 
-def _looks_time_first(loader: Iterable[Any], perturbation: InputPerturbation) -> bool:
+def _looks_time_first(loader: Iterable[Any], test: LeakageTest) -> bool:
     """Where no change leaks, as with a single step, only the loader and the layers can tell."""
-    rows, columns, *rest = perturbation.shape
+    rows, columns, *rest = test.shape
     if not rest or columns == 1:
         return False
     if isinstance(loader, DataLoader) and loader.batch_size and isinstance(loader.sampler, Sized):
         return rows != columns == min(loader.batch_size, len(loader.sampler))
-    return rows == 1 and perturbation.has_time_first_layer
+    return rows == 1 and test.has_time_first_layer
 
 
 def _exceeds(first: float | None, second: float | None) -> bool:

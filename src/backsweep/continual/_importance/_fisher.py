@@ -106,9 +106,8 @@ def fisher(
         if kind == "empirical" or not isinstance(family, Likelihood):
             output, gradient = empirical_gradient(family, *result, dim, axis)
             return Cotangents.single(*(t[:wanted] if wanted else t for t in (output, gradient)))
-        return _model_cotangents(
-            family, family.read(*result, dim, axis).first(wanted), kind, generator
-        )
+        prediction = family.read(*result, dim, axis).first(wanted)
+        return _model_cotangents(family, prediction, kind, generator)
 
     ranks = ProcessGroup(distributed, group)
     return gradient_moment(model, loader, measure, classes, 2, max_samples, progress, ranks)
@@ -234,11 +233,9 @@ def _model_cotangents(
     def block(span: slice) -> Tensor:
         numbers = torch.arange(*span.indices(count), device=output.device).expand(batch, -1)
         place = places.gather(1, numbers // width)
-        factors = family.fisher_factor(values[rows, place], numbers % width) * (
-            numbers < sizes
-        ).unsqueeze(2)
+        factors = family.fisher_factor(values[rows, place], numbers % width)
         stack = values.new_zeros(numbers.shape[1], *values.shape)
-        stack[numbers - numbers[0, 0], rows, place] = factors
+        stack[numbers - numbers[0, 0], rows, place] = factors * (numbers < sizes).unsqueeze(2)
         if not span.start:
             stack[0] += sampled
         return stack

@@ -25,13 +25,7 @@ from backsweep.continual._evaluation._likelihoods import (
     has_classes,
     read_likelihood,
 )
-from backsweep.continual._methods._checkpoint import (
-    check_none_missing,
-    header,
-    read_checkpoint,
-    restored_options,
-    saved_options,
-)
+from backsweep.continual._methods import _checkpoint as checkpoint
 from backsweep.continual._reservoir import Reservoir
 from backsweep.nn._inputs._nested import map_tensors
 
@@ -135,24 +129,20 @@ class AGEM:
             reference.update(self._reference(parameters))
             return list(reference)
 
-        used = sorted(
-            {index for indices in ranks.gather_results(differentiate) for index in indices}
-        )
         pairs = []
-        for index in used:
-            parameter = parameters[index]
-            gradient = reference.get(index, _widened(torch.zeros_like(parameter))).contiguous()
-            pairs.append((parameter, ranks.all_reduce(gradient) if ranks.size > 1 else gradient))
+        for index in sorted(set().union(*ranks.gather_results(differentiate))):
+            gradient = reference.get(index, _widened(torch.zeros_like(parameters[index])))
+            pairs.append((parameters[index], ranks.all_reduce(gradient.contiguous())))
         return _project(pairs)
 
     def state_dict(self) -> dict[str, object]:
         """Return the memory and its random state, with the constructor's numbers and options."""
         memory = self._memory
-        return header("AGEM", self.model) | {
+        return checkpoint.header("AGEM", self.model) | {
             "capacity": memory.capacity,
             "batch_size": int(self.batch_size),
             "batch_dims": list(memory.batch_dims),
-            "options": saved_options(self._options),
+            "options": checkpoint.saved_options(self._options),
             "class_dims": list(self._class_dims),
             "seen": memory.seen,
             "tasks": memory.tasks,
@@ -166,8 +156,9 @@ class AGEM:
         Args:
             state: what `state_dict` returned. If it does not fit, this raises and changes nothing.
         """
-        saved = read_checkpoint(state, "AGEM", self.model, self.state_dict())
-        check_none_missing(options := restored_options(saved["options"], self._options))
+        saved = checkpoint.read(state, "AGEM", self.model, self.state_dict())
+        options = checkpoint.restored_options(saved["options"], self._options)
+        checkpoint.check_none_missing(options)
         options, class_dims = _checked_options(**options), list(saved["class_dims"])
         generator = torch.Generator().set_state(saved["generator"].cpu())
         memory, rows = self._memory, map_tensors(Tensor.cpu, list(saved["rows"]))
@@ -212,10 +203,10 @@ class AGEM:
             for task, batch in self._memory.sample(self.batch_size):
                 result = predict(model, batch, self._options["forward"])
                 classes = ClassAxis(self._class_dims[task], self._options["batch_dim"])
-                output, gradient = self._losses(result, classes)
+                output, cotangent = self._losses(result, classes)
                 if not output.requires_grad:  # All that it uses has been frozen.
                     continue
-                found = torch.autograd.grad(output, parameters, gradient, allow_unused=True)
+                found = torch.autograd.grad(output, parameters, cotangent, allow_unused=True)
                 for index, gradient in enumerate(found):
                     if gradient is not None:
                         totals[index] = _widened(gradient) + totals.get(index, 0)

@@ -25,9 +25,7 @@ def header(method: str, model: nn.Module) -> dict[str, Any]:
     return {"format": FORMAT, "method": method, "shapes": shapes}
 
 
-def read_checkpoint(
-    state: Any, method: str, model: nn.Module, entries: Iterable[str]
-) -> Mapping[str, Any]:
+def read(state: Any, method: str, model: nn.Module, entries: Iterable[str]) -> Mapping[str, Any]:
     """Return `state` in today's format, having checked that it is whole and fits `model`."""
     if not (isinstance(state, Mapping) and "format" in state and "method" in state):
         raise ValueError(

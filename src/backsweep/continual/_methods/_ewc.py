@@ -9,13 +9,7 @@ from torch import Tensor, nn
 
 from backsweep.continual._arguments import Forward, LossFunction
 from backsweep.continual._importance._fisher import check_options, fisher, mas
-from backsweep.continual._methods._checkpoint import (
-    check_none_missing,
-    missing_options,
-    read_checkpoint,
-    restored_options,
-    saved_options,
-)
+from backsweep.continual._methods import _checkpoint as checkpoint
 from backsweep.continual._methods._penalty import Penalty
 
 _NOT_SAVED = "progress", "distributed", "group"
@@ -58,7 +52,7 @@ class _ImportancePenalty(Penalty):
             **options: replace the constructor's for this call.
         """
         list(self._consolidated())  # Fail before the pass.
-        check_none_missing(merged := {**self._options, **options})
+        checkpoint.check_none_missing(merged := {**self._options, **options})
         task = type(self)._importance_of(self.model, loader, **merged)
         named = self.model.named_parameters()
         self._add_task({id(p): task[name] for name, p in named if p.requires_grad})
@@ -67,12 +61,12 @@ class _ImportancePenalty(Penalty):
         call = inspect.signature(type(self)._importance_of).bind_partial(**self._options)
         call.apply_defaults()
         options = {name: value for name, value in call.arguments.items() if name not in _NOT_SAVED}
-        return super().state_dict() | {"options": saved_options(options)}
+        return super().state_dict() | {"options": checkpoint.saved_options(options)}
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
-        saved = read_checkpoint(state, self._METHOD, self.model, ["options"])
-        options = restored_options(saved["options"], self._options)
-        missing = missing_options(options)  # `penalty` needs none of them.
+        saved = checkpoint.read(state, self._METHOD, self.model, ["options"])
+        options = checkpoint.restored_options(saved["options"], self._options)
+        missing = checkpoint.missing_options(options)  # `penalty` needs none of them.
         self._check({name: value for name, value in options.items() if name not in missing})
         super().load_state_dict(saved)
         self._options = options

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from backsweep.continual._arguments import check_number
 from backsweep.continual._evaluation._forward import named_parameters, unwrapped
-from backsweep.continual._methods._checkpoint import header, read_checkpoint
+from backsweep.continual._methods import _checkpoint as checkpoint
 
 
 def snapshot(parameter: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def leading_block(tensor: Tensor, old: Tensor) -> Tensor:
     return tensor if tensor.shape == old.shape else tensor[tuple(map(slice, old.shape))]
 
 
-def with_leading_block(old: Tensor | None, new: Tensor) -> Tensor:
+def overlaid(old: Tensor | None, new: Tensor) -> Tensor:
     """Return `new`, with its old part overwritten by `old`."""
     if old is not None:
         leading_block(new, old).copy_(old)
@@ -103,7 +103,7 @@ class Penalty(abc.ABC):
 
     def state_dict(self) -> dict[str, object]:
         """Return a copy of the state and the options, for `torch.load(weights_only=True)`."""
-        state = header(self._METHOD, self.model)
+        state = checkpoint.header(self._METHOD, self.model)
         state |= {name.lstrip("_"): _plain(getattr(self, name)) for name in self._NUMBERS}
         return state | {name.lstrip("_"): _copied(getattr(self, name)) for name in self._TABLES}
 
@@ -117,7 +117,7 @@ class Penalty(abc.ABC):
             ValueError: if it is from another method or model, or damaged. Nothing has changed then.
         """
         names = {name.lstrip("_"): name for name in (*self._NUMBERS, *self._TABLES)}
-        saved = read_checkpoint(state, self._METHOD, self.model, names)
+        saved = checkpoint.read(state, self._METHOD, self.model, names)
         tables = {name: _copied(saved[name.lstrip("_")]) for name in self._TABLES}
         _check_finite(tables, "The checkpoint is damaged. Load an earlier one.")
         vars(self).update({name: saved[key] for key, name in names.items()} | tables)
@@ -151,12 +151,12 @@ class Penalty(abc.ABC):
             if not (id(parameter) in task or name in known):
                 continue
             now = anchor[name] = snapshot(parameter)
-            old = with_leading_block(self.importance.get(name), torch.zeros_like(now))
+            old = overlaid(self.importance.get(name), torch.zeros_like(now))
             new = task.get(id(parameter), torch.zeros_like(now)).to(now)
             importance[name] = new + old * (1 if self.decay is None else self.decay)
             offset[name] = now.new_zeros(())
             if self.decay is None and name in known:
-                before = with_leading_block(self.anchor[name], now.clone())
+                before = overlaid(self.anchor[name], now.clone())
                 share = (new / importance[name]).nan_to_num_(1)
                 anchor[name] = before.lerp(now, share)
                 offset[name] = self._offset[name] + (old * share * (now - before).square()).sum()

@@ -14,12 +14,7 @@ from torch import Tensor, nn
 from backsweep import _torch
 from backsweep.continual._arguments import check_number
 from backsweep.continual._evaluation._forward import named_parameters
-from backsweep.continual._methods._penalty import (
-    Penalty,
-    leading_block,
-    snapshot,
-    with_leading_block,
-)
+from backsweep.continual._methods._penalty import Penalty, leading_block, overlaid, snapshot
 
 _LARGEST_WEIGHT = 64  # that the penalty may have in a loss before it is taken for a loss scale
 _PASS_THE_SCALE = (
@@ -110,9 +105,8 @@ class SI(Penalty):
         for name, _ in self._consolidated():
             if weight is not None and name in gradients:
                 anchor = self.anchor[name]
-                pull = self.importance[name] * (
-                    leading_block(self._previous[name], anchor) - anchor
-                )
+                distance = leading_block(self._previous[name], anchor) - anchor
+                pull = self.importance[name] * distance
                 leading_block(gradients[name], anchor).addcmul_(pull, weight.to(pull), value=factor)
         if is_scaled is not None:
             before = 0 if self._left_out is None else self._left_out.to(is_scaled.device)
@@ -243,5 +237,5 @@ class SI(Penalty):
                 for table, blank in zip(
                     (self.path, self._start, self._previous), blanks, strict=True
                 ):
-                    table[name] = with_leading_block(table[name] if has_grown else None, blank)
+                    table[name] = overlaid(table[name] if has_grown else None, blank)
         return parameters

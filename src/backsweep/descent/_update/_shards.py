@@ -43,11 +43,8 @@ def factor_sizes(jacobian: Jacobian) -> list[FactorSize | None]:
     for index in range(len(jacobian.parameters)):
         block = jacobian.blocks.get(index)
         if isinstance(block, FactoredBlock):
-            factors.append(
-                FactorSize(
-                    LookupBlock if isinstance(block, LookupBlock) else OuterBlock, len(block.left)
-                )
-            )
+            kind = LookupBlock if isinstance(block, LookupBlock) else OuterBlock
+            factors.append(FactorSize(kind, len(block.left)))
         else:
             factors.append(None if block or index in pulled else FactorSize(None, 0))
     return factors
@@ -106,9 +103,8 @@ class Shards:
             return own.gramian()
 
         def blocks() -> Iterator[JacobianBlock]:
-            for parameter, block, *forms in zip(
-                own.parameters, own.in_order(), *sizes, strict=True
-            ):
+            columns = zip(own.parameters, own.in_order(), *sizes, strict=True)
+            for parameter, block, *forms in columns:
                 kinds = {JacobianBlock if form is None else form.kind for form in forms} - {None}
                 if self.per_sample and kinds in ({OuterBlock}, {LookupBlock}):
                     (kind,), lengths = kinds, [form.length for form in forms]

@@ -61,6 +61,10 @@ class Subject(NamedTuple):
     device: torch.device
     batch: int | None = None  # its size, if that is known
 
+    @property
+    def module(self) -> nn.Module:
+        return self.harness.get_submodule(self.path)
+
 
 @dataclass(frozen=True)
 class Fixture:
@@ -83,12 +87,8 @@ class Fixture:
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
-    def module(self) -> nn.Module:
-        return self.subject.harness.get_submodule(self.subject.path)
-
-    @property
     def parameters(self) -> dict[str, Tensor]:
-        named = self.module.named_parameters(self.subject.path)
+        named = self.subject.module.named_parameters(self.subject.path)
         return {
             name: each for name, each in named if each.requires_grad and is_differentiable(each)
         }

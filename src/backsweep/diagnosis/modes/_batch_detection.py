@@ -1,4 +1,4 @@
-"""Where the batch is in a model's inputs. Sizes cannot tell, so the model is asked."""
+"""Where the batch is in a model's inputs. Sizes cannot tell, so its rows are permuted."""
 
 import contextlib
 import itertools
@@ -74,20 +74,14 @@ def _row_axes(old: Tensor, new: Tensor, size: int, rows: list[int]) -> list[int]
     return found
 
 
-def _shape_error(
-    outputs: Iterable[tuple[Tensor, Tensor, Tensor]], size: int, rows: list[int]
-) -> str:
+def _shape_error(outputs: Iterable[tuple[Tensor, Tensor, Tensor]], order: list[int]) -> str:
     """Describe an output that has the batch on an axis, and keeps its size there at another."""
-    for old, permuted, resized in outputs:
-        axes = [] if _is_close(old, permuted) else _row_axes(old, permuted, size, rows)
-        if (
-            axes
-            and resized.ndim == old.ndim
-            and all(resized.shape[a] == old.shape[a] for a in axes)
-        ):
+    for old, permuted, new in outputs:
+        axes = [] if _is_close(old, permuted) else _row_axes(old, permuted, len(order), order)
+        if axes and new.ndim == old.ndim and all(new.shape[a] == old.shape[a] for a in axes):
             return (
-                f"A batch of {size} gives an output of shape {list(old.shape)}, and a batch of "
-                f"another size gives {list(resized.shape)}, with as many rows."
+                f"A batch of {len(order)} gives an output of shape {list(old.shape)}, and a batch "
+                f"of another size gives {list(new.shape)}, with as many rows."
             )
     return ""
 
@@ -96,8 +90,8 @@ def find_batch(fixture: Fixture) -> BatchAxes:
     """The batch is an axis whose order does not matter. One whose rows do not interact is best."""
     with fixture.isolated(), contextlib.ExitStack() as stack:
         with contextlib.suppress(NotImplementedError):
-            fixture.module.eval()
-        before, found = _outputs(fixture) or [], []
+            fixture.subject.module.eval()
+        before, coupled, fixed = _outputs(fixture) or [], [], []  # `fixed` take no other size
         if not all(map(_is_close, before, _outputs(fixture, draw=1) or [])):
             stack.enter_context(ConstantNoise())
             before = _outputs(fixture) or []
@@ -111,23 +105,17 @@ def find_batch(fixture: Fixture) -> BatchAxes:
                 continue
             rows = order[:-1] or [0, 0]
             resized = _outputs(candidate.select(fixture, rows))
-            if resized is not None and _is_equivariant(before, resized, candidate.size, rows):
+            if resized is None:
+                if not all(map(_is_same, permuted.inputs.leaves, fixture.inputs.leaves)):
+                    fixed.append(candidate)
+            elif _is_equivariant(before, resized, candidate.size, rows):
                 return candidate
-            if resized is not None:
-                outputs = zip(before, after, resized, strict=False)
-                found.append(
-                    (
-                        True,
-                        candidate._replace(
-                            shape_error=_shape_error(outputs, candidate.size, order)
-                        ),
-                    )
-                )
-            elif not all(map(_is_same, permuted.inputs.leaves, fixture.inputs.leaves)):
-                found.append((False, candidate))
-    if not found:
+            else:
+                error = _shape_error(zip(before, after, resized, strict=False), order)
+                coupled.append(candidate._replace(shape_error=error))
+    if not (coupled or fixed):
         raise NotApplicable("no axis of the inputs can be reordered, as a batch can")
-    return max(found, key=lambda pair: pair[0])[1]
+    return (coupled or fixed)[0]
 
 
 def _is_same(first: Any, second: Any) -> bool:

@@ -13,10 +13,10 @@ from backsweep.diagnosis.harness._arguments import is_differentiable
 from backsweep.diagnosis.harness._fixture import Fixture, dense, resets_of, set_up
 from backsweep.diagnosis.modes._batch_detection import find_batch
 from backsweep.diagnosis.modes._finite_differences import (
-    DirectionalDerivative,
+    Derivative,
     compare,
-    directional_derivatives,
     directions,
+    project,
     slopes_along,
     verify,
 )
@@ -32,9 +32,7 @@ def _backward(fixture: Fixture, groups: int = _FINE) -> None:
         if not (gradient is None or name in fixture.data or gradient.isfinite().all()):
             refuse_nan_output(fixture)
             raise NotFinite(f"The gradient in {name} is not finite, though the output has no NaN.")
-    verify(
-        fixture, Fixture.terms, directional_derivatives(fixture, gradients, groups), "The gradient"
-    )
+    verify(fixture, Fixture.terms, project(fixture, gradients, groups), "The gradient")
     for name in (name for name in fixture.parameters if gradients[name] is None):
         fixture.skipped[name] = "The output does not depend on it, for these inputs."
 
@@ -81,16 +79,11 @@ def _double(fixture: Fixture) -> None:
 
     with fixture.isolated():
         curvatures = fixture.backward(slopes(fixture, create_graph=True).sum())
-    verify(
-        fixture,
-        slopes,
-        directional_derivatives(fixture, curvatures, _COARSE),
-        "The second derivative",
-    )
+    verify(fixture, slopes, project(fixture, curvatures, _COARSE), "The second derivative")
 
 
 def _check_functional(fixture: Fixture) -> None:
-    if any(isinstance(each, torch.jit.ScriptModule) for each in fixture.module.modules()):
+    if any(isinstance(each, torch.jit.ScriptModule) for each in fixture.subject.module.modules()):
         raise NotApplicable("TorchScript's parameters cannot be swapped")
 
 
@@ -98,18 +91,16 @@ def _forward(fixture: Fixture) -> None:
     _check_functional(fixture)
     load_forward_mode()
 
-    def derivatives() -> Iterator[DirectionalDerivative]:
+    def derivatives() -> Iterator[Derivative]:
         with fixture.isolated():
             gradients = fixture.backward(fixture.terms().sum())
-        for direction, _, size in directional_derivatives(fixture, gradients, _COARSE):
+        for direction, _, size in project(fixture, gradients, _COARSE):
             with fixture.isolated(), forward_ad.dual_level():
                 variables, names = fixture.variables, fixture.inputs.names
-                duals = {
-                    n: forward_ad.make_dual(variables[n], vector) for n, vector in direction.items()
-                }
+                duals = {n: forward_ad.make_dual(variables[n], v) for n, v in direction.items()}
                 leaves = list(map(duals.pop, names, fixture.inputs.leaves))
                 tangent = forward_ad.unpack_dual(fixture.with_leaves(leaves).terms(duals).sum())[1]
-            yield DirectionalDerivative(direction, 0 if tangent is None else float(tangent), size)
+            yield Derivative(direction, 0 if tangent is None else float(tangent), size)
 
     verify(fixture, Fixture.terms, list(derivatives()), "The forward derivative")
 
@@ -149,8 +140,8 @@ def _other_batches(fixture: Fixture) -> None:
     if batch.shape_error:
         raise WrongValues(batch.shape_error)
     # Batch norm needs two samples to train.
-    sizes = [batch.size - 1] * (batch.size > 2 or (batch.size == 2 and not fixture.module.training))
-    sizes += batch.size + 2, batch.size
+    least = 2 if fixture.subject.module.training else 1
+    sizes = [batch.size - 1] * (batch.size > least) + [batch.size + 2, batch.size]
     batches = [batch.select(fixture, [row % batch.size for row in range(size)]) for size in sizes]
     fresh = list(map(_shapes, batches))
     for size, resized, expected in zip(sizes, batches, fresh, strict=True):
@@ -171,7 +162,7 @@ def _shapes(fixture: Fixture) -> list[list[int]]:
 
 
 def _after_reset(fixture: Fixture) -> None:
-    if not resets_of(fixture.module):
+    if not resets_of(fixture.subject.module):
         raise NotApplicable("no Stateful, and no reset method")
     fixture = fixture.step()
     _backward(fixture, _COARSE)
@@ -205,24 +196,15 @@ class GradientMode(NamedTuple):
     name: str
     run: Callable[[Fixture], None]
     training: bool | None  # None for whichever has a working backward pass, train mode first
-    on_cudnn: str = ""  # what a stock recurrent layer meets there
     is_run_twice: bool = True  # as the model is, for its errors, and in float64, for its values
 
 
 TRAIN = GradientMode("backward in train mode", _backward, True)
-EVAL = GradientMode(
-    "backward in eval mode", _backward, False, "cuDNN has no backward pass in eval mode."
-)
-BATCHED = GradientMode(
-    "batched backward", _batched, None, "cuDNN's backward pass cannot be batched."
-)
-DOUBLE = GradientMode("double backward", _double, None, "cuDNN's backward pass has no derivative.")
-FORWARD = GradientMode(
-    "forward mode", _forward, None, "cuDNN's layers have no forward-mode formula."
-)
-PER_SAMPLE = GradientMode(
-    "per-sample gradients", _per_sample, False, "cuDNN's layers do not run under vmap."
-)
+EVAL = GradientMode("backward in eval mode", _backward, False)
+BATCHED = GradientMode("batched backward", _batched, None)
+DOUBLE = GradientMode("double backward", _double, None)
+FORWARD = GradientMode("forward mode", _forward, None)
+PER_SAMPLE = GradientMode("per-sample gradients", _per_sample, False)
 REPEATED = GradientMode("repeated backward", _repeated, None)
 BATCHES = GradientMode("shorter, then longer batch", _other_batches, None)
 RESET = GradientMode("backward after a reset", _after_reset, None)

@@ -18,7 +18,7 @@ _DATA = "It gets no finite derivative, and is taken for data. If it is not, have
 _KINK = "Finite differences are not reliable here, as at a kink or a jump. Try other inputs."
 
 
-class DirectionalDerivative(NamedTuple):
+class Derivative(NamedTuple):
     """A derivative along a direction, and the size that one along any such direction has."""
 
     direction: Direction
@@ -49,10 +49,13 @@ def slopes_along(vector: Tensor, gradient: Tensor) -> Tensor:
     return torch.where(vector != 0, as_real(gradient).double() * vector, 0).flatten()
 
 
-def directional_derivatives(
+def project(
     fixture: Fixture, gradients: Mapping[str, Tensor | None], groups: int
-) -> Iterator[DirectionalDerivative]:
-    """An input with no finite gradient is taken to be data, unless it asked for a gradient."""
+) -> Iterator[Derivative]:
+    """Yield the derivatives that `gradients` imply along random directions.
+
+    An input with no finite gradient is taken to be data, unless it asked for a gradient.
+    """
     for direction in directions(fixture, groups):
         products = [
             slopes_along(vector, gradient)
@@ -61,7 +64,7 @@ def directional_derivatives(
         ]
         terms = torch.cat(products) if products else torch.zeros(1)
         if (products and terms.isfinite().all()) or not fixture.data >= direction.keys():
-            yield DirectionalDerivative(direction, float(terms.sum()), float(terms.norm()))
+            yield Derivative(direction, float(terms.sum()), float(terms.norm()))
         else:
             fixture.skipped.update(dict.fromkeys(direction, _DATA))
 
@@ -95,19 +98,16 @@ _ADAPTIVE = _Tolerances(1e-16, (1e-6, 1e-3, 2e-2), 2e-2, floor=2e-3, slack=10)
 
 
 def verify(
-    fixture: Fixture, objective: Objective, derivatives: Iterable[DirectionalDerivative], what: str
+    fixture: Fixture, objective: Objective, derivatives: Iterable[Derivative], what: str
 ) -> None:
     """Raise `WrongValues` if a derivative of `objective` is wrong, except at a kink or a jump."""
     if fixture.measuring is None:
         return
     derivatives, middle = list(derivatives), _shifted(fixture, objective, {}, 0)
     in_float64 = _ADAPTIVE if fixture.measuring.reads_values else _FLOAT64
-    eps, (step, *other_steps), tolerance, floor, slack = (
-        in_float64 if fixture.widening else _FLOAT32
-    )
-    largest = max(
-        (derivative.size for derivative in derivatives if math.isfinite(derivative.size)), default=0
-    )
+    tolerances = in_float64 if fixture.widening else _FLOAT32
+    eps, (step, *other_steps), tolerance, floor, slack = tolerances
+    largest = max((each.size for each in derivatives if math.isfinite(each.size)), default=0)
     noise = 200 * eps * float(middle.norm()) / step + floor * largest
 
     def estimate(direction: Direction, step: float) -> tuple[float, float]:

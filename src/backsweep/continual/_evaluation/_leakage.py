@@ -27,7 +27,7 @@ _Place: TypeAlias = int | Literal["outer", "inner"]
 FLATTENED: tuple[_Place, ...] = "outer", "inner"
 
 
-class InputPerturbation:
+class LeakageTest:
     """A batch whose output has `shape`, ready to be run again.
 
     Args:
@@ -75,9 +75,7 @@ class InputPerturbation:
                 # From one of these, a change has steps to reach in either direction of time.
                 changes = [self._change(leaves, size, dim, index) for index in {0, size // 2}]
                 if any(change.any() for change in changes):
-                    found += [
-                        max(_second_largest(c, size, place) for c in changes) for place in places
-                    ]
+                    found += [max(_leakage(c, size, place) for c in changes) for place in places]
                 if 0 in found:
                     break
             if found:
@@ -141,7 +139,7 @@ class _BatchRunner(nn.Module):
         return self.run(batch)
 
 
-def _second_largest(change: Tensor, size: int, place: _Place) -> float:
+def _leakage(change: Tensor, size: int, place: _Place) -> float:
     """Return the second largest change among the indices of `place`."""
     if not isinstance(place, int):
         is_inner = place == "inner"
