@@ -53,9 +53,7 @@ def tree_map(
         keep_attributes: whether a new dataclass shares the old one's attributes that are not
             fields. That suits a copy, but not new values, for which they would be stale.
     """
-    if isinstance(tree, _LEAVES) or (is_leaf is not None and is_leaf(tree)):
-        return function(tree, *others)
-    if (children := _children(tree)) is None:
+    if (children := _children(tree, is_leaf)) is None:
         return function(tree, *others)
     rows = zip(children, *[_matching(tree, other) for other in others], strict=True)
     results = [
@@ -69,19 +67,14 @@ def tree_map(
 
 def tree_leaves(tree: Any, *, is_leaf: _IsLeaf = None) -> list[Any]:
     """Return the leaves in the order that `tree_map` visits them."""
-    if isinstance(tree, _LEAVES) or (is_leaf is not None and is_leaf(tree)):
+    if (children := _children(tree, is_leaf)) is None:
         return [tree]
-    if (children := _children(tree)) is None:
-        return [tree]
-    leaves: list[Any] = []
-    for child in children:
-        leaves += [child] if isinstance(child, Tensor) else tree_leaves(child, is_leaf=is_leaf)
-    return leaves
+    return [leaf for child in children for leaf in tree_leaves(child, is_leaf=is_leaf)]
 
 
 def tree_flatten(like: Any, tree: Any) -> list[Any]:
     """Return what `tree` has at each leaf of `like`, in that order, or raise `StructureError`."""
-    if isinstance(like, _LEAVES) or (children := _children(like)) is None:
+    if (children := _children(like)) is None:
         return [tree]
     leaves: list[Any] = []
     for child, other in zip(children, _matching(like, tree), strict=True):
@@ -109,7 +102,7 @@ def named_children(node: Any) -> list[tuple[str, Any]] | None:
 
 
 def is_container(value: Any) -> bool:
-    return not isinstance(value, _LEAVES) and _children(value) is not None
+    return _children(value) is not None
 
 
 def is_opaque_to_torch(value: Any) -> bool:
@@ -117,8 +110,10 @@ def is_opaque_to_torch(value: Any) -> bool:
     return not _is_named_tuple(value) and _registered(type(value)) is None
 
 
-def _children(node: Any) -> Any:
+def _children(node: Any, is_leaf: _IsLeaf = None) -> Any:
     """Return a container's children in order, or None for a leaf."""
+    if isinstance(node, _LEAVES) or (is_leaf is not None and is_leaf(node)):
+        return None
     kind = type(node)
     if kind is tuple or kind is list or _is_named_tuple(node):
         return node

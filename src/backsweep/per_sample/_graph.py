@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -41,7 +42,7 @@ def indices_in(parameters: int) -> list[int]:
     return [index for index, bit in enumerate(reversed(f"{parameters:b}")) if bit == "1"]
 
 
-def _check_node(node: Node) -> None:
+def _check_custom(node: Node) -> None:
     # Other libraries have copies of it, under the same name.
     if _torch.function_of(node) is CheckpointFunction or kind_of(node) == "CheckpointFunction":
         raise ValueError(
@@ -77,8 +78,10 @@ class LossGraph:
         for index, parameter in enumerate(parameters):
             if parameter is not None and (maker := parameter.grad_fn) is not None:
                 self.reach[maker] = self.reach.get(maker, 0) | 1 << index
+        _torch.require("BackwardCFunction")
         for node, edges in walk([self.root[0]]).items():
-            _check_node(node)
+            if isinstance(node, BackwardCFunction):
+                _check_custom(node)
             reach = self.reach.get(node, 0)
             if not edges and (key := id(leaf_of(node))) in indices:
                 self.leaves[node], reach = indices[key], 1 << indices[key]
