@@ -16,7 +16,18 @@ from backsweep.ode._sensitivities import (
 )
 from backsweep.ode._solution import Events, Solution, SolveError, Stats, Status
 from backsweep.ode._solve import solve
-from backsweep.ode._solvers._explicit import RK4, Bosh3, Dopri5, Euler, Heun, Kvaerno5, Tsit5
+from backsweep.ode._solvers import (
+    RK4,
+    Bosh3,
+    Dopri5,
+    Dopri8,
+    Euler,
+    Heun,
+    Kvaerno5,
+    RungeKutta,
+    Solver,
+    Tsit5,
+)
 
 __all__ = [
     "RK4",
@@ -27,6 +38,7 @@ __all__ = [
     "DiscreteAdjoint",
     "DiscreteCallback",
     "Dopri5",
+    "Dopri8",
     "Euler",
     "Events",
     "Heun",
@@ -34,8 +46,10 @@ __all__ = [
     "Kvaerno5",
     "PeriodicCallback",
     "PresetTimeCallback",
+    "RungeKutta",
     "Solution",
     "SolveError",
+    "Solver",
     "Stats",
     "Status",
     "Tsit5",

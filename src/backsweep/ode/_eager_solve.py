@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,21 +12,27 @@ from backsweep import _torch
 from backsweep._tape_context import is_recording
 from backsweep._torch import own_saved_tensors
 from backsweep.ode._adjoints._backprop import backprop, depending_on
+from backsweep.ode._adjoints._backsolve import backsolved
 from backsweep.ode._adjoints._backward_pass import BackwardPass, ForwardRecord, History
 from backsweep.ode._adjoints._checkpoints import Checkpoints
 from backsweep.ode._adjoints._continuous import continuous_adjoint
 from backsweep.ode._adjoints._discrete import discrete_adjoint
+from backsweep.ode._adjoints._interpolating import interpolated
 from backsweep.ode._adjoints._node import FIRST_ORDER, Adjoint, attach, probes
-from backsweep.ode._adjoints._replay import tables_of
 from backsweep.ode._adjoints._scheduled import ScheduledCheckpoints, fixed_step_adjoint
 from backsweep.ode._adjoints._second_order import solved_again_for_graphs
-from backsweep.ode._adjoints._state_reconstruction import backsolved, interpolated
 from backsweep.ode._adjoints._thread_state import in_present_state, same_autocast
 from backsweep.ode._autodiff._captures import HIDDEN, Captures
-from backsweep.ode._autodiff._direction_scales import Scales, may_hide, measure_scales, points_along
+from backsweep.ode._autodiff._direction_scales import (
+    POINTS,
+    FieldPoint,
+    Scales,
+    may_hide,
+    measure_scales,
+)
 from backsweep.ode._autodiff._linearisation import Linearisation, NoForwardMode, transform_order
 from backsweep.ode._host import largest
-from backsweep.ode._problem._definition import Problem, SolverState
+from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._inspection import TooFewModes, dataflow, find_switches
 from backsweep.ode._problem._preparation import (
     FieldAnalysis,
@@ -49,6 +55,7 @@ from backsweep.ode._stepping._outputs import FinalStatus, Outputs, SolutionRecor
 from backsweep.ode._stepping._result import check_status, to_solution, without_switches
 from backsweep.ode._stepping._scheduled._loop import run_while_finite, summarise
 from backsweep.ode._stepping._scheduled._schedule import StepSchedule, schedule_for
+from backsweep.ode._stepping._state import SolverState, StepRecord
 
 _CHECKPOINTS = 16
 
@@ -155,7 +162,7 @@ def _integrate(
             is_unknown = is_transformed and problem.uses_time  # Transforms hide what is captured.
             scales: Scales = {}
             if is_unknown or may_hide(problem.uses_time, captures.tensors):
-                scales = measure_scales(points_along(problem, integration_loop(observed, start)))
+                scales = measure_scales(_points_along(problem, integration_loop(observed, start)))
             linearisation = Linearisation(order, plan.is_transposed, captures, scales)
             tangent = TangentControl.of(
                 problem.oriented(functools.partial(linearisation, problem.given.field)),
@@ -204,7 +211,7 @@ def _integrate_scheduled(
     captures: Captures,
     kept: ScheduledCheckpoints | None,
 ) -> _Integrated | None:
-    """Return None where `integration_loop` is needed: to tell how a sample fails, or for a save's curvature.
+    """Return None where the general loop is needed: to tell a failure, or for a save's curvature.
 
     Args:
         kept: takes the states for the adjoint. Without it, autograd follows the steps.
@@ -223,7 +230,7 @@ def _integrate_scheduled(
     (end, stats), captured = summarise(problem, schedule, outputs), captures.tensors
     if _has_gradients(problem, u0, captures):
         if kept is None:
-            inputs = [u0, problem.clock.start, *tables_of(problem).values(), *captured]
+            inputs = [u0, problem.clock.start, *problem.tables.values(), *captured]
             outputs = depending_on(inputs, outputs)
         else:
             adjoint = functools.partial(fixed_step_adjoint, schedule, kept)
@@ -239,9 +246,22 @@ def _observer(captures: Captures) -> Callable[..., Tensor]:
 
 
 def _has_gradients(problem: Problem, u0: Tensor, captures: Captures) -> bool:
-    inputs = u0, problem.clock.start, *tables_of(problem).values(), *captures.tensors
-    is_wanted = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+    is_wanted = problem.requires_grad(u0, captures.tensors)
     return is_wanted or _is_transformed() or not captures.is_complete
+
+
+def _points_along(problem: Problem, steps: Iterable[StepRecord]) -> list[FieldPoint]:
+    """Return a few points of a solve, evenly spaced in its steps."""
+    points, stride = list[FieldPoint](), 1
+    for number, step in enumerate(steps):
+        if number % stride == 0:
+            start = step.start
+            points.append(
+                FieldPoint(problem.holding(start.modes).system.field, start.t_slope, start.u)
+            )
+        if len(points) == 2 * POINTS:
+            points, stride = points[::2], 2 * stride
+    return points
 
 
 def _attach(adjoint: Adjoint, record: ForwardRecord, u0: Tensor, captures: Captures) -> Outputs:
@@ -263,7 +283,7 @@ def _is_degenerate(start: SolverState, captured: Sequence[Tensor]) -> bool:
 def _choose(
     sensitivity: Sensitivity, problem: Problem, is_transformed: bool
 ) -> tuple[Callable[[History, BackwardPass], list[Tensor]] | None, Checkpoints]:
-    """Return the backward pass, or None for autograd's own, and the trail that it needs."""
+    """Return the backward pass, or None for autograd's own, and the checkpoints that it needs."""
     # The default has the very derivative of Backprop, and no promise about memory to keep.
     needs_graph = is_transformed or is_recording.get()
     if isinstance(sensitivity, Backprop) or (needs_graph and sensitivity == DiscreteAdjoint()):

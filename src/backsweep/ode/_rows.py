@@ -1,9 +1,14 @@
 """Tables with a row for each sample, [B, N, ...], of which each sample uses its own slots."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import torch
 from torch import Tensor
 
 from backsweep.compiler import Buffer
+
+RowFunction: TypeAlias = Callable[..., Tensor]  # of t [B], u [B, D] and perhaps values [B, ...]
 
 
 def select(rows: Tensor, chosen: Tensor, others: Tensor | float) -> Tensor:

@@ -19,7 +19,8 @@ from backsweep.ode._problem._preparation import RowsMix, prepare
 from backsweep.ode._problem._setup import list_callbacks, set_up
 from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
 from backsweep.ode._solution import Solution
-from backsweep.ode._solvers._explicit import Solver, Tsit5
+from backsweep.ode._solvers._explicit import Tsit5
+from backsweep.ode._solvers._interface import Solver
 from backsweep.ode._unbatched import as_batch, shared_times, without_batch
 
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
-from backsweep.ode._adjoints._replay import IdlePoint, ReplayPlan, plan_replays, replay, tables_of
+from backsweep.ode._adjoints._replay import IdlePoint, ReplayPlan, plan_replays, replay
 from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER
-from backsweep.ode._problem._definition import Problem, StepRecord
+from backsweep.ode._problem._definition import Problem
 from backsweep.ode._rows import take
 from backsweep.ode._stepping._outputs import OutputCollector, Outputs
+from backsweep.ode._stepping._state import StepRecord
 
 
 def backprop(
@@ -22,7 +23,7 @@ def backprop(
 ) -> Outputs:
     """Replay `steps` from `u`. All that was `captured` or scheduled gets a gradient, if zero."""
     start = steps[0].start
-    tables, plans, idle = tables_of(problem), plan_replays(problem, steps), IdlePoint.near(start)
+    tables, plans, idle = problem.tables, plan_replays(problem, steps), IdlePoint.near(start)
     t = problem.clock.start[:, 0].expand(len(u))
     inputs = [t, u, *tables.values(), *captured]
 
@@ -31,13 +32,15 @@ def backprop(
         torch.zeros_like(start.active),
     )
     for plan, read in zip(plans, _read_all(tables, plans), strict=True):
-        step, replayed = plan.step, replay(problem, plan, idle, t, u, read, HIGHEST_ORDER)
-        t, u = replayed.t, replayed.u
+        step, ((t, before, u), ys) = (
+            plan.step,
+            replay(problem, plan, idle, t, u, read, HIGHEST_ORDER),
+        )
         changed = changed | differs(u.detach(), step.end.u, step.start.u)
-        if replayed.ys is not None:
-            collector.add_saves(*step.save_slots(problem.saves.at.shape[1]), replayed.ys)
+        if ys is not None:
+            collector.add_saves(*step.save_slots(problem.saves.at.shape[1]), ys)
         if plan.fired:
-            collector.add_event(step, t, replayed.before, u)
+            collector.add_event(step, t, before, u)
     refuse_changes(changed)
     return depending_on(inputs, collector.outputs(t, u, events))
 

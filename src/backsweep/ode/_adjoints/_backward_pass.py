@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._adjoints._checkpoints import Checkpoints
-from backsweep.ode._adjoints._replay import STOPS, IdlePoint, tables_of
+from backsweep.ode._adjoints._replay import IdlePoint
 from backsweep.ode._autodiff._captures import CaptureVjp
-from backsweep.ode._problem._definition import Problem, SolverState
+from backsweep.ode._problem._definition import STOPS, Problem
 from backsweep.ode._problem._system import detached_call
 from backsweep.ode._rows import add_at
 from backsweep.ode._stepping._outputs import EventLog, Outputs
+from backsweep.ode._stepping._state import SolverState
 
 
 class ForwardRecord(NamedTuple):
@@ -42,7 +43,7 @@ class BackwardPass:
         self.problem = dataclasses.replace(
             record.problem.through(self.capture_vjp.call), frozen=system.through(detached_call)
         )
-        self.tables = tables_of(self.problem)
+        self.tables = self.problem.tables
         self.of_tables = {key: self._zeros(t) for key, t in self.tables.items() if t.requires_grad}
         self.of_captured = [self._zeros(tensor) for tensor in record.captured]
         self.is_timed = (

@@ -1,4 +1,4 @@
-"""What the backward pass is left of the moves: all of them, or checkpoints to solve again from."""
+"""What the backward pass is left of the steps: all of them, or checkpoints to solve again from."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._host import largest
-from backsweep.ode._problem._definition import Problem, SolverState, StepRecord
+from backsweep.ode._problem._definition import Problem
 from backsweep.ode._solution import SolveError
 from backsweep.ode._stepping._loop import integration_loop
+from backsweep.ode._stepping._state import SolverState, StepRecord
 
 CHANGED = (
     "f or a callback gave another result when the solve was repeated for its gradient. They must "
@@ -32,12 +33,15 @@ def refuse_changes(rows: Tensor) -> None:
 
 
 class Checkpoints:
-    """Moves go in, and come out in runs, the last run first.
+    """Online, recursive checkpointing, at a stride that doubles whenever there are too many.
+
+    The backward pass solves each segment again, and treats it alike. So n steps take
+    `log(n) / log(limit)` levels, each with `limit` states in memory and one more forward pass.
 
     Args:
-        limit: the most checkpoints, and the longest run. With None every step is kept.
-        with_pieces: whether the moves keep their polynomials.
-        stride: the moves between checkpoints at first; by default, `limit`.
+        limit: the most checkpoints, and the longest segment. With None every step is kept.
+        keeps_dense: whether the steps keep their dense output.
+        stride: the steps between checkpoints at first; by default, `limit`.
     """
 
     def __init__(self, limit: int | None, keeps_dense: bool, stride: int | None = None) -> None:

@@ -1,10 +1,15 @@
-"""The adjoint equation, solved backwards through each sample's own saves and events.
+"""The continuous adjoint equation, solved backwards through each sample's own saves and events.
 
 Their order is the one that the forward pass recorded; times are never compared again. The state
-along the way comes from a `StateReconstruction`.
+along the way comes from a `StateReconstruction`: the interpolating one, or the backsolve.
 
-Every save ends a step. Where saves lie so close that a method of order 3 meets the tolerance from
-one to the next, that is used, for 4 stages in place of 7.
+Every save ends a step. Where saves lie so close that the solver's cheaper method meets the
+tolerance from one to the next, that is used.
+
+References:
+    Chen, Rubanova, Bettencourt and Duvenaud, Neural ordinary differential equations, NeurIPS 2018.
+    Galán, Feehery and Barton, Parametric sensitivity functions for hybrid discrete/continuous
+    systems, Applied Numerical Mathematics 31, 1999.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,17 +21,17 @@ from torch import Tensor
 from backsweep.ode._adjoints._backward_pass import BackwardPass, History
 from backsweep.ode._adjoints._checkpoints import CHANGED, differs
 from backsweep.ode._adjoints._continuous_step import FieldGraph, adjoint_step, control_for
-from backsweep.ode._adjoints._replay import SAVES, STOPS
 from backsweep.ode._adjoints._state_reconstruction import StateReconstruction, inside
 from backsweep.ode._events._derivatives import Fired, apply_affects, event_offset
 from backsweep.ode._events._location import crossing_rates
 from backsweep.ode._host import first_row, largest
-from backsweep.ode._problem._definition import LAST_EVENT, SolverState
+from backsweep.ode._problem._definition import SAVES, STOPS
+from backsweep.ode._problem._tolerance import smallest_step
 from backsweep.ode._rows import add_at, select, take, take_one
 from backsweep.ode._solution import SolveError
-from backsweep.ode._solvers._runge_kutta import Interval, method_for
-from backsweep.ode._solvers._tableaus import BOSH3
-from backsweep.ode._stepping._step_size_control import next_step, smallest_step
+from backsweep.ode._solvers._interface import Interval
+from backsweep.ode._stepping._state import LAST_EVENT, SolverState
+from backsweep.ode._stepping._step_size_control import next_step
 
 _MORE_STEPS = 10  # The backward pass may try this many times `max_steps`, and more for the saves.
 _CAUTION = 2  # One row's rejected step costs the whole batch, so aim this far below the tolerance.
@@ -59,11 +64,9 @@ class _AdjointIntegrator:
         self.of_u, self.of_t = backward.cotangents.u, backward.cotangents.t
         self.changed = torch.zeros_like(end.active)
         self.tries = _MORE_STEPS * (self.problem.max_steps + self.problem.saves.at.shape[1])
-        method = self.problem.method
-        self.control = control_for(backward, method)
-        self.cheap_control = control_for(backward, method_for(BOSH3, end.u.dtype, end.u.device))
-        is_costly = method.tableau.order > BOSH3.order and not method.tableau.diagonal
-        self.reach = self.h * is_costly  # the step that the cheap method could take
+        controls = [control_for(backward, each) for each in self.problem.method.adjoint_methods()]
+        self.control, self.cheap_control = controls[0], controls[-1]
+        self.reach = self.h * (len(controls) > 1)  # the step that the cheap method could take
         self.here: FieldGraph | None = None
         self.is_here = torch.zeros_like(end.active)  # the rows that are where `here` was made
         if backward.is_timed:
@@ -138,14 +141,14 @@ class _AdjointIntegrator:
         t_to = torch.maximum(t - self.h, reconstruction.horizon(t))
         t_to = torch.where(t_to - target < 0.01 * self.h, target, t_to).minimum(t)
         backward.hold(backward.idle.modes_for(t_to < t, self.modes))
-        times = Interval(t_to - t, t, t_to).stage_times(control.method).T.contiguous()
+        times = Interval(t_to - t, t, t_to).at(control.method.nodes).T.contiguous()
         states, state_ratio = reconstruction.states(t, t_to, target, times)
-        times = inside(self.problem, t, t_to).stage_times(control.method).T
+        times = inside(self.problem, t, t_to).at(control.method.nodes).T
         step = adjoint_step(backward, control, self.of_u, t - t_to, times, states, self.here)
         ratio = step.ratio if state_ratio is None else torch.maximum(step.ratio, state_ratio)
         is_kept = (ratio <= 1).all()
         wanted = self.reach if is_cheap else self.h
-        h = next_step(control.method.tableau.order, _CAUTION * ratio, t - t_to, wanted)
+        h = next_step(control.method.order, _CAUTION * ratio, t - t_to, wanted)
         h = torch.where(is_kept, h, torch.minimum(h, wanted)).clamp(max=self.problem.max_step)
         self.h, self.reach = (self.h, h) if is_cheap else (h, torch.minimum(_HOPE * self.reach, h))
         self.here, self.is_here, self.tries = step.end, is_kept & (t_to < t), self.tries - 1

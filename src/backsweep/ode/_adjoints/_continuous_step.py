@@ -5,6 +5,7 @@ every row and every integral meets the tolerance. That is relative to the size o
 that the scale of the loss does not matter.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,7 @@ from torch import Tensor
 from backsweep.ode._adjoints._backward_pass import BackwardPass
 from backsweep.ode._autodiff._row_derivatives import row_jacobians
 from backsweep.ode._rows import select
-from backsweep.ode._solvers._implicit import stage_solver
-from backsweep.ode._solvers._runge_kutta import Method, run_stages
+from backsweep.ode._solvers._interface import AdjointMethod
 
 _FEW, _ENTRY_SLACK = 32, 20  # So few numbers in a tensor also meet a looser tolerance one by one.
 
@@ -30,25 +30,56 @@ class AdjointStep(NamedTuple):
     adjoint: Tensor  # [B, D, ...]
     integrals: list[Tensor]  # the new totals
     ratio: Tensor  # [B]: the error over the tolerance
-    end: FieldGraph
+    end: FieldGraph | None  # if the last stage is there
 
 
 class AdjointControl(NamedTuple):
-    method: Method
+    method: AdjointMethod
     rtol: Tensor
     atol: Tensor  # as a share of the largest entry in a row's λ
     weights: list[Tensor]  # for each integral, [2, 1 + s, 1, ...]: in its new total and its error
 
 
-def control_for(backward: BackwardPass, method: Method) -> AdjointControl:
-    (rtol, atol, _), tableau = backward.problem.tolerance, method.tableau
-    assert tableau.error is not None
+def control_for(backward: BackwardPass, method: AdjointMethod) -> AdjointControl:
+    (rtol, atol, _), (b, error) = backward.problem.tolerance, method.quadrature
     least = 2 * torch.finfo(rtol.dtype).eps
     rtol = rtol.amin().clamp(min=least)
-    shares = [[1, *tableau.b], [0, *tableau.error]]
-    table = torch.tensor(shares, dtype=torch.float64, device=rtol.device)
+    table = torch.tensor([[1, *b], [0, *error]], dtype=torch.float64, device=rtol.device)
     weights = [table.to(each).view(2, -1, *[1] * each.ndim) for each in backward.of_captured]
     return AdjointControl(method, rtol, atol.amin().clamp(min=least).minimum(rtol), weights)
+
+
+class _AdjointEquation:
+    """As `AdjointEquation`. Stages at the same point share the field's graph."""
+
+    def __init__(
+        self,
+        backward: BackwardPass,
+        fractions: Sequence[float],
+        h: Tensor,
+        points: Sequence[tuple[Tensor, Tensor]],
+        start: FieldGraph | None,
+    ) -> None:
+        self._backward, self._fractions, self.h, self._points = backward, fractions, h, points
+        self.graphs = {} if start is None else {0.0: start}
+        self.integrands: list[list[Tensor]] = []
+
+    def vjp(self, stage: int, adjoint: Tensor) -> Tensor:
+        (t, u), (here, *later) = self._points[stage], self._fractions[stage:]
+        if here not in self.graphs:
+            leaf = u.detach().requires_grad_()
+            self.graphs.clear()
+            self.graphs[here] = FieldGraph(leaf, self._backward.problem.system.field(t, leaf))
+        leaf, slope = self.graphs[here]
+        pair = slope, (adjoint.flatten(1) * self.h).reshape(adjoint.shape)
+        keep = here == 1 or later[:1] == [here]
+        [change], captured = self._backward.capture_vjp.vjp([pair], [leaf], keep)
+        self.integrands.append(captured)
+        return change
+
+    def jacobians(self, stage: int) -> Tensor:
+        t, u = self._points[stage]
+        return row_jacobians(lambda x: self._backward.problem.system.field(t, x), u)
 
 
 def adjoint_step(
@@ -65,39 +96,12 @@ def adjoint_step(
     Args:
         start: the end of the previous step, if every row that moves goes on from there.
     """
-    problem, (method, rtol, atol, _), tableau = backward.problem, control, control.method.tableau
-    moves = h > 0
-    points = zip(
-        select(moves, times, backward.idle.t[:, None]).unbind(1),
-        select(moves, states, backward.idle.u[:, None]).unbind(1),
-        strict=True,
-    )
-    field, nodes, length = problem.system.field, tableau.nodes, h.to(adjoint.dtype).unsqueeze(1)
-    graphs = {} if start is None else {0.0: start}
-    integrands: list[list[Tensor]] = []
-
-    def stage(number: int, known: Tensor) -> Tensor:
-        t, u = next(points)
-        if nodes[number] not in graphs:  # The last two stages may share their point.
-            graphs.clear()
-            leaf = u.detach().requires_grad_()
-            graphs[nodes[number]] = FieldGraph(leaf, field(t, leaf))
-        leaf, slope = graphs[nodes[number]]
-        value = known
-        if is_implicit := bool(number and tableau.diagonal):
-            solve = stage_solver(
-                row_jacobians(lambda x: field(t, x), u).mT, tableau.diagonal * length
-            )
-            value = solve(known.reshape(adjoint.shape)).flatten(1)
-        cotangent = (value * length).reshape(adjoint.shape)
-        [change], captured = backward.capture_vjp.vjp(
-            [(slope, cotangent)], [leaf], keep=nodes[number] == 1
-        )
-        integrands.append(captured)
-        return (value - known) / tableau.diagonal if is_implicit else change.flatten(1)
-
-    flat = adjoint.flatten(1)
-    stages = run_stages(method, torch.ones_like(h), flat, stage(0, flat), stage)
+    (method, rtol, atol, _), moves = control, h > 0
+    times = select(moves, times, backward.idle.t[:, None])
+    states = select(moves, states, backward.idle.u[:, None])
+    points, length = [*zip(times.unbind(1), states.unbind(1), strict=True)], h.to(adjoint.dtype)
+    equation = _AdjointEquation(backward, method.fractions, length.unsqueeze(1), points, start)
+    stages = method.adjoint_step(equation, adjoint)
     end, error = stages.end.reshape(adjoint.shape), stages.error.reshape(adjoint.shape)
 
     size = torch.maximum(adjoint.abs(), end.abs())
@@ -108,7 +112,9 @@ def adjoint_step(
     ratio = torch.where(adjoint.isfinite().all(1), ratio, 0).reshape(len(h), -1).amax(1)
 
     integrals, norms, entries = [], [], []
-    for weights, *terms in zip(control.weights, backward.of_captured, *integrands, strict=True):
+    for weights, *terms in zip(
+        control.weights, backward.of_captured, *equation.integrands, strict=True
+    ):
         both = (weights * torch.stack(terms)).sum(1)
         integrals.append(both[0])
         both = both.reshape(2, -1, *backward.tail)
@@ -122,4 +128,6 @@ def adjoint_step(
         totals, errors = torch.cat(norms, 1)
         shares = errors / (rtol * totals + atol * peak.amax((0, 1)))
         ratio = torch.maximum(ratio, shares.nan_to_num(0, 0).amax())
-    return AdjointStep(end, integrals, torch.where(moves, ratio.double(), 0), graphs[1])
+    return AdjointStep(
+        end, integrals, torch.where(moves, ratio.double(), 0), equation.graphs.get(1)
+    )

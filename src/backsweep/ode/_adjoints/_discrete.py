@@ -1,11 +1,12 @@
-"""The exact gradient of the steps taken: replay each step, last first, and pull back through it."""
+"""The discrete adjoint: replay each step, last first, and take its vector-Jacobian product."""
 
 import torch
 from torch import Tensor
 
 from backsweep.ode._adjoints._backward_pass import BackwardPass, History
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
-from backsweep.ode._adjoints._replay import SAVES, STOPS, plan_replays, replay
+from backsweep.ode._adjoints._replay import plan_replays, replay
+from backsweep.ode._problem._definition import SAVES, STOPS
 from backsweep.ode._rows import take, take_where
 
 
@@ -25,21 +26,14 @@ def discrete_adjoint(history: History, backward: BackwardPass) -> list[Tensor]:
                 key: take(tables[key], slots[key]).requires_grad_(key in backward.of_tables)
                 for key in slots.keys() & tables.keys()
             }
-            replayed = replay(problem, plan, backward.idle, t, u, read, order=1)
+            replayed, ys = replay(problem, plan, backward.idle, t, u, read, order=1)
             changed |= differs(replayed.u.detach(), step.end.u, step.start.u)
 
-            pairs = []
-            if replayed.ys is not None and plan.saving is not None:
-                pairs.append((replayed.ys, take_where(given.ys, slots[SAVES], plan.saving)))
-            if plan.fired:
-                place = step.event_slots()
-                times, before, after = (
-                    take_where(table, *place).squeeze(1)
-                    for table in (given.times, given.before, given.after)
-                )
-                of_t, of_u = of_t + times, of_u + after
-                pairs.append((replayed.before, before))
-            pairs += [(replayed.t, of_t), (replayed.u, of_u)]
+            log = [given.times, given.before, given.after] if plan.fired else []
+            place = step.event_slots() if log else ()
+            pairs = replayed.pairs(of_t, of_u, [take_where(x, *place).squeeze(1) for x in log])
+            if ys is not None and plan.saving is not None:
+                pairs.append((ys, take_where(given.ys, slots[SAVES], plan.saving)))
             if backward.is_timed:
                 of_u, of_t = backward.vjp(pairs, [u, t], read, slots)
             else:

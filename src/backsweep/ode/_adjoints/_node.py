@@ -1,4 +1,4 @@
-"""A finished solve as one autograd node, whose backward pass is an adjoint's sweep."""
+"""A finished solve as one autograd node, whose backward pass is an adjoint."""
 
 import functools
 import itertools
@@ -11,12 +11,12 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep.ode._adjoints._backward_pass import BackwardPass, ForwardRecord
 from backsweep.ode._adjoints._checkpoints import CHANGED
-from backsweep.ode._adjoints._replay import IdlePoint, tables_of
+from backsweep.ode._adjoints._replay import IdlePoint
 from backsweep.ode._adjoints._thread_state import in_present_state
 from backsweep.ode._autodiff._captures import CaptureVjp
 from backsweep.ode._host import joined, largest
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._system import RowFunction
+from backsweep.ode._rows import RowFunction
 from backsweep.ode._solution import SolveError
 from backsweep.ode._stepping._outputs import Outputs
 
@@ -38,7 +38,7 @@ def attach(adjoint: Adjoint, record: ForwardRecord, u0: Tensor) -> Outputs:
     """Return the record's outputs, with `adjoint` as their backward pass."""
     problem = record.problem
     t0 = problem.clock.start[:, 0].expand(len(u0))
-    tables = [table for table in tables_of(problem).values() if table.requires_grad]
+    tables = [table for table in problem.tables.values() if table.requires_grad]
     expected = _fingerprint(record)
 
     def pullback(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -55,7 +55,7 @@ def attach(adjoint: Adjoint, record: ForwardRecord, u0: Tensor) -> Outputs:
 
 def refusing_nan(problem: Problem, pullback: _Vjp, inputs: Sequence[Tensor]) -> _Vjp:
     """Raise if the solve itself makes a gradient NaN. A loss scaler needs to see its overflows."""
-    device, wanted = problem.clock.layout.device, [each.requires_grad for each in inputs]
+    device, wanted = problem.layout.device, [each.requires_grad for each in inputs]
     if not problem.throw or torch.is_autocast_enabled(device.type):
         return pullback
 
@@ -104,7 +104,7 @@ class _Solve(torch.autograd.Function):
 
 
 class _BatchedBackward(torch.autograd.Function):
-    """Takes any batch of cotangents out of `vmap`, so that they share one sweep."""
+    """Takes any batch of cotangents out of `vmap`, so that they share one backward pass."""
 
     @staticmethod
     def forward(pullback: _Vjp, *cotangents: Tensor) -> Any:
@@ -131,7 +131,7 @@ def _fold(
     dims: Sequence[int | None],
     size: int,
 ) -> tuple[Tensor, ...]:
-    """Sweep once for all `size` slices along `dims`. The results have that axis first."""
+    """Run `backward` once for all `size` slices along `dims`. The results have that axis first."""
     mapped = [
         each.unsqueeze(-1).expand(*each.shape, size) if dim is None else each.movedim(dim, -1)
         for each, dim in zip(cotangents, dims, strict=True)
@@ -164,7 +164,7 @@ def _without_legacy_batch(
 class _Fingerprint(NamedTuple):
     """What each function reads, returns and has for a derivative, at the start of the solve.
 
-    The sweeps compare values all along the way, but equal values can hide another derivative.
+    The adjoints compare values all along the way, but equal values can hide another derivative.
     """
 
     reads: list[set[int]]
@@ -182,12 +182,9 @@ def probes(problem: Problem, t: Tensor, u: Tensor) -> list[tuple[RowFunction, li
     calls = [(problem.system.field, [t, u])]
     if problem.system.switches is not None:
         calls.append((problem.system.margins, [t, u]))
-    for priority, callback in enumerate(problem.system.callbacks):
-        if callback.condition is not None and priority < problem.system.monitored:
-            calls.append((callback.condition, [t, u]))
-        values = [problem.values[priority].detach()] if priority in problem.values else []
-        if callback.affect is not None and all(table.shape[1] for table in values):
-            calls.append((callback.affect, [t, u, *(table[:, 0] for table in values)]))
+    for call in problem.callback_calls(problem.system, t, u):
+        if call.role == "affect" or call.priority < problem.system.monitored:
+            calls.append((call.function, [t, u, *(each.detach() for each in call.inputs[2:])]))
     return calls
 
 

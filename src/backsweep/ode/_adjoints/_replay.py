@@ -1,7 +1,8 @@
 """A recorded step as a differentiable function, with every decision frozen.
 
 An adaptive step ends at a frozen time, so that the steps stay around any jump in the field. A fixed
-step keeps its length.
+step keeps its length. `replay_step` and `replay_event` serve backprop and the discrete adjoint,
+eager or compiled.
 
 Rows that did not move are given a state at which the field is known to be sound, so that nothing
 from a rejected step or a failed sample can reach a gradient.
@@ -14,17 +15,18 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._autodiff._implicit_function import straight_through
-from backsweep.ode._events._derivatives import Fired, apply_affects, event_offset, which_fired
-from backsweep.ode._problem._definition import Problem, SolverState, StepRecord
+from backsweep.ode._events._derivatives import (
+    Fired,
+    RecordedRoot,
+    apply_affects,
+    end_at_root,
+    which_fired,
+)
+from backsweep.ode._problem._definition import SAVES, STOPS, Problem
 from backsweep.ode._rows import select
-from backsweep.ode._solvers._runge_kutta import DenseOutput, Interval
-
-# The keys of the tables that moves read. A callback's values have its priority.
-STOPS, SAVES = -2, -1
-
-
-def tables_of(problem: Problem) -> dict[int, Tensor]:
-    return {STOPS: problem.stops.given, SAVES: problem.saves.given, **problem.values}
+from backsweep.ode._solvers._dense_output import DenseOutput
+from backsweep.ode._solvers._interface import Interval
+from backsweep.ode._stepping._state import SolverState, StepRecord
 
 
 class ReplayPlan(NamedTuple):
@@ -59,7 +61,7 @@ class IdlePoint(NamedTuple):
     modes: Tensor | None
 
     def modes_for(self, rows: Tensor, modes: Tensor | None) -> Tensor | None:
-        """Return `modes` in `rows`, and those of the rest elsewhere."""
+        """Return `modes` in `rows`, and its own elsewhere."""
         return None if modes is None or self.modes is None else select(rows, modes, self.modes)
 
     @classmethod
@@ -71,11 +73,36 @@ class IdlePoint(NamedTuple):
         )
 
 
+class StepTimes(NamedTuple):
+    """A step's start and end, and when it reads the field first and last."""
+
+    start: Tensor
+    end: Tensor
+    first: Tensor
+    last: Tensor
+
+
+class RecordedEvent(NamedTuple):
+    fired: Fired
+    priority: Tensor
+    t: Tensor
+    root: RecordedRoot | None
+    values: Mapping[int, Tensor]  # [B, ...], by priority
+
+
 class Replayed(NamedTuple):
     t: Tensor
-    u: Tensor
     before: Tensor  # the state before any affect
-    ys: Tensor | None
+    u: Tensor
+
+    def pairs(
+        self, of_t: Tensor, of_u: Tensor, logged: Sequence[Tensor]
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Pair these with the next step's cotangents, and any of the event's entry in the log."""
+        if not logged:
+            return [(self.t, of_t), (self.u, of_u)]
+        of_time, of_before, of_after = logged
+        return [(self.before, of_before), (self.t, of_t + of_time), (self.u, of_u + of_after)]
 
 
 def replay(
@@ -86,56 +113,86 @@ def replay(
     u: Tensor,
     read: Mapping[int, Tensor],
     order: int,
-) -> Replayed:
-    """Repeat a step from `t` and `u`, with derivatives up to `order`.
+) -> tuple[Replayed, Tensor | None]:
+    """Repeat a step from `t` and `u`, with derivatives up to `order`. Return its saves too.
 
     Args:
-        read: the tables' entries at the script's slots. Without `STOPS`, times are constants.
+        read: the tables' entries at the plan's slots. Without `STOPS`, times are constants.
     """
     step, event = plan.step, plan.step.event
     problem = problem.holding(idle.modes_for(step.moved, step.start.modes), event and event.slot)
-    system, is_timed = problem.system, STOPS in read
-    times, u_from = [t, step.t_step, step.start.t_slope, step.t_last], u
+    times, u_from = StepTimes(t, step.t_step, step.start.t_slope, step.t_last), u
     if not step.all_moved:
-        times = [torch.where(step.moved, each, idle.t) for each in times]
+        times = StepTimes(*(torch.where(step.moved, each, idle.t) for each in times))
         u_from = select(step.moved, u, idle.u)
-    t_from, t_to, t_first, t_last = times
-    if is_timed:
-        stop = step.to_stop & step.moved, read[STOPS].squeeze(1)
-        t_to, t_first, t_last = differentiable_times(problem, times, *stop)
-    t_end, is_apart = t_to, is_timed and problem.hides_time
-    if is_apart:
-        u_from = _zero_step(problem, t_first, t_first.detach(), u_from, order)
-        t_from, t_to, t_first, t_last = (each.detach() for each in (t_from, t_to, t_first, t_last))
-    interval = Interval(t_to - t_from, t_first, t_last)
+    stop = (step.to_stop & step.moved, read[STOPS].squeeze(1)) if STOPS in read else None
+    root = ys = None
+    if event is not None and event.offset is not None:
+        root = RecordedRoot(event.offset, event.rate, event.located)
+    end_only = plan.saving is None and root is None
+    t_to, u_to, dense, t_first = replay_step(problem, times, stop, u_from, order, end_only)
 
-    offset = None if event is None else event.offset
-    end_only = plan.saving is None and offset is None
-    first = system.field(t_first, u_from)
-    stages = problem.step(interval, u_from, first, order, end_only)
-    t_to, u_to, ys = t_end, stages.end, None
-    if is_apart:
-        u_to = _zero_step(problem, t_last, straight_through(t_last, t_end), u_to, order)
-    if not end_only:
-        dense = DenseOutput.spanning(t_from, interval.h, u_from, stages)
-    if plan.saving is not None:
-        offsets = torch.where(plan.saving, read[SAVES] - t_from.unsqueeze(1), 0)
+    if plan.saving is not None and dense is not None:
+        offsets = torch.where(plan.saving, read[SAVES] - dense.t.unsqueeze(1), 0)
         ys = dense.at(problem.method, offsets)
-        if order > 1 and step.instant_saves:
-            ys = _with_curvature(
-                problem, dense._replace(t=t_first), offsets, ys, step.instant_saves, order
-            )
+        if order > 1 and (count := step.instant_saves):
+            ys = _with_curvature(problem, dense._replace(t=t_first), offsets, ys, count, order)
 
-    if event is not None and offset is not None:
-        root = RecordedRoot(event.priority, offset, event.rate, event.located)
-        t_to, u_to = end_at_root(problem, plan.fired, root, dense, t_to, u_to, order)
+    t = step.end.t if stop is None else torch.where(step.moved, t_to, t)
+    u = u_to if step.all_moved else select(step.moved, u_to, u)
+    if event is None:
+        return Replayed(t if stop is None else straight_through(step.end.t, t), u, u), ys
+    values = {priority: each.squeeze(1) for priority, each in read.items() if priority >= 0}
+    recorded = RecordedEvent(plan.fired, event.priority, step.end.t, root, values)
+    return replay_event(problem, recorded, dense, t, u, order), ys
 
-    t = straight_through(step.end.t, torch.where(step.moved, t_to, t)) if is_timed else step.end.t
-    u = before = u_to if step.all_moved else select(step.moved, u_to, u)
-    if event is not None:
-        values = {priority: each.squeeze(1) for priority, each in read.items() if priority >= 0}
-        u = apply_affects(system, plan.fired, event.priority, t, before, values)
-    return Replayed(t, u, before, ys)
+
+def replay_step(
+    problem: Problem,
+    times: StepTimes,
+    stop: tuple[Tensor, Tensor] | None,
+    u: Tensor,
+    order: int,
+    end_only: bool = False,
+) -> tuple[Tensor, Tensor, DenseOutput | None, Tensor]:
+    """Return a step's end in time and state, its dense output, and when it first reads the field.
+
+    Args:
+        stop: the rows that end on a stop, and its time. Without it, times have no derivatives.
+    """
+    t, t_to, t_first, t_last = times
+    if stop is not None:
+        source = torch.where(t_to == t, t, 0) if problem.is_adaptive else t
+        source = torch.where(*stop, source)
+        t_to, t_last = straight_through(t_to, source), straight_through(t_last, source)
+        t_first = straight_through(t_first, t)
+    t_end, is_apart = t_to, stop is not None and problem.hides_time
+    if is_apart:
+        u = _zero_step(problem, t_first, t_first.detach(), u, order)
+        t, t_to, t_first, t_last = (each.detach() for each in (t, t_to, t_first, t_last))
+    interval = Interval(t_to - t, t_first, t_last)
+    result = problem.step(interval, u, problem.system.field(t_first, u), order, end_only)
+    end, dense = result.end, None if end_only else DenseOutput.spanning(t, interval.h, u, result)
+    if is_apart:
+        end = _zero_step(problem, t_last, straight_through(t_last, t_end), end, order)
+    return t_end, end, dense, t_first
+
+
+def replay_event(
+    problem: Problem,
+    event: RecordedEvent,
+    dense: DenseOutput | None,
+    t: Tensor,
+    u: Tensor,
+    order: int,
+) -> Replayed:
+    """Go from the end of a step, `t` and `u`, to each row's root and through its affect."""
+    if event.root is not None and dense is not None:
+        t, u = end_at_root(problem, event.fired, event.priority, event.root, dense, t, u, order)
+    t = straight_through(event.t, t)
+    return Replayed(
+        t, u, apply_affects(problem.system, event.fired, event.priority, t, u, event.values)
+    )
 
 
 def _zero_step(problem: Problem, t_from: Tensor, t_to: Tensor, u: Tensor, order: int) -> Tensor:
@@ -147,56 +204,10 @@ def _zero_step(problem: Problem, t_from: Tensor, t_to: Tensor, u: Tensor, order:
     return problem.step(interval, u, first, order, end_only=True).end
 
 
-def differentiable_times(
-    problem: Problem, times: Sequence[Tensor], to_stop: Tensor, stop: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Have a step's end, and its first and last reading of the field, move as they should.
-
-    Args:
-        times: the step's start, and then those three.
-    """
-    t_from, t_to, t_first, t_last = times
-    source = torch.where(t_to == t_from, t_from, 0) if problem.is_adaptive else t_from
-    source = torch.where(to_stop, stop, source)
-    return (
-        straight_through(t_to, source),
-        straight_through(t_first, t_from),
-        straight_through(t_last, source),
-    )
-
-
-class RecordedRoot(NamedTuple):
-    """As in `EventRecord`."""
-
-    priority: Tensor
-    offset: Tensor
-    rate: Tensor
-    located: Tensor
-
-
-def end_at_root(
-    problem: Problem,
-    fired: Fired,
-    root: RecordedRoot,
-    dense: DenseOutput,
-    t: Tensor,
-    u: Tensor,
-    order: int,
-) -> tuple[Tensor, Tensor]:
-    """Return the end of a step, `t` and `u`, or the root in the rows that have one."""
-
-    def path(offset: Tensor) -> tuple[Tensor, Tensor]:
-        return dense.t + offset, dense.at_one(problem.method, offset)
-
-    offset = event_offset(problem.system, fired, root.priority, path, root.offset, root.rate, order)
-    t_root, u_root = path(offset)
-    return torch.where(root.located, t_root, t), select(root.located, u_root, u)
-
-
 def _with_curvature(
     problem: Problem, dense: DenseOutput, offsets: Tensor, ys: Tensor, count: int, order: int
 ) -> Tensor:
-    """Give a step of its own to each save in a piece of length zero, which has only a tangent."""
+    """Give a step of its own to each save in a step of length zero, which has only a tangent."""
     instant, first = dense.h == 0, dense.slopes[:, 0]
     columns = list(ys.unbind(1))
     for slot in range(count):

@@ -70,7 +70,7 @@ class _ScheduledAdjoint:
         self._changed = torch.zeros_like(start.active)
 
     def segments(self, kept: ScheduledCheckpoints) -> Iterator[_Segment]:
-        """Yield every state, the last run first, solving again between checkpoints."""
+        """Yield every state, the last segment first, solving again between checkpoints."""
         length, states = window_length(kept.states[0]), kept.states
         if kept.stride == 1:
             for place in reversed(range(0, len(states) - 1, length)):

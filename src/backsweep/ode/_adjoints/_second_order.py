@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep.ode._adjoints._replay import SAVES, STOPS, tables_of
 from backsweep.ode._autodiff._row_derivatives import Substitution
 from backsweep.ode._host import largest
-from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._system import RowFunction
+from backsweep.ode._problem._definition import SAVES, STOPS, Problem
+from backsweep.ode._rows import RowFunction
 from backsweep.ode._solution import SolveError
 from backsweep.ode._stepping._outputs import Outputs
 
@@ -34,7 +33,7 @@ def solved_again_for_graphs(
     solve: Callable[[Problem, Tensor], Outputs],
 ) -> Outputs:
     """Return `outputs`, for which `solve(problem, u0)` stands in under `create_graph=True`."""
-    tables = tables_of(problem)
+    tables = problem.tables
     inputs = [u0, problem.clock.start, *tables.values(), *captured]
 
     def pull_back(cotangents: Sequence[Tensor]) -> Sequence[Tensor | None]:
@@ -49,7 +48,7 @@ def solved_again_for_graphs(
 
         again = dataclasses.replace(
             problem,
-            clock=problem.clock.starting_at(start),
+            clock=problem.clock._replace(start=start),
             stops=problem.stops._replace(given=own.pop(STOPS)),
             saves=problem.saves._replace(given=own.pop(SAVES)),
             values=own,

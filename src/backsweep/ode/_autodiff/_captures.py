@@ -15,7 +15,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from backsweep import _torch
 from backsweep.ode._autodiff._row_derivatives import Substitution
-from backsweep.ode._problem._system import RowFunction
+from backsweep.ode._rows import RowFunction
 
 _Edge = tuple[Node, int]
 

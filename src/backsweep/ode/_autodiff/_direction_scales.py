@@ -16,8 +16,7 @@ from backsweep.ode._autodiff._directions import direction
 from backsweep.ode._autodiff._perturbation import Perturbation, is_differentiated
 from backsweep.ode._autodiff._row_derivatives import Substitution, row_gradients
 from backsweep.ode._host import joined, largest
-from backsweep.ode._problem._definition import Problem, StepRecord
-from backsweep.ode._problem._system import RowFunction
+from backsweep.ode._rows import RowFunction
 
 POINTS = 4
 _FEW = 8  # numbers, which have a scale each. Among more, only large influences are evened out.
@@ -49,20 +48,6 @@ def scale_for(influence: Tensor, u: Tensor, count: int) -> Tensor:
     size = torch.maximum(influence, least)
     # One near 1 is left alone, so that most eager and compiled solves take the same steps.
     return torch.where((influence > 0) & ((size < 0.25) | (size > 2)), 1 / size, 1)
-
-
-def points_along(problem: Problem, steps: Iterable[StepRecord]) -> list[FieldPoint]:
-    """Return a few points of a solve, evenly spaced in its steps."""
-    points, stride = list[FieldPoint](), 1
-    for number, step in enumerate(steps):
-        if number % stride == 0:
-            start = step.start
-            points.append(
-                FieldPoint(problem.holding(start.modes).system.field, start.t_slope, start.u)
-            )
-        if len(points) == 2 * POINTS:
-            points, stride = points[::2], 2 * stride
-    return points
 
 
 def measure_scales(points: Sequence[FieldPoint]) -> Scales:

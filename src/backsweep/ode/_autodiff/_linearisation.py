@@ -25,7 +25,7 @@ from backsweep.ode._autodiff._perturbation import (
     is_differentiated,
     is_matrix,
 )
-from backsweep.ode._problem._system import RowFunction
+from backsweep.ode._rows import RowFunction
 
 
 class NoForwardMode(Exception):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch
-from backsweep.ode._problem._system import RowFunction
+from backsweep.ode._rows import RowFunction
 
 _Vjp = Callable[[Tensor], Sequence[Tensor]]
 

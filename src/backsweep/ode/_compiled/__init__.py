@@ -1,4 +1,4 @@
-"""`solve(..., compile=True)`: the solver's own functions, driven by a machine of `compiler`."""
+"""`solve(..., compile=True)`: the eager path's own steps, in loops that `compiler` lowers."""
 
 from backsweep.ode._compiled._setup_cache import cached_set_up
 from backsweep.ode._compiled._solve import integrate_compiled

@@ -8,7 +8,7 @@ from backsweep.ode._autodiff._direction_scales import POINTS, scale_for
 from backsweep.ode._autodiff._directions import direction
 from backsweep.ode._autodiff._row_derivatives import row_gradients
 from backsweep.ode._compiled._problem import TapeEntry
-from backsweep.ode._problem._stops import Clock
+from backsweep.ode._problem._clock import Clock
 from backsweep.ode._rows import select, take
 
 

@@ -1,16 +1,16 @@
-"""The forward pass, as a driver. Each row keeps its own tape of steps."""
+"""The integration loop as a kernel. Each row keeps its own tape of steps."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from backsweep.compiler import BoundFunction, Buffer, KernelBuilder, masked_index
 from backsweep.ode._compiled._problem import KernelSettings, TapeEntry, from_buffers
-from backsweep.ode._problem._definition import EventRecord, Problem, SolverState
+from backsweep.ode._problem._definition import Problem
 from backsweep.ode._solution import Status
-from backsweep.ode._solvers._runge_kutta import DenseOutput
+from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._stepping._event_handling import fail
 from backsweep.ode._stepping._loop import (
     BatchNeeds,
@@ -21,6 +21,7 @@ from backsweep.ode._stepping._loop import (
     propose_step,
     with_slope,
 )
+from backsweep.ode._stepping._state import EventRecord, SolverState
 
 
 class Counts(NamedTuple):
@@ -39,7 +40,7 @@ def forward_kernel(
     buffers: Mapping[str, Buffer],
     functions: Sequence[BoundFunction],
 ) -> None:
-    problem: Any = from_buffers(builder, settings, buffers, functions)
+    problem = from_buffers(builder, settings, buffers, functions)
     t0, u0, zero = problem.clock.start[:, 0], buffers["u0"].load(), builder.full(0, torch.int64)
     modes = first_modes(problem, t0, u0)
     first = first_state(problem, t0, u0, problem.frozen.holding(modes).field(t0, u0), modes)
@@ -68,10 +69,9 @@ def forward_kernel(
     def step() -> None:
         start = state.get()
         proposal = propose_step(problem.holding(start.modes), start)
+        reasons = proposal.arrived[:, None], proposal.crosses[:, None], proposal.due
         builder.if_any(
-            torch.cat([proposal.arrived[:, None], proposal.crosses[:, None], proposal.due], 1).any(
-                1
-            ),
+            torch.cat(reasons, 1).any(1),
             lambda: finish(start, proposal, True),
             lambda: finish(start, proposal, False),
         )
@@ -80,7 +80,7 @@ def forward_kernel(
         builder.if_any(must_throw(end), lambda: state.set(end._replace(active=zero > 0)))
 
     def must_throw(end: SolverState) -> Tensor:
-        return (end.status != Status.OK) & problem.throw  # type: ignore[no-any-return]
+        return (end.status != Status.OK) & problem.throw
 
     builder.while_any(lambda: state.get().active, step)
     end = state.get()
@@ -128,12 +128,12 @@ def _save(
     first: Tensor,
     stop: Tensor,
 ) -> None:
-    state = builder.variable(first)
+    next_slot = builder.variable(first)
 
     def save() -> None:
-        slot = state.get()
+        slot = next_slot.get()
         y = dense.at_one(problem.method, buffers["saves"].load(slot) - dense.t)
         buffers["ys"].store(y, masked_index(slot < stop, slot))
-        state.set(slot + 1)
+        next_slot.set(slot + 1)
 
-    builder.while_any(lambda: state.get() < stop, save)
+    builder.while_any(lambda: next_slot.get() < stop, save)

@@ -1,4 +1,4 @@
-"""The two drivers as jobs: the tables that each fills, and how they are read."""
+"""Launching the forward and the backward kernel: the buffers that each fills, and their reading."""
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from backsweep import compiler
 from backsweep.compiler import KernelSpec
-from backsweep.ode._adjoints._replay import SAVES, STOPS
 from backsweep.ode._compiled._backward import backward_kernel
 from backsweep.ode._compiled._forward import Counts
 from backsweep.ode._compiled._problem import TapeEntry, flat_entries
+from backsweep.ode._problem._definition import SAVES, STOPS
 from backsweep.ode._stepping._outputs import FinalStatus, Outputs
 
 
@@ -74,7 +74,7 @@ class CompiledAdjoint:
     """From the cotangents of `Outputs` to the gradients of t0, u0, the tables and the captures.
 
     Args:
-        shapes: of the tables that need a gradient, by their keys in `tables_of`.
+        shapes: of the tables that need a gradient, by their keys in `Problem.tables`.
     """
 
     _prepared: ClassVar[set[Hashable]] = set()
@@ -111,7 +111,7 @@ class CompiledAdjoint:
         return [*gradients, *compiler.launch(spec)]
 
     def _complete(self, given: Outputs) -> tuple[KernelSpec, list[Tensor]]:
-        """Return the job, and where it puts the gradients of t0, u0 and the tables."""
+        """Return the kernel, and where it puts the gradients of t0, u0 and the tables."""
         sources = self._spec.indexed
         names = {STOPS: ("at", "of_stops"), SAVES: ("saves", "of_saves")}
         names |= {int(n[6:]): (n, f"of_{n}") for n in sources if n.startswith("values")}

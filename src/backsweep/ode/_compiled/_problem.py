@@ -1,4 +1,4 @@
-"""A `Problem`, taken apart into a kernel's form and its tables, and put together inside it."""
+"""A `Problem` as a kernel's settings and buffers, and the same problem inside the kernel."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -10,20 +10,15 @@ from torch import Tensor
 from backsweep import compiler
 from backsweep.compiler import BoundFunction, Buffer, CaptureTangents, KernelBuilder
 from backsweep.ode._autodiff._directions import direction, factors
+from backsweep.ode._problem._clock import Clock
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._layout import StateLayout
-from backsweep.ode._problem._stops import Clock, Stops
-from backsweep.ode._problem._system import (
-    FlatCallback,
-    RowFunction,
-    Switches,
-    System,
-    detached_call,
-)
+from backsweep.ode._problem._stops import Stops
+from backsweep.ode._problem._system import FlatCallback, Switches, System, detached_call
 from backsweep.ode._problem._tangent_control import TangentControl
-from backsweep.ode._solvers._runge_kutta import method_for
-from backsweep.ode._solvers._tableaus import Tableau
-from backsweep.ode._stepping._step_size_control import Tolerance
+from backsweep.ode._problem._tolerance import Tolerance
+from backsweep.ode._rows import RowFunction
+from backsweep.ode._solvers._interface import Method
 
 _STOP_TABLES = "at", "priority", "slot", "before", "after"
 
@@ -31,8 +26,7 @@ _STOP_TABLES = "at", "priority", "slot", "before", "after"
 class KernelSettings(NamedTuple):
     """All that decides the code, besides the user's functions."""
 
-    tableau: Tableau
-    dtype: torch.dtype
+    method: Method
     sizes: tuple[int, ...]
     callbacks: tuple[tuple[bool, bool], ...]  # whether each has a condition, and an affect
     monitored: int
@@ -47,6 +41,8 @@ class KernelSettings(NamedTuple):
 
 
 class Scalars(NamedTuple):
+    """The settings that need no new kernel: numbers on the host, and tensors [B] in the kernel."""
+
     eps: Any
     period_eps: Any
     first_step: Any
@@ -82,7 +78,7 @@ class TapeEntry(NamedTuple):
 def to_buffers(
     problem: Problem, has_start_tangent: bool
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Return the rows and the tables of a job."""
+    """Return the rows and the tables of a kernel."""
     clock, stops = problem.clock, problem.stops
     numbers = Scalars(
         clock.eps, clock.period_eps or 0, problem.first_step or 0, problem.max_step,
@@ -113,7 +109,7 @@ def to_buffers(
 
 
 def directions(field: compiler.TracedFunction, scales: Mapping[int, Tensor]) -> dict[str, Tensor]:
-    """Return the rows of a job that hold the direction of its tangent.
+    """Return the rows of a kernel that hold the direction of its tangent.
 
     Args:
         scales: by the place in `field.tensors`. A weight has one for each of its inputs.
@@ -158,6 +154,8 @@ def flat_entries(table: Tensor) -> Tensor:
 
 
 class _Saves(NamedTuple):
+    """What the loop uses of `Saves`."""
+
     builder: KernelBuilder
     at: Buffer
     size: Tensor
@@ -182,17 +180,14 @@ def from_buffers(
     buffers: Mapping[str, Buffer],
     functions: Sequence[BoundFunction],
 ) -> Problem:
-    """Return a problem whose numbers are tensors [B], and whose tables are the machine's."""
+    """Return a problem whose numbers are tensors [B], and whose tables are buffers."""
     numbers = Scalars(*buffers["numbers"].load().unbind(1))
-    clock: Any = object.__new__(Clock)
-    clock.layout = object.__new__(StateLayout)
-    clock.layout.dtype, clock.dtype = settings.dtype, settings.time_dtype
-    clock.start, clock.end = buffers["start"].load(), buffers["end"].load()
-    clock.eps, clock.period_eps = numbers.eps.unsqueeze(1), numbers.period_eps.unsqueeze(1)
+    start, end, signs = (buffers[name].load() for name in ("start", "end", "direction"))
+    roundings = numbers.eps.unsqueeze(1), numbers.period_eps.unsqueeze(1)
+    clock = Clock(start, end, signs, settings.time_dtype, *roundings)
 
     given = _system(settings, functions)
     tolerance = Tolerance(buffers["rtol"].load(), buffers["atol"].load(), settings.sizes)
-    signs = buffers["direction"].load()
     system, tangent = given.oriented(signs, settings.time_dtype), None
     if settings.has_tangent:
         jvp = functions[0].make_jvp(_tangents(buffers))
@@ -204,6 +199,7 @@ def from_buffers(
 
         field = System(linearised, [], 0).oriented(signs, settings.time_dtype).field
         tangent = TangentControl.of(field, 1, tolerance, numbers.tangent_start, settings.has_kinks)
+    # The loop reads a table only by `take_one` and `count_until`, which buffers serve too.
     stops: Any = {name: buffers[name] for name in _STOP_TABLES}
     values: Any = {int(name[6:]): each for name, each in buffers.items() if name[:6] == "values"}
     saves: Any = _Saves(builder, buffers["saves"], numbers.saves, settings.saves_right)
@@ -215,7 +211,8 @@ def from_buffers(
         given=given,
         system=system,
         frozen=system.through(detached_call),
-        method=method_for(settings.tableau, settings.dtype, builder.device),
+        layout=StateLayout(tolerance.rtol),  # Here the state is one matrix.
+        method=settings.method,
         tolerance=tolerance,
         clock=clock,
         stops=Stops(given=stops["at"], last=buffers["last"].load(), **stops),

@@ -1,6 +1,5 @@
 """`set_up`, remembered for constant times: it takes longer than a small compiled solve."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
@@ -15,7 +14,7 @@ from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._setup import list_callbacks, set_up
 from backsweep.ode._problem._stops import read_values
 from backsweep.ode._problem._system import System, build_system
-from backsweep.ode._solvers._explicit import Solver
+from backsweep.ode._solvers._interface import Solver
 
 # Past these, the solve itself outlasts its set-up, and the tables are too large to keep.
 _MOST_NUMBERS, _MOST_ENTRIES = 2**14, 2**18
@@ -49,9 +48,9 @@ def cached_set_up(
     except _Varies:
         cached = []
     if cached:
-        given, clock = build_system(f, callbacks, layout), copy.copy(cached[0].clock)
-        clock.layout, values = layout, read_values(given.callbacks, cached[0].schedules, layout)
-        return dataclasses.replace(cached[0], clock=clock, values=values).with_functions(given)
+        given = build_system(f, callbacks, layout)
+        values = read_values(given.callbacks, cached[0].schedules, layout)
+        return dataclasses.replace(cached[0], layout=layout, values=values).with_functions(given)
 
     problem = set_up(f, layout, span, callbacks=callbacks, **options)
     tables = problem.stops.at, problem.saves.at, problem.tolerance.rtol

@@ -1,4 +1,4 @@
-"""Record the user's functions, run the two drivers on them, and join those as one autograd node."""
+"""Trace the user's functions, run the two kernels on them, and join those as one autograd node."""
 
 import math
 from collections.abc import Sequence
@@ -12,16 +12,15 @@ from backsweep._tape_context import is_recording
 from backsweep._torch import own_saved_tensors
 from backsweep.compiler import KernelSpec, Unsupported
 from backsweep.ode._adjoints._node import as_node, refusing_nan
-from backsweep.ode._adjoints._replay import tables_of
 from backsweep.ode._autodiff._direction_scales import may_hide
 from backsweep.ode._compiled._direction_scales import scales_from_tape
 from backsweep.ode._compiled._forward import forward_kernel
 from backsweep.ode._compiled._launch import CompiledAdjoint, run_forward
 from backsweep.ode._compiled._problem import KernelSettings, directions, to_buffers
-from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._definition import Problem, UserCall
 from backsweep.ode._problem._inspection import FEW_KINKS, JUMPS, KINKED, SAWTOOTHS, trace
 from backsweep.ode._problem._preparation import find_field, with_switches, within_periods
-from backsweep.ode._problem._system import RowFunction
+from backsweep.ode._rows import RowFunction
 from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
 from backsweep.ode._solution import Solution, Stats
 from backsweep.ode._stepping._result import check_status, to_solution, without_switches
@@ -35,16 +34,24 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     """Raises `Unsupported` before it has done anything that shows."""
     compiler.check_device([u0])
     _check_options(problem, u0, sensitivity)
-    layout, t0 = problem.clock.layout, problem.clock.start[:, 0].expand(len(u0))
+    layout, t0 = problem.layout, problem.clock.start[:, 0].expand(len(u0))
     t, as_set_up = problem.clock.as_given(t0), problem
-    calls, callbacks = _callback_calls(problem, t, u0)
-    field, *functions = _trace([_call("f", f, problem.given.field, t, u0), *calls])
+    calls = list(problem.callback_calls(problem.given, t, u0))
+    roles = {(call.priority, call.role) for call in calls}
+    callbacks = [
+        ((n, "condition") in roles, (n, "affect") in roles)
+        for n in range(len(problem.given.callbacks))
+    ]
+    requests = [_request_for(call, problem.given.monitored) for call in calls]
+    field, *functions = _trace([_call("f", f, problem.given.field, t, u0), *requests])
     uses_time = ("input", 0) in field.graph.sources[0]
     kinks = [each.arguments[0].shape for each in field.graph.operations if each.operation in KINKED]
     has_kinks, has_few = bool(kinks), 0 < sum(map(math.prod, kinks)) <= FEW_KINKS
     if any(each.operation in SAWTOOTHS for x in functions for each in x.graph.operations):
         problem = within_periods(problem, u0)
-    order = int(_wants_gradient(problem, u0, [field, *functions]))
+    order = int(
+        problem.requires_grad(u0, (x for each in (field, *functions) for x in each.tensors))
+    )
     if problem.is_adaptive and (
         _may_jump(field.graph) or (has_few and order) or (kinks and uses_time)
     ):
@@ -53,20 +60,20 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
         problem, has_kinks = with_switches(problem, found), found.has_kinks
         uses_time = problem.uses_time
     if problem.given.switches is not None:
-        field, *watchers = _trace_switches(f, problem, t, u0)
-        functions += watchers
+        field, *monitors = _trace_switches(f, problem, t, u0)
+        functions += monitors
         callbacks.insert(problem.given.crossings, (False, False))
     functions = [field, *functions]
-    given = {key: table for key, table in tables_of(problem).items() if table.requires_grad}
+    given = {key: table for key, table in problem.tables.items() if table.requires_grad}
     captured = [tensor for function in functions for tensor in function.tensors]
     inputs = [t0, u0, *given.values(), *(each for each in captured if each.requires_grad)]
-    has_gradients = _wants_gradient(problem, u0, functions)
+    has_gradients = problem.requires_grad(u0, captured)
     if has_gradients and sensitivity != _DEFAULT:
         raise Unsupported(f"only DiscreteAdjoint() has a kernel, not sensitivity={sensitivity}")
 
     switches, has_tangent = problem.system.switches, has_gradients and problem.is_adaptive
     settings = KernelSettings(
-        problem.method.tableau, layout.dtype, tuple(layout.sizes), tuple(callbacks),
+        problem.method, tuple(layout.sizes), tuple(callbacks),
         problem.system.monitored, problem.saves.right, problem.first_step is not None,
         problem.clock.dtype, switches.width if switches else 0,
         switches.dtype if switches else t.dtype, has_tangent, has_kinks and has_tangent,
@@ -98,19 +105,13 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     )
 
 
-def _wants_gradient(
-    problem: Problem, u0: Tensor, functions: Sequence[compiler.TracedFunction]
-) -> bool:
-    captured = (tensor for function in functions for tensor in function.tensors)
-    inputs = u0, problem.clock.start, *tables_of(problem).values(), *captured
-    return torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
-
-
 def _check_options(problem: Problem, u0: Tensor, sensitivity: Any) -> None:
     if not isinstance(sensitivity, Sensitivity):
         raise Unsupported("of its sensitivity")  # The eager path has the error for it.
-    if problem.method.tableau.diagonal:
-        raise Unsupported("only explicit solvers have kernels, not solver=Kvaerno5()")
+    if not problem.method.is_explicit:
+        raise Unsupported(
+            "only explicit solvers have kernels, not implicit ones such as Kvaerno5()"
+        )
     if is_recording.get() and torch.is_grad_enabled():
         raise Unsupported("bs.record needs its graph")
     if u0.shape[1] > _LARGEST_STATE:
@@ -119,6 +120,14 @@ def _check_options(problem: Problem, u0: Tensor, sensitivity: Any) -> None:
 
 def _call(name: str, site: object, function: RowFunction, *inputs: Tensor) -> compiler.TraceRequest:
     return compiler.TraceRequest(lambda *inputs: [function(*inputs)], site, inputs, name)
+
+
+def _request_for(call: UserCall, monitored: int) -> compiler.TraceRequest:
+    request = _call(
+        call.name, getattr(call.callback.given, call.role, None), call.function, *call.inputs
+    )
+    # The solver itself differentiates a continuous condition.
+    return request._replace(needs_grad=call.role == "condition" and call.priority < monitored)
 
 
 def _trace(calls: Sequence[compiler.TraceRequest]) -> list[compiler.TracedFunction]:
@@ -146,29 +155,6 @@ def _may_jump(graph: compiler.RowGraph) -> bool:
     return False
 
 
-def _callback_calls(
-    problem: Problem, t: Tensor, u: Tensor
-) -> tuple[list[compiler.TraceRequest], list[tuple[bool, bool]]]:
-    """Return each callback's condition and affect, and which of those the callbacks have."""
-    given, calls, callbacks = problem.given, [], []
-    for priority, callback in enumerate(given.callbacks):
-        values = [problem.values[priority]] if priority in problem.values else []
-        affect = callback.affect if all(table.shape[1] for table in values) else None
-        if callback.condition is not None:
-            name, site = (
-                f"the condition of {callback.name}",
-                getattr(callback.given, "condition", None),
-            )
-            # The solver itself differentiates a continuous condition.
-            call = _call(name, site, callback.condition, t, u)
-            calls.append(call._replace(needs_grad=priority < given.monitored))
-        if affect is not None:
-            name, site = f"the affect of {callback.name}", getattr(callback.given, "affect", None)
-            calls.append(_call(name, site, affect, t, u, *(table[:, 0] for table in values)))
-        callbacks.append((callback.condition is not None, affect is not None))
-    return calls, callbacks
-
-
 def _trace_switches(
     f: object, problem: Problem, t: Tensor, u: Tensor
 ) -> list[compiler.TracedFunction]:
@@ -178,5 +164,5 @@ def _trace_switches(
     modes = t.new_zeros(len(t), width, dtype=torch.float64)
     field = _trace_again((f, "field"), problem.given.field, t, u, modes)
     with torch.enable_grad():
-        watcher = _trace_again((f, "margins"), margins, t.to(dtype), u, modes)
-    return [field, watcher, _trace_again((f, "refresh"), refresh, t.to(dtype), u, modes, modes)]
+        monitor = _trace_again((f, "margins"), margins, t.to(dtype), u, modes)
+    return [field, monitor, _trace_again((f, "refresh"), refresh, t.to(dtype), u, modes, modes)]

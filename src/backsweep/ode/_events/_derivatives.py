@@ -4,8 +4,9 @@ Every sensitivity differentiates these two with autograd, which gives all the te
 jump, on the state's device.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,14 +15,24 @@ from backsweep.ode._autodiff._implicit_function import differentiable_root
 from backsweep.ode._autodiff._row_derivatives import row_gradients
 from backsweep.ode._events._location import Path
 from backsweep.ode._host import largest
-from backsweep.ode._problem._system import RowFunction, System
-from backsweep.ode._rows import select
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._system import System
+from backsweep.ode._rows import RowFunction, select
+from backsweep.ode._solvers._dense_output import DenseOutput
 
 Fired: TypeAlias = Mapping[int, bool]  # the priorities that fired, and whether in every row
 
 
+class RecordedRoot(NamedTuple):
+    """Where in its step each row's condition crossed zero, and how fast, if it is `located`."""
+
+    offset: Tensor
+    rate: Tensor
+    located: Tensor
+
+
 def which_fired(events: Sequence[tuple[Tensor, Sequence[int]]]) -> list[Fired]:
-    """For each pair of the rows' priorities and the candidates among them, in one synchronisation."""
+    """For each pair of the rows' priorities and the candidates among them, with one wait."""
     rows = [priority == each for priority, candidates in events for each in candidates]
     flags = largest(*rows, *(~each for each in rows)) if rows else []
     pairs = iter(zip(flags[: len(rows)], flags[len(rows) :], strict=True))
@@ -79,6 +90,23 @@ def event_offset(
 
     step = torch.where(rate == 0, 0, -1 / rate)
     return differentiable_root(offset, residual, step.mul, order)
+
+
+def end_at_root(
+    problem: Problem,
+    fired: Fired,
+    priority: Tensor,
+    root: RecordedRoot,
+    dense: DenseOutput,
+    t: Tensor,
+    u: Tensor,
+    order: int,
+) -> tuple[Tensor, Tensor]:
+    """Return the end of a step, `t` and `u`, or the root in the rows that have one."""
+    path = functools.partial(dense.point, problem.method)
+    offset = event_offset(problem.system, fired, priority, path, root.offset, root.rate, order)
+    t_root, u_root = path(offset)
+    return torch.where(root.located, t_root, t), select(root.located, u_root, u)
 
 
 def apply_affects(

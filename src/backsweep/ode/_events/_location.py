@@ -1,7 +1,12 @@
-"""Where the continuous callbacks' conditions cross zero inside a step.
+"""Event location: where the continuous callbacks' conditions cross zero inside a step.
 
-The state is never nudged. Each condition has a logical side instead. One that is at zero, to within
-a band of rounding error, has the side that it is heading for, until it leaves that band.
+The conditions are sampled along the dense output, and the first change of sign is bracketed and
+refined. The state is never nudged. Each condition has a logical side instead. One that is at zero,
+to within a band of rounding error, has the side that it is heading for, until it leaves that band.
+
+References:
+    Shampine and Thompson, Event location for ordinary differential equations, Computers and
+    Mathematics with Applications 39, 2000.
 """
 
 from collections.abc import Callable, Iterable
@@ -158,7 +163,7 @@ def read_sides(
 
 
 def by_callback(system: System, columns: Tensor) -> Tensor:
-    """Turn booleans for each condition and margin, [B, C], into those for each monitored callback."""
+    """Turn booleans for each condition and margin, [B, C], into those for each callback."""
     if system.switches is None:
         return columns
     count = system.crossings
@@ -188,7 +193,7 @@ def _callback_sides(
 def crossing_rates(
     system: System, priorities: Iterable[int], priority: Tensor, path: Path, offset: Tensor
 ) -> Tensor:
-    """Return how fast the condition of each row's `priority` changes along `path`; 0 if it has none."""
+    """Return how fast the condition of each row's callback changes along `path`, or 0."""
     rates = torch.zeros_like(offset)
     for each in priorities:
         condition = system.callbacks[each].condition

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from backsweep.ode._autodiff._row_derivatives import row_gradients
 from backsweep.ode._events._location import Crossings
-from backsweep.ode._problem._definition import Problem, SolverState
+from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._system import ON_SURFACE
 from backsweep.ode._rows import take_column
 
@@ -26,28 +26,36 @@ class Switched(NamedTuple):
 
 
 def switch(
-    problem: Problem, state: SolverState, before: Tensor, margins: Tensor, chosen: Tensor
+    problem: Problem,
+    t: Tensor,
+    t_slope: Tensor,
+    h: Tensor,
+    before: Tensor,
+    u: Tensor,
+    margins: Tensor,
+    chosen: Tensor,
 ) -> Switched:
     """Return the modes after an event. `problem` holds those before it.
 
     Args:
+        t_slope, h: when the field is read, and the next step.
         before, margins: the state and the margins, [B, M], before any affect.
         chosen: [B, M], the switch that the event is, in the rows where it is one.
     """
-    frozen, t, u = problem.frozen, state.t, state.u
+    frozen = problem.frozen
     assert frozen.switches is not None
     assert frozen.modes is not None
     refresh, old = frozen.switches.refresh, frozen.modes
     modes = refresh(t, u, old, torch.where(chosen, torch.nan, margins))
-    arriving = frozen.field(state.t_slope, before).nan_to_num(0, 0, 0)
-    jump = frozen.holding(modes).field(state.t_slope, u) - arriving
+    arriving = frozen.field(t_slope, before).nan_to_num(0, 0, 0)
+    jump = frozen.holding(modes).field(t_slope, u) - arriving
 
     # `(u < 1) * a + (u >= 1) * b` has two switches on one surface, and no field between them.
     is_switch = chosen.any(1, keepdim=True)
-    nudged = frozen.margins(t, torch.addcmul(u, state.h.to(u.dtype).unsqueeze(1), jump))
+    nudged = frozen.margins(t, torch.addcmul(u, h.to(u.dtype).unsqueeze(1), jump))
     follows = is_switch & (margins <= 0) & (nudged != margins)
     modes = refresh(t, u, old, torch.where(chosen | follows, torch.nan, margins))
-    leaving = frozen.holding(modes).field(state.t_slope, u)
+    leaving = frozen.holding(modes).field(t_slope, u)
 
     def margin(t: Tensor, u: Tensor) -> Tensor:
         return torch.where(chosen, problem.system.margins(t, u), 0).sum(1)

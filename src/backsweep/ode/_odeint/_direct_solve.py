@@ -7,6 +7,7 @@ come here only where they have no schedule, as when an event may end them.
 
 import bisect
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -15,10 +16,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from backsweep import _torch
-from backsweep.ode._adjoints._replay import RecordedRoot, end_at_root
 from backsweep.ode._autodiff._direction_scales import Scales
 from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER, straight_through
 from backsweep.ode._autodiff._linearisation import Linearisation, transform_order
+from backsweep.ode._events._derivatives import RecordedRoot, end_at_root
 from backsweep.ode._events._location import (
     Conditions,
     Crossings,
@@ -29,15 +30,17 @@ from backsweep.ode._events._location import (
     refine_root,
 )
 from backsweep.ode._host import largest
+from backsweep.ode._problem._clock import FOREVER
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._stops import FOREVER
-from backsweep.ode._problem._system import RowFunction
 from backsweep.ode._problem._tangent_control import TangentControl, split
+from backsweep.ode._problem._tolerance import smallest_step
+from backsweep.ode._rows import RowFunction
 from backsweep.ode._solution import SolveError, Status
-from backsweep.ode._solvers._runge_kutta import DenseOutput, Interval, StepResult, explicit_step
-from backsweep.ode._stepping._attempt import conditions_along, within_quiet_limit
+from backsweep.ode._solvers._dense_output import DenseOutput
+from backsweep.ode._solvers._interface import Interval, StepResult, VectorField
+from backsweep.ode._stepping._attempt import conditions_along
 from backsweep.ode._stepping._failures import describe
-from backsweep.ode._stepping._step_size_control import first_step, next_step, smallest_step
+from backsweep.ode._stepping._step_size_control import first_step, next_step, within_quiet_limit
 
 
 class Integrated(NamedTuple):
@@ -102,7 +105,7 @@ class DirectSolve:
             t_end, interval = self._interval(t_to, stop if to_stop else None)
             stages, ratio, end = self._step(interval)
             if problem.is_adaptive:
-                h_next = next_step(problem.method.tableau.order, ratio, interval.h.detach(), h)
+                h_next = next_step(problem.method.order, ratio, interval.h.detach(), h)
                 h_next = within_quiet_limit(problem, h_next, self._state[:, :width], stages)
                 is_rejected, is_not_finite, shortest = largest(
                     ~(ratio <= 1), ratio.isnan(), -h_next
@@ -143,7 +146,7 @@ class DirectSolve:
                     problem.tolerance, interval, end.end.detach()[:, width:]
                 )
                 self._state = end.end + pad(push, (width, 0))
-            self._slope = end.last if problem.method.tableau.ends_on_last_stage else None
+            self._slope = end.carried
             if to_stop and stop == last:
                 if t >= FOREVER:
                     raise _failure(problem, Status.NEVER_ENDS, t)
@@ -167,9 +170,7 @@ class DirectSolve:
             """On the graph, for a field that differentiates in its argument."""
             return problem.system.field(t, straight_through(u, self._state[:, :width])).detach()
 
-        guess = first_step(
-            field, problem.method.tableau.order, problem.tolerance, t0, u0, slope, room
-        )
+        guess = first_step(field, problem.method.order, problem.tolerance, t0, u0, slope, room)
         return float(-largest(-guess)[0])
 
     def _first_sides(self) -> Sides | None:
@@ -201,8 +202,9 @@ class DirectSolve:
         problem, width = self.problem, self._width
         if self._slope is None:
             self._slope = self._call(self._t_slope, self._state)
-        stages = whole = explicit_step(
-            problem.method, self._call, interval, self._state, self._slope
+        field = VectorField(self._call, self._call)
+        stages = whole = problem.method.step(
+            field, interval, self._state, self._slope, HIGHEST_ORDER
         )
         if not problem.is_adaptive:
             return stages, torch.zeros_like(interval.h), whole
@@ -236,16 +238,14 @@ class DirectSolve:
             if not largest(~bracket.is_tight(tolerance))[0]:
                 break
 
-        def path(offset: Tensor) -> tuple[Tensor, Tensor]:
-            return frozen.t + offset, frozen.at_one(problem.method, offset)
-
+        path = functools.partial(frozen.point, problem.method)
         priority, fired = (
             tied.int().argmax(1),
             dict.fromkeys(range(problem.system.monitored), False),
         )
         rate = crossing_rates(problem.system, fired, priority, path, bracket.far)
-        root = RecordedRoot(priority, bracket.far, rate, torch.ones_like(rate, dtype=torch.bool))
-        t, u = end_at_root(problem, fired, root, dense, dense.t, dense.u, HIGHEST_ORDER)
+        root = RecordedRoot(bracket.far, rate, torch.ones_like(rate, dtype=torch.bool))
+        t, u = end_at_root(problem, fired, priority, root, dense, dense.t, dense.u, HIGHEST_ORDER)
         is_flat, time = largest(rate == 0, t.detach())
         if is_flat and (self._is_forward or u.requires_grad):
             raise _failure(problem, Status.FLAT_CROSSING, time)

@@ -1,4 +1,4 @@
-"""Which solver serves a call: the live one, or that of `solve`, which repeats calls."""
+"""Which solver serves a call: the direct one, or that of `solve`, which repeats calls."""
 
 import contextlib
 import warnings
@@ -34,7 +34,7 @@ _IMPURE = "it draws random numbers, updates buffers or keeps tensors. Make it fr
 
 
 def _repeating(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Integrated:
-    solution, layout = integrate(problem, u0, sensitivity), problem.clock.layout
+    solution, layout = integrate(problem, u0, sensitivity), problem.layout
     saves = _torch.tree_leaves(solution.ys)
     ys = torch.cat([each.reshape(len(each), 1, -1) for each in saves], 2)
     return Integrated(ys, solution.t_final, layout.flatten(solution.u_final, "y0"))
@@ -67,7 +67,7 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Integrated:
     is_mapped = "Vmap" in _torch.func_transforms() and (
         problem.system.monitored or _torch.untransformed(problem.saves.at).ndim > 2
     )
-    if is_mapped or problem.method.tableau.diagonal:
+    if is_mapped or not problem.method.is_explicit:
         return _repeating(problem, u0, Backprop())
 
     if schedule := schedule_for(problem, is_exact=True):

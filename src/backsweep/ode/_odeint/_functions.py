@@ -22,7 +22,8 @@ from backsweep.ode._problem._preparation import prepare
 from backsweep.ode._problem._setup import set_up
 from backsweep.ode._solution import SolveError
 from backsweep.ode._solvers import _tableaus
-from backsweep.ode._solvers._explicit import Bosh3, Dopri5, FixedStep, Kvaerno5, Tsit5
+from backsweep.ode._solvers._esdirk import Kvaerno5
+from backsweep.ode._solvers._explicit import Bosh3, Dopri5, FixedStep, Tsit5
 
 _ADAPTIVE = {"dopri5": Dopri5(), "bosh3": Bosh3(), "tsit5": Tsit5(), "kvaerno5": Kvaerno5()}
 

@@ -1,32 +1,35 @@
-"""What a solve is given, where it stands, and what it did in one step.
+"""`Problem`: all that a solve is given, in the form that the solver works on."""
 
-A step is one try at a step for every row, and then at most one callback for each. Whatever else is
-due at that time follows in moves of length zero. A tie so needs no derivative rule of its own.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from backsweep.ode._events._location import Sides
-from backsweep.ode._events._root_finding import Bracket
-from backsweep.ode._problem._stops import Clock, Saves, Stops
-from backsweep.ode._problem._system import RowFunction, System, detached_call, hold
+from backsweep.ode._problem._clock import Clock
+from backsweep.ode._problem._layout import StateLayout
+from backsweep.ode._problem._stops import Saves, Stops
+from backsweep.ode._problem._system import FlatCallback, System, detached_call, hold
 from backsweep.ode._problem._tangent_control import TangentControl
-from backsweep.ode._solvers._implicit import Blocks, implicit_step
-from backsweep.ode._solvers._runge_kutta import (
-    DenseOutput,
-    Interval,
-    Method,
-    StepResult,
-    explicit_step,
-)
-from backsweep.ode._stepping._step_size_control import Tolerance
+from backsweep.ode._problem._tolerance import Tolerance
+from backsweep.ode._rows import RowFunction
+from backsweep.ode._solvers._interface import Interval, Method, StepResult, VectorField
 
-LAST_EVENT, NOTHING = -1, -2  # Before any event, the first stands for t0.
+# The keys of `Problem.tables`. A callback's values have its priority.
+STOPS, SAVES = -2, -1
+
+
+class UserCall(NamedTuple):
+    priority: int
+    role: str  # "condition" or "affect"
+    callback: FlatCallback
+    function: RowFunction
+    inputs: list[Tensor]
+
+    @property
+    def name(self) -> str:
+        return f"the {self.role} of {self.callback.name}"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Problem:
     given: System  # in the user's time
     system: System
     frozen: System  # the same, returning no graph
+    layout: StateLayout
     method: Method
     tolerance: Tolerance
     clock: Clock
@@ -58,7 +62,16 @@ class Problem:
 
     @property
     def is_adaptive(self) -> bool:
-        return self.method.tableau.error is not None
+        return self.method.is_adaptive
+
+    @property
+    def tables(self) -> dict[int, Tensor]:
+        """The differentiable times and values that steps read, each [B, N, ...]."""
+        return {STOPS: self.stops.given, SAVES: self.saves.given, **self.values}
+
+    def requires_grad(self, u0: Tensor, captured: Iterable[Tensor]) -> bool:
+        inputs = u0, self.clock.start, *self.tables.values(), *captured
+        return torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
 
     @property
     def longest_step(self) -> Tensor | float:
@@ -92,108 +105,35 @@ class Problem:
         tangent = self.tangent and self.tangent._replace(field=hold(self.tangent.field, modes))
         return replace(self, system=system, frozen=frozen, tangent=tangent)
 
+    def step(
+        self, interval: Interval, u: Tensor, first: Tensor, order: int = 0, end_only: bool = False
+    ) -> StepResult:
+        """As `Method.step`."""
+        field = VectorField(self.system.field, self.frozen.field)
+        return self.method.step(field, interval, u, first, order, end_only)
+
     def step_with_tangent(self, interval: Interval, both: Tensor, first: Tensor) -> StepResult:
         """Step the state and its tangents, side by side, without a graph."""
-        assert self.tangent is not None
-        if not self.method.tableau.diagonal:
-            return explicit_step(self.method, self.tangent.field, interval, both, first)
-        blocks = Blocks(2**self.tangent.order, self.tangent.is_transposed)
-        fields = self.system.field, self.tangent.field
-        return implicit_step(self.method, *fields, interval, both, first, 0, blocks)
+        tangent = self.tangent
+        assert tangent is not None
+        field = VectorField(
+            self.system.field, tangent.field, 2**tangent.order, tangent.is_transposed
+        )
+        return self.method.step(field, interval, both, first)
 
-    def step(
-        self,
-        interval: Interval,
-        u: Tensor,
-        first: Tensor,
-        order: int = 0,
-        end_only: bool = False,
-    ) -> StepResult:
-        """Take one step, with derivatives up to `order`."""
-        if self.method.tableau.diagonal:
-            fields = self.system.field, self.frozen.field
-            return implicit_step(self.method, *fields, interval, u, first, order)
-        field = (self.system if order else self.frozen).field
-        return explicit_step(self.method, field, interval, u, first, end_only)
+    def callback_calls(self, system: System, t: Tensor, u: Tensor) -> Iterator[UserCall]:
+        """Yield the conditions and affects of `system` that can run, with arguments to try."""
+        for priority, callback in enumerate(system.callbacks):
+            if callback.condition is not None:
+                yield UserCall(priority, "condition", callback, callback.condition, [t, u])
+            values = [self.values[priority]] if priority in self.values else []
+            if callback.affect is not None and all(table.shape[1] for table in values):
+                inputs = [t, u, *(table[:, 0] for table in values)]
+                yield UserCall(priority, "affect", callback, callback.affect, inputs)
 
     def slack(self, t: Tensor) -> Tensor:
         return self.clock.slack(t.unsqueeze(1)).squeeze(1)
 
     def root_slack(self, h: Tensor) -> Tensor:
         """Return how much rounding may move a root that lies in a step of `h`."""
-        return h * (4 * torch.finfo(self.clock.layout.dtype).eps)
-
-
-class ConditionMonitor(NamedTuple):
-    """What the continuous callbacks remember."""
-
-    sides: Sides
-    fired_at: Tensor  # [B, monitored]
-    resumes: Tensor  # [B]: the rows that repeat their step, to go on tightening `bracket`
-    bracket: Bracket
-
-
-class SolverState(NamedTuple):
-    """All that the rest of a solve depends on. Tensors are [B] unless they say otherwise."""
-
-    steps: int
-    t: Tensor
-    u: Tensor  # [B, D]
-    slope: Tensor | None  # [B, D], if it is known
-    t_slope: Tensor  # when the field is read for it: `t`, or just to one side of a stop
-    h: Tensor
-    stop: Tensor  # the next one
-    anchor: Tensor  # what `t` moves with: a stop, `LAST_EVENT` or `NOTHING`
-    saved: Tensor
-    events: Tensor
-    pending: Tensor | None  # [B, callbacks]: due now, and waiting for their turn
-    closing: Tensor  # at the end, with only ties left to do
-    active: Tensor
-    status: Tensor
-    culprit: (
-        Tensor  # the priority of the callback behind a failure, or of the last to fire; else -1
-    )
-    monitor: ConditionMonitor | None
-    modes: Tensor | None  # [B, M], of the field's switches
-    switched: Tensor  # how many of the events were theirs
-    tangent: Tensor | None  # [B, (2^order - 1) D]
-    tangent_slope: Tensor | None  # if it is known
-
-
-class EventRecord(NamedTuple):
-    """The callbacks of a step."""
-
-    candidates: list[int]  # the priorities that may have fired
-    priority: Tensor  # the number of callbacks in rows where none did
-    slot: Tensor  # in the callback's values; for a switch, its column
-    offset: Tensor | None  # from the start of the step, in the `located` rows
-    located: Tensor  # the rows that ended at a root
-    rate: Tensor  # of the condition, in the rows whose time it decides; else 0
-    is_flat: Tensor  # the rows that crossed at a rate of zero
-    anchor: Tensor
-    before: Tensor  # [B, D]
-    most_events: int  # in any row after this step, or one more
-
-
-class StepRecord(NamedTuple):
-    start: SolverState
-    end: SolverState
-    t_step: Tensor  # where the step ended, which is past any root
-    t_last: Tensor  # when its last stage read the field
-    to_stop: Tensor
-    moved: Tensor  # the rows whose step was accepted
-    all_moved: bool
-    saves: int  # no row made more
-    instant_saves: int  # nor more in a step of length zero
-    event: EventRecord | None
-    dense: DenseOutput | None
-    is_last: bool
-
-    def save_slots(self, size: int) -> tuple[Tensor, Tensor]:
-        """Return the slots, [B, saves], and which of them are the step's."""
-        slots = self.start.saved.unsqueeze(1) + torch.arange(self.saves, device=self.moved.device)
-        return slots.clamp(max=size - 1), slots < self.end.saved.unsqueeze(1)
-
-    def event_slots(self) -> tuple[Tensor, Tensor]:
-        """Return the slot in the log, [B, 1], and whether the row fired."""
-        return self.start.events.unsqueeze(1), (self.end.events > self.start.events).unsqueeze(1)
+        return h * (4 * torch.finfo(self.layout.dtype).eps)

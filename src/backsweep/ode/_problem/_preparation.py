@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep.ode._adjoints._replay import tables_of
 from backsweep.ode._arguments import as_tensor
 from backsweep.ode._host import largest
 from backsweep.ode._problem._definition import Problem
@@ -26,7 +25,8 @@ from backsweep.ode._problem._inspection import (
     trace,
 )
 from backsweep.ode._problem._setup import LEAST_STEPS
-from backsweep.ode._problem._system import FlatCallback, RowFunction, Switches
+from backsweep.ode._problem._system import FlatCallback, Switches
+from backsweep.ode._rows import RowFunction
 
 # What Python does with a number is out of sight, so only many steps can find a pulse there.
 BLIND_STEPS = 100
@@ -49,16 +49,9 @@ class FieldAnalysis(NamedTuple):
 def first_calls(problem: Problem, u: Tensor) -> list[tuple[str, RowFunction, list[Tensor]]]:
     """Return the name of each of the user's functions, itself, and arguments to try it with."""
     t = problem.clock.as_given(problem.clock.start.detach()[:, 0].expand(len(u)))
-    calls = [("f", problem.given.field, list[Tensor]())]
-    for priority, callback in enumerate(problem.given.callbacks):
-        values = [problem.values[priority].detach()] if priority in problem.values else []
-        if callback.condition is not None:
-            calls.append((f"the condition of {callback.name}", callback.condition, []))
-        if callback.affect is not None and all(table.shape[1] for table in values):
-            calls.append(
-                (f"the affect of {callback.name}", callback.affect, [x[:, 0] for x in values])
-            )
-    return [(name, each, [t.clone(), u.detach().clone(), *more]) for name, each, more in calls]
+    calls = [("f", problem.given.field, [t, u])]
+    calls += [(x.name, x.function, x.inputs) for x in problem.callback_calls(problem.given, t, u)]
+    return [(name, each, [x.detach().clone() for x in inputs]) for name, each, inputs in calls]
 
 
 def prepare(set_up: Callable[..., Problem], u: Tensor, coarsest: float = 1e-5) -> Problem:
@@ -128,8 +121,8 @@ def _tested_times(problem: Problem, u: Tensor) -> Tensor | None:
         times += points + gaps
         if any(largest((each[:, None] == t).any(0))[0] for each in (x.to(t) for x in points)):
             raise ValueError(
-                f"The condition of {callback.name} picks out t0, but is tested only after steps. Give "
-                "it the instants to test as times=."
+                f"The condition of {callback.name} picks out t0, but is tested only after steps. "
+                "Give it the instants to test as times=."
             )
         if len(edges) > 1 and problem.is_adaptive:  # A window may be narrower than any step.
             ends = torch.cat(edges).unique()
@@ -144,17 +137,16 @@ def inspect_field(problem: Problem, u: Tensor, order: int) -> FieldAnalysis:
         order: as for `find_switches`, should anything turn out to need a gradient.
     """
     traces, calls = [], first_calls(problem, u)
-    tables = u, problem.clock.start, *tables_of(problem).values()
     is_wanted = _torch.in_func_transform() or _torch.in_dual_level()
     for name, function, arguments in calls:
         try:
             traced, tensors = trace(function, *arguments)
         except (RuntimeError, IndexError) as error:
-            if hint := problem.clock.layout.hint:
+            if hint := problem.layout.hint:
                 error.add_note(f"{name} got a batch of {len(u)}, with a time for each.{hint}")
             raise
         traces.append(traced)
-        is_wanted |= torch.is_grad_enabled() and any(x.requires_grad for x in (*tables, *tensors))
+        is_wanted |= problem.requires_grad(u, tensors)
         if traced.fills_with_graph:
             raise ValueError(
                 f"{name} writes into a tensor that outlives the call, and gradients cannot pass "
@@ -204,7 +196,7 @@ def find_field(
 
 
 def with_switches(problem: Problem, field: FieldAnalysis) -> Problem:
-    """Add the callback that watches the field's switches, after the continuous callbacks."""
+    """Add the callback that monitors the field's switches, after the continuous callbacks."""
     flow = dataflow(field.trace)
     hides_time = flow.escapes_time and problem.is_adaptive
     problem = dataclasses.replace(problem, uses_time=flow.uses_time, hides_time=hides_time)

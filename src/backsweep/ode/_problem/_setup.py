@@ -10,21 +10,19 @@ from torch import Tensor
 from backsweep.ode._arguments import count, positive
 from backsweep.ode._callbacks import Callback, ContinuousCallback, PeriodicCallback
 from backsweep.ode._host import largest
+from backsweep.ode._problem._clock import Clock, TimeReader
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._stops import (
     MOST_STOPS,
-    Clock,
     merge_stops,
     order_saves,
     read_schedules,
     read_values,
 )
 from backsweep.ode._problem._system import build_system, detached_call
-from backsweep.ode._solvers._explicit import FixedStep, Solver
-from backsweep.ode._solvers._implicit import LARGEST_JACOBIANS, LARGEST_STATE
-from backsweep.ode._solvers._runge_kutta import method_for
-from backsweep.ode._stepping._step_size_control import Tolerance
+from backsweep.ode._problem._tolerance import Tolerance
+from backsweep.ode._solvers._interface import Solver
 
 # The default limits, on top of the steps and events that the arguments themselves call for.
 STEPS, EVENTS = 20_000, 10_000
@@ -53,8 +51,15 @@ def set_up(
 ) -> Problem:
     if not callable(f):
         raise TypeError(f"f must be a function of (t, u), but is a {type(f).__name__}.")
-    _check_solver(solver, layout)
-    clock = Clock(span, layout, time_dtype)
+    if not isinstance(solver, Solver):
+        raise TypeError(
+            "solver must be an object such as bs.ode.Tsit5() or bs.ode.RK4(dt=0.1), "
+            f"not {solver!r}."
+        )
+    method = solver._method(layout.dtype, layout.device)
+    method.check_size(layout.batch, sum(layout.sizes))
+    reader = TimeReader(span, layout, time_dtype)
+    clock = reader.clock
     given = build_system(f, list_callbacks(callbacks), layout)
     system = given.oriented(clock.direction, clock.dtype)
     wrapped = system.callbacks
@@ -74,17 +79,18 @@ def set_up(
     ):
         max_events = EVENTS
     # An endless schedule needs just enough periods to meet that limit.
-    schedules = read_schedules(clock, wrapped, endless_periods=max_events or 0)
+    schedules = read_schedules(reader, wrapped, endless_periods=max_events or 0)
     values = read_values(wrapped, schedules, layout)
     if stops is not None:
-        schedules[len(wrapped)] = clock.read_many(stops, "The times to step to")
-    save_times = clock.end if saveat is None else clock.read_many(saveat, "saveat")
-    merged = merge_stops(clock, schedules, len(wrapped))
+        schedules[len(wrapped)] = reader.read_many(stops, "The times to step to")
+    save_times = clock.end if saveat is None else reader.read_many(saveat, "saveat")
+    clock = reader.clock
+    merged = merge_stops(clock, schedules, len(wrapped), layout.batch)
 
     longest = math.inf if max_step is None else positive(max_step, "max_step")
     least_steps = LEAST_STEPS * bool(monitored) if max_step is None else None
-    if isinstance(solver, FixedStep):
-        longest, first_step, least_steps = min(longest, solver.dt), None, None
+    if not method.is_adaptive:
+        longest, first_step, least_steps = min(longest, vars(solver)["dt"]), None, None
     follows = [callback.follows_steps for callback in wrapped]
     scheduled = merged.at.shape[1]
     if max_steps is None:
@@ -99,11 +105,12 @@ def set_up(
         given=given,
         system=system,
         frozen=system.through(detached_call),
-        method=method_for(solver._tableau, layout.dtype, device),
+        layout=layout,
+        method=method,
         tolerance=_tolerance(rtol, atol, layout),
         clock=clock,
         stops=merged,
-        saves=order_saves(clock, save_times, save_side),
+        saves=order_saves(clock, save_times, save_side, layout.batch),
         schedules=schedules,
         values=values,
         directions=torch.tensor([each.direction or 2 for each in monitored], device=device),
@@ -127,22 +134,6 @@ def list_callbacks(callbacks: Any) -> list[Callback]:
                 f"DiscreteCallback or ContinuousCallback, but has a {type(each).__name__}."
             )
     return listed
-
-
-def _check_solver(solver: Any, layout: StateLayout) -> None:
-    if not (isinstance(solver, Solver) and hasattr(solver, "_tableau")):
-        raise TypeError(
-            "solver must be an object such as bs.ode.Tsit5() or bs.ode.RK4(dt=0.1), "
-            f"not {solver!r}."
-        )
-    size = sum(layout.sizes)
-    is_large = size > LARGEST_STATE or layout.batch * size**2 > LARGEST_JACOBIANS
-    if solver._tableau.diagonal and is_large:
-        raise ValueError(
-            f"{solver} forms dense Jacobians: at most {LARGEST_STATE} states for a sample, and "
-            f"{LARGEST_JACOBIANS:,} entries in all. u0 has {layout.batch} samples of {size}. Split "
-            "the batch, or use an explicit solver."
-        )
 
 
 def _steps_of(longest: float, clock: Clock, can_end_early: bool) -> int:

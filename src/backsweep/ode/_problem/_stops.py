@@ -1,9 +1,5 @@
-"""Each sample's span, stops and save times, checked, ordered, and in solver time.
+"""Each sample's stops and save times, checked and ordered. Ties are settled here, once."""
 
-Times that differ by the rounding of the dtype they came in are tied. Ties are settled here, once.
-"""
-
-import copy
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,118 +10,12 @@ from torch import Tensor
 from backsweep.ode._arguments import as_tensor
 from backsweep.ode._callbacks import PeriodicCallback
 from backsweep.ode._host import first_row, largest
+from backsweep.ode._problem._clock import FOREVER, Clock, TimeReader
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._system import FlatCallback
 from backsweep.ode._rows import select, take
 
 MOST_STOPS = 10**7  # for each sample
-FOREVER = 1e30  # stands for an infinite t1
-
-
-class Clock:
-    """The span. It reads all other times, and remembers the coarsest dtype among them.
-
-    Attributes:
-        dtype: in which the user's functions get the time.
-        coarseness: the resolution of the state's dtype over the span, in the worst row.
-    """
-
-    def __init__(self, span: Any, layout: StateLayout, dtype: torch.dtype | None = None) -> None:
-        self.layout, self.eps = layout, torch.finfo(torch.float64).eps
-        self.dtype = dtype or layout.dtype
-        self.period_eps: float | None = None
-        try:
-            t0, t1 = span
-        except (TypeError, ValueError):
-            raise TypeError(
-                "The span must be a pair (t0, t1). Give the times to save as saveat=."
-            ) from None
-        t0, t1 = torch.broadcast_tensors(self.read_one(t0, "t0"), self.read_one(t1, "t1"))
-        unusable = ~t0.isfinite() | t1.isnan()
-        length = (t1 - t0).detach().abs().nan_to_num(0, 10)  # a guess, for an endless one
-        distance = (t0.detach().abs() / length).nan_to_num(0, 0)
-        is_unusable, reverses, is_endless, farthest, is_clock = largest(
-            unusable, t1 < t0, t1.isinf(), distance, t0.abs() >= 2**24
-        )
-        self.is_endless = bool(is_endless)
-        self.coarseness = farthest * torch.finfo(layout.dtype).eps * (layout.dtype.itemsize < 8)
-        if is_clock and self.eps > 1e-10 and farthest * self.eps > 1e-3:
-            raise ValueError(
-                f"The span is given in float32, which holds times as large as these only to "
-                f"{farthest * self.eps:.2g} of its length. Give the times in float64, or count "
-                "them from t0."
-            )
-        if is_unusable:
-            raise ValueError("t0 must be finite and t1 must not be NaN, for every sample.")
-        self.direction = 1 - 2 * (t1 < t0).double() if reverses else None
-        t1 = t1.nan_to_num(0, FOREVER, -FOREVER) if self.is_endless else t1
-        self.start, self.end = (self.orient(t.unsqueeze(1)) for t in (t0, t1))  # [B or 1, 1]
-
-    def read_one(self, value: Any, name: str) -> Tensor:
-        """Return a scalar or [B] as [B or 1]."""
-        time = self._read(value, name)
-        if time.shape not in ((), (1,), (self.layout.batch,)):
-            raise ValueError(
-                f"{name} must be a scalar, or have a value for each of the {self.layout.batch} "
-                f"samples, but has shape {list(time.shape)}."
-            )
-        return time.reshape(-1)
-
-    def read_many(self, value: Any, name: str) -> Tensor:
-        """Return [N] or [N, B] as [B or 1, N], in solver time."""
-        times = self._read(value, name)
-        if times.shape[1:] not in ((), (1,), (self.layout.batch,)):
-            raise ValueError(
-                f"{name} must have shape [N], or [N, {self.layout.batch}] with a column for each "
-                f"sample, but has shape {list(times.shape)}. Time comes first."
-            )
-        return self.orient(times.T if times.ndim == 2 else times.reshape(1, times.numel()))
-
-    def orient(self, times: Tensor) -> Tensor:
-        """Turn the user's times [B or 1, N] into solver time, or back."""
-        return times if self.direction is None else times * self.direction.unsqueeze(1)
-
-    def starting_at(self, start: Tensor) -> "Clock":
-        clock = copy.copy(self)
-        clock.start = start
-        return clock
-
-    def as_given(self, t: Tensor) -> Tensor:
-        """Turn solver times [B] into those that the user's functions get."""
-        return (t if self.direction is None else t * self.direction).to(self.dtype)
-
-    def slack(self, times: Tensor) -> Tensor:
-        """Return how near another time must be to tie with each of `times`, [B or 1, N]."""
-        scale = torch.maximum(times.detach().abs(), self.start.detach().abs())
-        rounding = self.eps * scale
-        if self.period_eps is not None:
-            rounding = rounding + self.period_eps * (times - self.start).detach().abs()
-        return (2 * rounding).nan_to_num(0, 0) + 1e-300
-
-    def resolution(self, times: Tensor) -> Tensor:
-        """Return the least change in `times` that is sure to show in `dtype`."""
-        info = torch.finfo(self.dtype)
-        return info.eps * times.abs() + info.tiny
-
-    def read_period(self, value: Any, name: str) -> Tensor:
-        """Like `read_one`, but its rounding counts only on the time since `t0`."""
-        eps, period = self.eps, self.read_one(value, name)
-        self.eps, self.period_eps = eps, max(self.period_eps or 0, self.eps)
-        return period
-
-    def covers(self, times: Tensor) -> Tensor:
-        slack = self.slack(times)
-        return (times + slack >= self.start) & (times - slack <= self.end)
-
-    def _read(self, value: Any, name: str) -> Tensor:
-        times = as_tensor(value, name)
-        if times.is_complex() or (times.is_floating_point() and times.itemsize < 4):
-            raise TypeError(f"{name} is {times.dtype}, but times must be float32 or float64.")
-        listed = [each for each in value if hasattr(each, "dtype")] if type(value) is list else []
-        for each in (times, *map(torch.as_tensor, listed)):
-            if each.is_floating_point() and each.numel():
-                self.eps = max(self.eps, torch.finfo(each.dtype).eps)
-        return times.to(self.layout.device, torch.float64, copy=True)
 
 
 class Stops(NamedTuple):
@@ -155,16 +45,16 @@ class Saves(NamedTuple):
 
 
 def read_schedules(
-    clock: Clock, callbacks: Sequence[FlatCallback], endless_periods: int
+    reader: TimeReader, callbacks: Sequence[FlatCallback], endless_periods: int
 ) -> dict[int, Tensor]:
     """Return by priority the callbacks' times, [B or 1, K]."""
     times = {}
     for priority, callback in enumerate(callbacks):
         if isinstance(callback.given, PeriodicCallback):
             name = f"The period of {callback.name}"
-            times[priority] = _periodic_times(clock, callback.given.period, name, endless_periods)
+            times[priority] = _periodic_times(reader, callback.given.period, name, endless_periods)
         elif (given := getattr(callback.given, "times", None)) is not None:
-            times[priority] = clock.read_many(given, f"The times of {callback.name}")
+            times[priority] = reader.read_many(given, f"The times of {callback.name}")
     return times
 
 
@@ -179,8 +69,8 @@ def read_values(
     }
 
 
-def _periodic_times(clock: Clock, value: Any, name: str, endless_periods: int) -> Tensor:
-    period = clock.read_period(value, name).unsqueeze(1)
+def _periodic_times(reader: TimeReader, value: Any, name: str, endless_periods: int) -> Tensor:
+    period, clock = reader.read_period(value, name).unsqueeze(1), reader.clock
     if largest(~(period[:, 0] > 0) | period[:, 0].isinf())[0]:
         raise ValueError(f"{name} must be positive and finite, also in reverse time.")
     counts = torch.where(clock.end < FOREVER, (clock.end - clock.start) / period, endless_periods)
@@ -214,7 +104,7 @@ def _read_values(callback: FlatCallback, times: Tensor, layout: StateLayout) -> 
     return select(~times.isnan().expand(layout.batch, -1), values, values.new_zeros(()))
 
 
-def merge_stops(clock: Clock, schedules: dict[int, Tensor], callbacks: int) -> Stops:
+def merge_stops(clock: Clock, schedules: dict[int, Tensor], callbacks: int, batch: int) -> Stops:
     """Merge `schedules`, by priority. Those of priority `callbacks` only end a step."""
     parts = [*sorted(schedules.items()), (callbacks, clock.end)]
     rows = max(len(times) for _, times in parts)
@@ -235,7 +125,6 @@ def merge_stops(clock: Clock, schedules: dict[int, Tensor], callbacks: int) -> S
     given = take(torch.where(used, given, 0), order)
     sides = _sides(clock, at, take(tie, order), ordered, last)
     tables = given, at, torch.cat(priorities)[order], torch.cat(slots)[order], *sides
-    batch = clock.layout.batch
     return Stops._make([*(table.expand(batch, -1) for table in tables), last.expand(batch)])
 
 
@@ -251,11 +140,10 @@ def _sides(
     return before, torch.where(ends_tie, at + clock.resolution(at), before)
 
 
-def order_saves(clock: Clock, times: Tensor, side: str) -> Saves:
+def order_saves(clock: Clock, times: Tensor, side: str, batch: int) -> Saves:
     """Check `times`, [B or 1, T], and move the unused slots to the end."""
     if side not in ("left", "right"):
         raise ValueError(f"save_side must be 'left' or 'right', not {side!r}.")
-    batch = clock.layout.batch
     times = times.expand(max(len(times), len(clock.start)), -1)
     unused = times.isnan()
     outside = ~(clock.covers(times) | unused)

@@ -1,13 +1,9 @@
-"""The user's field, conditions and affects, as functions of flat states and of solver time.
-
-Solver time is float64 and always increases: it is the user's time, negated in rows that run
-backwards.
-"""
+"""The user's field, conditions and affects, as functions of flat states and of solver time."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,15 +11,13 @@ from torch import Tensor
 from backsweep._tape_context import observed
 from backsweep.ode._callbacks import Callback, ContinuousCallback, DiscreteCallback
 from backsweep.ode._problem._layout import StateLayout
-from backsweep.ode._rows import take_column
-
-RowFunction: TypeAlias = Callable[..., Tensor]  # of t [B], u [B, D] and perhaps values [B, ...]
+from backsweep.ode._rows import RowFunction, take_column
 
 ON_SURFACE = 1e-300  # the size of the margin of a switch whose operands are equal
 
 
 class FlatCallback(NamedTuple):
-    """A callback. Its place among a system's callbacks is its priority: its turn in a tie."""
+    """A callback on flat states. Its *priority* is its index in a system: 0 goes first."""
 
     place: int  # in the user's list; -1 for the callback of the field's switches
     given: Callback | None
@@ -72,7 +66,7 @@ def hold(field: RowFunction, modes: Tensor) -> RowFunction:
 
 @dataclasses.dataclass(frozen=True)
 class System:
-    """With `switches`, the last continuous callback is theirs, and `field` is for `holding` to call."""
+    """With `switches`, the last continuous callback is theirs, and `holding` binds `field`."""
 
     field: RowFunction
     callbacks: Sequence[FlatCallback]
@@ -83,7 +77,7 @@ class System:
 
     @property
     def crossings(self) -> int:
-        """How many continuous callbacks there are. It is the priority of the switches' callback, if any."""
+        """The number of the user's continuous callbacks, and so the priority of any switches."""
         return self.monitored - (self.switches is not None)
 
     def holding(self, modes: Tensor | None, column: Tensor | None = None) -> "System":

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._autodiff._directions import direction
-from backsweep.ode._problem._stops import Clock
-from backsweep.ode._problem._system import RowFunction
-from backsweep.ode._solvers._runge_kutta import Interval, StepResult
-from backsweep.ode._stepping._step_size_control import Tolerance, smallest_step
+from backsweep.ode._problem._clock import Clock
+from backsweep.ode._problem._tolerance import Tolerance, smallest_step
+from backsweep.ode._rows import RowFunction
+from backsweep.ode._solvers._interface import Interval, StepResult
 
 _SLACK, _KINKED_SLACK = 1.5, 10  # the tangent's tolerance over the state's
 _LARGEST = 1e20
@@ -126,8 +126,9 @@ def split(stages: StepResult, width: int) -> tuple[StepResult, StepResult]:
     """Part the state, which is the first `width` columns, from its tangents."""
 
     def part(columns: slice) -> StepResult:
-        end, error, slopes, last = stages
+        end, error, slopes, carried = stages
         parts = [each[:, columns] for each in slopes]
-        return StepResult(end[:, columns].clone(), error[:, columns], parts, last[:, columns])
+        own = None if carried is None else carried[:, columns]
+        return StepResult(end[:, columns].clone(), error[:, columns], parts, own)
 
     return part(slice(width)), part(slice(width, None))

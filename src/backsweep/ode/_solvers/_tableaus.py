@@ -1,37 +1,12 @@
-"""Runge-Kutta coefficients, each with a continuous extension that keeps the method's order.
+"""The coefficients of the explicit solvers, whose docstrings name the papers."""
 
-Tsitouras (2011); Dormand and Prince (1980), with Shampine's (1986) extension; Bogacki and Shampine
-(1989); Kværnø (2004).
-"""
-
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
 
-Row: TypeAlias = Sequence[float]
+import numpy as np
 
-
-@dataclass(frozen=True, eq=False)
-class Tableau:
-    """A method whose first stage is the slope at the start of the step."""
-
-    order: int
-    a: Sequence[Row]  # below the diagonal, from the second stage on
-    b: Row
-    dense: Sequence[Row]  # the stages' weights at θ, as the coefficients of θ, θ², ...
-    error: Row | None = None  # b less the embedded method's weights
-    diagonal: float = 0.0
-
-    @property
-    def nodes(self) -> list[float]:
-        # A sum that rounds past 1 would evaluate the field beyond a stop.
-        sums = (sum(row) + self.diagonal for row in self.a)
-        return [0.0, *(1.0 if abs(node - 1) < 1e-12 else node for node in sums)]
-
-    @property
-    def ends_on_last_stage(self) -> bool:
-        """Whether the last stage is the slope at the end, and only error and extension need it."""
-        return [*self.a[-1], 0] == list(self.b) if self.a else False
+from backsweep.ode._solvers._order_conditions import with_dense_output
+from backsweep.ode._solvers._runge_kutta import Row, Tableau
 
 
 def linear(order: int, a: Sequence[Row], b: Row) -> Tableau:
@@ -107,34 +82,42 @@ TSIT5 = _hermite(
     ],
 )
 
-_KVAERNO5: list[Row] = [
-    [0.26],
-    [0.13, 0.8403332099679081],
-    [0.22371961478320504, 0.476755323197997, -0.06470895363112615],
-    [0.1664856432324832, 0.1045001884159172, 0.03631482272098715, -0.13090704451073998],
-    [0.13855640231268224, 0, -0.04245337201752043, 0.02446657898003141, 0.6194303907248068],
-    [0.1365975117764029, 0, -0.05496908796538376, -0.04118626728321046, 0.629933048990164,
-     0.06962479448202728],
-]
-KVAERNO5 = Tableau(
-    5,
-    _KVAERNO5,
-    [*_KVAERNO5[-1], 0.26],
-    # Of order 4, and bounded as the stiffness grows.
-    dense=[
-        [0.9879328764302995, 0, -0.07709909671266942, -0.404433526983002,
-         0.06469829362651544, 0.16361971249222423, 0.2652817411466326],
-        [-2.0751818443614045, 0, 0.8226350854882348, -0.7719664500568367,
-         3.2737868476044367, -0.5461595062615053, -0.7031141324129253],
-        [1.7294155239424058, 0, -1.6564642841865527, 2.473858162995843,
-         -4.2029587876028, 0.5359639437463793, 1.1201854411047223],
-        [-0.5055690442348978, 0, 0.8559592074456035, -1.3386444532392145,
-         1.4944066953620114, -0.08379935549507096, -0.4223530498384296],
-    ],
-    error=[
-        high - low
-        for high, low in zip([*_KVAERNO5[-1], 0.26], [*_KVAERNO5[-2], 0.26, 0], strict=True)
-    ],
-    diagonal=0.26,
-)
+
+@functools.cache
+def dopri8() -> Tableau:
+    """Return RK8(7)13M. It was published without a dense output, so one is derived."""
+    rows: list[Row] = [
+        [],
+        [1 / 18],
+        [1 / 48, 1 / 16],
+        [1 / 32, 0, 3 / 32],
+        [5 / 16, 0, -75 / 64, 75 / 64],
+        [3 / 80, 0, 0, 3 / 16, 3 / 20],
+        [29443841 / 614563906, 0, 0, 77736538 / 692538347, -28693883 / 1125000000,
+         23124283 / 1800000000],
+        [16016141 / 946692911, 0, 0, 61564180 / 158732637, 22789713 / 633445777,
+         545815736 / 2771057229, -180193667 / 1043307555],
+        [39632708 / 573591083, 0, 0, -433636366 / 683701615, -421739975 / 2616292301,
+         100302831 / 723423059, 790204164 / 839813087, 800635310 / 3783071287],
+        [246121993 / 1340847787, 0, 0, -37695042795 / 15268766246, -309121744 / 1061227803,
+         -12992083 / 490766935, 6005943493 / 2108947869, 393006217 / 1396673457,
+         123872331 / 1001029789],
+        [-1028468189 / 846180014, 0, 0, 8478235783 / 508512852, 1311729495 / 1432422823,
+         -10304129995 / 1701304382, -48777925059 / 3047939560, 15336726248 / 1032824649,
+         -45442868181 / 3398467696, 3065993473 / 597172653],
+        [185892177 / 718116043, 0, 0, -3185094517 / 667107341, -477755414 / 1098053517,
+         -703635378 / 230739211, 5731566787 / 1027545527, 5232866602 / 850066563,
+         -4093664535 / 808688257, 3962137247 / 1805957418, 65686358 / 487910083],
+        [403863854 / 491063109, 0, 0, -5068492393 / 434740067, -411421997 / 543043805,
+         652783627 / 914296604, 11173962825 / 925320556, -13158990841 / 6184727034,
+         3936647629 / 1978049680, -160528059 / 685178525, 248638103 / 1413531060, 0],
+    ]
+    b = [14005451 / 335480064, 0, 0, 0, 0, -59238493 / 1068277825, 181606767 / 758867731,
+         561292985 / 797845732, -1041891430 / 1371343529, 760417239 / 1151165299,
+         118820643 / 751138087, -528747749 / 2220607170, 1 / 4]
+    embedded = [13451932 / 455176623, 0, 0, 0, 0, -808719846 / 976000145, 1757004468 / 5645159321,
+                656045339 / 265891186, -3867574721 / 1518517206, 465885868 / 322736535,
+                53011238 / 667516719, 2 / 45, 0]
+    a = np.array([[*row, *[0] * (len(b) - len(row))] for row in rows])
+    return with_dense_output(a, np.array(b), np.subtract(b, embedded))
 # fmt: on

@@ -1,4 +1,4 @@
-"""The first half of a step: a try at a step, made without a word to the host."""
+"""The first half of a step: the solver's attempt and its error test, with no wait for the host."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._events._location import Conditions, Crossings, find_crossings
-from backsweep.ode._problem._definition import Problem, SolverState
+from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._tangent_control import split
 from backsweep.ode._rows import select, take_one
-from backsweep.ode._solvers._runge_kutta import DenseOutput, Interval, StepResult
-from backsweep.ode._stepping._step_size_control import next_step
-
-_QUIET_STEPS = 20
+from backsweep.ode._solvers._dense_output import DenseOutput
+from backsweep.ode._solvers._interface import Interval, StepResult
+from backsweep.ode._stepping._state import SolverState
+from backsweep.ode._stepping._step_size_control import next_step, within_quiet_limit
 
 
 class NextStop(NamedTuple):
@@ -24,7 +24,7 @@ class NextStop(NamedTuple):
     priority: Tensor
 
     def turn(self, t: Tensor, closing: Tensor, callbacks: int) -> Tensor:
-        """Return the priority that is due at `t`. Callbacks that wait go first if theirs is lower."""
+        """Return the priority that is due at `t`. Waiting callbacks go first if theirs is lower."""
         return torch.where((t >= self.at - self.slack) & ~closing, self.priority, callbacks)
 
 
@@ -88,7 +88,7 @@ def attempt_step(problem: Problem, state: SolverState, first: Tensor) -> StepAtt
         accepted = accepted | (extrapolates & found.armed.any(1))
 
     if problem.is_adaptive:
-        h = next_step(problem.method.tableau.order, ratio, interval.h, state.h)
+        h = next_step(problem.method.order, ratio, interval.h, state.h)
         if found is not None:
             h = torch.minimum(h, torch.fmax(found.growth * interval.h, state.h))
         h = within_quiet_limit(problem, h.clamp(max=problem.longest_step), u, stages)
@@ -98,15 +98,15 @@ def attempt_step(problem: Problem, state: SolverState, first: Tensor) -> StepAtt
         found = found._replace(armed=found.armed & accepted.unsqueeze(1))
     is_finite = ratio.isfinite()
     return StepAttempt(
-        next_stop, t_step, t_last, to_stop, held, stages, dense, is_finite, accepted, h, found, interval,
-        tangent,
+        next_stop, t_step, t_last, to_stop, held, stages, dense, is_finite, accepted, h, found,
+        interval, tangent,
     )  # fmt: skip
 
 
 def _step(
     problem: Problem, state: SolverState, interval: Interval, first: Tensor
 ) -> tuple[StepResult, StepResult | None, Tensor]:
-    """Return the stages of the state and of any tangent, and their error over the tolerance."""
+    """Return the step of the state and of any tangent, and their error over the tolerance."""
     u, tolerance = state.u, problem.tolerance
     if problem.tangent is None or state.tangent is None or state.tangent_slope is None:
         stages = problem.step(interval, u, first)
@@ -117,16 +117,6 @@ def _step(
         tolerance, problem.clock, interval, state.tangent, tangent, u
     )
     return stages, tangent, torch.maximum(tolerance.ratio(stages.error, u, stages.end), of_tangent)
-
-
-def within_quiet_limit(problem: Problem, h: Tensor, u: Tensor, stages: StepResult) -> Tensor:
-    """Limit `h` after a step over which a field of time was constant: a pulse may be coming."""
-    if not problem.uses_time or problem.least_steps is None:
-        return h
-    span = (problem.clock.end - problem.clock.start).detach()[:, 0]
-    change = stages.slopes[-1].detach() * span.to(u.dtype).unsqueeze(1)
-    is_quiet = (problem.tolerance.ratio(change, u.detach(), u.detach()) < 1e-3) & (span > 0)
-    return torch.where(is_quiet, torch.minimum(h, span / _QUIET_STEPS), h)
 
 
 def _is_negligible(problem: Problem, state: SolverState, h: Tensor, first: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The second half of a step: find the roots, choose each row's callback, and apply it."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -15,16 +16,11 @@ from backsweep.ode._events._location import (
 )
 from backsweep.ode._events._root_finding import Bracket
 from backsweep.ode._events._switching import leaves_rest, switch
-from backsweep.ode._problem._definition import (
-    LAST_EVENT,
-    ConditionMonitor,
-    EventRecord,
-    Problem,
-    SolverState,
-)
+from backsweep.ode._problem._definition import Problem
 from backsweep.ode._rows import least_column, select, take_column, take_one
 from backsweep.ode._solution import Status
 from backsweep.ode._stepping._attempt import StepAttempt, conditions_along
+from backsweep.ode._stepping._state import LAST_EVENT, ConditionMonitor, EventRecord, SolverState
 
 # Two roots of one condition pile up if they are nearer than this share of the time so far.
 _COLLAPSED = 1e-10
@@ -210,10 +206,7 @@ def _monitor_after(
     # A condition that waited decides its own time only if the affects before it left it at zero.
     is_continuous = priority < system.monitored
     waited = is_continuous & attempt.held & (take_column(old.band, priority) > 0)
-
-    def path(offset: Tensor) -> tuple[Tensor, Tensor]:
-        return dense.t + offset, dense.at_one(problem.method, offset)
-
+    path = functools.partial(dense.point, problem.method)
     margins, is_switch = (
         values[:, system.crossings :],
         is_continuous & (priority == system.crossings),
@@ -253,7 +246,9 @@ def _switch_after(
     assert state.modes is not None
     columns = torch.arange(margins.shape[1], device=margins.device)
     chosen = is_switch.unsqueeze(1) & (columns == event.slot.unsqueeze(1))
-    modes, slides, jump = switch(problem, state, event.before, margins, chosen)
+    modes, slides, jump = switch(
+        problem, state.t, state.t_slope, state.h, event.before, state.u, margins, chosen
+    )
     fired = event.priority < len(problem.system.callbacks)
     state = state._replace(modes=select(fired, modes, state.modes))
     if state.tangent is not None:  # The derivative in the switch's time, scaled to hide no other.

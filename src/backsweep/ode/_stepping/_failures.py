@@ -67,7 +67,7 @@ def raise_failure(problem: Problem, end: FinalStatus) -> NoReturn:
         else ""
     )
     also = f" So far {others} more failed too." if others else ""
-    is_batched = problem.clock.layout.is_batched
+    is_batched = problem.layout.is_batched
     who, aim = (
         (f"Sample {row}", "go on with the other samples")
         if is_batched

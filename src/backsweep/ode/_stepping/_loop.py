@@ -1,4 +1,4 @@
-"""The solver's loop. It makes every decision and no graph, with one host synchronisation a step."""
+"""The integration loop. It makes every decision and no graph, and the host waits once a step."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,19 +9,12 @@ from torch import Tensor
 from backsweep.ode._events._location import Sides, by_callback, read_sides
 from backsweep.ode._events._root_finding import Bracket
 from backsweep.ode._host import largest
-from backsweep.ode._problem._definition import (
-    LAST_EVENT,
-    NOTHING,
-    ConditionMonitor,
-    EventRecord,
-    Problem,
-    SolverState,
-    StepRecord,
-)
+from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._system import System
+from backsweep.ode._problem._tolerance import smallest_step
 from backsweep.ode._rows import select, take_one
 from backsweep.ode._solution import Status
-from backsweep.ode._solvers._runge_kutta import DenseOutput
+from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._stepping._attempt import StepAttempt, attempt_step
 from backsweep.ode._stepping._event_handling import (
     Roots,
@@ -30,7 +23,15 @@ from backsweep.ode._stepping._event_handling import (
     find_roots,
     handle_events,
 )
-from backsweep.ode._stepping._step_size_control import first_step, smallest_step
+from backsweep.ode._stepping._state import (
+    LAST_EVENT,
+    NOTHING,
+    ConditionMonitor,
+    EventRecord,
+    SolverState,
+    StepRecord,
+)
+from backsweep.ode._stepping._step_size_control import first_step
 
 
 def begin(problem: Problem, u: Tensor) -> SolverState:
@@ -64,7 +65,7 @@ def first_state(
     )
     if problem.is_adaptive and problem.first_step is None:
         room = (problem.clock.end.detach()[:, 0] - t).clamp(max=problem.max_step)
-        order, field = problem.method.tableau.order, problem.frozen.field
+        order, field = problem.method.order, problem.frozen.field
         h = first_step(field, order, problem.tolerance, t, u, slope, room)
 
     zero, no = torch.zeros_like(t, dtype=torch.int64), torch.zeros_like(t, dtype=torch.bool)
@@ -259,8 +260,8 @@ def _advance_state(
 
     slope, pending, monitor, stepped = None, start.pending, start.monitor, moved & (dense.h > 0)
     t_slope = attempt.t_last if roots is None else torch.where(roots.found, t, attempt.t_last)
-    if problem.method.tableau.ends_on_last_stage and start.slope is not None:
-        slope = select(moved, attempt.stages.last, start.slope)
+    if attempt.stages.carried is not None and start.slope is not None:
+        slope = select(moved, attempt.stages.carried, start.slope)
     if pending is not None:
         pending = _waiting(problem, pending, stepped, roots and roots.due)
         if monitor is not None and attempt.found is not None:
@@ -301,9 +302,9 @@ def _advance_tangent(
         dense = DenseOutput.spanning(start.t, attempt.dense.h, start.tangent, stages)
         tangent = select(roots.found, dense.at_one(problem.method, roots.offset), tangent)
     # Backward passes sum over the rows, so another row's step changes this one's slope.
-    if problem.method.tableau.ends_on_last_stage and not control.is_transposed:
-        slope = select(moved, stages.last, start.tangent_slope)
-    if not problem.method.tableau.diagonal:
+    if stages.carried is not None and not control.is_transposed:
+        slope = select(moved, stages.carried, start.tangent_slope)
+    if not problem.method.is_a_stable:
         tangent = tangent + control.jitter(problem.tolerance, attempt.reach, tangent)
     tangent, slope = control.bounded(select(moved, tangent, start.tangent), slope)
     return start._replace(tangent=tangent, tangent_slope=slope)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._host import largest
+from backsweep.ode._problem._clock import FOREVER
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._stops import FOREVER
 from backsweep.ode._rows import select, take, take_one
 from backsweep.ode._solution import Events, Solution, Stats, Status
 from backsweep.ode._stepping._failures import raise_failure
@@ -35,7 +35,7 @@ def check_status(
 def without_switches(
     problem: Problem, end: FinalStatus, outputs: Outputs
 ) -> tuple[FinalStatus, Outputs]:
-    """Return the log of the user's own events, with the priorities that they have without switches."""
+    """Return the log of the user's own events, numbered as they are without switches."""
     if problem.system.switches is None:
         return end, outputs
     priority = problem.system.crossings
@@ -61,7 +61,7 @@ def to_solution(problem: Problem, end: FinalStatus, outputs: Outputs, stats: Sta
     clock, device = problem.clock, end.t.device
 
     def nest(states: Tensor) -> Any:
-        return clock.layout.nest(states.transpose(0, 1).contiguous())
+        return problem.layout.nest(states.transpose(0, 1).contiguous())
 
     ys, places = outputs.ys, problem.saves.places
     slots = torch.arange(ys.shape[1], device=device)[:, None] if places is None else places.T
@@ -81,7 +81,7 @@ def to_solution(problem: Problem, end: FinalStatus, outputs: Outputs, stats: Sta
         ys=nest(ys if places is None else take(ys, places)),
         valid=(slots < end.saved).contiguous(),
         t_final=outputs.t if clock.direction is None else outputs.t * clock.direction,
-        u_final=clock.layout.nest(outputs.u),
+        u_final=problem.layout.nest(outputs.u),
         events=events,
         status=end.status.clone(),
         stats=stats,

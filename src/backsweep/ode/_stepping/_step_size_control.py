@@ -1,40 +1,21 @@
-"""Step sizes, for each sample. Hairer, Nørsett and Wanner, Solving ODEs I, section II.4."""
+"""Step-size control for each sample: the first step, and an integral controller for the rest.
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+The error that it sees is the larger of the state's and, if a derivative is wanted, a tangent's.
+
+References:
+    Hairer, Nørsett and Wanner, Solving Ordinary Differential Equations I, section II.4.
+"""
 
 import torch
 from torch import Tensor
 
-from backsweep.ode._problem._system import RowFunction
-
-_Time = TypeVar("_Time", Tensor, float)
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._tolerance import Tolerance, smallest_step
+from backsweep.ode._rows import RowFunction
+from backsweep.ode._solvers._interface import StepResult
 
 _SAFETY, _SHRINK, _GROW = 0.9, 0.2, 10.0
-
-
-class Tolerance(NamedTuple):
-    rtol: Tensor  # [B, D]
-    atol: Tensor  # [B, D]
-    sizes: Sequence[int]  # of the state's tensors, each of which must meet it alone
-
-    def scale(self, u: Tensor, other: Tensor) -> Tensor:
-        return torch.addcmul(self.atol, self.rtol, torch.maximum(u.abs(), other.abs()))
-
-    def norm(self, scaled: Tensor) -> Tensor:
-        """Return the largest root mean square of any of the state's tensors, [..., B], float64."""
-        parts = scaled.split(list(self.sizes), -1) if len(self.sizes) > 1 else [scaled]
-        norms = [
-            torch.linalg.vector_norm(part, dim=-1, dtype=torch.float64) / math.sqrt(size)
-            for part, size in zip(parts, self.sizes, strict=True)
-            if size
-        ]
-        return torch.stack(norms).amax(0) if len(norms) > 1 else norms[0]
-
-    def ratio(self, error: Tensor, u: Tensor, end: Tensor) -> Tensor:
-        """Return a step's error over the tolerance; NaN if it did not end on finite numbers."""
-        return self.norm(error.add(end, alpha=0) / self.scale(u, end))
+_QUIET_STEPS = 20
 
 
 def first_step(
@@ -62,5 +43,11 @@ def next_step(order: int, ratio: Tensor, taken: Tensor, wanted: Tensor | float) 
     return torch.maximum(factor * taken, wanted * (factor >= 1))
 
 
-def smallest_step(t: _Time) -> _Time:
-    return abs(t) * (4 * torch.finfo(torch.float64).eps) + 1e-40
+def within_quiet_limit(problem: Problem, h: Tensor, u: Tensor, stages: StepResult) -> Tensor:
+    """Limit `h` after a step over which a field of time was constant: a pulse may be coming."""
+    if not problem.uses_time or problem.least_steps is None:
+        return h
+    span = (problem.clock.end - problem.clock.start).detach()[:, 0]
+    change = stages.slopes[-1].detach() * span.to(u.dtype).unsqueeze(1)
+    is_quiet = (problem.tolerance.ratio(change, u.detach(), u.detach()) < 1e-3) & (span > 0)
+    return torch.where(is_quiet, torch.minimum(h, span / _QUIET_STEPS), h)

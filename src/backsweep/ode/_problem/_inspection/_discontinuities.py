@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-# `hold(true_mode, margins)` returns the mode in force, [..., k], in float64. `true_mode()` is torch's own,
-# and `margins(mode)` has the same shape. The last axis changes as a whole.
+# `hold(true_mode, margins)` returns the mode in force, [..., k], in float64. `true_mode()` is
+# torch's own, and `margins(mode)` has the same shape. The last axis changes as a whole.
 Hold: TypeAlias = Callable[[Callable[[], Tensor], Callable[[Tensor], Tensor]], Tensor]
 _Bounds: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
 

@@ -9,7 +9,7 @@ from backsweep.ode._host import largest
 from backsweep.ode._problem._inspection._dataflow import TIME, dataflow
 from backsweep.ode._problem._inspection._discontinuities import COMPARISONS
 from backsweep.ode._problem._inspection._trace import TensorRef, trace
-from backsweep.ode._problem._system import RowFunction
+from backsweep.ode._rows import RowFunction
 
 SAWTOOTHS = {"remainder", "fmod", "frac"}
 _EQUALITIES = {"eq", "ne", "isclose", "isin"}

@@ -23,7 +23,8 @@ from backsweep.ode._problem._inspection._trace import (
     name_of,
     trace,
 )
-from backsweep.ode._problem._system import ON_SURFACE, RowFunction
+from backsweep.ode._problem._system import ON_SURFACE
+from backsweep.ode._rows import RowFunction
 from backsweep.ode._solution import SolveError
 
 MOST_MODES = 2**20  # for each sample

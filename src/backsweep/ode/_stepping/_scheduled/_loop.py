@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep.ode._adjoints._replay import STOPS, tables_of
 from backsweep.ode._autodiff._implicit_function import straight_through
 from backsweep.ode._host import from_numpy, joined, largest
-from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._definition import STOPS, Problem
 from backsweep.ode._rows import SlotTable, select, take, take_one
 from backsweep.ode._solution import Stats
 from backsweep.ode._stepping._outputs import FinalStatus, Outputs
@@ -33,7 +32,7 @@ def run_schedule(
         has_graph: whether the outputs are to be differentiated as they are.
         visit: is given the number of steps so far and the state, from the start to the end.
     """
-    sources = Sources(problem.clock.start[:, 0].expand(len(u)), tables_of(problem))
+    sources = Sources(problem.clock.start[:, 0].expand(len(u)), problem.tables)
     if not has_graph:
         sources = Sources(
             sources.start.detach(), {k: x.detach() for k, x in sources.tables.items()}
@@ -66,8 +65,9 @@ def run_schedule(
 
 
 def stepper_for(problem: Problem, schedule: StepSchedule, u0: Tensor) -> Stepper:
-    field, tableau = problem.given.field, problem.method.tableau
-    return Stepper(tableau, field, problem.system, u0.detach(), schedule.is_timed)
+    return Stepper(
+        schedule.method, problem.given.field, problem.system, u0.detach(), schedule.is_timed
+    )
 
 
 def run_while_finite(

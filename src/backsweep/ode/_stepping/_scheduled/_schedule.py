@@ -15,7 +15,8 @@ from backsweep import _torch
 from backsweep.ode._autodiff._perturbation import is_differentiated
 from backsweep.ode._host import is_mapped, to_numpy
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._stepping._step_size_control import smallest_step
+from backsweep.ode._problem._tolerance import smallest_step
+from backsweep.ode._solvers._explicit import ExplicitRungeKutta
 
 Array: TypeAlias = NDArray[Any]
 
@@ -45,7 +46,8 @@ class StepSchedule:
         is_timed: whether any of the times may have a derivative.
     """
 
-    def __init__(self, problem: Problem, is_exact: bool) -> None:
+    def __init__(self, problem: Problem, method: ExplicitRungeKutta, is_exact: bool) -> None:
+        self.method = method
         stops, saves, clock = problem.stops, problem.saves, problem.clock
         given = clock.start, stops.given, saves.given
         self.is_timed = any(map(is_differentiated, given))
@@ -123,11 +125,13 @@ class StepSchedule:
 
 def schedule_for(problem: Problem, is_exact: bool = False) -> StepSchedule | None:
     """Return None if the steps may depend on the state, or are too many or too short."""
-    if problem.is_adaptive or any(callback.condition for callback in problem.given.callbacks):
+    if (method := problem.method).is_adaptive or not isinstance(method, ExplicitRungeKutta):
+        return None
+    if any(callback.condition for callback in problem.given.callbacks):
         return None
     if is_mapped(problem.stops.at) or is_mapped(problem.saves.at):
         return None
-    schedule = StepSchedule(problem, is_exact)
+    schedule = StepSchedule(problem, method, is_exact)
     fits = schedule.length <= problem.max_steps and schedule.most_events <= problem.max_events
     return schedule if fits and schedule.is_resolved else None
 

@@ -1,15 +1,14 @@
-"""One scheduled step, in as few operations as its method allows."""
+"""One scheduled step, with its saves and its event."""
 
-import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from backsweep.ode._events._derivatives import apply_affects
-from backsweep.ode._problem._system import RowFunction, System
-from backsweep.ode._solvers._tableaus import Tableau
+from backsweep.ode._problem._system import System
+from backsweep.ode._rows import RowFunction
+from backsweep.ode._solvers._explicit import ExplicitRungeKutta
 from backsweep.ode._stepping._scheduled._window import ScheduledStep
 
 
@@ -22,19 +21,17 @@ class Stepped(NamedTuple):
 class Stepper(NamedTuple):
     """Calls `field` in the user's time, and the affects of `system`."""
 
-    tableau: Tableau
+    method: ExplicitRungeKutta
     field: RowFunction
     system: System
     idle: Tensor  # the state at which the field is read in rows that have ended
     copies_times: bool  # for the field to change, since theirs have derivatives
 
     def __call__(self, step: ScheduledStep, u: Tensor) -> Stepped:
-        start = state = u if step.moves is None else torch.where(step.moves, u, self.idle)
-        slopes = []
-        for t, terms in zip(step.times, _terms(self.tableau), strict=True):
-            slopes.append(self.field(t.clone() if self.copies_times else t, state))
-            state = _advanced(start, step.h, terms, slopes)
-
+        start = u if step.moves is None else torch.where(step.moves, u, self.idle)
+        times = [t.clone() for t in step.times] if self.copies_times else step.times
+        end_only = step.weights is None
+        state, slopes = self.method.scheduled_step(self.field, times, step.h, start, end_only)
         ys = state.unsqueeze(1) if step.saves else None
         if step.weights is not None:
             stacked = torch.stack(slopes, 1) if len(slopes) > 1 else slopes[0].unsqueeze(1)
@@ -46,24 +43,3 @@ class Stepper(NamedTuple):
                 self.system, event.fired, event.priority, event.t, before, event.values
             )
         return Stepped(ys, before, u)
-
-
-_Terms = Sequence[tuple[int, float]]  # stages, and their weights
-
-
-@functools.cache
-def _terms(tableau: Tableau) -> list[_Terms]:
-    """Return the nonzero terms of each stage after the first, and of the end."""
-    rows = *tableau.a, tableau.b
-    return [[(stage, weight) for stage, weight in enumerate(row) if weight] for row in rows]
-
-
-def _advanced(u: Tensor, h: Tensor | float, terms: _Terms, slopes: Sequence[Tensor]) -> Tensor:
-    """Return `u + h Σ weight slope`, rounded to the size of `u` only once."""
-    (first, scale), *others = terms
-    total = slopes[first]
-    for stage, weight in others:
-        total = torch.add(total, slopes[stage], alpha=weight / scale)
-    if isinstance(h, Tensor):
-        return torch.addcmul(u, h, total, value=scale)
-    return torch.add(u, total, alpha=h * scale)

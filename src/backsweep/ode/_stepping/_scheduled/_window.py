@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from backsweep.ode._adjoints._replay import SAVES, STOPS
 from backsweep.ode._autodiff._implicit_function import straight_through
 from backsweep.ode._events._derivatives import Fired
 from backsweep.ode._host import from_numpy
-from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._definition import SAVES, STOPS, Problem
 from backsweep.ode._rows import take
-from backsweep.ode._solvers._runge_kutta import dense_weights
+from backsweep.ode._solvers._dense_output import dense_weights
 from backsweep.ode._stepping._scheduled._schedule import Array, Grid, StepSchedule
 
 _MOST_STEPS, _LEAST_STEPS, _NUMBERS = 64, 4, 2**22  # in a window, and in its states
@@ -24,7 +23,7 @@ class Sources(NamedTuple):
     """The times and values that steps depend on."""
 
     start: Tensor  # [B]
-    tables: Mapping[int, Tensor]  # as from `tables_of`
+    tables: Mapping[int, Tensor]  # as from `Problem.tables`
 
 
 class ScheduledEvent(NamedTuple):
@@ -85,10 +84,10 @@ def window(
 
     lengths: Sequence[Tensor | float] = (grid.times[1, 0] - grid.times[0, 0]).tolist()
     if schedule.is_timed or len(grid.moves) > 1 or clock.direction is not None:
-        lengths = clock.orient(t_to - t_from).to(clock.layout.dtype).split(1, 1)
+        lengths = clock.orient(t_to - t_from).to(problem.layout.dtype).split(1, 1)
 
-    stages = len(problem.method.nodes)
-    nodes = torch.lerp(t_first.T.unsqueeze(1), t_last.T.unsqueeze(1), problem.method.nodes)
+    stages = len(schedule.method.nodes)
+    nodes = torch.lerp(t_first.T.unsqueeze(1), t_last.T.unsqueeze(1), schedule.method.nodes)
     nodes = clock.as_given(nodes).expand(-1, -1, batch).contiguous().view(-1)
     # Unsafely, so that a change to one of these does not count as a change to the others.
     readings = (torch.split if schedule.is_timed else torch.unsafe_split)(nodes, batch)
@@ -139,10 +138,10 @@ def _saves(
         own = from_numpy(step, t_from.device)
         start, end = t_from.index_select(1, own), t_to.index_select(1, own)
         offsets = torch.where(found.is_used, take(sources.tables[SAVES], found.places) - start, 0)
-        table = dense_weights(problem.method, end - start, offsets)
+        table = dense_weights(schedule.method, end - start, offsets)
         # Those are the weights of the first slope, and of the others' differences from it.
         table = torch.cat([table[..., :1] - table[..., 1:].sum(2, keepdim=True), table[..., 1:]], 2)
-        table = problem.clock.orient(table.flatten(1)).view_as(table).to(problem.clock.layout.dtype)
+        table = problem.clock.orient(table.flatten(1)).view_as(table).to(problem.layout.dtype)
         parts = table.unsqueeze(3).split(counts.tolist(), 1)
         for number in np.unique(step[is_read]):
             weights[number] = parts[number]

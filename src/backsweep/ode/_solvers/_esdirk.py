@@ -1,0 +1,184 @@
+"""Singly diagonally implicit Runge-Kutta methods with an explicit first stage (ESDIRK).
+
+Each sample has a dense Jacobian. Every stage takes the same number of Newton iterations, so the
+host never waits for a test. What the last one still changed counts as error, and shortens the step.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._autodiff._implicit_function import differentiable_root
+from backsweep.ode._autodiff._row_derivatives import row_jacobians
+from backsweep.ode._solvers._dense_output import DenseOutput
+from backsweep.ode._solvers._interface import (
+    AdjointEquation,
+    AdjointMethod,
+    Interval,
+    Method,
+    Solver,
+    StepResult,
+    VectorField,
+)
+from backsweep.ode._solvers._runge_kutta import Row, RungeKuttaMethod, Tableau
+
+_LARGEST_STATE = 4096  # numbers in a sample
+_LARGEST_JACOBIANS = 2**30  # numbers in all
+
+_ITERATIONS = 4
+_NEWTON_WEIGHT = 5  # Newton's last change must be this far below the tolerance.
+
+
+class Kvaerno5(Solver):
+    """Kværnø's L-stable implicit pair of order 5, with an embedded order of 4.
+
+    A step has 7 stages, 6 of them implicit, and a dense output of order 4. Choose it for stiff
+    problems, on which the explicit solvers run out of steps. It forms each sample's Jacobian, of at
+    most 4,096 states, and evaluates the field up to 23% of a step beyond the step's end.
+
+    Example:
+        >>> def stiff(t, u):
+        ...     return 1e6 * (t.cos() - u)
+        >>> bs.ode.solve(stiff, torch.ones(1), (0, 1), solver=bs.ode.Kvaerno5()).u_final
+        tensor([0.5403])
+
+    References:
+        Kværnø, Singly diagonally implicit Runge-Kutta methods with an explicit first stage, BIT
+        Numerical Mathematics 44, 2004.
+    """
+
+    def _method(self, dtype: torch.dtype, device: torch.device) -> Method:
+        return Esdirk.of(KVAERNO5, dtype, device)
+
+
+class Esdirk(RungeKuttaMethod):
+    is_a_stable = True
+
+    def check_size(self, batch: int, size: int) -> None:
+        if size > _LARGEST_STATE or batch * size**2 > _LARGEST_JACOBIANS:
+            raise ValueError(
+                f"An implicit solver forms dense Jacobians: at most {_LARGEST_STATE} states for a "
+                f"sample, and {_LARGEST_JACOBIANS:,} entries in all. u0 has {batch} samples of "
+                f"{size}. Split the batch, or use an explicit solver."
+            )
+
+    def step(
+        self,
+        field: VectorField,
+        interval: Interval,
+        u: Tensor,
+        first: Tensor,
+        order: int = 0,
+        end_only: bool = False,
+    ) -> StepResult:
+        times, t, h = interval.at(self.nodes).unbind(), interval.first, interval.h
+        gamma_h = (self.tableau.diagonal * h).to(u.dtype).unsqueeze(1)
+        scale, f, frozen = gamma_h.detach(), field.differentiable, field.frozen
+        solve = field_solver(field, t, u, scale)
+        slope, changes = first.detach(), []
+
+        def stage(number: int, known: Tensor) -> Tensor:
+            nonlocal slope
+            time, base = times[number], known.detach()
+            for _ in range(_ITERATIONS):
+                change = solve(frozen(time, torch.addcmul(base, scale, slope)) - slope)
+                slope = slope + change
+            changes.append(change)
+            if not order:
+                return slope
+            exactly = field_solver(field, time, torch.addcmul(base, scale, slope), scale)
+            return differentiable_root(
+                slope, lambda k: f(time, known + gamma_h * k) - k, exactly, order
+            )
+
+        result = self.run_stages(h, u, first, stage)
+        if order:
+            return result
+        # The pair is blind to a stiff component between the ends, so test the dense output there.
+        dense, near = DenseOutput.spanning(t, h, u, result), 0.3 * h
+        powers = enumerate(reversed(self._dense))
+        weights = torch.stack([(n + 1) * 0.3**n * row for n, row in powers]).sum(0).to(u.dtype)
+        defect = (weights[:, None] * dense.slopes).sum(1) - frozen(
+            t + near, dense.at_one(self, near)
+        )
+        newton = _NEWTON_WEIGHT * torch.stack(changes).abs().amax(0)
+        others = scale.abs() * torch.maximum(solve(defect).abs(), newton)
+        return result._replace(error=torch.maximum(result.error.abs(), others))
+
+    def adjoint_methods(self) -> Sequence[AdjointMethod]:
+        return [self]
+
+    def adjoint_step(self, equation: AdjointEquation, adjoint: Tensor) -> StepResult:
+        """The equation is linear, so each stage is one linear solve."""
+        gamma = self.tableau.diagonal
+
+        def stage(number: int, known: Tensor) -> Tensor:
+            solve = _linear_solver(equation.jacobians(number).mT, gamma * equation.h)
+            equation.vjp(number, value := solve(known.reshape(adjoint.shape)))
+            return (value.flatten(1) - known) / gamma
+
+        ones, first = torch.ones_like(equation.h[:, 0]), equation.vjp(0, adjoint).flatten(1)
+        return self.run_stages(ones, adjoint.flatten(1), first, stage)
+
+
+def _linear_solver(jacobians: Tensor, gamma_h: Tensor) -> Callable[..., Tensor]:
+    """Return the function that solves `(I - gamma_h J) x = b`, for b [B, D, ...]."""
+    identity = torch.eye(jacobians.shape[-1], dtype=jacobians.dtype, device=jacobians.device)
+    factors, pivots, _ = torch.linalg.lu_factor_ex(identity - gamma_h.unsqueeze(-1) * jacobians)
+
+    def solve(b: Tensor, adjoint: bool = False) -> Tensor:
+        columns = b.reshape(*b.shape[:2], -1)
+        return torch.linalg.lu_solve(factors, pivots, columns, adjoint=adjoint).view_as(b)  # type: ignore[no-any-return]
+
+    return solve
+
+
+def field_solver(
+    field: VectorField, t: Tensor, u: Tensor, gamma_h: Tensor
+) -> Callable[[Tensor], Tensor]:
+    """Return `_linear_solver` at a point, for the state and each of the tangents beside it."""
+    own = u.chunk(field.blocks, 1)[0]
+    solve = _linear_solver(
+        row_jacobians(lambda x: field.differentiable(t.detach(), x), own), gamma_h
+    )
+
+    def solve_blocks(b: Tensor) -> Tensor:
+        state, *tangents = b.chunk(field.blocks, 1)
+        return torch.cat([solve(state), *(solve(x, field.is_transposed) for x in tangents)], 1)
+
+    return solve if field.blocks == 1 else solve_blocks
+
+
+# fmt: off
+_KVAERNO5: list[Row] = [
+    [0.26],
+    [0.13, 0.8403332099679081],
+    [0.22371961478320504, 0.476755323197997, -0.06470895363112615],
+    [0.1664856432324832, 0.1045001884159172, 0.03631482272098715, -0.13090704451073998],
+    [0.13855640231268224, 0, -0.04245337201752043, 0.02446657898003141, 0.6194303907248068],
+    [0.1365975117764029, 0, -0.05496908796538376, -0.04118626728321046, 0.629933048990164,
+     0.06962479448202728],
+]
+KVAERNO5 = Tableau(
+    5,
+    _KVAERNO5,
+    [*_KVAERNO5[-1], 0.26],
+    # Of order 4, and bounded as the stiffness grows.
+    dense=[
+        [0.9879328764302995, 0, -0.07709909671266942, -0.404433526983002,
+         0.06469829362651544, 0.16361971249222423, 0.2652817411466326],
+        [-2.0751818443614045, 0, 0.8226350854882348, -0.7719664500568367,
+         3.2737868476044367, -0.5461595062615053, -0.7031141324129253],
+        [1.7294155239424058, 0, -1.6564642841865527, 2.473858162995843,
+         -4.2029587876028, 0.5359639437463793, 1.1201854411047223],
+        [-0.5055690442348978, 0, 0.8559592074456035, -1.3386444532392145,
+         1.4944066953620114, -0.08379935549507096, -0.4223530498384296],
+    ],
+    error=[
+        high - low
+        for high, low in zip([*_KVAERNO5[-1], 0.26], [*_KVAERNO5[-2], 0.26, 0], strict=True)
+    ],
+    diagonal=0.26,
+)
+# fmt: on

@@ -1,0 +1,155 @@
+"""What a numerical method owes the integration loop, the adjoints and the compiler.
+
+A solver is a `Solver`, which holds the user's settings, and a `Method`, which does the arithmetic.
+The rest of the package knows no more of either than is here. A method works on a batch, [B, D], in
+which each row has its own step. It reads no tensor on the host.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from backsweep.ode._rows import RowFunction
+
+
+class Interval(NamedTuple):
+    """A step of each row, [B]. The field is read from `first` to `last`, which may lie just inside
+    the step, in case the field jumps at its ends."""
+
+    h: Tensor
+    first: Tensor
+    last: Tensor
+
+    def at(self, nodes: Tensor) -> Tensor:
+        """Return times [s, B] for fractions [s, 1] of the step. 0 and 1 give the ends exactly."""
+        return torch.lerp(self.first, self.last, nodes)
+
+
+class VectorField(NamedTuple):
+    """The right-hand side, as a step may call it.
+
+    Attributes:
+        differentiable: of `t` and the state alone.
+        frozen: the same without a graph, of the state and any tangents beside it.
+        blocks: how many of those lie side by side. They share the state's Jacobian.
+        is_transposed: whether the tangents have that Jacobian's transpose.
+    """
+
+    differentiable: RowFunction
+    frozen: RowFunction
+    blocks: int = 1
+    is_transposed: bool = False
+
+
+class StepResult(NamedTuple):
+    """What a step gives. Each tensor is [B, D].
+
+    Attributes:
+        error: the estimate of the local error, whose signs do not matter.
+        slopes: what `Method.extension` weighs: the slope at the start, and then terms that are
+            zero if the field is constant. The last is a change in the slope over the step.
+        carried: the slope at the end, if the method has it, for the next step to begin with.
+    """
+
+    end: Tensor
+    error: Tensor
+    slopes: list[Tensor]
+    carried: Tensor | None
+
+
+class AdjointEquation(Protocol):
+    """`λ' = -λ ∂f/∂u` over one step backwards, at the stages of an `AdjointMethod`."""
+
+    h: Tensor  # [B, 1], not negative
+
+    def vjp(self, stage: int, adjoint: Tensor) -> Tensor:
+        """Return `h λ ∂f/∂u`, and note `h λ ∂f/∂p`. Call it once for each stage, in order."""
+
+    def jacobians(self, stage: int) -> Tensor:
+        """Return `∂f/∂u`, [B, D, D]."""
+
+
+class AdjointMethod(Protocol):
+    """A method for the equation of the continuous adjoints.
+
+    Attributes:
+        fractions: of the step, at which its stages need the state. `nodes` has them as [s, 1].
+        quadrature: the stages' weights in the integrals `∫ λ ∂f/∂p`, and in their errors.
+    """
+
+    order: int
+    fractions: Sequence[float]
+    nodes: Tensor
+    quadrature: tuple[Sequence[float], Sequence[float]]
+
+    def adjoint_step(self, equation: AdjointEquation, adjoint: Tensor) -> StepResult:
+        """Step `adjoint`, [B, D, ...], back. The result is flattened to [B, n]."""
+
+
+class Method(ABC):
+    """A one-step method, for one dtype and device. Its `repr` and its hash identify its kernels.
+
+    Attributes:
+        order: the power of the step to which the error estimate is proportional.
+        is_adaptive: whether it has such an estimate.
+        is_explicit: whether a step only calls the field, once for each stage. Such a method can be
+            compiled, and can serve `odeint` on a field with side effects.
+        is_a_stable: whether it damps every decaying mode, at any step.
+    """
+
+    order: int
+    is_adaptive: bool
+    is_explicit = False
+    is_a_stable = False
+
+    @abstractmethod
+    def step(
+        self,
+        field: VectorField,
+        interval: Interval,
+        u: Tensor,
+        first: Tensor,
+        order: int = 0,
+        end_only: bool = False,
+    ) -> StepResult:
+        """Take a step from `u`, where the slope is `first`.
+
+        Autograd through it is the discrete adjoint's step.
+
+        Args:
+            order: the highest derivative that must be exact. With 0 the result has no graph.
+            end_only: whether only `end` will be read.
+        """
+
+    @abstractmethod
+    def extension(self, theta: Tensor) -> Tensor:
+        """Return the dense output's weights, [..., s] in float64, at fractions [..., 1] of a step.
+
+        The state there is `u + θ h Σ weights * slopes`.
+        """
+
+    @abstractmethod
+    def adjoint_methods(self) -> Sequence[AdjointMethod]:
+        """Return the method for the continuous adjoints, and any cheaper one for short steps."""
+
+    def check_size(self, batch: int, size: int) -> None:  # noqa: B027
+        """Raise if `batch` states of `size` numbers are too large."""
+
+
+@dataclass(frozen=True)
+class Solver:
+    """The base class of the solvers, for annotations. `RungeKutta` takes a method of your own.
+
+    Example:
+        >>> solver: bs.ode.Solver = bs.ode.RK4(dt=0.1)
+        >>> isinstance(solver, bs.ode.Solver)
+        True
+    """
+
+    def _method(self, dtype: torch.dtype, device: torch.device) -> Method:
+        """Return one object for equal settings. If it is not adaptive, `self.dt` is its step."""
+        raise TypeError(f"solver must be one such as bs.ode.Tsit5(), not the base class {self!r}.")

@@ -1,0 +1,85 @@
+"""Butcher's order conditions: the order of a tableau, and a continuous extension for it.
+
+Weights `b` have order p if `b · Φ(τ) = 1 / τ!` for every rooted tree τ of at most p nodes. An
+extension of order q is weights `b(θ)` with `b(θ) · Φ(τ) = θ^|τ| / τ!` up to q nodes. Where the
+stages allow none, more are added on an extension of lower order. The trees are nearly 3^p, which
+bounds the order.
+
+References:
+    Hairer, Nørsett and Wanner, Solving Ordinary Differential Equations I, sections II.2 and II.6.
+    Enright, Jackson, Nørsett and Thomsen, Interpolants for Runge-Kutta formulas, ACM Transactions
+    on Mathematical Software 12, 1986.
+"""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from backsweep.ode._solvers._runge_kutta import Tableau
+
+Array: TypeAlias = NDArray[np.float64]
+
+HIGHEST_TABLEAU_ORDER = 10
+_MET = 1e-5  # a condition's relative residual, which lets coefficients in float32 pass
+_MOST_ADDED = 24
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread the added stages evenly over the step.
+
+
+def _conditions(a: Array, order: int) -> Iterator[Array]:
+    """Yield `τ! Φ(τ)`, [trees, s], for the trees of 1 to `order` nodes."""
+    # A tree is a smaller one with one more branch. To list it once, branches come in their order.
+    trees = {1: [(np.ones(len(a)), (0, 0))]}  # by size: the row, and the place of the last branch
+    for size in range(1, order + 1):
+        trees[size] = trees.get(size) or [
+            (row * (a @ branch) * (size / (size - part)), (part, place))
+            for part in range(1, size)
+            for place, (branch, _) in enumerate(trees[part])
+            for row, last in trees[size - part]
+            if last <= (part, place)
+        ]
+        yield np.array([row for row, _ in trees[size]])
+
+
+def order_of(a: Array, b: Array) -> int:
+    """Return the order of the weights `b`, up to the highest that is supported."""
+    met = [abs(rows @ b - 1).max() < _MET for rows in _conditions(a, HIGHEST_TABLEAU_ORDER)]
+    return [*met, False].index(False)
+
+
+def error_order_of(a: Array, error: Array) -> int | None:
+    """Return the power of the step in the error that these weights estimate, if it is supported."""
+    sizes = enumerate(_conditions(a, HIGHEST_TABLEAU_ORDER), 1)
+    return next((size for size, rows in sizes if abs(rows @ error).max() > _MET), None)
+
+
+def _extension(a: Array, b: Array, order: int, noise: float) -> Array | None:
+    """Return the smallest coefficients of θ, θ², ..., [order, s], if any have this order."""
+    blocks = list(_conditions(a, order))
+    rows, wanted = np.vstack(blocks), np.eye(order).repeat([len(each) for each in blocks], 0)
+    dense = np.linalg.lstsq(rows, wanted, noise)[0].T.astype(np.float64)
+    dense[-1] += b - dense.sum(0)  # so that it ends where the step does
+    return dense if abs(rows @ dense.T - wanted).max() < 100 * noise else None
+
+
+def with_dense_output(a: Array, b: Array, error: Array | None) -> Tableau:
+    """Return an explicit method, `a` being [s, s], with saves as accurate as its steps."""
+    order, stages = order_of(a, b), len(b)
+    power = order if error is None else error_order_of(a, error) or order
+    needed = min(order, max(order, power, 2) - 1)
+    noise = max(1e-11, *(abs(rows @ b - 1).max() for rows in _conditions(a, order)))
+    has_end = bool((a == b).all(1).any())
+    for number in range(has_end, _MOST_ADDED):
+        found = (_extension(a, b, each, noise) for each in range(order, 1, -1))
+        dense = next((each for each in found if each is not None), b[None])
+        if len(dense) >= needed:
+            rows, added = [row[:n].tolist() for n, row in enumerate(a)][1:], len(b) - stages
+            estimate = None if error is None else np.pad(error, (0, added)).tolist()
+            return Tableau(power, rows, b.tolist(), dense.tolist(), estimate, added=added)
+        row = (number * _GOLDEN % 1) ** np.arange(1, len(dense) + 1) @ dense if number else b
+        a, b = np.pad(np.vstack([a, row]), ((0, 0), (0, 1))), np.pad(b, (0, 1))
+    raise ValueError(
+        f"No dense output of order {needed} was found for this tableau. Give its coefficients to "
+        "the precision of float64, or use bs.ode.Dopri8()."
+    )

@@ -1,0 +1,153 @@
+"""`RungeKutta`: a user's explicit tableau, checked."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backsweep.ode._arguments import count, positive
+from backsweep.ode._solvers._explicit import ExplicitRungeKutta
+from backsweep.ode._solvers._interface import Method, Solver
+from backsweep.ode._solvers._order_conditions import (
+    HIGHEST_TABLEAU_ORDER,
+    Array,
+    error_order_of,
+    order_of,
+    with_dense_output,
+)
+from backsweep.ode._solvers._runge_kutta import Tableau
+
+_Numbers: TypeAlias = tuple[float, ...]
+_MOST_STAGES = 64
+
+
+@dataclass(frozen=True, init=False)
+class RungeKutta(Solver):
+    """An explicit Runge-Kutta method, from its Butcher tableau.
+
+    Stage i is `k[i] = f(t + h Σ a[i, j], u + h Σ a[i, j] k[j])`, and the step ends at
+    `u + h Σ b[i] k[i]`. The order conditions are checked, and give a dense output as accurate as
+    the steps, for saves and events. From order 5 on, that may take a few more stages.
+
+    Example:
+        Ralston's method, with Euler's for the error estimate:
+
+        >>> ralston = bs.ode.RungeKutta(
+        ...     [[0, 0], [2 / 3, 0]], [1 / 4, 3 / 4], order=2, b_error=[-3 / 4, 3 / 4]
+        ... )
+        >>> bs.ode.solve(lambda t, u: -u, torch.ones(1), (0, 1), solver=ralston).u_final
+        tensor([0.3679])
+
+    Args:
+        a: [s, s], zero on and above its diagonal. There may be up to 64 stages.
+        b: [s], the weights of the solution.
+        order: that of `b`, from 1 to 10.
+        b_error: [s], `b` less the weights of an embedded method, which makes the steps adaptive.
+            Weights that sum to 1 are taken to be the embedded method's own.
+        dt: a fixed step, as in `RK4`. `b_error` is then not used.
+
+    Raises:
+        ValueError: if the tableau is not explicit, or is not of this order, or if neither `b_error`
+            nor `dt` is given.
+
+    References:
+        Hairer, Nørsett and Wanner, Solving Ordinary Differential Equations I, chapter II, 1993.
+    """
+
+    a: tuple[_Numbers, ...]
+    b: _Numbers
+    order: int
+    b_error: _Numbers | None
+    dt: float | None
+
+    def __init__(
+        self,
+        a: Sequence[Sequence[float]] | Tensor | Array,
+        b: Sequence[float] | Tensor | Array,
+        order: int,
+        b_error: Sequence[float] | Tensor | Array | None = None,
+        dt: float | None = None,
+    ) -> None:
+        if b_error is None and dt is None:
+            raise ValueError(
+                "RungeKutta needs b_error=, the weights of an error estimate, for adaptive steps, "
+                "or dt= for fixed ones."
+            )
+        weights = _read(b, "b")
+        matrix = _read(a, "a", (len(weights),) * 2)
+        vars(self).update(
+            a=tuple(map(tuple, matrix.tolist())),
+            b=tuple(weights.tolist()),
+            order=count(order, "order", 1, HIGHEST_TABLEAU_ORDER),
+            b_error=None
+            if b_error is None
+            else (*_read(b_error, "b_error", weights.shape).tolist(),),
+            dt=None if dt is None else positive(dt, "dt"),
+        )
+        self._tableau()
+
+    def _tableau(self) -> Tableau:
+        return _checked(self.a, self.b, self.order, None if self.dt else self.b_error)
+
+    def _method(self, dtype: torch.dtype, device: torch.device) -> Method:
+        return ExplicitRungeKutta.of(self._tableau(), dtype, device)
+
+
+def _read(value: object, name: str, shape: tuple[int, ...] | None = None) -> Array:
+    wanted = f"{list(shape)}, as b has {shape[0]} stages" if shape else f"[1 to {_MOST_STAGES}]"
+    if isinstance(value, Tensor):
+        if value.requires_grad:
+            raise ValueError(f"{name} is a setting, and gets no gradient. Pass {name}.detach().")
+        value = value.tolist()
+    try:
+        numbers = np.array(value, dtype=np.float64)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"{name} must be real numbers of shape {wanted}. Fill short rows with zeros. ({error})"
+        ) from None
+    fits = (
+        numbers.shape == shape if shape else numbers.ndim == 1 and 0 < numbers.size <= _MOST_STAGES
+    )
+    if not fits:
+        raise ValueError(f"{name} must have shape {wanted}, but has {list(numbers.shape)}.")
+    if not np.isfinite(numbers).all():
+        raise ValueError(f"{name} must be finite, but is {numbers.tolist()}.")
+    return numbers
+
+
+@functools.lru_cache(32)
+def _checked(
+    rows: tuple[_Numbers, ...], weights: _Numbers, order: int, estimate: _Numbers | None
+) -> Tableau:
+    a, b, error = np.array(rows), np.array(weights), None
+    for i, j in np.argwhere(np.triu(a)):
+        raise ValueError(
+            f"a[{i}][{j}] is {a[i, j]:.6g}, but an explicit method is zero on and above the "
+            "diagonal. Row i has the weights of stage i. For a stiff problem, use "
+            "bs.ode.Kvaerno5()."
+        )
+    if (found := order_of(a, b)) < order:
+        remedy = f", or pass order={found}" if found else ": b must sum to 1"
+        raise ValueError(
+            f"order={order}, but a and b miss the conditions of order {found + 1}. Look for a "
+            f"mistyped coefficient, and give each to full precision, as 1 / 3 for 0.3333{remedy}."
+        )
+    if estimate is not None:
+        error = b - estimate if order_of(a, np.array(estimate)) else np.array(estimate)
+        if (power := error_order_of(a, error)) in (1, None):
+            fault = f"sums to {sum(estimate):.6g}" if power else "estimates an error of zero"
+            raise ValueError(
+                f"b_error {fault}. It must be b less the weights of another method on the same "
+                f"stages, of an order from 1 to {HIGHEST_TABLEAU_ORDER - 1}, and so sum to 0."
+            )
+    # Despite rounding, a constant field must be exact, and the slope at the end be recognised.
+    ends = np.isclose(a, b, 1e-6, 0).all(1)
+    b[b.argmax()] += 1 - b.sum()
+    if error is not None:
+        error[error.argmax()] -= error.sum()
+    a[ends] = b
+    return with_dense_output(a, b, error)
