@@ -2,6 +2,7 @@
 
 from backsweep._exports import set_public_module
 from backsweep.ode._callbacks import (
+    Callback,
     ContinuousCallback,
     DiscreteCallback,
     PeriodicCallback,
@@ -13,6 +14,7 @@ from backsweep.ode._sensitivities import (
     BacksolveAdjoint,
     DiscreteAdjoint,
     InterpolatingAdjoint,
+    Sensitivity,
 )
 from backsweep.ode._solution import Events, Solution, SolveError, Stats, Status
 from backsweep.ode._solve import solve
@@ -34,6 +36,7 @@ __all__ = [
     "Backprop",
     "BacksolveAdjoint",
     "Bosh3",
+    "Callback",
     "ContinuousCallback",
     "DiscreteAdjoint",
     "DiscreteCallback",
@@ -47,6 +50,7 @@ __all__ = [
     "PeriodicCallback",
     "PresetTimeCallback",
     "RungeKutta",
+    "Sensitivity",
     "Solution",
     "SolveError",
     "Solver",

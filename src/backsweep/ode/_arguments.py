@@ -1,12 +1,15 @@
 """Reading the numbers that users pass."""
 
 import numbers
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+
+# A number, or numbers in a tensor, an array or nested lists. Tensors keep their graphs.
+ArrayLike: TypeAlias = float | Tensor | np.ndarray | Sequence[float | Tensor | Sequence[float]]
 
 
 def positive(value: Any, name: str) -> float:

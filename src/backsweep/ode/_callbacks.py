@@ -1,17 +1,27 @@
-"""What may interrupt a solve.
-
-Conditions and affects get the whole batch, in order, with `t` of shape [B]. They must be pure and
-treat rows independently. An affect's result is kept only for the rows that fired.
-"""
+"""What may interrupt a solve."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from torch import Tensor
 
-Affect: TypeAlias = Callable[..., Any]
-Condition: TypeAlias = Callable[[Tensor, Any], Tensor]
+from backsweep._torch import Nested
+from backsweep.ode._arguments import ArrayLike
+
+Affect: TypeAlias = Callable[[Tensor, Nested], Nested]
+Condition: TypeAlias = Callable[[Tensor, Nested], Tensor]
+
+
+class Callback:
+    """The base class of the four callbacks, for annotations.
+
+    Conditions and affects get the whole batch, in order, with `t` of shape [B]. They must be pure
+    and treat rows independently. An affect's result is kept only for the rows that fired.
+
+    Example:
+        >>> doses: list[bs.ode.Callback] = [bs.ode.PeriodicCallback(12, lambda t, u: u + 1)]
+    """
 
 
 def _check_functions(**functions: object) -> None:
@@ -24,60 +34,97 @@ def _check_functions(**functions: object) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class PresetTimeCallback:
+class PresetTimeCallback(Callback):
     """Set `u = affect(t, u)` at each of `times` in the span, both ends included.
+
+    Example:
+        >>> doses = bs.ode.PresetTimeCallback([0, 1], lambda t, u, d: u + d, values=[5.0, 2.0])
+        >>> bs.ode.solve(lambda t, u: -u, torch.zeros(1), (0, 1), callbacks=doses).u_final
+        tensor([3.8394])
 
     Args:
         times: [K], or [K, B] for a schedule for each sample, in any order. NaN is an unused slot.
+        affect: returns the new state, nested as `u` is.
         values: [K, ...] or [K, B, ...], as `times` is. The affect then gets a third argument,
             [B, ...], with each row's value.
     """
 
-    times: Any
-    affect: Affect
-    values: Any = None
+    times: ArrayLike
+    affect: Affect | Callable[[Tensor, Nested, Tensor], Nested]
+    values: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         _check_functions(affect=self.affect)
 
 
 @dataclass(frozen=True, eq=False)
-class PeriodicCallback:
-    """Set `u = affect(t, u)` after each whole `period`, a scalar or [B], from `t0` up to `t1`."""
+class PeriodicCallback(Callback):
+    """Set `u = affect(t, u)` after each whole `period` from `t0`, up to and including `t1`.
 
-    period: Any
-    affect: Affect
-
-    def __post_init__(self) -> None:
-        _check_functions(affect=self.affect)
-
-
-@dataclass(frozen=True, eq=False)
-class DiscreteCallback:
-    """Set `u = affect(t, u)` in the rows where `condition(t, u)`, booleans [B], is true.
+    Example:
+        >>> double = bs.ode.PeriodicCallback(1, lambda t, u: 2 * u)
+        >>> bs.ode.solve(lambda t, u: 0 * u, torch.ones(1), (0, 3), callbacks=double).u_final
+        tensor([8.])
 
     Args:
+        period: a scalar or [B]. It is positive in reverse time too.
+        affect: returns the new state, nested as `u` is.
+    """
+
+    period: ArrayLike
+    affect: Affect
+
+    def __post_init__(self) -> None:
+        _check_functions(affect=self.affect)
+
+
+@dataclass(frozen=True, eq=False)
+class DiscreteCallback(Callback):
+    """Set `u = affect(t, u)` in the rows where `condition(t, u)` is true when it is tested.
+
+    Example:
+        >>> refill = bs.ode.DiscreteCallback(lambda t, u: u < 0.5, lambda t, u: u + 1, times=[1])
+        >>> u0 = torch.tensor([1.0, 2.0])
+        >>> bs.ode.solve(lambda t, u: -u, u0, (0, 1), callbacks=refill).u_final
+        tensor([1.3679, 0.7358])
+
+    Args:
+        condition: returns booleans, [B].
+        affect: returns the new state, nested as `u` is.
         times: when to test, [K] or [K, B]. By default it is after every step, so that the result
             depends on the solver's steps.
     """
 
     condition: Condition
     affect: Affect
-    times: Any = None
+    times: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         _check_functions(condition=self.condition, affect=self.affect)
 
 
 @dataclass(frozen=True, eq=False)
-class ContinuousCallback:
-    """Set `u = affect(t, u)` where `condition(t, u)`, floats [B], crosses zero.
+class ContinuousCallback(Callback):
+    """Set `u = affect(t, u)` where `condition(t, u)` crosses zero.
 
-    A start at zero is no crossing, and nor is a jump over zero.
+    The crossing is located on the solver's dense output, and its time is differentiated by the
+    implicit function theorem. A start at zero is no crossing, and nor is a jump over zero.
+
+    Example:
+        >>> half = bs.ode.ContinuousCallback(lambda t, u: u - 0.5, terminal=True)
+        >>> sol = bs.ode.solve(lambda t, u: -u, torch.ones(1), (0, 9), callbacks=half)
+        >>> round(sol.t_final.item(), 3)  # log(2)
+        0.693
 
     Args:
+        condition: returns floats, [B].
+        affect: returns the new state, nested as `u` is. With None the crossing is only logged.
         direction: 1 for upward crossings only, -1 for downward, 0 for both, as the solve proceeds.
         terminal: whether the sample's solve ends there.
+
+    References:
+        Chen, Amos and Nickel, Learning neural event functions for ordinary differential equations,
+        ICLR 2021.
     """
 
     condition: Condition
@@ -95,4 +142,4 @@ class ContinuousCallback:
             )
 
 
-Callback: TypeAlias = PresetTimeCallback | PeriodicCallback | DiscreteCallback | ContinuousCallback
+CALLBACKS = PresetTimeCallback, PeriodicCallback, DiscreteCallback, ContinuousCallback

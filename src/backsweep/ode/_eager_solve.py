@@ -1,4 +1,4 @@
-"""Run a `Problem`, and make its result differentiable in the way that was asked for."""
+"""The eager path: run the integration loop, and attach the derivative that was asked for."""
 
 import dataclasses
 import functools
@@ -43,6 +43,7 @@ from backsweep.ode._problem._preparation import (
 from backsweep.ode._problem._system import detached_call
 from backsweep.ode._problem._tangent_control import TangentControl
 from backsweep.ode._sensitivities import (
+    SENSITIVITIES,
     Backprop,
     BacksolveAdjoint,
     DiscreteAdjoint,
@@ -66,7 +67,7 @@ class _LateCapture(Exception):
 
 def integrate(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Solution:
     """Raises `RowsMix` before it has done anything that shows."""
-    if not isinstance(sensitivity, Sensitivity):
+    if not isinstance(sensitivity, SENSITIVITIES):
         raise TypeError(
             "sensitivity must be an object such as bs.ode.DiscreteAdjoint() or "
             f"bs.ode.InterpolatingAdjoint(), not {sensitivity!r}."

@@ -1,19 +1,38 @@
-"""The ways in which `solve` can be differentiated. Each works with every callback."""
+"""The ways in which `solve` can be differentiated. `_adjoints` has their algorithms."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from backsweep.ode._arguments import count
 
 
+class Sensitivity:
+    """The base class of the four sensitivities, for annotations. Each serves every callback.
+
+    Example:
+        >>> sensitivity: bs.ode.Sensitivity = bs.ode.Backprop()
+    """
+
+
 @dataclass(frozen=True)
-class DiscreteAdjoint:
+class DiscreteAdjoint(Sensitivity):
     """The exact gradient of the steps taken, each of which is repeated in the backward pass.
+
+    It is the default, and the one that compiles. It keeps states, and no graph.
+
+    Example:
+        >>> u0, adjoint = torch.ones(1, requires_grad=True), bs.ode.DiscreteAdjoint(checkpoints=16)
+        >>> sol = bs.ode.solve(lambda t, u: -u, u0, (0, 1), sensitivity=adjoint)
+        >>> torch.autograd.grad(sol.u_final, u0)
+        (tensor([0.3679]),)
 
     Args:
         checkpoints: the most states that the forward pass keeps; by default, one for each step.
             The backward pass solves again between them, and holds as many at each of
             `log(steps) / log(checkpoints)` levels.
+
+    References:
+        Gholami, Keutzer and Biros, ANODE: Unconditionally accurate memory-efficient gradients for
+        neural ODEs, IJCAI 2019.
     """
 
     checkpoints: int | None = None
@@ -26,27 +45,59 @@ class DiscreteAdjoint:
 
 
 @dataclass(frozen=True)
-class InterpolatingAdjoint:
-    """Solve the adjoint equation, with its own error control, along the stored solution.
+class InterpolatingAdjoint(Sensitivity):
+    """Solve the adjoint equation `λ' = -λ ∂f/∂u` backwards, along the stored dense output.
+
+    Choose it for a gradient with its own error control. It stops at every save.
+
+    Example:
+        >>> u0, adjoint = torch.ones(1, requires_grad=True), bs.ode.InterpolatingAdjoint()
+        >>> sol = bs.ode.solve(lambda t, u: -u, u0, (0, 1), sensitivity=adjoint)
+        >>> torch.autograd.grad(sol.u_final, u0)
+        (tensor([0.3679]),)
 
     Args:
-        checkpointing: keep a few states instead, and solve again between them.
+        checkpointing: keep 16 states instead, and solve again between them.
+
+    References:
+        Serban and Hindmarsh, CVODES, the sensitivity-enabled ODE solver in SUNDIALS, ASME IDETC,
+        2005.
     """
 
     checkpointing: bool = False
 
 
 @dataclass(frozen=True)
-class BacksolveAdjoint:
+class BacksolveAdjoint(Sensitivity):
     """Solve the state backwards beside the adjoint, keeping only saves and events.
 
     That is unstable for dissipative problems. The backward pass raises if the state drifts.
+
+    Example:
+        >>> u0, adjoint = torch.ones(1, requires_grad=True), bs.ode.BacksolveAdjoint()
+        >>> sol = bs.ode.solve(lambda t, u: -u, u0, (0, 1), sensitivity=adjoint)
+        >>> torch.autograd.grad(sol.u_final, u0)
+        (tensor([0.3679]),)
+
+    References:
+        Chen, Rubanova, Bettencourt and Duvenaud, Neural ordinary differential equations, NeurIPS
+        2018.
     """
 
 
 @dataclass(frozen=True)
-class Backprop:
-    """Plain autograd through the steps: forward mode, and derivatives up to the third order."""
+class Backprop(Sensitivity):
+    """Plain autograd through the steps: forward mode, and derivatives up to the third order.
+
+    It keeps the whole graph. Choose it for `create_graph=True`.
+
+    Example:
+        >>> def final(k):
+        ...     options = {"sensitivity": bs.ode.Backprop()}
+        ...     return bs.ode.solve(lambda t, u: -k * u, torch.ones(1), (0, 1), **options).u_final
+        >>> torch.autograd.functional.hessian(final, torch.tensor(1.0))
+        tensor(0.3679)
+    """
 
 
-Sensitivity: TypeAlias = DiscreteAdjoint | InterpolatingAdjoint | BacksolveAdjoint | Backprop
+SENSITIVITIES = DiscreteAdjoint, InterpolatingAdjoint, BacksolveAdjoint, Backprop

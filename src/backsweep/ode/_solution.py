@@ -2,15 +2,33 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
+from backsweep._torch import Nested
+
 
 class Status(enum.IntEnum):
-    """How a sample's solve ended. A failed sample keeps what it had reached."""
+    """How a sample's solve ended. A failed sample keeps what it had reached.
 
-    OK = 0  # at t1, or at a terminal event
+    Example:
+        >>> sol = bs.ode.solve(lambda t, u: u**2, torch.tensor([0.1, 1.0]), (0, 2), throw=False)
+        >>> sol.status == bs.ode.Status.OK  # The second blows up at t = 1.
+        tensor([ True, False])
+
+    Attributes:
+        OK: at `t1`, or at a terminal event.
+        STEP_UNDERFLOW: the step shrank to nothing, as where the solution blows up.
+        NOT_FINITE: the state, the field or a callback gave NaN or infinity.
+        TOO_MANY_STEPS: it passed `max_steps`.
+        TOO_MANY_EVENTS: it passed `max_events`.
+        EVENTS_PILE_UP: endless events in a finite time.
+        FLAT_CROSSING: a gradient is wanted of a crossing that has no slope.
+        NEVER_ENDS: `t1` is infinite, and no terminal event came.
+        SLIDING: both sides of a switch in the field lead into it.
+    """
+
+    OK = 0
     STEP_UNDERFLOW = 1
     NOT_FINITE = 2
     TOO_MANY_STEPS = 3
@@ -22,24 +40,38 @@ class Status(enum.IntEnum):
 
 
 class SolveError(RuntimeError):
-    """A sample's solve failed, forwards or backwards."""
+    """A sample's solve failed, forwards or backwards. It names the time, the cause and a remedy.
+
+    Example:
+        >>> bs.ode.solve(lambda t, u: u.log(), -torch.ones(1), (0, 1))
+        Traceback (most recent call last):
+        backsweep.ode.SolveError: Sample 0 failed at t = 0: the state, the field or a callback ...
+    """
 
 
 @dataclass(frozen=True, eq=False)
 class Events:
-    """Each sample's events in order, [E, B, ...], padded with zeros.
+    """Each sample's events in order, padded with zeros to the most that any had, E.
+
+    Example:
+        >>> tick = bs.ode.PeriodicCallback([1.0, 2.0], lambda t, u: u + 1)
+        >>> sol = bs.ode.solve(lambda t, u: -u, torch.ones(2), (0, 2), callbacks=tick)
+        >>> sol.events.times.tolist()
+        [[1.0, 2.0], [2.0, 0.0]]
 
     Attributes:
-        times: in float64.
-        before, after: the state on either side.
-        callback: the index in `callbacks`, or -1 for padding.
-        rate: how fast a continuous callback's condition crossed zero. Gradients grow as its
-            inverse. It has no gradient itself.
+        times: [E, B], in float64.
+        before: the state that the affect got, [E, B, ...].
+        after: the state that it returned.
+        callback: [E, B], the index in `callbacks`, or -1 for padding.
+        valid: [E, B], false for padding.
+        rate: [E, B], how fast a continuous callback's condition crossed zero. Gradients grow as
+            its inverse. It has no gradient itself.
     """
 
     times: Tensor
-    before: Any
-    after: Any
+    before: Nested
+    after: Nested
     callback: Tensor
     valid: Tensor
     rate: Tensor
@@ -47,7 +79,17 @@ class Events:
 
 @dataclass(frozen=True, eq=False)
 class Stats:
-    """The steps that each sample tried, [B], and how the solve ran."""
+    """The steps that each sample tried, and how the solve ran.
+
+    Example:
+        >>> bs.ode.solve(lambda t, u: -u, torch.ones(1), (0, 1), solver=bs.ode.RK4(0.25)).stats
+        Stats(accepted=tensor([4]), rejected=tensor([0]), compiled=False)
+
+    Attributes:
+        accepted: [B].
+        rejected: [B].
+        compiled: whether it ran as a kernel.
+    """
 
     accepted: Tensor
     rejected: Tensor
@@ -55,6 +97,7 @@ class Stats:
 
     @property
     def steps(self) -> Tensor:
+        """Accepted and rejected together, [B]."""
         return self.accepted + self.rejected
 
 
@@ -62,17 +105,25 @@ class Stats:
 class Solution:
     """The result of `solve`. States are nested as `u0` is.
 
+    Example:
+        >>> sol = bs.ode.solve(lambda t, u: -u, torch.ones(2, 3), (0, 1), saveat=[0, 0.5, 0.7, 1])
+        >>> sol.ys.shape, sol.u_final.shape
+        (torch.Size([4, 2, 3]), torch.Size([2, 3]))
+
     Attributes:
-        ys: the states at the save times, [T, B, ...], and zero where `valid`, [T, B], is false.
+        ys: the states at the save times, [T, B, ...].
+        valid: [T, B]. It is false, and `ys` is zero, where a slot is unused or was not reached.
         t_final: where each sample ended, [B], in float64.
         u_final: its state there, [B, ...], after any callback.
+        events: the callbacks that fired.
         status: a `Status` for each sample, [B].
+        stats: the counts of steps.
     """
 
-    ys: Any
+    ys: Nested
     valid: Tensor
     t_final: Tensor
-    u_final: Any
+    u_final: Nested
     events: Events
     status: Tensor
     stats: Stats

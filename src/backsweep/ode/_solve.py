@@ -1,4 +1,4 @@
-"""The entry point."""
+"""`solve`: it sets a problem up, and hands it to the compiled or the eager path."""
 
 import functools
 import warnings
@@ -9,8 +9,10 @@ from torch import Tensor
 
 from backsweep._dynamo import dynamo_disabled
 from backsweep._tape_context import unobserved
+from backsweep._torch import Nested
 from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Unsupported
+from backsweep.ode._arguments import ArrayLike
 from backsweep.ode._callbacks import Callback
 from backsweep.ode._compiled import cached_set_up, integrate_compiled
 from backsweep.ode._eager_solve import integrate
@@ -26,17 +28,17 @@ from backsweep.ode._unbatched import as_batch, shared_times, without_batch
 
 @dynamo_disabled
 def solve(
-    f: Callable[[Tensor, Any], Any],
-    u0: Any,
-    span: Any,
+    f: Callable[[Tensor, Nested], Nested],
+    u0: Nested,
+    span: Sequence[ArrayLike] | Tensor,
     *,
-    saveat: Any = None,
+    saveat: ArrayLike | None = None,
     save_side: Literal["left", "right"] = "left",
     callbacks: Sequence[Callback] | Callback = (),
     solver: Solver = Tsit5(),  # noqa: B008
     sensitivity: Sensitivity = DiscreteAdjoint(),  # noqa: B008
-    rtol: Any = 1e-5,
-    atol: Any = 1e-7,
+    rtol: float | Nested = 1e-5,
+    atol: float | Nested = 1e-7,
     first_step: float | None = None,
     max_step: float | None = None,
     max_steps: int | None = None,
@@ -50,22 +52,45 @@ def solve(
     Gradients reach `u0`, all times and values, and every tensor that `f` or a callback captures.
     Adaptive steps resolve those gradients too, and end at each jump of `f`.
 
+    Example:
+        >>> rate = torch.tensor([1.0, 2.0], requires_grad=True)
+        >>> sol = bs.ode.solve(lambda t, u: -rate * u, torch.ones(2), (0, 1), saveat=[0.5, 1])
+        >>> sol.ys.detach()
+        tensor([[0.6065, 0.3679],
+                [0.3679, 0.1353]])
+        >>> torch.autograd.grad(sol.u_final.sum(), rate)
+        (tensor([-0.3679, -0.1353]),)
+
     Args:
         f: gets the whole batch, with `t` of shape [B] in the state's dtype. It must be pure. If
             it mixes the rows, they share their steps, and may have no callback.
-        u0: [B, ...], or a tuple, list or dict of such tensors; float32 or float64.
+        u0: [B, ...], or a tuple, list, dict or dataclass of such tensors; float32 or float64.
         span: `(t0, t1)`, each a scalar or [B]. `t1` may be below `t0`, or infinite if a callback is
             terminal.
         saveat: [T] or [T, B], in order from `t0` to `t1`. NaN is an unused slot. By default, `t1`.
         save_side: whether a save at the time of a callback comes before it or after.
-        rtol: a number, or tensors that broadcast to `u0`, nested as it is. So is `atol`.
+        callbacks: what may change the state or end the solve. In a tie the continuous ones go
+            first, and otherwise they go in this order.
+        solver: the numerical method, such as `Kvaerno5()` for a stiff problem.
+        sensitivity: how the gradient is taken, such as `Backprop()` for second derivatives.
+        rtol: a step's error must be below `atol + rtol * abs(u)`, as a root mean square over each
+            tensor of a sample. It is a number, or tensors that broadcast to `u0`, nested as it is.
+        atol: like `rtol`. It sets what is too small to matter.
+        first_step: the length of an adaptive solver's first try. By default it is estimated.
+        max_step: the longest step. Set it below the width of any smooth pulse in `f`.
         max_steps: the most steps that a sample may try. By default, 20,000 more than its callbacks'
             times, `dt` and `max_step` call for.
         max_events: the most events of a sample. By default, 10,000 more than are scheduled.
-        throw: whether a sample's failure raises `SolveError`. If not, it shows in `status`.
+        throw: whether a sample's failure raises. If not, it shows in `status`.
         compile: run the whole solve and its gradient as CPU kernels. On another device, or if it
             cannot be compiled, it runs eagerly and warns why. `stats.compiled` tells which ran.
         batched: if false, `u0` is one system, and no argument or result has the axis B.
+
+    Returns:
+        The states at the save times and at the end, the events, and each sample's status.
+
+    Raises:
+        SolveError: if a sample fails, unless `throw=False`.
     """
     setting = functools.partial(
         cached_set_up if compile else set_up,
@@ -83,8 +108,8 @@ def solve(
     )
 
     def run(layout: StateLayout, span: Any, saveat: Any) -> Solution:
-        job = functools.partial(run_in, layout, span, saveat)
-        return unobserved(job, (u0, span, saveat, callbacks), lambda solution: solution.ys)
+        call = functools.partial(run_in, layout, span, saveat)
+        return unobserved(call, (u0, span, saveat, callbacks), lambda solution: solution.ys)
 
     def run_in(layout: StateLayout, span: Any, saveat: Any) -> Solution:
         u, obstacle = layout.flatten(u0, "u0"), None

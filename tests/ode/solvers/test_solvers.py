@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -33,7 +34,7 @@ def test_order_of_convergence(kind, order, between_steps, tensor):
     assert order - 0.3 < math.log2(error(32) / error(64)) < order + 1.1
 
 
-@pytest.mark.parametrize("kind", ADAPTIVE)
+@pytest.mark.parametrize("kind", [*ADAPTIVE, ode.Dopri8])
 @pytest.mark.parametrize("rtol", [1e-4, 1e-8])
 def test_tolerance_is_met_by_each_sample(kind, rtol, tensor):
     y0, times = tensor([0.1, 0.5, 0.8], False), tensor([0.0, 0.3, 1.7, 2.0, 3.0], False)
@@ -178,3 +179,30 @@ def test_one_synchronisation_a_step(device, monkeypatch):
     for solver in ode.Tsit5(), ode.Kvaerno5():
         (few_reads, few_steps), (many_reads, many_steps) = count(solver, 2.5), count(solver, 12.5)
         assert many_reads - few_reads <= many_steps - few_steps
+
+
+def test_dopri8_has_order_8_at_and_between_its_steps(tensor):
+    def error(steps, share):
+        times, h = (torch.arange(steps).double() + share) * 4 / steps, 4 / steps
+        options = {"saveat": times, "first_step": h, "max_step": h, "atol": 1e3}
+        sol = ode.solve(
+            lambda t, y: y, tensor([1.0], False), (0, 4), solver=ode.Dopri8(), **options
+        )
+        return (sol.ys[:, 0].cpu() / times.exp() - 1).abs().max()
+
+    for share in 0.37, 1:
+        assert 7.5 < math.log2(error(4, share) / error(8, share)) < 9.5
+
+
+def test_dataclass_state(tensor):
+    @dataclasses.dataclass(frozen=True)
+    class Oscillator:
+        x: torch.Tensor
+        v: torch.Tensor
+
+    x0 = tensor([1.0, 2.0])
+    kick = ode.PresetTimeCallback([1], lambda t, u: dataclasses.replace(u, v=u.v + 1))
+    options = {"callbacks": kick, "atol": Oscillator(1e-9, 1e-8), "rtol": 1e-8}
+    sol = ode.solve(lambda t, u: Oscillator(u.v, -u.x), Oscillator(x0, 0 * x0), (0, 2), **options)
+    torch.testing.assert_close(sol.u_final.x, x0 * math.cos(2) + math.sin(1), rtol=1e-6, atol=1e-7)
+    assert torch.autograd.grad(sol.ys.x.sum(), x0)[0].tolist() == pytest.approx([math.cos(2)] * 2)

@@ -1,6 +1,5 @@
 """A finished solve as one autograd node, whose backward pass is an adjoint."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -94,8 +93,7 @@ class _Solve(torch.autograd.Function):
             raise RuntimeError(FIRST_ORDER.format("create_graph=True and second derivatives"))
         _ = ctx.saved_tensors  # It raises if they were changed in place, or freed.
         if _torch.is_intercepted() or not all(map(_torch.is_plain, cotangents)):
-            backward = functools.partial(_BatchedBackward.apply, ctx.pullback)
-            gradients = _without_legacy_batch(backward, cotangents)
+            gradients = _torch.without_legacy_vmap(_batched(ctx.pullback), cotangents, _fold)
         else:
             gradients = ctx.pullback(cotangents)
         if not _torch.keeps_graph():
@@ -120,16 +118,16 @@ class _BatchedBackward(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], pullback: Any, *cotangents: Tensor) -> Any:
-        backward = functools.partial(_BatchedBackward.apply, pullback)
-        results = _fold(backward, cotangents, in_dims[1:], info.batch_size)
+        results = _fold(_batched(pullback), cotangents, in_dims[1:], info.batch_size)
         return results, (0,) * len(results)
 
 
+def _batched(pullback: _Vjp) -> _Vjp:
+    return lambda cotangents: _BatchedBackward.apply(pullback, *cotangents)
+
+
 def _fold(
-    backward: Callable[..., Any],
-    cotangents: Sequence[Tensor],
-    dims: Sequence[int | None],
-    size: int,
+    backward: _Vjp, cotangents: Sequence[Tensor], dims: Sequence[int | None], size: int
 ) -> tuple[Tensor, ...]:
     """Run `backward` once for all `size` slices along `dims`. The results have that axis first."""
     mapped = [
@@ -137,28 +135,8 @@ def _fold(
         for each, dim in zip(cotangents, dims, strict=True)
     ]
     tail = Outputs(*mapped).t.shape[1:]  # An inner vmap may have added an axis already.
-    results = backward(*(each.flatten(-len(tail)) for each in mapped))
+    results = backward([each.flatten(-len(tail)) for each in mapped])
     return tuple(each.unflatten(-1, tail).movedim(-1, 0) for each in results)
-
-
-def _without_legacy_batch(
-    backward: Callable[..., Any], cotangents: Sequence[Tensor], level: int = 1
-) -> Sequence[Tensor]:
-    """Serve `is_grads_batched` and `vectorize=True`, whose vmap knows nothing of `_BatchedBackward.vmap`."""
-    if not any(map(_torch.is_legacy_batched, cotangents)):
-        return backward(*cotangents)  # type: ignore[no-any-return]
-
-    def next_level(*merged: Tensor) -> Sequence[Tensor]:
-        return _without_legacy_batch(backward, merged, level + 1)
-
-    stacks = [_torch.expose_legacy_axis(each, level) for each in cotangents]
-    if not (size := max(map(len, stacks))):
-        return next_level(*cotangents)
-    exposed = [
-        stack if len(stack) else each for each, stack in zip(cotangents, stacks, strict=True)
-    ]
-    results = _fold(next_level, exposed, [0 if len(stack) else None for stack in stacks], size)
-    return [_torch.hide_legacy_axis(each, level) for each in results]
 
 
 class _Fingerprint(NamedTuple):

@@ -6,18 +6,17 @@ only a late branch uses it, or only TorchScript or a custom function sees it.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import Node
 
 from backsweep import _torch
+from backsweep._torch import Edge, edge_of, frontier, walk
 from backsweep.ode._autodiff._row_derivatives import Substitution
 from backsweep.ode._rows import RowFunction
-
-_Edge = tuple[Node, int]
 
 HIDDEN = (
     "f or a callback gives a computed or hooked tensor straight to TorchScript or a custom "
@@ -26,42 +25,18 @@ HIDDEN = (
 )
 
 
-def _edge_of(tensor: Tensor) -> _Edge:
-    node = tensor.grad_fn or get_gradient_edge(tensor).node
-    return node, tensor.output_nr
-
-
-def _frontier(result: Tensor, is_inner: Callable[[Node], bool]) -> Iterator[_Edge]:
-    """Yield the edges by which the graph of `result` leaves its inner nodes."""
-    edges, seen = [_edge_of(result)], set()
-    while edges:
-        edge = edges.pop()
-        node = edge[0]
-        if node is None or node in seen:
-            continue
-        if is_inner(node):
-            seen.add(node)
-            edges += node.next_functions  # type: ignore[arg-type]
-        else:
-            yield edge
-
-
 def _is_leaf(node: Node) -> bool:
     return _torch.leaf_of(node) is not None
 
 
-def _computed_among(edges: set[_Edge]) -> set[_Edge]:
+def _computed_among(edges: set[Edge]) -> set[Edge]:
     return {edge for edge in edges if not _is_leaf(edge[0])}
 
 
-def _shared_edges(result: Tensor, other: Tensor) -> set[_Edge]:
+def _shared_edges(result: Tensor, other: Tensor) -> set[Edge]:
     """Return the edges from the graph of `result` to leaves, and to the graph of `other`."""
-    nodes, stack = set[Node | None]([None]), [other.grad_fn]
-    while stack:
-        if (node := stack.pop()) not in nodes and node is not None:
-            nodes.add(node)
-            stack += [each for each, _ in node.next_functions]
-    return set(_frontier(result, lambda node: node not in nodes and not _is_leaf(node)))
+    nodes = walk([other.grad_fn])
+    return frontier(result, lambda node: node in nodes or _is_leaf(node))
 
 
 class Captures:
@@ -70,7 +45,7 @@ class Captures:
     def __init__(self) -> None:
         # A leaf that a call makes for its own use of autograd is gone by the end of the solve.
         self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._computed: dict[_Edge, Tensor | None] = {}
+        self._computed: dict[Edge, Tensor | None] = {}
         self._older: set[Node] = set()  # the nodes of those edges
         self._makes_leaves = False
 
@@ -93,7 +68,7 @@ class Captures:
 
     def _traced(
         self, function: RowFunction, arguments: Sequence[Tensor]
-    ) -> tuple[Tensor, set[_Edge]]:
+    ) -> tuple[Tensor, set[Edge]]:
         """Return the result of a call, and the edges from its graph to what seems to be older.
 
         Each thread numbers its own nodes, so the number of another thread's node can mislead.
@@ -106,15 +81,15 @@ class Captures:
         if not result.requires_grad:
             return result, set()
         own = range(first, number())
-        return result, set(_frontier(result, lambda x: number(x) in own and x not in older))
+        return result, frontier(result, lambda x: number(x) not in own or x in older)
 
-    def _is_expected(self, edge: _Edge) -> bool:
+    def _is_expected(self, edge: Edge) -> bool:
         leaf = _torch.leaf_of(edge[0])
         return edge in self._computed if leaf is None else self._makes_leaves or self.has(leaf)
 
     def _confirmed(
-        self, result: Tensor, edges: set[_Edge], function: RowFunction, arguments: Sequence[Tensor]
-    ) -> set[_Edge]:
+        self, result: Tensor, edges: set[Edge], function: RowFunction, arguments: Sequence[Tensor]
+    ) -> set[Edge]:
         """Call again: whatever its thread, a node is older if the graphs of both calls have it."""
         again, others = self._traced(function, arguments)
         if _computed_among(edges) != _computed_among(others):
@@ -123,15 +98,15 @@ class Captures:
         return edges
 
     def _identify(
-        self, edges: set[_Edge], function: RowFunction, arguments: Sequence[Tensor]
+        self, edges: set[Edge], function: RowFunction, arguments: Sequence[Tensor]
     ) -> None:
         """A graph does not name its inner tensors, so call again and watch for them."""
         self._computed |= dict.fromkeys(edges)
         self._older |= {node for node, _ in edges}
 
         def watch(tensor: Tensor) -> Tensor:
-            if tensor.grad_fn is not None and _edge_of(tensor) in edges:
-                self._computed[_edge_of(tensor)] = tensor
+            if tensor.grad_fn is not None and edge_of(tensor) in edges:
+                self._computed[edge_of(tensor)] = tensor
             return tensor
 
         with Substitution(watch):
@@ -143,7 +118,7 @@ class Captures:
     def knows(self, tensors: Sequence[Tensor]) -> bool:
         """Whether all of `tensors` that need a gradient have been noted."""
         return all(
-            id(each) in self._leaves if each.is_leaf else _edge_of(each) in self._computed
+            id(each) in self._leaves if each.is_leaf else edge_of(each) in self._computed
             for each in tensors
             if each.requires_grad
         )
@@ -157,7 +132,7 @@ class Captures:
         return all(tensor is not None for tensor in self._computed.values())
 
 
-def _is_watched(tensor: Tensor) -> bool:
+def _is_hooked(tensor: Tensor) -> bool:
     return _torch.has_gradient_hooks(tensor) or tensor.retains_grad
 
 
@@ -176,11 +151,11 @@ class CaptureVjp:
         self._aliases = {
             id(tensor): tensor.detach().requires_grad_()
             for tensor in captured
-            if not (tensor.is_leaf and tensor.requires_grad) or _is_watched(tensor)
+            if not (tensor.is_leaf and tensor.requires_grad) or _is_hooked(tensor)
         }
         self._targets = [self._swap(tensor) for tensor in captured]
         self._swapped = {
-            _edge_of(tensor): index
+            edge_of(tensor): index
             for index, tensor in enumerate(captured)
             if id(tensor) in self._aliases and tensor.requires_grad
         }
@@ -198,7 +173,7 @@ class CaptureVjp:
         if result.requires_grad:
             # The arguments' own graph is that of earlier calls, which have been through this.
             older = self._older | {each.grad_fn for each in arguments}
-            edges = set(_frontier(result, lambda x: x not in older and not _is_leaf(x)))
+            edges = frontier(result, lambda x: x in older or _is_leaf(x))
             for index in [self._swapped.pop(edge) for edge in edges if edge in self._swapped]:
                 self._target_directly(index)
         return result
@@ -206,10 +181,10 @@ class CaptureVjp:
     def _target_directly(self, index: int) -> None:
         """Stop at a tensor that escaped the swap, if nothing would then count twice."""
         tensor = self.captured[index]
-        others = {_edge_of(each)[0] for each in self._targets if each is not tensor}
+        others = {edge_of(each)[0] for each in self._targets if each is not tensor}
         others |= {each.grad_fn for each in self.captured if each.grad_fn and each is not tensor}
         others.discard(tensor.grad_fn)
-        if _is_watched(tensor) or any(_frontier(tensor, lambda node: node not in others)):
+        if _is_hooked(tensor) or frontier(tensor, others.__contains__):
             raise RuntimeError(HIDDEN)
         self._unswappable.append(index)
 
@@ -217,10 +192,10 @@ class CaptureVjp:
         """Return the places in `captured` of the tensors that the result of a call depends on."""
         if not result.requires_grad:
             return set()
-        places = {_edge_of(target): place for place, target in enumerate(self._targets)}
-        places |= {_edge_of(self.captured[place]): place for place in self._unswappable}
+        places = {edge_of(target): place for place, target in enumerate(self._targets)}
+        places |= {edge_of(self.captured[place]): place for place in self._unswappable}
         nodes = {node for node, _ in places}
-        return {places.get(edge, -1) for edge in _frontier(result, lambda node: node not in nodes)}
+        return {places.get(edge, -1) for edge in frontier(result, nodes.__contains__)}
 
     def vjp(
         self, pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], keep: bool = False

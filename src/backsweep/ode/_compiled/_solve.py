@@ -21,7 +21,7 @@ from backsweep.ode._problem._definition import Problem, UserCall
 from backsweep.ode._problem._inspection import FEW_KINKS, JUMPS, KINKED, SAWTOOTHS, trace
 from backsweep.ode._problem._preparation import find_field, with_switches, within_periods
 from backsweep.ode._rows import RowFunction
-from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
+from backsweep.ode._sensitivities import SENSITIVITIES, DiscreteAdjoint
 from backsweep.ode._solution import Solution, Stats
 from backsweep.ode._stepping._result import check_status, to_solution, without_switches
 
@@ -106,7 +106,7 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
 
 
 def _check_options(problem: Problem, u0: Tensor, sensitivity: Any) -> None:
-    if not isinstance(sensitivity, Sensitivity):
+    if not isinstance(sensitivity, SENSITIVITIES):
         raise Unsupported("of its sensitivity")  # The eager path has the error for it.
     if not problem.method.is_explicit:
         raise Unsupported(

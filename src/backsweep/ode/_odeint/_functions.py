@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from backsweep._dynamo import dynamo_disabled
 from backsweep._tape_context import unobserved
-from backsweep.ode._arguments import as_tensor, positive
+from backsweep._torch import Nested
+from backsweep.ode._arguments import ArrayLike, as_tensor, positive
 from backsweep.ode._host import largest
 from backsweep.ode._odeint._direct_solve import Integrated
 from backsweep.ode._odeint._dispatch import by_adjoint, by_backprop
@@ -48,49 +49,92 @@ _OTHER_NAMES = (
 
 @dynamo_disabled
 def odeint(
-    func: Callable[[Tensor, Any], Any],
-    y0: Any,
+    func: Callable[[Tensor, Nested], Nested],
+    y0: Tensor | Sequence[Tensor],
     t: Tensor,
     *,
-    rtol: Any = 1e-7,
-    atol: Any = 1e-9,
+    rtol: ArrayLike = 1e-7,
+    atol: ArrayLike = 1e-9,
     method: str | None = None,
-    options: dict[str, Any] | None = None,
-    event_fn: Callable[[Tensor, Any], Tensor] | None = None,
-) -> Any:
-    """Return the solution at the times `t`, [T, ...], with autograd's graph of its steps.
+    options: Mapping[str, object] | None = None,
+    event_fn: Callable[[Tensor, Nested], Tensor] | None = None,
+) -> Nested:
+    """torchdiffeq's `odeint`: solve `dy/dt = func(t, y)`, with autograd's graph of the steps.
 
     `func` is called once a stage, so it may use dropout, update buffers or call `autograd.grad`.
 
-    With `event_fn`, return the time at which it first reaches zero, and the first and last states.
+    Example:
+        >>> bs.ode.odeint(lambda t, y: -y, torch.tensor(1.0), torch.tensor([0.0, 1.0]))
+        tensor([1.0000, 0.3679])
+
+    Args:
+        func: gets a 0-d `t`, and `y` in the shape of `y0`. All of the state shares its steps.
+        y0: a tensor of any shape, or a tuple of them.
+        t: [T], increasing or decreasing. The first is the time of `y0`.
+        rtol: the relative tolerance, or one for each tensor of `y0`.
+        atol: the absolute tolerance, likewise.
+        method: "dopri5" (the default), "bosh3", "tsit5" or "kvaerno5"; or, with fixed steps,
+            "euler", "midpoint", "heun2", "heun3" or "rk4".
+        options: "first_step", "max_step", "max_num_steps", "step_t" and "jump_t" for an adaptive
+            method. A fixed one takes "step_size", and by default steps from each `t` to the next.
+        event_fn: ends the solve when any of its entries reaches zero. `t` then has two entries,
+            which give the start and the direction.
+
+    Returns:
+        The states, [T, ...]. With `event_fn`, the event's time, and the first and last states.
+
+    References:
+        Chen, Rubanova, Bettencourt and Duvenaud, Neural ordinary differential equations, NeurIPS
+        2018.
     """
     return _integrate(func, y0, t, rtol, atol, method, options, event_fn, by_backprop)
 
 
 @dynamo_disabled
 def odeint_adjoint(
-    func: Callable[[Tensor, Any], Any],
-    y0: Any,
+    func: Callable[[Tensor, Nested], Nested],
+    y0: Tensor | Sequence[Tensor],
     t: Tensor,
     *,
-    rtol: Any = 1e-7,
-    atol: Any = 1e-9,
+    rtol: ArrayLike = 1e-7,
+    atol: ArrayLike = 1e-9,
     method: str | None = None,
-    options: dict[str, Any] | None = None,
-    event_fn: Callable[[Tensor, Any], Tensor] | None = None,
-    adjoint_rtol: Any = None,
-    adjoint_atol: Any = None,
+    options: Mapping[str, object] | None = None,
+    event_fn: Callable[[Tensor, Nested], Tensor] | None = None,
+    adjoint_rtol: float | None = None,
+    adjoint_atol: float | None = None,
     adjoint_method: str | None = None,
-    adjoint_options: dict[str, Any] | None = None,
-    adjoint_params: Any = None,
-) -> Any:
-    """`odeint`, differentiated by `InterpolatingAdjoint(checkpointing=True)`.
+    adjoint_options: Mapping[str, object] | None = None,
+    adjoint_params: Iterable[Tensor] | None = None,
+) -> Nested:
+    """`odeint`, differentiated by `InterpolatingAdjoint(checkpointing=True)`, in less memory.
 
     With fixed steps it gives the exact gradient of those steps, from checkpoints.
 
-    Only `y0`, `t` and `adjoint_params` get gradients; without those, so does whatever `func`
-    captures. Both passes use the same method and options, and the tighter of each pair of
-    tolerances.
+    Example:
+        >>> k, t = torch.tensor(1.0, requires_grad=True), torch.tensor([0.0, 1.0])
+        >>> ys = bs.ode.odeint_adjoint(lambda t, y: -k * y, torch.tensor(1.0), t)
+        >>> torch.autograd.grad(ys[-1], k)
+        (tensor(-0.3679),)
+
+    Args:
+        func: as in `odeint`. It is called again in the backward pass.
+        y0: a tensor of any shape, or a tuple of them.
+        t: [T], increasing or decreasing. The first is the time of `y0`.
+        rtol: the relative tolerance.
+        atol: the absolute tolerance.
+        method: as in `odeint`.
+        options: as in `odeint`.
+        event_fn: as in `odeint`.
+        adjoint_rtol: both passes use the tighter of this and `rtol`.
+        adjoint_atol: likewise.
+        adjoint_method: must be `method`, if it is given.
+        adjoint_options: may repeat `options`, or ask for the "seminorm".
+        adjoint_params: the only tensors, besides `y0` and `t`, that get gradients. By default,
+            whatever `func` captures does.
+
+    Returns:
+        What `odeint` does.
     """
     if adjoint_method not in (None, method or "dopri5"):
         raise ValueError(f"adjoint_method={adjoint_method!r} is not supported: it must be method.")
@@ -115,17 +159,34 @@ def odeint_adjoint(
 
 
 def odeint_event(
-    func: Callable[[Tensor, Any], Any],
-    y0: Any,
+    func: Callable[[Tensor, Nested], Nested],
+    y0: Tensor | Sequence[Tensor],
     t0: Tensor,
     *,
-    event_fn: Callable[[Tensor, Any], Tensor],
+    event_fn: Callable[[Tensor, Nested], Tensor],
     reverse_time: bool = False,
-    odeint_interface: Callable[..., Any] = odeint,
-    **kwargs: Any,
-) -> Any:
-    """Return the time at which any entry of `event_fn` first reaches zero, and the first and last
-    states. Tensors that only `event_fn` captures get their gradients too."""
+    odeint_interface: Callable[..., Nested] = odeint,
+    **kwargs: object,
+) -> Nested:
+    """Solve from `t0` until any entry of `event_fn` reaches zero, as torchdiffeq's function does.
+
+    Example:
+        >>> y0, t0 = torch.tensor(1.0), torch.tensor(0.0)
+        >>> bs.ode.odeint_event(lambda t, y: -y, y0, t0, event_fn=lambda t, y: y - 0.5)
+        (tensor(0.6931), tensor([1.0000, 0.5000]))
+
+    Args:
+        func: as in `odeint`.
+        y0: a tensor of any shape, or a tuple of them.
+        t0: the time of `y0`.
+        event_fn: of `t` and `y`. Tensors that only it captures get their gradients too.
+        reverse_time: whether to solve backwards.
+        odeint_interface: `odeint` or `odeint_adjoint`.
+        **kwargs: for that function.
+
+    Returns:
+        The event's time, and the first and last states, [2, ...].
+    """
     if odeint_interface not in (odeint, odeint_adjoint):
         raise ValueError("odeint_interface must be bs.ode.odeint or bs.ode.odeint_adjoint.")
     t0 = as_tensor(t0, "t0").reshape(())
@@ -143,7 +204,7 @@ def _tighter(forward: Any, backward: Any) -> Any:
 
 
 def _settings(
-    method: str | None, options: dict[str, Any], t: Tensor, has_event: bool
+    method: str | None, options: Mapping[str, Any], t: Tensor, has_event: bool
 ) -> dict[str, Any]:
     """Return the arguments of `set_up` that `method` and `options` stand for."""
     method = method or "dopri5"
@@ -238,7 +299,7 @@ def _integrate(
     rtol: Any,
     atol: Any,
     method: str | None,
-    options: dict[str, Any] | None,
+    options: Mapping[str, Any] | None,
     event_fn: Callable[[Tensor, Any], Tensor] | None,
     solver: Callable[[Problem, Tensor, bool], Integrated],
     parameters: Sequence[Tensor] | None = None,

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep._torch import is_exported, tree_map
+from backsweep._torch import (
+    Nested,
+    is_container,
+    is_exported,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_unflatten,
+)
 
 ONE_SYSTEM = " If u0 is one system, with no batch axis, pass batched=False."
 
@@ -20,14 +28,13 @@ class StateLayout:
         samples: the batch of a `u0` that is one row because its samples are coupled.
     """
 
-    def __init__(self, u0: Any, is_batched: bool = True, samples: int | None = None) -> None:
+    def __init__(self, u0: Nested, is_batched: bool = True, samples: int | None = None) -> None:
         if is_exported():
             raise RuntimeError(
                 "A solve cannot be exported or traced, as its steps depend on its input. "
                 "Export the field alone."
             )
-        leaves: list[Any] = []
-        self._nesting = tree_map(lambda leaf: leaves.append(leaf) or 0, u0)  # type: ignore[func-returns-value]
+        leaves, self._nesting = tree_leaves(u0), tree_map(lambda _: 0, u0)
         _check_leaves(leaves, is_batched)
         self.is_batched, self._samples = is_batched, samples
         self.batch = len(leaves[0]) if is_batched else 1
@@ -35,9 +42,6 @@ class StateLayout:
         self._shapes = [leaf.shape for leaf in leaves]
         self.sizes = [math.prod(shape[is_batched:]) for shape in self._shapes]
         self._is_matrix = is_batched and isinstance(u0, Tensor) and u0.ndim == 2
-        # The usual nestings are spared the cost of `tree_map` at each call of the field.
-        self._is_tensor = isinstance(u0, Tensor)
-        self._is_tuple = type(u0) is tuple and all(isinstance(each, Tensor) for each in u0)
 
     @property
     def hint(self) -> str:
@@ -45,7 +49,7 @@ class StateLayout:
         return ONE_SYSTEM if self.is_batched and any(len(x) == 1 for x in self._shapes) else ""
 
     def signature(self) -> Hashable:
-        return repr(self._nesting), tuple(self._shapes), self.dtype, self.device, self.is_batched
+        return type(self._nesting), tuple(self._shapes), self.dtype, self.device, self.is_batched
 
     def time(self, t: Tensor) -> Tensor:
         """Turn the solver's times, [B], into what the user's functions get."""
@@ -53,19 +57,17 @@ class StateLayout:
             return t
         return t[0] if self._samples is None else t.repeat(self._samples)
 
-    def nest(self, flat: Tensor) -> Any:
+    def nest(self, flat: Tensor) -> Nested:
         """Turn [..., B, D] into the user's structure."""
         if self._is_matrix:
             return flat
         columns = flat.split(self.sizes, -1) if len(self.sizes) > 1 else [flat]
         parts = zip(columns, self._shapes, strict=True)
         # Copies, since autograd forbids changing the results of a split in place.
-        leaves = iter([part.reshape((*flat.shape[:-2], *shape)).clone() for part, shape in parts])
-        if self._is_tensor or self._is_tuple:
-            return next(leaves) if self._is_tensor else tuple(leaves)
-        return tree_map(lambda _: next(leaves), self._nesting)
+        leaves = [part.reshape((*flat.shape[:-2], *shape)).clone() for part, shape in parts]
+        return tree_unflatten(self._nesting, leaves)
 
-    def flatten(self, state: Any, source: str) -> Tensor:
+    def flatten(self, state: Nested, source: str) -> Tensor:
         """Return `state`, which `source` gave, as [B, D] in the dtype and device of `u0`.
 
         It is a copy, since a function may return one tensor that it fills at each call.
@@ -79,9 +81,9 @@ class StateLayout:
         ]
         return torch.cat(parts, 1)
 
-    def spread(self, value: Any, name: str) -> Tensor:
+    def broadcast(self, value: Any, name: str) -> Tensor:
         """Return [B, D] from one value for the whole state, or one for each of its tensors."""
-        nested = isinstance(value, tuple | list | dict) and not isinstance(self._nesting, int)
+        nested = is_container(value) and is_container(self._nesting)
         leaves = self._leaves(value, name) if nested else [value] * len(self._shapes)
         try:
             parts = [
@@ -92,17 +94,11 @@ class StateLayout:
             raise ValueError(f"{name} must be a number, or broadcast to u0. ({error})") from None
         return torch.cat([part.reshape(self.batch, -1) for part in parts], 1)
 
-    def _leaves(self, state: Any, source: str) -> list[Any]:
-        if self._is_tensor:
-            return [state]
-        if self._is_tuple and type(state) is tuple and len(state) == len(self.sizes):
-            return list(state)
-        leaves: list[Any] = []
+    def _leaves(self, state: Nested, source: str) -> list[Any]:
         try:
-            tree_map(lambda _, leaf: leaves.append(leaf), self._nesting, state)
+            return tree_flatten(self._nesting, state)
         except ValueError as error:
             raise ValueError(f"What {source} gives must be nested as u0 is. ({error})") from None
-        return leaves
 
     def _checked(self, leaf: Any, shape: torch.Size, source: str) -> Tensor:
         if isinstance(leaf, Tensor) and leaf.dtype == self.dtype and leaf.shape == shape:
@@ -129,8 +125,8 @@ class StateLayout:
 def _check_leaves(leaves: list[Any], is_batched: bool) -> None:
     if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
         raise TypeError(
-            "u0 must be a tensor, or a tuple, list or dict of tensors. For a list of numbers, "
-            "pass torch.tensor(u0)."
+            "u0 must be a tensor, or a tuple, list, dict or dataclass of tensors. For a list of "
+            "numbers, pass torch.tensor(u0)."
         )
     shapes = [list(leaf.shape) for leaf in leaves]
     if is_batched and (not all(shapes) or len({shape[0] for shape in shapes}) > 1):

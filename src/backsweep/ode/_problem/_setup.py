@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._arguments import count, positive
-from backsweep.ode._callbacks import Callback, ContinuousCallback, PeriodicCallback
+from backsweep.ode._callbacks import CALLBACKS, Callback, ContinuousCallback, PeriodicCallback
 from backsweep.ode._host import largest
 from backsweep.ode._problem._clock import Clock, TimeReader
 from backsweep.ode._problem._definition import Problem
@@ -128,7 +128,7 @@ def set_up(
 def list_callbacks(callbacks: Any) -> list[Callback]:
     listed = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
     for each in listed:
-        if not isinstance(each, Callback):
+        if not isinstance(each, CALLBACKS):
             raise TypeError(
                 "callbacks must be a list of PresetTimeCallback, PeriodicCallback, "
                 f"DiscreteCallback or ContinuousCallback, but has a {type(each).__name__}."
@@ -150,7 +150,10 @@ def _steps_of(longest: float, clock: Clock, can_end_early: bool) -> int:
 
 
 def _tolerance(rtol: Any, atol: Any, layout: StateLayout) -> Tolerance:
-    relative, absolute = layout.spread(rtol, "rtol").detach(), layout.spread(atol, "atol").detach()
+    relative, absolute = (
+        layout.broadcast(rtol, "rtol").detach(),
+        layout.broadcast(atol, "atol").detach(),
+    )
     is_sound = (relative >= 0) & (absolute >= 0) & (relative + absolute > 0) & relative.isfinite()
     if largest((~is_sound).any(1))[0]:
         raise ValueError(f"rtol={rtol} and atol={atol} must not be negative, nor both zero.")

@@ -54,13 +54,35 @@ def error_order_of(a: Array, error: Array) -> int | None:
     return next((size for size, rows in sizes if abs(rows @ error).max() > _MET), None)
 
 
-def _extension(a: Array, b: Array, order: int, noise: float) -> Array | None:
-    """Return the smallest coefficients of θ, θ², ..., [order, s], if any have this order."""
+def _solve(rows: Array, wanted: Array, noise: float) -> Array | None:
+    """Return the smallest `x` with `rows @ x = wanted`, if there is one."""
+    x = np.linalg.lstsq(rows, wanted, noise)[0].astype(np.float64)
+    return x if abs(rows @ x - wanted).max() < max(1e-6, 1e3 * noise) else None
+
+
+def _extension(a: Array, b: Array, order: int, noise: float) -> Array:
+    """Return the coefficients of θ, θ², ..., [q, s], for the highest order q up to `order`."""
     blocks = list(_conditions(a, order))
-    rows, wanted = np.vstack(blocks), np.eye(order).repeat([len(each) for each in blocks], 0)
-    dense = np.linalg.lstsq(rows, wanted, noise)[0].T.astype(np.float64)
-    dense[-1] += b - dense.sum(0)  # so that it ends where the step does
-    return dense if abs(rows @ dense.T - wanted).max() < 100 * noise else None
+    for q in range(order, 1, -1):
+        wanted = np.eye(q).repeat([len(each) for each in blocks[:q]], 0)
+        if (dense := _solve(np.vstack(blocks[:q]), wanted, noise)) is not None:
+            dense[:, -1] += b - dense.sum(1)  # so that it ends where the step does
+            return dense.T
+    return b[None]
+
+
+def _with_quadrature(a: Array, error: Array, power: int, noise: float) -> Array | None:
+    """Return an estimate that sees the error of a field of `t` alone, if the stages allow one.
+
+    Some pairs, such as Fehlberg's 7(8), estimate zero there, and would step over any forcing.
+    """
+    *lower, leading = _conditions(a, power)
+    residuals, quadrature = abs(leading @ error), power * a.sum(1) ** (power - 1)
+    if abs(quadrature @ error) > 1e-3 * residuals.max():
+        return error
+    rows = np.vstack([*lower, quadrature])
+    term = _solve(rows, np.eye(len(rows))[-1], noise)
+    return None if term is None else error + term * max(np.median(residuals), residuals.max() / 100)
 
 
 def with_dense_output(a: Array, b: Array, error: Array | None) -> Tableau:
@@ -71,12 +93,14 @@ def with_dense_output(a: Array, b: Array, error: Array | None) -> Tableau:
     noise = max(1e-11, *(abs(rows @ b - 1).max() for rows in _conditions(a, order)))
     has_end = bool((a == b).all(1).any())
     for number in range(has_end, _MOST_ADDED):
-        found = (_extension(a, b, each, noise) for each in range(order, 1, -1))
-        dense = next((each for each in found if each is not None), b[None])
-        if len(dense) >= needed:
-            rows, added = [row[:n].tolist() for n, row in enumerate(a)][1:], len(b) - stages
-            estimate = None if error is None else np.pad(error, (0, added)).tolist()
-            return Tableau(power, rows, b.tolist(), dense.tolist(), estimate, added=added)
+        dense, added, estimate = _extension(a, b, order, noise), len(b) - stages, None
+        if error is not None:
+            estimate = _with_quadrature(a, np.pad(error, (0, added)), power, noise)
+        if len(dense) >= needed and (error is None or estimate is not None):
+            rows = [row[:n].tolist() for n, row in enumerate(a)][1:]
+            weights = None if estimate is None else estimate.tolist()
+            added = 0 if weights and any(weights[stages:]) else added
+            return Tableau(power, rows, b.tolist(), dense.tolist(), weights, added=added)
         row = (number * _GOLDEN % 1) ** np.arange(1, len(dense) + 1) @ dense if number else b
         a, b = np.pad(np.vstack([a, row]), ((0, 0), (0, 1))), np.pad(b, (0, 1))
     raise ValueError(

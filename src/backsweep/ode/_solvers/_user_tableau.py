@@ -31,7 +31,8 @@ class RungeKutta(Solver):
 
     Stage i is `k[i] = f(t + h Σ a[i, j], u + h Σ a[i, j] k[j])`, and the step ends at
     `u + h Σ b[i] k[i]`. The order conditions are checked, and give a dense output as accurate as
-    the steps, for saves and events. From order 5 on, that may take a few more stages.
+    the steps, for saves and events. From order 5 on, that may take a few more stages. An error
+    estimate that is blind to a field of `t` alone, as in Fehlberg's 7(8), gets a term that is not.
 
     Example:
         Ralston's method, with Euler's for the error estimate:
@@ -66,10 +67,10 @@ class RungeKutta(Solver):
 
     def __init__(
         self,
-        a: Sequence[Sequence[float]] | Tensor | Array,
-        b: Sequence[float] | Tensor | Array,
+        a: Sequence[Sequence[float]] | Tensor | np.ndarray,
+        b: Sequence[float] | Tensor | np.ndarray,
         order: int,
-        b_error: Sequence[float] | Tensor | Array | None = None,
+        b_error: Sequence[float] | Tensor | np.ndarray | None = None,
         dt: float | None = None,
     ) -> None:
         if b_error is None and dt is None:
