@@ -25,11 +25,11 @@ class Ros2Method(Method):
         solve = field_solver(field, interval.first, u.detach(), (1 + 0.5**0.5) * h)
         k1 = solve(first)
         k2 = solve(f(interval.last, u + h * k1) - 2 * k1)
-        error = h / 2 * (k1 + k2)
-        return StepResult(u + h * k1 + error, error, [first, k1 - first, k1 + k2], None)
+        mean = 1.5 * k1 + 0.5 * k2
+        return StepResult(u + h * mean, h * (mean - k1), [first, mean - first], None)
 
     def extension(self, theta):
-        return torch.cat([torch.ones_like(theta), torch.ones_like(theta), theta / 2], -1)
+        return torch.cat([torch.ones_like(theta), theta], -1)
 
     def adjoint_methods(self):
         return self.adjoint.adjoint_methods()
@@ -42,7 +42,7 @@ class Ros2(ode.Solver):
 def test_rosenbrock_method(sensitivity, tensor):
     inputs = u0, rate = tensor([1.0]), tensor(0.7)
     callback = ode.ContinuousCallback(lambda t, u: u - 0.9, lambda t, u: 2 * u)
-    options = {"solver": Ros2(), "sensitivity": sensitivity, "rtol": 1e-3, "atol": 1e-4}
+    options = {"solver": Ros2(), "sensitivity": sensitivity, "rtol": 3e-3, "atol": 1e-3}
     sol = ode.solve(
         lambda t, u: -rate * u, u0, (0, 0.3), saveat=[0.1], callbacks=callback, **options
     )

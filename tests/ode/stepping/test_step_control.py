@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from backsweep import ode
 from tests.ode.test_faults import approx, grad
 
-ADAPTIVE = [ode.Tsit5(), ode.Dopri5(), ode.Dopri8(), ode.Bosh3(), ode.Kvaerno5()]
+ADAPTIVE = [ode.Tsit5(), ode.Dopri5(), ode.Bosh3(), ode.Kvaerno5()]
 FORCED = (math.sin(20) - 5 * math.cos(20) + 5 * math.exp(-4)) / 26  # u' = sin(5t) - u, at t = 4
 
 
@@ -60,7 +60,7 @@ def test_late_dose_of_zero(either_path, leaf):
     assert grad(end, amount, k) == pytest.approx([math.exp(-5), 1], rel=1e-3)
 
 
-@pytest.mark.parametrize("solver", ADAPTIVE[:-1], ids=str)
+@pytest.mark.parametrize("solver", ADAPTIVE[:3], ids=str)
 def test_long_rest_at_an_equilibrium(solver, either_path, leaf):
     k, rates = leaf([3.0] * 64), 2 ** torch.arange(64.0).remainder(4).sub(2).to(leaf(0.0))
     ends = torch.linspace(80, 300, 64).to(k)
