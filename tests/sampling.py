@@ -16,6 +16,8 @@ OPTIONS = {
     "--rest": "run what --quick leaves out",
     "--sample": "run one case of each test function",
 }
+# Very many functions take these. Each gets some of the values, and together they get all.
+ROTATED = {"sensitivity"}
 LEFT_OUT = pytest.StashKey[int]()
 
 
@@ -33,7 +35,7 @@ def rotation(cases):
     left = {case: values_of(case) for case in ordered}
     while left:
         unseen, chosen = set().union(*left.values()), []
-        while unseen:
+        while any(name not in ROTATED for name, _ in unseen):
             chosen.append(max(left, key=lambda case: len(left[case] & unseen)))
             unseen -= left.pop(chosen[-1])
         yield chosen

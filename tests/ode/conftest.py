@@ -28,7 +28,7 @@ def tensor(device):
     return make
 
 
-@pytest.fixture(params=["eager", "compiled"])
+@pytest.fixture(params=["eager", pytest.param("compiled", marks=pytest.mark.slow)])
 def either_path(request, monkeypatch):
     """Run a test as it is written, and again with every solve compiled that can be."""
     solve = ode.solve
