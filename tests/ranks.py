@@ -7,8 +7,14 @@ import sys
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 from torch import distributed as dist
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+needs_gloo = pytest.mark.skipif(
+    sys.platform == "win32" or not dist.is_available(), reason="needs gloo on a Unix loopback"
+)
 
 
 class Scenarios:
@@ -38,7 +44,7 @@ class Scenarios:
         if sys.argv[3].startswith("strict"):
             from tests.strict_device import collectives  # noqa: F401
         rank, folder, device = int(sys.argv[1]), Path(sys.argv[2]), torch.device(sys.argv[3])
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
         torch.set_num_threads(1)
         store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=60)
         dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)

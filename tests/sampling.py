@@ -35,7 +35,7 @@ def rotation(cases):
     left = {case: values_of(case) for case in ordered}
     while left:
         unseen, chosen = set().union(*left.values()), []
-        while any(name not in ROTATED for name, _ in unseen):
+        while not chosen or any(name not in ROTATED for name, _ in unseen):
             chosen.append(max(left, key=lambda case: len(left[case] & unseen)))
             unseen -= left.pop(chosen[-1])
         yield chosen

@@ -10,7 +10,11 @@ import torch
 
 from scripts import check_gpu
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
+pytestmark = [
+    pytest.mark.cpu_only,
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="The script needs process groups."),
+]
 
 TESTS = """
 import pytest

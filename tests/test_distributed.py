@@ -3,11 +3,12 @@
 import importlib
 
 import pytest
-import torch
+
+from tests.ranks import needs_gloo
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+@needs_gloo
 @pytest.mark.parametrize("module", ["tests.descent.ranks", "tests.continual.ranks"])
 def test_every_scenario_passes_on_both_ranks(module, tmp_path, device):
     importlib.import_module(module).scenario.check(module, tmp_path, device)

@@ -35,6 +35,7 @@ def test_page_with_the_accelerator_as_the_default_device(page, device):
         run_page(page)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_commands_that_check_a_model(tmp_path):
     text = (ROOT / "docs" / "check.md").read_text(encoding="utf-8")

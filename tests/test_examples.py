@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
+
+from tests.ranks import LOOPBACK, needs_gloo
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -16,7 +17,7 @@ pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 
 
 def run(name, *arguments, folder, launcher=()):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}
     if "PYTHONPATH" in environment:
         paths = environment["PYTHONPATH"].split(os.pathsep)
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).resolve()) for path in paths)
@@ -37,7 +38,7 @@ def test_multi_target(tmp_path):
     assert (tmp_path / "multi_target.png").stat().st_size
 
 
-@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+@needs_gloo
 def test_several_processes_give_the_result_of_one(tmp_path):
     def error(processes):
         with socket.create_server(("127.0.0.1", 0)) as free:

@@ -19,6 +19,9 @@ def test_table(mode, cell, backend): pass
 @pytest.mark.parametrize("b", range(3))
 def test_counted(a, b): pass
 
+@pytest.mark.parametrize("sensitivity", range(4))
+def test_rotated(sensitivity): pass
+
 @pytest.mark.parametrize("a", [[0], [1], pytest.param([2], marks=pytest.mark.slow)])
 def test_partly_slow(a): pass
 
@@ -51,8 +54,9 @@ def test_quick_has_each_value_in_the_fewest_cases(selected):
     assert set(itertools.chain(*(case.split("-") for case in table))) == set("012345abxyz")
 
 
-def test_markers_change_what_is_quick(selected):
+def test_markers_and_rotated_parameters_change_what_is_quick(selected):
     quick = selected("--quick")
+    assert len(cases(quick, "rotated")) == 1
     assert len(cases(quick, "counted")) == 6
     assert cases(quick, "partly_slow") == ["a0", "a1"]
     assert cases(quick, "partly_interpreted") == ["0"]
@@ -60,12 +64,12 @@ def test_markers_change_what_is_quick(selected):
 
 def test_quick_and_the_rest_are_every_case_once(selected):
     quick, rest, everything = selected("--quick"), selected("--rest"), selected()
-    assert (quick | rest, quick & rest, len(everything)) == (everything, set(), 36 + 9 + 3 + 2)
+    assert (quick | rest, quick & rest, len(everything)) == (everything, set(), 36 + 9 + 4 + 3 + 2)
 
 
 def test_sample_has_one_case_of_each_function(selected):
     names = sorted(name for name, _ in selected("--sample"))
-    assert names == ["counted", "partly_interpreted", "partly_slow", "table"]
+    assert names == ["counted", "partly_interpreted", "partly_slow", "rotated", "table"]
 
 
 def test_keyword_only_narrows_the_choice(selected):
@@ -75,5 +79,5 @@ def test_keyword_only_narrows_the_choice(selected):
 
 def test_summary_says_how_many_were_left_out(selected, pytester):
     result = pytester.runpytest("-p", "tests.sampling", "--quick")
-    result.assert_outcomes(passed=15, deselected=35)
-    result.stdout.fnmatch_lines(["--quick left out 35 cases.*"])
+    result.assert_outcomes(passed=16, deselected=38)
+    result.stdout.fnmatch_lines(["--quick left out 38 cases.*"])

@@ -129,6 +129,7 @@ def test_fault_behind_a_gate_that_starts_at_zero():
     assert (first.mode, first.module) == ("backward in train mode", "model.1.1 (Part)")
 
 
+@pytest.mark.slow
 @pytest.mark.unsampled
 def test_fault_inside_a_field():
     net = nn.Sequential(nn.Linear(5, 5), nn.Tanh())

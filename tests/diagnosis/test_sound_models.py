@@ -205,7 +205,10 @@ if not HAS_TORCHSCRIPT:
     del SOUND["script"]
 
 
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.slow) if "ODE" in name else name for name in SOUND],
+)
 def test_no_false_alarm(name):
     model, inputs, skipped = SOUND[name]()
     report = bs.check(model, *inputs)
@@ -217,6 +220,7 @@ def test_no_false_alarm(name):
     assert all(map(str.startswith, others, skipped)), report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", [RoughODE, Ball])
 @pytest.mark.unsampled

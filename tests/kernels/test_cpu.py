@@ -84,6 +84,7 @@ def test_packed_rows_across_blocks_and_threads(threads):
     assert_matches(gradients(actual, layer.parameters()), gradients(expected, layer.parameters()))
 
 
+@pytest.mark.quick_cases(1)
 @DTYPES
 @pytest.mark.parametrize("target", [_target.AVX512, _target.AVX, _target.NEON, _target.BASELINE])
 def test_tile_shape_of_every_target(target, dtype, monkeypatch):

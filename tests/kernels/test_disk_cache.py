@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,12 +38,13 @@ def flipped(content, place):
     return content[:place] + bytes([content[place] ^ 4]) + content[place + 1 :]
 
 
+CODE_SECTION = b"__text" if sys.platform == "darwin" else b".text"
 DAMAGE = {
     "empty": lambda content: b"",
     "truncated": lambda content: content[: len(content) // 2],
     "garbage": lambda content: content[::-1],
     "first bit": lambda content: flipped(content, 0),
-    "a bit of code": lambda content: flipped(content, content.index(b".text") - 99),
+    "a bit of code": lambda content: flipped(content, content.index(CODE_SECTION) - 99),
 }
 
 
@@ -113,6 +115,7 @@ def test_file_under_another_name_is_not_taken(cache):
     assert cache.read("b") is None
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot replace a file that is open.")
 def test_writers_at_once(cache, tmp_path):
     def use(key):
         cache.write(key, entry(key))

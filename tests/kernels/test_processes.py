@@ -12,7 +12,7 @@ import torch
 
 import backsweep as bs
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="relies on Linux")
 
 CHECK = """

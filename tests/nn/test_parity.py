@@ -29,6 +29,7 @@ def pair(cell, *sizes, **options):
     return layers
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.many_launches
 @settings(max_examples=150)
 @given(

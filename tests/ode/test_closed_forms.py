@@ -67,6 +67,7 @@ def test_linear_system_with_a_dose(rates, transfer, inflow, offset, dose, dose_t
     compare(solved, exact, [matrix, inflow, u0, dose, dose_time], device)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     rate=numbers(0.1, 1.5),
@@ -89,6 +90,7 @@ def test_infusions_of_two_subjects(rate, u0, amount, lag, duration, device):
     compare(solved, exact, [rate, u0, amount, lag, duration], device)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     u0=or_zero(-1, 0.5),

@@ -43,6 +43,7 @@ def assert_same_with_gradients(actual, expected, inputs):
     assert_matches(gradients(actual, inputs), gradients(expected, inputs))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("cell", CELLS)
 def test_backward_of_compiled(cell, setting, device):
@@ -50,9 +51,15 @@ def test_backward_of_compiled(cell, setting, device):
     assert_matches(MODES["backward"](compiled(ours), x, w), MODES["backward"](oracle, x, w))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("cell", "compiler"),
-    [("tanh", "aot_eager"), ("gru", "aot_eager"), ("projected", "aot_eager"), ("lstm", "inductor")],
+    [
+        ("tanh", "aot_eager"),
+        ("gru", "aot_eager"),
+        ("projected", "aot_eager"),
+        pytest.param("lstm", "inductor", marks=pytest.mark.slow),
+    ],
 )
 def test_one_graph_serves_every_batch_and_length(cell, compiler, device):
     layer = make_layer(cell, 2, 3, num_layers=2, bidirectional=True, device=device)
@@ -87,6 +94,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("cell", "setting"), [("gru", "reset"), ("projected", "plain")])
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_compiled_transform(transform, cell, setting, device):

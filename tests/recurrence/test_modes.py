@@ -23,6 +23,7 @@ def table():
         yield pytest.param(*values, marks=() if is_interpreted else pytest.mark.many_launches)
 
 
+@pytest.mark.quick_cases(3 * len(MODES))
 @pytest.mark.parametrize(("mode", "cell", "setting"), list(table()))
 def test_mode(mode, cell, setting, backend, device):
     compare(mode, make_problem(cell, setting, device))
@@ -52,6 +53,7 @@ def test_mode_on_packed_input(mode, cell, backend, device):
     compare(mode, Problem(ours, oracle, x, layer.weight_hh_l0_reverse.detach()))
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.many_launches
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("cell", CELLS)
@@ -65,6 +67,7 @@ def test_finite_differences(cell, setting, backend, device):
     assert gradgradcheck(ours, inputs, check_fwd_over_rev=True, **options)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("cell", ["relu", "gru", "projected"])
 def test_one_argument_at_a_time(cell, backend, device):
     """Absent tangents and cotangents, and shared operands, take paths of their own in the rules."""

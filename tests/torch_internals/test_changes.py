@@ -286,6 +286,7 @@ def test_compiled_solve_with_forward_cls_renamed(monkeypatch):
     compiled_solve()
 
 
+@pytest.mark.slow
 def test_import_needs_no_private_api():
     script = f"""
         import pkgutil, torch

@@ -96,6 +96,7 @@ torch.testing.assert_close(gradient(True), gradient(False), rtol=1e-3, atol=1e-3
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma"], ids=["128-bit", "AVX2"])
 def test_narrower_vectors_in_two_processes(features):
     if features and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):

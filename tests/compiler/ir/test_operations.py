@@ -159,6 +159,7 @@ def test_captured_tensors(batch, agree, device):
     agree(function, [new(batch, 3)], captured)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("seed", range(12))
 def test_random_functions(seed, agree, device):
     """Each is a stack of eight random expressions. A third of the rows hold special values."""

@@ -40,6 +40,7 @@ def assert_serves(program, case, model, sizes=SIZES):
             assert_matches(list(program(*inputs)), case.expected(model, *inputs))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("case", [*CASES, Case("gru", lengths=True, batched=False)], ids=str)
 def test_length_and_batch_are_dynamic(case, device):
     model, program = exported(case, device)
@@ -61,6 +62,7 @@ def test_strict(steps, device):
     assert_serves(program.module(), case, model, SIZES if steps else [(4, 5)])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # by torch 2.11's loader
 def test_lengths_are_an_input_of_the_saved_program(device):
     (model, program), file = exported(PADDED, device), io.BytesIO()
@@ -173,6 +175,7 @@ def test_arguments_are_still_checked(device):
         export(layer, (x, x.new_zeros(1, 5, 3)))
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_import_and_a_call_load_no_exporter():
     code = (

@@ -76,6 +76,7 @@ def test_batched_cotangents_share_one_sweep(model, x):
     assert_close((each.flatten(0, 1) for each in nested), (each[:6] for each in expected))
 
 
+@pytest.mark.slow
 @pytest.mark.unsampled
 def test_batched_cotangents_with_the_stiff_solver(tensor):
     matrix = tensor([[-1.0, 2.0], [0.0, -300.0]], False)
@@ -184,7 +185,10 @@ def hybrid_exact(p):
     )
 
 
-@pytest.mark.parametrize("solver", [ode.Tsit5(), ode.Kvaerno5()])
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize(
+    "solver", [ode.Tsit5(), pytest.param(ode.Kvaerno5(), marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("modes", ["f", "rr", "fr", "rf", "ff"])
 def test_second_order_and_forward_mode_through_events(modes, solver, tensor):
     """The dose is at the very end, so that the save follows it by a step of length zero."""

@@ -53,6 +53,7 @@ def model(device, tensor):
     )
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("solver", [ode.Tsit5(), ode.RK4(0.1)], ids=str)
 def test_same_steps_events_and_gradients_as_eager(solver, model, threads):
     threads(2)
@@ -67,6 +68,7 @@ def test_same_steps_events_and_gradients_as_eager(solver, model, threads):
     torch.testing.assert_close(gradients(*found), gradients(*expected))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "solver", [ode.Dopri5(), ode.Bosh3(), ode.Euler(0.1), ode.Heun(0.1)], ids=str
 )
