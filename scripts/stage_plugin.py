@@ -16,11 +16,12 @@ _VENDOR = (
     "tests/descent/",
     "tests/per_sample/",
 )
+_TRITON = "tests/kernels/"
 
 
 def stage_of(item: pytest.Item) -> str:
     backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-    if backend == "triton" or item.nodeid.startswith("tests/kernels/"):
+    if backend == "triton" or item.nodeid.startswith(_TRITON):
         return "triton"
     return "vendor" if backend == "vendor" or item.nodeid.startswith(_VENDOR) else "rest"
 

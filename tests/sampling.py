@@ -26,7 +26,7 @@ def has_marker(case, *names):
 
 
 def rotation(cases):
-    """Yield the cases in rounds, each of which has every value that is left of every parameter.
+    """Yield the cases in rounds, each of which has every value left, but for `ROTATED` ones.
 
     The next case is the one with the most values that are new to its round. Ties go by a checksum
     of the name, so that functions take different mixes of the parameters that they share.

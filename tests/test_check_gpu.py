@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from scripts import check_gpu
+from scripts import check_gpu, stage_plugin
 
 pytestmark = [
     pytest.mark.cpu_only,
@@ -59,6 +59,11 @@ def test_stages_run_in_order_whatever_earlier_ones_say(check, tmp_path):
     ]
     assert "- `test_it.py::test_it[vendor]`" in page
     assert "assert 'vendor' != 'vendor'" in (tmp_path / "out" / "cpu.log").read_text()
+
+
+def test_paths_of_the_stages_exist():
+    paths = *stage_plugin._VENDOR, stage_plugin._TRITON
+    assert [path for path in paths if not (check_gpu.ROOT / path).exists()] == []
 
 
 def test_one_stage_leaves_the_results_of_the_others(check):
