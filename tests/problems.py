@@ -62,12 +62,17 @@ def make_problem(cell, setting, device):
     return Problem(ours, oracle, x, _join(pieces).detach())
 
 
-def compare(mode, problem):
-    results = []
-    for function in problem.ours, problem.oracle:
+def compare(mode, problem, known=None):
+    """`known` keeps the oracle's results by mode, for calls with this same problem."""
+
+    def derive(function):
         torch.manual_seed(1)
-        results.append(MODES[mode](function, problem.x, problem.w))
-    assert_matches(*results, tolerance=1e-9)
+        return MODES[mode](function, problem.x, problem.w)
+
+    known = {} if known is None else known
+    if mode not in known:
+        known[mode] = derive(problem.oracle)
+    assert_matches(derive(problem.ours), known[mode], tolerance=1e-9)
 
 
 def _join(tensors):

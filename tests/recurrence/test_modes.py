@@ -1,6 +1,7 @@
 """Mode x cell x setting x back end x device, each against the float64 loop."""
 
 import itertools
+from collections import defaultdict
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from tests.problems import SETTINGS, Problem, compare, make_problem
 
 pytestmark = pytest.mark.usefixtures("few_programs")
 
+KNOWN = defaultdict(dict)  # The back ends share the oracle's results.
+
 
 def table():
     """Triton's slow interpreter takes each mode and cell in one of the settings, by turns."""
@@ -26,7 +29,7 @@ def table():
 @pytest.mark.quick_cases(3 * len(MODES))
 @pytest.mark.parametrize(("mode", "cell", "setting"), list(table()))
 def test_mode(mode, cell, setting, backend, device):
-    compare(mode, make_problem(cell, setting, device))
+    compare(mode, make_problem(cell, setting, device), KNOWN[cell, setting, device])
 
 
 @pytest.mark.parametrize(
