@@ -61,7 +61,7 @@ def test_values_and_derivatives_of_two_orders(backend, stepwise, device, monkeyp
     config = SweepConfig(Gated.name, backend, torch.float64, BATCH, reverse=False)
     shapes = (STEPS * BATCH, 3), (5 * UNITS, 3), (5 * UNITS, UNITS), *[(5 * UNITS,)] * 2
     shapes += ((BATCH, UNITS),) * 2
-    point, direction = (
+    primals, direction = (
         tuple(torch.randn(shape, dtype=torch.float64, device=device) / 3 for shape in shapes)
         for _ in range(2)
     )
@@ -75,7 +75,7 @@ def test_values_and_derivatives_of_two_orders(backend, stepwise, device, monkeyp
             results = run(*tensors)
             return sum(result.sin().sum() for result in results), results
 
-        values, tangents = func.jvp(func.grad(loss, has_aux=True), (point,), (direction,))
+        values, tangents = func.jvp(func.grad(loss, has_aux=True), (primals,), (direction,))
         return [tensor for part in (*values, *tangents) for tensor in part]
 
     assert_matches(everything(ours), everything(loop))

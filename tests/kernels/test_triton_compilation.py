@@ -122,6 +122,19 @@ def test_repeated_launches_pass_what_triton_would(kind, gpu, monkeypatch):
     assert others == [[*first[:-5], done, *first[-4:]] for done in (1, 2)]
 
 
+@pytest.mark.parametrize("kind", ["stepwise"], indirect=True)
+def test_other_equations_under_one_name_compile_again(kind, gpu, monkeypatch):
+    layer, x = make_layer("tanh", 2, 5, dtype=torch.float32), torch.zeros(1, 2, 2)
+    layer(x)
+    changed = type(EQUATIONS["RNN_RELU"])()
+    changed.name = layer.mode
+    monkeypatch.setitem(EQUATIONS, layer.mode, changed)
+    layer(x)
+    first, second = gpu.compiled
+    assert first.hash != second.hash  # the key on disk
+    assert ["ex2" in kernel.asm["ptx"] for kernel in gpu.compiled] == [True, False]
+
+
 def spilled_bytes(cubin, folder):
     """Return how much each thread keeps in memory for want of registers."""
     from triton import knobs
