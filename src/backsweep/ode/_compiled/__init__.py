@@ -2,5 +2,3 @@
 
 from backsweep.ode._compiled._setup_cache import cached_set_up
 from backsweep.ode._compiled._solve import integrate_compiled
-
-__all__ = ["cached_set_up", "integrate_compiled"]

@@ -1,5 +1,3 @@
 """torchdiffeq's three functions: a scalar `t`, and steps that the whole state shares."""
 
 from backsweep.ode._odeint._functions import odeint, odeint_adjoint, odeint_event
-
-__all__ = ["odeint", "odeint_adjoint", "odeint_event"]

@@ -5,16 +5,3 @@ from backsweep.ode._solvers._esdirk import Kvaerno5
 from backsweep.ode._solvers._explicit import RK4, Bosh3, Dopri5, Dopri8, Euler, Heun, Tsit5
 from backsweep.ode._solvers._interface import Solver
 from backsweep.ode._solvers._user_tableau import RungeKutta
-
-__all__ = [
-    "RK4",
-    "Bosh3",
-    "Dopri5",
-    "Dopri8",
-    "Euler",
-    "Heun",
-    "Kvaerno5",
-    "RungeKutta",
-    "Solver",
-    "Tsit5",
-]

@@ -7,22 +7,3 @@ from backsweep.ode._problem._inspection._instants import SAWTOOTHS, instants_tes
 from backsweep.ode._problem._inspection._switched_field import SwitchedField, TooFewModes
 from backsweep.ode._problem._inspection._switches import FEW_KINKS, find_switches
 from backsweep.ode._problem._inspection._trace import CallTrace, trace
-
-__all__ = [
-    "FEW_KINKS",
-    "JUMPS",
-    "KINKED",
-    "SAWTOOTHS",
-    "STATE",
-    "TIME",
-    "CallTrace",
-    "Dataflow",
-    "SwitchedField",
-    "TooFewModes",
-    "dataflow",
-    "find_switches",
-    "instants_tested",
-    "mixes_rows",
-    "shortest_period",
-    "trace",
-]
