@@ -137,15 +137,3 @@ def _legacy_level(tensor: Tensor) -> int:
         if len(stack := torch._remove_batch_dim(tensor, level, 0, 0)):
             tensor = stack
     return level
-
-
-def expose_legacy_axis(tensor: Tensor, level: int) -> Tensor:
-    """Make the axis that `level` maps over the first one; it is empty if there is none."""
-    require("torch._remove_batch_dim")
-    return torch._remove_batch_dim(tensor, level, 0, 0)
-
-
-def hide_legacy_axis(tensor: Tensor, level: int) -> Tensor:
-    """Undo `expose_legacy_axis`."""
-    require("torch._add_batch_dim")
-    return torch._add_batch_dim(tensor, 0, level)
