@@ -17,13 +17,13 @@ def sequence(device):
     return torch.randn(4, 3, 2, dtype=torch.float64, device=device)
 
 
-def stock(device, cell="lstm", **options):
+def torch_layer(device, cell="lstm", **options):
     return make_layer(cell, 2, 3, library=nn, device=device, **options)
 
 
 @pytest.mark.parametrize("cell", CELLS)
 def test_round_trip(cell, device):
-    layer = stock(device, cell, num_layers=2, bidirectional=True, dropout=0.5).eval()
+    layer = torch_layer(device, cell, num_layers=2, bidirectional=True, dropout=0.5).eval()
     model, x = nn.Sequential(nn.ModuleDict({"rnn": layer})), sequence(device)
     parameters, expected = list(model.named_parameters()), loop(layer, x)
     for swap, library in (bs.convert, bs.nn), (bs.convert, bs.nn), (bs.revert, nn):
@@ -47,7 +47,7 @@ def test_optimiser_goes_on_working(device):
     x, finals = sequence(device), []
     for swap in bs.convert, lambda layer: layer:
         torch.manual_seed(1)
-        layer = stock(device)
+        layer = torch_layer(device)
         optimiser = torch.optim.Adam(layer.parameters(), 0.1)
         for step in range(4):
             layer = swap(layer) if step == 2 else layer
@@ -59,14 +59,14 @@ def test_optimiser_goes_on_working(device):
 
 
 def test_shared_layer_stays_shared(device):
-    layer = stock(device)
+    layer = torch_layer(device)
     model = bs.convert(nn.ModuleList([layer, nn.Sequential(layer), layer]))
     assert type(model[0]) is bs.nn.LSTM
     assert model[0] is model[1][0] is model[2]
 
 
 def test_hooks_move_and_their_handles_still_remove_them(device):
-    layer, calls = stock(device), []
+    layer, calls = torch_layer(device), []
 
     def note(kind):
         return lambda module, *_: calls.append((kind, type(module)))
@@ -86,7 +86,7 @@ def test_hooks_move_and_their_handles_still_remove_them(device):
 
 
 def test_parametrisation_survives_both_ways_and_can_be_removed(device):
-    layer, x = parametrizations.weight_norm(stock(device), "weight_hh_l0"), sequence(device)
+    layer, x = parametrizations.weight_norm(torch_layer(device), "weight_hh_l0"), sequence(device)
     expected = loop(layer, x)
     for swap in bs.convert, bs.revert, bs.convert:
         layer = swap(layer)
@@ -117,7 +117,7 @@ def test_each_class_derives_from_torchs_and_keeps_its_identity(name):
 
 
 def test_code_that_asks_for_the_type_compiles_whole(device):
-    model, x = AsksForTheType(stock(device)), sequence(device)
+    model, x = AsksForTheType(torch_layer(device)), sequence(device)
     expected = loop(model.rnn, x)[1][-1]
     assert_matches(bs.convert(model)(x), expected)
     assert_matches(torch.compile(model, fullgraph=True, backend="aot_eager")(x), expected)
@@ -130,7 +130,10 @@ def test_code_that_asks_for_the_type_compiles_whole(device):
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("packs", [False, True])
 def test_dropout_draws_the_same_masks(cell, packs, device):
-    layer, x = stock(device, cell, num_layers=3, dropout=0.5, bidirectional=True), sequence(device)
+    layer, x = (
+        torch_layer(device, cell, num_layers=3, dropout=0.5, bidirectional=True),
+        sequence(device),
+    )
     x, results = pack_padded_sequence(x, [4, 2, 1]) if packs else x, []
     for swap in bs.revert, bs.convert:
         torch.manual_seed(1)
@@ -142,7 +145,7 @@ def test_dropout_draws_the_same_masks(cell, packs, device):
 @pytest.mark.parametrize("cell", CELLS)
 def test_results_can_be_detached_in_place(cell, layout, backend, device):
     layer, x = (
-        bs.convert(stock(device, cell, batch_first=layout == "batch first")),
+        bs.convert(torch_layer(device, cell, batch_first=layout == "batch first")),
         sequence(device),
     )
     for result in flatten(layer(pack_padded_sequence(x, [4, 2, 1]) if layout == "packed" else x)):
@@ -151,7 +154,7 @@ def test_results_can_be_detached_in_place(cell, layout, backend, device):
 
 
 def test_what_other_code_reads_of_a_layer(device):
-    layer, x = stock(device, num_layers=2), sequence(device)
+    layer, x = torch_layer(device, num_layers=2), sequence(device)
     before, (_, state) = list(layer._flat_weights), layer(x)
     assert list(map(id, bs.convert(layer)._flat_weights)) == list(map(id, before))
     order = torch.tensor([2, 0, 1], device=device)
@@ -162,7 +165,7 @@ def test_what_other_code_reads_of_a_layer(device):
 @pytest.mark.parametrize("assigns", ["the list", "an entry"])
 @pytest.mark.parametrize("converts", ["before", "after"])
 def test_assigned_flat_weights_are_used_until_a_weight_is_replaced(assigns, converts, device):
-    layer, x = stock(device, "gru"), sequence(device)
+    layer, x = torch_layer(device, "gru"), sequence(device)
     twin, layer = copy.deepcopy(layer), bs.convert(layer) if converts == "before" else layer
     twin.weight_hh_l0.detach().mul_(2)
     if assigns == "the list":
@@ -177,7 +180,7 @@ def test_assigned_flat_weights_are_used_until_a_weight_is_replaced(assigns, conv
 
 
 def test_a_weight_that_is_dropped_for_now_comes_back(device):
-    layer, x = stock(device, "gru"), sequence(device)
+    layer, x = torch_layer(device, "gru"), sequence(device)
     raw = layer._parameters.pop("weight_hh_l0")
     bs.revert(bs.convert(layer))._parameters["weight_hh_l0"] = 2 * raw
     assert_matches(flatten(layer(x)), loop(layer, x))

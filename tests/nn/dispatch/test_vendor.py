@@ -210,7 +210,7 @@ def test_lengths_are_not_packed_into_a_cuda_graph(monkeypatch, device):
 
 CALLS_IT_LACKS = {
     "reset": lambda layer, x: layer(x, reset=x[..., 0] > 0),
-    "no live step": lambda layer, x: layer(x, lengths=[0, 0]),
+    "only padding": lambda layer, x: layer(x, lengths=[0, 0]),
     "no step": lambda layer, x: layer(x[:0]),
     "an empty packed step": lambda layer, x: layer(PackedSequence(x[0], torch.tensor([2, 0]))),
     "65536 steps": lambda layer, x: layer(x[:1].expand(2**16, -1, -1)),

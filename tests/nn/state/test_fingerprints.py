@@ -32,7 +32,7 @@ COPIES = {
     ("kind", "learn"), [("projected", True), ("own cell", True), ("own cell", False)]
 )
 @pytest.mark.parametrize("rollout", ["no_grad", "detached", "attached"])
-def test_a_slice_of_a_copy_starts_its_reset_rows_afresh(copier, kind, learn, rollout, device):
+def test_a_slice_of_a_copy_keeps_its_pending_resets(copier, kind, learn, rollout, device):
     rnn, alone = make_stateful(kind, device, learn, detach=rollout != "attached")
     x = torch.randn(2, 3, 4, 2, dtype=torch.float64, device=device)
     with torch.set_grad_enabled(rollout != "no_grad"):
