@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from backsweep.cli._timing import time_in_turns
+from backsweep.cli._comparison import time_in_turns
 
 Job: TypeAlias = Callable[[], object]
 

@@ -1,5 +1,3 @@
 """The `backsweep` command."""
 
 from backsweep.cli._main import main
-
-__all__ = ["main"]

@@ -7,14 +7,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from backsweep import __version__, _devices
-from backsweep.kernels import (
-    cache_folder,
-    cpu_obstacle,
-    cudnn_serves,
-    thread_count,
-    triton_obstacle,
-)
+from backsweep import __version__, _devices, kernels
 
 _DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16
 
@@ -31,8 +24,9 @@ def versions() -> dict[str, str]:
 def describe(device: torch.device) -> str:
     """Return what `device` is, and the back end that serves it."""
     if device.type == "cpu":
-        threads = "1 thread" if thread_count() == 1 else f"{thread_count()} threads"
-        if obstacle := cpu_obstacle():
+        count = kernels.thread_count()
+        threads = "1 thread" if count == 1 else f"{count} threads"
+        if obstacle := kernels.cpu_obstacle():
             return f"{threads}; back end: reference, which is slow (no CPU kernels: {obstacle})"
         from backsweep.kernels import cpu
 
@@ -41,15 +35,12 @@ def describe(device: torch.device) -> str:
         )
     if not _devices.is_cuda(device):
         return f"{device.type}; back end: reference"
-    obstacle = triton_obstacle(device)
+    obstacle = kernels.triton_obstacle(device)
     sweeps = f"reference, which is slow ({obstacle})" if obstacle else "triton"
-    if served := ", ".join(_name(dtype) for dtype in _DTYPES if cudnn_serves(device, dtype)):
+    dtypes = (dtype for dtype in _DTYPES if kernels.cudnn_serves(device, dtype))
+    if served := ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes):
         sweeps = f"vendor (cuDNN) for inference and ordinary training in {served}; else {sweeps}"
     return f"{_devices.name(device)}; back end: {sweeps}"
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _all_devices() -> list[torch.device]:
@@ -64,5 +55,5 @@ def print_info(console: Console) -> None:
     table = Table.grid(padding=(0, 2))
     for row in *versions().items(), *((str(device), describe(device)) for device in _all_devices()):
         table.add_row(*row)
-    table.add_row("kernel cache", str(cache_folder()))
+    table.add_row("kernel cache", str(kernels.cache_folder()))
     console.print(table)

@@ -10,6 +10,7 @@ from torch.autograd import grad
 from backsweep._torch import load_forward_mode
 
 Job: TypeAlias = Callable[[], Tensor]
+Mode: TypeAlias = Callable[[nn.Module, Tensor], Job]
 Weights: TypeAlias = dict[str, Tensor]
 
 
@@ -83,7 +84,7 @@ def _compiled(layer: nn.Module, x: Tensor) -> Job:
     return lambda: _flat(grad(run(x).square().sum(), list(layer.parameters())))
 
 
-MODES: dict[str, Callable[[nn.Module, Tensor], Job]] = {
+MODES: dict[str, Mode] = {
     "backward": _backward,
     "backward in eval mode": _eval_backward,
     "double backward": _gradient_penalty,
