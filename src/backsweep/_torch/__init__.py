@@ -10,7 +10,6 @@ from backsweep._torch._checks import *
 from backsweep._torch._context import *
 from backsweep._torch._dispatch import *
 from backsweep._torch._engine import *
-from backsweep._torch._export import *
 from backsweep._torch._forward_mode import *
 from backsweep._torch._modules import *
 from backsweep._torch._nodes import *

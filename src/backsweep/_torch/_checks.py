@@ -1,6 +1,6 @@
 """Checks each private PyTorch API once, when it is first used.
 
-An API is known by its dotted path, and passes if that exists. One that could change in silence, or
+An API is known by its dotted path, and passes if that exists. One that could change silently, or
 that only instances have, has a `probe` of its behaviour instead.
 """
 
@@ -74,7 +74,7 @@ def fault(api: str) -> str:
 def check_shortcut(*apis: str) -> bool:
     broken = [api for api in apis if fault(api)]
     if broken:
-        message = f"{_finding(broken[0])}, so backsweep takes a slower path. {_REMEDY}"
+        message = _message(broken[0], "so backsweep takes a slower path")
         warnings.warn(message, SlowPathWarning, stacklevel=3)
     return not broken
 
@@ -86,12 +86,8 @@ def _passes(test: Callable[[], bool]) -> bool:
         return False
 
 
-_REMEDY = 'Upgrade backsweep, or install a torch that it was tested with: "torch>=2.11,<2.17".'
-
-
-def _finding(api: str) -> str:
-    return f"The private API {api} is missing or has changed in torch {torch.__version__}"
-
-
-def _message(api: str) -> str:
-    return f"{_finding(api)}, and this call needs it. {_REMEDY}"
+def _message(api: str, outcome: str = "and this call needs it") -> str:
+    return (
+        f"The private API {api} is missing or has changed in torch {torch.__version__}, {outcome}. "
+        'Upgrade backsweep, or install a torch that it was tested with: "torch>=2.11,<2.17".'
+    )

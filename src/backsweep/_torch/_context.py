@@ -1,4 +1,4 @@
-"""What surrounds the running call: tracers, modes, autocast and hooks on saved tensors."""
+"""What surrounds the running call: tracers, exporters, modes, autocast and saved-tensor hooks."""
 
 import contextlib
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from backsweep._devices import CUDA
-from backsweep._torch._checks import check_shortcut, has, probe
+from backsweep._torch._checks import check_shortcut, has, probe, require
 from backsweep._torch._forward_mode import CURRENT_LEVEL
 from backsweep._torch._transforms import TRANSFORMS_ACTIVE
 
@@ -38,6 +38,25 @@ def runs_plainly() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.11 is true under `torch.compile` too."""
+    flag: bool | None = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
+
+
+def is_exported() -> bool:
+    """Whether this call is being recorded as a program, by an exporter or `torch.jit.trace`."""
+    return is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
+def is_exporting_to_onnx() -> bool:
+    """Whether the default ONNX exporter is running. Strict export hides the public flag."""
+    require("torch.onnx._internal.exporter._flags._is_onnx_exporting")
+    from torch.onnx._internal.exporter import _flags
+
+    return _flags._is_onnx_exporting
+
+
 def is_autocasting() -> bool:
     if has("torch._C._is_any_autocast_enabled"):
         return torch._C._is_any_autocast_enabled()
@@ -65,7 +84,7 @@ def _finds_hooks() -> bool:
 
 
 def own_saved_tensors() -> contextlib.AbstractContextManager[object]:
-    """Hide our passing graphs from a checkpoint or an offloader around the call."""
+    """Hide our temporary graphs from a checkpoint or an offloader around the call."""
     if not has_saved_tensor_hooks():
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

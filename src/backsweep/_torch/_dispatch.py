@@ -35,7 +35,7 @@ class DispatchMode(_Mode):
 
 @probe(_MODE)
 def _sees_operations() -> bool:
-    class Watcher(_Mode):
+    class Observer(_Mode):
         def __torch_dispatch__(
             self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
@@ -43,7 +43,7 @@ def _sees_operations() -> bool:
             return operation(*args)
 
     seen, x = list[Any](), torch.ones(1)
-    with Watcher():
+    with Observer():
         x.sin()
     return seen == [torch.ops.aten.sin.default]
 
@@ -99,6 +99,15 @@ def assert_on_device(condition: Tensor, message: str) -> None:
         torch._assert_async(condition, message)
     elif not condition:
         raise RuntimeError(message)
+
+
+def scan(step: Callable[[Any, Any], Any], state: Any, steps: Any) -> tuple[Any, Any]:
+    """Run `step(state, slice) -> (state, output)` along axis 0, as one node of an exported graph.
+
+    No result of `step` may alias another, or an argument.
+    """
+    require("torch._higher_order_ops:scan")
+    return torch._higher_order_ops.scan(step, state, steps)
 
 
 def innermost_mode() -> object:

@@ -35,7 +35,7 @@ def _holds_hooks() -> bool:
     )
 
 
-# A check would cost these two more than they save, and they cannot fail in silence.
+# A check would cost these two more than they save, and they cannot fail silently.
 def own_parameters(module: nn.Module) -> Mapping[str, Any]:
     """Return the parameters by name, ten times faster than attributes give them."""
     try:

@@ -207,7 +207,7 @@ def has_edge_hooks(node: Node, number: int) -> bool:
     """Whether `node`, or the tensor that was its result `number`, may have a hook.
 
     A hook on a computed tensor outlives the tensor, and nothing lists it. So the edge is sent a
-    spy, in a pass that runs no node, and has a hook if the spy is looked at or replaced.
+    sentinel gradient, in a pass that runs no node, and has a hook if that is read or replaced.
     """
     for register in node.register_prehook, node.register_hook:
         with register(lambda *_: None) as handle:  # All the hooks of a kind share one dict.
@@ -215,7 +215,7 @@ def has_edge_hooks(node: Node, number: int) -> bool:
             if hooks is None or len(hooks) != 1:
                 return True
 
-    class Spy(Tensor):
+    class Sentinel(Tensor):
         @classmethod
         def __torch_function__(cls, func: Any, *args: Any, **kwargs: Any) -> Any:
             uses.append(in_backward())
@@ -224,9 +224,10 @@ def has_edge_hooks(node: Node, number: int) -> bool:
     output, ends, uses = outputs_of(node)[number], [GradientEdge(node, number)], list[bool]()
     if not output.dtype.is_floating_point:
         return False
-    spy = torch.zeros(output.shape, dtype=output.dtype, device=output.device).as_subclass(Spy)
-    (result,) = torch.autograd.grad(ends, ends, [spy], retain_graph=True)
-    return any(uses) or result is not spy
+    zeros = torch.zeros(output.shape, dtype=output.dtype, device=output.device)
+    sentinel = zeros.as_subclass(Sentinel)
+    (result,) = torch.autograd.grad(ends, ends, [sentinel], retain_graph=True)
+    return any(uses) or result is not sentinel
 
 
 def uses_batch_statistics(node: Node) -> bool:
