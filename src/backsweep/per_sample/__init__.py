@@ -4,5 +4,3 @@ docs/architecture.md explains the method.
 """
 
 from backsweep.per_sample._tape import Tape, record
-
-__all__ = ["Tape", "record"]

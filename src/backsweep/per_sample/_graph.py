@@ -67,7 +67,7 @@ class LossGraph:
         self, losses: Tensor, parameters: Sequence[Tensor | None], through: Iterable[Node] = ()
     ) -> None:
         self.losses, self.parameters = losses, parameters
-        self.root: Edge = torch.autograd.graph.get_gradient_edge(losses)[:2]
+        self.root = _torch.edge_of(losses)
         self.edges: dict[Node, Edges] = {}  # upstream first
         self.reach: dict[Node | None, int] = {}  # the parameters at a node or upstream of it
         self.leaves: dict[Node, int] = {}  # to the index of the parameter

@@ -161,7 +161,7 @@ class Planner:
             if graph.edges[rule.node][slot][0] not in activations
         }
         self.remaining = graph.reached_around(self._cut)
-        for index in graph.leaves.values():  # A hook is owed each sample's gradient.
+        for index in graph.leaves.values():  # A hook must see each sample's gradient.
             self.remaining |= _torch.has_gradient_hooks(graph.parameters[index]) << index  # type: ignore[arg-type]
         return coupling
 

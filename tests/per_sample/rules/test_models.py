@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import backsweep as bs
-from backsweep.per_sample.jacobian import _blocks, _clipping, _factored, _jacobian, _pullback
+from backsweep.per_sample.jacobian import _blocks, _clipping, _jacobian
 from tests.models.fast import FAST
 from tests.models.parts import as_matrix, build, jacobian_by_loop
 from tests.models.slow import COUPLING, SLOW
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.fixture(params=["whole", "in pieces"])
 def tiles(request, monkeypatch):
     if request.param == "in pieces":
-        for module in _blocks, _factored, _jacobian, _pullback:
+        for module in _blocks, _jacobian:
             monkeypatch.setattr(module, "tile_size", lambda device: 10)
         monkeypatch.setattr(_blocks, "_FEWEST_ROWS", 2)
         for module in _jacobian, _clipping:

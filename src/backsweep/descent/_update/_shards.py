@@ -139,7 +139,7 @@ class Shards:
             left = owners
         left, right = left if kind is LookupBlock else left.to(dtype), right.to(dtype)
         owners, left, right = (self.ranks.all_gather(t, lengths) for t in (owners, left, right))
-        return kind(rows, left, right, SampleIndex(owners, self.count))
+        return kind(rows, left, right, SampleIndex(owners.cpu().numpy(), self.count, owners.device))
 
 
 class _ShardedBlock(JacobianBlock):

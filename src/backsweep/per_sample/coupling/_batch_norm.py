@@ -45,12 +45,10 @@ def may_be_within_samples(calls: Sequence[BatchNormCall], count: int) -> bool:
         return True
     if total == count and max(rows) != count and math.gcd(*rows) % count:
         return True  # a call for each sample, whose rows are its own tokens
-    return (
-        max(rows) == 1
-        and all(  # The samples are folded into the channels.
-            call.layer is None and call.shape[1] % count == 0 and math.prod(call.shape[2:]) != count
-            for call in calls
-        )
+    # The samples may be folded into the channels.
+    return max(rows) == 1 and all(
+        call.layer is None and call.shape[1] % count == 0 and math.prod(call.shape[2:]) != count
+        for call in calls
     )
 
 

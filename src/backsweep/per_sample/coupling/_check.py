@@ -24,12 +24,7 @@ from backsweep.per_sample.coupling._observer import SEES_BATCH_NORM, ForwardObse
 from backsweep.per_sample.coupling._provenance import Provenance
 from backsweep.per_sample.jacobian._sample_index import NO_OWNER
 from backsweep.per_sample.ownership._measure import Ownership
-from backsweep.per_sample.ownership._monitors import (
-    Cotangents,
-    ElementMonitor,
-    NodeMonitor,
-    project,
-)
+from backsweep.per_sample.ownership._monitors import ChannelMonitor, ElementMonitor, NodeMonitor
 from backsweep.per_sample.rules._aten import BroadcastRule
 from backsweep.per_sample.rules._base import TapeRule
 
@@ -91,14 +86,14 @@ class Coupling:
         """Return monitors for the batch norms in the graph, and an empty set for each call."""
         graph, monitors = self.graph, dict[NodeMonitor, BatchNormCall]()
         owners = {call: set[int]() for call in calls}
-        is_mapped = any(call.copies > 1 for call in calls)  # Then nodes do not bear their calls.
+        is_mapped = any(call.copies > 1 for call in calls)  # Then `call_of` finds none.
         for node in (*graph.edges, *graph.other_nodes):
             call = call_of(node) if calls else None
             if not (call := call or (None if is_mapped else _unobserved_call(node))):
                 continue
             is_activation = node not in graph.edges or node in self._provenance.activations
             if is_activation or self._is_data(node):
-                monitors[_ChannelMonitor(node)], owners[call] = call, set()
+                monitors[ChannelMonitor(node)], owners[call] = call, set()
             else:  # It standardises a weight.
                 owners.pop(call, None)
         return monitors, owners
@@ -166,14 +161,6 @@ class Coupling:
             "rows are no sample's data, register the tensor that they come from as a buffer of "
             "the recorded model."
         )
-
-
-class _ChannelMonitor(NodeMonitor):
-    """A batch norm. The numbers that share a statistic are a token."""
-
-    def sketch(self, cotangents: Cotangents) -> Tensor:
-        assert cotangents[0] is not None
-        return project(cotangents[0].transpose(0, 1).flatten(1))
 
 
 def _disagree(first: Array, second: Array) -> bool:

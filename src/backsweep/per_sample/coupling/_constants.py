@@ -68,7 +68,7 @@ class Constants:
         return self._mark in node.metadata  # type: ignore[operator]
 
     def add(self, tensor: Tensor, source: object = None) -> None:
-        """Note a constant. If it views a `source` that is one number, it vouches for no others."""
+        """Note a constant. If it views a `source` that is one number, its memory stays unknown."""
         memory = _memory_of(tensor)
         is_view = isinstance(source, Tensor) and _memory_of(source) is memory
         if not (is_view and self._is_unknown(source)):  # type: ignore[arg-type]
@@ -81,9 +81,9 @@ class Constants:
         if isinstance(result, Tensor):
             made = [result]
         elif name in _WITHOUT_RESULT:
-            made = _tensors_in(args[:1])
+            made = tensors_in(args[:1])
         elif isinstance(result, tuple | list) and not isinstance(result, torch.Size):
-            made = _tensors_in([*result])
+            made = tensors_in([*result])
         else:
             return
         if name in _EXPOSING:
@@ -117,7 +117,7 @@ class Constants:
         if name in _RANDOM:  # Outside the model, a draw may stand in for data, or choose it.
             if name.endswith("_like") and self._is_in_model():
                 return True
-            if not _tensors_in(operands):
+            if not tensors_in(operands):
                 return self._is_in_model()
         elif name in _LITERAL and operands and not isinstance(operands[0], Tensor):
             return self._holds_all(operands) and (made.numel() <= 1 or _is_fixed(operands[0]))
@@ -192,5 +192,5 @@ def _frames() -> Iterator[FrameType]:
         yield frame
 
 
-def _tensors_in(values: object) -> list[Tensor]:
+def tensors_in(values: object) -> list[Tensor]:
     return [leaf for leaf in _torch.tree_leaves(values) if isinstance(leaf, Tensor)]

@@ -8,7 +8,7 @@ from torch import nn
 from backsweep._tape_context import TapeObserver, record_recomputation
 from backsweep._torch import probe, tree_leaves
 from backsweep.per_sample.coupling._batch_norm import BATCH_NORMS, BatchNormCall, read_call
-from backsweep.per_sample.coupling._constants import Constants
+from backsweep.per_sample.coupling._constants import Constants, tensors_in
 
 SEES_BATCH_NORM = "TorchFunctionMode, for batch norm"
 
@@ -30,9 +30,8 @@ class ForwardObserver(TapeObserver):
         )
 
     def make_constant(self, value: object) -> None:
-        for leaf in tree_leaves(value):
-            if isinstance(leaf, torch.Tensor):
-                self.constants.add(leaf)
+        for tensor in tensors_in(value):
+            self.constants.add(tensor)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None

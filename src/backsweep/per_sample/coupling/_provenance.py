@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch.autograd.graph import Node
 
-from backsweep._torch import Output, leaf_of, outputs_of, saved_constants, walk
-from backsweep.per_sample._graph import LossGraph, kind_of, output_of
+from backsweep._torch import leaf_of, outputs_of, saved_constants, walk
+from backsweep.per_sample._graph import LossGraph, kind_of
 from backsweep.per_sample.coupling._constants import Constants
 from backsweep.per_sample.rules._aten import BroadcastRule, EmbeddingRule
 from backsweep.per_sample.rules._base import TapeRule
@@ -52,7 +52,7 @@ class Provenance:
         """Whether `node` may have an operand of its own that is no constant."""
         if (leaf := leaf_of(node)) is not None:
             return node not in self.graph.leaves and not self.constants.holds(leaf)
-        layers = [s for s in self._rules_at.get(node, ()) if not isinstance(s, BroadcastRule)]
+        layers = [r for r in self._rules_at.get(node, ()) if not isinstance(r, BroadcastRule)]
         if any(isinstance(rule, EmbeddingRule) and self._adds_positions(rule) for rule in layers):
             return False
         saved = saved_constants(node)
@@ -73,10 +73,9 @@ class Provenance:
 
     def _adds_to_tokens(self, node: Node, rows: Node) -> bool:
         """Whether the sum `node` repeats `rows`, but not its other operand, as a score would."""
-        size = _elements_in(outputs_of(node)[0])
-        return _elements_in(outputs_of(rows)[0]) != size and all(
-            kind_of(child) not in ("Expand", "Repeat")
-            and _elements_in(output_of((child, number))) == size
+        size = _elements_in(node)
+        return _elements_in(rows) != size and all(
+            kind_of(child) not in ("Expand", "Repeat") and _elements_in(child, number) == size
             for child, number in node.next_functions
             if child is not None and child is not rows
         )
@@ -98,7 +97,7 @@ class Provenance:
         return any(
             child is not None
             and child in self.graph.edges
-            and _elements_in(output_of((child, number))) == _elements_in(outputs_of(node)[0])
+            and _elements_in(child, number) == _elements_in(node)
             and not (child in self._rules_at and len(self.graph.edges[child]) == 1 < len(edges))
             for child, number in edges
         )
@@ -121,5 +120,6 @@ class Provenance:
         return dict(found)
 
 
-def _elements_in(output: Output) -> int | None:
+def _elements_in(node: Node, number: int = 0) -> int | None:
+    output = outputs_of(node)[number]
     return None if output.is_nested_tensor else math.prod(output.shape)

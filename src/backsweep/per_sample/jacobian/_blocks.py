@@ -126,6 +126,10 @@ class JacobianBlock(abc.ABC):
         tiles = (self.tile(dtype, ALL, rows).flatten(1) for rows in pieces)
         return summed(tile @ tile.T for tile in tiles)
 
+    def tile_spans(self, total: int, numbers: int) -> Iterator[slice]:
+        """Split `total` items, of `numbers` each, into spans that fill a tile."""
+        return spans(total, tile_size(self.device) // max(numbers, 1))
+
     def tile(self, dtype: torch.dtype, samples: slice = ALL, rows: slice = ALL) -> Tensor:
         """Return a new tensor, [samples, rows, C]."""
         shape = len(range(self.count)[samples]), len(range(self.rows)[rows]), self.columns
@@ -148,9 +152,8 @@ class JacobianBlock(abc.ABC):
         Args:
             wanted: [count] booleans. Tiles that have none of these samples are left out.
         """
-        numbers = max(self.rows * self.columns, 1)
         flags = None if wanted is None else wanted.tolist()
-        for samples in spans(self.count, tile_size(self.device) // numbers):
+        for samples in self.tile_spans(self.count, self.rows * self.columns):
             if flags is None or any(flags[samples]):
                 yield samples, self.tile(dtype, samples).flatten(1)
 

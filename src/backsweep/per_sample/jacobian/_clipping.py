@@ -14,13 +14,8 @@ from torch import Tensor, nn
 
 from backsweep.kernels import send
 from backsweep.per_sample._readback import Array, speculative, unlikely
-from backsweep.per_sample.jacobian._blocks import (
-    DenseBlock,
-    JacobianBlock,
-    cancelling,
-    joined,
-    spans,
-)
+from backsweep.per_sample.jacobian import _blocks
+from backsweep.per_sample.jacobian._blocks import DenseBlock, JacobianBlock
 from backsweep.per_sample.jacobian._jacobian import MAX_DENSE_BYTES, Jacobian, norms_need_float64
 
 MaxNorm: TypeAlias = float | Tensor | Mapping[str, float] | Sequence[float]
@@ -132,7 +127,7 @@ def _clip_in(
     pullback_sums: dict[int, Tensor] = {}
     pieces = []
     size = sum(jacobian.parameters[i].nbytes for p in jacobian.pullbacks for i in p.indices)
-    for samples in spans(count, MAX_DENSE_BYTES // size) if size else ():
+    for samples in _blocks.spans(count, MAX_DENSE_BYTES // size) if size else ():
         dense_blocks: dict[int, DenseBlock] = {}
         for pullback in jacobian.pullbacks:
             dense_blocks |= pullback.blocks(pullback.indices, samples)
@@ -142,16 +137,14 @@ def _clip_in(
         weights = weights_of(pieces[-1])
         for index, dense in dense_blocks.items():
             total = dense.weighted(weights[index].to(dense.device))
-            pullback_sums[index] = (
-                pullback_sums[index].add_(total) if index in pullback_sums else total
-            )
+            if index in pullback_sums:
+                total = pullback_sums[index].add_(total)
+            pullback_sums[index] = total
         del dense_blocks, dense  # before the next are formed
 
-    norms = joined(pieces, 1) if pieces else norms_of(own, count)
-    weights, totals = (
-        weights_of(norms),
-        [([index], total) for index, total in pullback_sums.items()],
-    )
+    norms = _blocks.joined(pieces, 1) if pieces else norms_of(own, count)
+    weights = weights_of(norms)
+    totals = [([index], total) for index, total in pullback_sums.items()]
     for indices, block in groups:
         first = indices[0]
         totals.append((indices, _weighted(block, weights[first].to(block.device), own[first])))
@@ -161,7 +154,7 @@ def _clip_in(
 def _weighted(block: JacobianBlock, weights: Tensor, norms: Tensor) -> Tensor:
     """`block.weighted`, with the gradients whose parts cancel made dense first."""
     uncancelled = block.uncancelled_norms(weights.dtype)
-    if uncancelled is None or (cancels := cancelling(norms, uncancelled)) is None:
+    if uncancelled is None or (cancels := _blocks.cancelling(norms, uncancelled)) is None:
         return block.weighted(weights)
     total = block.weighted(weights * ~cancels).reshape(-1)
     for samples, tile in block.by_samples(weights.dtype, cancels):

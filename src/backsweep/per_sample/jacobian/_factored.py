@@ -20,20 +20,8 @@ from torch import Tensor
 
 from backsweep.kernels import requested_backend, send, try_cpu
 from backsweep.per_sample._readback import Array, fetch, unlikely
-from backsweep.per_sample.jacobian._blocks import (
-    ALL,
-    DenseBlock,
-    JacobianBlock,
-    SumBlock,
-    abs_power,
-    cancelling,
-    joined,
-    row_norms,
-    spans,
-    summed,
-    tile_norms,
-    tile_size,
-)
+from backsweep.per_sample.jacobian import _blocks
+from backsweep.per_sample.jacobian._blocks import ALL, DenseBlock, JacobianBlock, SumBlock
 from backsweep.per_sample.jacobian._sample_index import NO_OWNER, SampleIndex
 
 _GPU_TILES = 16  # of a dense table, that cost a GPU less than pairs of its rows do
@@ -53,7 +41,7 @@ class FactoredBlock(JacobianBlock):
         self.skips_tokens = not owners.is_grid
 
     @classmethod
-    def joined(cls, blocks: Sequence[Self]) -> Self:
+    def concatenated(cls, blocks: Sequence[Self]) -> Self:
         """Return the sum of `blocks`, which is a block with all their tokens."""
         if len(blocks) == 1:
             return blocks[0]
@@ -102,12 +90,13 @@ class OuterBlock(FactoredBlock):
             return None
         key = self.left.data_ptr(), self.left.shape, self.left.stride(), dtype
         if key not in (known := self.owners.cotangent_norms):
-            known[key] = row_norms(self.left, dtype)
-        return self.owners.norm(known[key] * row_norms(self.right, dtype))
+            known[key] = _blocks.row_norms(self.left, dtype)
+        return self.owners.norm(known[key] * _blocks.row_norms(self.right, dtype))
 
     def norms(self, dtype: torch.dtype) -> Tensor:
         if self.owners.length == 1:
-            left, right = (row_norms(self.owners.gather(f), dtype) for f in (self.left, self.right))
+            factors = map(self.owners.gather, (self.left, self.right))
+            left, right = (_blocks.row_norms(factor, dtype) for factor in factors)
             if not unlikely(functools.partial(_exceed, dtype), left, right):
                 return (left * right).to(dtype)
         if not self.has_factored_norms or (wide := self._squaring_dtype(dtype)) is None:
@@ -118,16 +107,16 @@ class OuterBlock(FactoredBlock):
             sums.append(pairs.sum((1, 2)))
             uncancelled.append(pairs.abs_().sum((1, 2)))
             del pairs  # before the next are formed
-        norms = (squares := joined(sums)).sqrt().to(dtype)
-        if (inexact := cancelling(squares, joined(uncancelled))) is not None:
+        norms = (squares := _blocks.joined(sums)).sqrt().to(dtype)
+        if (inexact := _blocks.cancelling(squares, _blocks.joined(uncancelled))) is not None:
             for samples, tile in self.by_samples(dtype, inexact):
-                norms[samples] = tile_norms(tile)
+                norms[samples] = _blocks.tile_norms(tile)
         return norms
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
         if self.owners.length > 1 or (wide := self._squaring_dtype(dtype)) is None:
             return super().powers(dtype, power)
-        left, right = (abs_power(factor, power) for factor in self._whole(wide))
+        left, right = (_blocks.abs_power(factor, power) for factor in self._whole(wide))
         return (left.T @ right).to(dtype)
 
     def gramian(self, dtype: torch.dtype) -> Tensor:
@@ -147,14 +136,15 @@ class OuterBlock(FactoredBlock):
         if length == 1:
             return (left @ left.T).mul_(right @ right.T)
         pieces, uncancelled = [], []
-        for samples in spans(count, tile_size(self.device) // (count * length**2)):
+        for samples in self.tile_spans(count, count * length**2):
             tokens = slice(samples.start * length, samples.stop * length)
             pairs = (left[tokens] @ left.T).mul_(right[tokens] @ right.T)
             pairs = pairs.view(-1, length, count, length)
             pieces.append(pairs.sum((1, 3)))
             uncancelled.append(pairs.diagonal(samples.start, 0, 2).abs().sum((0, 1)))
-        gramian, allowed = joined(pieces), torch.finfo(dtype).eps / torch.finfo(wide).eps
-        inexact = cancelling(gramian.diagonal().clone(), joined(uncancelled), allowed)
+        gramian, bounds = _blocks.joined(pieces), _blocks.joined(uncancelled)
+        allowed = torch.finfo(dtype).eps / torch.finfo(wide).eps
+        inexact = _blocks.cancelling(gramian.diagonal().clone(), bounds, allowed)
         return gramian if inexact is None else None
 
     def _squaring_dtype(self, dtype: torch.dtype) -> torch.dtype | None:
@@ -180,7 +170,7 @@ class OuterBlock(FactoredBlock):
         factors, chosen = (self.left[:, rows], self.right), range(self.count)[samples]
         if not self.owners.is_grid or any(factor.dtype != dtype for factor in factors):
             extra += self.owners.length * sum(factor.shape[1] for factor in factors)
-        for place in spans(len(chosen), tile_size(self.device) // max(extra, 1)):
+        for place in self.tile_spans(len(chosen), extra):
             span = slice(chosen.start + place.start, chosen.start + place.stop)
             left, right = (self.owners.gather(factor, span).to(dtype) for factor in factors)
             yield place, left, right
@@ -208,12 +198,13 @@ class CompiledOuterBlock(OuterBlock):
     def norms(self, dtype: torch.dtype) -> Tensor:
         if self.has_factored_norms or (cpu := self._kernels(dtype)) is None:
             return super().norms(dtype)
-        return joined([cpu.outer_norms(*factors) for _, *factors in self._factors(dtype)]).sqrt_()
+        squares = [cpu.outer_norms(*factors) for _, *factors in self._factors(dtype)]
+        return _blocks.joined(squares).sqrt_()
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
         if power != 2 or (cpu := self._kernels(dtype)) is None:
             return super().powers(dtype, power)
-        return summed(cpu.outer_squares(*factors) for _, *factors in self._factors(dtype))
+        return _blocks.summed(cpu.outer_squares(*factors) for _, *factors in self._factors(dtype))
 
     def _kernels(self, dtype: torch.dtype) -> ModuleType | None:
         form = dtype.itemsize, self.owners.length
@@ -226,8 +217,8 @@ class LookupBlock(FactoredBlock):
     has_factored_norms = True
 
     @classmethod
-    def joined(cls, blocks: Sequence[Self]) -> Self:
-        whole = super().joined(blocks)
+    def concatenated(cls, blocks: Sequence[Self]) -> Self:
+        whole = super().concatenated(blocks)
         whole.taken = np.concatenate([block.taken for block in blocks])
         return whole
 
@@ -270,10 +261,10 @@ class LookupBlock(FactoredBlock):
         return weights.new_zeros(self.shape).index_add_(0, self.left, values)
 
     def norms(self, dtype: torch.dtype) -> Tensor:
-        return self.owners.norm(row_norms(self._entries[1].to(dtype), dtype))
+        return self.owners.norm(_blocks.row_norms(self._entries[1].to(dtype), dtype))
 
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
-        values = abs_power(self._entries[1].to(dtype), power)
+        values = _blocks.abs_power(self._entries[1].to(dtype), power)
         return values.new_zeros(self.shape).index_add_(0, self.left, values)
 
     def gramian(self, dtype: torch.dtype) -> Tensor:
@@ -281,14 +272,14 @@ class LookupBlock(FactoredBlock):
             used, taken = np.unique(self.taken, return_inverse=True)
             compact = LookupBlock(len(used), self.left, self.right, self.owners)
             compact.taken = taken
-            if compact.numbers <= _GPU_TILES * tile_size(self.device):
+            if compact.numbers <= _GPU_TILES * _blocks.tile_size(self.device):
                 return JacobianBlock.gramian(compact, dtype)
         tokens, values = self._entries
         total = values.new_zeros(self.count * self.count, dtype=dtype)
         _, starts, sizes = np.unique(self.taken[tokens], return_index=True, return_counts=True)
         for size in np.unique(sizes).tolist():  # the rows that this many samples took
             entries = tokens[starts[sizes == size, None] + np.arange(size)]
-            for span in spans(len(entries), tile_size(self.device) // size**2):
+            for span in self.tile_spans(len(entries), size**2):
                 both = np.stack([entries[span], self.owners.on_host[entries[span]]])
                 chosen, owners = send(both, self.device)
                 vectors = torch.embedding(values, chosen).to(dtype)
@@ -304,5 +295,5 @@ def add_blocks(blocks: Sequence[JacobianBlock]) -> JacobianBlock:
     parts = [block for block in blocks if not isinstance(block, FactoredBlock)]
     for kind in OuterBlock, LookupBlock:
         if alike := [block for block in blocks if isinstance(block, kind)]:
-            parts.append(type(alike[0]).joined(alike))  # type: ignore[arg-type]
+            parts.append(type(alike[0]).concatenated(alike))  # type: ignore[arg-type]
     return parts[0] if len(parts) == 1 else SumBlock(parts)

@@ -19,14 +19,8 @@ from backsweep._warnings import SlowPathWarning
 from backsweep.kernels import prefer_huge_pages
 from backsweep.per_sample._graph import LossGraph, indices_in, kind_of, output_of
 from backsweep.per_sample._losses import separate_losses
-from backsweep.per_sample.jacobian._blocks import (
-    ALL,
-    DenseBlock,
-    JacobianBlock,
-    MaskedBlock,
-    spans,
-    tile_size,
-)
+from backsweep.per_sample.jacobian import _blocks
+from backsweep.per_sample.jacobian._blocks import ALL, DenseBlock, JacobianBlock, MaskedBlock
 from backsweep.recurrence import VendorNode
 
 _STOCK_LAYER = "a recurrent layer from torch.nn, which bs.convert(model) replaces"
@@ -123,7 +117,7 @@ class Pullback:
         """Yield some of `objectives`, and their gradients of the parameters at `indices`."""
         targets, chosen = self._targets(indices), range(self.count)[objectives]
         function = functools.partial(_dense_vjp, self._edges, targets=targets)
-        for place in spans(len(chosen), self._batching.chunk_size):
+        for place in _blocks.spans(len(chosen), self._batching.chunk_size):
             span = slice(chosen.start + place.start, chosen.start + place.stop)
             if self._batching.chunk_size > 1:
                 alone = functools.partial(self._single, span.start, targets)
@@ -224,7 +218,7 @@ def largest_cotangent(nodes: Sequence[Node]) -> int:
 
 def _chunk_size(nodes: Sequence[Node], device: torch.device) -> int:
     """Return how many objectives to take at once."""
-    largest = largest_cotangent(nodes)
-    if device.type == "cpu" and 2 * largest > tile_size(device):
+    largest, tile = largest_cotangent(nodes), _blocks.tile_size(device)
+    if device.type == "cpu" and 2 * largest > tile:
         return 1  # One keeps the cores busy, and more would leave the cache.
-    return max(8 * tile_size(device) // largest, 1)
+    return max(8 * tile // largest, 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep.kernels import send
-from backsweep.per_sample._readback import Array, fetch
+from backsweep.per_sample._readback import Array
 
 NO_OWNER = -1
 
@@ -25,16 +25,10 @@ class SampleIndex:
 
     Args:
         of_token: [N], a sample below `count`, or NO_OWNER for a token whose cotangent is zero.
-        device: where the tokens are, if `of_token` is an array.
+        device: where the tokens are.
     """
 
-    def __init__(
-        self, of_token: Tensor | Array, count: int, device: torch.device | None = None
-    ) -> None:
-        if isinstance(of_token, Tensor):
-            device = torch.device(of_token.device)
-            (of_token,) = fetch(of_token)
-        assert device is not None
+    def __init__(self, of_token: Array, count: int, device: torch.device) -> None:
         self.on_host, self.count, self.device = of_token, count, device
         self.cotangent_norms: dict[object, Tensor] = {}  # which a layer's weights share
         self._axis = _axis_of(of_token, count)

@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge, Node
 
 from backsweep._torch import outputs_of, saved
 from backsweep.per_sample._graph import LossGraph, kind_of, output_of
-from backsweep.per_sample.ownership._monitors import Cotangents, RowMonitor, project
+from backsweep.per_sample.ownership._monitors import Cotangents, RowMonitor
 
 _INPUTS = "query", "key", "value"
 _KINDS = {
@@ -60,10 +60,6 @@ class AttentionMonitor(RowMonitor):
         super().begin(may_rescale)
         self._gradients: dict[int, Tensor] = {}  # from the plain pass, by slot
         self._rescaled: dict[int, Tensor] = {}
-
-    def sketch(self, cotangents: Cotangents) -> Tensor:
-        assert cotangents[0] is not None
-        return project(cotangents[0])
 
     def roots(self) -> Sequence[tuple[GradientEdge, Tensor]]:
         gradients = self._gradients if self.may_rescale and self.is_intact else {}

@@ -78,7 +78,7 @@ class CodeTest:
         total = 0
         for monitor in monitors:
             self.spans[monitor] = slice(total, total := total + monitor.sketches[0].shape[1])
-        sketches = torch.cat([w.sketches[n] for n in range(codes.passes) for w in monitors], 1)
+        sketches = torch.cat([m.sketches[n] for n in range(codes.passes) for m in monitors], 1)
         sketches = sketches.view(len(sketches), codes.passes, total)
         self._plain, self.format = sketches[:, :1], torch.finfo(sketches.dtype)
 

@@ -7,71 +7,36 @@ are a Sperner family: none contains another, so what a second sample adds shows 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from backsweep.kernels import send
 from backsweep.per_sample._readback import Array, Readback
 from backsweep.per_sample.jacobian._sample_index import NO_OWNER
-from backsweep.per_sample.ownership._monitors import NodeMonitor, magnitudes
-from backsweep.per_sample.ownership._passes import Pass
+from backsweep.per_sample.ownership._monitors import magnitudes
 
 _NOISE = 16  # roundings of a sample's largest cotangent that may stray to another's tokens
 
 
-def owners_by_group_testing(
-    tested: Sequence[NodeMonitor],
-    monitors: Sequence[NodeMonitor],
-    run: Pass,
-    losses: Tensor,
-    tolerance: float,
-    underflow: Callable[[torch.finfo], float],
-) -> dict[NodeMonitor, Array]:
-    """Return the owners of those `tested`, among all the `monitors`, whose tokens each have one."""
-    family, readback = _sperner_family(len(losses)), Readback()
-    numbers = np.arange(int(family[-1]).bit_length())
-    factors = send(family >> numbers[:, None] & 1, losses.device, losses.dtype)
-    tests = {w: _GroupTest(w.sketches[0], tolerance, underflow, readback) for w in tested}
-    for number, row in enumerate(factors):
-        for monitor in monitors:
-            del monitor.sketches[1:]
-        run(row)
-        tests = {monitor: test for monitor, test in tests.items() if len(monitor.sketches) == 2}
-        for monitor, test in tests.items():
-            test.observe(number, monitor.sketches[1])
-        if number in (0, numbers[-1]):  # Most sharing shows at once.
-            readback.wait()
-        if not (tests := {monitor: test for monitor, test in tests.items() if test.may_pass}):
-            break
-    found = {monitor: test.owners(family) for monitor, test in tests.items()}
-    return {monitor: owners for monitor, owners in found.items() if owners is not None}
-
-
 @functools.lru_cache(32)
-def _sperner_family(count: int) -> Array:
+def sperner_family(count: int) -> Array:
     """Return a set of passes for each sample, as bits, in order. None contains another."""
     passes = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= count)
     sets = itertools.islice(itertools.combinations(range(passes), passes // 2), count)
     return np.array(sorted(sum(1 << n for n in each) for each in sets), np.int64)
 
 
-class _GroupTest:
+class GroupTest:
     """In which passes each token of a monitor has its plain cotangent, and in which it has none."""
 
     sizes: Array
 
     def __init__(
-        self,
-        plain: Tensor,
-        tolerance: float,
-        underflow: Callable[[torch.finfo], float],
-        readback: Readback,
+        self, plain: Tensor, tolerance: float, underflow: float, readback: Readback
     ) -> None:
         self.plain, self.tolerance, self.readback = plain, tolerance, readback
-        self.eps, self.underflow = torch.finfo(plain.dtype).eps, underflow(torch.finfo(plain.dtype))
+        self.eps, self.underflow = torch.finfo(plain.dtype).eps, underflow
         self.passes = np.zeros(plain.shape[1], np.int64)
         self.error, self.may_pass = 0.0, True
         readback.request(functools.partial(setattr, self, "sizes"), magnitudes(plain, 0))

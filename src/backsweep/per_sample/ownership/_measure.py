@@ -6,8 +6,8 @@ each multiplied by a code of its own. A token that only sample i reaches has its
 multiplied by exactly the code of i. A token that several reach matches no code.
 
 Codes are signed powers of two, which commute with rounding, so the test is sharp in any precision.
-A large code could drown a small one, so a second pass has them in the opposite order. A large
-gradient could drown a small one too, so if they differ much, a last pass makes them equal.
+A large code could mask a small one, so a second pass has them in the opposite order. A large
+gradient could mask a small one too, so if they differ much, a last pass makes them equal.
 
 Some backward passes round differently at each scale, or overflow at the largest codes. So a token
 that matches no code has a second test, in `_group_testing.py`.
@@ -28,7 +28,7 @@ from backsweep.kernels import send
 from backsweep.per_sample._graph import LossGraph
 from backsweep.per_sample._readback import Array, Readback, fetch
 from backsweep.per_sample.ownership._codes import Codes, CodeTest, loss_factors
-from backsweep.per_sample.ownership._group_testing import owners_by_group_testing
+from backsweep.per_sample.ownership._group_testing import GroupTest, sperner_family
 from backsweep.per_sample.ownership._monitors import NodeMonitor
 from backsweep.per_sample.ownership._passes import Pass, observing
 from backsweep.per_sample.ownership._precision import Precision
@@ -56,13 +56,9 @@ class Ownership:
         with observing(graph, monitors) as run, np.errstate(all="ignore"):
             if not self._measure(run, may_rescale=True):
                 self._measure(run, may_rescale=False)
-            failed = [w for w in monitors if w.sketches and w not in self._owners]
+            failed = [m for m in monitors if m.sketches and m not in self._owners]
             if any(map(self._needs_group_test, failed)) and self.largest < math.inf:
-                for monitor in monitors:
-                    monitor.may_rescale = False
-                self._owners |= owners_by_group_testing(
-                    failed, monitors, run, graph.losses, self._precision.drift, self._underflow
-                )
+                self._test_groups(failed, run)
 
     def owners(self, monitor: NodeMonitor) -> Array | None:
         """Return the sample of each token that `monitor` saw, or None if samples share any."""
@@ -71,8 +67,8 @@ class Ownership:
     @functools.cached_property
     def largest(self) -> float:
         """The largest plain cotangent anywhere, roughly. It is infinite if any is not finite."""
-        others = [w.sketches[0] for w in self._monitors if w.sketches and w not in self._tokens]
-        plain = [group.sizes[0] for group in self._groups] + [abs(p) for p in fetch(*others)]
+        others = [m.sketches[0] for m in self._monitors if m.sketches and m not in self._test_of]
+        plain = [test.sizes[0] for test in self._tests] + [abs(p) for p in fetch(*others)]
         sizes = [float(each.max(initial=0)) for each in plain]
         return max(sizes, default=0.0) if all(map(math.isfinite, sizes)) else math.inf
 
@@ -99,20 +95,20 @@ class Ownership:
                 plain = monitor.sketches[0]
                 alike[plain.shape[0], plain.dtype, plain.device].append(monitor)
         options = self._codes, self._precision.tolerance, self._readback
-        self._groups = [CodeTest(monitors, *options) for monitors in alike.values()]
+        self._tests = [CodeTest(monitors, *options) for monitors in alike.values()]
         self._readback.wait()
         vars(self).pop("largest", None)
-        self._tokens = {monitor: group for group in self._groups for monitor in group.spans}
+        self._test_of = {monitor: test for test in self._tests for monitor in test.spans}
         self._owners: dict[NodeMonitor, Array] = {}
         self._exact: set[NodeMonitor] = set()  # those whose every token has matched a code
-        for group in self._groups:
-            all_match = group.matched.all()
-            for monitor, span in group.spans.items():
-                if all_match or group.matched[span].all():
+        for test in self._tests:
+            all_match = test.matched.all()
+            for monitor, span in test.spans.items():
+                if all_match or test.matched[span].all():
                     self._exact.add(monitor)
-                elif not (group.matched[span] | self._negligible(monitor)).all():
+                elif not (test.matched[span] | self._negligible(monitor)).all():
                     continue
-                self._owners[monitor] = group.owners[span]
+                self._owners[monitor] = test.owners[span]
         self.scales = self._scales()
 
     def _equalisers(self) -> Array | None:
@@ -126,38 +122,63 @@ class Ownership:
 
     def _scales(self) -> Array:
         scales = np.zeros(self._codes.samples + 1)  # The last is NO_OWNER's.
-        for group in self._groups:
-            is_whole = all(monitor in self._owners for monitor in group.spans)
-            spans = [span for monitor, span in group.spans.items() if monitor in self._owners]
-            own = np.zeros_like(scales, group.sizes.dtype)
+        for test in self._tests:
+            is_whole = all(monitor in self._owners for monitor in test.spans)
+            spans = [span for monitor, span in test.spans.items() if monitor in self._owners]
+            own = np.zeros_like(scales, test.sizes.dtype)
             for span in [slice(None)] if is_whole else spans:
-                np.maximum.at(own, group.owners[span], group.sizes[0, span])
+                np.maximum.at(own, test.owners[span], test.sizes[0, span])
             scales = np.maximum(scales, own)
         return scales[:-1]
 
     def _confirm(self, equalisers: Array) -> None:
         """Drop the owners that the latest pass, which had `equalisers`, does not agree with."""
-        factors = [np.append(equalisers, 0)[group.owners] for group in self._groups]
-        found = fetch(*map(CodeTest.errors_of_latest, self._groups, factors))
-        for group, of_token, errors in zip(self._groups, factors, found, strict=True):
-            sizes = group.sizes[0] * of_token
+        factors = [np.append(equalisers, 0)[test.owners] for test in self._tests]
+        found = fetch(*map(CodeTest.errors_of_latest, self._tests, factors))
+        for test, of_token, errors in zip(self._tests, factors, found, strict=True):
+            sizes = test.sizes[0] * of_token
             excess = errors - sizes * self._precision.tolerance
-            for monitor, span in () if (excess <= 0).all() else group.spans.items():
+            for monitor, span in () if (excess <= 0).all() else test.spans.items():
                 if (excess[span] <= 0).all():
                     continue
                 self._exact.discard(monitor)
-                is_noise = excess[span] <= group.format.eps * sizes[span].max()
-                underflowed = group.sizes[0, span] <= self._underflow(group.format)
+                is_noise = excess[span] <= test.format.eps * sizes[span].max()
+                underflowed = test.sizes[0, span] <= self._underflow(test.format)
                 if not (is_noise | (underflowed & np.isfinite(errors[span]))).all():
                     self._owners.pop(monitor, None)
 
     def _needs_group_test(self, monitor: NodeMonitor) -> bool:
         """Whether samples may not share the tokens of `monitor`, although they matched no code."""
-        if monitor.takes_activations or (group := self._tokens.get(monitor)) is None:
+        if monitor.takes_activations or (test := self._test_of.get(monitor)) is None:
             return monitor.takes_activations
-        sizes, errors = group.sizes[:, group.spans[monitor]], group.errors[group.spans[monitor]]
+        sizes, errors = test.sizes[:, test.spans[monitor]], test.errors[test.spans[monitor]]
         mean = np.minimum(errors / (len(sizes) - 1), sizes[0]).sum() / sizes[0].sum()
         return not np.isfinite(sizes).all() or bool(mean < max(_NEARLY, self._precision.drift))
+
+    def _test_groups(self, failed: Sequence[NodeMonitor], run: Pass) -> None:
+        """Find by group testing the owners of those `failed` whose tokens each have one."""
+        losses, readback, tests = self._losses, Readback(), dict[NodeMonitor, GroupTest]()
+        family = sperner_family(len(losses))
+        numbers = np.arange(int(family[-1]).bit_length())
+        factors = send(family >> numbers[:, None] & 1, losses.device, losses.dtype)
+        for monitor in failed:
+            underflow = self._underflow(torch.finfo((plain := monitor.sketches[0]).dtype))
+            tests[monitor] = GroupTest(plain, self._precision.drift, underflow, readback)
+        for number, row in enumerate(factors):
+            for monitor in self._monitors:
+                monitor.may_rescale = False
+                del monitor.sketches[1:]
+            run(row)
+            tests = {monitor: test for monitor, test in tests.items() if len(monitor.sketches) == 2}
+            for monitor, test in tests.items():
+                test.observe(number, monitor.sketches[1])
+            if number in (0, numbers[-1]):  # Most sharing shows at once.
+                readback.wait()
+            if not (tests := {monitor: test for monitor, test in tests.items() if test.may_pass}):
+                break
+        for monitor, test in tests.items():
+            if (owners := test.owners(family)) is not None:
+                self._owners[monitor] = owners
 
     def _underflow(self, precision: torch.finfo) -> float:
         """Return the size below which a cotangent may have lost digits on its way."""
@@ -165,12 +186,12 @@ class Ownership:
 
     def _negligible(self, monitor: NodeMonitor) -> Array:
         """Return which tokens are too small to measure: rounding noise, or near underflow."""
-        group, digits = self._tokens[monitor], self._codes.digits
-        sizes = group.sizes[:, group.spans[monitor]].astype(np.float64)
+        test, digits = self._test_of[monitor], self._codes.digits
+        sizes = test.sizes[:, test.spans[monitor]].astype(np.float64)
         plain, coded, mirrored = sizes[0], sizes[1 : 1 + digits], sizes[-digits:]
         if self.largest == math.inf:
             return np.zeros_like(plain, bool)
         # Contributions that cancel in the plain pass show in the coded ones.
         hidden = (np.sqrt(coded) * np.sqrt(mirrored)).max(0) / 2 ** ((self._codes.levels - 1) / 2)
-        noise = max(group.format.eps * plain.max(), self._underflow(group.format))
+        noise = max(test.format.eps * plain.max(), self._underflow(test.format))
         return np.maximum(plain, hidden) <= noise  # type: ignore[no-any-return]

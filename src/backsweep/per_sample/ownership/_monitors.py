@@ -1,6 +1,5 @@
 """Monitors of a node's cotangents, which sketch each token as a few random projections."""
 
-import abc
 import contextlib
 import functools
 from collections.abc import Sequence
@@ -20,8 +19,8 @@ _SKETCH = 4  # numbers that stand for a token
 _FLAT = 2**14  # the most numbers in a token with several axes that one product sketches
 
 
-class NodeMonitor(abc.ABC):
-    """A node whose cotangents are measured."""
+class NodeMonitor:
+    """A node whose cotangents are measured. By default it has one, whose rows are tokens."""
 
     # Whether its tokens are activations, so that samples seldom share one.
     takes_activations = True
@@ -30,9 +29,14 @@ class NodeMonitor(abc.ABC):
         self.node = node
         self.begin(False)
 
-    @abc.abstractmethod
+    def tokens(self, values: Tensor) -> Tensor:
+        """Turn a tensor shaped like the node's result into [N, ...]."""
+        return values
+
     def sketch(self, cotangents: Cotangents) -> Tensor:
         """Return a fixed linear image of each token's cotangents, [few, tokens]."""
+        assert cotangents[0] is not None
+        return project(self.tokens(cotangents[0]))
 
     def begin(self, may_rescale: bool) -> None:
         """Forget all passes. For `may_rescale`, see `RowMonitor`."""
@@ -74,6 +78,13 @@ class ElementMonitor(NodeMonitor):
         if any(part.is_complex() for part in parts):
             parts = [torch.view_as_real((part + 0j).resolve_conj())[0].T for part in parts]
         return torch.cat([widened(part) for part in parts], 1)
+
+
+class ChannelMonitor(NodeMonitor):
+    """A batch norm. The numbers that share a statistic are a token."""
+
+    def tokens(self, values: Tensor) -> Tensor:
+        return values.transpose(0, 1).flatten(1)
 
 
 class RowMonitor(NodeMonitor):

@@ -27,7 +27,7 @@ def observing(graph: LossGraph, monitors: Sequence[NodeMonitor]) -> Iterator[Pas
     targets: list[GradientEdge] = []
 
     def run(factors: Tensor) -> None:
-        roots = [(graph.losses, factors), *(root for w in monitors for root in w.roots())]
+        roots = [(graph.losses, factors), *(root for each in monitors for root in each.roots())]
         starts, cotangents = zip(*roots, strict=True)
         captured = torch.autograd.grad(
             starts, targets, cotangents, retain_graph=True, allow_unused=True
@@ -60,10 +60,10 @@ def _is_extreme(node: Node | None) -> bool:
 
 def _drop_cancelled_shift(gradients: Cotangents, cotangents: Cotangents) -> Cotangents | None:
     """Zero the gradient of the maximum in `a - a.max()` if only rounding is left of it."""
-    shift, blocks = gradients[1], cotangents[0]
-    if shift is None or blocks is None or (precision := torch.finfo(blocks.dtype)).bits < 32:
+    shift, terms = gradients[1], cotangents[0]
+    if shift is None or terms is None or (precision := torch.finfo(terms.dtype)).bits < 32:
         return None
-    noise = _CANCELLED * precision.eps * blocks.abs().sum()
+    noise = _CANCELLED * precision.eps * terms.abs().sum()
     return gradients[0], shift.masked_fill(shift.abs() < noise, 0)
 
 

@@ -19,13 +19,8 @@ from backsweep._torch import UnsupportedTorchError, outputs_of, saved
 from backsweep.kernels import send
 from backsweep.per_sample._graph import LossGraph, kind_of, output_of
 from backsweep.per_sample._readback import Array, Readback
-from backsweep.per_sample.jacobian._blocks import (
-    DenseBlock,
-    JacobianBlock,
-    joined,
-    row_norms,
-    widened,
-)
+from backsweep.per_sample.jacobian import _blocks
+from backsweep.per_sample.jacobian._blocks import DenseBlock, JacobianBlock
 from backsweep.per_sample.jacobian._factored import LookupBlock, OuterBlock
 from backsweep.per_sample.jacobian._sample_index import NO_OWNER, SampleIndex
 from backsweep.per_sample.ownership._monitors import Cotangents, project
@@ -40,7 +35,7 @@ def aten_rules(
 ) -> list[TapeRule]:
     """Return the rules at `node`, if it has any. `activations` have another rule upstream."""
     rule_type = _RULES.get(kind := kind_of(node))
-    if rule_type is None or isinstance(node, BackwardCFunction):  # a namesake
+    if rule_type is None or isinstance(node, BackwardCFunction):  # A Function may have its name.
         return []
     result, edges = outputs_of(node)[0], graph.edges[node]
     if result.is_nested_tensor or not result.dtype.is_floating_point or 0 in result.shape:
@@ -68,14 +63,6 @@ class AtenRule(TapeRule):
     ) -> list[Self]:
         """Return the rules for those of the weights, `slots`, that lead to a parameter."""
         return [cls(node, slots)]
-
-    def tokens(self, values: Tensor) -> Tensor:
-        """Turn a tensor shaped like the node's result into [N, ...]."""
-        return values
-
-    def sketch(self, cotangents: Cotangents) -> Tensor:
-        assert cotangents[0] is not None
-        return project(self.tokens(cotangents[0]))
 
     def blocks(self, of_token: Array, count: int) -> dict[int, JacobianBlock]:
         assert self.cotangents[0] is not None
@@ -197,8 +184,8 @@ class _ConvolutionBlock(JacobianBlock):
             return None
         # Each number of one factor meets `columns` numbers of the other, which is cut in patches.
         patched = self.cotangent if self.geometry["transposed"] else self.x
-        norms = self.owners.norm(row_norms(self.x, dtype) * row_norms(self.cotangent, dtype))
-        return norms * math.sqrt(self.columns / math.prod(patched.shape[1:]))
+        of_token = _blocks.row_norms(self.x, dtype) * _blocks.row_norms(self.cotangent, dtype)
+        return self.owners.norm(of_token) * math.sqrt(self.columns / math.prod(patched.shape[1:]))
 
     def _is_rounded(self, dtype: torch.dtype) -> bool:
         """Whether a weighted cotangent would round so differently as to spoil a clipped norm."""
@@ -236,7 +223,7 @@ class NormalisationRule(AtenRule):
             self.mean = torch.zeros_like(self.scale)
         elif "Batch" in kind and ("NoTraining" in kind or not saved(node, "training")):
             eps = saved(node, "eps" if kind.startswith("Native") else "epsilon")
-            variance = widened(saved(node, "running_var"))
+            variance = _blocks.widened(saved(node, "running_var"))
             self.mean, self.scale = saved(node, "running_mean"), (variance + eps).rsqrt()
         else:
             self.mean, self.scale = saved(node, "result1"), saved(node, "result2")
@@ -248,7 +235,7 @@ class NormalisationRule(AtenRule):
 
     def block(self, slot: int, cotangent: Tensor, owners: SampleIndex) -> JacobianBlock:
         if slot == 1:
-            x = widened(self.x).reshape(self.layout)
+            x = _blocks.widened(self.x).reshape(self.layout)
             normalised = (x - self.mean.reshape(-1, 1)).mul_(self.scale.reshape(-1, 1))
             cotangent = normalised.reshape(cotangent.shape).mul_(cotangent)
         return super().block(slot, _over_positions(cotangent), owners)
@@ -308,7 +295,7 @@ class FusedCellRule(AtenRule):
         super().__init__(node, [s for s in slots if node.next_functions[s - 3][0] is not None])
 
     def sketch(self, cotangents: Cotangents) -> Tensor:
-        return project(joined([each for each in cotangents if each is not None], 1))
+        return project(_blocks.joined([each for each in cotangents if each is not None], 1))
 
     def blocks(self, of_token: Array, count: int) -> dict[int, JacobianBlock]:
         gradients = self.node(*self.cotangents)  # type: ignore[operator]
@@ -317,7 +304,7 @@ class FusedCellRule(AtenRule):
 
 
 def _over_positions(values: Tensor) -> Tensor:
-    return values if values.ndim == 2 else widened(values).flatten(2).sum(2)
+    return values if values.ndim == 2 else _blocks.widened(values).flatten(2).sum(2)
 
 
 def _shape_at(node: Node, slot: int) -> list[int]:

@@ -17,7 +17,7 @@ from backsweep.per_sample.jacobian._blocks import JacobianBlock
 from backsweep.per_sample.ownership._monitors import Cotangents, NodeMonitor
 
 
-class TapeRule(NodeMonitor):
+class TapeRule(NodeMonitor, abc.ABC):
     """A rule, applied to one node. As a monitor it shows who owns the node's tokens.
 
     Args:

@@ -13,15 +13,8 @@ import numpy as np
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from backsweep.kernels import (
-    STATES,
-    InputTangents,
-    SweepInputs,
-    Trajectory,
-    hidden_side,
-    input_side,
-    send,
-)
+from backsweep import kernels
+from backsweep.kernels import STATES, InputTangents, SweepInputs, Trajectory
 from backsweep.per_sample._graph import LossGraph
 from backsweep.per_sample._readback import Array
 from backsweep.per_sample.jacobian._blocks import DenseBlock, JacobianBlock, joined
@@ -88,10 +81,10 @@ class RecurrentRule(TapeRule, RowMonitor):
             if name == "weight_hr":
                 assert adjoint.y is not None
                 return outer(adjoint.y, sweep.unprojected(), owners)
-            side, x = (input_side, self.x) if "ih" in name else (hidden_side, sweep.result.h)
+            side = kernels.input_side if "ih" in name else kernels.hidden_side
             if "bias" in name:
                 return DenseBlock(side(cell, sums()))
-            return outer(side(cell, z), x, owners)
+            return outer(side(cell, z), self.x if "ih" in name else sweep.result.h, owners)
 
         return {slot: block(name) for slot, name in self.names.items()}
 
@@ -142,7 +135,7 @@ class RecurrentRule(TapeRule, RowMonitor):
     @functools.cached_property
     def _packed_index(self) -> Tensor | None:
         rows = self._packed_rows
-        return None if rows is None else send(rows, self.x.device)
+        return None if rows is None else kernels.send(rows, self.x.device)
 
     def _scaled_tokens(self, tokens: Tensor, factors: Tensor) -> Tensor:
         """Multiply `tokens` [N, F] by the `factors` [B, 1] of their rows."""
