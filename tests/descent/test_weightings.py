@@ -82,6 +82,7 @@ def test_zero_gradients_and_a_single_one(kind, device):
     assert_near(update(kind(), row), row[0] * (1.5 if kind is CAGrad else 1), 1e-9)
 
 
+@pytest.mark.quick_cases(3)
 @each_weighting
 @given(rows=jacobians(), dtype=st.sampled_from([torch.float32, torch.float64]))
 def test_weights_are_finite_and_ignore_scale(kind, rows, dtype, device):

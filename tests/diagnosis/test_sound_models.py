@@ -205,6 +205,7 @@ if not HAS_TORCHSCRIPT:
     del SOUND["script"]
 
 
+@pytest.mark.quick_cases(10)
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=pytest.mark.slow) if "ODE" in name else name for name in SOUND],

@@ -156,6 +156,7 @@ def test_tensor_that_is_no_parameter(sensitivity, tensor):
     assert grad(sol.u_final, k) == approx([math.exp(0.5)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sensitivity", [ode.Backprop(), ode.DiscreteAdjoint()])
 def test_higher_order_forward_and_mapped(sensitivity, tensor):
     def end(a):

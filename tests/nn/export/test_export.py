@@ -47,6 +47,7 @@ def test_length_and_batch_are_dynamic(case, device):
     assert_serves(program.module(), case, model)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_fixed_length_gives_torchs_operator(case, device):
     model, program = exported(case, device, steps=None)
@@ -54,6 +55,7 @@ def test_fixed_length_gives_torchs_operator(case, device):
     assert_serves(program.module(), case, model, [(4, 5), (4, 1)])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.filterwarnings("ignore:torch.compile is ignored")  # by torch's own scan
 @pytest.mark.parametrize("steps", [STEPS, None], ids=["dynamic", "fixed"])
 def test_strict(steps, device):
@@ -84,6 +86,7 @@ def test_program_has_the_gradients(lengths, device):
     assert_matches(gradients(module(*inputs), [*leaves, *module.parameters()]), expected)
 
 
+@pytest.mark.slow
 def test_chain_of_layers_on_one_stream(device):
     first, second = (
         make_layer(c, 3, 3, 2, batch_first=True, device=device) for c in ("lstm", "gru")

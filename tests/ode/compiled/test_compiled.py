@@ -112,6 +112,7 @@ def test_times_and_values_that_change_in_place(tensor):
         torch.testing.assert_close(sol.ys[0], doses * (times - saveat).exp(), rtol=1e-6, atol=0)
 
 
+@pytest.mark.slow
 def test_gradient_is_that_of_the_weights_at_the_time(model):
     expected, solved = gradients(*hybrid(*model, 3)), hybrid(*model, 3, compile=True)
     for each in model[1], *model[0].parameters():

@@ -48,6 +48,7 @@ def test_duration_and_level(solver, sensitivity, either_path, tensor):
     assert grad(two_speeds(a, **options).u_final, a) == approx([6], 1e-3)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("modes", ["f", "fr", "rr"])
 def test_forward_mode_and_hessians(modes, tensor):
     found, expected = infused, infused_exactly
@@ -115,6 +116,7 @@ RATES = {
 }
 
 
+@pytest.mark.quick_cases(6)
 @pytest.mark.parametrize("name", RATES)
 def test_each_kind_of_jump(name, tensor):
     (rate, integral), d = RATES[name], tensor(0.9)
@@ -288,6 +290,7 @@ def test_operand_that_reaches_its_threshold_and_stays(is_left, either_path, tens
     assert [delivered.item(), 1 + grad(delivered, rate)[0]] == approx([1, 1], 1e-5)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("has_begun", [torch.ge, torch.gt])
 def test_lag_of_zero_has_the_derivative_of_a_positive_one(
     has_begun, sensitivity, either_path, tensor

@@ -66,6 +66,7 @@ def test_gradients_at_zero_and_through_a_switch(name, tensor):
         assert grad(end, d) == approx(grad(infused_exactly(d), d), 1e-4)
 
 
+@pytest.mark.slow
 def test_forward_mode_and_transforms(tensor):
     def end(a):
         t = tensor([0.0, 4.0], False)

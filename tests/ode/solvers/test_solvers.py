@@ -42,6 +42,7 @@ def test_tolerance_is_met_by_each_sample(kind, rtol, tensor):
     torch.testing.assert_close(sol.ys, exact(times[:, None], y0), rtol=20 * rtol, atol=0)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("solver", SOLVERS, ids=lambda solver: type(solver).__name__)
 @pytest.mark.unsampled
 def test_gradient_is_that_of_the_steps_taken(solver, tensor):

@@ -30,6 +30,7 @@ def in_span(saves, t0, t1):
     return [next(used) if each else math.nan for each in is_used]
 
 
+@pytest.mark.slow
 @settings(max_examples=70)
 @given(SAMPLES, st.sampled_from(["left", "right"]), st.sampled_from([*SENSITIVITIES, "compiled"]))
 def test_values_and_every_gradient(device, samples, side, sensitivity):

@@ -37,6 +37,7 @@ def test_forcing_of_zero_amplitude(sensitivity, either_path, leaf):
     assert grad(forced(a := leaf(0.0), sensitivity=sensitivity), a) == approx([FORCED], 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ADAPTIVE, ids=str)
 def test_forcing_of_zero_amplitude_beside_a_large_state(solver, either_path, leaf):
     a, k = leaf(0.0), leaf(1e4)
@@ -45,6 +46,7 @@ def test_forcing_of_zero_amplitude_beside_a_large_state(solver, either_path, lea
     assert grad(end, a) == approx([FORCED], 1e-3)
 
 
+@pytest.mark.slow
 def test_error_falls_with_the_tolerance(tensor):
     a = tensor(0.0)
     for rtol in 1e-4, 1e-7, 1e-10:
@@ -60,6 +62,7 @@ def test_late_dose_of_zero(either_path, leaf):
     assert grad(end, amount, k) == pytest.approx([math.exp(-5), 1], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ADAPTIVE[:3], ids=str)
 def test_long_rest_at_an_equilibrium(solver, either_path, leaf):
     k, rates = leaf([3.0] * 64), 2 ** torch.arange(64.0).remainder(4).sub(2).to(leaf(0.0))
@@ -89,6 +92,7 @@ def test_forward_mode_and_transforms(leaf):
     assert [each.item() for each in found] == approx([FORCED] * 3, 1e-3)
 
 
+@pytest.mark.slow
 def test_second_derivative_where_the_first_is_zero_throughout(leaf):
     a = leaf(0.0)
     u0 = torch.zeros_like(a[None])
@@ -113,6 +117,7 @@ def test_few_kinks_are_located(either_path, leaf):
     torch.testing.assert_close(found, 1 - (2 * level - 4).exp(), rtol=1e-3, atol=0)
 
 
+@pytest.mark.slow
 def test_second_derivative_through_a_kink(leaf):
     level = leaf([1.2])
     [first] = torch.autograd.grad(
