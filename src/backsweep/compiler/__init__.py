@@ -16,26 +16,3 @@ from backsweep.compiler.tracing._purity import TraceRequest, trace_pure
 from backsweep.compiler.tracing._recorder import Uninitialised
 from backsweep.compiler.tracing._trace import TracedFunction, trace
 from backsweep.compiler.tracing.effects._snapshot import Snapshot
-
-__all__ = [
-    "BoundFunction",
-    "Buffer",
-    "CaptureTangents",
-    "KernelBuilder",
-    "KernelSpec",
-    "RowGraph",
-    "Snapshot",
-    "TraceRequest",
-    "TracedFunction",
-    "Uninitialised",
-    "Unsupported",
-    "check_device",
-    "launch",
-    "leaf",
-    "masked_index",
-    "precompile",
-    "scan",
-    "trace",
-    "trace_pure",
-    "vjp",
-]

@@ -17,15 +17,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from backsweep.compiler.ir._graph import (
-    Apply,
-    GraphOperand,
-    Input,
-    Node,
-    RowGraph,
-    gradient_targets,
-    operands_of,
-)
+from backsweep.compiler.ir import _graph
+from backsweep.compiler.ir._graph import GraphOperand, RowGraph, gradient_targets, operands_of
 
 
 def where_rows(rows: Tensor, value: Tensor, other: Tensor | None = None) -> Tensor:
@@ -44,15 +37,16 @@ class _Path(NamedTuple):
 _Paths: TypeAlias = frozenset[_Path]
 
 
-def _condition(graph: RowGraph, node: Node) -> tuple[int, int] | None:
+def _condition(graph: RowGraph, node: _graph.Node) -> tuple[int, int] | None:
     """Return the input and the column that alone decide a `where`, if any do."""
-    is_where = isinstance(node, Apply) and node.operation.partition(".")[0] == "where"
+    is_where = isinstance(node, _graph.Apply) and node.operation.partition(".")[0] == "where"
     if not is_where or not isinstance(mask := operands_of(node)[0], GraphOperand):
         return None
     [first, *others] = mask.slices
     source = graph.nodes[first.node]
-    is_single = not others and (first.length == 1 or not first.step)
-    return (source.position, first.start) if is_single and isinstance(source, Input) else None
+    if others or (first.length > 1 and first.step) or not isinstance(source, _graph.Input):
+        return None
+    return source.position, first.start
 
 
 @functools.lru_cache(256)
@@ -117,7 +111,7 @@ class Activity:
         """Return for each input the rows [B] in which it gets a gradient."""
         paths: list[_Paths] = [frozenset()] * len(self._inputs)
         for node, own in zip(self._graph.nodes, self._paths, strict=True):
-            if isinstance(node, Input):
+            if isinstance(node, _graph.Input):
                 paths[node.position] |= own
         return list(map(self._union, paths))
 

@@ -112,10 +112,8 @@ class BoundFunction:
     def _jvp(self, captures: CaptureTangents, tangent: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         """Transpose the backward pass, which is linear in a cotangent that is never computed."""
         t, u, *rest = inputs
-        arguments, pairs = (
-            self._arguments_with_leaves(captures.arguments),
-            [(u := leaf(u), tangent)],
-        )
+        u, arguments = leaf(u), self._arguments_with_leaves(captures.arguments)
+        pairs = [(u, tangent)]
         pairs += [(arguments[position], each) for position, each in captures.arguments.items()]
 
         def matmul(x: Tensor, weight: int, _: int) -> Tensor:

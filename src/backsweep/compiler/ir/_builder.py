@@ -115,8 +115,6 @@ def _map(function: Callable[..., Any], *trees: _T) -> _T:
 class KernelBuilder:
     """Appends what a kernel's body does to `program`."""
 
-    device = torch.device("cpu")  # of the constants that a body makes
-
     def __init__(self) -> None:
         self.program, self._numbers = ScalarProgram(), itertools.count()
 
@@ -135,7 +133,7 @@ class KernelBuilder:
         return Variable(self.program, initial)
 
     def full(self, value: float, dtype: torch.dtype) -> Tensor:
-        return _copy(self.program, torch.full((1,), value, dtype=dtype, device=self.device))
+        return _copy(self.program, torch.full((1,), value, dtype=dtype, device="cpu"))
 
     def if_any(self, rows: Tensor, body: Body, otherwise: Body = lambda: None) -> None:
         flag = self._flag(rows)

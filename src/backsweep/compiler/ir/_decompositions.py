@@ -121,14 +121,11 @@ def _pow(x: Any, exponent: Any) -> Any:
     return functools.reduce(torch.mul, factors).clone()
 
 
-def _scaled(combine: Callable[..., Tensor]) -> Callable[..., Any]:
-    def apply(x: Any, other: Any, *given: Any, **named: Any) -> Any:
-        scales = [*given, *named.values()]
-        if not scales:
-            return NotImplemented
-        return combine(x, other if scales == [1] else other * scales[0])
-
-    return apply
+def _scaled(combine: Callable[..., Tensor], x: Any, other: Any, *given: Any, **named: Any) -> Any:
+    scales = [*given, *named.values()]
+    if not scales:
+        return NotImplemented
+    return combine(x, other if scales == [1] else other * scales[0])
 
 
 def _fmod(x: Tensor, divisor: Any) -> tuple[Tensor, Tensor]:
@@ -153,8 +150,8 @@ def _div(x: Any, divisor: Any, **named: Any) -> Any:
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
-    "add": _scaled(torch.add),
-    "sub": _scaled(torch.sub),
+    "add": functools.partial(_scaled, torch.add),
+    "sub": functools.partial(_scaled, torch.sub),
     "div": _div,
     "remainder": _remainder,
     "pow": _pow,

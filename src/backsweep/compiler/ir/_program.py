@@ -6,8 +6,7 @@ can be unrolled or be a loop. A slot is written once, unless it belongs to a var
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -21,8 +20,7 @@ MOST_SLOTS = 2_000_000
 MOST_STATEMENTS = 100_000
 
 
-@dataclass(eq=False)
-class Elementwise:
+class Elementwise(NamedTuple):
     """`results[i] = operation(*(operand[i] for operand in operands))`."""
 
     operation: str
@@ -30,8 +28,7 @@ class Elementwise:
     operands: list[Slots]
 
 
-@dataclass(eq=False)
-class MatVec:
+class MatVec(NamedTuple):
     """`results = matrix @ operand`, for a buffer that holds a contiguous matrix."""
 
     buffer: int
@@ -39,8 +36,7 @@ class MatVec:
     operand: Slots
 
 
-@dataclass(eq=False)
-class AddOuter:
+class AddOuter(NamedTuple):
     """Add `outer(left, right)` to a buffer that is summed over all rows."""
 
     buffer: int
@@ -48,42 +44,36 @@ class AddOuter:
     right: Slots
 
 
-@dataclass(eq=False)
-class Load:
+class Load(NamedTuple):
     buffer: int
-    index: int | None  # the slot that has it
+    index_slot: int | None
     results: Slots
 
 
-@dataclass(eq=False)
-class Store:
+class Store(NamedTuple):
     buffer: int
-    index: int | None  # the slot that has it
+    index_slot: int | None
     operand: Slots
     add: bool
 
 
-@dataclass(eq=False)
-class CallRoutine:
+class CallRoutine(NamedTuple):
     routine: int
 
 
-@dataclass(eq=False)
-class If:
+class If(NamedTuple):
     rows: int
     body: "Block"
     otherwise: "Block"
 
 
-@dataclass(eq=False)
-class While:
+class While(NamedTuple):
     test: "Block"
     rows: int
     body: "Block"
 
 
-@dataclass(eq=False)
-class Halt:
+class Halt(NamedTuple):
     rows: int
 
 
@@ -106,13 +96,13 @@ def reads(statement: Statement) -> list[Slots]:
     match statement:
         case Elementwise(operands=operands):
             return operands
-        case MatVec(operand=operand) | Store(operand=operand, index=None):
+        case MatVec(operand=operand) | Store(operand=operand, index_slot=None):
             return [operand]
-        case Store(operand=operand, index=slot):
+        case Store(operand=operand, index_slot=slot):
             return [operand, np.array([slot])]
         case AddOuter(left=left, right=right):
             return [left, right]
-        case Load(index=int(slot)) | If(rows=slot) | While(rows=slot) | Halt(rows=slot):
+        case Load(index_slot=int(slot)) | If(rows=slot) | While(rows=slot) | Halt(rows=slot):
             return [np.array([slot])]
     return []
 
@@ -161,21 +151,19 @@ class ScalarProgram:
         blocks, live, count = self.blocks(), np.zeros(len(self.dtypes), bool), -1
         while count != (count := int(live.sum())):
             for statement in (each for block in blocks[::-1] for each in block[::-1]):
-                if isinstance(statement, Elementwise):
-                    wanted = live[statement.results]
-                    for operand in statement.operands:
-                        live[operand[wanted]] = True
-                elif not isinstance(statement, MatVec | Load) or live[statement.results].any():
-                    for operand in reads(statement):
+                if (part := _live_part(statement, live)) is not None:
+                    for operand in reads(part):
                         live[operand] = True
         for block in blocks:
-            block[:] = [
-                each
-                for each in block
-                if not isinstance(each, Elementwise | MatVec | Load) or live[each.results].any()
-            ]
-            for each in block:
-                if isinstance(each, Elementwise):
-                    wanted = live[each.results]
-                    each.results = each.results[wanted]
-                    each.operands = [operand[wanted] for operand in each.operands]
+            block[:] = [part for each in block if (part := _live_part(each, live)) is not None]
+
+
+def _live_part(statement: Statement, live: npt.NDArray[np.bool_]) -> Statement | None:
+    if not isinstance(statement, Elementwise | MatVec | Load):
+        return statement
+    if not (wanted := live[statement.results]).any():
+        return None
+    if not isinstance(statement, Elementwise) or wanted.all():
+        return statement
+    operands = [operand[wanted] for operand in statement.operands]
+    return Elementwise(statement.operation, statement.results[wanted], operands)

@@ -67,8 +67,7 @@ class GraphBuilder:
 
     def add(self, node: Node, width: int) -> Tensor:
         """Return the origins of the new node's value, [B, width]."""
-        self.nodes.append(node)
-        origins = self._origins(_Source(len(self.nodes) - 1, None, width), self.batch * width)
+        origins = self._origins(_Source(self._append(node), None, width), self.batch * width)
         return origins.view(self.batch, width)
 
     def capture(self, position: int, size: int) -> Tensor:
@@ -117,8 +116,9 @@ class GraphBuilder:
                 raise Unsupported("mixes the rows of the batch, or indexes each in its own way")
             return source.node, columns[0]
         if source.capture is None:
-            self.nodes.append(_graph.Zero())
-            return len(self.nodes) - 1, offsets[0]
+            return self._append(_graph.Zero()), offsets[0]
+        if source.capture == NUMBERS:
+            return self._argument(ArgumentSource(NUMBERS, 1, None)), offsets[0]
 
         offsets = offsets[:1] if (offsets == offsets[0]).all() else offsets
         distinct, columns = offsets[0].unique(return_inverse=True)
@@ -127,8 +127,6 @@ class GraphBuilder:
         if not torch.equal(compact[:, columns], offsets):
             compact, columns = offsets, torch.arange(offsets.shape[1])
         is_whole = torch.equal(compact.flatten(), torch.arange(source.size))
-        if source.capture == NUMBERS:
-            compact, columns, is_whole = compact[:1], offsets[0], True
         argument = ArgumentSource(source.capture, len(compact), None if is_whole else compact)
         return self._argument(argument), columns
 
@@ -137,7 +135,10 @@ class GraphBuilder:
         if not (known and argument.capture == NUMBERS):
             known = [len(self.arguments)]
             self.arguments.append(argument)
-        self.nodes.append(_graph.Argument(known[0]))
+        return self._append(_graph.Argument(known[0]))
+
+    def _append(self, node: Node) -> int:
+        self.nodes.append(node)
         return len(self.nodes) - 1
 
 

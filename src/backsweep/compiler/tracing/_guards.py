@@ -161,11 +161,8 @@ class GuardRecorder(_GuardMode):
         def with_placeholders(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return placeholders[self.numbers[id(value)]]
-            return (
-                type(value)(map(with_placeholders, value))
-                if type(value) in (tuple, list)
-                else value
-            )
+            is_sequence = type(value) in (tuple, list)
+            return type(value)(map(with_placeholders, value)) if is_sequence else value
 
         numbers = {id(each): number for number, each in enumerate(placeholders)}
         calls = [(call, with_placeholders(result)) for call, result in self._calls]

@@ -87,6 +87,10 @@ def address_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def _has_address(tensor: Tensor) -> bool:
+    return _torch.is_plain(tensor) and tensor.layout == torch.strided
+
+
 class Uninitialised(Unsupported):
     """The function has a lazy module, which one ordinary call would build."""
 
@@ -147,12 +151,12 @@ class Recorder(_torch.DispatchMode):
 
     def outlives(self, tensor: Tensor) -> bool:
         """Whether the tensor's memory is older than the call."""
-        if not _torch.is_plain(tensor) or tensor.layout != torch.strided:
+        if not _has_address(tensor):
             return True
         return bool(tensor.numel()) and address_of(tensor) not in self._made
 
     def depends(self, tensor: Tensor) -> bool:
-        if _torch.is_plain(tensor) and tensor.layout == torch.strided:
+        if _has_address(tensor):
             return address_of(tensor) in self._storages
         self.refuse("it uses a sparse tensor, a tensor subclass or a torch.func transform")
         return False
@@ -181,8 +185,7 @@ class Recorder(_torch.DispatchMode):
             return operation(*args, **kwargs)
         if self._refusal:
             result = operation(*args, **kwargs)
-            made = (each for each in tensors_in([result]) if _torch.is_plain(each))
-            self._made |= {address_of(x): x for x in made if x.layout == torch.strided}
+            self._made |= {address_of(x): x for x in tensors_in([result]) if _has_address(x)}
             return result
         is_constant = traits.reads_shape_only or not tensors
         self.unguardable += traits.writes or not (dependent or is_constant)
@@ -196,7 +199,7 @@ class Recorder(_torch.DispatchMode):
                     self.constants += [address_of(each)] * is_constant
             return result
 
-        if len(self._ops) >= MOST_OPERATIONS:  # The rest of it is not worth the wait.
+        if len(self._ops) >= MOST_OPERATIONS:  # Recording the rest would only take time.
             self.stop(f"it has more than {MOST_OPERATIONS:,} operations")
         arguments = tuple(self._argument(traits.name, args, i) for i in range(len(args)))
         keywords = tuple((name, self._describe(value)) for name, value in kwargs.items())

@@ -15,7 +15,7 @@ from backsweep.compiler.ir._graph import RowGraph, Unsupported
 from backsweep.compiler.tracing._graph_builder import NUMBERS
 from backsweep.compiler.tracing._guards import GuardRecorder, Guards
 from backsweep.compiler.tracing._recorder import Recorder, Recording
-from backsweep.compiler.tracing._unbatching import Translation, translate
+from backsweep.compiler.tracing._unbatching import Translation, Translator
 from backsweep.compiler.tracing.effects._snapshot import Snapshot
 
 _T = TypeVar("_T")
@@ -121,7 +121,7 @@ def _cache_entry(*key: object) -> list[tuple[Guards | None, Any, Any]]:
 @functools.lru_cache(256)
 def _translated(recording: Recording) -> Translation | str:
     try:
-        return outside_modes(translate, recording)
+        return outside_modes(Translator, recording).translation
     except Unsupported as reason:
         return str(reason)
 

@@ -11,13 +11,8 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep.compiler.ir._graph import Apply, Input, RowGraph, SharedMatmul, Unsupported
 from backsweep.compiler.ir._operators import traits_of
-from backsweep.compiler.tracing import _recorder
-from backsweep.compiler.tracing._graph_builder import (
-    DETACHED,
-    NUMBERS,
-    ArgumentSource,
-    GraphBuilder,
-)
+from backsweep.compiler.tracing import _graph_builder, _recorder
+from backsweep.compiler.tracing._graph_builder import DETACHED, ArgumentSource, GraphBuilder
 from backsweep.compiler.tracing._recorder import Capture, RecordedOp, Recording, View
 
 _DTYPES = torch.float32, torch.float64, torch.int64, torch.int32, torch.bool
@@ -62,10 +57,6 @@ def _is_flat_at_a_bound() -> bool:
     return not node(torch.ones(()))
 
 
-def translate(recording: Recording) -> Translation:
-    return _Translator(recording).translation
-
-
 def _storages(*values: Any) -> set[int]:
     leaves = _torch.tree_leaves(values, is_leaf=lambda each: type(each) is not tuple)
     return {each.storage for each in leaves if isinstance(each, View)}
@@ -80,13 +71,13 @@ def _live_ops(recording: Recording) -> list[RecordedOp]:
     return ops[::-1]
 
 
-class _Translator:
+class Translator:
     def __init__(self, recording: Recording) -> None:
         batch = recording.inputs[0].shape[0]
         self._builder = builder = GraphBuilder(batch)
         self._storages: dict[int, tuple[Tensor, torch.dtype]] = {}
         self._weights: list[tuple[int, bool]] = []
-        self._numbers = builder.capture(NUMBERS, 2**16)
+        self._numbers = builder.capture(_graph_builder.NUMBERS, 2**16)
         for position, view in enumerate(recording.inputs):
             if view.dtype not in _DTYPES:
                 raise Unsupported(f"it is given {view.dtype}")
@@ -143,10 +134,8 @@ class _Translator:
 
     def _translate(self, name: str, op: RecordedOp) -> None:
         names = _torch.argument_names(op.operation)
-        given = {
-            key: self._read(value)
-            for key, value in (*zip(names, op.arguments, strict=False), *op.keywords)
-        }
+        pairs = *zip(names, op.arguments, strict=False), *op.keywords
+        given = {key: self._read(value) for key, value in pairs}
         result, first = op.results[0], next(iter(given.values()))
         is_binary = name in ("max", "min") and "other" in given
         if name in _DATA_MOVEMENT:

@@ -200,8 +200,8 @@ class _RoutineEmitter(Frame):
         start = builder.inttoptr(buffer.address, scalar_type(dtype).as_pointer())
         with _do_while(builder, self.rows) as lane:
             index = INDEX(0)
-            if statement.index is not None:
-                own = INDEX(int(self.plan.offsets[statement.index]))
+            if statement.index_slot is not None:
+                own = INDEX(int(self.plan.offsets[statement.index_slot]))
                 index = builder.load(self.lane(own, torch.int64, lane))
             row = builder.add(self.first_row, lane)
             terms = (self.task, buffer.task_stride), (row, buffer.row_stride)

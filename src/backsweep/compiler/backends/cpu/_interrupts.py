@@ -58,7 +58,7 @@ def emit_check(frame: Frame) -> ir.Value:
 
 
 def emit_finish(builder: ir.IRBuilder, context: ir.Value, begin: ir.Value, end: ir.Value) -> None:
-    """End a thread's tasks. That of task 0 goes on listening until all have ended."""
+    """End a thread's tasks. That of task 0 goes on polling until all have ended."""
     count = builder.sub(end, begin)
     builder.atomic_rmw("sub", _word(builder, context, "unfinished"), count, "monotonic")
     before, test, done = builder.block, builder.append_basic_block(), builder.append_basic_block()
@@ -74,7 +74,7 @@ def emit_finish(builder: ir.IRBuilder, context: ir.Value, begin: ir.Value, end: 
 
 
 @contextlib.contextmanager
-def answering_signals(words: "array[int]") -> Iterator[None]:
+def handling_signals(words: "array[int]") -> Iterator[None]:
     """Fill in a header's `poll`, and afterwards raise what any handler raised."""
     raised: list[BaseException] = []
 

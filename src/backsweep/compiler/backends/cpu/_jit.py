@@ -64,7 +64,7 @@ def _build(spec: KernelSpec, signature: Hashable) -> LoadedKernel | Unsupported:
         if (content := cache.read(key)) is None:
             _log.warning("backsweep is compiling %s, to keep in %s.", spec.title, cache.folder)
             plan = KernelPlan(outside_modes(spec.lower), lanes)
-            with _in_llvm():  # On another thread, so that this one hears Ctrl-C.
+            with _in_llvm():  # On another thread, so that this one can handle Ctrl-C.
                 code = outside_modes(_compile, str(emit_module(plan)))
             cache.write(key, content := _FRAME_BYTES.pack(plan.frame_bytes) + code)
         with _in_llvm():

@@ -6,8 +6,7 @@ in registers. Long ones are loops, and neighbours of one length share theirs.
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,8 +20,7 @@ _COSTLY = {"tanh", "sigmoid", *FUNCTIONS}
 _LONGEST_BODY = 48
 
 
-@dataclass(eq=False)
-class FusedLoop:
+class FusedLoop(NamedTuple):
     """Statements of one length, in which no element depends on another iteration."""
 
     statements: list[Elementwise]
@@ -43,9 +41,8 @@ def _is_long(statement: Elementwise) -> bool:
 def _can_join(loop: FusedLoop, new: Elementwise) -> bool:
     if len(loop.statements[0].results) != len(new.results) or len(loop.statements) >= _LONGEST_BODY:
         return False
-    pairs = [
-        (old.results, each) for old in loop.statements for each in (new.results, *new.operands)
-    ]
+    touched = new.results, *new.operands
+    pairs = [(old.results, slots) for old in loop.statements for slots in touched]
     pairs += [(new.results, operand) for old in loop.statements for operand in old.operands]
     return not any(_cross(*pair) for pair in pairs)
 
@@ -84,7 +81,7 @@ class KernelPlan:
         self.offsets[order] = np.cumsum(widths[order]) - widths[order]
         self.frame_bytes = 0
         self.reserve(int(widths[order].sum()))
-        self.countdown = self.reserve(8)  # of the loops' turns, to the next look for a signal
+        self.countdown = self.reserve(8)  # of the work until the next poll for signals
 
     def items(self, block: Block) -> list[Item]:
         return self._items[id(block)]
@@ -106,10 +103,11 @@ class KernelPlan:
         count = len(program.dtypes)
         addressed, is_spilled = np.zeros(count, bool), np.zeros(count, bool)
         producers = np.full(count, -1)  # the routine that has each in a register, if any
-        readers: list[tuple[int, Slots]] = []
+        readers, looped = list[tuple[int, Slots]](), list[Elementwise]()
         for number, routine in enumerate(program.routines):
             for item in (each for block in _program.walk(routine) for each in self.items(block)):
                 if isinstance(item, FusedLoop):
+                    looped += item.statements
                     for operand in _from_outside(item):
                         readers.append((number, operand))
                         addressed[operand] |= not is_uniform(operand)
@@ -127,11 +125,8 @@ class KernelPlan:
         is_spilled[list(program.constants)] = False
         is_spilled[list(program.variables)] = True
         stored: np.ndarray = addressed | is_spilled
-        for items in self._items.values():  # A loop stores all of a result, or none.
-            for each in (
-                each for item in items if isinstance(item, FusedLoop) for each in item.statements
-            ):
-                stored[each.results] = stored[each.results].any()
+        for statement in looped:  # A loop stores all of a result, or none.
+            stored[statement.results] = stored[statement.results].any()
         return stored
 
 

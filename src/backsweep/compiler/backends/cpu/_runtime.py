@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep.compiler._spec import KernelSpec
-from backsweep.compiler.backends.cpu._interrupts import answering_signals
+from backsweep.compiler.backends.cpu._interrupts import handling_signals
 from backsweep.compiler.backends.cpu._jit import kernel_for
 from backsweep.compiler.backends.cpu._matmul import padded_shape
 from backsweep.kernels import thread_count
@@ -24,7 +24,7 @@ def launch(spec: KernelSpec) -> list[Tensor]:
     context = _DescriptorWriter(tasks, kernel.lanes, header)
     spec.bind(context)
     words = array("q", context.words)
-    with answering_signals(words):
+    with handling_signals(words):
         run_on_threads(kernel.address, tasks, words.buffer_info()[0])
     return [read() for read in context.gradients]
 

@@ -117,9 +117,9 @@ class ReachableState:
                     kind.visit(self, value, name)
                 if kind.own_classes:
                     self._instance(value, kind, is_used, is_new=before is None)
-            self._catch_up()
+            self._revisit()
 
-    def _catch_up(self) -> None:
+    def _revisit(self) -> None:
         """Apply what the latest code has shown to the objects that were met before it."""
         if names := self._new_names:
             self._new_names = {}
@@ -243,9 +243,8 @@ class ReachableState:
             )
         for name, cell in cells:
             self._watch(_accessors.CELL, cell, name)
-            queue += [
-                (x, name, found.variables.get(name, False)) for x in _accessors.CELL.read(cell)
-            ]
+            is_used = found.variables.get(name, False)
+            queue += [(each, name, is_used) for each in _accessors.CELL.read(cell)]
         queue += [(globals_.get(name), name, is_used) for name, is_used in found.globals.items()]
         queue += [(sys.modules.get(name), name, True) for name in found.imports]
         if function.__defaults__ or function.__kwdefaults__:
