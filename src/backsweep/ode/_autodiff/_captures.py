@@ -4,9 +4,8 @@ Every call's graph is followed back to what existed before the call. So a tensor
 only a late branch uses it, or only TorchScript or a custom function sees it.
 """
 
-import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from backsweep import _torch
 from backsweep._torch import Edge, edge_of, frontier, walk
 from backsweep.ode._autodiff._row_derivatives import Substitution
 from backsweep.ode._rows import RowFunction
+from backsweep.recurrence import without_autocast
 
 HIDDEN = (
     "f or a callback gives a computed or hooked tensor straight to TorchScript or a custom "
@@ -51,9 +51,13 @@ class Captures:
 
     def observe(self, function: RowFunction, *arguments: Tensor) -> Tensor:
         """Call `function` for its value alone."""
-        result, edges = self._traced(function, arguments)
+
+        def call() -> Tensor:
+            return function(*[argument.detach() for argument in arguments])
+
+        result, edges = self._traced(call)
         if not all(map(self._is_expected, edges)):
-            edges = self._confirmed(result, edges, function, arguments)
+            edges = self._confirmed(result, edges, call)
         elif not self._makes_leaves:
             return result.detach()
         unknown = set()
@@ -63,12 +67,10 @@ class Captures:
             elif edge not in self._computed:
                 unknown.add(edge)
         if unknown:
-            self._identify(unknown, function, arguments)
+            self._identify(unknown, call)
         return result.detach()
 
-    def _traced(
-        self, function: RowFunction, arguments: Sequence[Tensor]
-    ) -> tuple[Tensor, set[Edge]]:
+    def _traced(self, call: Callable[[], Tensor]) -> tuple[Tensor, set[Edge]]:
         """Return the result of a call, and the edges from its graph to what seems to be older.
 
         Each thread numbers its own nodes, so the number of another thread's node can mislead.
@@ -77,7 +79,7 @@ class Captures:
         first = number()
         # Otherwise a device's thread would build the graph of any autograd.grad in the call.
         with torch.autograd.set_multithreading_enabled(False):
-            result = function(*[argument.detach() for argument in arguments])
+            result = call()
         if not result.requires_grad:
             return result, set()
         own = range(first, number())
@@ -87,19 +89,15 @@ class Captures:
         leaf = _torch.leaf_of(edge[0])
         return edge in self._computed if leaf is None else self._makes_leaves or self.has(leaf)
 
-    def _confirmed(
-        self, result: Tensor, edges: set[Edge], function: RowFunction, arguments: Sequence[Tensor]
-    ) -> set[Edge]:
+    def _confirmed(self, result: Tensor, edges: set[Edge], call: Callable[[], Tensor]) -> set[Edge]:
         """Call again: whatever its thread, a node is older if the graphs of both calls have it."""
-        again, others = self._traced(function, arguments)
+        again, others = self._traced(call)
         if _computed_among(edges) != _computed_among(others):
             return _shared_edges(result, again)
         self._makes_leaves |= edges != others
         return edges
 
-    def _identify(
-        self, edges: set[Edge], function: RowFunction, arguments: Sequence[Tensor]
-    ) -> None:
+    def _identify(self, edges: set[Edge], call: Callable[[], Tensor]) -> None:
         """A graph does not name its inner tensors, so call again and watch for them."""
         self._computed |= dict.fromkeys(edges)
         self._older |= {node for node, _ in edges}
@@ -110,7 +108,7 @@ class Captures:
             return tensor
 
         with Substitution(watch):
-            watch(function(*[argument.detach() for argument in arguments]))
+            watch(call())
 
     def has(self, leaf: Tensor) -> bool:
         return id(leaf) in self._leaves
@@ -225,7 +223,7 @@ class CaptureVjp:
 
         found: Sequence[Tensor | None] = [None] * len(targets)
         if pairs:
-            with _without_autocast(outputs[0].device.type):
+            with without_autocast(outputs[0].device):
                 found = (mapped if self.tail else gradients)(cotangents)
         end = len(inputs) + len(self.captured)
         captured = list(found[len(inputs) : end])
@@ -236,8 +234,3 @@ class CaptureVjp:
 
     def _or_zeros(self, gradient: Tensor | None, of: Tensor) -> Tensor:
         return of.new_zeros((*of.shape, *self.tail)) if gradient is None else gradient
-
-
-def _without_autocast(device: str) -> contextlib.AbstractContextManager[object]:
-    is_on = torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()

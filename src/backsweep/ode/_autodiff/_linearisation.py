@@ -4,6 +4,7 @@ The direction in the tensors that the field captures is applied as they are used
 known beforehand. Forward mode is the cheapest. What it cannot follow gets two backward passes.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,18 +14,11 @@ from torch.autograd import forward_ad
 
 from backsweep import _torch
 from backsweep._dynamo import force_eager
+from backsweep.ode._autodiff import _perturbation
 from backsweep.ode._autodiff._captures import Captures
 from backsweep.ode._autodiff._direction_scales import Scales
 from backsweep.ode._autodiff._directions import direction, factors
-from backsweep.ode._autodiff._perturbation import (
-    DualPerturbation,
-    Perturbation,
-    Swap,
-    Test,
-    has_tangent,
-    is_differentiated,
-    is_matrix,
-)
+from backsweep.ode._autodiff._perturbation import DualPerturbation, Perturbation, is_differentiated
 from backsweep.ode._rows import RowFunction
 
 
@@ -66,20 +60,17 @@ class Linearisation:
         return torch.cat([slope, *(each.detach().nan_to_num(0, 0, 0) for each in others)], 1)
 
     def _direction(self, tensor: Tensor, place: int, order: int = 0) -> Tensor:
-        found, scaled = self._unscaled(tensor, place, order), self._scales.get(id(tensor))
-        return found if scaled is None else found * scaled[1]
-
-    def _unscaled(self, tensor: Tensor, place: int, order: int) -> Tensor:
         key = place, order, tensor.shape, tensor.dtype, tensor.device
         if key not in self._directions:
             seed = place + 1000 * order
             with _torch.outside_func_transforms():
-                if is_matrix(tensor):
+                if _perturbation.is_matrix(tensor):
                     pair = factors(len(tensor), tensor.shape[1:].numel(), seed, tensor)
                     self._directions[key] = torch.outer(*pair).view(tensor.shape)
                 else:
                     self._directions[key] = direction(tensor.shape, seed, tensor)
-        return self._directions[key]
+        found, scaled = self._directions[key], self._scales.get(id(tensor))
+        return found if scaled is None else found * scaled[1]
 
     def _is_wanted(self, tensor: Tensor) -> bool:
         """A tensor that was frozen since counts too, so that a repeated step comes out the same."""
@@ -88,6 +79,18 @@ class Linearisation:
     def _observe(self, field: RowFunction, t: Tensor, u: Tensor) -> None:
         if self._captures is not None and not _torch.in_func_transform():
             self._captures.observe(field, t, u)
+
+    def _displaced(self, field: RowFunction, t: Tensor, u: Tensor, *amounts: Tensor) -> Tensor:
+        """Call `field` with each captured tensor moved along its direction of each order."""
+
+        def swap(tensor: Tensor, place: int) -> Tensor:
+            moved = tensor if self._captures is None else tensor.detach()
+            for order, amount in enumerate(amounts):
+                moved = moved + amount.to(tensor) * self._direction(tensor, place, order)
+            return moved
+
+        with Perturbation(swap, [t, u], self._is_wanted):
+            return field(t, u)
 
     def _by_duals(self, field: RowFunction, t: Tensor, u: Tensor, tangent: Tensor) -> list[Tensor]:
         new, make_dual = [], _torch.make_dual
@@ -116,21 +119,11 @@ class Linearisation:
         return [slope, torch.zeros_like(slope) if change is None else change]
 
     def _by_transforms(self, field: RowFunction, t: Tensor, *blocks: Tensor) -> list[Tensor]:
-        def displaced(u: Tensor, *amounts: Tensor) -> Tensor:
-            def swap(tensor: Tensor, place: int) -> Tensor:
-                moved = tensor if self._captures is None else tensor.detach()
-                for order, amount in enumerate(amounts):
-                    moved = moved + amount.to(tensor) * self._direction(tensor, place, order)
-                return moved
-
-            with Perturbation(swap, [t, u], self._is_wanted):
-                return field(t, u)
-
         zero = blocks[0].new_zeros(())
 
         def along(blocks: Sequence[Tensor], *amounts: Tensor) -> list[Tensor]:
             if not (half := len(blocks) // 2):
-                return [displaced(blocks[0], *amounts)]
+                return [self._displaced(field, t, blocks[0], *amounts)]
             primals, tangents = (blocks[:half], zero), (blocks[half:], zero + 1)
             pair = torch.func.jvp(lambda x, new: along(x, *amounts, new), primals, tangents)
             return [*pair[0], *pair[1]]
@@ -148,16 +141,43 @@ class Linearisation:
     ) -> list[Tensor]:
         """Return `∂f/∂uᵀ δ + c (cᵀ ∂f/∂p v)`, for a fixed `c`. It varies as the tangent would."""
         weights = self._direction(u[0], 0).expand_as(u)
-        passes = _transformed_passes if _torch.in_func_transform() else _plain_passes
-        slope, change, forcing = passes(
-            field, t, u, tangent, weights, self._direction, self._is_wanted
-        )
+        if _torch.in_func_transform():
+            displaced = functools.partial(self._displaced, field, t)
+            slope, vjp = torch.func.vjp(displaced, u, u.new_zeros(()))[:2]
+            change, forcing = vjp(tangent)[0], vjp(weights)[1]
+        else:
+            slope, change, forcing = self._plain_passes(field, t, u, tangent, weights)
         self._observe(field, t, u)
         change = change + weights * (forcing.nan_to_num(0, 0, 0) * u.numel() ** -0.5)
         return [slope if self._captures is None else slope.detach(), change]
 
+    def _plain_passes(
+        self, field: RowFunction, t: Tensor, u: Tensor, tangent: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The passes end at views of their own, so they run no hook and enter no older graph."""
+        aliases, directions = list[Tensor](), list[Tensor]()
+        had_graph, was_custom = u.requires_grad or t.requires_grad, _torch.in_custom_forward()
 
-_Passes = tuple[Tensor, Tensor, Tensor]
+        def alias(tensor: Tensor, place: int = 0) -> Tensor:
+            directions.extend([self._direction(tensor, place)] if place else [])
+            # A custom function's node already points at the tensor itself.
+            is_bound = tensor.requires_grad and _torch.in_custom_forward() and not was_custom
+            with _torch.outside_func_transforms(), torch.enable_grad():
+                anchor = aliases[0] if aliases else u.new_zeros(0).requires_grad_()
+                aliases.append(tensor if is_bound else _Alias.apply(tensor, anchor))
+            return aliases[-1]
+
+        with torch.enable_grad():
+            with Perturbation(alias, [t, own := alias(u)], self._is_wanted) as mode:
+                slope = field(t, own)
+            [change] = _vjp(slope, tangent.detach(), aliases[:1])
+            of_captured = _vjp(slope, weights, aliases[1:])
+        terms = ((a * b).sum().to(u) for a, b in zip(of_captured, directions, strict=True))
+        forcing = sum(terms, u.new_zeros(()))
+        needs_graph = had_graph or any(each.requires_grad for each in mode.captured)
+        if not (needs_graph and torch.is_grad_enabled()):
+            slope = _without_graph(slope)
+        return slope, change, forcing
 
 
 class _Alias(torch.autograd.Function):
@@ -176,73 +196,21 @@ class _Alias(torch.autograd.Function):
         return tangent.clone()
 
 
-def _plain_passes(
-    field: RowFunction,
-    t: Tensor,
-    u: Tensor,
-    tangent: Tensor,
-    weights: Tensor,
-    along: Swap,
-    is_wanted: Test,
-) -> _Passes:
-    """The passes end at views of their own, so they run no hook and enter no older graph."""
-    aliases, directions = list[Tensor](), list[Tensor]()
-    had_graph, was_custom = u.requires_grad or t.requires_grad, _torch.in_custom_forward()
-
-    def alias(tensor: Tensor, place: int = 0) -> Tensor:
-        directions.extend([along(tensor, place)] if place else [])
-        # A custom function's node already points at the tensor itself.
-        is_bound = tensor.requires_grad and _torch.in_custom_forward() and not was_custom
-        with _torch.outside_func_transforms(), torch.enable_grad():
-            anchor = aliases[0] if aliases else u.new_zeros(0).requires_grad_()
-            aliases.append(tensor if is_bound else _Alias.apply(tensor, anchor))
-        return aliases[-1]
-
-    def vjp(cotangent: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not (inputs and slope.requires_grad):
-            return [torch.zeros_like(each) for each in inputs]
-        try:
-            found = torch.autograd.grad(slope, inputs, cotangent, True, materialize_grads=True)
-        except RuntimeError as error:
-            error.add_note(
-                "An adaptive solver differentiates the field to choose its steps. If the field "
-                "uses a checkpoint, pass use_reentrant=False; or else take fixed steps."
-            )
-            raise
-        return [each.detach().to_dense() for each in found]
-
-    with torch.enable_grad():
-        with Perturbation(alias, [t, own := alias(u)], is_wanted) as mode:
-            slope = field(t, own)
-        [change], of_captured = vjp(tangent.detach(), aliases[:1]), vjp(weights, aliases[1:])
-    terms = ((a * b).sum().to(u) for a, b in zip(of_captured, directions, strict=True))
-    forcing = sum(terms, u.new_zeros(()))
-    if not (torch.is_grad_enabled() and (had_graph or any(x.requires_grad for x in mode.captured))):
-        slope = _without_graph(slope)
-    return slope, change, forcing
+def _vjp(slope: Tensor, cotangent: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not (inputs and slope.requires_grad):
+        return [torch.zeros_like(each) for each in inputs]
+    try:
+        found = torch.autograd.grad(slope, inputs, cotangent, True, materialize_grads=True)
+    except RuntimeError as error:
+        error.add_note(
+            "An adaptive solver differentiates the field to choose its steps. If the field "
+            "uses a checkpoint, pass use_reentrant=False; or else take fixed steps."
+        )
+        raise
+    return [each.detach().to_dense() for each in found]
 
 
 def _without_graph(tensor: Tensor) -> Tensor:
-    if not (_torch.in_dual_level() and has_tangent(tensor)):
+    if not (_torch.in_dual_level() and _perturbation.has_tangent(tensor)):
         return tensor.detach()
     return _torch.make_dual(*(each.detach() for each in forward_ad.unpack_dual(tensor)))
-
-
-def _transformed_passes(
-    field: RowFunction,
-    t: Tensor,
-    u: Tensor,
-    tangent: Tensor,
-    weights: Tensor,
-    along: Swap,
-    is_wanted: Test,
-) -> _Passes:
-    def displaced(u: Tensor, amount: Tensor) -> Tensor:
-        def swap(tensor: Tensor, place: int) -> Tensor:
-            return tensor + amount.to(tensor) * along(tensor, place)
-
-        with Perturbation(swap, [t, u], is_wanted):
-            return field(t, u)
-
-    slope, vjp = torch.func.vjp(displaced, u, u.new_zeros(()))[:2]
-    return slope, vjp(tangent)[0], vjp(weights)[1]

@@ -17,22 +17,20 @@ _NEED_TANGENTS = {"linear", "addmm", "addcmul", "maximum", "minimum", "max", "mi
 
 _METADATA = {Tensor.shape.__get__, Tensor.dtype.__get__}  # type: ignore[attr-defined]
 
-Swap = Callable[[Tensor, int], Tensor]  # of a tensor and its place among those captured
-Test = Callable[[Tensor], bool]
-
 
 class Perturbation(TorchFunctionMode):
     """Give operations `swap(tensor, place)` for each older tensor that is being differentiated.
 
     Args:
+        swap: of a tensor, and its place among those captured.
         earlier: what such a mode has captured before, with its swaps. They keep their places.
     """
 
     def __init__(
         self,
-        swap: Swap,
+        swap: Callable[[Tensor, int], Tensor],
         own: Sequence[Tensor],
-        is_wanted: Test,
+        is_wanted: Callable[[Tensor], bool],
         earlier: Sequence[tuple[Tensor, Tensor]] = (),
     ) -> None:
         super().__init__()

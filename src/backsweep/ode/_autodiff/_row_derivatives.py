@@ -42,14 +42,10 @@ def _linearised(function: RowFunction, inputs: Sequence[Tensor]) -> Iterator[tup
     if _torch.in_func_transform():
         yield torch.func.vjp(function, *(each.detach() for each in inputs))[:2]
         return
-    with contextlib.ExitStack() as stack:
-        watcher: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-            watcher = Substitution(_recordable)
-        stack.enter_context(torch.enable_grad())
+    is_inference, unchanged = torch.is_inference_mode_enabled(), contextlib.nullcontext()
+    with torch.inference_mode(False) if is_inference else unchanged, torch.enable_grad():
         leaves = [_recordable(each).detach().requires_grad_() for each in inputs]
-        with watcher:
+        with Substitution(_recordable) if is_inference else unchanged:
             value = function(*leaves)
 
         def vjp(cotangent: Tensor) -> Sequence[Tensor]:

@@ -24,13 +24,12 @@ def is_continuous(trace: CallTrace, index: int) -> bool:
     call, work = trace.calls[index], len(dataflow(trace).jumps) * len(trace.calls)
     if call.name not in {*COMPARISONS, "sign", "heaviside", "signbit"} or work > _MOST_CALLS:
         return False
-    pair = (
-        [*call.args, *dict(call.kwargs).values()] if call.name in COMPARISONS else [call.args[0], 0]
-    )
+    given = [*call.args, *dict(call.kwargs).values()]
+    left, right = given[:2] if call.name in COMPARISONS else (call.args[0], 0)
     try:
         return trace.is_replayable and any(
-            all(_closes(trace, index, number, level, sign) for number, sign in _preimages(trace, x))
-            for x, level in (pair[:2], pair[1::-1])
+            all(_vanishes(trace, index, n, level, sign) for n, sign in _preimages(trace, x))
+            for x, level in ((left, right), (right, left))
             if isinstance(x, TensorRef)
         )
     except (RuntimeError, TypeError, ValueError, IndexError):  # The made-up values do not suit it.
@@ -45,7 +44,8 @@ def _preimages(trace: CallTrace, x: TensorRef) -> list[tuple[int, int]]:
     return [(x.number, 1)]
 
 
-def _closes(trace: CallTrace, index: int, x: int, level: TensorRef | float, sign: int) -> bool:
+def _vanishes(trace: CallTrace, index: int, x: int, level: TensorRef | float, sign: int) -> bool:
+    """Whether the result is continuous where tensor `x` crosses `sign * level`."""
     entries, calls = trace.tensors, trace.calls
     base = trace.made_up()
     for call in calls[:index]:
@@ -58,13 +58,11 @@ def _closes(trace: CallTrace, index: int, x: int, level: TensorRef | float, sign
     slope = float((near / far).max())
 
     # `x` is set once it is complete, so that every use of it sees the same.
+    aliases = {n for n, each in enumerate(entries) if each.storage == entries[x].storage}
     writes = (
         place
         for place, call in enumerate(calls[:index])
-        if x in call.results
-        or any(
-            entries[n].storage == entries[x].storage and n in call.operands for n in call.results
-        )
+        if x in call.results or aliases.intersection(call.operands, call.results)
     )
     ready = max(writes, default=-1) + 1
     runs = [trace.made_up() for _ in range(4)]
@@ -78,16 +76,16 @@ def _closes(trace: CallTrace, index: int, x: int, level: TensorRef | float, sign
             if reached:
                 return False
             continue
-        may_close = _may_close(call, [[values[n] for values in runs] for n in reached])
+        may_cancel = _may_cancel(call, [[values[n] for values in runs] for n in reached])
         for values in runs:
             call.run(values)
         for number in call.results if reached or place == index else ():
-            if not (may_close and _is_smooth([values[number] for values in runs], slope)):
+            if not (may_cancel and _is_smooth([values[number] for values in runs], slope)):
                 jumping.add(entries[number].storage)
     return entries[trace.result].storage not in jumping
 
 
-def _may_close(call: TorchCall, operands: list[list[Tensor]]) -> bool:
+def _may_cancel(call: TorchCall, operands: list[list[Tensor]]) -> bool:
     """Only a jump that is there can be seen to vanish: elsewhere a mask may be hiding it."""
     if call.name in _SELECTIONS:
         operands = [each for each in operands if each[0].dtype == torch.bool]

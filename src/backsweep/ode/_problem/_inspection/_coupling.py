@@ -30,17 +30,13 @@ _INDEXING = {"getitem", "setitem", "gather", "index_select", "take", "take_along
 
 # What stands in for the functions along an axis whose results are not floats.
 _ALONG_AXIS: dict[str, Callable[..., Tensor]] = {
-    "any": torch.sum,
-    "is_all_true": torch.sum,
-    "all": torch.sum,
-    "count_nonzero": torch.sum,
-    "argmax": torch.sum,
-    "argmin": torch.sum,
     "argsort": lambda *args, **kwargs: torch.sort(*args, **kwargs)[0],
     "searchsorted": lambda knots, x, **_: x + knots.sum(-1, keepdim=knots.ndim > 1),
     "bucketize": lambda x, knots, **_: x + knots.sum(),
     "isin": lambda x, others, **_: x + torch.as_tensor(others).sum(),
 }
+_REDUCTIONS = "any", "all", "is_all_true", "count_nonzero", "argmax", "argmin"
+_ALONG_AXIS.update((name, torch.sum) for name in _REDUCTIONS)
 
 
 class RowSpread(NamedTuple):

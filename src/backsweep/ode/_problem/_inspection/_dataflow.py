@@ -6,14 +6,7 @@ Dependence is followed by storage, so views and writes through them need no rule
 import functools
 from typing import NamedTuple
 
-from backsweep.ode._problem._inspection._discontinuities import (
-    CASTS,
-    JUMPS,
-    KINKS,
-    ORDERINGS,
-    OTHER_KINKS,
-    STEPS,
-)
+from backsweep.ode._problem._inspection import _discontinuities as rules
 from backsweep.ode._problem._inspection._trace import READS, CallTrace, TorchCall
 
 TIME, STATE = 1, 2
@@ -64,12 +57,12 @@ def sources(call: TorchCall) -> tuple[int, ...]:
 
 
 def _can_jump(trace: CallTrace, call: TorchCall) -> bool:
-    if call.name in CASTS:
+    if call.name in rules.CASTS:
         dtypes = [trace.tensors[each].dtype for each in call.results]
         return any(str(dtype).startswith(("torch.int", "torch.uint")) for dtype in dtypes)
     if call.name == "div":
         return dict(call.kwargs).get("rounding_mode") is not None
-    return call.name in JUMPS and (call.name not in ORDERINGS or len(call.results) == 2)
+    return len(call.results) == 2 if call.name in rules.ORDERINGS else call.name in rules.JUMPS
 
 
 @functools.lru_cache(256)
@@ -77,7 +70,7 @@ def dataflow(trace: CallTrace) -> Dataflow:
     entries, flows = trace.tensors, [Flow()] * len(trace.tensors)
     flows[:2] = Flow(TIME, TIME), Flow(STATE, STATE)
     operands, jumps, kinks, branches = [], [], [], []
-    reached = escapes = 0
+    reached, escapes, has_other_kinks = 0, 0, False
     for index, call in enumerate(trace.calls):
         read = (flows[entries[each].storage] for each in sources(call))
         operands.append(flow := functools.reduce(Flow.joined, read, Flow()))
@@ -87,8 +80,9 @@ def dataflow(trace: CallTrace) -> Dataflow:
         marked = flow._replace(calls=flow.calls | 1 << index)
         if is_jump := bool(is_real and _can_jump(trace, call)):
             jumps.append(index)
-        if is_kink := bool(is_real and (call.name in KINKS or call.name in ORDERINGS)):
+        if is_kink := bool(is_real and (call.name in rules.KINKS or call.name in rules.ORDERINGS)):
             kinks.append(index)
+        has_other_kinks |= call.name in rules.OTHER_KINKS and bool(flow.smooth)
         if call.name in READS and flow.inputs:
             reached |= (marked if is_jump else flow).calls
             is_whole = not entries[call.operands[0]].dtype.is_floating_point
@@ -99,27 +93,16 @@ def dataflow(trace: CallTrace) -> Dataflow:
         for place, number in enumerate(call.results):
             entry = entries[number]
             # The values of a sort or a maximum do not jump. Only its indices do.
-            result = (
-                marked if (is_jump or is_kink) and not (is_jump and is_kink and not place) else flow
-            )
+            is_sorted_value = is_jump and is_kink and not place
+            result = marked if (is_jump or is_kink) and not is_sorted_value else flow
             is_inexact = entry.dtype.is_floating_point or entry.dtype.is_complex
-            if not is_inexact or (is_jump and call.name in STEPS):
+            if not is_inexact or (is_jump and call.name in rules.STEPS):
                 result = result._replace(smooth=0)
             if call.name not in _CHECKS:
                 flows[entry.storage] = flows[entry.storage].joined(result)
-    calls = trace.calls
-    uses_autograd = any(call.name in ("grad", "requires_grad") for call in calls)
-    return Dataflow(
-        operands,
-        flows[entries[trace.result].storage],
-        jumps,
-        kinks,
-        reached | flows[entries[trace.result].storage].calls,
-        branches,
-        escapes,
-        has_other_kinks=any(
-            c.name in OTHER_KINKS and f.smooth for c, f in zip(calls, operands, strict=True)
-        ),
-        uses_autograd=uses_autograd,
-        is_plain=not (uses_autograd or any(call.is_hidden or call.is_custom for call in calls)),
-    )
+    result = flows[entries[trace.result].storage]
+    reached |= result.calls
+    uses_autograd = any(call.name in ("grad", "requires_grad") for call in trace.calls)
+    is_plain = not (uses_autograd or any(call.is_hidden or call.is_custom for call in trace.calls))
+    traits = has_other_kinks, uses_autograd, is_plain
+    return Dataflow(operands, result, jumps, kinks, reached, branches, escapes, *traits)

@@ -71,7 +71,7 @@ def _hardshrink(hold: Hold, input: Tensor, lambd: float = 0.5) -> Tensor:
     return torch.where(_gt(hold, input, lambd) | _lt(hold, input, -lambd), input, 0)
 
 
-def _cell(hold: Hold, x: Tensor, true_mode: Callable[[], Tensor], bounds: _Bounds) -> Tensor:
+def _interval(hold: Hold, x: Tensor, true_mode: Callable[[], Tensor], bounds: _Bounds) -> Tensor:
     """Hold the number of the interval that `x` lies in."""
 
     def margins(mode: Tensor) -> Tensor:
@@ -89,17 +89,17 @@ _INTERVALS: dict[str, _Bounds] = {
 }
 
 
-def _whole(rounding: str, hold: Hold, input: Tensor, decimals: int = 0) -> Tensor:
+def _rounded(rounding: str, hold: Hold, input: Tensor, decimals: int = 0) -> Tensor:
     if decimals:
-        return _whole(rounding, hold, input * 10.0**decimals) / 10.0**decimals
-    return _cell(hold, input, getattr(input, rounding), _INTERVALS[rounding]).to(input.dtype)
+        return _rounded(rounding, hold, input * 10.0**decimals) / 10.0**decimals
+    return _interval(hold, input, getattr(input, rounding), _INTERVALS[rounding]).to(input.dtype)
 
 
 def _div(hold: Hold, input: Any, other: Any, rounding_mode: str = "floor") -> Tensor:
-    return _whole(rounding_mode, hold, input / other)
+    return _rounded(rounding_mode, hold, input / other)
 
 
-def _rest(rounding: str, hold: Hold, input: Any, other: Any = 1) -> Any:
+def _remainder(rounding: str, hold: Hold, input: Any, other: Any = 1) -> Any:
     return input - other * _div(hold, input, other, rounding)
 
 
@@ -126,7 +126,7 @@ def _bucketize(
     def true_mode() -> Tensor:
         return torch.searchsorted(knots.contiguous(), input.contiguous(), right=is_right)
 
-    index = _cell(hold, input, true_mode, bounds).clamp(0, knots.shape[-1])
+    index = _interval(hold, input, true_mode, bounds).clamp(0, knots.shape[-1])
     return index.to(torch.int32 if out_int32 else torch.int64)
 
 
@@ -149,10 +149,7 @@ def _extreme(
         value, index = pick(mode)
         return torch.where(places == index, 1, (value - lines) * (1 if kind == "max" else -1))
 
-    mode = hold(
-        lambda: getattr(lines, f"arg{kind}")(-1, keepdim=True).expand(lines.shape),
-        margins,
-    )
+    mode = hold(lambda: getattr(lines, f"arg{kind}")(-1, keepdim=True).expand(lines.shape), margins)
     shape = [1] * input.ndim if keepdim else []
     parts = (
         each.reshape(shape) if dim is None else each.movedim(-1, dim) if keepdim else each[..., 0]
@@ -201,10 +198,8 @@ def _indices(rule: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: rule(*args, **kwargs)[1]
 
 
-def _cast(name: str) -> Callable[..., Any]:
-    return lambda hold, input, *args, **kwargs: getattr(_whole("trunc", hold, input), name)(
-        *args, **kwargs
-    )
+def _cast(name: str, hold: Hold, input: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(_rounded("trunc", hold, input), name)(*args, **kwargs)
 
 
 CASTS = {"to", "type", "type_as", "long", "int", "short"}
@@ -213,9 +208,9 @@ COMPARISONS = {"gt": _gt, "ge": _ge, "lt": _lt, "le": _le}
 # Their results are constant between their jumps.
 STEPS: dict[str, Callable[..., Any]] = {
     **COMPARISONS,
-    **{name: functools.partial(_whole, name) for name in _INTERVALS},
-    **{name: _cast(name) for name in CASTS},
-    "int_of": lambda hold, input: int(_whole("trunc", hold, input)),
+    **{name: functools.partial(_rounded, name) for name in _INTERVALS},
+    **{name: functools.partial(_cast, name) for name in CASTS},
+    "int_of": lambda hold, input: int(_rounded("trunc", hold, input)),
     "sign": _sign,
     "isclose": _isclose,
     "signbit": lambda hold, input: _lt(hold, input, 0),
@@ -241,10 +236,10 @@ ORDERINGS: dict[str, Callable[..., Any]] = {
 JUMPS: dict[str, Callable[..., Any]] = {
     **STEPS,
     **ORDERINGS,
-    "remainder": functools.partial(_rest, "floor"),
-    "rmod": _reversed(functools.partial(_rest, "floor")),
-    "fmod": functools.partial(_rest, "trunc"),
-    "frac": functools.partial(_rest, "trunc"),
+    "remainder": functools.partial(_remainder, "floor"),
+    "rmod": _reversed(functools.partial(_remainder, "floor")),
+    "fmod": functools.partial(_remainder, "trunc"),
+    "frac": functools.partial(_remainder, "trunc"),
     "copysign": _copysign,
     "atan2": _atan2,
     "threshold": _threshold,
@@ -257,9 +252,7 @@ def _leaky_relu(hold: Hold, input: Tensor, negative_slope: Any = 0.01) -> Tensor
 
 
 def _prelu(hold: Hold, input: Tensor, weight: Tensor) -> Tensor:
-    return torch.where(
-        _gt(hold, input, 0), input, -torch.prelu(-torch.ones_like(input), weight) * input
-    )
+    return _leaky_relu(hold, input, -torch.prelu(-torch.ones_like(input), weight))
 
 
 def _pairwise(kind: str, hold: Hold, input: Tensor, other: Any) -> Tensor:
@@ -274,10 +267,8 @@ def _clamp(hold: Hold, input: Tensor, min: Any = None, max: Any = None) -> Tenso
 def _amax_or_amin(
     kind: str, hold: Hold, input: Tensor, dim: Any = (), keepdim: bool = False
 ) -> Any:
-    axes = sorted(
-        a % input.ndim for a in ([dim] if isinstance(dim, int) else dim or range(input.ndim))
-    )
-    for axis in reversed(axes):
+    axes = [dim] if isinstance(dim, int) else dim or range(input.ndim)
+    for axis in sorted((each % input.ndim for each in axes), reverse=True):
         input = _extreme(kind, hold, input, axis, keepdim)[0]
     return input
 

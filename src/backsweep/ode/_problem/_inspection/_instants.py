@@ -71,12 +71,12 @@ def shortest_period(condition: RowFunction, t: Tensor, u: Tensor) -> float:
     delay, phases = 1 + 1e-2 * t.abs(), []
     for time in t, t + delay:
         traced, tensors = trace(condition, time, u)
-        teeth = (
+        sawtooths = (
             call.arguments(tensors.__getitem__)[0]
             for call, operands in zip(traced.calls, dataflow(traced).operands, strict=True)
             if call.name in SAWTOOTHS and operands.smooth == TIME
         )
-        phases.append([(x / (rest[0] if rest else 1)).detach() for x, *rest in teeth])
+        phases.append([(x / (rest[0] if rest else 1)).detach() for x, *rest in sawtooths])
     turns = [(b - a).abs().flatten().nan_to_num(0, 0) for a, b in zip(*phases, strict=False)]
     most = max((largest(each)[0] for each in turns), default=0)
     return -largest(-delay)[0] / most if most else math.inf

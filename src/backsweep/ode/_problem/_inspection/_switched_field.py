@@ -12,17 +12,11 @@ from torch.overrides import TorchFunctionMode
 from backsweep import _torch
 from backsweep._dynamo import force_eager
 from backsweep.ode._arguments import common_device
+from backsweep.ode._problem._inspection import _trace
 from backsweep.ode._problem._inspection._dataflow import dataflow
 from backsweep.ode._problem._inspection._discontinuities import RULES, apply_rule
 from backsweep.ode._problem._inspection._switches import Switch, find_switches
-from backsweep.ode._problem._inspection._trace import (
-    READS,
-    CallSite,
-    CallTrace,
-    SiteCounter,
-    name_of,
-    trace,
-)
+from backsweep.ode._problem._inspection._trace import CallSite, CallTrace
 from backsweep.ode._problem._system import ON_SURFACE
 from backsweep.ode._rows import RowFunction
 from backsweep.ode._solution import SolveError
@@ -47,7 +41,7 @@ class SwitchedField:
         self._has_branches = self._batch == 1 and bool(dataflow(first).branches)
         self._switches: dict[CallSite, Switch | None] = {}
         self._branches: set[tuple[int, ...]] = set()
-        self.width = max(self._learn(first), self._has_branches)
+        self.width = max(self._add_branch(first), self._has_branches)
 
     def timed_columns(self) -> list[bool]:
         """Return for each mode whether the time of its change needs a derivative."""
@@ -65,7 +59,7 @@ class SwitchedField:
     def _count(self, switches: Iterable[Switch]) -> int:
         return sum(math.prod(shape) for each in switches for shape in each.shapes) // self._batch
 
-    def _learn(self, traced: CallTrace) -> int:
+    def _add_branch(self, traced: CallTrace) -> int:
         """Note the switches of one branch, and return how many modes a row has there."""
         found = find_switches(traced, self._order)
         if found.obstacle:
@@ -98,8 +92,8 @@ class SwitchedField:
             if not self._has_branches or holding.sites.branch in self._branches:
                 return slope, holding
             with _Holding(self._switches, *held):
-                traced = trace(self._field, t.detach().clone(), u.detach().clone())[0]
-            width = self._learn(traced)
+                traced = _trace.trace(self._field, t.detach().clone(), u.detach().clone())[0]
+            width = self._add_branch(traced)
             self._branches.add(holding.sites.branch)
             if width > self.width:
                 self.width = max(width, 2 * self.width)
@@ -108,10 +102,6 @@ class SwitchedField:
 
 def _joined(columns: list[Tensor], unused: Tensor) -> Tensor:
     return torch.cat([*columns, unused[:, sum(each.shape[1] for each in columns) :]], 1)
-
-
-def _shapes(values: Any) -> list[tuple[int, ...]]:
-    return [tuple(each.shape) for each in values if isinstance(each, Tensor)]
 
 
 class _Holding(TorchFunctionMode):
@@ -125,27 +115,25 @@ class _Holding(TorchFunctionMode):
         finds_margins: bool,
     ) -> None:
         super().__init__()
-        self.sites, self.modes, self.margins = SiteCounter(), list[Tensor](), list[Tensor]()
-        self._switches, self._given, self._spared, self._finds_margins = (
-            switches,
-            modes,
-            spared,
-            finds_margins,
-        )
+        self.sites = _trace.SiteCounter()
+        self.modes, self.margins = list[Tensor](), list[Tensor]()
+        self._switches, self._given = switches, modes
+        self._spared, self._finds_margins = spared, finds_margins
         self._changed: dict[tuple[int, int], Tensor] = {}  # by surface
         self._column, self._has_grad = 0, torch.is_grad_enabled()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, name_of(function)
-        if not (name in RULES or name in READS) or _torch.is_operator(function):
+        kwargs, name = kwargs or {}, _trace.name_of(function)
+        if not (name in RULES or name in _trace.READS) or _torch.is_operator(function):
             return function(*args, **kwargs)
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         if (switch := self._switches.get(self.sites.enter(name))) is None:
             result = function(*args, **kwargs)
-        elif tuple(_shapes((*args, *kwargs.values()))) == switch.operands:
-            device = common_device((*args, *kwargs.values()))
-            hold = functools.partial(self._hold, switch, device, iter(range(len(switch.shapes))))
+        elif tuple(each.shape for each in tensors) == switch.operands:
+            places = iter(range(len(switch.shapes)))
+            hold = functools.partial(self._hold, switch, common_device(tensors), places)
             result = apply_rule(hold, function, name, args, kwargs)
         else:
             raise SolveError(

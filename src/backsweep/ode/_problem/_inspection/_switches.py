@@ -40,18 +40,14 @@ class SwitchSites(NamedTuple):
 def find_switches(trace: CallTrace, order: int) -> SwitchSites:
     """`order` is that of the derivatives that the steps must resolve: 0, 1, or 2 for any higher."""
     flow, batch = dataflow(trace), trace.tensors[0].shape[0]
-    by_site: dict[CallSite, Switch | None] = {
-        trace.calls[index].site: None for index in sorted({*flow.jumps, *flow.kinks})
-    }
+    sites = (trace.calls[index].site for index in sorted({*flow.jumps, *flow.kinks}))
+    by_site: dict[CallSite, Switch | None] = dict.fromkeys(sites)
     mixes_rows, obstacle = False, _late_comparison(trace)
     with trace.replaying():
         chosen, has_kinks = _choose(trace, order)
         # Two masks of one comparison must agree at all times, if one indexes what the other took.
         surfaces = _surfaces(trace)
-        timed = {
-            surfaces[index]: is_timed
-            for index, is_timed in sorted(chosen.items(), key=lambda x: x[1])
-        }
+        timed = {surfaces[n]: chosen[n] for n in sorted(chosen, key=chosen.__getitem__)}
         chosen |= {n: timed[surfaces[n]] for n in flow.jumps if surfaces[n] in timed}
         found = (spreads(trace) if batch > 1 and chosen else None) or []
         for index, is_timed in chosen.items():
@@ -88,15 +84,14 @@ def _choose(trace: CallTrace, order: int) -> tuple[dict[int, bool], bool]:
     for index in sorted({*flow.jumps, *flow.kinks}, reverse=True):
         call, operands = trace.calls[index], flow.operands[index]
         # Before a branch, it may reach the result on the other one.
-        is_reached = flow.reached >> index & 1 or (
-            index < last_branch and call.name not in ORDERINGS
-        )
+        precedes_branch = index < last_branch and call.name not in ORDERINGS
+        is_reached = flow.reached >> index & 1 or precedes_branch
         if index in flow.jumps and is_reached:
             # One in time alone is located even so: a step could pass over a ramp up and down.
             may_pass = operands.smooth & STATE or _width(trace, index) > 1
             is_switch = not (may_pass and is_continuous(trace, index))
         elif index in flow.kinks and (is_reached or call.name in ORDERINGS or flow.uses_autograd):
-            is_switch = not call.is_hidden and _sharpens(trace, index, upstream)
+            is_switch = not call.is_hidden and _may_make_pulse(trace, index, upstream)
         else:
             continue
         if is_switch:
@@ -136,7 +131,7 @@ def _width(trace: CallTrace, index: int) -> float:
     return max(sizes) / trace.tensors[0].shape[0]
 
 
-def _sharpens(trace: CallTrace, index: int, upstream: int) -> bool:
+def _may_make_pulse(trace: CallTrace, index: int, upstream: int) -> bool:
     """Whether a kink may make a pulse, as in `(u - 12).abs() < 0.1` or `relu(1 - t.abs())`."""
     name, varies = trace.calls[index].name, dataflow(trace).operands[index].smooth
     is_narrow, is_upstream = _width(trace, index) <= FEW_KINKS, bool(upstream >> index & 1)
@@ -168,9 +163,8 @@ def _late_comparison(trace: CallTrace) -> str | None:
         escapes = call.name in ("item", "float_of") and bool(operands.smooth)
         compares = call.name in COMPARISONS and type(call.args[-1]) is float and not operands.inputs
         has_escaped = has_escaped or escapes
-        if call.is_trained and (
-            (has_escaped and compares) or (escapes and operands.inputs == TIME)
-        ):
+        hides_switch = (has_escaped and compares) or (escapes and operands.inputs == TIME)
+        if call.is_trained and hides_switch:
             return (
                 "f takes t or u into Python, by .item(), float() or math, and there it meets a "
                 "tensor that needs a gradient. The solver cannot see such a switch. Use torch's "

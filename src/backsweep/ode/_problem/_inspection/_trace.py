@@ -8,7 +8,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -31,11 +31,10 @@ _ALIASES = {
     "ifloordiv": "floor_divide", "fix": "trunc", "sgn": "sign", "arctan2": "atan2", "clip": "clamp",
     "absolute": "abs", "multiply": "mul", "subtract": "sub",
 }  # fmt: skip
+_CONSTANTS = int, float, complex, str, torch.dtype, torch.device, torch.memory_format, torch.layout
 
 Branch: TypeAlias = tuple[int, ...]  # the booleans and integers that Python has read so far
-CallSite: TypeAlias = tuple[
-    Branch, str, int
-]  # a branch, a name, and the earlier calls of that name
+CallSite: TypeAlias = tuple[Branch, str, int]  # a branch, a name, and its count of calls so far
 
 
 @functools.lru_cache(1024)
@@ -131,10 +130,10 @@ class CallTrace:
     is_replayable: bool
     has_effects: bool  # It draws random numbers, or writes more than a count to an older tensor.
     fills_with_graph: bool
-    _hash: int = field(init=False, compare=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_hash", hash((self.tensors, self.calls)))
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.tensors, self.calls))
 
     def __hash__(self) -> int:
         return self._hash
@@ -189,11 +188,8 @@ def _address(tensor: Tensor) -> int:
 class _Tracer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.entries, self.calls, self.tensors = (
-            list[TensorInfo](),
-            list[TorchCall](),
-            list[Tensor](),
-        )
+        self.entries, self.tensors = list[TensorInfo](), list[Tensor]()
+        self.calls: list[TorchCall] = []
         self.sites, self.is_replayable = SiteCounter(), True
         self.has_built = False  # a lazy module
         self._numbers: dict[int, int] = {}
@@ -253,16 +249,12 @@ class _Tracer(TorchFunctionMode):
             is_custom = _torch.in_custom_forward() and not self._was_custom
             numbers = tuple(self.number(each, False) for each in results)
             traits = is_hidden, is_custom, any(_is_trained(self.tensors[n]) for n in operands)
-            self.calls.append(
-                TorchCall(function, site, packed, named, tuple(operands), numbers, *traits)
-            )
+            call = TorchCall(function, site, packed, named, tuple(operands), numbers, *traits)
+            self.calls.append(call)
         return result
 
 
-_CONSTANTS = int, float, complex, str, torch.dtype, torch.device, torch.memory_format, torch.layout
-
-
-class _Operators(_torch.DispatchMode):
+class _EffectWatcher(_torch.DispatchMode):
     """Notes effects. By calling operators from Python, it shows the tracer TorchScript's too."""
 
     def __init__(self) -> None:
@@ -281,10 +273,10 @@ class _Operators(_torch.DispatchMode):
 
 def trace(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[CallTrace, list[Tensor]]:
     """Call `function` once, and return its trace and the tensors that that numbers."""
-    tracer, operators = _Tracer(), _Operators()
+    tracer, effects = _Tracer(), _EffectWatcher()
     for each in inputs:
         tracer.number(each)
-    with force_eager(), operators, tracer:
+    with force_eager(), effects, tracer:
         result = function(*inputs)
     if tracer.has_built:  # That call is unlike the later ones.
         return trace(function, *inputs)
@@ -294,7 +286,8 @@ def trace(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[CallTrace, 
         for number, each in enumerate(entries)
         if each.is_given and each.storage == number >= len(inputs)
     }
-    written = [each for each in operators.written if _address(each) in older]
+    written = [each for each in effects.written if _address(each) in older]
+    has_writes = any(each.is_floating_point() and each.numel() > 1 for each in written)
     found = CallTrace(
         len(inputs),
         tuple(entries),
@@ -302,8 +295,7 @@ def trace(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[CallTrace, 
         last,
         tracer.sites.branch,
         tracer.is_replayable,
-        has_effects=operators.is_random
-        or any(x.is_floating_point() and x.numel() > 1 for x in written),
+        has_effects=effects.is_random or has_writes,
         fills_with_graph=any(each.grad_fn is not None for each in written),
     )
     return found, tracer.tensors
