@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep.kernels import send
 
 
 class _Unmapped(torch.autograd.Function):
@@ -49,11 +48,6 @@ def to_numpy(rows: int, *tables: Tensor) -> list[NDArray[np.float64]]:
     with _torch.outside_func_transforms():
         values = _torch.untransformed(table).numpy(force=True)
     return np.split(values, np.cumsum([each.shape[1] for each in tables[:-1]]), 1)
-
-
-def from_numpy(values: NDArray[Any], device: torch.device) -> Tensor:
-    """Send `values` to `device`, without waiting for it."""
-    return send(torch.from_numpy(np.ascontiguousarray(values)), device)
 
 
 def joined(tensors: Iterable[Tensor], device: torch.device) -> Tensor:

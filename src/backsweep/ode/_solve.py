@@ -14,7 +14,8 @@ from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Unsupported
 from backsweep.ode._arguments import ArrayLike
 from backsweep.ode._callbacks import Callback
-from backsweep.ode._compiled import cached_set_up, integrate_compiled
+from backsweep.ode._compiled._setup_cache import cached_set_up
+from backsweep.ode._compiled._solve import integrate_compiled
 from backsweep.ode._eager_solve import integrate
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._preparation import RowsMix, prepare

@@ -17,36 +17,34 @@ from backsweep.ode._stepping._state import StepRecord
 def backprop(
     problem: Problem,
     steps: Sequence[StepRecord],
-    u: Tensor,
+    u0: Tensor,
     captured: Sequence[Tensor],
     events: int,
 ) -> Outputs:
-    """Replay `steps` from `u`. All that was `captured` or scheduled gets a gradient, if zero."""
+    """Replay `steps` from `u0`. All that was `captured` or scheduled gets a gradient, if zero."""
     start = steps[0].start
     tables, plans, idle = problem.tables, plan_replays(problem, steps), IdlePoint.near(start)
-    t = problem.clock.start[:, 0].expand(len(u))
-    inputs = [t, u, *tables.values(), *captured]
+    t, u = problem.clock.start[:, 0].expand(len(u0)), u0
 
-    collector, changed = (
-        OutputCollector(problem, start, deferred=True),
-        torch.zeros_like(start.active),
-    )
+    collector = OutputCollector(problem, start, deferred=True)
+    changed = torch.zeros_like(start.active)
     for plan, read in zip(plans, _read_all(tables, plans), strict=True):
-        step, ((t, before, u), ys) = (
-            plan.step,
-            replay(problem, plan, idle, t, u, read, HIGHEST_ORDER),
-        )
+        step = plan.step
+        (t, before, u), ys = replay(problem, plan, idle, t, u, read, HIGHEST_ORDER)
         changed = changed | differs(u.detach(), step.end.u, step.start.u)
         if ys is not None:
             collector.add_saves(*step.save_slots(problem.saves.at.shape[1]), ys)
         if plan.fired:
             collector.add_event(step, t, before, u)
     refuse_changes(changed)
-    return depending_on(inputs, collector.outputs(t, u, events))
+    return depending_on(problem, u0, captured, collector.outputs(t, u, events))
 
 
-def depending_on(inputs: Sequence[Tensor], outputs: Outputs) -> Outputs:
-    """Return `outputs`, from each of which all of `inputs` get a gradient, if only zero."""
+def depending_on(
+    problem: Problem, u0: Tensor, captured: Sequence[Tensor], outputs: Outputs
+) -> Outputs:
+    """Return `outputs`, from each of which every input gets a gradient, if only zero."""
+    inputs = u0, problem.clock.start, *problem.tables.values(), *captured
     u, wanted = outputs.u, (each for each in inputs if each.requires_grad)
     nothing = sum((each.unsqueeze(0)[:0].real.sum().to(u) for each in wanted), u.new_zeros(()))
     return Outputs(*(each + nothing for each in outputs))

@@ -3,12 +3,11 @@
 It is put right at each save and event, and the pass raises if it had drifted by then.
 """
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from backsweep.ode._adjoints._backward_pass import BackwardPass, History
+from backsweep.ode._adjoints._continuous import continuous_adjoint
 from backsweep.ode._adjoints._state_reconstruction import StateReconstruction, inside
 from backsweep.ode._autodiff._row_derivatives import row_jacobians
 from backsweep.ode._rows import select
@@ -17,6 +16,10 @@ from backsweep.ode._solvers._dense_output import DenseOutput
 _DRIFT = 200  # tolerances
 _MOST_DRIFT = 0.05  # of the state
 _HOPELESS = 100  # the logarithm of a growth of errors that no precision survives
+
+
+def backsolve_adjoint(history: History, backward: BackwardPass) -> list[Tensor]:
+    return continuous_adjoint(history, backward, [_Backsolved(history, backward)])
 
 
 class _Backsolved(StateReconstruction):
@@ -61,7 +64,3 @@ class _Backsolved(StateReconstruction):
         self._is_known = self._is_known | rows
         self._u = select(rows, known if then is None else then, self._u)
         self._peak = select(rows, self._u.abs().amax(1, keepdim=True), self._peak)
-
-
-def backsolved(history: History, backward: BackwardPass) -> Iterator[StateReconstruction]:
-    yield _Backsolved(history, backward)

@@ -12,7 +12,7 @@ from backsweep.ode._adjoints._replay import IdlePoint
 from backsweep.ode._autodiff._captures import CaptureVjp
 from backsweep.ode._problem._definition import STOPS, Problem
 from backsweep.ode._problem._system import detached_call
-from backsweep.ode._rows import add_at
+from backsweep.ode._rows import add_at, take
 from backsweep.ode._stepping._outputs import EventLog, Outputs
 from backsweep.ode._stepping._state import SolverState
 
@@ -28,7 +28,7 @@ class History(NamedTuple):
     """What `integration_loop` leaves to an adjoint, besides."""
 
     end: SolverState
-    notes: EventLog
+    log: EventLog
     checkpoints: Checkpoints
 
 
@@ -58,6 +58,11 @@ class BackwardPass:
     def _zeros(self, like: Tensor) -> Tensor:
         dtype = torch.promote_types(like.dtype, torch.float32)
         return torch.zeros((*like.shape, *self.tail), dtype=dtype, device=like.device)
+
+    def read(self, slots: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Return the tables' entries at `slots`, as leaves if their gradients are wanted."""
+        entries = {key: take(self.tables[key].detach(), own) for key, own in slots.items()}
+        return {key: each.requires_grad_(key in self.of_tables) for key, each in entries.items()}
 
     def vjp(
         self,

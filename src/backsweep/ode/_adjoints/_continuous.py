@@ -12,7 +12,7 @@ References:
     systems, Applied Numerical Mathematics 31, 1999.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from typing import NoReturn
 
 import torch
@@ -22,12 +22,12 @@ from backsweep.ode._adjoints._backward_pass import BackwardPass, History
 from backsweep.ode._adjoints._checkpoints import CHANGED, differs
 from backsweep.ode._adjoints._continuous_step import FieldGraph, adjoint_step, control_for
 from backsweep.ode._adjoints._state_reconstruction import StateReconstruction, inside
-from backsweep.ode._events._derivatives import Fired, apply_affects, event_offset
+from backsweep.ode._events._derivatives import Fired, apply_affects, event_offset, value_slots
 from backsweep.ode._events._location import crossing_rates
 from backsweep.ode._host import first_row, largest
 from backsweep.ode._problem._definition import SAVES, STOPS
 from backsweep.ode._problem._tolerance import smallest_step
-from backsweep.ode._rows import add_at, select, take, take_one
+from backsweep.ode._rows import add_at, select, take_one
 from backsweep.ode._solution import SolveError
 from backsweep.ode._solvers._interface import Interval
 from backsweep.ode._stepping._state import LAST_EVENT, SolverState
@@ -35,18 +35,16 @@ from backsweep.ode._stepping._step_size_control import next_step
 
 _MORE_STEPS = 10  # The backward pass may try this many times `max_steps`, and more for the saves.
 _CAUTION = 2  # One row's rejected step costs the whole batch, so aim this far below the tolerance.
-_HOPE = 1.05  # by which the cheap method's reach grows in each step without it
+_REGROWTH = 1.05  # by which the cheap method's reach grows in each step without it
 
 
 def continuous_adjoint(
-    reconstruct: Callable[[History, BackwardPass], Iterator[StateReconstruction]],
-    history: History,
-    backward: BackwardPass,
+    history: History, backward: BackwardPass, segments: Iterable[StateReconstruction]
 ) -> list[Tensor]:
     integrator = _AdjointIntegrator(history, backward)
-    for reconstruction in reconstruct(history, backward):
-        integrator.follow(reconstruction)
-    return integrator.finish(reconstruction)
+    for states in segments:
+        integrator.follow(states)
+    return integrator.finish()
 
 
 class _AdjointIntegrator:
@@ -58,7 +56,7 @@ class _AdjointIntegrator:
 
     def __init__(self, history: History, backward: BackwardPass) -> None:
         self.backward, self.problem, end = backward, backward.problem, history.end
-        self.notes = history.notes
+        self.log = history.log
         self.t, self.saved, self.events, self.modes = end.t, end.saved, end.events, end.modes
         self.h = torch.maximum(end.h, 1e-3 * (end.t - backward.record.start.t))
         self.of_u, self.of_t = backward.cotangents.u, backward.cotangents.t
@@ -73,11 +71,11 @@ class _AdjointIntegrator:
             self.of_t = self.of_t + self._along_field(self.of_u, end.t_slope, end.u)
             self._anchor(end.anchor)
 
-    def follow(self, reconstruction: StateReconstruction) -> None:
-        """Go back to the start of `reconstruction`."""
-        callbacks = len(self.problem.system.callbacks)
+    def follow(self, states: StateReconstruction) -> None:
+        """Go back to the start of `states`."""
+        self.states, callbacks = states, len(self.problem.system.callbacks)
         while True:
-            target, is_save, priority = self._next_stop(reconstruction.start)
+            target, is_save, priority = self._next_stop(states.start)
             is_there = self.t <= target
             priority = torch.where(is_there, priority, callbacks)
             stuck = ~is_there & ((self.h < smallest_step(self.t)) | (self.tries < 0))
@@ -85,31 +83,27 @@ class _AdjointIntegrator:
             is_far = self.t - target > torch.minimum(self.reach, self.h)
             rows = ~is_there, is_far, ~(is_there | self.is_here), is_there & is_save
             has_steps, has_far, has_left, has_saves, is_lost, *are_due = largest(
-                *rows, stuck | reconstruction.has_drifted, *due
+                *rows, stuck | self.states.has_drifted, *due
             )
             if is_lost:
-                self._give_up(reconstruction, stuck)
+                self._give_up(stuck)
             elif has_saves:
-                self._add_saves(reconstruction, is_there & is_save)
+                self._add_saves(is_there & is_save)
             elif any(are_due):
-                self._jump(
-                    reconstruction,
-                    priority,
-                    {each: False for each, due in enumerate(are_due) if due},
-                )
+                self._jump(priority, {each: False for each, due in enumerate(are_due) if due})
             elif has_steps:
                 self.here = None if has_left else self.here
-                self._step(reconstruction, target, is_cheap=not has_far)
-                self._add_saves(reconstruction, (self.t <= target) & is_save)
+                self._step(target, is_cheap=not has_far)
+                self._add_saves((self.t <= target) & is_save)
             else:
                 return
 
-    def finish(self, reconstruction: StateReconstruction) -> list[Tensor]:
+    def finish(self) -> list[Tensor]:
         start = self.backward.record.start
-        reconstruction.meet(start.active, start.u)
-        has_drifted, has_changed = largest(reconstruction.has_drifted, self.changed)
+        self.states.meet(start.active, start.u)
+        has_drifted, has_changed = largest(self.states.has_drifted, self.changed)
         if has_drifted:
-            self._give_up(reconstruction, reconstruction.has_drifted)
+            self._give_up(self.states.has_drifted)
         if has_changed:
             raise SolveError(CHANGED)
         if self.backward.is_timed:
@@ -120,29 +114,29 @@ class _AdjointIntegrator:
         """Return its time, whether it is a save, and its callback's priority if it is an event."""
         record, callbacks = self.backward.record, len(self.problem.system.callbacks)
         target, saved, priority = floor.t, floor.saved, torch.full_like(self.events, callbacks)
-        if self.notes.priority.shape[1]:
+        if self.log.priority.shape[1]:
             has_event = self.events > floor.events
             last = (self.events - 1) * has_event
             target = torch.where(has_event, take_one(record.outputs.times, last), target)
-            saved = torch.where(has_event, take_one(self.notes.saved, last), saved)
-            priority = torch.where(has_event, take_one(self.notes.priority, last), priority)
+            saved = torch.where(has_event, take_one(self.log.saved, last), saved)
+            priority = torch.where(has_event, take_one(self.log.priority, last), priority)
         is_save = self.saved > saved
         if self.problem.saves.at.shape[1]:
             time = take_one(self.problem.saves.at, (self.saved - 1) * is_save)
             target = torch.where(is_save, torch.maximum(time, target), target)
         return target, is_save, torch.where(is_save, callbacks, priority)
 
-    def _step(self, reconstruction: StateReconstruction, target: Tensor, is_cheap: bool) -> None:
+    def _step(self, target: Tensor, is_cheap: bool) -> None:
         backward, control = self.backward, self.cheap_control if is_cheap else self.control
         # A row without a cotangent, such as one that failed, has nothing to integrate.
         is_skipped = ~self.of_u.flatten(1).any(1) & (self.t > target)
         t = torch.where(is_skipped, target, self.t)
-        reconstruction.skip(is_skipped)
-        t_to = torch.maximum(t - self.h, reconstruction.horizon(t))
+        self.states.skip(is_skipped)
+        t_to = torch.maximum(t - self.h, self.states.horizon(t))
         t_to = torch.where(t_to - target < 0.01 * self.h, target, t_to).minimum(t)
         backward.hold(backward.idle.modes_for(t_to < t, self.modes))
         times = Interval(t_to - t, t, t_to).at(control.method.nodes).T.contiguous()
-        states, state_ratio = reconstruction.states(t, t_to, target, times)
+        states, state_ratio = self.states.states(t, t_to, target, times)
         times = inside(self.problem, t, t_to).at(control.method.nodes).T
         step = adjoint_step(backward, control, self.of_u, t - t_to, times, states, self.here)
         ratio = step.ratio if state_ratio is None else torch.maximum(step.ratio, state_ratio)
@@ -150,17 +144,17 @@ class _AdjointIntegrator:
         wanted = self.reach if is_cheap else self.h
         h = next_step(control.method.order, _CAUTION * ratio, t - t_to, wanted)
         h = torch.where(is_kept, h, torch.minimum(h, wanted)).clamp(max=self.problem.max_step)
-        self.h, self.reach = (self.h, h) if is_cheap else (h, torch.minimum(_HOPE * self.reach, h))
+        self.h, self.reach = (
+            (self.h, h) if is_cheap else (h, torch.minimum(_REGROWTH * self.reach, h))
+        )
         self.here, self.is_here, self.tries = step.end, is_kept & (t_to < t), self.tries - 1
         self.t = torch.where(is_kept, t_to, t)
         self.of_u = torch.where(is_kept, step.adjoint, self.of_u)
         totals = zip(step.integrals, backward.of_captured, strict=True)
-        backward.of_captured = [
-            torch.where(is_kept.to(new.device), new, old) for new, old in totals
-        ]
-        reconstruction.keep(is_kept)
+        backward.of_captured = [new.where(is_kept.to(new.device), old) for new, old in totals]
+        self.states.keep(is_kept)
 
-    def _add_saves(self, reconstruction: StateReconstruction, rows: Tensor) -> None:
+    def _add_saves(self, rows: Tensor) -> None:
         backward, times = self.backward, self.problem.saves.at
         if not times.shape[1]:
             return
@@ -170,41 +164,31 @@ class _AdjointIntegrator:
         if SAVES in backward.of_tables:
             rate = self._along_field(cotangent, torch.where(rows, take_one(times, slot), self.t), y)
             add_at(backward.of_tables[SAVES], slot.unsqueeze(1), rate.unsqueeze(1))
-        reconstruction.meet(rows, y)
+        self.states.meet(rows, y)
         self.of_u, self.saved = self.of_u + cotangent, self.saved - rows.long()
 
-    def _jump(self, reconstruction: StateReconstruction, priority: Tensor, fired: Fired) -> None:
+    def _jump(self, priority: Tensor, fired: Fired) -> None:
         """Pull back through an event that may be delayed: the old field then runs for longer, the
         affect sees a later time and state, and the new field has less time."""
         backward, idle = self.backward, self.backward.idle
-        outputs, given, notes = backward.record.outputs, backward.cotangents, self.notes
+        outputs, given, log = backward.record.outputs, backward.cotangents, self.log
         rows = priority < len(self.problem.system.callbacks)
         last = (self.events - 1) * rows
         time = torch.where(rows, take_one(outputs.times, last), idle.t)
         before, after = (
             select(rows, take_one(x, last), idle.u) for x in (outputs.before, outputs.after)
         )
-        slot = take_one(notes.slot, last)
-        earlier = None if self.modes is None else take_one(notes.modes, last)
+        slot = take_one(log.slot, last)
+        earlier = None if self.modes is None else take_one(log.modes, last)
         backward.hold(idle.modes_for(rows, earlier), slot)
         system = backward.problem.system
-        slots = {
-            each: (slot * (priority == each)).unsqueeze(1)
-            for each in fired
-            if each in backward.tables
-        }
-        read = {
-            each: take(backward.tables[each].detach(), own).requires_grad_(
-                each in backward.of_tables
-            )
-            for each, own in slots.items()
-        }
+        slots = value_slots(backward.problem, fired, priority, slot)
+        read = backward.read(slots)
         leaves = [before.detach().requires_grad_(), torch.zeros_like(time, requires_grad=True)]
         t, u, of_t = time, leaves[0], self.of_t + take_one(given.times, last)
         if backward.is_timed:
             t_before, t_after = (
-                torch.where(rows, take_one(x, last), idle.t)
-                for x in (notes.t_before, notes.t_after)
+                torch.where(rows, take_one(x, last), idle.t) for x in (log.t_before, log.t_after)
             )
             slope = backward.problem.frozen.field(t_before, before).nan_to_num(0, 0, 0)
 
@@ -212,7 +196,7 @@ class _AdjointIntegrator:
                 return time + delay, leaves[0] + delay.to(slope.dtype).unsqueeze(1) * slope
 
             rate = crossing_rates(system, fired, priority, path, torch.zeros_like(time))
-            rate = rate * (take_one(notes.rate, last) != 0)
+            rate = rate * (take_one(log.rate, last) != 0)
             t, u = path(event_offset(system, fired, priority, path, leaves[1], rate, order=1))
             of_t = of_t - self._along_field(self.of_u, t_after, after)
         values = {each: entries.squeeze(1) for each, entries in read.items()}
@@ -224,11 +208,11 @@ class _AdjointIntegrator:
         masked = [(output, select(rows, cotangent, 0.0)) for output, cotangent in pairs]
         of_u, of_t = backward.vjp(masked, leaves, read, slots)
         self.of_u, self.of_t = select(rows, of_u, self.of_u), select(rows, of_t, self.of_t)
-        self._anchor(torch.where(rows, take_one(notes.anchor, last), LAST_EVENT))
+        self._anchor(torch.where(rows, take_one(log.anchor, last), LAST_EVENT))
         self.events, self.is_here = self.events - rows.long(), self.is_here & ~rows
         if earlier is not None and self.modes is not None:
             self.modes = select(rows, earlier, self.modes)
-        reconstruction.meet(rows, after, before)
+        self.states.meet(rows, after, before)
 
     def _anchor(self, stop: Tensor) -> None:
         """Hand the time's cotangent to `stop`, in the rows that have one."""
@@ -241,9 +225,9 @@ class _AdjointIntegrator:
         slope = self.problem.frozen.holding(self.modes).field(t, u).nan_to_num(0, 0, 0)
         return torch.einsum("bd...,bd->b...", cotangent.double(), slope.double())
 
-    def _give_up(self, reconstruction: StateReconstruction, stuck: Tensor) -> NoReturn:
+    def _give_up(self, stuck: Tensor) -> NoReturn:
         time = self.problem.clock.orient(self.t.unsqueeze(1))[:, 0]
-        row, t = first_row(stuck | reconstruction.has_drifted, time)
+        row, t = first_row(stuck | self.states.has_drifted, time)
         raise SolveError(
-            f"The backward pass failed for sample {row} at t = {t:.9g}. {reconstruction.advice}"
+            f"The backward pass failed for sample {row} at t = {t:.9g}. {self.states.advice}"
         )

@@ -7,25 +7,21 @@ from backsweep.ode._adjoints._backward_pass import BackwardPass, History
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
 from backsweep.ode._adjoints._replay import plan_replays, replay
 from backsweep.ode._problem._definition import SAVES, STOPS
-from backsweep.ode._rows import take, take_where
+from backsweep.ode._rows import take_where
 
 
 def discrete_adjoint(history: History, backward: BackwardPass) -> list[Tensor]:
     problem, given = backward.problem, backward.cotangents
     of_t, of_u = given.t, given.u
-    tables = {key: table.detach() for key, table in backward.tables.items()}
-    if not backward.is_timed:
-        del tables[STOPS]
     changed = torch.zeros_like(backward.record.start.active)
     for segment in history.checkpoints.segments(problem):
         for plan in reversed(plan_replays(problem, segment)):
             step, slots = plan.step, plan.slots
             t = step.start.t.detach().requires_grad_(backward.is_timed)
             u = step.start.u.detach().requires_grad_()
-            read = {
-                key: take(tables[key], slots[key]).requires_grad_(key in backward.of_tables)
-                for key in slots.keys() & tables.keys()
-            }
+            read = backward.read(
+                {k: x for k, x in slots.items() if backward.is_timed or k != STOPS}
+            )
             replayed, ys = replay(problem, plan, backward.idle, t, u, read, order=1)
             changed |= differs(replayed.u.detach(), step.end.u, step.start.u)
 

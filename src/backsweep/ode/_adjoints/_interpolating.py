@@ -6,12 +6,13 @@ References:
     Serban and Hindmarsh, CVODES, the sensitivity-enabled ODE solver in SUNDIALS, ASME IDETC, 2005.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from backsweep.ode._adjoints._backward_pass import BackwardPass, History
+from backsweep.ode._adjoints._continuous import continuous_adjoint
 from backsweep.ode._adjoints._state_reconstruction import StateReconstruction
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._rows import take, take_one
@@ -20,6 +21,13 @@ from backsweep.ode._stepping._state import StepRecord
 
 # A backward step spans no more forward steps, so that it cannot miss what they saw.
 _FORWARD_STEPS = 3
+
+
+def interpolating_adjoint(history: History, backward: BackwardPass) -> list[Tensor]:
+    segments = history.checkpoints.segments(backward.problem)
+    return continuous_adjoint(
+        history, backward, (_Interpolated(backward.problem, x) for x in segments)
+    )
 
 
 class _Interpolated(StateReconstruction):
@@ -50,8 +58,3 @@ class _Interpolated(StateReconstruction):
         index = take(self._order, (index - 1).clamp(min=0).minimum(self._before(t)))
         starts, h, u, slopes = (take(part, index) for part in self._dense)
         return interpolate(self.problem.method, h, u, slopes, times - starts), None
-
-
-def interpolated(history: History, backward: BackwardPass) -> Iterator[StateReconstruction]:
-    for steps in history.checkpoints.segments(backward.problem):
-        yield _Interpolated(backward.problem, steps)

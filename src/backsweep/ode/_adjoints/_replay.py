@@ -20,6 +20,7 @@ from backsweep.ode._events._derivatives import (
     RecordedRoot,
     apply_affects,
     end_at_root,
+    value_slots,
     which_fired,
 )
 from backsweep.ode._problem._definition import SAVES, STOPS, Problem
@@ -47,8 +48,7 @@ def plan_replays(problem: Problem, steps: Sequence[StepRecord]) -> list[ReplayPl
             slots[SAVES], saving = step.save_slots(problem.saves.at.shape[1])
         fired = next(fired_in) if step.event else {}
         if step.event:
-            for priority in fired.keys() & problem.values.keys():
-                slots[priority] = (step.event.slot * (step.event.priority == priority)).unsqueeze(1)
+            slots |= value_slots(problem, fired, step.event.priority, step.event.slot)
         plans.append(ReplayPlan(step, fired, slots, saving))
     return plans
 

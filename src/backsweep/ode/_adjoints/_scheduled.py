@@ -10,11 +10,12 @@ from torch import Tensor
 from backsweep.ode._adjoints._backward_pass import BackwardPass
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
 from backsweep.ode._rows import take_where
-from backsweep.ode._stepping._scheduled._loop import stepper_for, times_of
+from backsweep.ode._stepping._scheduled._loop import times_of
 from backsweep.ode._stepping._scheduled._schedule import StepSchedule
+from backsweep.ode._stepping._scheduled._step import Stepper
 from backsweep.ode._stepping._scheduled._window import Sources, Window, window, window_length
 
-_SHORTEST_RUN = 16  # steps, which share the cost of their window
+_SHORTEST_SEGMENT = 16  # steps, which share the cost of their window
 
 
 class ScheduledCheckpoints:
@@ -28,11 +29,10 @@ class ScheduledCheckpoints:
     def __init__(self, first: int, stop: int, limit: int | None) -> None:
         self.first, self.stop, self.limit = first, stop, limit and max(limit, 2)
         self.stride, self.states, count = 1, list[Tensor](), stop - first
-        if self.limit:  # The stride is a multiple of the last level's run, which is then full.
-            segment = min(self.limit, max(math.isqrt(count) + 1, _SHORTEST_RUN))
-            self.stride = (
-                segment * math.ceil(count / (segment * self.limit)) if count > segment else 1
-            )
+        if self.limit:  # The stride is a multiple of the last level's segment, which is then full.
+            segment = min(self.limit, max(math.isqrt(count) + 1, _SHORTEST_SEGMENT))
+            if count > segment:
+                self.stride = segment * math.ceil(count / (segment * self.limit))
 
     def visit(self, number: int, u: Tensor) -> None:
         if (number - self.first) % self.stride == 0 or number == self.stop:
@@ -49,23 +49,20 @@ def fixed_step_adjoint(
 ) -> list[Tensor]:
     adjoint = _ScheduledAdjoint(schedule, backward)
     for segment in adjoint.segments(checkpoints):
-        adjoint.pull_back(segment)
+        adjoint.step_back(segment)
     return adjoint.finish()
 
 
 class _ScheduledAdjoint:
     def __init__(self, schedule: StepSchedule, backward: BackwardPass) -> None:
-        self._schedule, self._sweep, self._problem = schedule, backward, backward.problem
+        self._schedule, self._backward, self._problem = schedule, backward, backward.problem
         start = backward.record.start
-        self._constants = Sources(start.t, {key: x.detach() for key, x in backward.tables.items()})
-        self._sources = Sources(
-            start.t.detach().requires_grad_(backward.problem.clock.start.requires_grad),
-            {
-                k: x.detach().requires_grad_(k in backward.of_tables)
-                for k, x in backward.tables.items()
-            },
-        )
-        self._stepper = stepper_for(backward.problem, schedule, start.u)
+        self._constants = Sources(start.t, backward.tables).detach()
+        self._sources = t0, tables = self._constants.detach()
+        t0.requires_grad_(backward.problem.clock.start.requires_grad)
+        for key in backward.of_tables:
+            tables[key].requires_grad_()
+        self._stepper = Stepper(backward.problem, schedule, start.u)
         self._of_u, self._of_t0 = backward.cotangents.u, torch.zeros_like(backward.cotangents.t)
         self._changed = torch.zeros_like(start.active)
 
@@ -84,8 +81,8 @@ class _ScheduledAdjoint:
 
     def _solve_again(self, kept: ScheduledCheckpoints, u: Tensor, end: Tensor) -> None:
         """Fill `kept`. It ends on the known `end`, against which the last step will be checked."""
-        problem, length = self._sweep.record.problem.without_graph(), window_length(u)
-        stepper = stepper_for(problem, self._schedule, self._sweep.record.start.u)
+        problem, length = self._backward.record.problem.without_graph(), window_length(u)
+        stepper = Stepper(problem, self._schedule, self._backward.record.start.u)
         kept.visit(kept.first, u)
         last = kept.stop - 1 - (kept.stop - 1 - kept.first) % kept.stride
         for first in range(kept.first, last, length):
@@ -95,7 +92,7 @@ class _ScheduledAdjoint:
                 kept.visit(number, u := stepper(step, u).u)
         kept.visit(kept.stop, end)
 
-    def pull_back(self, segment: _Segment) -> None:
+    def step_back(self, segment: _Segment) -> None:
         stop, starts = segment.first + len(segment.states) - 1, segment.states[:-1]
         part = window(self._problem, self._schedule, self._sources, segment.first, stop)
         of_saves, of_events = self._cotangents(part)
@@ -109,7 +106,7 @@ class _ScheduledAdjoint:
                 pairs.append((stepped.ys, of_saves.pop()))
             if step.event is not None:
                 pairs += zip((stepped.before, stepped.u), of_events.pop(), strict=True)
-            self._of_u, *found = self._sweep.vjp(pairs, [u, *read], {}, {})
+            self._of_u, *found = self._backward.vjp(pairs, [u, *read], {}, {})
             of_steps += zip(read, found, strict=True)
         self._add_to_sources(of_steps)
         states, repeated = torch.stack(list(segment.states), 1), torch.stack(ends[::-1], 1)
@@ -117,7 +114,7 @@ class _ScheduledAdjoint:
 
     def _cotangents(self, part: Window) -> tuple[list[Tensor], list[tuple[Tensor, Tensor]]]:
         """Return those of each step's saves, and of the states on either side of each event."""
-        given, of_saves, of_events = self._sweep.cotangents, [], []
+        given, of_saves, of_events = self._backward.cotangents, [], []
         if part.saves is not None:
             counts = [step.saves for step in part.steps if step.saves]
             of_saves = list(take_where(given.ys, *part.saves).split(counts, 1))
@@ -129,17 +126,17 @@ class _ScheduledAdjoint:
     def _add_to_sources(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         if not any(output.requires_grad for output, _ in pairs):
             return
-        (start, tables), totals = self._sources, self._sweep.of_tables
+        (start, tables), totals = self._sources, self._backward.of_tables
         wanted = [(tables[key], total) for key, total in totals.items()]
         wanted += [(start, self._of_t0)] if start.requires_grad else []
-        found = self._sweep.vjp(pairs, [source for source, _ in wanted], {}, {})
+        found = self._backward.vjp(pairs, [source for source, _ in wanted], {}, {})
         for (_, total), gradient in zip(wanted, found, strict=True):
             total.add_(gradient)
 
     def finish(self) -> list[Tensor]:
         if self._schedule.is_timed:
             times = times_of(self._problem, self._schedule, self._sources)
-            given = self._sweep.cotangents
+            given = self._backward.cotangents
             self._add_to_sources(list(zip(times, (given.t, given.times), strict=True)))
         refuse_changes(self._changed)
-        return self._sweep.gradients(self._of_t0, self._of_u)
+        return self._backward.gradients(self._of_t0, self._of_u)

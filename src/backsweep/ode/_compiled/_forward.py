@@ -11,7 +11,6 @@ from backsweep.ode._compiled._problem import KernelSettings, TapeEntry, from_buf
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._solution import Status
 from backsweep.ode._solvers._dense_output import DenseOutput
-from backsweep.ode._stepping._event_handling import fail
 from backsweep.ode._stepping._loop import (
     BatchNeeds,
     Proposal,
@@ -53,7 +52,7 @@ def forward_kernel(
             is_eventful, is_eventful, True, list(range(callbacks)) if is_eventful else []
         )
         end, moved, event = finish_step(problem.holding(start.modes), start, proposal, needs, 0)
-        end = fail(end, end.active & (end.steps >= problem.max_steps), Status.TOO_MANY_STEPS)
+        end = end.fail(end.active & (end.steps >= problem.max_steps), Status.TOO_MANY_STEPS)
         state.set(with_slope(problem, end))
         accepted.add(end.t > start.t)
         rejected.add(start.active & ~moved)
@@ -115,8 +114,8 @@ def _log_event(
     buffers: Mapping[str, Buffer], start: SolverState, end: SolverState, event: EventRecord
 ) -> None:
     slot = masked_index(end.events > start.events, start.events)
-    notes = torch.stack([end.t, event.rate, event.priority.double(), event.is_flat.double()], 1)
-    for name, value in ("notes", notes), ("u_before", event.before), ("u_after", end.u):
+    entries = torch.stack([end.t, event.rate, event.priority.double(), event.is_flat.double()], 1)
+    for name, value in ("entries", entries), ("u_before", event.before), ("u_after", end.u):
         buffers[name].store(value, slot)
 
 

@@ -32,10 +32,8 @@ def run_forward(
 ) -> tuple[Outputs, FinalStatus, Counts, dict[str, Tensor]]:
     """Guess the sizes of the tape and the event log. If they were too small, solve again."""
     (batch, size), times = u0.shape, spec.per_row["start"]
-    capacities, stops = (
-        _capacities(spec.functions[0].graph.digest, batch),
-        spec.indexed["at"].shape[1],
-    )
+    capacities = _capacities(spec.functions[0].graph.digest, batch)
+    stops = spec.indexed["at"].shape[1]
     steps, events = max(64 + stops, capacities[0] * 3 // 2), max(8, stops, capacities[1] * 5 // 4)
     while True:
         tape = {
@@ -45,12 +43,12 @@ def run_forward(
         if modes := spec.settings.modes:  # type: ignore[attr-defined]
             tape["modes"] = _table(times, batch, steps * keeps_tape, modes)
         ys = _table(u0, batch, spec.indexed["saves"].shape[1], size).zero_()
-        notes = _table(times, batch, events, 4).zero_()
+        entries = _table(times, batch, events, 4).zero_()
         before, after = (_table(u0, batch, events, size).zero_() for _ in range(2))
         t, u = times.new_zeros(batch), u0.new_zeros(batch, size)
         numbers = spec.per_row["last"].new_zeros(len(Counts._fields), batch)
         rows = {"u0": u0, "t": t, "u": u, "counts": numbers.T}
-        tables = {"ys": ys, "notes": notes, "u_before": before, "u_after": after, **tape}
+        tables = {"ys": ys, "entries": entries, "u_before": before, "u_after": after, **tape}
         compiler.launch(spec.with_buffers(rows, tables))
         most = dict(zip(Counts._fields, numbers.amax(1).tolist(), strict=True))
         capacities[:] = steps_needed, events_needed = most["taped"], most["events"]
@@ -59,15 +57,11 @@ def run_forward(
         steps, events = capacities
 
     counts = Counts(*numbers.unbind())
-    when, rate, priority, is_flat = notes[:, :events_needed].unbind(2)
+    when, rate, priority, is_flat = entries[:, :events_needed].unbind(2)
     # Autograd forbids changing in place a view that a custom function returned.
     log = (each.detach() for each in (when, before[:, :events_needed], after[:, :events_needed]))
-    return (
-        Outputs(ys, t, u, *log),
-        FinalStatus(t, *counts[:4], priority.long(), is_flat, rate),
-        counts,
-        tape,
-    )
+    end = FinalStatus(t, *counts[:4], priority.long(), is_flat, rate)
+    return Outputs(ys, t, u, *log), end, counts, tape
 
 
 class CompiledAdjoint:

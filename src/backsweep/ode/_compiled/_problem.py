@@ -52,7 +52,7 @@ class Scalars(NamedTuple):
     throw: Any
     saves: Any
     least_steps: Any
-    tangent_start: Any
+    moves: Any  # whether the initial state has a derivative
 
 
 class TapeEntry(NamedTuple):
@@ -198,7 +198,7 @@ def from_buffers(
             return torch.cat([slope, change.nan_to_num(0, 0, 0)], 1)
 
         field = System(linearised, [], 0).oriented(signs, settings.time_dtype).field
-        tangent = TangentControl.of(field, 1, tolerance, numbers.tangent_start, settings.has_kinks)
+        tangent = TangentControl.of(field, 1, tolerance, clock, numbers.moves, settings.has_kinks)
     # The loop reads a table only by `take_one` and `count_until`, which buffers serve too.
     stops: Any = {name: buffers[name] for name in _STOP_TABLES}
     values: Any = {int(name[6:]): each for name, each in buffers.items() if name[:6] == "values"}

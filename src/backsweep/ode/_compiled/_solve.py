@@ -18,7 +18,10 @@ from backsweep.ode._compiled._forward import forward_kernel
 from backsweep.ode._compiled._launch import CompiledAdjoint, run_forward
 from backsweep.ode._compiled._problem import KernelSettings, directions, to_buffers
 from backsweep.ode._problem._definition import Problem, UserCall
-from backsweep.ode._problem._inspection import FEW_KINKS, JUMPS, KINKED, SAWTOOTHS, trace
+from backsweep.ode._problem._inspection._discontinuities import JUMPS, KINKED
+from backsweep.ode._problem._inspection._instants import SAWTOOTHS
+from backsweep.ode._problem._inspection._switches import FEW_KINKS
+from backsweep.ode._problem._inspection._trace import trace
 from backsweep.ode._problem._preparation import find_field, with_switches, within_periods
 from backsweep.ode._rows import RowFunction
 from backsweep.ode._sensitivities import SENSITIVITIES, DiscreteAdjoint

@@ -42,6 +42,13 @@ def which_fired(events: Sequence[tuple[Tensor, Sequence[int]]]) -> list[Fired]:
     ]
 
 
+def value_slots(
+    problem: Problem, fired: Fired, priority: Tensor, slot: Tensor
+) -> dict[int, Tensor]:
+    """Return where each row reads the values of the callbacks that fired, [B, 1]."""
+    return {n: (slot * (priority == n)).unsqueeze(1) for n in fired if n in problem.values}
+
+
 def _only_for(
     function: RowFunction, rows: Tensor, t: Tensor, u: Tensor, *values: Tensor
 ) -> RowFunction:

@@ -9,7 +9,7 @@ References:
     Mathematics with Applications 39, 2000.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -17,11 +17,14 @@ from torch import Tensor
 
 from backsweep.ode._autodiff._row_derivatives import row_gradients
 from backsweep.ode._events._root_finding import Bracket, tighten
+from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._system import System
 from backsweep.ode._rows import least_column, select, take_column, take_one
+from backsweep.ode._solvers._dense_output import DenseOutput
+from backsweep.ode._solvers._interface import Interval
 
 Path: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]  # offsets in time [B] to t and u
-Conditions: TypeAlias = Callable[[Tensor], list[Tensor]]  # offsets [B, n] to n values, [B, C]
+_Conditions: TypeAlias = Callable[[Tensor], list[Tensor]]  # offsets [B, n] to n values, [B, C]
 
 _SAMPLES = 8  # in each step, and one more where a condition comes nearest to zero
 _REACHED = -1e-300  # for a sample of zero: the condition may have been zero for a while
@@ -35,6 +38,9 @@ class Sides(NamedTuple):
     side: Tensor  # 1, -1, or 0 if it is not known yet
     band: Tensor  # positive while the condition is at zero
 
+    def where(self, rows: Tensor, others: "Sides") -> "Sides":
+        return Sides(*(select(rows, *pair) for pair in zip(self, others, strict=True)))
+
 
 class Crossings(NamedTuple):
     armed: Tensor  # [B, C]: the conditions that fire within the bracket
@@ -45,10 +51,24 @@ class Crossings(NamedTuple):
     undefined: Tensor  # [B, C]: the conditions that were NaN
 
 
+def _conditions_along(problem: Problem, dense: DenseOutput, reach: Interval) -> _Conditions:
+    def conditions(offsets: Tensor) -> list[Tensor]:
+        times = dense.t.unsqueeze(1) + offsets
+        # Like the field, its switches are not read past a stop.
+        t_margins: Sequence[Tensor | None] = [None] * offsets.shape[1]
+        if problem.system.switches is not None:
+            t_margins = torch.minimum(times, reach.last.unsqueeze(1)).unbind(1)
+        points = zip(times.unbind(1), dense.along(problem.method, offsets), t_margins, strict=True)
+        return [problem.frozen.conditions(*point) for point in points]
+
+    return conditions
+
+
 def find_crossings(
-    conditions: Conditions, start: Sides, directions: Tensor, length: Tensor
+    problem: Problem, dense: DenseOutput, reach: Interval, start: Sides, length: Tensor
 ) -> Crossings:
-    """Sample a step of `length` [B]."""
+    """Sample a step up to `length`, [B]."""
+    conditions, directions = _conditions_along(problem, dense, reach), problem.directions
     grid = torch.linspace(0, 1, _SAMPLES + 1, dtype=length.dtype, device=length.device)
     offsets = length.unsqueeze(1) * grid
     values = torch.stack([start.value, *conditions(offsets[:, 1:])], 1)
@@ -112,24 +132,20 @@ def _margin(values: Tensor, near: Sides, armed: Tensor, at_zero: Tensor) -> Tens
 
 
 def refine_root(
-    conditions: Conditions,
-    found: Crossings,
-    bracket: Bracket,
-    tolerance: Tensor,
-    polishes: bool = False,
-) -> tuple[Bracket, Tensor]:
-    """Return a tighter bracket, and the conditions, [B, C], that tie at its root.
-
-    Args:
-        polishes: go on past the tolerance by a secant step. A pulse may be far shorter than a step.
-    """
+    problem: Problem, dense: DenseOutput, reach: Interval, found: Crossings, bracket: Bracket
+) -> tuple[Bracket, Tensor, Tensor]:
+    """Return a tighter bracket, the rows where that is enough, and the conditions that tie."""
+    conditions, has_switches = _conditions_along(problem, dense, reach), problem.system.switches
+    tolerance = problem.root_slack(found.bracket.far) / 4 + 1e-16 * dense.t.abs()
+    if has_switches:  # A margin of zero is not yet across.
+        tolerance = tolerance + 3e-16 * (dense.t + found.bracket.far).abs()
 
     def margin(offset: Tensor, at_zero: Tensor) -> Tensor:
         value = _margin(conditions(offset.unsqueeze(1))[0], found.near, found.armed, at_zero)
         return torch.where((value == 0) & (found.bracket.far_value == _REACHED), _REACHED, value)
 
     bracket = tighten(margin, bracket, tolerance)
-    if polishes:
+    if has_switches:  # One secant step more, since a pulse may be far shorter than a step.
         near, far, near_value, far_value = bracket
         x = torch.lerp(
             near, far, (near_value / (near_value - far_value) + 1e-4).nan_to_num(1).clamp(0, 1)
@@ -138,7 +154,7 @@ def refine_root(
         bracket = bracket._replace(far=torch.where(is_past, x, far))
     offsets = torch.stack([bracket.far, bracket.far + 4 * tolerance], 1)
     here, beyond = (found.near.side * each <= found.near.band for each in conditions(offsets))
-    return bracket, found.armed & (here | beyond)
+    return bracket, bracket.is_tight(tolerance), found.armed & (here | beyond)
 
 
 def sides_at_root(found: Crossings, values: Tensor) -> Sides:
@@ -146,6 +162,12 @@ def sides_at_root(found: Crossings, values: Tensor) -> Sides:
     has_left = (values.abs() > found.near.band) | (found.near.band == 0)
     side = torch.where(has_left & ~found.armed, values.sign(), found.near.side)
     return Sides(values, side, torch.where(has_left, 0, found.near.band))
+
+
+def first_sides(problem: Problem, t: Tensor, u: Tensor, slope: Tensor) -> Sides:
+    blank = t.new_zeros(len(t), len(problem.directions))
+    unknown = Sides(blank + torch.nan, blank, blank)
+    return read_sides(problem.system, t, u, slope, unknown, blank > 0)
 
 
 def read_sides(

@@ -21,12 +21,10 @@ from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER, straight_t
 from backsweep.ode._autodiff._linearisation import Linearisation, transform_order
 from backsweep.ode._events._derivatives import RecordedRoot, end_at_root
 from backsweep.ode._events._location import (
-    Conditions,
     Crossings,
-    Sides,
     crossing_rates,
     find_crossings,
-    read_sides,
+    first_sides,
     refine_root,
 )
 from backsweep.ode._host import largest
@@ -38,7 +36,6 @@ from backsweep.ode._rows import RowFunction
 from backsweep.ode._solution import SolveError, Status
 from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._solvers._interface import Interval, StepResult, VectorField
-from backsweep.ode._stepping._attempt import conditions_along
 from backsweep.ode._stepping._failures import describe
 from backsweep.ode._stepping._step_size_control import first_step, next_step, within_quiet_limit
 
@@ -71,9 +68,14 @@ class DirectSolve:
             order = 1 if is_transposed else max(order, 1)
             self._linearisation = Linearisation(order, is_transposed, None, scales or {})
             moves = self._is_forward or u0.requires_grad or self._t.requires_grad
-            self._control = TangentControl.of(problem.system.field, order, problem.tolerance, moves)
+            field, tolerance = problem.system.field, problem.tolerance
+            self._control = TangentControl.of(field, order, tolerance, problem.clock, moves)
             self._state = torch.cat([u0, self._control.initial], 1)
         self._is_differentiated = self._control is not None
+
+    @property
+    def _u(self) -> Tensor:
+        return self._state[:, : self._width]
 
     def start(self, field: RowFunction) -> None:
         """Take the first slope from `field`, which stands in for the problem's."""
@@ -97,8 +99,8 @@ class DirectSolve:
         self._control = self._control and self._control._replace(has_kinks=has_kinks)
         at, save_times = _on_host(stops.at), _on_host(problem.saves.at)
         [t], [[last]] = _on_host(problem.clock.start), [_on_host(stops.last[None])]
-        ys, stop, h = [self._state[:, None, :width]], 0, min(self._first_step(t), longest)
-        saved, sides = 1, self._first_sides()
+        ys, stop, h = [self._state[:, None, :width]], 0, min(self._first_step(), longest)
+        saved, sides = 1, first_sides(problem, *self._point()) if problem.system.monitored else None
         for _ in range(problem.max_steps):
             to_stop = t + h * (1 + 1e-6) >= at[stop]
             t_to = at[stop] if to_stop else t + h
@@ -106,34 +108,27 @@ class DirectSolve:
             stages, ratio, end = self._step(interval)
             if problem.is_adaptive:
                 h_next = next_step(problem.method.order, ratio, interval.h.detach(), h)
-                h_next = within_quiet_limit(problem, h_next, self._state[:, :width], stages)
-                is_rejected, is_not_finite, shortest = largest(
-                    ~(ratio <= 1), ratio.isnan(), -h_next
-                )
+                h_next = within_quiet_limit(problem, h_next, self._u, stages)
+                is_rejected, is_nan, shortest = largest(~(ratio <= 1), ratio.isnan(), -h_next)
                 h = min(-shortest, longest)
                 if h < smallest_step(t):
                     raise _failure(
-                        problem, Status.NOT_FINITE if is_not_finite else Status.STEP_UNDERFLOW, t
+                        problem, Status.NOT_FINITE if is_nan else Status.STEP_UNDERFLOW, t
                     )
                 if is_rejected:
                     continue
 
-            reached = (
-                bisect.bisect(save_times, t_to)
-                if (to_stop, stop) != (True, last)
-                else len(save_times)
-            )
+            is_last = to_stop and stop == last
+            reached = len(save_times) if is_last else bisect.bisect(save_times, t_to)
             if to_stop and not problem.is_adaptive and save_times[saved:reached] == [t_to]:
                 ys.append(stages.end.unsqueeze(1))
                 saved = reached
             if reached > saved or sides is not None:
-                dense = DenseOutput.spanning(self._t, interval.h, self._state[:, :width], stages)
+                dense = DenseOutput.spanning(self._t, interval.h, self._u, stages)
                 ys.append(dense.at(problem.method, problem.saves.given[:, saved:reached] - self._t))
                 saved = max(saved, reached)
             if sides is not None:
-                found = find_crossings(
-                    self._conditions(dense), sides, problem.directions, dense.h.detach()
-                )
+                found = find_crossings(problem, *_frozen(dense), sides, dense.h.detach())
                 is_armed, shortest = largest(found.armed.any(1), -found.growth * (t_to - t))
                 if is_armed:
                     return self._result(ys, *self._root(dense, found))
@@ -142,46 +137,36 @@ class DirectSolve:
 
             t, self._t, self._t_slope, self._state = t_to, t_end, t_end, end.end
             if self._control is not None:
-                push = self._control.jitter(
-                    problem.tolerance, interval, end.end.detach()[:, width:]
-                )
+                push = self._control.jitter(interval, end.end.detach()[:, width:])
                 self._state = end.end + pad(push, (width, 0))
             self._slope = end.carried
-            if to_stop and stop == last:
+            if is_last:
                 if t >= FOREVER:
                     raise _failure(problem, Status.NEVER_ENDS, t)
-                return self._result(ys, self._t, self._state[:, :width])
+                return self._result(ys, self._t, self._u)
             if to_stop and problem.is_adaptive:  # The field may jump there.
                 self._t_slope, self._slope = straight_through(stops.after[:, stop], t_end), None
             stop += to_stop
         raise _failure(problem, Status.TOO_MANY_STEPS, t)
 
-    def _first_step(self, t: float) -> float:
-        problem, width = self.problem, self._width
-        if not problem.is_adaptive or problem.first_step is not None:
-            return problem.first_step or math.inf
-        assert self._slope is not None
-        t0, u0, slope = [
-            each.detach() for each in (self._t, self._state[:, :width], self._slope[:, :width])
-        ]
-        room = (problem.clock.end.detach()[:, 0] - t).clamp(max=problem.max_step)
+    def _first_step(self) -> float:
+        if not self.problem.is_adaptive:
+            return math.inf
 
         def field(t: Tensor, u: Tensor) -> Tensor:
             """On the graph, for a field that differentiates in its argument."""
-            return problem.system.field(t, straight_through(u, self._state[:, :width])).detach()
+            return self.problem.system.field(t, straight_through(u, self._u)).detach()
 
-        guess = first_step(field, problem.method.order, problem.tolerance, t0, u0, slope, room)
-        return float(-largest(-guess)[0])
+        guess = (
+            self.problem.first_step or -largest(-first_step(self.problem, field, *self._point()))[0]
+        )
+        return float(guess)
 
-    def _first_sides(self) -> Sides | None:
-        if not self.problem.system.monitored:
-            return None
+    def _point(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the time, the state and its slope, without a graph."""
         if self._slope is None:
             self._slope = self._call(self._t, self._state)
-        u, slope = (each[:, : self._width].detach() for each in (self._state, self._slope))
-        blank = self._t.new_zeros(1, self.problem.system.monitored)
-        unknown = Sides(blank + torch.nan, blank, blank)
-        return read_sides(self.problem.system, self._t.detach(), u, slope, unknown, blank > 0)
+        return self._t.detach(), self._u.detach(), self._slope[:, : self._width].detach()
 
     def _interval(self, t_to: float, stop: int | None) -> tuple[Tensor, Interval]:
         """An adaptive step ends at a frozen time, and a fixed one keeps its length."""
@@ -192,9 +177,8 @@ class DirectSolve:
             t_end = straight_through(t_end, self._t)
         t_last = t_end
         if stop is not None and problem.is_adaptive:
-            t_last = straight_through(
-                problem.stops.before[:, stop].maximum(self._t_slope.detach()), t_end
-            )
+            before = problem.stops.before[:, stop].maximum(self._t_slope.detach())
+            t_last = straight_through(before, t_end)
         return t_end, Interval(t_end - self._t, self._t_slope, t_last)
 
     def _step(self, interval: Interval) -> tuple[StepResult, Tensor, StepResult]:
@@ -202,47 +186,26 @@ class DirectSolve:
         problem, width = self.problem, self._width
         if self._slope is None:
             self._slope = self._call(self._t_slope, self._state)
-        field = VectorField(self._call, self._call)
-        stages = whole = problem.method.step(
-            field, interval, self._state, self._slope, HIGHEST_ORDER
-        )
+        field, order = VectorField(self._call, self._call), HIGHEST_ORDER
+        stages = whole = problem.method.step(field, interval, self._state, self._slope, order)
         if not problem.is_adaptive:
             return stages, torch.zeros_like(interval.h), whole
-        start, ratio = self._state.detach(), torch.zeros_like(interval.h.detach())
+        u, ratio = self._u.detach(), torch.zeros_like(interval.h.detach())
         if self._control is not None:
             stages, tangent = split(whole, width)
-            ratio = self._control.ratio(
-                problem.tolerance,
-                problem.clock,
-                interval,
-                start[:, width:],
-                tangent,
-                start[:, :width],
-            )
-        own = problem.tolerance.ratio(stages.error.detach(), start[:, :width], stages.end.detach())
+            ratio = self._control.ratio(interval, self._state.detach()[:, width:], tangent, u)
+        own = problem.tolerance.ratio(stages.error.detach(), u, stages.end.detach())
         return stages, torch.maximum(own, ratio), whole
 
-    def _conditions(self, dense: DenseOutput) -> Conditions:
-        dense = DenseOutput(*(each.detach() for each in dense))
-        return conditions_along(self.problem, dense, Interval(dense.h, dense.t, dense.t + dense.h))
-
     def _root(self, dense: DenseOutput, found: Crossings) -> tuple[Tensor, Tensor]:
-        problem, bracket, frozen = (
-            self.problem,
-            found.bracket,
-            DenseOutput(*(x.detach() for x in dense)),
-        )
-        tolerance = problem.root_slack(bracket.far) / 4 + 1e-16 * frozen.t.abs()
+        problem, bracket, (frozen, reach) = self.problem, found.bracket, _frozen(dense)
         while True:
-            bracket, tied = refine_root(self._conditions(dense), found, bracket, tolerance)
-            if not largest(~bracket.is_tight(tolerance))[0]:
+            bracket, is_tight, tied = refine_root(problem, frozen, reach, found, bracket)
+            if not largest(~is_tight)[0]:
                 break
 
-        path = functools.partial(frozen.point, problem.method)
-        priority, fired = (
-            tied.int().argmax(1),
-            dict.fromkeys(range(problem.system.monitored), False),
-        )
+        path, priority = functools.partial(frozen.point, problem.method), tied.int().argmax(1)
+        fired = dict.fromkeys(range(problem.system.monitored), False)
         rate = crossing_rates(problem.system, fired, priority, path, bracket.far)
         root = RecordedRoot(bracket.far, rate, torch.ones_like(rate, dtype=torch.bool))
         t, u = end_at_root(problem, fired, priority, root, dense, dense.t, dense.u, HIGHEST_ORDER)
@@ -254,6 +217,11 @@ class DirectSolve:
     def _result(self, ys: list[Tensor], t: Tensor, u: Tensor) -> Integrated:
         time = self.problem.clock.orient(t.unsqueeze(1))[:, 0]
         return Integrated(torch.cat(ys, 1).transpose(0, 1), time, u)
+
+
+def _frozen(dense: DenseOutput) -> tuple[DenseOutput, Interval]:
+    dense = DenseOutput(*(each.detach() for each in dense))
+    return dense, Interval(dense.h, dense.t, dense.t + dense.h)
 
 
 def _failure(problem: Problem, status: Status, t: float) -> SolveError:

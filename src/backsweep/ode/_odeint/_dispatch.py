@@ -17,7 +17,9 @@ from backsweep.ode._eager_solve import integrate
 from backsweep.ode._host import largest
 from backsweep.ode._odeint._direct_solve import DirectSolve, Integrated
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._inspection import STATE, CallTrace, dataflow, find_switches, trace
+from backsweep.ode._problem._inspection._dataflow import STATE, dataflow
+from backsweep.ode._problem._inspection._switches import find_switches
+from backsweep.ode._problem._inspection._trace import CallTrace, trace
 from backsweep.ode._problem._preparation import BLIND_STEPS, first_calls
 from backsweep.ode._sensitivities import (
     Backprop,

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._callbacks import ContinuousCallback
-from backsweep.ode._problem._inspection import STATE, dataflow, trace
+from backsweep.ode._problem._inspection._dataflow import STATE, dataflow
+from backsweep.ode._problem._inspection._trace import trace
 from backsweep.ode._problem._layout import StateLayout
 
 EventFn = Callable[[Tensor, Any], Any]
@@ -32,10 +33,7 @@ def first_zero(event_fn: EventFn, t0: Tensor, y0: Any) -> list[ContinuousCallbac
         return ContinuousCallback(condition, terminal=True)
 
     apart, others, count = (signs == 0).nonzero(), signs.nonzero(), len(signs)
-    return [
-        *(least(each, 1) for each in apart),
-        *([least(others, signs)] if len(others) else []),
-    ]
+    return [*(least(each, 1) for each in apart), *([least(others, signs)] if len(others) else [])]
 
 
 def refuse_lost_gradient(event_fn: EventFn, layout: StateLayout, t: Tensor, u: Tensor) -> None:

@@ -1,7 +1,6 @@
 """A user's nested state, and the matrix [B, D] that the solver works on."""
 
 import math
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -48,7 +47,7 @@ class StateLayout:
         """A sentence for errors that a missing batch axis may explain."""
         return ONE_SYSTEM if self.is_batched and any(len(x) == 1 for x in self._shapes) else ""
 
-    def signature(self) -> Hashable:
+    def signature(self) -> tuple[object, ...]:
         return type(self._nesting), tuple(self._shapes), self.dtype, self.device, self.is_batched
 
     def time(self, t: Tensor) -> Tensor:

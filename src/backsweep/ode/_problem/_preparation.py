@@ -12,18 +12,12 @@ from backsweep import _torch
 from backsweep.ode._arguments import as_tensor
 from backsweep.ode._host import largest
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._inspection import (
-    SAWTOOTHS,
-    TIME,
-    CallTrace,
-    SwitchedField,
-    dataflow,
-    find_switches,
-    instants_tested,
-    mixes_rows,
-    shortest_period,
-    trace,
-)
+from backsweep.ode._problem._inspection._coupling import mixes_rows
+from backsweep.ode._problem._inspection._dataflow import TIME, dataflow
+from backsweep.ode._problem._inspection._instants import SAWTOOTHS, instants_tested, shortest_period
+from backsweep.ode._problem._inspection._switched_field import SwitchedField
+from backsweep.ode._problem._inspection._switches import find_switches
+from backsweep.ode._problem._inspection._trace import CallTrace, trace
 from backsweep.ode._problem._setup import LEAST_STEPS
 from backsweep.ode._problem._system import FlatCallback, Switches
 from backsweep.ode._rows import RowFunction

@@ -43,6 +43,8 @@ class TangentControl(NamedTuple):
     order: int
     impulse: Tensor
     initial: Tensor
+    tolerance: Tolerance
+    clock: Clock
     strict: Tolerance
     has_kinks: bool
     is_transposed: bool
@@ -53,6 +55,7 @@ class TangentControl(NamedTuple):
         field: RowFunction,
         order: int,
         tolerance: Tolerance,
+        clock: Clock,
         start: Tensor | float,
         has_kinks: bool = False,
         is_transposed: bool = False,
@@ -64,29 +67,23 @@ class TangentControl(NamedTuple):
         # A steady part must not hide a transient. And a derivative is in other units than the
         # state, so it may be far smaller.
         strict = Tolerance(_stricter(rtol, 1e-2, 1e-7), _stricter(atol, 1e-4, 1e-11), sizes)
-        return cls(field, order, impulse, initial, strict, has_kinks, is_transposed)
+        return cls(
+            field, order, impulse, initial, tolerance, clock, strict, has_kinks, is_transposed
+        )
 
-    def ratio(
-        self,
-        tolerance: Tolerance,
-        clock: Clock,
-        interval: Interval,
-        tangent: Tensor,
-        stages: StepResult,
-        u: Tensor,
-    ) -> Tensor:
+    def ratio(self, interval: Interval, tangent: Tensor, stages: StepResult, u: Tensor) -> Tensor:
         """Return a step's error over the tolerance, [B]; 0 where the tangent is not finite."""
         parts = [each.detach() for each in (tangent, stages.end, stages.error, stages.slopes[-1])]
         if self.order > 1:
             parts = [each.unflatten(1, (-1, u.shape[1])).transpose(0, 1) for each in parts]
         (start, end, error, turn), t = parts, interval.first.detach()
-        size = torch.maximum(start.abs(), end.abs())
+        size, tolerance = torch.maximum(start.abs(), end.abs()), self.tolerance
 
         # No step can do better than the rounding of the state, the time and the tangent.
         eps = torch.finfo(u.dtype).eps
         floor = torch.add(self.strict.atol, u.abs().amax(1, keepdim=True), alpha=eps)
         floor = floor.minimum(tolerance.atol)
-        floor = torch.addcmul(floor, clock.resolution(t).to(u.dtype).unsqueeze(1), turn.abs())
+        floor = torch.addcmul(floor, self.clock.resolution(t).to(u.dtype).unsqueeze(1), turn.abs())
         floor = torch.add(floor, size.amax(-1, keepdim=True), alpha=4 * eps)
         # The estimate has rounding of its own, which would keep short steps from growing.
         change, error = (end - start).abs(), error.abs()
@@ -102,7 +99,7 @@ class TangentControl(NamedTuple):
         has_room = interval.h.detach() > 1e3 * smallest_step(t)
         return (ratio.amax(0) if self.order > 1 else ratio).nan_to_num(0, 0) * has_room
 
-    def jitter(self, tolerance: Tolerance, interval: Interval, tangent: Tensor) -> Tensor:
+    def jitter(self, interval: Interval, tangent: Tensor) -> Tensor:
         """Return a small push, to add to the tangent after an explicit step.
 
         One that had come to rest, to the last bit, would let the steps outgrow their stability. The
@@ -112,7 +109,8 @@ class TangentControl(NamedTuple):
         share = (phase + phase.sign()).to(tangent.dtype).unsqueeze(1)
         least = 32 * torch.finfo(tangent.dtype).eps
         if self.has_kinks:  # One that is lost in the tolerance would only blur the test.
-            return share * (4 * _KINKED_SLACK * tolerance.rtol[:, :1]).clamp(least, 0.1) * tangent
+            size = (4 * _KINKED_SLACK * self.tolerance.rtol[:, :1]).clamp(least, 0.1)
+            return share * size * tangent
         return share * least * tangent
 
     def bounded(self, tangent: Tensor, slope: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -1,12 +1,11 @@
 """The first half of a step: the solver's attempt and its error test, with no wait for the host."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from backsweep.ode._events._location import Conditions, Crossings, find_crossings
+from backsweep.ode._events._location import Crossings, find_crossings
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._tangent_control import split
 from backsweep.ode._rows import select, take_one
@@ -65,22 +64,16 @@ def attempt_step(problem: Problem, state: SolverState, first: Tensor) -> StepAtt
     found = extrapolates = None
     if state.modes is not None:
         extrapolates = ~ratio.isfinite() & _is_negligible(problem, state, interval.h, first) & ~held
-        slopes = torch.cat(
-            [dense.slopes[:, :1], select(~extrapolates, dense.slopes[:, 1:], 0.0)], 1
-        )
-        dense = dense._replace(h=dense.h * ~extrapolates, slopes=slopes)
-        t_step, t_last = (
-            torch.where(extrapolates, t, t_step),
-            torch.where(extrapolates, interval.first, t_last),
-        )
+        slopes = dense.slopes[:, :1], select(~extrapolates, dense.slopes[:, 1:], 0.0)
+        dense = dense._replace(h=dense.h * ~extrapolates, slopes=torch.cat(slopes, 1))
+        t_step = torch.where(extrapolates, t, t_step)
+        t_last = torch.where(extrapolates, interval.first, t_last)
         to_stop = to_stop & ~extrapolates
     if state.monitor is not None:
         # A root that ties with the stop comes before it, on whichever side rounding puts it.
-        beyond = (
-            torch.minimum(next_stop.slack + problem.root_slack(dense.h), 1e-3 * dense.h) * to_stop
-        )
-        along = conditions_along(problem, dense, interval)
-        found = find_crossings(along, state.monitor.sides, problem.directions, interval.h + beyond)
+        beyond = torch.minimum(next_stop.slack + problem.root_slack(dense.h), 1e-3 * dense.h)
+        length = interval.h + beyond * to_stop
+        found = find_crossings(problem, dense, interval, state.monitor.sides, length)
         found = found._replace(undefined=found.undefined & ratio.isfinite().unsqueeze(1))
         ratio = torch.where(found.undefined.any(1), torch.nan, ratio)
     accepted = state.active & (ratio <= 1)
@@ -113,9 +106,7 @@ def _step(
         return stages, None, tolerance.ratio(stages.error, u, stages.end)
     both, slopes = torch.cat([u, state.tangent], 1), torch.cat([first, state.tangent_slope], 1)
     stages, tangent = split(problem.step_with_tangent(interval, both, slopes), u.shape[1])
-    of_tangent = problem.tangent.ratio(
-        tolerance, problem.clock, interval, state.tangent, tangent, u
-    )
+    of_tangent = problem.tangent.ratio(interval, state.tangent, tangent, u)
     return stages, tangent, torch.maximum(tolerance.ratio(stages.error, u, stages.end), of_tangent)
 
 
@@ -129,16 +120,3 @@ def _is_negligible(problem: Problem, state: SolverState, h: Tensor, first: Tenso
     is_small = problem.tolerance.ratio(change, state.u, state.u) <= 1
     is_brief = h <= 1e-4 * (state.t - problem.clock.start.detach()[:, 0])
     return state.active & ((is_small & is_brief) | (h <= 32 * problem.clock.resolution(state.t)))
-
-
-def conditions_along(problem: Problem, dense: DenseOutput, reach: Interval) -> Conditions:
-    def conditions(offsets: Tensor) -> list[Tensor]:
-        times = dense.t.unsqueeze(1) + offsets
-        # Like the field, its switches are not read past a stop.
-        t_margins: Sequence[Tensor | None] = [None] * offsets.shape[1]
-        if problem.system.switches is not None:
-            t_margins = torch.minimum(times, reach.last.unsqueeze(1)).unbind(1)
-        points = zip(times.unbind(1), dense.along(problem.method, offsets), t_margins, strict=True)
-        return [problem.frozen.conditions(*point) for point in points]
-
-    return conditions

@@ -19,7 +19,7 @@ from backsweep.ode._events._switching import leaves_rest, switch
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._rows import least_column, select, take_column, take_one
 from backsweep.ode._solution import Status
-from backsweep.ode._stepping._attempt import StepAttempt, conditions_along
+from backsweep.ode._stepping._attempt import StepAttempt
 from backsweep.ode._stepping._state import LAST_EVENT, ConditionMonitor, EventRecord, SolverState
 
 # Two roots of one condition pile up if they are nearer than this share of the time so far.
@@ -35,22 +35,24 @@ class Roots(NamedTuple):
     offset: Tensor  # [B]; 0 in the rows without one
 
 
+class StepOutcome(NamedTuple):
+    """An attempt, once any roots in it are located."""
+
+    attempt: StepAttempt
+    moved: Tensor  # the rows whose step stands
+    arrived: Tensor  # those that are at their next stop
+    roots: Roots | None
+
+
 def find_roots(problem: Problem, monitor: ConditionMonitor, attempt: StepAttempt) -> Roots:
     assert attempt.found is not None
-    dense, crosses = attempt.dense, attempt.found.armed.any(1)
     pairs = zip(monitor.bracket, attempt.found.bracket, strict=True)
     bracket = Bracket(*(torch.where(monitor.resumes, *pair) for pair in pairs))
-    tolerance = problem.root_slack(attempt.found.bracket.far) / 4 + 1e-16 * dense.t.abs()
-    if problem.system.switches is not None:  # A margin of zero is not yet across.
-        tolerance = tolerance + 3e-16 * (dense.t + attempt.found.bracket.far).abs()
-    bracket, tied = refine_root(
-        conditions_along(problem, dense, attempt.reach),
-        attempt.found,
-        bracket,
-        tolerance,
-        problem.system.switches is not None,
+    bracket, is_tight, tied = refine_root(
+        problem, attempt.dense, attempt.reach, attempt.found, bracket
     )
-    found = crosses & bracket.is_tight(tolerance)
+    crosses = attempt.found.armed.any(1)
+    found = crosses & is_tight
     # At the far end the condition has reached zero, as an affect that tests it again expects.
     offset = torch.where(found, bracket.far.minimum(attempt.reach.h), 0)
     tied, count = tied & found.unsqueeze(1), problem.system.crossings
@@ -60,34 +62,13 @@ def find_roots(problem: Problem, monitor: ConditionMonitor, attempt: StepAttempt
     return Roots(bracket, found, crosses & ~found, tied, due, offset)
 
 
-def fail(
-    state: SolverState, rows: Tensor, status: Tensor | int, culprit: Tensor | None = None
-) -> SolverState:
-    return state._replace(
-        active=state.active & ~rows,
-        status=torch.where(rows, status, state.status),
-        culprit=state.culprit if culprit is None else torch.where(rows, culprit, state.culprit),
-    )
-
-
 def handle_events(
-    problem: Problem,
-    state: SolverState,
-    attempt: StepAttempt,
-    moved: Tensor,
-    arrived: Tensor,
-    roots: Roots | None,
-    candidates: list[int],
-    most_events: int,
+    problem: Problem, state: SolverState, step: StepOutcome, candidates: list[int], most_events: int
 ) -> tuple[SolverState, EventRecord, Tensor]:
-    """Apply one callback to each row of `state` that has one due.
-
-    Returns:
-        The state after it, what was done, and the rows that are done with their stop.
-    """
+    """Fire each row's first callback that is due. Return too the rows that passed their stop."""
     none, t, before = len(problem.system.callbacks), state.t, state.u
-    state, priority = _choose(problem, state, attempt, moved, arrived, candidates)
-    passed = arrived & (priority >= attempt.next_stop.priority)
+    state, priority = _choose(problem, state, step, candidates)
+    passed = step.arrived & (priority >= step.attempt.next_stop.priority)
     slot = take_one(problem.stops.slot, state.stop)
 
     after = before
@@ -101,28 +82,19 @@ def handle_events(
     is_switch = priority == (-1 if problem.system.switches is None else problem.system.crossings)
     has_room = is_switch | (state.events - state.switched < problem.max_events)
     status = torch.where(has_room, status, Status.TOO_MANY_EVENTS)
-    if roots is not None and problem.system.crossings:
-        state, piles_up = _note_gaps(problem, state, roots)
+    if step.roots is not None and problem.system.crossings:
+        state, piles_up = _note_gaps(problem, state, step.roots)
         status = torch.where(piles_up, Status.EVENTS_PILE_UP, status)
     failed = (priority < none) & (status != Status.OK)
-    state = fail(state, failed, status, priority)
+    state = state.fail(failed, status, priority)
     priority = torch.where(failed, none, priority)
     fired = priority < none
     is_callback = fired > is_switch
     after = select(fired, after, before)
 
-    nothing = torch.zeros_like(t)
+    unlocated = (zero := torch.zeros_like(t)).bool(), zero, zero.bool()
     event = EventRecord(
-        candidates,
-        priority,
-        slot,
-        offset=None,
-        located=nothing.bool(),
-        rate=nothing,
-        is_flat=nothing.bool(),
-        anchor=state.anchor,
-        before=before,
-        most_events=most_events + 1,
+        candidates, priority, slot, state.anchor, before, most_events + 1, *unlocated
     )
     state = state._replace(
         u=after,
@@ -141,20 +113,15 @@ def handle_events(
         tangent = select(gets_impulse, state.tangent + problem.tangent.impulse, state.tangent)
         state = state._replace(tangent=tangent, tangent_slope=None)
     if state.monitor is not None:
-        state, event = _monitor_after(problem, state, state.monitor, attempt, roots, event)
+        state, event = _monitor_after(problem, state, step, event)
     return state, event, passed
 
 
 def _choose(
-    problem: Problem,
-    state: SolverState,
-    attempt: StepAttempt,
-    moved: Tensor,
-    arrived: Tensor,
-    candidates: list[int],
+    problem: Problem, state: SolverState, step: StepOutcome, candidates: list[int]
 ) -> tuple[SolverState, Tensor]:
     """Return each row's first callback that is due and wants to fire, and strike it off."""
-    callbacks = problem.frozen.callbacks
+    (attempt, moved, arrived, _), callbacks = step, problem.frozen.callbacks
     priorities = torch.arange(len(callbacks), device=moved.device)
     due = arrived.unsqueeze(1) & (priorities == attempt.next_stop.priority.unsqueeze(1))
     if state.pending is not None:
@@ -167,9 +134,8 @@ def _choose(
             wants = wants & condition(state.t, state.u)
         priority = torch.where(wants, each, priority)
     if state.pending is not None:
-        state = state._replace(
-            pending=state.pending & ~(due & (priorities <= priority.unsqueeze(1)))
-        )
+        is_done = due & (priorities <= priority.unsqueeze(1))
+        state = state._replace(pending=state.pending & ~is_done)
     return state, priority
 
 
@@ -187,30 +153,25 @@ def _note_gaps(problem: Problem, state: SolverState, roots: Roots) -> tuple[Solv
 
 
 def _monitor_after(
-    problem: Problem,
-    state: SolverState,
-    monitor: ConditionMonitor,
-    attempt: StepAttempt,
-    roots: Roots | None,
-    event: EventRecord,
+    problem: Problem, state: SolverState, step: StepOutcome, event: EventRecord
 ) -> tuple[SolverState, EventRecord]:
     """Find the rate of each crossing, and read the conditions again after the affects."""
-    system, dense, priority = problem.system, attempt.dense, event.priority
+    assert state.monitor is not None
+    attempt, roots, monitor = step.attempt, step.roots, state.monitor
+    system, priority = problem.system, event.priority
     values = problem.frozen.conditions(state.t, event.before)
     old, tied = monitor.sides._replace(value=values), torch.zeros_like(values, dtype=torch.bool)
     found, offset = event.located, event.rate
     if roots is not None and attempt.found is not None:
         found, offset, tied = roots.found, roots.offset, roots.tied
-        old = choose_sides(found, sides_at_root(attempt.found, values), old)
+        old = sides_at_root(attempt.found, values).where(found, old)
 
     # A condition that waited decides its own time only if the affects before it left it at zero.
     is_continuous = priority < system.monitored
     waited = is_continuous & attempt.held & (take_column(old.band, priority) > 0)
-    path = functools.partial(dense.point, problem.method)
-    margins, is_switch = (
-        values[:, system.crossings :],
-        is_continuous & (priority == system.crossings),
-    )
+    path = functools.partial(attempt.dense.point, problem.method)
+    margins = values[:, system.crossings :]
+    is_switch = is_continuous & (priority == system.crossings)
     if system.switches is not None:
         event = event._replace(slot=torch.where(is_switch, least_column(margins), event.slot))
         system = system.holding(state.modes, event.slot)
@@ -233,9 +194,7 @@ def _monitor_after(
     is_callback = torch.arange(tied.shape[1], device=tied.device) < system.crossings
     is_blind = tied & is_flat.unsqueeze(1) & is_callback
     new = Sides(new.value, new.side * ~is_blind, torch.where(is_blind, 0, new.band))
-    sides = choose_sides(
-        priority < len(system.callbacks), new, choose_sides(found, old, monitor.sides)
-    )
+    sides = new.where(priority < len(system.callbacks), old.where(found, monitor.sides))
     return state._replace(slope=slope, monitor=monitor._replace(sides=sides)), event
 
 
@@ -255,8 +214,4 @@ def _switch_after(
         jump = jump / jump.abs().amax(1, keepdim=True).clamp(min=1)
         jump = select(is_switch, jump, 0.0).repeat(1, state.tangent.shape[1] // jump.shape[1])
         state = state._replace(tangent=state.tangent + jump)
-    return fail(state, slides, Status.SLIDING)
-
-
-def choose_sides(rows: Tensor, chosen: Sides, others: Sides) -> Sides:
-    return Sides(*(select(rows, *pair) for pair in zip(chosen, others, strict=True)))
+    return state.fail(slides, Status.SLIDING)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.ode._events._location import Sides, by_callback, read_sides
+from backsweep.ode._events._location import by_callback, first_sides
 from backsweep.ode._events._root_finding import Bracket
 from backsweep.ode._host import largest
 from backsweep.ode._problem._definition import Problem
@@ -16,13 +16,7 @@ from backsweep.ode._rows import select, take_one
 from backsweep.ode._solution import Status
 from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._stepping._attempt import StepAttempt, attempt_step
-from backsweep.ode._stepping._event_handling import (
-    Roots,
-    choose_sides,
-    fail,
-    find_roots,
-    handle_events,
-)
+from backsweep.ode._stepping._event_handling import StepOutcome, find_roots, handle_events
 from backsweep.ode._stepping._state import (
     LAST_EVENT,
     NOTHING,
@@ -60,35 +54,25 @@ def first_state(
 ) -> SolverState:
     problem = problem.holding(modes)
     system = problem.system
-    h = torch.zeros_like(t) + (
-        problem.max_step if problem.first_step is None else problem.first_step
-    )
-    if problem.is_adaptive and problem.first_step is None:
-        room = (problem.clock.end.detach()[:, 0] - t).clamp(max=problem.max_step)
-        order, field = problem.method.order, problem.frozen.field
-        h = first_step(field, order, problem.tolerance, t, u, slope, room)
-
+    h = first_step(problem, problem.frozen.field, t, u, slope).clamp(max=problem.longest_step)
     zero, no = torch.zeros_like(t, dtype=torch.int64), torch.zeros_like(t, dtype=torch.bool)
-    pending = monitor = tangent = None
+    pending = monitor = None
     if problem.follows_steps is not None:
         pending = no.unsqueeze(1).expand(-1, len(system.callbacks))
     if system.monitored:
-        blank = t.new_zeros(len(t), len(problem.directions))
         problem.frozen.conditions(t, u)  # so that what they capture is seen
-        sides = read_sides(system, t, u, slope, Sides(blank + torch.nan, blank, blank), blank > 0)
+        never = t.new_zeros(len(t), system.monitored) - torch.inf
         monitor = ConditionMonitor(
-            sides, blank[:, : system.monitored] - torch.inf, no, Bracket(t, t, t, t)
+            first_sides(problem, t, u, slope), never, no, Bracket(t, t, t, t)
         )
-    if problem.tangent is not None:
-        tangent = problem.tangent.initial
-    h = h.clamp(max=problem.longest_step)
+    tangent = None if problem.tangent is None else problem.tangent.initial
     state = SolverState(
         steps=0, t=t, u=u, slope=slope, t_slope=t, h=h, stop=zero, anchor=zero + LAST_EVENT,
         saved=zero, events=zero, pending=pending, closing=no, active=~no, status=zero,
         culprit=zero - 1, monitor=monitor, modes=modes, switched=zero, tangent=tangent,
         tangent_slope=None,
     )  # fmt: skip
-    return fail(state, ~(u.isfinite() & slope.isfinite()).all(1), Status.NOT_FINITE)
+    return state.fail(~(u.isfinite() & slope.isfinite()).all(1), Status.NOT_FINITE)
 
 
 def integration_loop(problem: Problem, state: SolverState) -> Iterator[StepRecord]:
@@ -138,7 +122,7 @@ def take_step(problem: Problem, start: SolverState) -> StepRecord:
     end, moved, event = finish_step(problem, start, proposal, needs, events)
     is_last = not (more or candidates) or bool(problem.throw and (is_stuck or has_failed))
     if end.steps >= problem.max_steps:
-        end, is_last = fail(end, end.active, Status.TOO_MANY_STEPS), True
+        end, is_last = end.fail(end.active, Status.TOO_MANY_STEPS), True
     return StepRecord(
         start, end, attempt.t_step, attempt.t_last, attempt.to_stop, moved,
         not (some_stayed or has_roots), most_saves, instant_saves, event, attempt.dense, is_last,
@@ -146,18 +130,12 @@ def take_step(problem: Problem, start: SolverState) -> StepRecord:
 
 
 def with_slope(problem: Problem, state: SolverState) -> SolverState:
-    if problem.tangent is not None and (state.slope is None or state.tangent_slope is None):
-        return _with_tangent_slope(problem.holding(state.modes), state)
-    if state.slope is not None:
+    if state.slope is not None and (state.tangent is None or state.tangent_slope is not None):
         return state
-    return state._replace(slope=problem.frozen.holding(state.modes).field(state.t_slope, state.u))
-
-
-def _with_tangent_slope(problem: Problem, state: SolverState) -> SolverState:
-    assert problem.tangent is not None
-    assert state.tangent is not None
+    problem, width = problem.holding(state.modes), state.u.shape[1]
+    if problem.tangent is None or state.tangent is None:
+        return state._replace(slope=problem.frozen.field(state.t_slope, state.u))
     slopes = problem.tangent.field(state.t_slope, torch.cat([state.u, state.tangent], 1))
-    width = state.u.shape[1]
     return state._replace(slope=slopes[:, :width], tangent_slope=slopes[:, width:])
 
 
@@ -184,16 +162,12 @@ def finish_step(
     if needs.has_roots and start.monitor is not None:
         roots = find_roots(problem, start.monitor, attempt)
         moved, arrived = moved & ~roots.unsettled, arrived & ~proposal.crosses
-    end, passed = (
-        _advance_state(problem, start, attempt, moved, arrived, proposal.saved, roots),
-        arrived,
-    )
+    step = StepOutcome(attempt, moved, arrived, roots)
+    end, passed = _advance_state(problem, start, step, proposal.saved), arrived
     if needs.some_arrived:
         end = _cross_stop(problem, end, arrived)
     if needs.candidates:
-        end, event, passed = handle_events(
-            problem, end, attempt, moved, arrived, roots, needs.candidates, most_events
-        )
+        end, event, passed = handle_events(problem, end, step, needs.candidates, most_events)
     end = _pass_stops(problem, end, passed, start.stop == problem.stops.last)
     if needs.is_stuck:
         end = _give_up(problem.system, end, attempt, proposal.stuck & end.active)
@@ -210,9 +184,8 @@ def _saved_after(problem: Problem, start: SolverState, attempt: StepAttempt) -> 
     if problem.saves.right:
         is_over = start.closing if start.pending is None else start.closing & ~start.pending.any(1)
         slack = torch.where(is_over, slack, -slack)
-    return problem.saves.count_until(
-        torch.where(attempt.accepted, t + slack, -torch.inf), start.saved
-    )
+    horizon = torch.where(attempt.accepted, t + slack, -torch.inf)
+    return problem.saves.count_until(horizon, start.saved)
 
 
 def _due(problem: Problem, start: SolverState, attempt: StepAttempt, arrived: Tensor) -> Tensor:
@@ -236,20 +209,17 @@ def _waiting(problem: Problem, pending: Tensor, stepped: Tensor, crossing: Tenso
 
 
 def _advance_state(
-    problem: Problem,
-    start: SolverState,
-    attempt: StepAttempt,
-    moved: Tensor,
-    arrived: Tensor,
-    saved: Tensor,
-    roots: Roots | None,
+    problem: Problem, start: SolverState, step: StepOutcome, saved: Tensor
 ) -> SolverState:
     """Return the state at the end of each row's step, or at its root, before any callback."""
+    attempt, moved, _, roots = step
     t, u, h, dense = attempt.t_step, attempt.stages.end, attempt.h, attempt.dense
     if roots is not None:
-        t = torch.where(
-            roots.found, torch.minimum(start.t + roots.offset, _latest(start, attempt)), t
+        # A root is no later than the step's end, unless a straight line stands in for the step.
+        latest = (
+            t if start.modes is None else torch.where(dense.h > 0, t, start.t + attempt.reach.h)
         )
+        t = torch.where(roots.found, torch.minimum(start.t + roots.offset, latest), t)
         u = select(roots.found, dense.at_one(problem.method, roots.offset), u)
         h = torch.where(roots.unsettled, start.h, h)
         side = -1 if problem.saves.right else 1
@@ -266,11 +236,11 @@ def _advance_state(
         pending = _waiting(problem, pending, stepped, roots and roots.due)
         if monitor is not None and attempt.found is not None:
             monitor = monitor._replace(
-                sides=choose_sides(stepped, attempt.found.end, monitor.sides),
+                sides=attempt.found.end.where(stepped, monitor.sides),
                 resumes=roots.unsettled if roots else torch.zeros_like(moved),
                 bracket=roots.bracket if roots else monitor.bracket,
             )
-    return _advance_tangent(problem, start, attempt, moved, roots)._replace(
+    return _advance_tangent(problem, start, step)._replace(
         steps=start.steps + 1,
         t=torch.where(moved, t, start.t),
         u=select(moved, u, start.u),
@@ -284,16 +254,8 @@ def _advance_state(
     )
 
 
-def _latest(start: SolverState, attempt: StepAttempt) -> Tensor:
-    """Return the latest time of a root: the step's end, unless a tangent stands in for the step."""
-    if start.modes is None:
-        return attempt.t_step
-    return torch.where(attempt.dense.h > 0, attempt.t_step, start.t + attempt.reach.h)
-
-
-def _advance_tangent(
-    problem: Problem, start: SolverState, attempt: StepAttempt, moved: Tensor, roots: Roots | None
-) -> SolverState:
+def _advance_tangent(problem: Problem, start: SolverState, step: StepOutcome) -> SolverState:
+    attempt, moved, _, roots = step
     control, stages = problem.tangent, attempt.tangent
     if control is None or stages is None or start.tangent is None or start.tangent_slope is None:
         return start
@@ -305,7 +267,7 @@ def _advance_tangent(
     if stages.carried is not None and not control.is_transposed:
         slope = select(moved, stages.carried, start.tangent_slope)
     if not problem.method.is_a_stable:
-        tangent = tangent + control.jitter(problem.tolerance, attempt.reach, tangent)
+        tangent = tangent + control.jitter(attempt.reach, tangent)
     tangent, slope = control.bounded(select(moved, tangent, start.tangent), slope)
     return start._replace(tangent=tangent, tangent_slope=slope)
 
@@ -341,4 +303,4 @@ def _give_up(system: System, state: SolverState, attempt: StepAttempt, rows: Ten
         undefined = by_callback(system, attempt.found.undefined)
         priority = undefined.int().argmax(1)
         culprit = torch.where(take_one(undefined, priority), priority, culprit)
-    return fail(state, rows, status, culprit)
+    return state.fail(rows, status, culprit)

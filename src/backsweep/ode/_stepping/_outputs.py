@@ -52,9 +52,9 @@ class FinalStatus(NamedTuple):
     rate: Tensor
 
     @classmethod
-    def of(cls, end: SolverState, notes: EventLog) -> "FinalStatus":
+    def of(cls, end: SolverState, log: EventLog) -> "FinalStatus":
         counts = end.status, end.culprit, end.saved, end.events
-        return cls(end.t, *counts, notes.priority, notes.is_flat, notes.rate)
+        return cls(end.t, *counts, log.priority, log.is_flat, log.rate)
 
 
 class OutputCollector:
@@ -84,12 +84,12 @@ class SolutionRecorder:
     """The values of a solve, without a graph."""
 
     def __init__(self, problem: Problem, start: SolverState, keeps_modes: bool) -> None:
-        self.start = self.end = start
+        self.end = start
         self.accepted = self.rejected = torch.zeros_like(start.saved)
         deferred = _torch.in_func_transform()
         self._problem, self._collector = problem, OutputCollector(problem, start, deferred)
         self._modes = start.modes.shape[1] if keeps_modes and start.modes is not None else 0
-        self._notes = SlotTable(start.t, _NUMBERS + self._modes, deferred)
+        self._log = SlotTable(start.t, _NUMBERS + self._modes, deferred)
 
     def add(self, step: StepRecord) -> None:
         self.end, saves, event = step.end, self._problem.saves.at, step.event
@@ -101,17 +101,15 @@ class SolutionRecorder:
             self._collector.add_saves(slots, mask, step.dense.at(self._problem.method, offsets))
         if event is not None:
             self._collector.add_event(step, step.end.t, event.before, step.end.u)
-            notes = event.priority, event.slot, event.anchor, event.is_flat, step.end.saved
+            log = event.priority, event.slot, event.anchor, event.is_flat, step.end.saved
             t_before = torch.minimum(step.t_last, step.end.t_slope)
-            row = torch.stack([*notes, event.rate, t_before, step.end.t_slope], 1)
+            row = torch.stack([*log, event.rate, t_before, step.end.t_slope], 1)
             if self._modes and step.start.modes is not None:
                 row = torch.cat([row, step.start.modes], 1)
-            self._notes.write(*step.event_slots(), row.unsqueeze(1), event.most_events)
+            self._log.write(*step.event_slots(), row.unsqueeze(1), event.most_events)
 
     def read(self, events: int) -> tuple[Outputs, EventLog]:
-        numbers, modes = self._notes.read(events).split([_NUMBERS, self._modes], 2)
+        numbers, modes = self._log.read(events).split([_NUMBERS, self._modes], 2)
         *whole, rate, t_before, t_after = numbers.unbind(2)
-        notes = EventLog._make(
-            [*(column.long() for column in whole), rate, t_before, t_after, modes]
-        )
-        return self._collector.outputs(self.end.t, self.end.u, events), notes
+        log = EventLog._make([*(column.long() for column in whole), rate, t_before, t_after, modes])
+        return self._collector.outputs(self.end.t, self.end.u, events), log

@@ -5,7 +5,7 @@ Whatever else is due at that time follows in steps of length zero. A tie so need
 of its own.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -43,14 +43,19 @@ class SolverState(NamedTuple):
     closing: Tensor  # at the end, with only ties left to do
     active: Tensor
     status: Tensor
-    culprit: (
-        Tensor  # the priority of the callback behind a failure, or of the last to fire; else -1
-    )
+    culprit: Tensor  # the callback behind a failure, or the last to fire; else -1
     monitor: ConditionMonitor | None
     modes: Tensor | None  # [B, M], of the field's switches
     switched: Tensor  # how many of the events were theirs
     tangent: Tensor | None  # [B, (2^order - 1) D]
     tangent_slope: Tensor | None  # if it is known
+
+    def fail(self, rows: Tensor, status: Tensor | int, culprit: Tensor | None = None) -> Self:
+        return self._replace(
+            active=self.active & ~rows,
+            status=torch.where(rows, status, self.status),
+            culprit=self.culprit if culprit is None else torch.where(rows, culprit, self.culprit),
+        )
 
 
 class EventRecord(NamedTuple):
@@ -59,13 +64,13 @@ class EventRecord(NamedTuple):
     candidates: list[int]  # the priorities that may have fired
     priority: Tensor  # the number of callbacks in rows where none did
     slot: Tensor  # in the callback's values; for a switch, its column
-    offset: Tensor | None  # from the start of the step, in the `located` rows
-    located: Tensor  # the rows that ended at a root
-    rate: Tensor  # of the condition, in the rows whose time it decides; else 0
-    is_flat: Tensor  # the rows that crossed at a rate of zero
     anchor: Tensor
     before: Tensor  # [B, D]
     most_events: int  # in any row after this step, or one more
+    located: Tensor  # the rows that ended at a root
+    rate: Tensor  # of the condition, in the rows whose time it decides; else 0
+    is_flat: Tensor  # the rows that crossed at a rate of zero
+    offset: Tensor | None = None  # from the start of the step, in the `located` rows
 
 
 class StepRecord(NamedTuple):

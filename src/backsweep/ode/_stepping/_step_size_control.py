@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._tolerance import Tolerance, smallest_step
+from backsweep.ode._problem._tolerance import smallest_step
 from backsweep.ode._rows import RowFunction
 from backsweep.ode._solvers._interface import StepResult
 
@@ -18,16 +18,13 @@ _SAFETY, _SHRINK, _GROW = 0.9, 0.2, 10.0
 _QUIET_STEPS = 20
 
 
-def first_step(
-    field: RowFunction,
-    order: int,
-    tolerance: Tolerance,
-    t: Tensor,
-    u: Tensor,
-    slope: Tensor,
-    room: Tensor,
-) -> Tensor:
-    """Guess a step from the first two derivatives, looking at most `room` ahead."""
+def first_step(problem: Problem, field: RowFunction, t: Tensor, u: Tensor, slope: Tensor) -> Tensor:
+    """Return the user's first step, or guess one from the first two derivatives."""
+    if problem.first_step is not None or not problem.is_adaptive:
+        given = problem.max_step if problem.first_step is None else problem.first_step
+        return torch.zeros_like(t) + given
+    room = (problem.clock.end.detach()[:, 0] - t).clamp(max=problem.max_step)
+    order, tolerance = problem.method.order, problem.tolerance
     scale = tolerance.scale(u, u)
     size, speed = tolerance.norm(u / scale), tolerance.norm(slope / scale)
     trial = torch.where((size > 1e-5) & (speed > 1e-5), 0.01 * size / speed, 1e-6).minimum(room)

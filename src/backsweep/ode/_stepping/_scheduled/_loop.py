@@ -1,13 +1,15 @@
 """The forward pass over a schedule. Autograd and `torch.func` can follow it."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from backsweep import _torch
+from backsweep.kernels import send
 from backsweep.ode._autodiff._implicit_function import straight_through
-from backsweep.ode._host import from_numpy, joined, largest
+from backsweep.ode._host import joined, largest
 from backsweep.ode._problem._definition import STOPS, Problem
 from backsweep.ode._rows import SlotTable, select, take, take_one
 from backsweep.ode._solution import Stats
@@ -16,6 +18,7 @@ from backsweep.ode._stepping._scheduled._schedule import StepSchedule
 from backsweep.ode._stepping._scheduled._step import Stepper
 from backsweep.ode._stepping._scheduled._window import Sources, window, window_length
 
+_Visit: TypeAlias = Callable[[int, Tensor], None] | None
 _STEPS_UNCHECKED = 64  # on the CPU. Elsewhere a check would wait, so the only one is at the end.
 
 
@@ -24,7 +27,7 @@ def run_schedule(
     schedule: StepSchedule,
     u: Tensor,
     has_graph: bool = True,
-    visit: Callable[[int, Tensor], None] | None = None,
+    visit: _Visit = None,
 ) -> Outputs:
     """Take every step from `u`, finite or not.
 
@@ -33,11 +36,7 @@ def run_schedule(
         visit: is given the number of steps so far and the state, from the start to the end.
     """
     sources = Sources(problem.clock.start[:, 0].expand(len(u)), problem.tables)
-    if not has_graph:
-        sources = Sources(
-            sources.start.detach(), {k: x.detach() for k, x in sources.tables.items()}
-        )
-    stepper = stepper_for(problem, schedule, u)
+    sources, stepper = sources if has_graph else sources.detach(), Stepper(problem, schedule, u)
     deferred = has_graph or _torch.in_func_transform()
     ys, before, after = (SlotTable(u, u.shape[1], deferred) for _ in range(3))
     saves, events, length = problem.saves.at.shape[1], schedule.most_events, window_length(u)
@@ -64,18 +63,12 @@ def run_schedule(
     return Outputs(ys.read(saves), t, u, times, before.read(events), after.read(events))
 
 
-def stepper_for(problem: Problem, schedule: StepSchedule, u0: Tensor) -> Stepper:
-    return Stepper(
-        schedule.method, problem.given.field, problem.system, u0.detach(), schedule.is_timed
-    )
-
-
 def run_while_finite(
     problem: Problem,
     schedule: StepSchedule,
     u: Tensor,
     has_graph: bool = True,
-    visit: Callable[[int, Tensor], None] | None = None,
+    visit: _Visit = None,
 ) -> Outputs | None:
     """`run_schedule`, or None if any state was not finite."""
 
@@ -126,13 +119,10 @@ def summarise(
 ) -> tuple[FinalStatus, Stats]:
     """Return the rest of a solution in which no sample has failed."""
     t, (order, exists) = outputs.t.detach(), _event_stops(problem, schedule)
-    saved, accepted = (
-        from_numpy(each, t.device).expand(len(t)) for each in (schedule.saved, schedule.accepted)
-    )
-    zero, priority = (
-        torch.zeros_like(t, dtype=torch.int64),
-        take(problem.stops.priority, order) * exists,
-    )
+    counts = schedule.saved, schedule.accepted
+    saved, accepted = (send(each, t.device).expand(len(t)) for each in counts)
+    zero = torch.zeros_like(t, dtype=torch.int64)
+    priority = take(problem.stops.priority, order) * exists
     rate = torch.zeros_like(outputs.times.detach())
     end = FinalStatus(t, zero, zero - 1, saved, exists.sum(1), priority, rate.bool(), rate)
     return end, Stats(accepted.clone(), zero, False)

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._events._derivatives import apply_affects
-from backsweep.ode._problem._system import System
-from backsweep.ode._rows import RowFunction
-from backsweep.ode._solvers._explicit import ExplicitRungeKutta
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._stepping._scheduled._schedule import StepSchedule
 from backsweep.ode._stepping._scheduled._window import ScheduledStep
 
 
@@ -19,19 +18,18 @@ class Stepped(NamedTuple):
 
 
 class Stepper(NamedTuple):
-    """Calls `field` in the user's time, and the affects of `system`."""
+    """It calls the field in the user's time."""
 
-    method: ExplicitRungeKutta
-    field: RowFunction
-    system: System
-    idle: Tensor  # the state at which the field is read in rows that have ended
-    copies_times: bool  # for the field to change, since theirs have derivatives
+    problem: Problem
+    schedule: StepSchedule
+    u0: Tensor  # at which the field is read in rows that have ended
 
     def __call__(self, step: ScheduledStep, u: Tensor) -> Stepped:
-        start = u if step.moves is None else torch.where(step.moves, u, self.idle)
-        times = [t.clone() for t in step.times] if self.copies_times else step.times
-        end_only = step.weights is None
-        state, slopes = self.method.scheduled_step(self.field, times, step.h, start, end_only)
+        start = u if step.moves is None else torch.where(step.moves, u, self.u0.detach())
+        # The field may change its time in place, which must spare one with a derivative.
+        times = [t.clone() for t in step.times] if self.schedule.is_timed else step.times
+        f, end_only = self.problem.given.field, step.weights is None
+        state, slopes = self.schedule.method.scheduled_step(f, times, step.h, start, end_only)
         ys = state.unsqueeze(1) if step.saves else None
         if step.weights is not None:
             stacked = torch.stack(slopes, 1) if len(slopes) > 1 else slopes[0].unsqueeze(1)
@@ -39,7 +37,6 @@ class Stepper(NamedTuple):
             ys = start.unsqueeze(1) + (changes.sum(2) if len(slopes) > 1 else changes.squeeze(2))
         u = before = state if step.moves is None else torch.where(step.moves, state, u)
         if (event := step.event) is not None:
-            u = apply_affects(
-                self.system, event.fired, event.priority, event.t, before, event.values
-            )
+            system = self.problem.system
+            u = apply_affects(system, event.fired, event.priority, event.t, before, event.values)
         return Stepped(ys, before, u)

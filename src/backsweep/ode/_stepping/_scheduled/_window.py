@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from backsweep.kernels import send
 from backsweep.ode._autodiff._implicit_function import straight_through
 from backsweep.ode._events._derivatives import Fired
-from backsweep.ode._host import from_numpy
 from backsweep.ode._problem._definition import SAVES, STOPS, Problem
 from backsweep.ode._rows import take
 from backsweep.ode._solvers._dense_output import dense_weights
@@ -24,6 +24,9 @@ class Sources(NamedTuple):
 
     start: Tensor  # [B]
     tables: Mapping[int, Tensor]  # as from `Problem.tables`
+
+    def detach(self) -> "Sources":
+        return Sources(self.start.detach(), {key: x.detach() for key, x in self.tables.items()})
 
 
 class ScheduledEvent(NamedTuple):
@@ -71,7 +74,7 @@ def window(
 ) -> Window:
     """Return the steps from number `first` up to `stop`."""
     grid, clock, batch = schedule.grid(first, stop), problem.clock, len(sources.start)
-    times = from_numpy(grid.times, clock.start.device)
+    times = send(grid.times, clock.start.device)
     moves: list[Tensor | None] = [None] * (stop - first)
     if schedule.is_timed:
         times = _with_derivatives(times, grid, sources)
@@ -101,7 +104,7 @@ def window(
 
 def _rows(table: Array, sources: Sources) -> Tensor:
     """Return [B, n] on the device, for [R, n]."""
-    return from_numpy(table, sources.start.device).expand(len(sources.start), -1)
+    return send(table, sources.start.device).expand(len(sources.start), -1)
 
 
 def _with_derivatives(times: Tensor, grid: Grid, sources: Sources) -> Tensor:
@@ -135,7 +138,7 @@ def _saves(
     is_inside = is_used & (schedule.save_times(slots) != grid.times[1][:, step])
     is_read = is_inside.any(0) | (counts[step] > 1) | schedule.is_timed
     if is_read.any():
-        own = from_numpy(step, t_from.device)
+        own = send(step, t_from.device)
         start, end = t_from.index_select(1, own), t_to.index_select(1, own)
         offsets = torch.where(found.is_used, take(sources.tables[SAVES], found.places) - start, 0)
         table = dense_weights(schedule.method, end - start, offsets)
@@ -152,10 +155,8 @@ def _events(
     problem: Problem, grid: Grid, sources: Sources, t_to: Tensor
 ) -> tuple[list[ScheduledEvent | None], Slots | None]:
     """Return each step's event, and the slots of them all."""
-    callbacks, events = (
-        len(problem.given.callbacks),
-        list[ScheduledEvent | None]([None] * grid.priority.shape[1]),
-    )
+    callbacks = len(problem.given.callbacks)
+    events = list[ScheduledEvent | None]([None] * grid.priority.shape[1])
     numbers = np.flatnonzero((grid.priority < callbacks).any(0))
     if not len(numbers):
         return events, None
@@ -165,10 +166,8 @@ def _events(
         for each in problem.values
         if (priority == each).any()
     }
-    priorities, times = (
-        _rows(priority, sources).unbind(1),
-        t_to.expand(len(sources.start), -1).unbind(1),
-    )
+    priorities = _rows(priority, sources).unbind(1)
+    times = t_to.expand(len(sources.start), -1).unbind(1)
     for place, number in enumerate(numbers):
         to_solution = set(priority[:, place].tolist())
         fired = dict.fromkeys(sorted(to_solution - {callbacks}), len(to_solution) == 1)
