@@ -54,3 +54,12 @@ def test_quoted_messages_are_in_the_source():
     cells = re.findall(r"^\| (`.*?`) \|", text, re.MULTILINE)
     assert len(cells) > 10
     assert [each for each in re.findall("`(.*?)`", " ".join(cells)) if each not in strings] == []
+
+
+@pytest.mark.cpu_only
+def test_files_that_the_architecture_names_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    files = [path.as_posix() for top in ("src", "tests") for path in (ROOT / top).rglob("*.py")]
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", text)
+    assert len(names) > 30
+    assert [name for name in names if not any(f"/{name}" in file for file in files)] == []

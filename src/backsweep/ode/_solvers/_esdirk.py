@@ -58,7 +58,7 @@ class Esdirk(RungeKuttaMethod):
     def check_size(self, batch: int, size: int) -> None:
         if size > _LARGEST_STATE or batch * size**2 > _LARGEST_JACOBIANS:
             raise ValueError(
-                f"An implicit solver forms dense Jacobians: at most {_LARGEST_STATE} states for a "
+                f"Kvaerno5() forms dense Jacobians: at most {_LARGEST_STATE} states for a "
                 f"sample, and {_LARGEST_JACOBIANS:,} entries in all. u0 has {batch} samples of "
                 f"{size}. Split the batch, or use an explicit solver."
             )
