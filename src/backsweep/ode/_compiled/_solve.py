@@ -113,7 +113,7 @@ def _check_options(problem: Problem, u0: Tensor, sensitivity: Any) -> None:
         raise Unsupported("of its sensitivity")  # The eager path has the error for it.
     if not problem.method.is_explicit:
         raise Unsupported(
-            "only explicit solvers have kernels, not implicit ones such as Kvaerno5()"
+            "only explicit solvers have kernels, not solver=Kvaerno5()"
         )
     if is_recording.get() and torch.is_grad_enabled():
         raise Unsupported("bs.record needs its graph")
