@@ -89,7 +89,7 @@ _solve = contextvars.ContextVar[_UnobservedSolve | None]("unobserved_solve", def
 
 
 def as_one_call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-    """Call `function`, which an `TapeObserver` then sees in place of all that it calls."""
+    """Call `function`, which a `TapeObserver` then sees in place of all that it calls."""
     if torch.compiler.is_compiling() or not is_recording.get():
         return function(*args, **kwargs)
     record_recomputation()
@@ -99,7 +99,7 @@ def as_one_call(function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs)
 
 
 def unobserved(solve: Callable[[], _T], inputs: object, outputs: Callable[[_T], object]) -> _T:
-    """Run `solve`, of which an `TapeObserver` sees only the calls that are `observed`.
+    """Run `solve`, of which a `TapeObserver` sees only the calls that are `observed`.
 
     Its `outputs` are constants if its `inputs` and the results of those calls are.
     """

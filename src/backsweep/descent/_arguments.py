@@ -1,16 +1,13 @@
-"""The checks of what a user passes, other than the losses."""
+"""The `params` that a user passes, and their checks."""
 
-import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TypeAlias
 
-import torch
 from torch import Tensor, nn
 
 from backsweep.per_sample._tape import check_parameters
 
 Params: TypeAlias = Tensor | Iterable[Tensor]
-WeightingFunction: TypeAlias = Callable[[Tensor], Tensor]
 
 UNUSED = "The losses use none of params. Pass the parameters of the model that computed them."
 
@@ -31,21 +28,12 @@ def read_params(params: Params) -> list[Tensor]:
             "params is empty. If it is an iterator that an earlier call used up, "
             "pass list(model.parameters())."
         )
-    if not trainable(tensors):
+    if not (parameters := trainable(tensors)):
         raise ValueError("None of params requires grad. Unfreeze some with .requires_grad_().")
-    check_parameters(trainable(tensors))
+    check_parameters(parameters)
     return tensors
 
 
 def trainable(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Return those of `tensors` that require grad, each once."""
     return list({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
-
-
-def check_shard_size(shard_size: object) -> None:
-    if shard_size is not None and not (
-        isinstance(shard_size, numbers.Real) and 0 <= float(shard_size) < torch.inf
-    ):
-        raise ValueError(
-            f"shard_size must be the number of samples on this rank, but it is {shard_size!r}."
-        )

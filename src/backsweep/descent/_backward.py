@@ -1,24 +1,17 @@
 """Jacobian descent: `backward` for several losses at once."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from backsweep._dynamo import dynamo_disabled
 from backsweep._process_group import ProcessGroup
-from backsweep.descent._arguments import (
-    UNUSED,
-    Params,
-    WeightingFunction,
-    check_shard_size,
-    read_params,
-    trainable,
-)
+from backsweep.descent._arguments import UNUSED, Params, read_params, trainable
 from backsweep.descent._update._aggregation import Aggregation, read_weighting
 from backsweep.descent._update._local import GradientSummary, LocalGradients
-from backsweep.descent._update._shards import RankRequest, Shards
+from backsweep.descent._update._shards import RankRequest, Shards, check_shard_size
 from backsweep.kernels import send
 from backsweep.per_sample import Tape
 from backsweep.per_sample._graph import differentiating
@@ -30,7 +23,7 @@ from backsweep.per_sample._tape import check_chunk_size, check_samples_are_local
 def backward(
     losses: Losses,
     params: Params,
-    weighting: WeightingFunction,
+    weighting: Callable[[Tensor], Tensor],
     *,
     tape: Tape | None = None,
     features: Tensor | Sequence[Tensor] | None = None,
@@ -85,9 +78,7 @@ def backward(
     """
     ranks = ProcessGroup(distributed, group)
     per_sample = tape is not None if per_sample is None else per_sample
-    prepared: list[tuple[LocalGradients, Aggregation]] = []
-
-    def prepare() -> RankRequest:
+    with ranks:  # An error on one is raised on all.
         if not (tape is None or isinstance(tape, Tape)):
             raise TypeError(
                 f"tape is a {type(tape).__name__}. Pass what `with bs.record(model) as tape` gives."
@@ -98,20 +89,19 @@ def backward(
         shares_rows = per_sample and ranks.size > 1
         values = read_losses(losses, allow_empty=shares_rows, allow_scaled=True)
         local = LocalGradients(values, trainable(read_params(params)), features)
-        prepared.append((local, aggregation))
         if shares_rows and local.graph:
             check_samples_are_local(local.graph)
         form = [p.shape for p in local.parameters], aggregation._replace(function=None)
-        return RankRequest(len(values), per_sample, shard_size, form)
-
-    shards, ((local, aggregation),) = Shards(ranks, ranks.gather_results(prepare)), prepared
+    shards = Shards(ranks, ranks.gather(RankRequest(len(values), per_sample, shard_size, form)))
     aggregation.check_size(shards.count, local.parameters)
     with differentiating(local.jacobian.device):
-        summaries = ranks.gather_results(lambda: local.differentiate(tape, chunk_size))
+        with ranks:
+            own = local.differentiate(tape, chunk_size)
+        summaries = ranks.gather(own)
         shared = _on_any([summary.shared for summary in summaries])
         if not any(shared):
             raise ValueError(UNUSED)
-        if any(summary.extras != summaries[0].extras for summary in summaries):
+        if any(summary.extras != own.extras for summary in summaries):
             raise ValueError(
                 "The ranks' losses use different heads, which cannot be matched up. "
                 "Pass model.parameters() as params, so that every head has its place."
@@ -142,14 +132,20 @@ def _aggregate(
     """Return the weights, if there are any, on the CPU; and the `sums` for `local.updates`."""
     # Unused parameters keep their columns, so that an aggregator's state keeps its shape.
     has_heads = any(summary.has_heads for summary in summaries)
-    columns, weights, update = [used or not has_heads for used in shared], None, None
+    columns = [used or not has_heads for used in shared]
+    ranks, weights, update = shards.ranks, None, None
     if not any(summary.overflowed for summary in summaries):
         if aggregation.takes_jacobian:
             matrix = shards.jacobian(local.matrix(columns))
         else:
             matrix = shards.gramian(local.jacobian, [summary.factors for summary in summaries])
-        weights, update = _result_of_rank_zero(shards.ranks, aggregation, matrix)
+        # The result may be random, so rank 0's is used. All make the call, to advance their state.
+        with ranks, torch.enable_grad():  # Some weightings learn.
+            weights, update = aggregation(matrix)
+        weights = ranks.gather(weights)[0]
     if update is not None:
+        if ranks.size > 1:
+            update = ranks.all_reduce(torch.zeros_like(update) if ranks.rank else update.clone())
         return weights, local.unflatten(update, columns)
     if weights is None:  # A gradient is not finite.
         nans = torch.full((shards.count,), torch.nan, dtype=local.jacobian.dtype, device="cpu")
@@ -158,23 +154,5 @@ def _aggregate(
     return weights, local.jacobian.weighted(send(own, local.jacobian.device))
 
 
-def _result_of_rank_zero(
-    ranks: ProcessGroup, aggregation: Aggregation, matrix: Tensor
-) -> tuple[Tensor | None, Tensor | None]:
-    """The weights and update may be random. Every rank makes the call, to advance its state."""
-    updates: list[Tensor | None] = []
-
-    def aggregate() -> Tensor | None:
-        with torch.enable_grad():  # Some weightings learn.
-            weights, update = aggregation(matrix)
-        updates.append(update)
-        return weights
-
-    weights, (update,) = ranks.gather_results(aggregate)[0], updates
-    if update is not None and ranks.size > 1:
-        update = ranks.all_reduce(torch.zeros_like(update) if ranks.rank else update.clone())
-    return weights, update
-
-
 def _on_any(flags: Sequence[Sequence[bool]]) -> list[bool]:
-    return [any(column) for column in zip(*flags, strict=True)]
+    return list(map(any, zip(*flags, strict=True)))

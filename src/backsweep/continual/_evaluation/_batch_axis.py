@@ -7,66 +7,61 @@ it and not along another, so models that couple their samples pass.
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence, Sized
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from backsweep.continual._arguments import Forward, LossFunction
+from backsweep.continual._arguments import Forward
+from backsweep.continual._evaluation import _leakage
 from backsweep.continual._evaluation._batches import copied
 from backsweep.continual._evaluation._forward import predict
-from backsweep.continual._evaluation._leakage import (
-    FLATTENED,
-    Inconclusive,
-    LeakageTest,
-    leading_sizes,
-)
-from backsweep.continual._evaluation._likelihoods import Likelihood, has_classes
+from backsweep.continual._evaluation._leakage import Inconclusive, LeakageTest
+from backsweep.continual._evaluation._likelihoods import Likelihood, UserLoss
 
 _LEAKAGE_RATIO = 100  # times more leakage on one axis than on the other
 
 
+@dataclass
 class BatchAxis:
     """Runs batches, and tests the first of them. One with a single row shows less than others.
 
-    Args:
+    Attributes:
         likelihood: a loss function is tested by its losses, and anything else by the output.
         check: `check_output` or `check_inputs`, with its options; None tests nothing.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        forward: Forward | None,
-        likelihood: Likelihood | LossFunction | None,
-        check: Callable[[LeakageTest], None] | None,
-    ) -> None:
-        self._model, self._forward, self._check = model, forward, check
-        self._loss = None if isinstance(likelihood, Likelihood) else likelihood
-        self._has_classes = likelihood is not None and has_classes(likelihood)
-        self._tested_rows = 0
+    model: nn.Module
+    forward: Forward | None
+    likelihood: Likelihood | UserLoss | None
+    check: Callable[[LeakageTest], None] | None
+    _tested_rows: int = 0
 
     def predict(self, batch: Any) -> tuple[Any, Any, Any]:
         """As the function `predict`."""
-        if self._check is None or self._tested_rows > 1:
-            return predict(self._model, batch, self._forward)
-        backup, result = copied(batch), predict(self._model, batch, self._forward)
+        if self.check is None or self._tested_rows > 1:
+            return predict(self.model, batch, self.forward)
+        backup, result = copied(batch), predict(self.model, batch, self.forward)
         rows = self._rows_of(result)
         if not (isinstance(rows, Tensor) and rows.is_floating_point() and rows.ndim):
-            self._check = None
+            self.check = None
         elif rows.numel() and len(rows) > self._tested_rows:
             self._tested_rows = len(rows)
-            is_pair = self._forward is None and isinstance(backup, tuple | list)
-            axes = range(1 if self._has_classes and rows.ndim == 2 else min(rows.ndim, 3))
+            is_pair = self.forward is None and isinstance(backup, tuple | list)
+            has_classes = self.likelihood is not None and self.likelihood.has_classes
+            axes = range(1 if has_classes and rows.ndim == 2 else min(rows.ndim, 3))
             inputs = backup[0] if is_pair else backup
-            self._check(LeakageTest(self._model, self._run, backup, inputs, rows.shape, axes))
+            runner = _leakage.BatchRunner(self.model, self._run)
+            self.check(LeakageTest(runner, backup, inputs, rows.shape, axes))
         return result
 
     def _run(self, batch: Any) -> Any:
-        return self._rows_of(predict(self._model, batch, self._forward))
+        return self._rows_of(predict(self.model, batch, self.forward))
 
     def _rows_of(self, result: Sequence[Any]) -> Any:
-        return result[0] if self._loss is None else self._loss(*result[:2])
+        loss = self.likelihood
+        return loss.function(*result[:2]) if isinstance(loss, UserLoss) else result[0]
 
 
 def check_output(loader: Iterable[Any], test: LeakageTest) -> None:
@@ -80,7 +75,7 @@ def check_output(loader: Iterable[Any], test: LeakageTest) -> None:
                 "check the layers' batch_first, and pass batch_dim=0."
             )
         if sizes := test.flattened():
-            leakages = [test.leakage(size, [dim], FLATTENED) for dim, size in enumerate(sizes)]
+            leakages = [test.leakage(sizes[dim], [dim], _leakage.FLATTENED) for dim in (0, 1)]
             if _exceeds(*leakages) or _exceeds(*reversed(leakages)):
                 raise ValueError(
                     f"The output has shape {shape}, with a row for each step of each sample. Have "
@@ -91,7 +86,7 @@ def check_output(loader: Iterable[Any], test: LeakageTest) -> None:
 
 def check_inputs(test: LeakageTest) -> None:
     """Raise if the inputs hold their samples on axis 1, and not on axis 0."""
-    sizes = next((sizes for sizes in map(leading_sizes, test.inputs) if len(sizes) == 2), None)
+    sizes = next((s for s in map(_leakage.leading_sizes, test.inputs) if len(s) == 2), None)
     if sizes is None or not all(places := [test.places_of(size) for size in sizes]):
         return
     with contextlib.suppress(Inconclusive):

@@ -32,7 +32,7 @@ class ClassAxis:
     def __init__(self, class_dim: int | None, batch_dim: int) -> None:
         self.dim, self._batch_dim = class_dim, batch_dim
         self._waiting: list[Any] = []
-        self._open_shape: list[int] = []
+        self._tied_shape: list[int] = []  # of the first output that fitted both axes
 
     def map(self, read: Callable[[Any], T], loader: Iterable[Any]) -> Iterator[T]:
         """Yield `read(batch)` for each batch, in order. `read` calls `find` before it acts."""
@@ -69,9 +69,9 @@ class ClassAxis:
         if len(axes) > 1:
             fitting = [axis for axis in axes if _fits(axis, output, target, mask)]
             if len(fitting) > 1:
-                self._open_shape = self._open_shape or list(output.shape)
-                if self._open_shape[axes[0]] != output.shape[axes[0]]:  # It is a length.
-                    fitting = [-1] if self._open_shape[-1] == output.shape[-1] else fitting
+                self._tied_shape = self._tied_shape or list(output.shape)
+                if self._tied_shape[axes[0]] != output.shape[axes[0]]:  # It is a length.
+                    fitting = [-1] if self._tied_shape[-1] == output.shape[-1] else fitting
         if len(fitting) == 1 and axes != [-1]:
             self.dim = fitting[0]
         if fitting and (self._waiting or (matters and len(fitting) > 1)):
@@ -79,9 +79,9 @@ class ClassAxis:
         return fitting[0] if fitting else -1
 
     def _refuse(self, where: str) -> NoReturn:
-        first = candidates(len(self._open_shape), self._batch_dim)[0]
+        first = candidates(len(self._tied_shape), self._batch_dim)[0]
         raise ValueError(
-            f"The output has shape {self._open_shape}, and {where} has a target that shows which "
+            f"The output has shape {self._tied_shape}, and {where} has a target that shows which "
             f"axis holds the classes. Pass class_dim=-1 for the last, or class_dim={first} for "
             "the layout of torch's losses."
         )

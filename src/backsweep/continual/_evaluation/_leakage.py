@@ -12,14 +12,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep._devices import fork_rng
-from backsweep.continual._evaluation._batches import (
-    Leaf,
-    copied,
-    leaves_of,
-    map_batch,
-    values_of,
-    with_values,
-)
+from backsweep.continual._evaluation import _batches as batches
+from backsweep.continual._evaluation._batches import Leaf, values_of
 from backsweep.continual._evaluation._forward import isolated_eval
 
 # An axis of the output, or one of two that were flattened into its rows.
@@ -27,33 +21,36 @@ _Place: TypeAlias = int | Literal["outer", "inner"]
 FLATTENED: tuple[_Place, ...] = "outer", "inner"
 
 
+class BatchRunner(nn.Module):
+    """`run` gives the output of `model` for a batch. As a module, it takes `functional_call`."""
+
+    def __init__(self, model: nn.Module, run: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self.model, self.run = model, run
+
+    def forward(self, batch: Any) -> Any:
+        return self.run(batch)
+
+
 class LeakageTest:
     """A batch whose output has `shape`, ready to be run again.
 
     Args:
-        run: gives the output for a batch.
         inputs: the part of `batch` that may be changed.
         axes: those of the output that may hold the samples.
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        run: Callable[[Any], Any],
-        batch: Any,
-        inputs: Any,
-        shape: torch.Size,
-        axes: range,
+        self, runner: BatchRunner, batch: Any, inputs: Any, shape: torch.Size, axes: range
     ) -> None:
-        self._model, self.shape = model, shape
-        layouts = [getattr(module, "batch_first", None) for module in model.modules()]
+        self._runner, self._batch, self.shape = runner, batch, shape
+        layouts = [getattr(module, "batch_first", None) for module in runner.model.modules()]
         self.has_time_first_layer = any(layout is False for layout in layouts)
         # Nothing can leak along an axis of size 1, which is as likely to be a channel's.
         self._takes_sequences = any(layout is not None for layout in layouts)
         is_sequence = self.has_time_first_layer or len(shape) == 3
         self.axes = [axis for axis in axes if not axis or shape[axis] > 1 or is_sequence]
-        self._call, self._batch = _BatchRunner(model, run), batch
-        leaves = [leaf for leaf in leaves_of(inputs) if _is_changeable(values_of(leaf))]
+        leaves = [leaf for leaf in batches.leaves_of(inputs) if _is_changeable(values_of(leaf))]
         self.inputs = [leaf for leaf in leaves if not _may_be_lengths(leaf)]
         self._others = list(filter(_may_be_lengths, leaves))  # changed only if nothing else shows
         self._before: Tensor | None = None
@@ -100,25 +97,25 @@ class LeakageTest:
 
         if self._before is None:
             self._before = self._run(self._batch)
-        before, after = self._before, self._run(map_batch(changed, self._batch))
+        before, after = self._before, self._run(batches.map_batch(changed, self._batch))
         rounding = 8 * torch.finfo(torch.float32).eps * (before.abs() + before.abs().median())
         return ((after - before).abs() - rounding).clamp(min=0)
 
     def _run(self, batch: Any) -> Tensor:
-        call, generator = self._call, torch.Generator().manual_seed(0)
+        call, generator = self._runner, torch.Generator().manual_seed(0)
         weights = {  # One that starts at zero would hide all that comes before it.
             name: torch.randn(weight.shape, generator=generator, device="cpu").to(weight) / 10
             for name, weight in call.named_parameters()
             if weight.ndim > 1 and weight.is_floating_point() and not weight.any()
         }
         with (
-            isolated_eval(self._model),
+            isolated_eval(call.model),
             torch.no_grad(),
             fork_rng(parameter.device for parameter in call.parameters()),
             warnings.catch_warnings(action="ignore"),
         ):
             try:
-                given = (copied(batch),)
+                given = (batches.copied(batch),)
                 rows = torch.func.functional_call(call, weights, given) if weights else call(*given)
                 result: Tensor = rows.float().nan_to_num(0, 0, 0).reshape(self.shape)
             except Exception as error:
@@ -128,15 +125,6 @@ class LeakageTest:
 
 class Inconclusive(Exception):
     """The model does not take the changed inputs."""
-
-
-class _BatchRunner(nn.Module):
-    def __init__(self, model: nn.Module, run: Callable[[Any], Any]) -> None:
-        super().__init__()
-        self.model, self.run = model, run
-
-    def forward(self, batch: Any) -> Any:
-        return self.run(batch)
 
 
 def _leakage(change: Tensor, size: int, place: _Place) -> float:
@@ -190,4 +178,4 @@ def _changed(leaf: Leaf, size: int, dim: int, index: int) -> Leaf:
         *lower, high = values.unique()[-2:].tolist()  # The lowest is often padding.
         other = lower[0] if lower else abs(high - 1)
         values[where] = torch.where(values[where] == high, other, high).to(values)
-    return with_values(leaf, values)
+    return batches.with_values(leaf, values)

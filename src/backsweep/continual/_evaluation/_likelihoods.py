@@ -42,6 +42,15 @@ class Likelihood(abc.ABC):
             self.check(prediction.target[prediction.mask], prediction.output.shape[-1])
         return prediction
 
+    def empirical_gradient(
+        self, output: Any, target: Any, mask: Any, batch_dim: int, class_dim: int | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return a tensor [B, ...] in the graph, and the gradient there of each sample's loss."""
+        output, target, mask = self.read(output, target, mask, batch_dim, class_dim)
+        if target is None:
+            raise ValueError("The batch has no target. Have the loader yield (inputs, target).")
+        return output, self.gradient(output.detach(), target) * mask.unsqueeze(-1)
+
     def check(self, target: Tensor, classes: int) -> None:
         if len(wrong := target[~((target >= 0) & (target <= 1))]):
             raise ValueError(
@@ -130,43 +139,35 @@ class Gaussian(Likelihood):
         return torch.ones_like(output)
 
 
-_NAMED = {"categorical": Categorical(), "bernoulli": Bernoulli(), "gaussian": Gaussian()}
+class UserLoss:
+    """The user's loss function in place of a likelihood. It has no distribution to draw from."""
 
+    has_classes = False
 
-def read_likelihood(likelihood: str | LossFunction) -> Likelihood | LossFunction:
-    if callable(likelihood):
-        return likelihood
-    if not isinstance(likelihood, str) or likelihood not in _NAMED:
-        raise ValueError(
-            f"likelihood is {likelihood!r}, but must be one of {tuple(_NAMED)}, or a function "
-            "from (output, target) to each sample's loss."
-        )
-    return _NAMED[likelihood]
+    def __init__(self, function: LossFunction) -> None:
+        self.function = function
 
-
-def has_classes(likelihood: Likelihood | LossFunction) -> bool:
-    return isinstance(likelihood, Likelihood) and likelihood.has_classes
-
-
-def empirical_gradient(
-    likelihood: Likelihood | LossFunction,
-    output: Any,
-    target: Any,
-    mask: Any,
-    batch_dim: int,
-    class_dim: int | None,
-) -> tuple[Tensor, Tensor]:
-    """Return a tensor [B, ...] in the graph, and the gradient there of each sample's loss."""
-    if not isinstance(likelihood, Likelihood):
-        losses = likelihood(output, target)
+    def empirical_gradient(
+        self, output: Any, target: Any, mask: Any, batch_dim: int, class_dim: int | None
+    ) -> tuple[Tensor, Tensor]:
+        losses = self.function(output, target)
         if not (isinstance(losses, Tensor) and losses.ndim):
             raise ValueError(
                 "The likelihood must return a loss for each sample. Use reduction='none'."
             )
         result = read_prediction(losses, None, mask, batch_dim if losses.ndim > 1 else 0, False)
         return result.output, torch.ones_like(result.output)
-    result = likelihood.read(output, target, mask, batch_dim, class_dim)
-    if result.target is None:
-        raise ValueError("The batch has no target. Have the loader yield (inputs, target).")
-    gradient = likelihood.gradient(result.output.detach(), result.target)
-    return result.output, gradient * result.mask.unsqueeze(-1)
+
+
+_NAMED = {"categorical": Categorical(), "bernoulli": Bernoulli(), "gaussian": Gaussian()}
+
+
+def read_likelihood(likelihood: str | LossFunction) -> Likelihood | UserLoss:
+    if callable(likelihood):
+        return UserLoss(likelihood)
+    if not isinstance(likelihood, str) or likelihood not in _NAMED:
+        raise ValueError(
+            f"likelihood is {likelihood!r}, but must be one of {tuple(_NAMED)}, or a function "
+            "from (output, target) to each sample's loss."
+        )
+    return _NAMED[likelihood]

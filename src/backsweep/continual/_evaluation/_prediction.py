@@ -16,10 +16,6 @@ class Prediction(NamedTuple):
     target: Tensor | None  # like the output, or labels [B, P]
     mask: Tensor  # [B, P], true where a position counts
 
-    def first(self, samples: int | None) -> "Prediction":
-        target = None if self.target is None else self.target[:samples]
-        return Prediction(self.output[:samples], target, self.mask[:samples])
-
 
 def read_prediction(
     output: Any,

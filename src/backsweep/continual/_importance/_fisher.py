@@ -17,18 +17,8 @@ from backsweep.continual._arguments import Forward, LossFunction, check_class_di
 from backsweep.continual._evaluation._batch_axis import BatchAxis, check_output
 from backsweep.continual._evaluation._class_axis import ClassAxis, candidates
 from backsweep.continual._evaluation._forward import unwrapped
-from backsweep.continual._evaluation._likelihoods import (
-    Likelihood,
-    empirical_gradient,
-    has_classes,
-    read_likelihood,
-)
-from backsweep.continual._evaluation._prediction import (
-    IGNORED,
-    Prediction,
-    read_prediction,
-    without,
-)
+from backsweep.continual._evaluation._likelihoods import Likelihood, UserLoss, read_likelihood
+from backsweep.continual._evaluation._prediction import IGNORED, read_prediction, without
 from backsweep.continual._importance._moments import Cotangents, gradient_moment
 
 AUTO_EXACT = 20  # outputs of a sample
@@ -98,16 +88,16 @@ def fisher(
     family, dim = read_likelihood(likelihood), batch_dim or 0
     check = functools.partial(check_output, loader) if batch_dim is None else None
     samples = BatchAxis(unwrapped(model), forward, family, check)
-    classes = ClassAxis(class_dim if has_classes(family) else -1, dim)
+    classes = ClassAxis(class_dim if family.has_classes else -1, dim)
 
     def measure(batch: Any, wanted: int | None) -> Cotangents:
         result = samples.predict(batch)
-        axis = classes.find(*result) if has_classes(family) else class_dim
-        if kind == "empirical" or not isinstance(family, Likelihood):
-            output, gradient = empirical_gradient(family, *result, dim, axis)
+        axis = classes.find(*result) if family.has_classes else class_dim
+        if kind == "empirical" or isinstance(family, UserLoss):
+            output, gradient = family.empirical_gradient(*result, dim, axis)
             return Cotangents.single(*(t[:wanted] if wanted else t for t in (output, gradient)))
-        prediction = family.read(*result, dim, axis).first(wanted)
-        return _model_cotangents(family, prediction, kind, generator)
+        output, _, mask = family.read(*result, dim, axis)
+        return _model_cotangents(family, output[:wanted], mask[:wanted], kind, generator)
 
     ranks = ProcessGroup(distributed, group)
     return gradient_moment(model, loader, measure, classes, 2, max_samples, progress, ranks)
@@ -197,7 +187,7 @@ def check_options(
         check_count("max_samples", max_samples)
     if kind not in _KINDS:
         raise ValueError(f"kind is {kind!r}, but must be one of {_KINDS}.")
-    if not isinstance(read_likelihood(likelihood), Likelihood) and kind in ("sampled", "exact"):
+    if isinstance(read_likelihood(likelihood), UserLoss) and kind in ("sampled", "exact"):
         raise ValueError(
             f"kind={kind!r} needs the model's distribution, which a loss function does not give. "
             "Name a likelihood, or pass kind='empirical'."
@@ -205,10 +195,9 @@ def check_options(
 
 
 def _model_cotangents(
-    family: Likelihood, prediction: Prediction, kind: str, generator: torch.Generator | None
+    family: Likelihood, output: Tensor, mask: Tensor, kind: str, generator: torch.Generator | None
 ) -> Cotangents:
-    """Return the cotangents for targets that come from the model."""
-    output, _, mask = prediction
+    """Return the cotangents of `output` [B, P, C] for targets that come from the model."""
     values, (batch, _, width) = output.detach(), output.shape
     sizes = mask.sum(1, keepdim=True) * width
     # Each sample decides for itself, so that the others in its batch make no difference.

@@ -50,47 +50,45 @@ def gradient_moment(
         classes: what `measure` asks for the class axis.
     """
     inner = unwrapped(model)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    named = dict(model.named_parameters())
     with torch.inference_mode(False):
         totals = {
-            id(p): torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32))
-            for p in model.parameters()
+            name: torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32))
+            for name, p in named.items()
         }
-    sums = [totals[id(parameter)] for parameter in parameters]
+    parameters = [p for p in named.values() if p.requires_grad]
+    sums = [totals[name] for name, p in named.items() if p.requires_grad]
+    samples = 0
 
-    def accumulate() -> int:
+    def add_batch(batch: Any) -> int:
+        with record_unobserved(inner) as tape:
+            cotangents = measure(batch, max_samples and max_samples - samples)
+        if size := len(cotangents.output):
+            _add(sums, tape, cotangents, parameters, power)
+        return size
+
+    with ranks:  # An error on one is raised on all.
         check_loader(loader)
         check_parameters(parameters)
         if not parameters:
             raise ValueError("The model has no parameter that requires grad. Unfreeze some.")
-        wanted, samples = max_samples, 0
-
-        def add_batch(batch: Any) -> int:
-            with record_unobserved(inner) as tape:
-                cotangents = measure(batch, wanted and wanted - samples)
-            if size := len(cotangents.output):
-                _add(sums, tape, cotangents, parameters, power)
-            return size
-
         with isolated_eval(inner), _progress_bar(progress if ranks.rank == 0 else False) as bar:
-            task = bar.add_task("Importance", total=wanted or operator.length_hint(loader) or None)
+            length = max_samples or operator.length_hint(loader)
+            task = bar.add_task("Importance", total=length or None)
             for size in classes.map(add_batch, loader):
                 samples += size
-                bar.advance(task, size if wanted else 1)
-                if samples == wanted:
+                bar.advance(task, size if max_samples else 1)
+                if samples == max_samples:
                     break
-        return samples
-
-    check_not_empty(samples := sum(ranks.gather_results(accumulate)))
+    check_not_empty(samples := sum(ranks.gather(samples)))
     for total in sums:
         total.div_(samples)
         if ranks.size > 1:
             total.copy_(ranks.all_reduce(total.contiguous()))
-    result = {name: totals[id(parameter)] for name, parameter in model.named_parameters()}
-    for name, total in result.items():
+    for name, total in totals.items():
         if not total.isfinite().all():
             _refuse(f"The importance of {name}")
-    return result
+    return totals
 
 
 def _add(

@@ -9,25 +9,17 @@ from torch import Tensor, nn
 
 from backsweep._dynamo import dynamo_disabled
 from backsweep._process_group import ProcessGroup
-from backsweep.continual._arguments import (
-    Forward,
-    LossFunction,
-    check_class_dim,
-    check_count,
-    check_loader,
-)
+from backsweep.continual import _arguments as arguments
+from backsweep.continual._arguments import Forward, LossFunction
 from backsweep.continual._evaluation._batch_axis import BatchAxis, check_inputs
 from backsweep.continual._evaluation._batches import copied
 from backsweep.continual._evaluation._class_axis import ClassAxis
 from backsweep.continual._evaluation._forward import isolated_eval, predict, unwrapped
-from backsweep.continual._evaluation._likelihoods import (
-    empirical_gradient,
-    has_classes,
-    read_likelihood,
-)
+from backsweep.continual._evaluation._likelihoods import read_likelihood
 from backsweep.continual._methods import _checkpoint as checkpoint
 from backsweep.continual._reservoir import Reservoir
 from backsweep.nn._inputs._nested import map_tensors
+from backsweep.per_sample.jacobian._blocks import widened
 
 
 class AGEM:
@@ -78,10 +70,10 @@ class AGEM:
     ) -> None:
         unwrapped(model)
         self._options = _checked_options(likelihood, forward, batch_dim, class_dim)
-        check_count("capacity", capacity)
-        check_count("batch_size", batch_size)
+        arguments.check_count("capacity", capacity)
+        arguments.check_count("batch_size", batch_size)
         for dim in batch_dims:
-            check_count("A batch axis", dim, 0)
+            arguments.check_count("A batch axis", dim, 0)
         self.model, self.batch_size = model, int(batch_size)
         self._class_dims: list[int] = []  # of each task
         self._distributed, self._group = distributed, group
@@ -107,11 +99,23 @@ class AGEM:
         Args:
             loader: yields `(inputs, target, ...)`, or tensors in tuples and dicts for `forward`.
         """
-        likelihood = read_likelihood(self._options["likelihood"])
-        class_dim = self._options["class_dim"] if has_classes(likelihood) else -1
-        classes = ClassAxis(class_dim, self._options["batch_dim"])
+        arguments.check_loader(loader)
+        model, options = unwrapped(self.model), self._options
+        likelihood = read_likelihood(options["likelihood"])
+        class_dim = options["class_dim"] if likelihood.has_classes else -1
+        classes = ClassAxis(class_dim, options["batch_dim"])
+        check = None if self._memory.batch_dims else check_inputs
+        samples = BatchAxis(model, options["forward"], likelihood, check)
+
+        def checked(batch: Any) -> Any:
+            """A batch that has no loss would make every later projection fail."""
+            with isolated_eval(model):
+                if self._memory.size_of(batch):
+                    self._losses(samples.predict(copied(batch)), classes)
+            return batch
+
         with torch.inference_mode(False):
-            self._memory.add(self._checked(loader, classes))
+            self._memory.add(classes.map(checked, loader))
         self._class_dims = [*self._class_dims, -1 if classes.dim is None else classes.dim]
 
     @dynamo_disabled
@@ -121,17 +125,14 @@ class AGEM:
         The memory's gradient is taken in eval mode, and leaves no trace on the model.
         """
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        ranks, reference = ProcessGroup(self._distributed, self._group), {}
-
-        def differentiate() -> list[int]:
+        ranks = ProcessGroup(self._distributed, self._group)
+        with ranks:  # An error on one is raised on all.
             if all(parameter.grad is None for parameter in parameters):
                 raise RuntimeError("No parameter has a .grad. Call project() after backward().")
-            reference.update(self._reference(parameters))
-            return list(reference)
-
+            reference = self._reference(parameters)
         pairs = []
-        for index in sorted(set().union(*ranks.gather_results(differentiate))):
-            gradient = reference.get(index, _widened(torch.zeros_like(parameters[index])))
+        for index in sorted(set().union(*ranks.gather(list(reference)))):
+            gradient = reference.get(index, widened(torch.zeros_like(parameters[index])))
             pairs.append((parameters[index], ranks.all_reduce(gradient.contiguous())))
         return _project(pairs)
 
@@ -167,27 +168,12 @@ class AGEM:
         memory.tasks, self.batch_size = saved["tasks"], saved["batch_size"]
         self._options, self._class_dims = options, class_dims
 
-    def _checked(self, loader: Iterable[Any], classes: ClassAxis) -> Iterable[Any]:
-        """Yield the batches. One that has no loss would make every later projection fail."""
-        check_loader(loader)
-        model, likelihood = unwrapped(self.model), read_likelihood(self._options["likelihood"])
-        check = None if self._memory.batch_dims else check_inputs
-        samples = BatchAxis(model, self._options["forward"], likelihood, check)
-
-        def checked(batch: Any) -> Any:
-            with isolated_eval(model):
-                if self._memory.size_of(batch):
-                    self._losses(samples.predict(copied(batch)), classes)
-            return batch
-
-        return classes.map(checked, loader)
-
     def _losses(self, result: tuple[Any, Any, Any], classes: ClassAxis) -> tuple[Tensor, Tensor]:
         options = self._options
         likelihood, axis = read_likelihood(options["likelihood"]), options["class_dim"]
-        if has_classes(likelihood):
+        if likelihood.has_classes:
             axis = classes.find(*result, matters=result[1] is not None)
-        output, gradient = empirical_gradient(likelihood, *result, options["batch_dim"], axis)
+        output, gradient = likelihood.empirical_gradient(*result, options["batch_dim"], axis)
         if (output.isnan() | ~gradient.isfinite()).any():
             raise ValueError(
                 "The loss of a sample for the memory is not finite. Look for NaN or infinity in "
@@ -209,7 +195,7 @@ class AGEM:
                 found = torch.autograd.grad(output, parameters, cotangent, allow_unused=True)
                 for index, gradient in enumerate(found):
                     if gradient is not None:
-                        totals[index] = _widened(gradient) + totals.get(index, 0)
+                        totals[index] = widened(gradient.to_dense()) + totals.get(index, 0)
         return totals
 
 
@@ -220,18 +206,14 @@ def _checked_options(
     class_dim: int | None = None,
 ) -> dict[str, Any]:
     read_likelihood(likelihood)
-    check_count("batch_dim", batch_dim, 0)
-    check_class_dim(class_dim)
+    arguments.check_count("batch_dim", batch_dim, 0)
+    arguments.check_class_dim(class_dim)
     return {
         "likelihood": likelihood,
         "forward": forward,
         "batch_dim": int(batch_dim),
         "class_dim": None if class_dim is None else int(class_dim),
     }
-
-
-def _widened(gradient: Tensor) -> Tensor:
-    return gradient.to_dense().to(torch.promote_types(gradient.dtype, torch.float32))
 
 
 @torch.no_grad()
@@ -244,7 +226,7 @@ def _project(pairs: Sequence[tuple[Tensor, Tensor]]) -> bool:
     scale = largest.masked_fill(largest == 0, 1)
     pairs = [(p, r / scale.to(r.device)) for p, r in pairs]  # Its square must not underflow.
     squares = [r.square().sum() for _, r in pairs]
-    products = [(_widened(p.grad) * r).sum() for p, r in pairs if p.grad is not None]
+    products = [(widened(p.grad.to_dense()) * r).sum() for p, r in pairs if p.grad is not None]
     totals = (sum((part.to(device) for part in parts), 0 * scale) for parts in (squares, products))
     square, product = torch.stack(list(totals)).tolist()  # One wait for the device serves both.
     if not math.isfinite(square):

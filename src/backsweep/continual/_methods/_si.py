@@ -78,9 +78,9 @@ class SI(Penalty):
         self._track_parameters()
         result = super().penalty()
         if torch.is_grad_enabled():  # Its backward pass tells what `.grad` holds, and when.
-            held = [p for _, p in self._consolidated() if p.requires_grad]
+            anchored = [p for _, p in self._consolidated() if p.requires_grad]
             result = result if result.requires_grad else result.requires_grad_().clone()
-            result.register_hook(functools.partial(self._on_backward, held[:1]))
+            result.register_hook(functools.partial(self._on_backward, anchored[:1]))
         return result
 
     @torch.no_grad()
@@ -154,8 +154,8 @@ class SI(Penalty):
         task = {}
         for name, parameter in self._track_parameters().items():
             moved, path = (parameter.detach() - self._start[name]).square(), self.path[name]
-            room = moved + self.damping
-            task[id(parameter)] = torch.where(room == 0, 0, path.clamp(min=0) / room)
+            denominator = moved + self.damping
+            task[id(parameter)] = torch.where(denominator == 0, 0, path.clamp(min=0) / denominator)
         self._add_task(task)
         self._begin_task()
 
@@ -183,12 +183,12 @@ class SI(Penalty):
         self._versions: list[int] | None = None  # of each `.grad`, as the backward pass left it
         self._gradients = None
 
-    def _on_backward(self, held: list[nn.Parameter], weight: Tensor) -> None:
+    def _on_backward(self, anchored: list[nn.Parameter], weight: Tensor) -> None:
         if not self._was_differentiated:
             self._resynchronise()
         self._was_differentiated = True
-        if all(map(_torch.will_accumulate, held)) and _torch.is_plain(weight):
-            is_new = self._weight is None or all(parameter.grad is None for parameter in held)
+        if all(map(_torch.will_accumulate, anchored)) and _torch.is_plain(weight):
+            is_new = self._weight is None or all(parameter.grad is None for parameter in anchored)
             self._weight = weight.detach() + (0 if is_new else self._weight)  # type: ignore[operator]
             _torch.after_backward(lambda: setattr(self, "_versions", self._grad_versions()))
 

@@ -35,10 +35,10 @@ def minimise_with(device: torch.device, matrix: Tensor, linear: Tensor) -> Tenso
     # About as many iterations as a round of pivoting costs are enough at nearly every rank.
     guess = _guess(sent, send(linear[rows], device), penalty, max(len(matrix) // 2, 80))
     sizes = (guess > 0).sum(1).tolist()
-    room = min(max(sizes) + len(matrix) // 8, len(matrix))
+    bound = min(max(sizes) + len(matrix) // 8, len(matrix))
     methods: list[Callable[[Tensor], tuple[Tensor, Tensor]]] = [
         lambda own: _pivot(sent, own, guess, sizes, 1),
-        lambda own: _pivot(sent, own, _guess(sent, own, penalty), [room] * len(own), _PIVOTS),
+        lambda own: _pivot(sent, own, _guess(sent, own, penalty), [bound] * len(own), _PIVOTS),
         lambda own: _interior_point(sent, own),
     ]
     for method in methods:

@@ -87,7 +87,7 @@ def _guess(matrix: Tensor, linear: Tensor) -> Tensor:
         flips = ((state > 0) != (before > 0)) & (state.abs() > 1e-5 * largest)
         # With a penalty far from its own, a program hardly moves, settled or not.
         is_stalled = (wanted / penalty).log2_().abs_() > 4
-        moving = is_stalled | (flips.sum(1) > window // 30)  # Pivoting mends a few more cheaply.
+        moving = is_stalled | (flips.sum(1) > window // 30)  # Pivoting fixes a few more cheaply.
         if not len(kept := moving.nonzero().view(-1)):
             break
         pending, state, shift = pending[kept], state[kept], shift[kept]

@@ -11,7 +11,6 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -20,6 +19,7 @@ from backsweep import _torch
 from backsweep.descent._weighting import Weighting
 from backsweep.per_sample._losses import check_gramian_size
 
+_TORCHJD = "torchjd.aggregation"
 _JACOBIAN_NUMBERS = 2**31
 # These are declared to take any matrix. The first four read only its number of rows. The other two
 # take `J1 @ J2.T` for two batches, which for one batch is the Gramian.
@@ -108,53 +108,56 @@ def read_weighting(weighting: object) -> Aggregation:
             f"weighting is a {type(weighting).__name__}, but must be a function from the Gramian "
             "to the weights, such as bs.descent.UPGrad(), or a TorchJD aggregator."
         )
-    if (torchjd := sys.modules.get("torchjd.aggregation")) is None:
+    if (torchjd := sys.modules.get(_TORCHJD)) is None:
         return Aggregation(weighting)
     owner = weighting
     if inspect.ismethod(weighting) and weighting.__name__ in ("forward", "__call__"):
         owner = weighting.__self__
     if isinstance(owner, torchjd.Aggregator):
-        return _read_aggregator(torchjd, owner)
+        return _read_aggregator(owner)
     if not isinstance(owner, torchjd.Weighting):
         return Aggregation(weighting)
-    if (takes_jacobian := _takes_jacobian(torchjd, owner)) is None:
+    if (takes_jacobian := _takes_jacobian(owner)) is None:
         raise TypeError(
             f"weighting is a {type(owner).__name__}, a TorchJD Weighting that does not say which "
             "matrix it takes. Pass torchjd.aggregation.GramianWeightedAggregator(weighting) if it "
             "takes the Gramian, or torchjd.aggregation.WeightedAggregator(weighting) if it takes "
             "the Jacobian."
         )
-    return _of_jacobian(torchjd, owner) if takes_jacobian else Aggregation(weighting)
+    return _of_jacobian(owner) if takes_jacobian else Aggregation(weighting)
 
 
-def _read_aggregator(torchjd: ModuleType, aggregator: Any) -> Aggregation:
-    if not isinstance(aggregator, torchjd.WeightedAggregator):
+def _read_aggregator(aggregator: Any) -> Aggregation:
+    weighted = sys.modules[_TORCHJD].WeightedAggregator
+    if not isinstance(aggregator, weighted):
         return Aggregation(aggregator, takes_jacobian=True, gives_update=True, gives_weights=False)
-    if _is_stock(torchjd, aggregator):  # Its update is `weighting(J) @ J`.
-        return _of_jacobian(torchjd, aggregator.weighting)
+    # If nothing of the user's stands between the two, its update is `weighting(J) @ J`.
+    is_inherited = getattr(aggregator.forward, "__func__", None) is weighted.forward
+    if is_inherited and _is_torchjds(type(aggregator)) and not _torch.has_hooks(aggregator):
+        return _of_jacobian(aggregator.weighting)
     return Aggregation(aggregator, takes_jacobian=True, gives_update=True)
 
 
-def _of_jacobian(torchjd: ModuleType, weighting: Any) -> Aggregation:
+def _of_jacobian(weighting: Any) -> Aggregation:
     """Return the way to `weighting(J)`, without writing out `J` if the Gramian gives the same."""
     if not _torch.has_hooks(weighting):
-        if type(weighting) in _classes(torchjd, *_READ_NO_ENTRIES):
+        if type(weighting) in _classes(*_READ_NO_ENTRIES):
             return Aggregation(weighting)
         if _starts_with_gramian(weighting):
             return Aggregation(weighting.weighting)
     return Aggregation(weighting, takes_jacobian=True)
 
 
-def _takes_jacobian(torchjd: ModuleType, weighting: Any) -> bool | None:
+def _takes_jacobian(weighting: Any) -> bool | None:
     """Return whether a `Weighting` takes the Jacobian or the Gramian; None if it does not say."""
-    if isinstance(weighting, _classes(torchjd, *_TAKE_PRODUCTS)):
+    if isinstance(weighting, _classes(*_TAKE_PRODUCTS)):
         return False
-    if isinstance(weighting, _classes(torchjd, "CRMOGMWeighting")):  # It smooths another's weights.
+    if isinstance(weighting, _classes("CRMOGMWeighting")):  # It smooths another's weights.
         inner = weighting.weighting  # type: ignore[attr-defined]
-        if not isinstance(inner, torchjd.Weighting):
+        if not isinstance(inner, _classes("Weighting")):
             return False
-        takes_jacobian = _takes_jacobian(torchjd, inner)
-        is_indifferent = type(inner) in _classes(torchjd, *_READ_NO_ENTRIES)
+        takes_jacobian = _takes_jacobian(inner)
+        is_indifferent = type(inner) in _classes(*_READ_NO_ENTRIES)
         return takes_jacobian and not is_indifferent
     if _starts_with_gramian(weighting):
         return True
@@ -172,7 +175,8 @@ def _takes_jacobian(torchjd: ModuleType, weighting: Any) -> bool | None:
     return next((meanings[hint] for hint in map(str, hints) if hint in meanings), None)
 
 
-def _classes(torchjd: ModuleType, *names: str) -> tuple[type, ...]:
+def _classes(*names: str) -> tuple[type, ...]:
+    torchjd = sys.modules[_TORCHJD]
     return tuple(getattr(torchjd, name) for name in names if hasattr(torchjd, name))
 
 
@@ -190,13 +194,4 @@ def _starts_with_gramian(weighting: Any) -> bool:
         _is_composition(weighting)
         and _is_torchjds(weighting.fn)
         and getattr(weighting.fn, "__name__", None) == "compute_gramian"
-    )
-
-
-def _is_stock(torchjd: ModuleType, aggregator: Any) -> bool:
-    """Whether nothing of the user's stands between a `WeightedAggregator` and its weighting."""
-    return (
-        _is_torchjds(type(aggregator))
-        and getattr(aggregator.forward, "__func__", None) is torchjd.WeightedAggregator.forward
-        and not _torch.has_hooks(aggregator)
     )

@@ -1,26 +1,26 @@
 """Losses that reach a shared trunk through heads of their own."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from backsweep._torch import Edge, leaf_of, walk
+from backsweep._torch import Edge, edge_of, leaf_of, walk
 from backsweep.per_sample._graph import LossGraph, kind_of
 from backsweep.per_sample._losses import separate_losses
 from backsweep.per_sample.jacobian._blocks import DenseBlock
 from backsweep.per_sample.jacobian._pullback import Pullback, Seed, vjp
 
+Features: TypeAlias = Tensor | Sequence[Tensor]
+
 
 class TaskHeads:
     """The part of the graph between `losses` and `features`."""
 
-    def __init__(
-        self, losses: Tensor, features: Tensor | Sequence[Tensor], parameters: Sequence[Tensor]
-    ) -> None:
+    def __init__(self, losses: Tensor, features: Features, parameters: Sequence[Tensor]) -> None:
         self.losses, self.features = losses, _read_features(features)
-        root = torch.autograd.graph.get_gradient_edge(losses)[:2]
+        root = edge_of(losses)
         above = {} if root in self.features else walk([root[0]], cut=self.features)
         below = walk(node for node, _ in self.features)
         if any(node in above and kind_of(node) == "CompiledFunction" for node, _ in self.features):
@@ -77,11 +77,10 @@ class TaskHeads:
         """Return the gradient of the summed losses for each of `parameters`."""
         if self._gradients is not None:
             return self._gradients
-        root = torch.autograd.graph.get_gradient_edge(self.losses)[:2]
-        return vjp([root], [torch.ones_like(self.losses)], self.parameters)
+        return vjp([edge_of(self.losses)], [torch.ones_like(self.losses)], self.parameters)
 
 
-def _read_features(features: Tensor | Sequence[Tensor]) -> dict[Edge, Tensor]:
+def _read_features(features: Features) -> dict[Edge, Tensor]:
     tensors: list[Any] = list(features) if isinstance(features, list | tuple) else [features]
     if not (tensors and all(isinstance(tensor, Tensor) for tensor in tensors)):
         raise TypeError(
@@ -92,4 +91,4 @@ def _read_features(features: Tensor | Sequence[Tensor]) -> dict[Edge, Tensor]:
         raise ValueError(
             "features does not require grad. Pass the trunk's output, without .detach()."
         )
-    return {torch.autograd.graph.get_gradient_edge(tensor)[:2]: tensor for tensor in tensors}
+    return {edge_of(tensor): tensor for tensor in tensors}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep.descent._update._heads import TaskHeads
+from backsweep.descent._update._heads import Features, TaskHeads
 from backsweep.descent._update._shards import FactorSize, factor_sizes
 from backsweep.per_sample import Tape
 from backsweep.per_sample._graph import LossGraph, kind_of
@@ -31,10 +31,7 @@ class GradientSummary(NamedTuple):
 
 class LocalGradients:
     def __init__(
-        self,
-        losses: Tensor,
-        parameters: Sequence[Tensor],
-        features: Tensor | Sequence[Tensor] | None,
+        self, losses: Tensor, parameters: Sequence[Tensor], features: Features | None
     ) -> None:
         self.losses, self.parameters = losses, parameters
         self.jacobian = Jacobian(len(losses), parameters, parameters[0].device)
@@ -148,8 +145,9 @@ def _sparse_tables(graph: LossGraph) -> set[int]:
     lookups = {
         (node, 0)
         for node, edges in graph.edges.items()
-        if kind_of(node) == "Embedding"
+        if edges
         and edges[0][0] in graph.leaves
+        and kind_of(node) == "Embedding"
         and _torch.saved(node, "sparse")
     }
     sparse = graph.used & ~graph.reached_around(lookups) if lookups else 0

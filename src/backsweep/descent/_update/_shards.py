@@ -7,6 +7,7 @@ Gramian of the whole batch, a tile at a time, and all apply the same weights.
 - Per sample, every rank has its own rows: the Jacobian is their concatenation.
 """
 
+import numbers
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,15 @@ class RankRequest(NamedTuple):
     per_sample: bool
     shard_size: float | None
     form: object  # what else must be equal on all the ranks
+
+
+def check_shard_size(shard_size: object) -> None:
+    if shard_size is not None and not (
+        isinstance(shard_size, numbers.Real) and 0 <= float(shard_size) < torch.inf
+    ):
+        raise ValueError(
+            f"shard_size must be the number of samples on this rank, but it is {shard_size!r}."
+        )
 
 
 class FactorSize(NamedTuple):
@@ -104,42 +114,18 @@ class Shards:
 
         def blocks() -> Iterator[JacobianBlock]:
             columns = zip(own.parameters, own.in_order(), *sizes, strict=True)
-            for parameter, block, *forms in columns:
+            for parameter, local, *forms in columns:
+                block = _ShardedBlock(self, parameter, local)
                 kinds = {JacobianBlock if form is None else form.kind for form in forms} - {None}
                 if self.per_sample and kinds in ({OuterBlock}, {LookupBlock}):
-                    (kind,), lengths = kinds, [form.length for form in forms]
-                    width = parameter.shape[1] + (parameter.shape[0] if kind is OuterBlock else 1)
-                    if sum(lengths) * width < self.count * parameter.numel():
-                        yield self._gather_factors(kind, parameter, block, lengths, own.dtype)
-                        continue
-                if kinds:
-                    yield _ShardedBlock(self, parameter, block)
+                    yield block.factored(kinds.pop(), [form.length for form in forms], own.dtype)
+                elif kinds:
+                    yield block
 
         # The mean is the same on every rank to the last bit, and so is what they decide from it.
         return gramian_of(
             self.count, blocks, own.dtype, own.device, lambda g: ranks.all_reduce(g / ranks.size)
         )
-
-    def _gather_factors(
-        self,
-        kind: type[FactoredBlock],
-        parameter: Tensor,
-        local: JacobianBlock | None,
-        lengths: Sequence[int],
-        dtype: torch.dtype,
-    ) -> JacobianBlock:
-        """Exchange the factors, which are smaller than the gradients."""
-        rows, columns = parameter.shape
-        owners = parameter.new_empty(0, dtype=torch.long)
-        left, right = parameter.new_empty(0, rows), parameter.new_empty(0, columns)
-        if isinstance(local, FactoredBlock):
-            owners, left, right = local.owners.of_token, local.left, local.right
-            owners = torch.where(owners == NO_OWNER, NO_OWNER, owners + self.start)
-        elif kind is LookupBlock:
-            left = owners
-        left, right = left if kind is LookupBlock else left.to(dtype), right.to(dtype)
-        owners, left, right = (self.ranks.all_gather(t, lengths) for t in (owners, left, right))
-        return kind(rows, left, right, SampleIndex(owners.cpu().numpy(), self.count, owners.device))
 
 
 class _ShardedBlock(JacobianBlock):
@@ -161,3 +147,22 @@ class _ShardedBlock(JacobianBlock):
         else:
             local.fill(out, samples, rows)
         shards.reduce(out)
+
+    def factored(
+        self, kind: type[FactoredBlock], lengths: Sequence[int], dtype: torch.dtype
+    ) -> JacobianBlock:
+        """Return the block from all the ranks' factors, if those are smaller than the gradients."""
+        shards, local, (rows, columns) = self.shards, self.local, self.shape
+        width = columns + (rows if kind is OuterBlock else 1)
+        if sum(lengths) * width >= self.numbers:
+            return self
+        if isinstance(local, FactoredBlock):
+            owners, left, right = local.owners.of_token, local.left, local.right
+            owners = torch.where(owners == NO_OWNER, NO_OWNER, owners + shards.start)
+        else:
+            owners = torch.empty(0, dtype=torch.long, device=self.device)
+            left = owners if kind is LookupBlock else owners.new_empty(0, rows)
+            right = owners.new_empty(0, columns)
+        left, right = left if kind is LookupBlock else left.to(dtype), right.to(dtype)
+        owners, left, right = (shards.ranks.all_gather(t, lengths) for t in (owners, left, right))
+        return kind(rows, left, right, SampleIndex(owners.cpu().numpy(), self.count, owners.device))
