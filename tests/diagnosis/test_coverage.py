@@ -8,13 +8,13 @@ from torch import nn
 from torch.nn import functional as F
 
 import backsweep as bs
-from backsweep.diagnosis import _check
+from backsweep.diagnosis.modes import _definitions
 from tests.diagnosis.test_sound_models import Wrapped
 
 
 @pytest.fixture
 def backward_only(monkeypatch):
-    monkeypatch.setattr(_check, "MODES", _check.MODES[:2])
+    monkeypatch.setattr(_definitions, "MODES", _definitions.MODES[:2])
 
 
 class Unconjugated(torch.autograd.Function):

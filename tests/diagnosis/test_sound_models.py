@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_sequence
 
 import backsweep as bs
-from backsweep.diagnosis import _check
+from backsweep.diagnosis.modes import _definitions
 from tests.torchscript import HAS_TORCHSCRIPT
 
 
@@ -226,7 +226,8 @@ def test_no_false_alarm(name):
 @pytest.mark.parametrize("kind", [RoughODE, Ball])
 @pytest.mark.unsampled
 def test_adaptive_steps_raise_no_alarm(kind, seed, monkeypatch):
-    monkeypatch.setattr(_check, "MODES", _check.MODES[:2])  # The others take long, run eagerly.
+    # The other modes take long, run eagerly.
+    monkeypatch.setattr(_definitions, "MODES", _definitions.MODES[:2])
     torch.manual_seed(seed)
     report = bs.check(kind(), randn(4, 2))
     assert (report.ok, report.results[0].status) == (True, "passed"), report

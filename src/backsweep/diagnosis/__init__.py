@@ -2,5 +2,3 @@
 
 from backsweep.diagnosis._check import check
 from backsweep.diagnosis._report import Report, Result
-
-__all__ = ["Report", "Result", "check"]

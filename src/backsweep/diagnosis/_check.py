@@ -15,14 +15,7 @@ from backsweep.diagnosis._report import Report, Result
 from backsweep.diagnosis.harness._arguments import CallInputs
 from backsweep.diagnosis.harness._fixture import Harness, Subject, set_up
 from backsweep.diagnosis.harness._isolation import forked_rngs
-from backsweep.diagnosis.modes._definitions import (
-    DEVICE,
-    EVAL,
-    MODES,
-    PRECISION,
-    TRAIN,
-    GradientMode,
-)
+from backsweep.diagnosis.modes import _definitions as modes
 from backsweep.diagnosis.modes._runner import run_mode
 
 MOST_PARAMETERS = 200_000_000
@@ -74,13 +67,13 @@ def check(model: nn.Module, /, *inputs: object, **keywords: object) -> Report:
             cause = f"the model uses tensors that stay on {device}"
             results.append(Result("every mode", "cpu", "not applicable", cause=cause))
         else:
-            results += _results(cpu, PRECISION)
+            results += _results(cpu, modes.PRECISION)
         if gpu_device := _devices.current_cuda():
             gpu = subject._replace(device=device if _devices.is_cuda(device) else gpu_device)
-            results += _results(gpu, DEVICE)
+            results += _results(gpu, modes.DEVICE)
         else:
             cause = "there is no GPU"
-            results.append(Result(DEVICE.name, _devices.CUDA, "not applicable", cause=cause))
+            results.append(Result(modes.DEVICE.name, _devices.CUDA, "not applicable", cause=cause))
             results += predicted_failures(cpu)
     skipped = tuple(each for each in results if each.status == "skipped")
     return Report(tuple(each for each in results if each.status != "skipped"), skipped)
@@ -136,17 +129,17 @@ def _mixes_devices(subject: Subject, training: bool) -> bool:
         return "same device" in str(error)
 
 
-def _results(subject: Subject, last: GradientMode) -> Iterator[Result]:
+def _results(subject: Subject, last: modes.GradientMode) -> Iterator[Result]:
     works: dict[str, bool] = {}
-    for mode in *MODES, last:
+    for mode in *modes.MODES, last:
         where = mode.name, _devices.kind(subject.device)
         if mode.training is None:
-            mode = mode._replace(training=works[TRAIN.name])
-        if mode not in (TRAIN, EVAL) and not any(works.values()):
+            mode = mode._replace(training=works[modes.TRAIN.name])
+        if mode not in (modes.TRAIN, modes.EVAL) and not any(works.values()):
             yield Result(*where, "not applicable", cause="backward fails already")
             continue
         outcome = run_mode(subject, mode)
-        if mode in (TRAIN, EVAL):
+        if mode in (modes.TRAIN, modes.EVAL):
             works[mode.name] = outcome.error is None or isinstance(outcome.error, Unverifiable)
         if outcome.error is None:
             yield Result(*where, "passed", cause=outcome.note)

@@ -39,8 +39,7 @@ def _of_inputs(fixture: Fixture) -> Iterator[tuple[str, str]]:
 
 
 def _of_outputs(fixture: Fixture) -> Iterator[tuple[str, str]]:
-    with fixture.isolated():
-        counted = [fixture.in_loss(output, place) for place, output in enumerate(fixture.outputs())]
+    counted = [fixture.in_loss(each, place) for place, each in enumerate(fixture.trial_outputs())]
     if left := sum(int((~each).sum()) for each in counted):
         total = sum(each.numel() for each in counted)
         yield (
@@ -53,7 +52,7 @@ def _of_other_leaves(fixture: Fixture) -> Iterator[tuple[str, str]]:
     """Find what requires grad and outlasts a call, but is neither a parameter nor an input."""
     found = []
     with fixture.isolated():
-        for each in fixture, fixture.replace(resets=True):
+        for each in fixture, fixture._replace(resets=True):
             try:
                 found.append({id(leaf): leaf for leaf in graph_leaves(each.terms())})
             except Exception:  # The modes report it.

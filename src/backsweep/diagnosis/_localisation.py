@@ -117,18 +117,14 @@ def _locate(subject: Subject, mode: GradientMode, error: Exception) -> tuple[Sub
     if isinstance(error, NaNOutput):  # Where it starts, the gradient may still be finite.
         mode = mode._replace(run=modes.refuse_nan_output, is_run_twice=False)
 
-    def children(parent: str) -> Iterator[Subject]:
-        inside = [path for path in calls if path.startswith(f"{parent}.")]
-        return (calls[p] for p in inside if not any(p.startswith(f"{q}.") for q in inside))
+    def descend(parent: Subject, error: Exception) -> tuple[Subject, Exception]:
+        inside = [path for path in calls if path.startswith(f"{parent.path}.")]
+        for child in (calls[p] for p in inside if not any(p.startswith(f"{q}.") for q in inside)):
+            if (own := run_mode(child, mode).error) and type(own) is type(error):
+                return descend(child, own)
+        return parent, error
 
-    while True:
-        tries = ((child, run_mode(child, mode).error) for child in children(subject.path))
-        found = next(
-            ((child, own) for child, own in tries if own and type(own) is type(error)), None
-        )
-        if found is None:
-            return subject, error
-        subject, error = found
+    return descend(subject, error)
 
 
 def _name_of(subject: Subject) -> str:

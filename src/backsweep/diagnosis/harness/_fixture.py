@@ -1,24 +1,18 @@
 """The module under test, set up on one device and in one precision, with a loss."""
 
 import contextlib
-import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from backsweep._torch import leaf_of, walk
+from backsweep.diagnosis.harness import _overrides as overrides
 from backsweep.diagnosis.harness._arguments import CallInputs, as_real, is_differentiable, leaves_of
 from backsweep.diagnosis.harness._isolation import default_dtype, isolated, seed
-from backsweep.diagnosis.harness._overrides import (
-    InFloat64,
-    TrueDerivatives,
-    make_measurable,
-    widened,
-)
+from backsweep.diagnosis.harness._overrides import InFloat64, TrueDerivatives
 from backsweep.nn import Stateful
 
 _RESETS = "reset", "reset_state", "reset_states", "reset_hidden", "reset_hidden_state"
@@ -66,25 +60,24 @@ class Subject(NamedTuple):
         return self.harness.get_submodule(self.path)
 
 
-@dataclass(frozen=True)
-class Fixture:
+class Fixture(NamedTuple):
     """A subject that is ready to be called.
 
     Attributes:
         widening: set in float64.
         measuring: set if finite differences are to be taken.
+        skipped: by name, why each variable has gone unchecked, if it has.
         resets: whether each call starts with a reset.
         scales: the typical size of each output.
-        skipped: why each variable that has gone unchecked did, by name.
     """
 
     subject: Subject
     inputs: CallInputs
     widening: InFloat64 | None
     measuring: TrueDerivatives | None
+    skipped: dict[str, str]
     resets: bool = False
     scales: Sequence[float] = ()
-    skipped: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def parameters(self) -> dict[str, Tensor]:
@@ -107,11 +100,8 @@ class Fixture:
         given = zip(self.inputs.names, self.subject.inputs.leaves, strict=True)
         return {name for name, leaf in given if not getattr(leaf, "requires_grad", False)}
 
-    def replace(self, **changes: Any) -> "Fixture":
-        return dataclasses.replace(self, **changes)
-
     def with_leaves(self, leaves: Sequence[Any]) -> "Fixture":
-        return self.replace(inputs=self.inputs._replace(leaves=leaves))
+        return self._replace(inputs=self.inputs._replace(leaves=leaves))
 
     def outputs(
         self, parameters: Mapping[str, Tensor] | None = None, draw: int = 0
@@ -126,6 +116,11 @@ class Fixture:
                 result = harness(*arguments)
         tensors = (each for _, each in leaves_of(result) if isinstance(each, Tensor))
         return [as_real(each) for each in map(dense, tensors) if is_differentiable(each)]
+
+    def trial_outputs(self, draw: int = 0) -> list[Tensor]:
+        """Return the outputs of a call that leaves no trace on the model."""
+        with self.isolated():
+            return [each.detach() for each in self.outputs(draw=draw)]
 
     def in_loss(self, output: Tensor, place: int) -> Tensor:
         """Return where an output is finite, and is not the huge value of a mask."""
@@ -164,7 +159,7 @@ class Fixture:
     def step(self) -> "Fixture":
         """Go forward and backward, and return the fixture for the next batch."""
         self.backward(self.terms().sum())
-        return self.replace(resets=True)
+        return self._replace(resets=True)
 
     def isolated(self) -> contextlib.AbstractContextManager[None]:
         """Undo afterwards whatever calls do to the model."""
@@ -186,7 +181,7 @@ def set_up(
     """Yield a fixture whose forward pass is known to run, or raise what that does."""
 
     def moved(tensor: Tensor) -> Tensor:
-        dtype = widened(tensor.dtype) if in_float64 else None
+        dtype = overrides.widened(tensor.dtype) if in_float64 else None
         return tensor.detach().to(subject.device, dtype, copy=True)
 
     default = torch.float64 if in_float64 else torch.get_default_dtype()
@@ -196,7 +191,7 @@ def set_up(
             harness.train(training)
         for tensor in (*harness.parameters(), *harness.buffers()) if in_float64 else ():
             if tensor.is_complex():  # `double` leaves these alone.
-                tensor.data = widened(tensor.data)
+                tensor.data = overrides.widened(tensor.data)
         for module in (harness.double() if in_float64 else harness).modules():
             if isinstance(module, Stateful):
                 module.state = None
@@ -206,9 +201,9 @@ def set_up(
                 elif type(value) is Tensor and value.device != subject.device:
                     vars(module)[name] = moved(value).requires_grad_()
         if is_measured:
-            make_measurable(harness)
+            overrides.make_measurable(harness)
         modes = InFloat64() if in_float64 else None, TrueDerivatives() if is_measured else None
-        yield _first_that_runs(Fixture(subject, subject.inputs.map(moved), *modes))
+        yield _first_that_runs(Fixture(subject, subject.inputs.map(moved), *modes, skipped={}))
 
 
 def _first_that_runs(plain: Fixture) -> Fixture:
@@ -216,12 +211,11 @@ def _first_that_runs(plain: Fixture) -> Fixture:
     pairs = zip(plain.inputs.leaves, plain.subject.inputs.leaves, strict=True)
     lengths_unmoved = plain.with_leaves([old if _is_lengths(old) else new for new, old in pairs])
     errors = []
-    for each in plain, plain.replace(resets=True), lengths_unmoved:
+    for each in plain, plain._replace(resets=True), lengths_unmoved:
         for inputs in each.inputs.map(_variable), each.inputs.map(Tensor.detach):
-            fixture = each.replace(inputs=inputs)
+            fixture = each._replace(inputs=inputs)
             try:
-                with fixture.isolated():
-                    return fixture.replace(scales=list(map(_typical_size, fixture.outputs())))
+                return fixture._replace(scales=list(map(_typical_size, fixture.trial_outputs())))
             except Exception as error:
                 errors.append(error)
     raise errors[1]  # that of the call as the user gave it
@@ -237,6 +231,6 @@ def _variable(tensor: Tensor) -> Tensor:
 
 def _typical_size(output: Tensor) -> float:
     """Return a power of two, so that each precision and device finds the same."""
-    sizes = output.detach().abs().double()
+    sizes = output.abs().double()
     sizes = sizes[(sizes > 0) & (sizes < 1e8)]
     return 2 ** float(sizes.mean().log2().ceil()) if len(sizes) else 1.0

@@ -2,14 +2,16 @@
 
 import contextlib
 import copy
+import functools
 import random
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.backends import mha
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _devices
@@ -77,13 +79,10 @@ class _CopyWithoutGraph(TorchFunctionMode):
 
 @contextlib.contextmanager
 def forked_rngs() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        with _devices.fork_rng(_devices.cuda_devices()):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])  # noqa: NPY002
+    with _devices.fork_rng(_devices.cuda_devices()), contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        yield
 
 
 def seed(number: int) -> None:
@@ -94,10 +93,15 @@ def seed(number: int) -> None:
 
 
 @contextlib.contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
+def _setting(read: Callable[[], Any], write: Callable[[Any], object], value: Any) -> Iterator[None]:
+    """Give a global setting `value` for the block."""
+    before = read()
+    write(value)
     try:
         yield
     finally:
-        torch.set_default_dtype(before)
+        write(before)
+
+
+default_dtype = functools.partial(_setting, torch.get_default_dtype, torch.set_default_dtype)
+mha_fast_path = functools.partial(_setting, mha.get_fastpath_enabled, mha.set_fastpath_enabled)

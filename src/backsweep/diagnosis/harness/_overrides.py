@@ -30,14 +30,14 @@ class InFloat64(TorchFunctionMode):
             return args[0].double()
         if name in ("cfloat", "chalf"):
             return args[0].cdouble()
-        keeps = int(_acts_on_the_very_tensor(name))
+        keeps = int(_needs_original_tensor(name))
         others, keywords = tree_map(
             widened, (args[keeps:], kwargs or {}), is_leaf=is_opaque_to_torch
         )
         return function(*args[:keeps], *others, **keywords)
 
 
-def _acts_on_the_very_tensor(name: str) -> bool:
+def _needs_original_tensor(name: str) -> bool:
     is_in_place = name.endswith("_") and not name.endswith("__")
     return is_in_place or name.startswith(("__i", "__set", "__get__"))
 

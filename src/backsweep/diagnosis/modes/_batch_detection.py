@@ -41,8 +41,7 @@ def _candidates(leaves: Sequence[Any]) -> Iterator[BatchAxes]:
 
 def _outputs(fixture: Fixture, draw: int = 0) -> list[Tensor] | None:
     try:
-        with fixture.isolated():
-            return [each.detach() for each in fixture.outputs(draw=draw)]
+        return fixture.trial_outputs(draw)
     except Exception:
         return None
 

@@ -11,15 +11,9 @@ from backsweep._torch import load_forward_mode
 from backsweep.diagnosis._errors import NaNOutput, NotApplicable, NotFinite, WrongValues
 from backsweep.diagnosis.harness._arguments import is_differentiable
 from backsweep.diagnosis.harness._fixture import Fixture, dense, resets_of, set_up
+from backsweep.diagnosis.modes import _finite_differences as differences
 from backsweep.diagnosis.modes._batch_detection import find_batch
-from backsweep.diagnosis.modes._finite_differences import (
-    Derivative,
-    compare,
-    directions,
-    project,
-    slopes_along,
-    verify,
-)
+from backsweep.diagnosis.modes._finite_differences import Derivative, compare, project, verify
 
 _FINE, _COARSE = 32, 3  # groups of parameters, each with a direction of its own
 _SAMPLES = 3
@@ -38,17 +32,16 @@ def _backward(fixture: Fixture, groups: int = _FINE) -> None:
 
 
 def refuse_nan_output(fixture: Fixture) -> None:
-    if not any(is_differentiable(each) and each.isnan().any() for each in fixture.inputs.leaves):
-        with fixture.isolated():
-            if any(each.isnan().any() for each in fixture.outputs()):
-                raise NaNOutput("The output has NaN, and so has the gradient.")
+    has_nan_input = any(is_differentiable(x) and x.isnan().any() for x in fixture.inputs.leaves)
+    if not has_nan_input and any(each.isnan().any() for each in fixture.trial_outputs()):
+        raise NaNOutput("The output has NaN, and so has the gradient.")
 
 
 def _repeated(fixture: Fixture) -> None:
     loss = fixture.terms().sum()
     first = fixture.backward(loss, keep=True)
     compare(fixture.backward(loss), first, "A second backward pass through one graph")
-    fixture.replace(resets=True).step()
+    fixture._replace(resets=True).step()
 
 
 def _grad(loss: Tensor, fixture: Fixture, cotangent: Tensor | None = None, **options: Any) -> Any:
@@ -70,11 +63,12 @@ def _batched(fixture: Fixture) -> None:
 
 
 def _double(fixture: Fixture) -> None:
-    vectors = {name: vector for each in directions(fixture, 1) for name, vector in each.items()}
+    directions = differences.directions(fixture, 1)
+    vectors = {name: vector for each in directions for name, vector in each.items()}
 
     def slopes(fixture: Fixture, create_graph: bool = False) -> Tensor:
         gradients = _grad(fixture.terms().sum(), fixture, create_graph=create_graph)
-        parts = (slopes_along(vectors[name], gradient) for name, gradient in gradients.items())
+        parts = (differences.slopes_along(vectors[name], g) for name, g in gradients.items())
         return torch.cat([torch.zeros(1, device=fixture.subject.device), *parts])
 
     with fixture.isolated():
@@ -109,7 +103,7 @@ def _per_sample(fixture: Fixture) -> None:
     _check_functional(fixture)
     if not fixture.parameters:
         raise NotApplicable("nothing is trained")
-    fixture = fixture.replace(inputs=fixture.inputs.map(Tensor.detach))
+    fixture = fixture._replace(inputs=fixture.inputs.map(Tensor.detach))
     batch = find_batch(fixture)
     samples, each = [batch.select(fixture, [row % batch.size]) for row in range(_SAMPLES)], []
     for sample in samples:
@@ -146,7 +140,7 @@ def _other_batches(fixture: Fixture) -> None:
     fresh = list(map(_shapes, batches))
     for size, resized, expected in zip(sizes, batches, fresh, strict=True):
         is_steady = _shapes(fixture := fixture.step()) == fresh[-1]  # A cache may grow by design.
-        resized = resized.replace(resets=True)
+        resized = resized._replace(resets=True)
         if is_steady and (found := _shapes(resized)) != expected:
             raise WrongValues(
                 f"After a batch of {batch.size}, one of {size} gives outputs of shape {found}, but "
@@ -157,8 +151,7 @@ def _other_batches(fixture: Fixture) -> None:
 
 
 def _shapes(fixture: Fixture) -> list[list[int]]:
-    with fixture.isolated():
-        return [list(each.shape) for each in fixture.outputs()]
+    return [list(each.shape) for each in fixture.trial_outputs()]
 
 
 def _after_reset(fixture: Fixture) -> None:
@@ -171,21 +164,17 @@ def _after_reset(fixture: Fixture) -> None:
 
 def _against_cpu(fixture: Fixture) -> None:
     """Compare with float64 on the CPU, where the other modes took their differences."""
-    with fixture.isolated():
-        outputs = fixture.outputs(draw=1)
+    outputs = fixture.trial_outputs(draw=1)
     if any(each.itemsize < 4 for each in outputs):
         raise NotApplicable("16 bits are too few to compare")
-    with fixture.isolated():
-        if not all(
-            torch.allclose(a, b, 1e-4, 1e-6, True)
-            for a, b in zip(outputs, fixture.outputs(), strict=True)
-        ):
-            raise NotApplicable("the model draws random numbers, in eval mode too")
+    pairs = zip(outputs, fixture.trial_outputs(), strict=True)
+    if not all(torch.allclose(*pair, rtol=1e-4, atol=1e-6, equal_nan=True) for pair in pairs):
+        raise NotApplicable("the model draws random numbers, in eval mode too")
     with fixture.isolated():
         found = {"the output": (terms := fixture.terms()), **fixture.backward(terms.sum())}
     try:
         with set_up(fixture.subject._replace(device=torch.device("cpu")), False, True) as exact:
-            exact = exact.replace(scales=fixture.scales)
+            exact = exact._replace(scales=fixture.scales)
             expected = {"the output": (terms := exact.terms()), **exact.backward(terms.sum())}
     except Exception:
         raise NotApplicable("the model does not run in float64 on the CPU") from None

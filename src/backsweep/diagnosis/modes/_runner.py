@@ -1,14 +1,14 @@
 """Running one mode on one subject: as it is, for its errors, and in float64, for its values."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from backsweep.diagnosis._errors import NotApplicable, WrongValues
 from backsweep.diagnosis.harness._fixture import Subject, set_up
+from backsweep.diagnosis.harness._isolation import mha_fast_path
 from backsweep.diagnosis.modes._definitions import GradientMode
 
 # Errors that state a known limit of a sound model.
@@ -32,19 +32,9 @@ class Outcome(NamedTuple):
         return not (self.error is None or isinstance(self.error, NotApplicable))
 
 
-@contextlib.contextmanager
-def _without_fast_path() -> Iterator[None]:
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
-
-
 # PyTorch's fused attention lacks some modes: a sign of that, its switch, and how to say it.
 _WORKAROUNDS = [
-    ("_nested_tensor_from_mask", _without_fast_path, "mha.set_fastpath_enabled(False)"),
+    ("_nested_tensor_from_mask", lambda: mha_fast_path(False), "mha.set_fastpath_enabled(False)"),
     ("scaled_dot_product", lambda: sdpa_kernel(SDPBackend.MATH), "sdpa_kernel(SDPBackend.MATH)"),
 ]
 
@@ -67,9 +57,8 @@ def _run_and_verify(subject: Subject, mode: GradientMode) -> Outcome:
     outcome = _run(subject, mode, in_float64=True, is_measured=True)
     if isinstance(outcome.error, WrongValues | NotApplicable | None):
         return outcome
-    return _run(subject, mode, is_measured=True)._replace(
-        note="to 5% only, as it raises in float64"
-    )
+    outcome = _run(subject, mode, is_measured=True)
+    return outcome._replace(note="to 5% only, as it raises in float64")
 
 
 def _run(
