@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import backsweep as bs
-from backsweep.integrations._hosts import import_hosts
+from backsweep.integrations._optional import import_optional
 from backsweep.integrations.lightning import ResetState
 from tests.manual import assert_integration_is_documented, run_page
 from tests.oracle import assert_matches, loop, make_layer
@@ -173,7 +173,7 @@ def test_bad_arguments():
 @pytest.mark.cpu_only
 def test_a_missing_host_is_named():
     with pytest.raises(ModuleNotFoundError, match="pip install no_such_host"):
-        import_hosts("no_such_host.part")
+        import_optional("no_such_host.part")
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from backsweep._torch import is_opaque_to_torch, tree_leaves
 from backsweep.kernels import send
 from backsweep.nn._opacus import USE_THE_TAPE
 
-_KEPT = "_backsweep_row_order"  # on the object that holds Opacus's hooks
+_ATTRIBUTE = "_backsweep_row_order"  # on the object that holds Opacus's hooks
 
 
 class _HookedOutput(NamedTuple):
@@ -61,7 +61,7 @@ class RowOrder:
     @dynamo_disabled
     def _after_module(self, module: nn.Module, _: object, result: object) -> None:
         if self._outputs is not None and isinstance(result, Tensor) and result.ndim > self._axis:
-            self._outputs += _hooked_along(self._names[module], result, [self._axis])
+            self.add(module, result, _rows_along(result, self._axis), result.shape[self._axis])
 
     @dynamo_disabled
     def _end(self, model: nn.Module, _: object, results: object) -> None:
@@ -76,8 +76,8 @@ class RowOrder:
             output.shape[self._axis : self._axis + 1] == (batch,) and output.ndim > 2 * self._axis
         )
         axes = [axis for axis, size in enumerate(output.shape) if is_shown and size == batch > 1]
-        ends = _hooked_along("the model", output, axes)
-        readings = [[*outputs, end] for end in ends] or [outputs]
+        ends = (_hooked("the model", output, _rows_along(output, axis), batch) for axis in axes)
+        readings = [outputs + end for end in ends if end] or [outputs]
         self._opacus.disable_hooks()
         self.is_probing = True
         try:
@@ -108,16 +108,16 @@ class RowOrder:
 
 
 def row_order_of(opacus: Any) -> RowOrder:
-    if _KEPT not in vars(opacus):
-        vars(opacus)[_KEPT] = RowOrder(opacus)
-    return vars(opacus)[_KEPT]  # type: ignore[no-any-return]
+    if _ATTRIBUTE not in vars(opacus):
+        vars(opacus)[_ATTRIBUTE] = RowOrder(opacus)
+    return vars(opacus)[_ATTRIBUTE]  # type: ignore[no-any-return]
 
 
 def find_opacus(model: nn.Module, arguments: object) -> None:
     """A forward pre-hook that starts the check if no layer has, since all of ours are frozen."""
     for handle in getattr(model, "autograd_grad_sample_hooks", ())[:1]:
         opacus = getattr(handle.hooks_dict_ref().get(handle.id), "__self__", None)
-        if hasattr(opacus, "capture_backprops_hook") and _KEPT not in vars(opacus):
+        if hasattr(opacus, "capture_backprops_hook") and _ATTRIBUTE not in vars(opacus):
             row_order_of(opacus).start(model, arguments)
 
 
@@ -127,12 +127,10 @@ def _first_tensor(structure: object) -> Tensor:
     return next((each for each in leaves if isinstance(each, Tensor)), torch.empty(()))
 
 
-def _hooked_along(name: str, result: Tensor, axes: list[int]) -> list[_HookedOutput]:
-    outputs = []
-    for axis in axes:
-        rows = torch.arange(result.shape[axis], device=result.device)
-        outputs += _hooked(name, result, rows.view(-1, *[1] * (result.ndim - axis - 1)), len(rows))
-    return outputs
+def _rows_along(result: Tensor, axis: int) -> Tensor:
+    """Return each element's index on `axis`, by broadcasting."""
+    rows = torch.arange(result.shape[axis], device=result.device)
+    return rows.view(-1, *[1] * (result.ndim - axis - 1))
 
 
 def _hooked(name: str, result: Tensor, samples: Tensor, batch: int) -> list[_HookedOutput]:

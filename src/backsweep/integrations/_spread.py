@@ -23,7 +23,7 @@ from backsweep.integrations._row_order import RowOrder, row_order_of
 from backsweep.nn import GRU, LSTM, RNN
 from backsweep.nn._inputs._lengths import Lengths
 from backsweep.nn._inputs._nested import filled, tensors_of
-from backsweep.nn._inputs._tokens import TokenInput, read_tokens
+from backsweep.nn._inputs._tokens import Resets, TokenInput, read_tokens
 from backsweep.nn._layers import LayerBase, run_layer
 from backsweep.nn._opacus import WITHIN_A_WHOLE, refuse_opacus
 from backsweep.per_sample._tape import record_unobserved
@@ -83,26 +83,16 @@ class PreparedLayer(LayerBase):
             return self._proxy.register_full_backward_hook(hook, prepend)
         return super().register_full_backward_hook(hook, prepend)
 
-    def _forward_in_sweeps(
-        self,
-        input: Tensor | PackedSequence,
-        hx: Any,
-        lengths: Lengths | None,
-        reset: Tensor | PackedSequence | None,
-    ) -> tuple[Any, list[Tensor]]:
+    def _forward_in_sweeps(self, *arguments: Any) -> tuple[Any, list[Tensor]]:
         if torch.is_grad_enabled() and _torch.has_hooks(self._proxy) and _trainable(self):
-            return self._run_with_proxy(input, hx, lengths, reset)
+            return self._run_with_proxy(*arguments)
         if not _torch.has_hooks(self._proxy):  # Opacus may hook a module around it.
             refuse_opacus(self, WITHIN_A_WHOLE)
-        return run_layer(self, input, hx, lengths, reset)
+        return run_layer(self, *arguments)
 
     @dynamo_disabled
     def _run_with_proxy(
-        self,
-        input: Tensor | PackedSequence,
-        hx: Any,
-        lengths: Lengths | None,
-        reset: Tensor | PackedSequence | None,
+        self, input: Tensor | PackedSequence, hx: Any, lengths: Lengths | None, reset: Resets | None
     ) -> tuple[Any, list[Tensor]]:
         layout = read_tokens(input, None, None, self.input_size, self.batch_first)
         if not layout.batched:

@@ -6,13 +6,13 @@ from typing import Literal
 
 from torch import nn
 
-from backsweep.integrations._hosts import import_hosts
+from backsweep.integrations._optional import import_optional
 from backsweep.nn._state import _control
 
 __all__ = ["ResetState"]
 
 # Lightning is published under two names, and each Trainer takes only its own Callback.
-_CALLBACKS = [host.Callback for host in import_hosts("lightning.pytorch", "pytorch_lightning")]
+_CALLBACKS = [each.Callback for each in import_optional("lightning.pytorch", "pytorch_lightning")]
 
 
 class ResetState(*_CALLBACKS):  # type: ignore[misc]

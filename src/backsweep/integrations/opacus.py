@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 from torch import nn
 
 from backsweep.integrations import _spread as layers
-from backsweep.integrations._hosts import import_hosts
+from backsweep.integrations._optional import import_optional
 from backsweep.integrations._row_order import find_opacus
 from backsweep.nn import GRU, LSTM, RNN, GRUCell, LSTMCell, Recurrence, RNNCell, Stateful
 from backsweep.nn._conversion._subclasses import plain_class
@@ -125,7 +125,7 @@ def _refuse(module: nn.Module, *_: object) -> NoReturn:
 
 
 def _register() -> None:
-    (samplers,), (validators,) = map(import_hosts, ("opacus.grad_sample", "opacus.validators"))
+    (samplers,), (validators,) = map(import_optional, ("opacus.grad_sample", "opacus.validators"))
     unprepared = [*_PREPARED, *_CELLS, Stateful]
     samplers.register_grad_sampler(layers.ParameterProxy)(layers.grad_sampler)
     # A GradSampleModule that is built by hand runs no validator.

@@ -5,7 +5,7 @@ import importlib.util
 from typing import Any
 
 
-def import_hosts(*names: str) -> list[Any]:
+def import_optional(*names: str) -> list[Any]:
     """Return those of the modules `names` that are installed. At least one must be."""
     packages = [name.partition(".")[0] for name in names]
     found = [
