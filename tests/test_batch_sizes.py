@@ -72,6 +72,7 @@ def use_everything(model, weightings, methods, x, y):
     return [*results, [methods[name].importance for name in ("EWC", "MAS", "SI")]]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_every_feature_through_changing_batches(layer, device):
     used = make(layer, device)

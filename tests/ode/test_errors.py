@@ -37,6 +37,7 @@ def failures(tensor):
     }
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     "name", ["blow-up", "domain", "start", "affect", "condition", "steps", "events", "flat"]
 )

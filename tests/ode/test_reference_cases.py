@@ -53,6 +53,7 @@ class Model:
         return loss
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_loss_and_gradient(case, sensitivity, either_path, tensor):
     if case["stiff"] and either_path == "compiled":

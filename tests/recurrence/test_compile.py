@@ -51,15 +51,10 @@ def test_backward_of_compiled(cell, setting, device):
     assert_matches(MODES["backward"](compiled(ours), x, w), MODES["backward"](oracle, x, w))
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cell", "compiler"),
-    [
-        ("tanh", "aot_eager"),
-        ("gru", "aot_eager"),
-        ("projected", "aot_eager"),
-        pytest.param("lstm", "inductor", marks=pytest.mark.slow),
-    ],
+    [("tanh", "aot_eager"), ("gru", "aot_eager"), ("projected", "aot_eager"), ("lstm", "inductor")],
 )
 def test_one_graph_serves_every_batch_and_length(cell, compiler, device):
     layer = make_layer(cell, 2, 3, num_layers=2, bidirectional=True, device=device)

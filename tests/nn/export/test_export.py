@@ -76,6 +76,7 @@ def test_lengths_are_an_input_of_the_saved_program(device):
             loaded(*PADDED.inputs(model, 3, 2)[:2], torch.tensor([4, 1]))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("lengths", [False, True])
 def test_program_has_the_gradients(lengths, device):
     case = Case("gru", "no axis", lengths)

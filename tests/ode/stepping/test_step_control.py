@@ -205,6 +205,7 @@ def test_stiff_solver_keeps_its_long_steps(tensor):
     assert grad(sol.u_final, rate) == approx([0])
 
 
+@pytest.mark.slow
 def test_a_gradient_costs_few_more_steps_at_tight_tolerances(tensor):
     k = tensor([0.04, 3e7, 1e4])
 
@@ -252,6 +253,7 @@ def beside_a_large_state(p, **options):
 HIDDEN = (0.01 * math.cos(50) + 5 * math.sin(50) - 0.01 * math.exp(-0.1)) / 25.0001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amplitude", [0.0, 1.0])
 def test_one_parameter_does_not_hide_another(amplitude, sensitivity, either_path, leaf):
     p = leaf([amplitude, 0.01])
@@ -259,6 +261,7 @@ def test_one_parameter_does_not_hide_another(amplitude, sensitivity, either_path
     assert found[0].item() == pytest.approx(HIDDEN, 1e-3)
 
 
+@pytest.mark.slow
 def test_nor_under_a_transform(leaf):
     for transform in torch.func.jacfwd, torch.func.grad:
         found = transform(beside_a_large_state)(leaf([0.0, 0.01]).detach())
