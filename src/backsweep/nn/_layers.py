@@ -69,8 +69,10 @@ def _run(
         weights = read_layer_weights(layer)
         layout = read_tokens(input, lengths, reset, layer.input_size, layer.batch_first, exported)
         check_like_weight("input", layout.tokens, first := weights[0].weight_ih)
-        rows = len(weights), layout.batch
-        initial = layout.sort_rows(read_state(hx, state_widths(layer), rows, layout.batched, first))
+        initial = []
+        if hx is not None:
+            widths, rows = state_widths(layer), (len(weights), layout.batch)
+            initial = layout.sort_rows(read_state(hx, widths, rows, layout.batched, first))
     except (ValueError, TypeError) as error:
         raise as_torch_error(error, layer, input, hx) from None
     dropout = layer.dropout if layer.training else 0.0

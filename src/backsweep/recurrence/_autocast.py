@@ -7,8 +7,8 @@ import torch
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """Return the dtype that autocast asks for on `device`, or None if it is off."""
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
+    if (kind := device.type) != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
     return None
 
 

@@ -2,25 +2,16 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from backsweep.kernels import CELLS
+from backsweep.kernels import CELLS, STATES, InputTangents, Schedule, SweepInputs, Trajectory
 from backsweep.kernels._backends import load_kernels
-from backsweep.kernels._interface import (
-    STATES,
-    VECTORS,
-    InputTangents,
-    Kernels,
-    Primals,
-    Schedule,
-    SweepInputs,
-    SweepSpec,
-    Trajectory,
-)
+from backsweep.kernels._interface import VECTORS, Kernels, Primals, SweepSpec
 from backsweep.recurrence._autocast import without_autocast
 
 Tensors: TypeAlias = Sequence[Tensor | None]
@@ -74,7 +65,9 @@ class Operator:
         self, name: str, parts: dict[str, Any], result: Any, recorded: tuple[str, ...] = ()
     ) -> None:
         self.name, self.result, self.recorded = name, result, recorded
-        self.parts = tuple(parts.values())
+        records = *parts.values(), result
+        bounds = itertools.accumulate((len(record._fields) for record in records), initial=0)
+        self._spans = list(zip(records, itertools.pairwise(bounds), strict=True))
         fields = [(prefix, field) for prefix, part in parts.items() for field in part._fields]
         self.ranks = [1 if field in VECTORS else 2 for _, field in fields]  # without a group axis
         tensors = ", ".join(f"Tensor? {prefix}_{field}" for prefix, field in fields)
@@ -89,12 +82,8 @@ class Operator:
 
     def split(self, values: Sequence[Any]) -> list[Any]:
         """Gather a row of values into `parts`, and into a `result` if the row goes on."""
-        parts, start = [], 0
-        for part in (*self.parts, self.result):
-            if start < len(values):
-                parts.append(part._make(values[start : start + len(part._fields)]))
-            start += len(part._fields)
-        return parts
+        size = len(values)
+        return [part._make(values[start:end]) for part, (start, end) in self._spans if start < size]
 
     def group_shape(self, tensors: Tensors) -> tuple[int, ...]:
         """Return `(G,)` if any of `tensors` has a group axis, else `()`."""
@@ -131,8 +120,8 @@ class Operator:
         schedule, given, *others = self.split(tensors)
         _check_operands(config.batch, schedule, given[0], tensors[len(schedule) :])
         out = self.result._make(self._allocate(config, tensors, given))
-        kernel = getattr(config.kernels(given[0].device), self.name)
-        with without_autocast(given[0].device):
+        kernel = getattr(config.kernels(device := given[0].device), self.name)
+        with without_autocast(device):
             kernel(SweepSpec(CELLS[config.cell], config.reverse, schedule), given, *others, out)
         return [result for result in out if result is not None]
 

@@ -2,26 +2,18 @@
 
 import functools
 from array import array
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from backsweep.kernels import _interface
 from backsweep.kernels._huge_pages import prefer_huge_pages
-from backsweep.kernels._interface import (
-    STATES,
-    VECTORS,
-    InputTangents,
-    Primals,
-    Schedule,
-    SweepInputs,
-    SweepSpec,
-    Trajectory,
-)
+from backsweep.kernels._interface import InputTangents, Primals, SweepInputs, SweepSpec, Trajectory
 from backsweep.kernels._threads import thread_count
 from backsweep.kernels.cpu import _records as records
-from backsweep.kernels.cpu._native import PARALLEL_FOR, Routine
+from backsweep.kernels.cpu._native import PARALLEL_FOR
 from backsweep.kernels.cpu._partition import partition, waits_for_weights
 from backsweep.kernels.cpu._steps import SweepCode
 from backsweep.kernels.cpu._target import host_target
@@ -60,12 +52,12 @@ def _locate(field: str, tensor: Tensor, itemsize: int, alive: list[Tensor]) -> t
         tensor = distinct.clone(memory_format=torch.contiguous_format).expand(tensor.shape)
         alive.append(tensor)
         strides = tensor.stride()
-    if field in VECTORS:
-        size, stride = (1, 1) if field in Schedule._fields else (itemsize, 0)
+    if field in _interface.VECTORS:
+        size, stride = (1, 1) if field in _interface.Schedule._fields else (itemsize, 0)
         group_stride = strides[0] * size if len(strides) == 2 else 0
         return tensor.data_ptr(), group_stride, stride, records.TOKEN
     group_stride = strides[0] * itemsize if len(strides) == 3 else 0
-    index = records.ROW if field in STATES else records.TOKEN
+    index = records.ROW if field in _interface.STATES else records.TOKEN
     return tensor.data_ptr(), group_stride, strides[-2] * itemsize, index
 
 
@@ -78,7 +70,7 @@ def _launch(name: str, sweep: SweepSpec, state: Tensor | None, given: Any, *othe
     groups = len(state) if state.ndim == 3 else 1
     if not groups * batch:
         return
-    tensors = [tensor for part in parts for tensor in part]
+    tensors = list(chain(*parts))
     # A mask's width is the number of tokens, which the instructions must not depend on.
     widths = [0 if tensor is None else 1 for tensor in schedule]
     widths += [0 if tensor is None else tensor.shape[-1] for tensor in tensors[len(schedule) :]]
@@ -107,7 +99,7 @@ def _launch(name: str, sweep: SweepSpec, state: Tensor | None, given: Any, *othe
     stride = records.SCRATCH_OFFSET + code.scratch_stride * min(groups * batch, records.MAX_ROWS)
     grouped = [table[_WORDS * packed.matrix + 1] != 0 for packed in code.packed]
     sizes = [p.size * (groups if own else 1) for p, own in zip(code.packed, grouped, strict=True)]
-    memory = torch.empty(tasks * stride + sum(sizes), dtype=torch.uint8, device="cpu")
+    memory = state.new_empty(tasks * stride + sum(sizes), dtype=torch.uint8)
     prefer_huge_pages(memory)
     starts = accumulate(sizes, initial=memory.data_ptr() + tasks * stride)
     for (_, position, size), own, start in zip(code.packed, grouped, starts, strict=False):
@@ -137,7 +129,7 @@ def _launch(name: str, sweep: SweepSpec, state: Tensor | None, given: Any, *othe
         "workspace_stride": stride,
     }
     record = array("q", map(job.__getitem__, records.JOB_FIELDS))
-    Routine(run_job)(0, 1, _address(record))
+    run_job(0, 1, _address(record))
 
 
 def _address(words: "array[int]") -> int:

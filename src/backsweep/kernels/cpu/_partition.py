@@ -32,8 +32,9 @@ def partition(
     if threads > 1 and waits_for_weights(rows, weight_bytes, threads):
         return [0, rows], True
     tasks = min(threads, rows, 1 + rows * steps * weight_bytes // _TASK_WORK)
-    lengths = _lengths(schedule, batch, steps) if tasks > 1 else None
-    if lengths is None:
+    if tasks == 1:
+        return [0, rows], False
+    if (lengths := _lengths(schedule, batch, steps)) is None:
         return [task * rows // tasks for task in range(tasks + 1)], False
     work = np.broadcast_to(lengths + 1, (groups, batch)).cumsum()
     return np.searchsorted(work, np.arange(tasks + 1) * work[-1] // tasks, "right").tolist(), False

@@ -11,16 +11,10 @@ import numpy as np
 from numba import carray
 from numba.extending import register_jitable
 
+from backsweep.kernels.cpu import _intrinsics
 from backsweep.kernels.cpu import _records as records
-from backsweep.kernels.cpu._intrinsics import (
-    FLUSH_DENORMALS,
-    address_of,
-    call_address,
-    get_float_mode,
-    pointer_to,
-    set_float_mode,
-)
-from backsweep.kernels.cpu._native import compile_routine
+from backsweep.kernels.cpu._intrinsics import address_of, call_address, pointer_to
+from backsweep.kernels.cpu._native import Routine, compile_routine
 from backsweep.kernels.cpu._records import DEAD, END, GROUP, LIVE, RESET, ROW, SLOT, START, TOKEN
 
 _PACKING_GRAIN = 1024  # lines of a panel, below which one thread packs them
@@ -189,14 +183,15 @@ def _run_job(begin: int, end: int, context: Any) -> None:
 def _without_denormals(begin: int, end: int, context: Any) -> None:
     """Run the `routine` of a JOB or CALL."""
     # A vanishing gradient ends in denormals, which some processors take 100 times longer over.
-    mode = get_float_mode()
-    set_float_mode(mode | FLUSH_DENORMALS)
+    mode = _intrinsics.get_float_mode()
+    _intrinsics.set_float_mode(mode | _intrinsics.FLUSH_DENORMALS)
     call_address(_word(address_of(context), 0), (begin, end, address_of(context)))
-    set_float_mode(mode)
+    _intrinsics.set_float_mode(mode)
 
 
 @functools.cache
-def time_loop() -> list[int]:
-    """Return the addresses of `_run_job`, `_run_tasks` and `_without_denormals`."""
+def time_loop() -> tuple[Any, int, int]:
+    """Return `_run_job` to call, and the addresses of `_run_tasks` and `_without_denormals`."""
     routines = _run_job, _run_tasks, _without_denormals
-    return [compile_routine(routine.__name__.lstrip("_"), routine) for routine in routines]
+    job, tasks, guard = (compile_routine(each.__name__.lstrip("_"), each) for each in routines)
+    return Routine(job), tasks, guard

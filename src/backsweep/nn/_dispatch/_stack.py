@@ -14,7 +14,7 @@ from backsweep.nn._inputs._operands import Weights
 from backsweep.recurrence import autocast_dtype
 
 Tensors: TypeAlias = Sequence[Tensor]
-_Results: TypeAlias = list[Tensors]  # named, as Dynamo cannot trace this as a closure's annotation
+_Run: TypeAlias = Callable[[Tensor, int, Tensors], Tensors]
 
 
 class Stack(NamedTuple):
@@ -26,36 +26,33 @@ class Stack(NamedTuple):
     directions: int = 1
     dropout: float = 0.0
 
-    def by_direction(self, run: Callable[[Tensor, int, Tensors], Tensors], x: Tensor) -> Tensors:
+    def by_direction(self, run: _Run, x: Tensor) -> Tensors:
         """Call `run(x, index into weights, state) -> (y, *state)`, on states [B, features]."""
-        parts = [part.unbind() for part in self.initial]
-
-        def layer(x: Tensor, first: int) -> _Results:
-            indices = range(first, first + self.directions)
-            return [run(x, index, [part[index] for part in parts]) for index in indices]
-
-        return self._loop(layer, x, torch.stack)
+        states = list(map(torch.unbind, self.initial))
+        return self._loop(run, x, self.directions, states, torch.stack)
 
     def by_layer(self, run: Callable[[Tensor, "Stack"], Tensors], x: Tensor) -> Tensors:
         """Call `run(x, a stack of one layer) -> (y, *state)`."""
 
-        def layer(x: Tensor, first: int) -> _Results:
+        def layer(x: Tensor, first: int, _: Tensors) -> Tensors:
             own = slice(first, first + self.directions)
             initial = [part[own] for part in self.initial]
-            return [run(x, Stack(self.mode, self.weights[own], initial, self.directions))]
+            return run(x, Stack(self.mode, self.weights[own], initial, self.directions))
 
-        return self._loop(layer, x, torch.cat)
+        return self._loop(layer, x, 1, [], torch.cat)
 
-    def _loop(
-        self, layer: Callable[[Tensor, int], _Results], x: Tensor, join: Callable[..., Tensor]
-    ) -> Tensors:
+    def _loop(self, run: _Run, x: Tensor, calls: int, states: list[Any], join: Any) -> Tensors:
+        """Make so many `calls` for each layer, and `join` the final states that they return."""
         finals = []
         for first in range(0, len(self.weights), self.directions):
             x = functional.dropout(x, self.dropout) if first and self.dropout else x
-            results = layer(x, first)
-            x = results[0][0] if len(results) == 1 else torch.cat([r[0] for r in results], -1)
-            finals += [result[1:] for result in results]
-        return [x, *[join(parts) for parts in zip(*finals, strict=True)]]
+            outputs = []
+            for index in range(first, first + calls):
+                y, *final = run(x, index, [part[index] for part in states])
+                outputs.append(y)
+                finals.append(final)
+            x = outputs[0] if calls == 1 else torch.cat(outputs, -1)
+        return [x, *map(join, zip(*finals, strict=True))]
 
     def state_in(self, dtype: torch.dtype, batch: int) -> list[Tensor]:
         """Return `initial` in `dtype`, or the zeros that it stands for."""
