@@ -21,33 +21,4 @@ from backsweep.kernels._gate_layout import hidden_side, input_side
 from backsweep.kernels._huge_pages import prefer_huge_pages
 from backsweep.kernels._interface import STATES, InputTangents, Schedule, SweepInputs, Trajectory
 from backsweep.kernels._threads import thread_count
-from backsweep.kernels._transfer import send
-
-__all__ = [
-    "CELLS",
-    "STATES",
-    "BackendChoice",
-    "Cell",
-    "DiskCache",
-    "InputTangents",
-    "Schedule",
-    "SweepInputs",
-    "Trajectory",
-    "backend",
-    "cache_folder",
-    "choose_backend",
-    "cpu_obstacle",
-    "cudnn_serves",
-    "hidden_side",
-    "input_side",
-    "prefer_huge_pages",
-    "refuse_if_forced",
-    "requested_backend",
-    "send",
-    "source_digest",
-    "summary",
-    "thread_count",
-    "triton_obstacle",
-    "try_cpu",
-    "without_vendor",
-]
+from backsweep.kernels._transfer import is_readable, send, to_device, to_host

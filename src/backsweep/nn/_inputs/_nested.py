@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from backsweep._torch import StructureError, tree_map
-from backsweep.nn._inputs._transfer import to_device
+from backsweep.kernels import to_device
 
 _LEAVES = Tensor, type(None), bool, int, float, str
 

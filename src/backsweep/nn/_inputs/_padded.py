@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch
+from backsweep.kernels import is_readable, to_device, to_host
 from backsweep.nn._inputs._checks import check_not_packed, is_dynamic
 from backsweep.nn._inputs._lengths import Lengths, read_lengths, sequence_mask
 from backsweep.nn._inputs._nested import map_tensors, tensors_of
 from backsweep.nn._inputs._tokens import Resets, read_packed_reset, read_reset
-from backsweep.nn._inputs._transfer import is_readable, to_device, to_host
 
 
 def sizes_of(input: Any, batch_first: bool) -> tuple[int, int]:

@@ -7,10 +7,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep._torch import is_exporting, unrelated_view
-from backsweep.kernels import Schedule
+from backsweep.kernels import Schedule, to_device, to_host
 from backsweep.nn._inputs._checks import check_tensor
 from backsweep.nn._inputs._lengths import Lengths, read_lengths, sequence_mask
-from backsweep.nn._inputs._transfer import to_device, to_host
 
 Resets: TypeAlias = Tensor | PackedSequence
 

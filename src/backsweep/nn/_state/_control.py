@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from backsweep.kernels import to_host
 from backsweep.nn._inputs._checks import check_module
 from backsweep.nn._inputs._nested import map_tensors
-from backsweep.nn._inputs._transfer import to_host
 from backsweep.nn._state._stateful import CarriedState, Stateful
 
 Rows: TypeAlias = Tensor | Sequence[int] | Sequence[bool] | slice

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backsweep.kernels import is_readable, to_device
 from backsweep.nn._inputs._nested import map_tensors, where_rows
 from backsweep.nn._inputs._padded import PaddedInput, steps_with_any, swap_axes
-from backsweep.nn._inputs._transfer import is_readable, to_device
 from backsweep.nn._state._layout import batch_axis
 
 

@@ -13,10 +13,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from backsweep import _torch
 from backsweep._torch import Nested
+from backsweep.kernels import to_device, to_host
 from backsweep.nn._inputs._lengths import Lengths, read_lengths
 from backsweep.nn._inputs._nested import check_rows, map_tensors, tensors_of, where_rows
 from backsweep.nn._inputs._padded import PaddedInput, sizes_of
-from backsweep.nn._inputs._transfer import to_device, to_host
 from backsweep.nn._layers import is_torch_layer
 from backsweep.nn._opacus import BatchEndHook, under_opacus
 from backsweep.nn._recurrence import Recurrence
