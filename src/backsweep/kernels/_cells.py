@@ -9,6 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import torch
+from torch import Tensor
+
 from backsweep.kernels._dual import Dual
 
 Value: TypeAlias = Any  # one of those four
@@ -32,6 +35,14 @@ class Cell(ABC):
         self.gates, self.blocks = len(self.hidden_blocks), self.hidden_blocks[-1] + 1
         runs = itertools.groupby(enumerate(self.hidden_blocks), lambda pair: pair[1] - pair[0])
         self.hidden_runs = [[block for _, block in run] for _, run in runs]  # of adjacent blocks
+
+    def split(self, z: Tensor, c: Tensor | None) -> list[Tensor]:
+        """Return the inputs, given the tensors `z` [..., Z] and `c` [..., H]."""
+        return [*z.chunk(self.blocks, -1), *([] if c is None else [c])]
+
+    def join(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+        """Undo `split`."""
+        return torch.cat(inputs[: self.blocks], -1), inputs[-1] if self.carries else None
 
     def combine(self, from_x: Sequence[Value], from_h: Sequence[Value]) -> list[Value]:
         """Return the blocks of `z`, given the first ones and the terms from the state."""

@@ -1,21 +1,9 @@
-"""The blocks of `z` in a tensor: as a cell's inputs, and by the weight that feeds them."""
-
-from collections.abc import Sequence
+"""The blocks of `z` in a tensor, by the weight that feeds them."""
 
 import torch
 from torch import Tensor
 
 from backsweep.kernels._cells import Cell
-
-
-def split_cell_inputs(cell: Cell, z: Tensor, c: Tensor | None) -> list[Tensor]:
-    """Return the inputs of `cell`, given `z` [..., Z] and `c` [..., H]."""
-    return [*z.chunk(cell.blocks, -1), *([] if c is None else [c])]
-
-
-def join_cell_inputs(cell: Cell, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
-    """Undo `split_cell_inputs`."""
-    return torch.cat(list(inputs[: cell.blocks]), -1), inputs[-1] if cell.carries else None
 
 
 def input_side(cell: Cell, z: Tensor) -> Tensor:

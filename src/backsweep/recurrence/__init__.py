@@ -9,16 +9,3 @@ from backsweep.recurrence._operators import SweepConfig, check_batch_sizes
 from backsweep.recurrence._reconstruction import reconstruct_recurrence
 from backsweep.recurrence._run import run_recurrence
 from backsweep.recurrence._vendor_graph import VendorNode, is_ordinary, with_all_derivatives
-
-__all__ = [
-    "SweepConfig",
-    "SweepNode",
-    "VendorNode",
-    "autocast_dtype",
-    "check_batch_sizes",
-    "is_ordinary",
-    "reconstruct_recurrence",
-    "run_recurrence",
-    "with_all_derivatives",
-    "without_autocast",
-]

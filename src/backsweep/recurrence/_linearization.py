@@ -9,14 +9,7 @@ from torch import Tensor
 
 from backsweep.kernels import Cell, thread_count
 from backsweep.kernels._dual import Dual
-from backsweep.kernels._gate_layout import (
-    combine_sides,
-    hidden_parts,
-    hidden_side,
-    input_side,
-    join_cell_inputs,
-    split_cell_inputs,
-)
+from backsweep.kernels._gate_layout import combine_sides, hidden_parts, hidden_side, input_side
 from backsweep.kernels._interface import InputTangents, Primals, SweepInputs, Trajectory
 
 
@@ -80,14 +73,14 @@ def _as_row(bias: Tensor | None) -> Tensor | None:
 
 def _dual_inputs(cell: Cell, primals: Primals, dz: Tensor | None, dc: Tensor | None) -> list[Dual]:
     """Return the cell's inputs at `primals`, with the derivatives `dz` and `dc`."""
-    blocks = [None] * cell.blocks if dz is None else split_cell_inputs(cell, dz, None)
-    inputs = split_cell_inputs(cell, primals.z, primals.c)
+    blocks = [None] * cell.blocks if dz is None else cell.split(dz, None)
+    inputs = cell.split(primals.z, primals.c)
     return [Dual(*pair) for pair in zip(inputs, [*blocks, dc], strict=False)]
 
 
 def hidden_value(cell: Cell, primals: Primals) -> Tensor:
     """Return what the cell gives out, before any projection."""
-    return cell.step(split_cell_inputs(cell, primals.z, primals.c))[0]  # type: ignore[no-any-return]
+    return cell.step(cell.split(primals.z, primals.c))[0]  # type: ignore[no-any-return]
 
 
 def _jvp_of_vjp(
@@ -105,7 +98,7 @@ def _jvp_of_vjp(
     if not present:
         return None, None
     zero = primals.z.new_zeros(()).expand(max((d.shape for d in present), key=len))
-    return join_cell_inputs(cell, [zero if d is None else d.expand(zero.shape) for d in changes])
+    return cell.join([zero if d is None else d.expand(zero.shape) for d in changes])
 
 
 def forward_jvp_inputs(
@@ -159,7 +152,7 @@ def tangent_jvp_inputs(
 ) -> InputTangents:
     """Return the inputs of the tangent sweep that is a tangent sweep's jvp."""
     assert tangent.z is not None
-    directions = [Dual(each) for each in split_cell_inputs(cell, tangent.z, tangent.c)]
+    directions = [Dual(each) for each in cell.split(tangent.z, tangent.c)]
     m, *carry = cell.jvp(_dual_inputs(cell, primals, d_primals.z, d_primals.c), directions)
     y = m.tangent
     if primals.weight_hr is not None:

@@ -13,6 +13,7 @@ missing runs the sweep again, so a wrong guess costs time and never a value.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -22,23 +23,11 @@ from torch.autograd import forward_ad
 
 from backsweep import _torch
 from backsweep.kernels import CELLS, Schedule
+from backsweep.recurrence import _linearization as terms
+from backsweep.recurrence import _operators
 from backsweep.recurrence._autocast import without_autocast
-from backsweep.recurrence._linearization import (
-    adjoint_jvp_inputs,
-    forward_gradients,
-    forward_jvp_inputs,
-    primal_gradients,
-    primals_of,
-    tangent_jvp_inputs,
-)
-from backsweep.recurrence._operators import (
-    ADJOINT,
-    FORWARD,
-    TANGENT,
-    Operator,
-    SweepConfig,
-    Tensors,
-)
+from backsweep.recurrence._linearization import primals_of
+from backsweep.recurrence._operators import SweepConfig, Tensors
 
 _NO_GRADIENTS = (None,) * (1 + len(Schedule._fields))  # for the config and the schedule
 
@@ -46,13 +35,13 @@ _NO_GRADIENTS = (None,) * (1 + len(Schedule._fields))  # for the config and the 
 class _SweepFunction(torch.autograd.Function):
     """What the sweeps share. Their arguments are a config and then the operator's tensors."""
 
-    operator: ClassVar[Operator]
+    operator: ClassVar[_operators.Operator]
     saved_results: ClassVar[tuple[str, ...]]
 
     @classmethod
     def run(cls, config: SweepConfig, *parts: Tensors) -> Any:
         """Return the sweep's result, given the parts of its input."""
-        tensors = [tensor for part in parts for tensor in part]
+        tensors = list(itertools.chain(*parts))
         sweep = functools.partial(cls._enter, config)
         return cls.operator.result._make(_torch.without_legacy_vmap(sweep, tensors, cls._fold))
 
@@ -64,7 +53,7 @@ class _SweepFunction(torch.autograd.Function):
         if not (dual or transformed or builds_graph):
             return cls.operator(config, tensors)
         # torch.func builds a graph of every backward pass, and seldom uses it.
-        if dual or (builds_graph and not (transformed and cls.operator is ADJOINT)):
+        if dual or (builds_graph and not (transformed and cls.operator is _operators.ADJOINT)):
             config = config.recording()
         if transformed:
             return cls.apply(config, *tensors)  # type: ignore[no-any-return]
@@ -161,7 +150,7 @@ def _only(wanted: Sequence[bool], gradients: Tensors) -> Tensors:
 
 
 class ForwardSweep(_SweepFunction):
-    operator = FORWARD
+    operator = _operators.FORWARD
     saved_results = ("z", "h", "c")  # not `y`, which the caller may change in place
 
     @classmethod
@@ -172,20 +161,20 @@ class ForwardSweep(_SweepFunction):
         with cls._saved(ctx) as (schedule, inputs, result):
             config = ctx.config.recording(bool(wanted.weight_hr))
             adjoint = AdjointSweep.run(config, schedule, primals_of(inputs, result), cotangents)
-            gradients = forward_gradients(ctx.cell, inputs, result, adjoint, wanted)
+            gradients = terms.forward_gradients(ctx.cell, inputs, result, adjoint, wanted)
         return *_NO_GRADIENTS, *gradients
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
         _, d_given = cls.operator.split(tangents[1:])
         with cls._saved(ctx, for_jvp=True) as (schedule, inputs, result):
-            given = forward_jvp_inputs(ctx.cell, inputs, result, d_given)
+            given = terms.forward_jvp_inputs(ctx.cell, inputs, result, d_given)
             primals = primals_of(inputs, result)
             return _like_results(ctx, TangentSweep.run(ctx.config, schedule, primals, given))
 
 
 class TangentSweep(_SweepFunction):
-    operator = TANGENT
+    operator = _operators.TANGENT
     saved_results = ("z", "h", "c")
 
     @classmethod
@@ -193,19 +182,19 @@ class TangentSweep(_SweepFunction):
         of_primals, of_tangents = cls._wanted(ctx)
         with cls._saved(ctx) as (schedule, primals, _, tangent):
             adjoint = AdjointSweep.run(ctx.config.recording(), schedule, primals, cotangents)
-            gradients = primal_gradients(ctx.cell, primals, tangent, adjoint, of_primals)
+            gradients = terms.primal_gradients(ctx.cell, primals, tangent, adjoint, of_primals)
         return *_NO_GRADIENTS, *gradients, *_only(of_tangents, adjoint)
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
         _, d_primals, d_given = cls.operator.split(tangents[1:])
         with cls._saved(ctx, for_jvp=True) as (schedule, primals, _, tangent):
-            given = tangent_jvp_inputs(ctx.cell, primals, tangent, d_primals, d_given)
+            given = terms.tangent_jvp_inputs(ctx.cell, primals, tangent, d_primals, d_given)
             return _like_results(ctx, TangentSweep.run(ctx.config, schedule, primals, given))
 
 
 class AdjointSweep(_SweepFunction):
-    operator = ADJOINT
+    operator = _operators.ADJOINT
     saved_results = ("y", "z", "c_out")
 
     @classmethod
@@ -213,12 +202,12 @@ class AdjointSweep(_SweepFunction):
         of_primals, of_cotangents = cls._wanted(ctx)
         with cls._saved(ctx) as (schedule, primals, _, adjoint):
             tangent = TangentSweep.run(ctx.config, schedule, primals, tangents)
-            gradients = primal_gradients(ctx.cell, primals, tangent, adjoint, of_primals)
+            gradients = terms.primal_gradients(ctx.cell, primals, tangent, adjoint, of_primals)
         return *_NO_GRADIENTS, *gradients, *_only(of_cotangents, tangent)
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
         _, d_primals, d_given = cls.operator.split(tangents[1:])
         with cls._saved(ctx, for_jvp=True) as (schedule, primals, _, adjoint):
-            given = adjoint_jvp_inputs(ctx.cell, primals, adjoint, d_primals, d_given)
+            given = terms.adjoint_jvp_inputs(ctx.cell, primals, adjoint, d_primals, d_given)
             return _like_results(ctx, cls.run(ctx.config.recording(), schedule, primals, given))

@@ -1,4 +1,4 @@
-"""The way in, for eager code and for tracers."""
+"""The entry point of a forward sweep, for eager code and for tracers."""
 
 import torch
 from torch import Tensor

@@ -46,10 +46,7 @@ class _VendorBoundary(torch.autograd.Function):
         to_vendor, to_inputs = [None] * len(cotangents), [None] * len(inputs)
         if not torch.is_grad_enabled() and is_ordinary(cotangents):
             return None, None, *cotangents, *to_inputs
-        edges = ctx.next_functions[len(cotangents) :]
-        wanted = [node is not None and _torch.will_execute(node) for node, _ in edges]
-        gradients = _recomputed_gradients(ctx.recompute, inputs, output, cotangents, wanted)
-        return None, None, *to_vendor, *gradients
+        return None, None, *to_vendor, *_recomputed_gradients(ctx, output, inputs, cotangents)
 
 
 class VendorNode(NamedTuple):
@@ -68,13 +65,11 @@ class VendorNode(NamedTuple):
 
 
 def _recomputed_gradients(
-    recompute: Recompute,
-    inputs: Sequence[Tensor],
-    output: Tensor,
-    cotangents: Tensors,
-    wanted: Sequence[bool],
+    ctx: Any, output: Tensor, inputs: Sequence[Tensor], cotangents: Tensors
 ) -> Tensors:
     """Build the graph that our sweeps would have built in the forward pass, and go through it."""
+    edges = ctx.next_functions[len(cotangents) :]
+    wanted = [node is not None and _torch.will_execute(node) for node, _ in edges]
     given = {index: value for index, value in enumerate(cotangents) if value is not None}
     if not (given and any(wanted)):
         return [None] * len(inputs)
@@ -86,7 +81,7 @@ def _recomputed_gradients(
     ):
         # It ends at aliases, so that it is not followed into earlier uses of the same weights.
         aliases = [tensor.view_as(tensor) for tensor in inputs]
-        results = recompute(aliases, output)
+        results = ctx.recompute(aliases, output)
     gradients = torch.autograd.grad(
         [results[index] for index in given],
         list(itertools.compress(aliases, wanted)),

@@ -17,22 +17,3 @@ from backsweep.kernels.cpu._outer_products import (
 from backsweep.kernels.cpu._streaming import streaming_step
 from backsweep.kernels.cpu._target import describe_cpu, host_target
 from backsweep.kernels.cpu._vector import INDEX, Vector, VectorUnit
-
-__all__ = [
-    "INDEX",
-    "TORCH_CPU",
-    "Vector",
-    "VectorUnit",
-    "adjoint",
-    "describe_cpu",
-    "forward",
-    "host_target",
-    "outer_norms",
-    "outer_products",
-    "outer_squares",
-    "run_on_threads",
-    "serves_outer",
-    "streaming_step",
-    "sum_tile",
-    "tangent",
-]

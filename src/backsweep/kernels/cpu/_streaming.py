@@ -14,13 +14,8 @@ from numba import carray
 from numba.extending import register_jitable
 
 from backsweep.kernels._cells import Cell
-from backsweep.kernels.cpu._intrinsics import (
-    FLUSH_DENORMALS,
-    call_address,
-    get_float_mode,
-    pointer_to,
-    set_float_mode,
-)
+from backsweep.kernels.cpu import _intrinsics
+from backsweep.kernels.cpu._intrinsics import call_address, pointer_to
 from backsweep.kernels.cpu._native import Routine, compile_routine
 from backsweep.kernels.cpu._pointwise import pointwise_routine
 from backsweep.kernels.cpu._records import CALL, STEP, STEP_WEIGHTS
@@ -78,8 +73,8 @@ def _routine(itemsize: int) -> int:
         call.width, operands = units, call.addresses[:, 0]
         operands[:] = 0
         operands[2], operands[3] = from_x.ctypes.data, from_h.ctypes.data
-        mode = get_float_mode()
-        set_float_mode(mode | FLUSH_DENORMALS)
+        mode = _intrinsics.get_float_mode()
+        _intrinsics.set_float_mode(mode | _intrinsics.FLUSH_DENORMALS)
         for row in range(job.rows):
             x, inputs = job.x + row * job.inputs * itemsize, job.inputs
             for layer in range(job.layers):
@@ -100,7 +95,7 @@ def _routine(itemsize: int) -> int:
             result = carray(pointer_to(y + row * outputs * itemsize), outputs, real)
             for column, value in enumerate(carray(pointer_to(x), outputs, real)):
                 result[column] = value
-        set_float_mode(mode)
+        _intrinsics.set_float_mode(mode)
         memory[0], scratch[0] = 0, 0  # Numba frees an array after its last use.
 
     return compile_routine(f"streaming_{itemsize}", run)

@@ -9,8 +9,8 @@ from backsweep.kernels._cells import Cell
 from backsweep.kernels._gate_layout import combine_sides
 from backsweep.kernels._interface import Schedule, SweepInputs
 from backsweep.kernels._transfer import step_starts
-from backsweep.kernels.triton._jit import scalar
 from backsweep.kernels.triton._memory import TensorArg
+from backsweep.kernels.triton._runtime import scalar
 from backsweep.kernels.triton._variants import Variant
 
 
@@ -31,11 +31,10 @@ def schedule_arguments(schedule: Schedule, device: torch.device) -> tuple[Tensor
     live, reset, sizes = schedule
     no_starts = torch.empty(1, dtype=torch.int64, device=device)
     no_flags = no_starts.view(torch.uint8)
-    flags = (None if mask is None else mask.view(torch.uint8) for mask in (live, reset))
+    masks = (None if mask is None else mask.view(torch.uint8) for mask in (live, reset))
+    flags = (argument(mask, no_flags, rank=1) for mask in masks)
     starts = None if sizes is None else step_starts(sizes, device)
-    return *(argument(mask, no_flags, rank=1) for mask in flags), argument(
-        starts, no_starts, rank=1
-    )
+    return *flags, argument(starts, no_starts, rank=1)
 
 
 def input_terms(cell: Cell, inputs: SweepInputs) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 import triton.language as tl
 
 from backsweep.kernels._cells import Cell
-from backsweep.kernels.triton._jit import device_function
+from backsweep.kernels.triton._runtime import device_function
 
 
 @device_function
@@ -146,9 +146,8 @@ def cell_code(cell: Cell) -> CellCode:
     source += _trace(step, z=n, c=0) + _trace(jvp, z=n, c=0, dz=n, dc=0)
     source += _trace(vjp, z=n, c=0, dm=0, dc=0)
     activations = inspect.getsource(sys.modules[__name__])
-    code = CellCode(
-        f"{cell.name}_{hashlib.sha256((source + activations).encode()).hexdigest()[:16]}"
-    )
+    digest = hashlib.sha256((source + activations).encode()).hexdigest()
+    code = CellCode(f"{cell.name}_{digest[:16]}")
     # Triton reads a function's source through `inspect`, which looks here.
     filename = f"<backsweep {code}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename

@@ -17,19 +17,12 @@ from backsweep.kernels._interface import (
     SweepSpec,
     Trajectory,
 )
-from backsweep.kernels.triton import _persistent, _runtime, _stepwise
+from backsweep.kernels.triton import _persistent, _runtime, _stepwise, _variants
 from backsweep.kernels.triton._arguments import argument, input_terms, padded, schedule_arguments
 from backsweep.kernels.triton._codegen import cell_code
-from backsweep.kernels.triton._jit import INTERPRETED
-from backsweep.kernels.triton._runtime import COMPILER_OPTIONS, KernelLaunch
+from backsweep.kernels.triton._runtime import COMPILER_OPTIONS, INTERPRETED, KernelLaunch
 from backsweep.kernels.triton._scratch import PLANES
-from backsweep.kernels.triton._variants import (
-    ARITHMETICS,
-    Arithmetic,
-    Variant,
-    choose_variant,
-    is_stepwise,
-)
+from backsweep.kernels.triton._variants import Arithmetic, Variant, choose_variant, is_stepwise
 
 _SCAN_ROWS, _SCAN_TILE = 4, 32
 
@@ -58,10 +51,8 @@ class TritonKernels:
 
     def scan(self, reverse: bool, schedule: Schedule, scan: LinearScan) -> None:
         (tokens, units), batch, device = scan.shift.shape, len(scan.final), scan.final.device
-        arguments = (
-            tuple(argument(t, scan.final) for t in scan),
-            schedule_arguments(schedule, device),
-        )
+        operands = tuple(argument(t, scan.final) for t in scan)
+        arguments = operands, schedule_arguments(schedule, device)
         scalars = reverse, _steps(schedule, tokens, batch), batch, tokens, units
         grid = triton.cdiv(batch, _SCAN_ROWS), triton.cdiv(units, _SCAN_TILE), 1
         options = {"ROWS": _SCAN_ROWS, "TILE": _SCAN_TILE, **COMPILER_OPTIONS}
@@ -70,10 +61,10 @@ class TritonKernels:
 
     def _arithmetic(self) -> Arithmetic:
         if self._name == "float32" and _devices.multiplies_in_tf32():
-            return ARITHMETICS["tf32"]
+            return _variants.ARITHMETICS["tf32"]
         if self._name == "bfloat16" and INTERPRETED:  # It would multiply the bits as integers.
-            return ARITHMETICS[self._name]._replace(dtype=torch.float32)
-        return ARITHMETICS[self._name]
+            return _variants.ARITHMETICS[self._name]._replace(dtype=torch.float32)
+        return _variants.ARITHMETICS[self._name]
 
     def _run(self, sweep: SweepSpec, primals: Primals, given: Any, out: Any, **flags: bool) -> None:
         if (state := _states(out)[0]).numel():

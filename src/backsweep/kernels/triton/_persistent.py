@@ -2,9 +2,9 @@
 
 import triton.language as tl
 
-from backsweep.kernels.triton._jit import device_function, kernel
 from backsweep.kernels.triton._memory import Rows, columns_of, load, own_rows, store, tokens_at
 from backsweep.kernels.triton._products import multiply, open_matrix
+from backsweep.kernels.triton._runtime import device_function, kernel
 from backsweep.kernels.triton._scratch import (
     Scratch,
     advance,

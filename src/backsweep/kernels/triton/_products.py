@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from backsweep.kernels.triton._jit import device_function
+from backsweep.kernels.triton._runtime import device_function
 
 
 class Matrix(NamedTuple):

@@ -1,22 +1,46 @@
-"""Launching kernels, and what the GPU offers them."""
+"""Marking functions as Triton code and launching them, on a GPU and in the interpreter."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from backsweep import _devices
-from backsweep.kernels.triton._jit import INTERPRETED, scalar
 from backsweep.kernels.triton._variants import Gpu
+
+Function = TypeVar("Function")
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+_SIZES = "steps", "batch", "tokens", "set_rows", "units", "outputs", "width", "done"
 
 COMPILER_OPTIONS = {
     "enable_fp_fusion": True,  # Triton 3.9 warns if this is left to its default
     "maxnreg": 255,  # left free, ptxas can settle for 32 registers and spill the rest
 }
+
+
+def kernel(function: Any) -> Any:
+    """Mark an entry point. It is compiled once for all sizes."""
+    return triton.jit(function, do_not_specialize=_SIZES)
+
+
+def scalar(value: int) -> Any:
+    """Return an integer or boolean argument of a kernel."""
+    # Triton 3.6's interpreter fails on a boolean, and with NumPy 2.4 on a loop up to an integer.
+    return tl.constexpr(value) if INTERPRETED else value
+
+
+def device_function(function: Function) -> Function:
+    """Mark a function that kernels call."""
+    # The interpreter would spend milliseconds on each call, patching what it has patched already.
+    return function if INTERPRETED else triton.jit(function)
 
 
 class KernelLaunch(NamedTuple):
@@ -64,8 +88,8 @@ def repeated(launch: KernelLaunch) -> Callable[[int], None]:
         nonlocal compiled
         if compiled is not None:
             compiled(*before, last, *constants)
-        elif (kernel := run(launch._replace(scalars=(*launch.scalars, last)))) is not None:
-            compiled = kernel[launch.grid]
+        elif (found := run(launch._replace(scalars=(*launch.scalars, last)))) is not None:
+            compiled = found[launch.grid]
             constants.extend(launch.options[n] for n in launch.kernel.arg_names[len(before) + 1 :])
 
     return call

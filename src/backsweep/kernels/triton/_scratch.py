@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from backsweep.kernels.triton._jit import device_function
 from backsweep.kernels.triton._memory import Columns, Rows, TensorArg, columns_of, load, store
+from backsweep.kernels.triton._runtime import device_function
 
 # Two each for h and c, one for the operand of the projection. One for each gate follows.
 PLANES = tl.constexpr(5)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from backsweep.kernels.triton._jit import device_function, kernel
 from backsweep.kernels.triton._memory import (
     Columns,
     Rows,
@@ -21,6 +20,7 @@ from backsweep.kernels.triton._memory import (
     store_blocks,
     tokens_at,
 )
+from backsweep.kernels.triton._runtime import device_function, kernel
 from backsweep.kernels.triton._tokens import (
     apply_cell,
     cell_vjp,

@@ -6,8 +6,8 @@ whole, with a `TensorArg` in place of each tensor.
 
 import triton.language as tl
 
-from backsweep.kernels.triton._jit import device_function
 from backsweep.kernels.triton._memory import Columns, Rows, load, load_blocks, store, store_blocks
+from backsweep.kernels.triton._runtime import device_function
 
 
 @device_function
