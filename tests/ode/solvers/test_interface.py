@@ -20,8 +20,9 @@ class Ros2Method(Method):
     def __init__(self, dtype, device):
         self.adjoint = ode.Kvaerno5()._method(dtype, device)
 
-    def step(self, field, interval, u, first, order=0, end_only=False):
-        f, h = field.differentiable if order else field.frozen, interval.h.to(u.dtype)[:, None]
+    def step(self, field, interval, u, first, end_only):
+        f = field.differentiable if field.order else field.frozen
+        h = interval.h.to(u.dtype)[:, None]
         solve = field_solver(field, interval.first, u.detach(), (1 + 0.5**0.5) * h)
         k1 = solve(first)
         k2 = solve(f(interval.last, u + h * k1) - 2 * k1)

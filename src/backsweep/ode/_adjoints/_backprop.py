@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
-from backsweep.ode._adjoints._replay import IdlePoint, ReplayPlan, plan_replays, replay
+from backsweep.ode._adjoints._replay import IdlePoint, Replayer, ReplayPlan, plan_replays
 from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._rows import take
@@ -27,10 +27,10 @@ def backprop(
     t, u = problem.clock.start[:, 0].expand(len(u0)), u0
 
     collector = OutputCollector(problem, start, deferred=True)
-    changed = torch.zeros_like(start.active)
+    changed, replay = torch.zeros_like(start.active), Replayer(problem, HIGHEST_ORDER)
     for plan, read in zip(plans, _read_all(tables, plans), strict=True):
         step = plan.step
-        (t, before, u), ys = replay(problem, plan, idle, t, u, read, HIGHEST_ORDER)
+        (t, before, u), ys = replay(plan, idle, t, u, read)
         changed = changed | differs(u.detach(), step.end.u, step.start.u)
         if ys is not None:
             collector.add_saves(*step.save_slots(problem.saves.at.shape[1]), ys)

@@ -46,11 +46,8 @@ class BackwardPass:
         self.tables = self.problem.tables
         self.of_tables = {key: self._zeros(t) for key, t in self.tables.items() if t.requires_grad}
         self.of_captured = [self._zeros(tensor) for tensor in record.captured]
-        self.is_timed = (
-            bool(system.monitored)
-            or STOPS in self.of_tables
-            or self.problem.clock.start.requires_grad
-        )
+        has_trained_times = STOPS in self.of_tables or self.problem.clock.start.requires_grad
+        self.is_timed = bool(system.monitored) or has_trained_times
 
     def hold(self, modes: Tensor | None, column: Tensor | None = None) -> None:
         self.problem = self.problem.holding(modes, column)

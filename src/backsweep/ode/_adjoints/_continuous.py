@@ -20,9 +20,9 @@ from torch import Tensor
 
 from backsweep.ode._adjoints._backward_pass import BackwardPass, History
 from backsweep.ode._adjoints._checkpoints import CHANGED, differs
-from backsweep.ode._adjoints._continuous_step import FieldGraph, adjoint_step, control_for
+from backsweep.ode._adjoints._continuous_step import AdjointStepper, FieldGraph
 from backsweep.ode._adjoints._state_reconstruction import StateReconstruction, inside
-from backsweep.ode._events._derivatives import Fired, apply_affects, event_offset, value_slots
+from backsweep.ode._events._derivatives import Fired, RecordedEvent, value_slots
 from backsweep.ode._events._location import crossing_rates
 from backsweep.ode._host import first_row, largest
 from backsweep.ode._problem._definition import SAVES, STOPS
@@ -62,9 +62,11 @@ class _AdjointIntegrator:
         self.of_u, self.of_t = backward.cotangents.u, backward.cotangents.t
         self.changed = torch.zeros_like(end.active)
         self.tries = _MORE_STEPS * (self.problem.max_steps + self.problem.saves.at.shape[1])
-        controls = [control_for(backward, each) for each in self.problem.method.adjoint_methods()]
-        self.control, self.cheap_control = controls[0], controls[-1]
-        self.reach = self.h * (len(controls) > 1)  # the step that the cheap method could take
+        steppers = [
+            AdjointStepper(backward, each) for each in self.problem.method.adjoint_methods()
+        ]
+        self.stepper, self.cheap_stepper = steppers[0], steppers[-1]
+        self.reach = self.h * (len(steppers) > 1)  # the step that the cheap method could take
         self.here: FieldGraph | None = None
         self.is_here = torch.zeros_like(end.active)  # the rows that are where `here` was made
         if backward.is_timed:
@@ -127,7 +129,7 @@ class _AdjointIntegrator:
         return target, is_save, torch.where(is_save, callbacks, priority)
 
     def _step(self, target: Tensor, is_cheap: bool) -> None:
-        backward, control = self.backward, self.cheap_control if is_cheap else self.control
+        backward, stepper = self.backward, self.cheap_stepper if is_cheap else self.stepper
         # A row without a cotangent, such as one that failed, has nothing to integrate.
         is_skipped = ~self.of_u.flatten(1).any(1) & (self.t > target)
         t = torch.where(is_skipped, target, self.t)
@@ -135,14 +137,14 @@ class _AdjointIntegrator:
         t_to = torch.maximum(t - self.h, self.states.horizon(t))
         t_to = torch.where(t_to - target < 0.01 * self.h, target, t_to).minimum(t)
         backward.hold(backward.idle.modes_for(t_to < t, self.modes))
-        times = Interval(t_to - t, t, t_to).at(control.method.nodes).T.contiguous()
+        times = Interval(t_to - t, t, t_to).at(stepper.method.nodes).T.contiguous()
         states, state_ratio = self.states.states(t, t_to, target, times)
-        times = inside(self.problem, t, t_to).at(control.method.nodes).T
-        step = adjoint_step(backward, control, self.of_u, t - t_to, times, states, self.here)
+        times = inside(self.problem, t, t_to).at(stepper.method.nodes).T
+        step = stepper.step(self.of_u, t - t_to, times, states, self.here)
         ratio = step.ratio if state_ratio is None else torch.maximum(step.ratio, state_ratio)
         is_kept = (ratio <= 1).all()
         wanted = self.reach if is_cheap else self.h
-        h = next_step(control.method.order, _CAUTION * ratio, t - t_to, wanted)
+        h = next_step(stepper.method.order, _CAUTION * ratio, t - t_to, wanted)
         h = torch.where(is_kept, h, torch.minimum(h, wanted)).clamp(max=self.problem.max_step)
         self.h, self.reach = (
             (self.h, h) if is_cheap else (h, torch.minimum(_REGROWTH * self.reach, h))
@@ -181,9 +183,9 @@ class _AdjointIntegrator:
         slot = take_one(log.slot, last)
         earlier = None if self.modes is None else take_one(log.modes, last)
         backward.hold(idle.modes_for(rows, earlier), slot)
-        system = backward.problem.system
-        slots = value_slots(backward.problem, fired, priority, slot)
+        system, slots = backward.problem.system, value_slots(self.problem, fired, priority, slot)
         read = backward.read(slots)
+        event = RecordedEvent(fired, priority, time, {n: x.squeeze(1) for n, x in read.items()})
         leaves = [before.detach().requires_grad_(), torch.zeros_like(time, requires_grad=True)]
         t, u, of_t = time, leaves[0], self.of_t + take_one(given.times, last)
         if backward.is_timed:
@@ -197,10 +199,9 @@ class _AdjointIntegrator:
 
             rate = crossing_rates(system, fired, priority, path, torch.zeros_like(time))
             rate = rate * (take_one(log.rate, last) != 0)
-            t, u = path(event_offset(system, fired, priority, path, leaves[1], rate, order=1))
+            t, u = path(event.root_offset(system, path, leaves[1], rate, order=1))
             of_t = of_t - self._along_field(self.of_u, t_after, after)
-        values = {each: entries.squeeze(1) for each, entries in read.items()}
-        result = apply_affects(system, fired, priority, t, u, values)
+        result = event.affect(system, t, u)
         self.changed |= differs(result.detach(), after)
 
         of_after = self.of_u + take_one(given.after, last)

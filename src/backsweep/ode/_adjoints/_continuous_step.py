@@ -5,7 +5,6 @@ every row and every integral meets the tolerance. That is relative to the size o
 that the scale of the loss does not matter.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,101 +32,75 @@ class AdjointStep(NamedTuple):
     end: FieldGraph | None  # if the last stage is there
 
 
-class AdjointControl(NamedTuple):
-    method: AdjointMethod
-    rtol: Tensor
-    atol: Tensor  # as a share of the largest entry in a row's λ
-    weights: list[Tensor]  # for each integral, [2, 1 + s, 1, ...]: in its new total and its error
+class AdjointStepper:
+    """Steps by one method, to which it is the `AdjointEquation`."""
 
-
-def control_for(backward: BackwardPass, method: AdjointMethod) -> AdjointControl:
-    (rtol, atol, _), (b, error) = backward.problem.tolerance, method.quadrature
-    least = 2 * torch.finfo(rtol.dtype).eps
-    rtol = rtol.amin().clamp(min=least)
-    table = torch.tensor([[1, *b], [0, *error]], dtype=torch.float64, device=rtol.device)
-    weights = [table.to(each).view(2, -1, *[1] * each.ndim) for each in backward.of_captured]
-    return AdjointControl(method, rtol, atol.amin().clamp(min=least).minimum(rtol), weights)
-
-
-class _AdjointEquation:
-    """As `AdjointEquation`. Stages at the same point share the field's graph."""
-
-    def __init__(
-        self,
-        backward: BackwardPass,
-        fractions: Sequence[float],
-        h: Tensor,
-        points: Sequence[tuple[Tensor, Tensor]],
-        start: FieldGraph | None,
-    ) -> None:
-        self._backward, self._fractions, self.h, self._points = backward, fractions, h, points
-        self.graphs = {} if start is None else {0.0: start}
-        self.integrands: list[list[Tensor]] = []
+    def __init__(self, backward: BackwardPass, method: AdjointMethod) -> None:
+        self.backward, self.method = backward, method
+        (rtol, atol, _), (b, error) = backward.problem.tolerance, method.quadrature
+        least = 2 * torch.finfo(rtol.dtype).eps
+        self._rtol = rtol.amin().clamp(min=least)
+        self._atol = atol.amin().clamp(min=least).minimum(self._rtol)  # of a row's largest λ
+        # For each integral, [2, 1 + s, 1, ...]: the weights in its new total and in its error.
+        table = torch.tensor([[1, *b], [0, *error]], dtype=torch.float64, device=rtol.device)
+        self._weights = [table.to(x).view(2, -1, *[1] * x.ndim) for x in backward.of_captured]
 
     def vjp(self, stage: int, adjoint: Tensor) -> Tensor:
-        (t, u), (here, *later) = self._points[stage], self._fractions[stage:]
-        if here not in self.graphs:
+        (t, u), (here, *later) = self._points[stage], self.method.fractions[stage:]
+        if here not in self._graphs:  # Stages at the same point share the field's graph.
             leaf = u.detach().requires_grad_()
-            self.graphs.clear()
-            self.graphs[here] = FieldGraph(leaf, self._backward.problem.system.field(t, leaf))
-        leaf, slope = self.graphs[here]
+            self._graphs.clear()
+            self._graphs[here] = FieldGraph(leaf, self.backward.problem.system.field(t, leaf))
+        leaf, slope = self._graphs[here]
         pair = slope, (adjoint.flatten(1) * self.h).reshape(adjoint.shape)
         keep = here == 1 or later[:1] == [here]
-        [change], captured = self._backward.capture_vjp.vjp([pair], [leaf], keep)
-        self.integrands.append(captured)
+        [change], captured = self.backward.capture_vjp.vjp([pair], [leaf], keep)
+        self._integrands.append(captured)
         return change
 
     def jacobians(self, stage: int) -> Tensor:
         t, u = self._points[stage]
-        return row_jacobians(lambda x: self._backward.problem.system.field(t, x), u)
+        return row_jacobians(lambda x: self.backward.problem.system.field(t, x), u)
 
+    def step(
+        self, adjoint: Tensor, h: Tensor, times: Tensor, states: Tensor, start: FieldGraph | None
+    ) -> AdjointStep:
+        """Step back by `h` [B], through the stages at `times` [B, s] and `states` [B, s, D].
 
-def adjoint_step(
-    backward: BackwardPass,
-    control: AdjointControl,
-    adjoint: Tensor,
-    h: Tensor,
-    times: Tensor,
-    states: Tensor,
-    start: FieldGraph | None,
-) -> AdjointStep:
-    """Step back by `h` [B], through the stages at `times` [B, s] and `states` [B, s, D].
+        Args:
+            start: the end of the previous step, if every row that moves goes on from there.
+        """
+        backward, rtol, atol, moves = self.backward, self._rtol, self._atol, h > 0
+        times = select(moves, times, backward.idle.t[:, None])
+        states = select(moves, states, backward.idle.u[:, None])
+        self._points = list(zip(times.unbind(1), states.unbind(1), strict=True))
+        self._graphs: dict[float, FieldGraph] = {} if start is None else {0.0: start}
+        self.h, self._integrands = h.to(adjoint.dtype).unsqueeze(1), list[list[Tensor]]()
+        stages = self.method.adjoint_step(self, adjoint)
+        end, error = stages.end.reshape(adjoint.shape), stages.error.reshape(adjoint.shape)
 
-    Args:
-        start: the end of the previous step, if every row that moves goes on from there.
-    """
-    (method, rtol, atol, _), moves = control, h > 0
-    times = select(moves, times, backward.idle.t[:, None])
-    states = select(moves, states, backward.idle.u[:, None])
-    points, length = [*zip(times.unbind(1), states.unbind(1), strict=True)], h.to(adjoint.dtype)
-    equation = _AdjointEquation(backward, method.fractions, length.unsqueeze(1), points, start)
-    stages = method.adjoint_step(equation, adjoint)
-    end, error = stages.end.reshape(adjoint.shape), stages.error.reshape(adjoint.shape)
+        size = torch.maximum(adjoint.abs(), end.abs())
+        peak = size.amax(1, keepdim=True)
+        scale = rtol * size + (atol * peak + torch.finfo(size.dtype).tiny)
+        ratio = (error / scale).square().mean(1).sqrt()
+        # A cotangent that is not finite, as under a gradient scaler, passes through.
+        ratio = torch.where(adjoint.isfinite().all(1), ratio, 0).reshape(len(h), -1).amax(1)
 
-    size = torch.maximum(adjoint.abs(), end.abs())
-    peak = size.amax(1, keepdim=True)
-    scale = rtol * size + (atol * peak + torch.finfo(size.dtype).tiny)
-    ratio = (error / scale).square().mean(1).sqrt()
-    # A cotangent that is not finite, as under a gradient scaler, passes through.
-    ratio = torch.where(adjoint.isfinite().all(1), ratio, 0).reshape(len(h), -1).amax(1)
-
-    integrals, norms, entries = [], [], []
-    for weights, *terms in zip(
-        control.weights, backward.of_captured, *equation.integrands, strict=True
-    ):
-        both = (weights * torch.stack(terms)).sum(1)
-        integrals.append(both[0])
-        both = both.reshape(2, -1, *backward.tail)
-        norms.append(torch.linalg.vector_norm(both, dim=1, keepdim=True).to(peak))
-        if 1 < both.shape[1] <= _FEW:  # Among a model's constants, none may hide another.
-            entries.append(both.abs().to(peak))
-    if entries:
-        totals, errors = torch.cat(entries, 1)
-        norms.append(torch.stack([_ENTRY_SLACK * totals, errors]))
-    if norms:
-        totals, errors = torch.cat(norms, 1)
-        shares = errors / (rtol * totals + atol * peak.amax((0, 1)))
-        ratio = torch.maximum(ratio, shares.nan_to_num(0, 0).amax())
-    return AdjointStep(
-        end, integrals, torch.where(moves, ratio.double(), 0), equation.graphs.get(1)
-    )
+        integrands, self._integrands = self._integrands, []  # They are as large as the model.
+        integrals, norms, entries = [], [], []
+        for weights, *terms in zip(self._weights, backward.of_captured, *integrands, strict=True):
+            both = (weights * torch.stack(terms)).sum(1)
+            integrals.append(both[0])
+            both = both.reshape(2, -1, *backward.tail)
+            norms.append(torch.linalg.vector_norm(both, dim=1, keepdim=True).to(peak))
+            if 1 < both.shape[1] <= _FEW:  # Among a model's constants, none may hide another.
+                entries.append(both.abs().to(peak))
+        if entries:
+            totals, errors = torch.cat(entries, 1)
+            norms.append(torch.stack([_ENTRY_SLACK * totals, errors]))
+        if norms:
+            totals, errors = torch.cat(norms, 1)
+            shares = errors / (rtol * totals + atol * peak.amax((0, 1)))
+            ratio = torch.maximum(ratio, shares.nan_to_num(0, 0).amax())
+        ratio = torch.where(moves, ratio.double(), 0)
+        return AdjointStep(end, integrals, ratio, self._graphs.pop(1, None))

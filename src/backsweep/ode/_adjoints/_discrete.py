@@ -5,7 +5,7 @@ from torch import Tensor
 
 from backsweep.ode._adjoints._backward_pass import BackwardPass, History
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
-from backsweep.ode._adjoints._replay import plan_replays, replay
+from backsweep.ode._adjoints._replay import Replayer, plan_replays
 from backsweep.ode._problem._definition import SAVES, STOPS
 from backsweep.ode._rows import take_where
 
@@ -22,7 +22,7 @@ def discrete_adjoint(history: History, backward: BackwardPass) -> list[Tensor]:
             read = backward.read(
                 {k: x for k, x in slots.items() if backward.is_timed or k != STOPS}
             )
-            replayed, ys = replay(problem, plan, backward.idle, t, u, read, order=1)
+            replayed, ys = Replayer(problem, order=1)(plan, backward.idle, t, u, read)
             changed |= differs(replayed.u.detach(), step.end.u, step.start.u)
 
             log = [given.times, given.before, given.after] if plan.fired else []

@@ -1,13 +1,13 @@
 """A recorded step as a differentiable function, with every decision frozen.
 
 An adaptive step ends at a frozen time, so that the steps stay around any jump in the field. A fixed
-step keeps its length. `replay_step` and `replay_event` serve backprop and the discrete adjoint,
-eager or compiled.
+step keeps its length. The same replay serves backprop and the discrete adjoint, eager or compiled.
 
 Rows that did not move are given a state at which the field is known to be sound, so that nothing
 from a rejected step or a failed sample can reach a gradient.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,9 +17,8 @@ from torch import Tensor
 from backsweep.ode._autodiff._implicit_function import straight_through
 from backsweep.ode._events._derivatives import (
     Fired,
+    RecordedEvent,
     RecordedRoot,
-    apply_affects,
-    end_at_root,
     value_slots,
     which_fired,
 )
@@ -68,26 +67,8 @@ class IdlePoint(NamedTuple):
     def near(cls, start: SolverState) -> "IdlePoint":
         own = torch.arange(len(start.t), device=start.t.device)
         source = torch.where(start.active, own, start.active.int().argmax())
-        return cls(
-            start.t[source], start.u[source], None if start.modes is None else start.modes[source]
-        )
-
-
-class StepTimes(NamedTuple):
-    """A step's start and end, and when it reads the field first and last."""
-
-    start: Tensor
-    end: Tensor
-    first: Tensor
-    last: Tensor
-
-
-class RecordedEvent(NamedTuple):
-    fired: Fired
-    priority: Tensor
-    t: Tensor
-    root: RecordedRoot | None
-    values: Mapping[int, Tensor]  # [B, ...], by priority
+        modes = None if start.modes is None else start.modes[source]
+        return cls(start.t[source], start.u[source], modes)
 
 
 class Replayed(NamedTuple):
@@ -105,115 +86,112 @@ class Replayed(NamedTuple):
         return [(self.before, of_before), (self.t, of_t + of_time), (self.u, of_u + of_after)]
 
 
-def replay(
-    problem: Problem,
-    plan: ReplayPlan,
-    idle: IdlePoint,
-    t: Tensor,
-    u: Tensor,
-    read: Mapping[int, Tensor],
-    order: int,
-) -> tuple[Replayed, Tensor | None]:
-    """Repeat a step from `t` and `u`, with derivatives up to `order`. Return its saves too.
+class Replayer(NamedTuple):
+    """Repeats steps with derivatives up to `order`. A kernel calls `step` and `event` itself."""
 
-    Args:
-        read: the tables' entries at the plan's slots. Without `STOPS`, times are constants.
-    """
-    step, event = plan.step, plan.step.event
-    problem = problem.holding(idle.modes_for(step.moved, step.start.modes), event and event.slot)
-    times, u_from = StepTimes(t, step.t_step, step.start.t_slope, step.t_last), u
-    if not step.all_moved:
-        times = StepTimes(*(torch.where(step.moved, each, idle.t) for each in times))
-        u_from = select(step.moved, u, idle.u)
-    stop = (step.to_stop & step.moved, read[STOPS].squeeze(1)) if STOPS in read else None
-    root = ys = None
-    if event is not None and event.offset is not None:
-        root = RecordedRoot(event.offset, event.rate, event.located)
-    end_only = plan.saving is None and root is None
-    t_to, u_to, dense, t_first = replay_step(problem, times, stop, u_from, order, end_only)
+    problem: Problem
+    order: int
 
-    if plan.saving is not None and dense is not None:
-        offsets = torch.where(plan.saving, read[SAVES] - dense.t.unsqueeze(1), 0)
-        ys = dense.at(problem.method, offsets)
-        if order > 1 and (count := step.instant_saves):
-            ys = _with_curvature(problem, dense._replace(t=t_first), offsets, ys, count, order)
+    def __call__(
+        self, plan: ReplayPlan, idle: IdlePoint, t: Tensor, u: Tensor, read: Mapping[int, Tensor]
+    ) -> tuple[Replayed, Tensor | None]:
+        """Repeat a step of the eager loop from `t` and `u`. Return its saves too.
 
-    t = step.end.t if stop is None else torch.where(step.moved, t_to, t)
-    u = u_to if step.all_moved else select(step.moved, u_to, u)
-    if event is None:
-        return Replayed(t if stop is None else straight_through(step.end.t, t), u, u), ys
-    values = {priority: each.squeeze(1) for priority, each in read.items() if priority >= 0}
-    recorded = RecordedEvent(plan.fired, event.priority, step.end.t, root, values)
-    return replay_event(problem, recorded, dense, t, u, order), ys
+        Args:
+            read: the tables' entries at the plan's slots. Without `STOPS`, times are constants.
+        """
+        step, event = plan.step, plan.step.event
+        modes = idle.modes_for(step.moved, step.start.modes)
+        held = Replayer(self.problem.holding(modes, event and event.slot), self.order)
+        times, u_from = [t, step.t_step, step.start.t_slope, step.t_last], u
+        if not step.all_moved:
+            times = [torch.where(step.moved, each, idle.t) for each in times]
+            u_from = select(step.moved, u, idle.u)
+        stop = (step.to_stop & step.moved, read[STOPS].squeeze(1)) if STOPS in read else None
+        root = ys = None
+        if event is not None and event.offset is not None:
+            root = RecordedRoot(event.offset, event.rate, event.located)
+        end_only = plan.saving is None and root is None
+        t_to, u_to, dense, t_first = held.step(times, stop, u_from, end_only)
 
+        if plan.saving is not None and dense is not None:
+            offsets = torch.where(plan.saving, read[SAVES] - dense.t.unsqueeze(1), 0)
+            ys = dense.at(self.problem.method, offsets)
+            if self.order > 1 and step.instant_saves:
+                ys = held._curved(dense._replace(t=t_first), offsets, ys, step.instant_saves)
 
-def replay_step(
-    problem: Problem,
-    times: StepTimes,
-    stop: tuple[Tensor, Tensor] | None,
-    u: Tensor,
-    order: int,
-    end_only: bool = False,
-) -> tuple[Tensor, Tensor, DenseOutput | None, Tensor]:
-    """Return a step's end in time and state, its dense output, and when it first reads the field.
+        t = step.end.t if stop is None else torch.where(step.moved, t_to, t)
+        u = u_to if step.all_moved else select(step.moved, u_to, u)
+        if event is None:
+            return Replayed(t if stop is None else straight_through(step.end.t, t), u, u), ys
+        values = {priority: each.squeeze(1) for priority, each in read.items() if priority >= 0}
+        recorded = RecordedEvent(plan.fired, event.priority, step.end.t, values)
+        return held.event(recorded, root, dense, t, u), ys
 
-    Args:
-        stop: the rows that end on a stop, and its time. Without it, times have no derivatives.
-    """
-    t, t_to, t_first, t_last = times
-    if stop is not None:
-        source = torch.where(t_to == t, t, 0) if problem.is_adaptive else t
-        source = torch.where(*stop, source)
-        t_to, t_last = straight_through(t_to, source), straight_through(t_last, source)
-        t_first = straight_through(t_first, t)
-    t_end, is_apart = t_to, stop is not None and problem.hides_time
-    if is_apart:
-        u = _zero_step(problem, t_first, t_first.detach(), u, order)
-        t, t_to, t_first, t_last = (each.detach() for each in (t, t_to, t_first, t_last))
-    interval = Interval(t_to - t, t_first, t_last)
-    result = problem.step(interval, u, problem.system.field(t_first, u), order, end_only)
-    end, dense = result.end, None if end_only else DenseOutput.spanning(t, interval.h, u, result)
-    if is_apart:
-        end = _zero_step(problem, t_last, straight_through(t_last, t_end), end, order)
-    return t_end, end, dense, t_first
+    def step(
+        self, times: Sequence[Tensor], stop: tuple[Tensor, Tensor] | None, u: Tensor, end_only: bool
+    ) -> tuple[Tensor, Tensor, DenseOutput | None, Tensor]:
+        """Return the end in time and state, the dense output, and when the field is first read.
 
+        Args:
+            times: the step's start and end, and when it reads the field first and last.
+            stop: the rows that end on a stop, and its time. Without it, times have no derivatives.
+        """
+        (problem, order), (t, t_to, t_first, t_last) = self, times
+        if stop is not None:
+            source = torch.where(t_to == t, t, 0) if problem.is_adaptive else t
+            source = torch.where(*stop, source)
+            t_to, t_last = straight_through(t_to, source), straight_through(t_last, source)
+            t_first = straight_through(t_first, t)
+        t_end, is_apart = t_to, stop is not None and problem.hides_time
+        if is_apart:
+            u = self._zero_step(t_first, t_first.detach(), u)
+            t, t_to, t_first, t_last = (each.detach() for each in (t, t_to, t_first, t_last))
+        interval = Interval(t_to - t, t_first, t_last)
+        result = problem.step(interval, u, problem.system.field(t_first, u), order, end_only)
+        end, dense = (
+            result.end,
+            None if end_only else DenseOutput.spanning(t, interval.h, u, result),
+        )
+        if is_apart:
+            end = self._zero_step(t_last, straight_through(t_last, t_end), end)
+        return t_end, end, dense, t_first
 
-def replay_event(
-    problem: Problem,
-    event: RecordedEvent,
-    dense: DenseOutput | None,
-    t: Tensor,
-    u: Tensor,
-    order: int,
-) -> Replayed:
-    """Go from the end of a step, `t` and `u`, to each row's root and through its affect."""
-    if event.root is not None and dense is not None:
-        t, u = end_at_root(problem, event.fired, event.priority, event.root, dense, t, u, order)
-    t = straight_through(event.t, t)
-    return Replayed(
-        t, u, apply_affects(problem.system, event.fired, event.priority, t, u, event.values)
-    )
+    def event(
+        self,
+        event: RecordedEvent,
+        root: RecordedRoot | None,
+        dense: DenseOutput | None,
+        t: Tensor,
+        u: Tensor,
+    ) -> Replayed:
+        """Go from the end of a step, `t` and `u`, to each row's root and through its affect."""
+        system = self.problem.system
+        if root is not None and dense is not None:
+            path = functools.partial(dense.point, self.problem.method)
+            t_root, u_root = path(
+                event.root_offset(system, path, root.offset, root.rate, self.order)
+            )
+            t, u = torch.where(root.located, t_root, t), select(root.located, u_root, u)
+        t = straight_through(event.t, t)
+        return Replayed(t, u, event.affect(system, t, u))
 
+    def _zero_step(self, t_from: Tensor, t_to: Tensor, u: Tensor) -> Tensor:
+        """Give `u` the derivatives of two equal times.
 
-def _zero_step(problem: Problem, t_from: Tensor, t_to: Tensor, u: Tensor, order: int) -> Tensor:
-    """Give `u` the derivatives of two equal times.
+        Through a whole step they would need the field's derivative in time, which Python may hide.
+        """
+        interval, first = (
+            Interval(t_to - t_from, t_from, t_to),
+            self.problem.system.field(t_from, u),
+        )
+        return self.problem.step(interval, u, first, self.order, end_only=True).end
 
-    Through a whole step they would need the field's derivative in time, which Python may hide.
-    """
-    interval, first = Interval(t_to - t_from, t_from, t_to), problem.system.field(t_from, u)
-    return problem.step(interval, u, first, order, end_only=True).end
-
-
-def _with_curvature(
-    problem: Problem, dense: DenseOutput, offsets: Tensor, ys: Tensor, count: int, order: int
-) -> Tensor:
-    """Give a step of its own to each save in a step of length zero, which has only a tangent."""
-    instant, first = dense.h == 0, dense.slopes[:, 0]
-    columns = list(ys.unbind(1))
-    for slot in range(count):
-        h = offsets[:, slot] * instant
-        stepped = problem.step(
-            Interval(h, dense.t, dense.t + h), dense.u, first, order, end_only=True
-        ).end
-        columns[slot] = select(instant, stepped, columns[slot])
-    return torch.stack(columns, 1)
+    def _curved(self, dense: DenseOutput, offsets: Tensor, ys: Tensor, count: int) -> Tensor:
+        """Give its own step to each save in a step of length zero, which has only a tangent."""
+        instant, first, columns = dense.h == 0, dense.slopes[:, 0], list(ys.unbind(1))
+        for slot in range(count):
+            interval = Interval(h := offsets[:, slot] * instant, dense.t, dense.t + h)
+            stepped = self.problem.step(interval, dense.u, first, self.order, end_only=True)
+            columns[slot] = select(instant, stepped.end, columns[slot])
+        return torch.stack(columns, 1)

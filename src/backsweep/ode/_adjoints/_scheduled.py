@@ -10,9 +10,8 @@ from torch import Tensor
 from backsweep.ode._adjoints._backward_pass import BackwardPass
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
 from backsweep.ode._rows import take_where
-from backsweep.ode._stepping._scheduled._loop import times_of
+from backsweep.ode._stepping._scheduled._loop import Stepper, times_of
 from backsweep.ode._stepping._scheduled._schedule import StepSchedule
-from backsweep.ode._stepping._scheduled._step import Stepper
 from backsweep.ode._stepping._scheduled._window import Sources, Window, window, window_length
 
 _SHORTEST_SEGMENT = 16  # steps, which share the cost of their window

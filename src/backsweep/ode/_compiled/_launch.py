@@ -1,7 +1,7 @@
 """Launching the forward and the backward kernel: the buffers that each fills, and their reading."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import ClassVar
 
 import torch
@@ -68,23 +68,19 @@ class CompiledAdjoint:
     """From the cotangents of `Outputs` to the gradients of t0, u0, the tables and the captures.
 
     Args:
-        shapes: of the tables that need a gradient, by their keys in `Problem.tables`.
+        given: the tables that need a gradient, by their keys in `Problem.tables`.
     """
 
     _prepared: ClassVar[set[Hashable]] = set()
 
     def __init__(
-        self,
-        spec: KernelSpec,
-        taped: Tensor,
-        tape: dict[str, Tensor],
-        shapes: Mapping[int, torch.Size],
+        self, spec: KernelSpec, taped: Tensor, tape: dict[str, Tensor], given: dict[int, Tensor]
     ) -> None:
         wanted = tuple(tuple(each.requires_grad for each in f.tensors) for f in spec.functions)
         # The copies keep the gradient right, whatever happens to the weights before it is taken.
         with torch.no_grad():
             copies = [f.with_tensors([each.clone() for each in f.tensors]) for f in spec.functions]
-        self._shapes = shapes
+        self._shapes = {key: table.shape for key, table in given.items()}
         self._spec = KernelSpec(
             "a solve's gradient", backward_kernel, spec.settings, spec.batch, spec.dtype,
             {**spec.per_row, "taped": taped}, {**spec.indexed, **tape},

@@ -243,9 +243,7 @@ def _system(settings: KernelSettings, functions: Sequence[BoundFunction]) -> Sys
         FlatCallback(priority, None, take(True) if tests else None, take(False) if acts else None)
         for priority, (tests, acts) in enumerate(settings.callbacks)
     ]
-    switches = (
-        Switches(take(False), take(False), settings.modes, settings.margin_dtype)
-        if settings.modes
-        else None
-    )
+    switches = None
+    if settings.modes:
+        switches = Switches(take(False), take(False), settings.modes, settings.margin_dtype)
     return System(field, callbacks, settings.monitored, skips_idle_rows=True, switches=switches)

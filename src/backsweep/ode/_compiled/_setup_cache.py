@@ -27,12 +27,7 @@ class _Varies(Exception):
 
 
 def cached_set_up(
-    f: Callable[[Tensor, Any], Any],
-    layout: StateLayout,
-    span: Any,
-    *,
-    callbacks: Any,
-    **options: Any,
+    f: Callable[..., Any], layout: StateLayout, span: Any, *, callbacks: Any, **options: Any
 ) -> Problem:
     callbacks = list_callbacks(callbacks)
     scheduling = [[getattr(each, name, None) for name in _SCHEDULING] for each in callbacks]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +23,7 @@ from backsweep.ode._problem._inspection._switches import FEW_KINKS
 from backsweep.ode._problem._inspection._trace import trace
 from backsweep.ode._problem._preparation import find_field, with_switches, within_periods
 from backsweep.ode._rows import RowFunction
-from backsweep.ode._sensitivities import SENSITIVITIES, DiscreteAdjoint
+from backsweep.ode._sensitivities import SENSITIVITIES, DiscreteAdjoint, Sensitivity
 from backsweep.ode._solution import Solution, Stats
 from backsweep.ode._stepping._result import check_status, to_solution, without_switches
 
@@ -33,7 +32,9 @@ _LARGEST_STATE = 4096
 _JUMPS = JUMPS.keys() - {"to", "div"} | {"eq", "ne"}
 
 
-def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any) -> Solution:
+def integrate_compiled(
+    f: object, problem: Problem, u0: Tensor, sensitivity: Sensitivity
+) -> Solution:
     """Raises `Unsupported` before it has done anything that shows."""
     compiler.check_device([u0])
     _check_options(problem, u0, sensitivity)
@@ -41,10 +42,8 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     t, as_set_up = problem.clock.as_given(t0), problem
     calls = list(problem.callback_calls(problem.given, t, u0))
     roles = {(call.priority, call.role) for call in calls}
-    callbacks = [
-        ((n, "condition") in roles, (n, "affect") in roles)
-        for n in range(len(problem.given.callbacks))
-    ]
+    priorities = range(len(problem.given.callbacks))
+    callbacks = [((n, "condition") in roles, (n, "affect") in roles) for n in priorities]
     requests = [_request_for(call, problem.given.monitored) for call in calls]
     field, *functions = _trace([_call("f", f, problem.given.field, t, u0), *requests])
     uses_time = ("input", 0) in field.graph.sources[0]
@@ -52,12 +51,9 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
     has_kinks, has_few = bool(kinks), 0 < sum(map(math.prod, kinks)) <= FEW_KINKS
     if any(each.operation in SAWTOOTHS for x in functions for each in x.graph.operations):
         problem = within_periods(problem, u0)
-    order = int(
-        problem.requires_grad(u0, (x for each in (field, *functions) for x in each.tensors))
-    )
-    if problem.is_adaptive and (
-        _may_jump(field.graph) or (has_few and order) or (kinks and uses_time)
-    ):
+    order = int(problem.requires_grad(u0, (x for g in (field, *functions) for x in g.tensors)))
+    times_kinks = (has_few and order) or (kinks and uses_time)
+    if problem.is_adaptive and (times_kinks or _may_jump(field.graph)):
         arguments = t.detach(), u0.detach()
         found = find_field(problem, trace(problem.given.field, *arguments)[0], arguments, order)
         problem, has_kinks = with_switches(problem, found), found.has_kinks
@@ -95,26 +91,19 @@ def integrate_compiled(f: object, problem: Problem, u0: Tensor, sensitivity: Any
         outputs, end, counts, tape = run_forward(spec, u0, has_gradients)
     end = check_status(problem, end, outputs, has_gradients)
     if has_gradients:
-        pullback = CompiledAdjoint(
-            spec, counts.taped, tape, {k: each.shape for k, each in given.items()}
-        )
+        pullback = CompiledAdjoint(spec, counts.taped, tape, given)
         pullback.prepare(outputs)
         with own_saved_tensors():
             outputs = as_node(outputs, refusing_nan(problem, pullback, inputs), inputs, ())
-    return to_solution(
-        as_set_up,
-        *without_switches(problem, end, outputs),
-        Stats(counts.accepted, counts.rejected, True),
-    )
+    stats = Stats(counts.accepted, counts.rejected, True)
+    return to_solution(as_set_up, *without_switches(problem, end, outputs), stats)
 
 
-def _check_options(problem: Problem, u0: Tensor, sensitivity: Any) -> None:
+def _check_options(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> None:
     if not isinstance(sensitivity, SENSITIVITIES):
         raise Unsupported("of its sensitivity")  # The eager path has the error for it.
     if not problem.method.is_explicit:
-        raise Unsupported(
-            "only explicit solvers have kernels, not solver=Kvaerno5()"
-        )
+        raise Unsupported("only explicit solvers have kernels, not solver=Kvaerno5()")
     if is_recording.get() and torch.is_grad_enabled():
         raise Unsupported("bs.record needs its graph")
     if u0.shape[1] > _LARGEST_STATE:

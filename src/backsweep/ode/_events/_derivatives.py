@@ -4,7 +4,6 @@ Every sensitivity differentiates these two with autograd, which gives all the te
 jump, on the state's device.
 """
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -18,7 +17,6 @@ from backsweep.ode._host import largest
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._system import System
 from backsweep.ode._rows import RowFunction, select
-from backsweep.ode._solvers._dense_output import DenseOutput
 
 Fired: TypeAlias = Mapping[int, bool]  # the priorities that fired, and whether in every row
 
@@ -29,6 +27,54 @@ class RecordedRoot(NamedTuple):
     offset: Tensor
     rate: Tensor
     located: Tensor
+
+
+class RecordedEvent(NamedTuple):
+    fired: Fired
+    priority: Tensor  # [B]
+    t: Tensor  # [B], in solver time
+    values: Mapping[int, Tensor]  # [B, ...], by priority
+
+    def root_offset(
+        self, system: System, path: Path, offset: Tensor, rate: Tensor, order: int
+    ) -> Tensor:
+        """Return `offset`, moving so as to keep each row's condition at its value along `path`.
+
+        Args:
+            rate: of the condition along the path, or 0 in rows whose offset is to stay as it is.
+        """
+        conditions = {}
+        for each, everywhere in self.fired.items():
+            if (
+                each < system.monitored
+                and (condition := system.callbacks[each].condition) is not None
+            ):
+                if not (everywhere or system.skips_idle_rows):
+                    condition = _only_for(condition, self.priority == each, *path(offset))
+                conditions[each] = condition
+        if not conditions:
+            return offset
+
+        def residual(offset: Tensor) -> Tensor:
+            point, values = path(offset), torch.zeros_like(offset)
+            for each, condition in conditions.items():
+                values = torch.where(self.priority == each, condition(*point), values)
+            return values
+
+        step = torch.where(rate == 0, 0, -1 / rate)
+        return differentiable_root(offset, residual, step.mul, order)
+
+    def affect(self, system: System, t: Tensor, u: Tensor) -> Tensor:
+        after = u
+        for each, everywhere in self.fired.items():
+            if (affect := system.callbacks[each].affect) is not None:
+                inputs = [t, u, self.values[each]] if each in self.values else [t, u]
+                if everywhere:
+                    return affect(*inputs)
+                rows = self.priority == each
+                guarded = affect if system.skips_idle_rows else _only_for(affect, rows, *inputs)
+                after = select(rows, guarded(*inputs), after)
+        return after
 
 
 def which_fired(events: Sequence[tuple[Tensor, Sequence[int]]]) -> list[Fired]:
@@ -63,74 +109,3 @@ def _only_for(
     source = torch.where(is_sound, own, rows.int().argmax())
     spares = [each.detach()[source] for each in (t, u, *values)]
     return lambda *inputs: function(*map(select, [rows] * len(spares), inputs, spares))
-
-
-def event_offset(
-    system: System,
-    fired: Fired,
-    priority: Tensor,
-    path: Path,
-    offset: Tensor,
-    rate: Tensor,
-    order: int,
-) -> Tensor:
-    """Return `offset`, moving so as to keep each row's condition at its value along `path`.
-
-    Args:
-        rate: that of the condition along the path, or 0 in rows whose offset is to stay as it is.
-    """
-    conditions = {}
-    for each, everywhere in fired.items():
-        if each < system.monitored and (condition := system.callbacks[each].condition) is not None:
-            is_safe = everywhere or system.skips_idle_rows
-            conditions[each] = (
-                condition if is_safe else _only_for(condition, priority == each, *path(offset))
-            )
-    if not conditions:
-        return offset
-
-    def residual(offset: Tensor) -> Tensor:
-        point, values = path(offset), torch.zeros_like(offset)
-        for each, condition in conditions.items():
-            values = torch.where(priority == each, condition(*point), values)
-        return values
-
-    step = torch.where(rate == 0, 0, -1 / rate)
-    return differentiable_root(offset, residual, step.mul, order)
-
-
-def end_at_root(
-    problem: Problem,
-    fired: Fired,
-    priority: Tensor,
-    root: RecordedRoot,
-    dense: DenseOutput,
-    t: Tensor,
-    u: Tensor,
-    order: int,
-) -> tuple[Tensor, Tensor]:
-    """Return the end of a step, `t` and `u`, or the root in the rows that have one."""
-    path = functools.partial(dense.point, problem.method)
-    offset = event_offset(problem.system, fired, priority, path, root.offset, root.rate, order)
-    t_root, u_root = path(offset)
-    return torch.where(root.located, t_root, t), select(root.located, u_root, u)
-
-
-def apply_affects(
-    system: System,
-    fired: Fired,
-    priority: Tensor,
-    t: Tensor,
-    u: Tensor,
-    values: Mapping[int, Tensor],
-) -> Tensor:
-    after = u
-    for each, everywhere in fired.items():
-        if (affect := system.callbacks[each].affect) is not None:
-            inputs = [t, u, values[each]] if each in values else [t, u]
-            if everywhere:
-                return affect(*inputs)
-            rows = priority == each
-            guarded = affect if system.skips_idle_rows else _only_for(affect, rows, *inputs)
-            after = select(rows, guarded(*inputs), after)
-    return after

@@ -92,14 +92,10 @@ def find_crossings(
     near = Sides(*(take_one(each, first) for each in (values, sides, bands)))
     at_zero = (armed & (near.band > 0)).any(1)
     far_value = _margin(take_one(values, first + 1), near, armed, at_zero)
-    bracket = Bracket(
-        take_one(offsets, first),
-        take_one(offsets, first + 1),
-        torch.where(
-            at_zero, torch.nan, _margin(near.value, near, armed, at_zero).clamp(min=1e-300)
-        ),
-        torch.where(far_value == 0, _REACHED, far_value),
-    )
+    near_value = _margin(near.value, near, armed, at_zero).clamp(min=1e-300)
+    near_value = torch.where(at_zero, torch.nan, near_value)
+    far_value = torch.where(far_value == 0, _REACHED, far_value)
+    bracket = Bracket(take_one(offsets, first), take_one(offsets, first + 1), near_value, far_value)
     end = Sides(values[:, -1], sides[:, -1], bands[:, -1])
     return Crossings(armed, bracket, near, end, growth, values.isnan().any(1))
 

@@ -19,14 +19,8 @@ from backsweep import _torch
 from backsweep.ode._autodiff._direction_scales import Scales
 from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER, straight_through
 from backsweep.ode._autodiff._linearisation import Linearisation, transform_order
-from backsweep.ode._events._derivatives import RecordedRoot, end_at_root
-from backsweep.ode._events._location import (
-    Crossings,
-    crossing_rates,
-    find_crossings,
-    first_sides,
-    refine_root,
-)
+from backsweep.ode._events import _location
+from backsweep.ode._events._derivatives import RecordedEvent
 from backsweep.ode._host import largest
 from backsweep.ode._problem._clock import FOREVER
 from backsweep.ode._problem._definition import Problem
@@ -100,7 +94,10 @@ class DirectSolve:
         at, save_times = _on_host(stops.at), _on_host(problem.saves.at)
         [t], [[last]] = _on_host(problem.clock.start), [_on_host(stops.last[None])]
         ys, stop, h = [self._state[:, None, :width]], 0, min(self._first_step(), longest)
-        saved, sides = 1, first_sides(problem, *self._point()) if problem.system.monitored else None
+        saved, sides = (
+            1,
+            _location.first_sides(problem, *self._point()) if problem.system.monitored else None,
+        )
         for _ in range(problem.max_steps):
             to_stop = t + h * (1 + 1e-6) >= at[stop]
             t_to = at[stop] if to_stop else t + h
@@ -128,7 +125,7 @@ class DirectSolve:
                 ys.append(dense.at(problem.method, problem.saves.given[:, saved:reached] - self._t))
                 saved = max(saved, reached)
             if sides is not None:
-                found = find_crossings(problem, *_frozen(dense), sides, dense.h.detach())
+                found = _location.find_crossings(problem, *_frozen(dense), sides, dense.h.detach())
                 is_armed, shortest = largest(found.armed.any(1), -found.growth * (t_to - t))
                 if is_armed:
                     return self._result(ys, *self._root(dense, found))
@@ -186,8 +183,8 @@ class DirectSolve:
         problem, width = self.problem, self._width
         if self._slope is None:
             self._slope = self._call(self._t_slope, self._state)
-        field, order = VectorField(self._call, self._call), HIGHEST_ORDER
-        stages = whole = problem.method.step(field, interval, self._state, self._slope, order)
+        field = VectorField(self._call, self._call, HIGHEST_ORDER)
+        stages = whole = problem.method.step(field, interval, self._state, self._slope, False)
         if not problem.is_adaptive:
             return stages, torch.zeros_like(interval.h), whole
         u, ratio = self._u.detach(), torch.zeros_like(interval.h.detach())
@@ -197,18 +194,19 @@ class DirectSolve:
         own = problem.tolerance.ratio(stages.error.detach(), u, stages.end.detach())
         return stages, torch.maximum(own, ratio), whole
 
-    def _root(self, dense: DenseOutput, found: Crossings) -> tuple[Tensor, Tensor]:
+    def _root(self, dense: DenseOutput, found: _location.Crossings) -> tuple[Tensor, Tensor]:
         problem, bracket, (frozen, reach) = self.problem, found.bracket, _frozen(dense)
         while True:
-            bracket, is_tight, tied = refine_root(problem, frozen, reach, found, bracket)
+            bracket, is_tight, tied = _location.refine_root(problem, frozen, reach, found, bracket)
             if not largest(~is_tight)[0]:
                 break
 
         path, priority = functools.partial(frozen.point, problem.method), tied.int().argmax(1)
         fired = dict.fromkeys(range(problem.system.monitored), False)
-        rate = crossing_rates(problem.system, fired, priority, path, bracket.far)
-        root = RecordedRoot(bracket.far, rate, torch.ones_like(rate, dtype=torch.bool))
-        t, u = end_at_root(problem, fired, priority, root, dense, dense.t, dense.u, HIGHEST_ORDER)
+        rate = _location.crossing_rates(problem.system, fired, priority, path, bracket.far)
+        event = RecordedEvent(fired, priority, dense.t, {})
+        path = functools.partial(dense.point, problem.method)
+        t, u = path(event.root_offset(problem.system, path, bracket.far, rate, HIGHEST_ORDER))
         is_flat, time = largest(rate == 0, t.detach())
         if is_flat and (self._is_forward or u.requires_grad):
             raise _failure(problem, Status.FLAT_CROSSING, time)

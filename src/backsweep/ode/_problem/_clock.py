@@ -90,16 +90,8 @@ class TimeReader:
         t1 = t1.nan_to_num(0, FOREVER, -FOREVER) if is_endless else t1
         start, end = ((t if direction is None else t * direction).unsqueeze(1) for t in (t0, t1))
         coarseness = farthest * torch.finfo(layout.dtype).eps * (layout.dtype.itemsize < 8)
-        self.clock = Clock(
-            start,
-            end,
-            direction,
-            dtype or layout.dtype,
-            self._eps,
-            None,
-            bool(is_endless),
-            coarseness,
-        )
+        clock = Clock(start, end, direction, dtype or layout.dtype, self._eps)
+        self.clock = clock._replace(is_endless=bool(is_endless), coarseness=coarseness)
 
     def read_many(self, value: object, name: str) -> Tensor:
         """Return [N] or [N, B] as [B or 1, N], in solver time."""

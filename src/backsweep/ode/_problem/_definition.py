@@ -109,17 +109,16 @@ class Problem:
         self, interval: Interval, u: Tensor, first: Tensor, order: int = 0, end_only: bool = False
     ) -> StepResult:
         """As `Method.step`."""
-        field = VectorField(self.system.field, self.frozen.field)
-        return self.method.step(field, interval, u, first, order, end_only)
+        field = VectorField(self.system.field, self.frozen.field, order)
+        return self.method.step(field, interval, u, first, end_only)
 
     def step_with_tangent(self, interval: Interval, both: Tensor, first: Tensor) -> StepResult:
         """Step the state and its tangents, side by side, without a graph."""
         tangent = self.tangent
         assert tangent is not None
-        field = VectorField(
-            self.system.field, tangent.field, 2**tangent.order, tangent.is_transposed
-        )
-        return self.method.step(field, interval, both, first)
+        blocks = 2**tangent.order, tangent.is_transposed
+        field = VectorField(self.system.field, tangent.field, 0, *blocks)
+        return self.method.step(field, interval, both, first, end_only=False)
 
     def callback_calls(self, system: System, t: Tensor, u: Tensor) -> Iterator[UserCall]:
         """Yield the conditions and affects of `system` that can run, with arguments to try."""

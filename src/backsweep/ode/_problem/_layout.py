@@ -6,15 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep._torch import (
-    Nested,
-    is_container,
-    is_exported,
-    tree_flatten,
-    tree_leaves,
-    tree_map,
-    tree_unflatten,
-)
+from backsweep import _torch
+from backsweep._torch import Nested, is_container
 
 ONE_SYSTEM = " If u0 is one system, with no batch axis, pass batched=False."
 
@@ -28,12 +21,12 @@ class StateLayout:
     """
 
     def __init__(self, u0: Nested, is_batched: bool = True, samples: int | None = None) -> None:
-        if is_exported():
+        if _torch.is_exported():
             raise RuntimeError(
                 "A solve cannot be exported or traced, as its steps depend on its input. "
                 "Export the field alone."
             )
-        leaves, self._nesting = tree_leaves(u0), tree_map(lambda _: 0, u0)
+        leaves, self._nesting = _torch.tree_leaves(u0), _torch.tree_map(lambda _: 0, u0)
         _check_leaves(leaves, is_batched)
         self.is_batched, self._samples = is_batched, samples
         self.batch = len(leaves[0]) if is_batched else 1
@@ -64,7 +57,7 @@ class StateLayout:
         parts = zip(columns, self._shapes, strict=True)
         # Copies, since autograd forbids changing the results of a split in place.
         leaves = [part.reshape((*flat.shape[:-2], *shape)).clone() for part, shape in parts]
-        return tree_unflatten(self._nesting, leaves)
+        return _torch.tree_unflatten(self._nesting, leaves)
 
     def flatten(self, state: Nested, source: str) -> Tensor:
         """Return `state`, which `source` gave, as [B, D] in the dtype and device of `u0`.
@@ -95,7 +88,7 @@ class StateLayout:
 
     def _leaves(self, state: Nested, source: str) -> list[Any]:
         try:
-            return tree_flatten(self._nesting, state)
+            return _torch.tree_flatten(self._nesting, state)
         except ValueError as error:
             raise ValueError(f"What {source} gives must be nested as u0 is. ({error})") from None
 

@@ -19,7 +19,7 @@ from backsweep.ode._problem._inspection._switched_field import SwitchedField
 from backsweep.ode._problem._inspection._switches import find_switches
 from backsweep.ode._problem._inspection._trace import CallTrace, trace
 from backsweep.ode._problem._setup import LEAST_STEPS
-from backsweep.ode._problem._system import FlatCallback, Switches
+from backsweep.ode._problem._system import FlatCallback, Switches, System
 from backsweep.ode._rows import RowFunction
 
 # What Python does with a number is out of sight, so only many steps can find a pulse there.
@@ -158,13 +158,9 @@ def within_periods(problem: Problem, u: Tensor) -> Problem:
     """Keep the steps to a quarter of the period of any sawtooth in a continuous condition."""
     if problem.least_steps is None or not problem.given.crossings:
         return problem
-    (t, u), callbacks = (
-        first_calls(problem, u)[0][2],
-        problem.given.callbacks[: problem.given.crossings],
-    )
-    period = min(
-        shortest_period(callback.condition, t, u) for callback in callbacks if callback.condition
-    )
+    t, u = first_calls(problem, u)[0][2]
+    continuous = problem.given.callbacks[: problem.given.crossings]
+    period = min(shortest_period(each.condition, t, u) for each in continuous if each.condition)
     return dataclasses.replace(problem, max_step=min(problem.max_step, period / 4))
 
 
@@ -184,9 +180,8 @@ def find_field(
         with contextlib.suppress(Exception):
             problem.given.field(t.double(), u.clone())
             dtype = torch.float64
-    return FieldAnalysis(
-        traced, switched if switched.width else None, has_kinks or found.has_kinks, dtype
-    )
+    has_kinks |= found.has_kinks
+    return FieldAnalysis(traced, switched if switched.width else None, has_kinks, dtype)
 
 
 def with_switches(problem: Problem, field: FieldAnalysis) -> Problem:
@@ -199,22 +194,16 @@ def with_switches(problem: Problem, field: FieldAnalysis) -> Problem:
     if (switched := field.switched) is None:
         return problem
     given, priority, width = problem.given, problem.given.monitored, switched.width
-    given = dataclasses.replace(
-        given,
-        field=switched.field,
-        callbacks=[
-            *given.callbacks[:priority],
-            FlatCallback(-1, None, None, None),
-            *given.callbacks[priority:],
-        ],
-        monitored=priority + 1,
-        switches=Switches(switched.margins, switched.refresh, width, field.margin_dtype),
-    )
+    callbacks = list(given.callbacks)
+    callbacks.insert(priority, FlatCallback(-1, None, None, None))
+    switches = Switches(switched.margins, switched.refresh, width, field.margin_dtype)
+    given = System(switched.field, callbacks, priority + 1, given.skips_idle_rows, switches)
 
     def with_callback(flags: Tensor) -> Tensor:
         return torch.cat([flags[:priority], flags.new_zeros(1), flags[priority:]])
 
-    follows = problem.follows_steps
+    if (follows := problem.follows_steps) is None:
+        follows = torch.zeros_like(problem.terminal[1:])
     return dataclasses.replace(
         problem.with_functions(given),
         stops=problem.stops._replace(priority=problem.stops.priority + 1),
@@ -225,8 +214,6 @@ def with_switches(problem: Problem, field: FieldAnalysis) -> Problem:
         trained=torch.tensor(switched.trained_columns(), device=problem.terminal.device)
         & (not problem.clock.start.requires_grad),
         terminal=with_callback(problem.terminal),
-        follows_steps=with_callback(
-            torch.zeros_like(problem.terminal[1:]) if follows is None else follows
-        ),
+        follows_steps=with_callback(follows),
         least_steps=None if problem.least_steps is None else max(problem.least_steps, LEAST_STEPS),
     )

@@ -10,16 +10,10 @@ from torch import Tensor
 from backsweep.ode._arguments import count, positive
 from backsweep.ode._callbacks import CALLBACKS, Callback, ContinuousCallback, PeriodicCallback
 from backsweep.ode._host import largest
+from backsweep.ode._problem import _stops
 from backsweep.ode._problem._clock import Clock, TimeReader
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._layout import StateLayout
-from backsweep.ode._problem._stops import (
-    MOST_STOPS,
-    merge_stops,
-    order_saves,
-    read_schedules,
-    read_values,
-)
 from backsweep.ode._problem._system import build_system, detached_call
 from backsweep.ode._problem._tolerance import Tolerance
 from backsweep.ode._solvers._interface import Solver
@@ -63,9 +57,7 @@ def set_up(
     given = build_system(f, list_callbacks(callbacks), layout)
     system = given.oriented(clock.direction, clock.dtype)
     wrapped = system.callbacks
-    monitored = [
-        callback.given for callback in wrapped if isinstance(callback.given, ContinuousCallback)
-    ]
+    monitored = [each.given for each in wrapped if isinstance(each.given, ContinuousCallback)]
     terminal = [each.terminal for each in monitored] + [False] * (len(wrapped) - len(monitored) + 1)
     if clock.is_endless and not any(terminal):
         raise ValueError(
@@ -74,18 +66,16 @@ def set_up(
 
     if max_events is not None:
         max_events = count(max_events, "max_events", 0, _MOST)
-    elif clock.is_endless and any(
-        isinstance(callback.given, PeriodicCallback) for callback in wrapped
-    ):
+    elif clock.is_endless and any(isinstance(each.given, PeriodicCallback) for each in wrapped):
         max_events = EVENTS
     # An endless schedule needs just enough periods to meet that limit.
-    schedules = read_schedules(reader, wrapped, endless_periods=max_events or 0)
-    values = read_values(wrapped, schedules, layout)
+    schedules = _stops.read_schedules(reader, wrapped, endless_periods=max_events or 0)
+    values = _stops.read_values(wrapped, schedules, layout)
     if stops is not None:
         schedules[len(wrapped)] = reader.read_many(stops, "The times to step to")
     save_times = clock.end if saveat is None else reader.read_many(saveat, "saveat")
     clock = reader.clock
-    merged = merge_stops(clock, schedules, len(wrapped), layout.batch)
+    merged = _stops.merge_stops(clock, schedules, len(wrapped), layout.batch)
 
     longest = math.inf if max_step is None else positive(max_step, "max_step")
     least_steps = LEAST_STEPS * bool(monitored) if max_step is None else None
@@ -110,7 +100,7 @@ def set_up(
         tolerance=_tolerance(rtol, atol, layout),
         clock=clock,
         stops=merged,
-        saves=order_saves(clock, save_times, save_side, layout.batch),
+        saves=_stops.order_saves(clock, save_times, save_side, layout.batch),
         schedules=schedules,
         values=values,
         directions=torch.tensor([each.direction or 2 for each in monitored], device=device),
@@ -141,19 +131,17 @@ def _steps_of(longest: float, clock: Clock, can_end_early: bool) -> int:
     if longest == math.inf:
         return 0
     steps = largest((clock.end - clock.start).detach()[:, 0])[0] / longest
-    if steps > MOST_STOPS and not can_end_early:
+    if steps > _stops.MOST_STOPS and not can_end_early:
         raise ValueError(
             f"The span holds {steps:.3g} steps of {longest:.3g}. Lengthen dt or max_step, or set "
-            f"max_steps if more than {MOST_STOPS:,} are meant."
+            f"max_steps if more than {_stops.MOST_STOPS:,} are meant."
         )
-    return math.ceil(steps) if steps <= MOST_STOPS else 0
+    return math.ceil(steps) if steps <= _stops.MOST_STOPS else 0
 
 
 def _tolerance(rtol: Any, atol: Any, layout: StateLayout) -> Tolerance:
-    relative, absolute = (
-        layout.broadcast(rtol, "rtol").detach(),
-        layout.broadcast(atol, "atol").detach(),
-    )
+    relative = layout.broadcast(rtol, "rtol").detach()
+    absolute = layout.broadcast(atol, "atol").detach()
     is_sound = (relative >= 0) & (absolute >= 0) & (relative + absolute > 0) & relative.isfinite()
     if largest((~is_sound).any(1))[0]:
         raise ValueError(f"rtol={rtol} and atol={atol} must not be negative, nor both zero.")

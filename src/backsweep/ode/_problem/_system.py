@@ -113,16 +113,13 @@ class System:
         def wrap(function: RowFunction | None) -> RowFunction | None:
             return function and functools.partial(call, function)
 
-        callbacks = [
-            FlatCallback(r.place, r.given, wrap(r.condition), wrap(r.affect))
-            for r in self.callbacks
-        ]
+        wrapped = [FlatCallback(*x[:2], wrap(x.condition), wrap(x.affect)) for x in self.callbacks]
         switches = self.switches
         if switches is not None:
             margins, refresh = (functools.partial(call, each) for each in switches[:2])
             switches = switches._replace(margins=margins, refresh=refresh)
         field = functools.partial(call, self.field)
-        return System(field, callbacks, self.monitored, self.skips_idle_rows, switches)
+        return System(field, wrapped, self.monitored, self.skips_idle_rows, switches)
 
     def oriented(self, direction: Tensor | None, dtype: torch.dtype) -> "System":
         """Go from the user's time, in `dtype`, to solver time. `direction` is ±1 for each row."""

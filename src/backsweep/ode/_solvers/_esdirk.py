@@ -64,17 +64,11 @@ class Esdirk(RungeKuttaMethod):
             )
 
     def step(
-        self,
-        field: VectorField,
-        interval: Interval,
-        u: Tensor,
-        first: Tensor,
-        order: int = 0,
-        end_only: bool = False,
+        self, field: VectorField, interval: Interval, u: Tensor, first: Tensor, end_only: bool
     ) -> StepResult:
         times, t, h = interval.at(self.nodes).unbind(), interval.first, interval.h
         gamma_h = (self.tableau.diagonal * h).to(u.dtype).unsqueeze(1)
-        scale, f, frozen = gamma_h.detach(), field.differentiable, field.frozen
+        scale, (f, frozen, order, *_) = gamma_h.detach(), field
         solve = field_solver(field, t, u, scale)
         slope, changes = first.detach(), []
 

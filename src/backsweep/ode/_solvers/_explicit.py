@@ -27,15 +27,10 @@ class ExplicitRungeKutta(RungeKuttaMethod):
     is_explicit = True
 
     def step(
-        self,
-        field: VectorField,
-        interval: Interval,
-        u: Tensor,
-        first: Tensor,
-        order: int = 0,
-        end_only: bool = False,
+        self, field: VectorField, interval: Interval, u: Tensor, first: Tensor, end_only: bool
     ) -> StepResult:
-        f, times = field.differentiable if order else field.frozen, interval.at(self.nodes).unbind()
+        f = field.differentiable if field.order else field.frozen
+        times = interval.at(self.nodes).unbind()
         return self.run_stages(interval.h, u, first, lambda i, state: f(times[i], state), end_only)
 
     def adjoint_methods(self) -> Sequence[AdjointMethod]:

@@ -35,12 +35,14 @@ class VectorField(NamedTuple):
     Attributes:
         differentiable: of `t` and the state alone.
         frozen: the same without a graph, of the state and any tangents beside it.
-        blocks: how many of those lie side by side. They share the state's Jacobian.
+        order: the highest derivative of the step that must be exact. With 0 it needs no graph.
+        blocks: how many states and tangents lie side by side. They share the state's Jacobian.
         is_transposed: whether the tangents have that Jacobian's transpose.
     """
 
     differentiable: RowFunction
     frozen: RowFunction
+    order: int
     blocks: int = 1
     is_transposed: bool = False
 
@@ -108,21 +110,11 @@ class Method(ABC):
 
     @abstractmethod
     def step(
-        self,
-        field: VectorField,
-        interval: Interval,
-        u: Tensor,
-        first: Tensor,
-        order: int = 0,
-        end_only: bool = False,
+        self, field: VectorField, interval: Interval, u: Tensor, first: Tensor, end_only: bool
     ) -> StepResult:
         """Take a step from `u`, where the slope is `first`.
 
-        Autograd through it is the discrete adjoint's step.
-
-        Args:
-            order: the highest derivative that must be exact. With 0 the result has no graph.
-            end_only: whether only `end` will be read.
+        Autograd through it is the discrete adjoint's step. With `end_only`, only the end is read.
         """
 
     @abstractmethod

@@ -16,6 +16,7 @@ from backsweep import _torch
 from backsweep.ode._solvers._interface import Method, StepResult
 
 Row: TypeAlias = Sequence[float]
+_Stage: TypeAlias = Callable[[int, Tensor], Tensor]  # its number and known state, to its slope
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,18 +81,9 @@ class RungeKuttaMethod(Method):
         return weights
 
     def run_stages(
-        self,
-        h: Tensor,
-        u: Tensor,
-        first: Tensor,
-        stage: Callable[[int, Tensor], Tensor],
-        end_only: bool = False,
+        self, h: Tensor, u: Tensor, first: Tensor, stage: _Stage, end_only: bool = False
     ) -> StepResult:
-        """Step `u` [B, D] by `h` [B].
-
-        Args:
-            stage: gives the slope of a stage, from its number and the explicit part of its state.
-        """
+        """Step `u` [B, D] by `h` [B]."""
         first_column, *later = (self._columns * h.to(u.dtype).unsqueeze(1)).unbind()
         sums, slopes, end, carried = first_column * first, [first], None, None
         for number, column in enumerate(later, 1):

@@ -10,15 +10,9 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._arguments import count, positive
+from backsweep.ode._solvers import _order_conditions as conditions
 from backsweep.ode._solvers._explicit import ExplicitRungeKutta
 from backsweep.ode._solvers._interface import Method, Solver
-from backsweep.ode._solvers._order_conditions import (
-    HIGHEST_TABLEAU_ORDER,
-    Array,
-    error_order_of,
-    order_of,
-    with_dense_output,
-)
 from backsweep.ode._solvers._runge_kutta import Tableau
 
 _Numbers: TypeAlias = tuple[float, ...]
@@ -80,13 +74,12 @@ class RungeKutta(Solver):
             )
         weights = _read(b, "b")
         matrix = _read(a, "a", (len(weights),) * 2)
+        estimate = None if b_error is None else _read(b_error, "b_error", weights.shape).tolist()
         vars(self).update(
             a=tuple(map(tuple, matrix.tolist())),
             b=tuple(weights.tolist()),
-            order=count(order, "order", 1, HIGHEST_TABLEAU_ORDER),
-            b_error=None
-            if b_error is None
-            else (*_read(b_error, "b_error", weights.shape).tolist(),),
+            order=count(order, "order", 1, conditions.HIGHEST_TABLEAU_ORDER),
+            b_error=estimate and tuple(estimate),
             dt=None if dt is None else positive(dt, "dt"),
         )
         self._tableau()
@@ -98,7 +91,7 @@ class RungeKutta(Solver):
         return ExplicitRungeKutta.of(self._tableau(), dtype, device)
 
 
-def _read(value: object, name: str, shape: tuple[int, ...] | None = None) -> Array:
+def _read(value: object, name: str, shape: tuple[int, ...] | None = None) -> conditions.Array:
     wanted = f"{list(shape)}, as b has {shape[0]} stages" if shape else f"[1 to {_MOST_STAGES}]"
     if isinstance(value, Tensor):
         if value.requires_grad:
@@ -131,19 +124,19 @@ def _checked(
             "diagonal. Row i has the weights of stage i. For a stiff problem, use "
             "bs.ode.Kvaerno5()."
         )
-    if (found := order_of(a, b)) < order:
+    if (found := conditions.order_of(a, b)) < order:
         remedy = f", or pass order={found}" if found else ": b must sum to 1"
         raise ValueError(
             f"order={order}, but a and b miss the conditions of order {found + 1}. Look for a "
             f"mistyped coefficient, and give each to full precision, as 1 / 3 for 0.3333{remedy}."
         )
     if estimate is not None:
-        error = b - estimate if order_of(a, np.array(estimate)) else np.array(estimate)
-        if (power := error_order_of(a, error)) in (1, None):
+        error = b - estimate if conditions.order_of(a, np.array(estimate)) else np.array(estimate)
+        if (power := conditions.error_order_of(a, error)) in (1, None):
             fault = f"sums to {sum(estimate):.6g}" if power else "estimates an error of zero"
             raise ValueError(
                 f"b_error {fault}. It must be b less the weights of another method on the same "
-                f"stages, of an order from 1 to {HIGHEST_TABLEAU_ORDER - 1}, and so sum to 0."
+                f"stages, of an order below {conditions.HIGHEST_TABLEAU_ORDER}, and so sum to 0."
             )
     # Despite rounding, a constant field must be exact, and the slope at the end be recognised.
     ends = np.isclose(a, b, 1e-6, 0).all(1)
@@ -151,4 +144,4 @@ def _checked(
     if error is not None:
         error[error.argmax()] -= error.sum()
     a[ends] = b
-    return with_dense_output(a, b, error)
+    return conditions.with_dense_output(a, b, error)

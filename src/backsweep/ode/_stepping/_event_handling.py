@@ -6,14 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.ode._events._location import (
-    Sides,
-    by_callback,
-    crossing_rates,
-    read_sides,
-    refine_root,
-    sides_at_root,
-)
+from backsweep.ode._events import _location
 from backsweep.ode._events._root_finding import Bracket
 from backsweep.ode._events._switching import leaves_rest, switch
 from backsweep.ode._problem._definition import Problem
@@ -48,7 +41,7 @@ def find_roots(problem: Problem, monitor: ConditionMonitor, attempt: StepAttempt
     assert attempt.found is not None
     pairs = zip(monitor.bracket, attempt.found.bracket, strict=True)
     bracket = Bracket(*(torch.where(monitor.resumes, *pair) for pair in pairs))
-    bracket, is_tight, tied = refine_root(
+    bracket, is_tight, tied = _location.refine_root(
         problem, attempt.dense, attempt.reach, attempt.found, bracket
     )
     crosses = attempt.found.armed.any(1)
@@ -56,7 +49,7 @@ def find_roots(problem: Problem, monitor: ConditionMonitor, attempt: StepAttempt
     # At the far end the condition has reached zero, as an affect that tests it again expects.
     offset = torch.where(found, bracket.far.minimum(attempt.reach.h), 0)
     tied, count = tied & found.unsqueeze(1), problem.system.crossings
-    due = by_callback(problem.system, tied)
+    due = _location.by_callback(problem.system, tied)
     if problem.system.switches is not None and count:  # It is found again if a callback leaves it.
         due = torch.cat([due[:, :count], due[:, count:] & ~due[:, :count].any(1, keepdim=True)], 1)
     return Roots(bracket, found, crosses & ~found, tied, due, offset)
@@ -164,7 +157,7 @@ def _monitor_after(
     found, offset = event.located, event.rate
     if roots is not None and attempt.found is not None:
         found, offset, tied = roots.found, roots.offset, roots.tied
-        old = sides_at_root(attempt.found, values).where(found, old)
+        old = _location.sides_at_root(attempt.found, values).where(found, old)
 
     # A condition that waited decides its own time only if the affects before it left it at zero.
     is_continuous = priority < system.monitored
@@ -175,7 +168,9 @@ def _monitor_after(
     if system.switches is not None:
         event = event._replace(slot=torch.where(is_switch, least_column(margins), event.slot))
         system = system.holding(state.modes, event.slot)
-    rate = crossing_rates(system, event.candidates, priority, path, offset) * (found | waited)
+    rate = _location.crossing_rates(system, event.candidates, priority, path, offset) * (
+        found | waited
+    )
     is_flat = found & is_continuous & (rate == 0)
     if system.switches is not None and attempt.found is not None:
         is_start = leaves_rest(attempt.found, system.crossings + event.slot, rate)
@@ -189,11 +184,11 @@ def _monitor_after(
     event = event._replace(offset=offset, located=found | waited, rate=rate, is_flat=is_flat)
 
     slope = problem.frozen.field(state.t_slope, state.u)
-    new = read_sides(system, state.t, state.u, slope, old, tied)
+    new = _location.read_sides(system, state.t, state.u, slope, old, tied)
     # A condition without a slope, such as a sign, cannot say where it is heading.
     is_callback = torch.arange(tied.shape[1], device=tied.device) < system.crossings
     is_blind = tied & is_flat.unsqueeze(1) & is_callback
-    new = Sides(new.value, new.side * ~is_blind, torch.where(is_blind, 0, new.band))
+    new = _location.Sides(new.value, new.side * ~is_blind, torch.where(is_blind, 0, new.band))
     sides = new.where(priority < len(system.callbacks), old.where(found, monitor.sides))
     return state._replace(slope=slope, monitor=monitor._replace(sides=sides)), event
 

@@ -61,18 +61,11 @@ def raise_failure(problem: Problem, end: FinalStatus) -> NoReturn:
     row, t, code, culprit = first_row(failed, time, end.status, end.culprit)
     [others] = largest(failed.cumsum(0) - 1)
     cause, remedy = describe(problem, Status(int(code)))
-    place = (
-        f", its last callback being {problem.system.callbacks[int(culprit)].name}"
-        if culprit >= 0
-        else ""
-    )
+    callbacks = problem.system.callbacks
+    place = f", its last callback being {callbacks[int(culprit)].name}" if culprit >= 0 else ""
     also = f" So far {others} more failed too." if others else ""
-    is_batched = problem.layout.is_batched
-    who, aim = (
-        (f"Sample {row}", "go on with the other samples")
-        if is_batched
-        else ("The solve", "keep what it reached")
-    )
+    who = f"Sample {row}" if problem.layout.is_batched else "The solve"
+    aim = "go on with the other samples" if problem.layout.is_batched else "keep what it reached"
     raise SolveError(
         f"{who} failed at t = {t:.9g}{place}: {cause}.{also} "
         f"{remedy} To {aim}, pass throw=False and read sol.status."

@@ -48,11 +48,8 @@ def without_switches(
         return select(take(is_kept, order), take(log, order), 0)
 
     times, before, after = map(kept, (outputs.times, outputs.before, outputs.after))
-    end = end._replace(
-        events=events,
-        priority=kept(end.priority - (end.priority > priority).long()),
-        rate=kept(end.rate),
-    )
+    renumbered = end.priority - (end.priority > priority).long()
+    end = end._replace(events=events, priority=kept(renumbered), rate=kept(end.rate))
     return end, outputs._replace(times=times, before=before, after=after)
 
 

@@ -1,7 +1,7 @@
 """The forward pass over a schedule. Autograd and `torch.func` can follow it."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,11 +15,40 @@ from backsweep.ode._rows import SlotTable, select, take, take_one
 from backsweep.ode._solution import Stats
 from backsweep.ode._stepping._outputs import FinalStatus, Outputs
 from backsweep.ode._stepping._scheduled._schedule import StepSchedule
-from backsweep.ode._stepping._scheduled._step import Stepper
-from backsweep.ode._stepping._scheduled._window import Sources, window, window_length
+from backsweep.ode._stepping._scheduled._window import ScheduledStep, Sources, window, window_length
 
 _Visit: TypeAlias = Callable[[int, Tensor], None] | None
 _STEPS_UNCHECKED = 64  # on the CPU. Elsewhere a check would wait, so the only one is at the end.
+
+
+class Stepped(NamedTuple):
+    ys: Tensor | None  # [B, saves, D]
+    before: Tensor  # the state before any affect
+    u: Tensor
+
+
+class Stepper(NamedTuple):
+    """Takes one step, with its saves and its event. It calls the field in the user's time."""
+
+    problem: Problem
+    schedule: StepSchedule
+    u0: Tensor  # at which the field is read in rows that have ended
+
+    def __call__(self, step: ScheduledStep, u: Tensor) -> Stepped:
+        start = u if step.moves is None else torch.where(step.moves, u, self.u0.detach())
+        # The field may change its time in place, which must spare one with a derivative.
+        times = [t.clone() for t in step.times] if self.schedule.is_timed else step.times
+        f, end_only = self.problem.given.field, step.weights is None
+        state, slopes = self.schedule.method.scheduled_step(f, times, step.h, start, end_only)
+        ys = state.unsqueeze(1) if step.saves else None
+        if step.weights is not None:
+            stacked = torch.stack(slopes, 1) if len(slopes) > 1 else slopes[0].unsqueeze(1)
+            changes = step.weights * stacked.unsqueeze(1)
+            ys = start.unsqueeze(1) + (changes.sum(2) if len(slopes) > 1 else changes.squeeze(2))
+        u = before = state if step.moves is None else torch.where(step.moves, state, u)
+        if step.event is not None:
+            u = step.event.affect(self.problem.system, step.event.t, before)
+        return Stepped(ys, before, u)
 
 
 def run_schedule(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backsweep.kernels import send
 from backsweep.ode._autodiff._implicit_function import straight_through
-from backsweep.ode._events._derivatives import Fired
+from backsweep.ode._events._derivatives import RecordedEvent
 from backsweep.ode._problem._definition import SAVES, STOPS, Problem
 from backsweep.ode._rows import take
 from backsweep.ode._solvers._dense_output import dense_weights
@@ -29,13 +29,6 @@ class Sources(NamedTuple):
         return Sources(self.start.detach(), {key: x.detach() for key, x in self.tables.items()})
 
 
-class ScheduledEvent(NamedTuple):
-    fired: Fired
-    priority: Tensor  # [B]
-    t: Tensor  # [B], in solver time
-    values: dict[int, Tensor]  # [B, ...], by priority
-
-
 class ScheduledStep(NamedTuple):
     """Its times are the user's, so `h` is negative in a row that runs backwards."""
 
@@ -44,7 +37,7 @@ class ScheduledStep(NamedTuple):
     moves: Tensor | None  # [B, 1], if some rows have ended
     saves: int  # the most that any row makes
     weights: Tensor | None  # [B, saves, s, 1], of the slopes; None if the one save is at the end
-    event: ScheduledEvent | None
+    event: RecordedEvent | None
 
     def differentiable(self) -> list[Tensor]:
         of_event = [self.event.t, *self.event.values.values()] if self.event else []
@@ -96,9 +89,9 @@ def window(
     readings = (torch.split if schedule.is_timed else torch.unsafe_split)(nodes, batch)
     by_step = [readings[n : n + stages] for n in range(0, len(readings), stages)]
 
-    counts, weights, saves = _saves(problem, schedule, grid, sources, t_from, t_to)
-    by_step_events, events = _events(problem, grid, sources, t_to)
-    parts = zip(lengths, by_step, moves, counts, weights, by_step_events, strict=True)
+    counts, weights, saves = _saves(problem, schedule, grid, sources, times)
+    fired, events = _events(problem, grid, sources, t_to)
+    parts = zip(lengths, by_step, moves, counts, weights, fired, strict=True)
     return Window(list(itertools.starmap(ScheduledStep, parts)), saves, events)
 
 
@@ -109,20 +102,13 @@ def _rows(table: Array, sources: Sources) -> Tensor:
 
 def _with_derivatives(times: Tensor, grid: Grid, sources: Sources) -> Tensor:
     stops, t0 = sources.tables[STOPS], sources.start.unsqueeze(1)
-    start, end = (
-        torch.where(anchor < 0, t0, take(stops, anchor.clamp(min=0)))
-        for anchor in (_rows(each, sources) for each in grid.anchors)
-    )
+    anchors = (_rows(each, sources) for each in grid.anchors)
+    start, end = (torch.where(each < 0, t0, take(stops, each.clamp(min=0))) for each in anchors)
     return straight_through(times, torch.stack([start, end, start, end]))
 
 
 def _saves(
-    problem: Problem,
-    schedule: StepSchedule,
-    grid: Grid,
-    sources: Sources,
-    t_from: Tensor,
-    t_to: Tensor,
+    problem: Problem, schedule: StepSchedule, grid: Grid, sources: Sources, times: Tensor
 ) -> tuple[list[int], list[Tensor | None], Slots | None]:
     """Return each step's `saves` and `weights`, and the slots of them all."""
     counts = np.diff(grid.saved, axis=1).max(0)
@@ -138,8 +124,7 @@ def _saves(
     is_inside = is_used & (schedule.save_times(slots) != grid.times[1][:, step])
     is_read = is_inside.any(0) | (counts[step] > 1) | schedule.is_timed
     if is_read.any():
-        own = send(step, t_from.device)
-        start, end = t_from.index_select(1, own), t_to.index_select(1, own)
+        start, end = times[:2].index_select(2, send(step, times.device))
         offsets = torch.where(found.is_used, take(sources.tables[SAVES], found.places) - start, 0)
         table = dense_weights(schedule.method, end - start, offsets)
         # Those are the weights of the first slope, and of the others' differences from it.
@@ -153,10 +138,10 @@ def _saves(
 
 def _events(
     problem: Problem, grid: Grid, sources: Sources, t_to: Tensor
-) -> tuple[list[ScheduledEvent | None], Slots | None]:
+) -> tuple[list[RecordedEvent | None], Slots | None]:
     """Return each step's event, and the slots of them all."""
     callbacks = len(problem.given.callbacks)
-    events = list[ScheduledEvent | None]([None] * grid.priority.shape[1])
+    events = list[RecordedEvent | None]([None] * grid.priority.shape[1])
     numbers = np.flatnonzero((grid.priority < callbacks).any(0))
     if not len(numbers):
         return events, None
@@ -169,10 +154,9 @@ def _events(
     priorities = _rows(priority, sources).unbind(1)
     times = t_to.expand(len(sources.start), -1).unbind(1)
     for place, number in enumerate(numbers):
-        to_solution = set(priority[:, place].tolist())
-        fired = dict.fromkeys(sorted(to_solution - {callbacks}), len(to_solution) == 1)
+        present = set(priority[:, place].tolist())
+        fired = dict.fromkeys(sorted(present - {callbacks}), len(present) == 1)
         own = {each: values[each][place] for each in fired if each in values}
-        events[number] = ScheduledEvent(fired, priorities[place], times[number], own)
-    return events, Slots(
-        _rows(grid.events[:, numbers], sources), _rows(priority < callbacks, sources)
-    )
+        events[number] = RecordedEvent(fired, priorities[place], times[number], own)
+    places, is_used = _rows(grid.events[:, numbers], sources), _rows(priority < callbacks, sources)
+    return events, Slots(places, is_used)
