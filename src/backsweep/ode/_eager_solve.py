@@ -22,12 +22,12 @@ from backsweep.ode._adjoints._thread_state import in_present_state, same_autocas
 from backsweep.ode._autodiff._captures import HIDDEN, Captures
 from backsweep.ode._autodiff._direction_scales import POINTS, FieldPoint, may_hide, measure_scales
 from backsweep.ode._autodiff._linearisation import Linearisation, NoForwardMode, transform_order
-from backsweep.ode._host import largest
+from backsweep.ode._host_sync import largest
+from backsweep.ode._problem._analysis import inspect_field, with_switches, within_periods
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._inspection._dataflow import dataflow
 from backsweep.ode._problem._inspection._switched_field import TooFewModes
 from backsweep.ode._problem._inspection._switches import find_switches
-from backsweep.ode._problem._preparation import inspect_field, with_switches, within_periods
 from backsweep.ode._problem._system import detached_call
 from backsweep.ode._problem._tangent_control import TangentControl
 from backsweep.ode._sensitivities import SENSITIVITIES, Backprop, DiscreteAdjoint, Sensitivity

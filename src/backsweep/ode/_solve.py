@@ -17,8 +17,8 @@ from backsweep.ode._callbacks import Callback
 from backsweep.ode._compiled._setup_cache import cached_set_up
 from backsweep.ode._compiled._solve import integrate_compiled
 from backsweep.ode._eager_solve import integrate
+from backsweep.ode._problem._analysis import RowsMix, prepare
 from backsweep.ode._problem._layout import StateLayout
-from backsweep.ode._problem._preparation import RowsMix, prepare
 from backsweep.ode._problem._setup import list_callbacks, set_up
 from backsweep.ode._sensitivities import DiscreteAdjoint, Sensitivity
 from backsweep.ode._solution import Solution

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from backsweep._torch import tree_map
 from backsweep.ode._arguments import as_tensor
-from backsweep.ode._host import largest
+from backsweep.ode._host_sync import largest
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._solution import Solution
 

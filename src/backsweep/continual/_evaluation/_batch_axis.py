@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from backsweep.continual._arguments import Forward
-from backsweep.continual._evaluation import _leakage
+from backsweep.continual._evaluation import _axis_probe
+from backsweep.continual._evaluation._axis_probe import Inconclusive, LeakageTest
 from backsweep.continual._evaluation._batches import copied
 from backsweep.continual._evaluation._forward import predict
-from backsweep.continual._evaluation._leakage import Inconclusive, LeakageTest
 from backsweep.continual._evaluation._likelihoods import Likelihood, UserLoss
 
 _LEAKAGE_RATIO = 100  # times more leakage on one axis than on the other
@@ -52,7 +52,7 @@ class BatchAxis:
             has_classes = self.likelihood is not None and self.likelihood.has_classes
             axes = range(1 if has_classes and rows.ndim == 2 else min(rows.ndim, 3))
             inputs = backup[0] if is_pair else backup
-            runner = _leakage.BatchRunner(self.model, self._run)
+            runner = _axis_probe.BatchRunner(self.model, self._run)
             self.check(LeakageTest(runner, backup, inputs, rows.shape, axes))
         return result
 
@@ -75,7 +75,7 @@ def check_output(loader: Iterable[Any], test: LeakageTest) -> None:
                 "check the layers' batch_first, and pass batch_dim=0."
             )
         if sizes := test.flattened():
-            leakages = [test.leakage(sizes[dim], [dim], _leakage.FLATTENED) for dim in (0, 1)]
+            leakages = [test.leakage(sizes[dim], [dim], _axis_probe.FLATTENED) for dim in (0, 1)]
             if _exceeds(*leakages) or _exceeds(*reversed(leakages)):
                 raise ValueError(
                     f"The output has shape {shape}, with a row for each step of each sample. Have "
@@ -86,7 +86,7 @@ def check_output(loader: Iterable[Any], test: LeakageTest) -> None:
 
 def check_inputs(test: LeakageTest) -> None:
     """Raise if the inputs hold their samples on axis 1, and not on axis 0."""
-    sizes = next((s for s in map(_leakage.leading_sizes, test.inputs) if len(s) == 2), None)
+    sizes = next((s for s in map(_axis_probe.leading_sizes, test.inputs) if len(s) == 2), None)
     if sizes is None or not all(places := [test.places_of(size) for size in sizes]):
         return
     with contextlib.suppress(Inconclusive):

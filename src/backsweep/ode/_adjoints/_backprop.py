@@ -8,8 +8,8 @@ from torch import Tensor
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
 from backsweep.ode._adjoints._replay import IdlePoint, Replayer, ReplayPlan, plan_replays
 from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER
+from backsweep.ode._indexing import take
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._rows import take
 from backsweep.ode._stepping._outputs import OutputCollector, Outputs
 from backsweep.ode._stepping._state import StepRecord
 

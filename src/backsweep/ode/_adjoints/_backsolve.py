@@ -10,7 +10,7 @@ from backsweep.ode._adjoints._backward_pass import BackwardPass, History
 from backsweep.ode._adjoints._continuous import continuous_adjoint
 from backsweep.ode._adjoints._state_reconstruction import StateReconstruction, inside
 from backsweep.ode._autodiff._row_derivatives import row_jacobians
-from backsweep.ode._rows import select
+from backsweep.ode._indexing import select
 from backsweep.ode._solvers._dense_output import DenseOutput
 
 _DRIFT = 200  # tolerances

@@ -10,9 +10,9 @@ from torch import Tensor
 from backsweep.ode._adjoints._checkpoints import Checkpoints
 from backsweep.ode._adjoints._replay import IdlePoint
 from backsweep.ode._autodiff._captures import CaptureVjp
+from backsweep.ode._indexing import add_at, take
 from backsweep.ode._problem._definition import STOPS, Problem
 from backsweep.ode._problem._system import detached_call
-from backsweep.ode._rows import add_at, take
 from backsweep.ode._stepping._outputs import EventLog, Outputs
 from backsweep.ode._stepping._state import SolverState
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from backsweep.ode._host import largest
+from backsweep.ode._host_sync import largest
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._solution import SolveError
 from backsweep.ode._stepping._loop import integration_loop

@@ -24,10 +24,10 @@ from backsweep.ode._adjoints._continuous_step import AdjointStepper, FieldGraph
 from backsweep.ode._adjoints._state_reconstruction import StateReconstruction, inside
 from backsweep.ode._events._derivatives import Fired, RecordedEvent, value_slots
 from backsweep.ode._events._location import crossing_rates
-from backsweep.ode._host import first_row, largest
+from backsweep.ode._host_sync import first_row, largest
+from backsweep.ode._indexing import add_at, select, take_one
 from backsweep.ode._problem._definition import SAVES, STOPS
 from backsweep.ode._problem._tolerance import smallest_step
-from backsweep.ode._rows import add_at, select, take_one
 from backsweep.ode._solution import SolveError
 from backsweep.ode._solvers._interface import Interval
 from backsweep.ode._stepping._state import LAST_EVENT, SolverState

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from backsweep.ode._adjoints._backward_pass import BackwardPass
 from backsweep.ode._autodiff._row_derivatives import row_jacobians
-from backsweep.ode._rows import select
+from backsweep.ode._indexing import select
 from backsweep.ode._solvers._interface import AdjointMethod
 
 _FEW, _ENTRY_SLACK = 32, 20  # So few numbers in a tensor also meet a looser tolerance one by one.

@@ -6,8 +6,8 @@ from torch import Tensor
 from backsweep.ode._adjoints._backward_pass import BackwardPass, History
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
 from backsweep.ode._adjoints._replay import Replayer, plan_replays
+from backsweep.ode._indexing import take_where
 from backsweep.ode._problem._definition import SAVES, STOPS
-from backsweep.ode._rows import take_where
 
 
 def discrete_adjoint(history: History, backward: BackwardPass) -> list[Tensor]:

@@ -14,8 +14,8 @@ from torch import Tensor
 from backsweep.ode._adjoints._backward_pass import BackwardPass, History
 from backsweep.ode._adjoints._continuous import continuous_adjoint
 from backsweep.ode._adjoints._state_reconstruction import StateReconstruction
+from backsweep.ode._indexing import take, take_one
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._rows import take, take_one
 from backsweep.ode._solvers._dense_output import DenseOutput, interpolate
 from backsweep.ode._stepping._state import StepRecord
 

@@ -13,9 +13,9 @@ from backsweep.ode._adjoints._checkpoints import CHANGED
 from backsweep.ode._adjoints._replay import IdlePoint
 from backsweep.ode._adjoints._thread_state import in_present_state
 from backsweep.ode._autodiff._captures import CaptureVjp
-from backsweep.ode._host import joined, largest
+from backsweep.ode._host_sync import joined, largest
+from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._rows import RowFunction
 from backsweep.ode._solution import SolveError
 from backsweep.ode._stepping._outputs import Outputs
 

@@ -22,8 +22,8 @@ from backsweep.ode._events._derivatives import (
     value_slots,
     which_fired,
 )
+from backsweep.ode._indexing import select
 from backsweep.ode._problem._definition import SAVES, STOPS, Problem
-from backsweep.ode._rows import select
 from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._solvers._interface import Interval
 from backsweep.ode._stepping._state import SolverState, StepRecord

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from backsweep.ode._adjoints._backward_pass import BackwardPass
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
-from backsweep.ode._rows import take_where
+from backsweep.ode._indexing import take_where
 from backsweep.ode._stepping._scheduled._loop import Stepper, times_of
 from backsweep.ode._stepping._scheduled._schedule import StepSchedule
 from backsweep.ode._stepping._scheduled._window import Sources, Window, window, window_length

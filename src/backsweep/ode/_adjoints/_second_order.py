@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._autodiff._row_derivatives import Substitution
-from backsweep.ode._host import largest
+from backsweep.ode._host_sync import largest
+from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._definition import SAVES, STOPS, Problem
-from backsweep.ode._rows import RowFunction
 from backsweep.ode._solution import SolveError
 from backsweep.ode._stepping._outputs import Outputs
 

@@ -15,7 +15,7 @@ from torch.autograd.graph import Node
 from backsweep import _torch
 from backsweep._torch import Edge, edge_of, frontier, walk
 from backsweep.ode._autodiff._row_derivatives import Substitution
-from backsweep.ode._rows import RowFunction
+from backsweep.ode._indexing import RowFunction
 from backsweep.recurrence import without_autocast
 
 HIDDEN = (

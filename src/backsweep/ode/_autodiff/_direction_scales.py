@@ -15,8 +15,8 @@ from backsweep._dynamo import force_eager
 from backsweep.ode._autodiff._directions import direction
 from backsweep.ode._autodiff._perturbation import Perturbation, is_differentiated
 from backsweep.ode._autodiff._row_derivatives import Substitution, row_gradients
-from backsweep.ode._host import joined, largest
-from backsweep.ode._rows import RowFunction
+from backsweep.ode._host_sync import joined, largest
+from backsweep.ode._indexing import RowFunction
 
 POINTS = 4
 _FEW = 8  # numbers, which have a scale each. Among more, only large influences are evened out.

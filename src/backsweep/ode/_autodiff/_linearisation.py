@@ -19,7 +19,7 @@ from backsweep.ode._autodiff._captures import Captures
 from backsweep.ode._autodiff._direction_scales import Scales
 from backsweep.ode._autodiff._directions import direction, factors
 from backsweep.ode._autodiff._perturbation import DualPerturbation, Perturbation, is_differentiated
-from backsweep.ode._rows import RowFunction
+from backsweep.ode._indexing import RowFunction
 
 
 class NoForwardMode(Exception):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch
-from backsweep.ode._rows import RowFunction
+from backsweep.ode._indexing import RowFunction
 
 _Vjp = Callable[[Tensor], Sequence[Tensor]]
 

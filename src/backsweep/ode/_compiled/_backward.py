@@ -10,7 +10,7 @@ from backsweep.compiler import BoundFunction, Buffer, KernelBuilder, leaf, maske
 from backsweep.ode._adjoints._replay import Replayer
 from backsweep.ode._compiled._problem import KernelSettings, TapeEntry, from_buffers
 from backsweep.ode._events._derivatives import RecordedEvent, RecordedRoot
-from backsweep.ode._rows import select, take_one
+from backsweep.ode._indexing import select, take_one
 from backsweep.ode._solvers._dense_output import DenseOutput
 
 _Tensors: TypeAlias = Sequence[Tensor]

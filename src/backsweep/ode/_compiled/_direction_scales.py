@@ -8,8 +8,8 @@ from backsweep.ode._autodiff._direction_scales import POINTS, scale_for
 from backsweep.ode._autodiff._directions import direction
 from backsweep.ode._autodiff._row_derivatives import row_gradients
 from backsweep.ode._compiled._problem import TapeEntry
-from backsweep.ode._problem._clock import Clock
-from backsweep.ode._rows import select, take
+from backsweep.ode._indexing import select, take
+from backsweep.ode._problem._time_span import Clock
 
 
 def scales_from_tape(

@@ -10,14 +10,14 @@ from torch import Tensor
 from backsweep import compiler
 from backsweep.compiler import BoundFunction, Buffer, CaptureTangents, KernelBuilder
 from backsweep.ode._autodiff._directions import direction, factors
-from backsweep.ode._problem._clock import Clock
+from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._stops import Stops
 from backsweep.ode._problem._system import FlatCallback, Switches, System, detached_call
 from backsweep.ode._problem._tangent_control import TangentControl
+from backsweep.ode._problem._time_span import Clock
 from backsweep.ode._problem._tolerance import Tolerance
-from backsweep.ode._rows import RowFunction
 from backsweep.ode._solvers._interface import Method
 
 _STOP_TABLES = "at", "priority", "slot", "before", "after"

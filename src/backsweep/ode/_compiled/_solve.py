@@ -16,13 +16,13 @@ from backsweep.ode._compiled._direction_scales import scales_from_tape
 from backsweep.ode._compiled._forward import forward_kernel
 from backsweep.ode._compiled._launch import CompiledAdjoint, run_forward
 from backsweep.ode._compiled._problem import KernelSettings, directions, to_buffers
+from backsweep.ode._indexing import RowFunction
+from backsweep.ode._problem._analysis import find_field, with_switches, within_periods
 from backsweep.ode._problem._definition import Problem, UserCall
+from backsweep.ode._problem._inspection._condition_times import SAWTOOTHS
 from backsweep.ode._problem._inspection._discontinuities import JUMPS, KINKED
-from backsweep.ode._problem._inspection._instants import SAWTOOTHS
 from backsweep.ode._problem._inspection._switches import FEW_KINKS
 from backsweep.ode._problem._inspection._trace import trace
-from backsweep.ode._problem._preparation import find_field, with_switches, within_periods
-from backsweep.ode._rows import RowFunction
 from backsweep.ode._sensitivities import SENSITIVITIES, DiscreteAdjoint, Sensitivity
 from backsweep.ode._solution import Solution, Stats
 from backsweep.ode._stepping._result import check_status, to_solution, without_switches

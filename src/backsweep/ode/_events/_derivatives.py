@@ -13,10 +13,10 @@ from torch import Tensor
 from backsweep.ode._autodiff._implicit_function import differentiable_root
 from backsweep.ode._autodiff._row_derivatives import row_gradients
 from backsweep.ode._events._location import Path
-from backsweep.ode._host import largest
+from backsweep.ode._host_sync import largest
+from backsweep.ode._indexing import RowFunction, select
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._system import System
-from backsweep.ode._rows import RowFunction, select
 
 Fired: TypeAlias = Mapping[int, bool]  # the priorities that fired, and whether in every row
 

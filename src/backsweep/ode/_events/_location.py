@@ -17,9 +17,9 @@ from torch import Tensor
 
 from backsweep.ode._autodiff._row_derivatives import row_gradients
 from backsweep.ode._events._root_finding import Bracket, tighten
+from backsweep.ode._indexing import least_column, select, take_column, take_one
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._system import System
-from backsweep.ode._rows import least_column, select, take_column, take_one
 from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._solvers._interface import Interval
 

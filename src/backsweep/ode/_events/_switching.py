@@ -11,9 +11,9 @@ from torch import Tensor
 
 from backsweep.ode._autodiff._row_derivatives import row_gradients
 from backsweep.ode._events._location import Crossings
+from backsweep.ode._indexing import take_column
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._system import ON_SURFACE
-from backsweep.ode._rows import take_column
 
 # A field leads back if it does so at this share of its rate of arrival. Less may be rounding.
 _TURNS_BACK = 1e-4

@@ -21,12 +21,12 @@ from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER, straight_t
 from backsweep.ode._autodiff._linearisation import Linearisation, transform_order
 from backsweep.ode._events import _location
 from backsweep.ode._events._derivatives import RecordedEvent
-from backsweep.ode._host import largest
-from backsweep.ode._problem._clock import FOREVER
+from backsweep.ode._host_sync import largest
+from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._tangent_control import TangentControl, split
+from backsweep.ode._problem._time_span import FOREVER
 from backsweep.ode._problem._tolerance import smallest_step
-from backsweep.ode._rows import RowFunction
 from backsweep.ode._solution import SolveError, Status
 from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._solvers._interface import Interval, StepResult, VectorField

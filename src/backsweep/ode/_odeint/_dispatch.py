@@ -14,13 +14,13 @@ from backsweep.compiler import Snapshot, Unsupported
 from backsweep.ode._autodiff._direction_scales import FieldPoint, measure_scales
 from backsweep.ode._autodiff._linearisation import NoForwardMode, transform_order
 from backsweep.ode._eager_solve import integrate
-from backsweep.ode._host import largest
+from backsweep.ode._host_sync import largest
 from backsweep.ode._odeint._direct_solve import DirectSolve, Integrated
+from backsweep.ode._problem._analysis import BLIND_STEPS, first_calls
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._inspection._dataflow import STATE, dataflow
 from backsweep.ode._problem._inspection._switches import find_switches
 from backsweep.ode._problem._inspection._trace import CallTrace, trace
-from backsweep.ode._problem._preparation import BLIND_STEPS, first_calls
 from backsweep.ode._sensitivities import (
     Backprop,
     DiscreteAdjoint,

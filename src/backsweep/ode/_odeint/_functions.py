@@ -12,14 +12,14 @@ from backsweep._dynamo import dynamo_disabled
 from backsweep._tape_context import unobserved
 from backsweep._torch import Nested
 from backsweep.ode._arguments import ArrayLike, as_tensor, positive
-from backsweep.ode._host import largest
+from backsweep.ode._host_sync import largest
 from backsweep.ode._odeint._direct_solve import Integrated
 from backsweep.ode._odeint._dispatch import by_adjoint, by_backprop
 from backsweep.ode._odeint._events import first_zero, refuse_lost_gradient
 from backsweep.ode._odeint._parameters import only_in
+from backsweep.ode._problem._analysis import prepare
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._layout import StateLayout
-from backsweep.ode._problem._preparation import prepare
 from backsweep.ode._problem._setup import set_up
 from backsweep.ode._solution import SolveError
 from backsweep.ode._solvers import _tableaus

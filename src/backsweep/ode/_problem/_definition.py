@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.ode._problem._clock import Clock
+from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._stops import Saves, Stops
 from backsweep.ode._problem._system import FlatCallback, System, detached_call, hold
 from backsweep.ode._problem._tangent_control import TangentControl
+from backsweep.ode._problem._time_span import Clock
 from backsweep.ode._problem._tolerance import Tolerance
-from backsweep.ode._rows import RowFunction
 from backsweep.ode._solvers._interface import Interval, Method, StepResult, VectorField
 
 # The keys of `Problem.tables`. A callback's values have its priority.

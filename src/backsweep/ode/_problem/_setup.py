@@ -9,12 +9,12 @@ from torch import Tensor
 
 from backsweep.ode._arguments import count, positive
 from backsweep.ode._callbacks import CALLBACKS, Callback, ContinuousCallback, PeriodicCallback
-from backsweep.ode._host import largest
+from backsweep.ode._host_sync import largest
 from backsweep.ode._problem import _stops
-from backsweep.ode._problem._clock import Clock, TimeReader
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._system import build_system, detached_call
+from backsweep.ode._problem._time_span import Clock, TimeReader
 from backsweep.ode._problem._tolerance import Tolerance
 from backsweep.ode._solvers._interface import Solver
 

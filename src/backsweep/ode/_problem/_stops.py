@@ -9,11 +9,11 @@ from torch import Tensor
 
 from backsweep.ode._arguments import as_tensor
 from backsweep.ode._callbacks import PeriodicCallback
-from backsweep.ode._host import first_row, largest
-from backsweep.ode._problem._clock import FOREVER, Clock, TimeReader
+from backsweep.ode._host_sync import first_row, largest
+from backsweep.ode._indexing import select, take
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._system import FlatCallback
-from backsweep.ode._rows import select, take
+from backsweep.ode._problem._time_span import FOREVER, Clock, TimeReader
 
 MOST_STOPS = 10**7  # for each sample
 

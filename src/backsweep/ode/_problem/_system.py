@@ -10,8 +10,8 @@ from torch import Tensor
 
 from backsweep._tape_context import observed
 from backsweep.ode._callbacks import Callback, ContinuousCallback, DiscreteCallback
+from backsweep.ode._indexing import RowFunction, take_column
 from backsweep.ode._problem._layout import StateLayout
-from backsweep.ode._rows import RowFunction, take_column
 
 ON_SURFACE = 1e-300  # the size of the margin of a switch whose operands are equal
 

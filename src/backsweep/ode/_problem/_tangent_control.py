@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._autodiff._directions import direction
-from backsweep.ode._problem._clock import Clock
+from backsweep.ode._indexing import RowFunction
+from backsweep.ode._problem._time_span import Clock
 from backsweep.ode._problem._tolerance import Tolerance, smallest_step
-from backsweep.ode._rows import RowFunction
 from backsweep.ode._solvers._interface import Interval, StepResult
 
 _SLACK, _KINKED_SLACK = 1.5, 10  # the tangent's tolerance over the state's

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._arguments import positive
-from backsweep.ode._rows import RowFunction
+from backsweep.ode._indexing import RowFunction
 from backsweep.ode._solvers import _tableaus
 from backsweep.ode._solvers._interface import (
     AdjointEquation,

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from backsweep.ode._rows import RowFunction
+from backsweep.ode._indexing import RowFunction
 
 
 class Interval(NamedTuple):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._events._location import Crossings, find_crossings
+from backsweep.ode._indexing import select, take_one
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._tangent_control import split
-from backsweep.ode._rows import select, take_one
 from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._solvers._interface import Interval, StepResult
 from backsweep.ode._stepping._state import SolverState

@@ -9,8 +9,8 @@ from torch import Tensor
 from backsweep.ode._events import _location
 from backsweep.ode._events._root_finding import Bracket
 from backsweep.ode._events._switching import leaves_rest, switch
+from backsweep.ode._indexing import least_column, select, take_column, take_one
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._rows import least_column, select, take_column, take_one
 from backsweep.ode._solution import Status
 from backsweep.ode._stepping._attempt import StepAttempt
 from backsweep.ode._stepping._state import LAST_EVENT, ConditionMonitor, EventRecord, SolverState

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from backsweep.ode._host import first_row, largest
+from backsweep.ode._host_sync import first_row, largest
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._solution import SolveError, Status
 from backsweep.ode._stepping._outputs import FinalStatus

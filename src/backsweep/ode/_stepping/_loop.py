@@ -8,11 +8,11 @@ from torch import Tensor
 
 from backsweep.ode._events._location import by_callback, first_sides
 from backsweep.ode._events._root_finding import Bracket
-from backsweep.ode._host import largest
+from backsweep.ode._host_sync import largest
+from backsweep.ode._indexing import select, take_one
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._system import System
 from backsweep.ode._problem._tolerance import smallest_step
-from backsweep.ode._rows import select, take_one
 from backsweep.ode._solution import Status
 from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._stepping._attempt import StepAttempt, attempt_step

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
+from backsweep.ode._indexing import SlotTable, take
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._rows import SlotTable, take
 from backsweep.ode._stepping._state import SolverState, StepRecord
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep.ode._host import largest
-from backsweep.ode._problem._clock import FOREVER
+from backsweep.ode._host_sync import largest
+from backsweep.ode._indexing import select, take, take_one
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._rows import select, take, take_one
+from backsweep.ode._problem._time_span import FOREVER
 from backsweep.ode._solution import Events, Solution, Stats, Status
 from backsweep.ode._stepping._failures import raise_failure
 from backsweep.ode._stepping._outputs import FinalStatus, Outputs

@@ -9,9 +9,9 @@ References:
 import torch
 from torch import Tensor
 
+from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._tolerance import smallest_step
-from backsweep.ode._rows import RowFunction
 from backsweep.ode._solvers._interface import StepResult
 
 _SAFETY, _SHRINK, _GROW = 0.9, 0.2, 10.0

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from backsweep._devices import fork_rng
-from backsweep.ode._host import largest
+from backsweep.ode._host_sync import largest
 from backsweep.ode._problem._inspection._dataflow import dataflow, sources
 from backsweep.ode._problem._inspection._discontinuities import JUMPS, ORDERINGS, RULES, apply_rule
 from backsweep.ode._problem._inspection._trace import READS, CallTrace, TorchCall

@@ -12,13 +12,13 @@ from torch.overrides import TorchFunctionMode
 from backsweep import _torch
 from backsweep._dynamo import force_eager
 from backsweep.ode._arguments import common_device
+from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._inspection import _trace
 from backsweep.ode._problem._inspection._dataflow import dataflow
 from backsweep.ode._problem._inspection._discontinuities import RULES, apply_rule
 from backsweep.ode._problem._inspection._switches import Switch, find_switches
 from backsweep.ode._problem._inspection._trace import CallSite, CallTrace
 from backsweep.ode._problem._system import ON_SURFACE
-from backsweep.ode._rows import RowFunction
 from backsweep.ode._solution import SolveError
 
 MOST_MODES = 2**20  # for each sample

@@ -9,9 +9,9 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep.kernels import send
 from backsweep.ode._autodiff._implicit_function import straight_through
-from backsweep.ode._host import joined, largest
+from backsweep.ode._host_sync import joined, largest
+from backsweep.ode._indexing import SlotTable, select, take, take_one
 from backsweep.ode._problem._definition import STOPS, Problem
-from backsweep.ode._rows import SlotTable, select, take, take_one
 from backsweep.ode._solution import Stats
 from backsweep.ode._stepping._outputs import FinalStatus, Outputs
 from backsweep.ode._stepping._scheduled._schedule import StepSchedule

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from backsweep import _torch
 from backsweep.ode._autodiff._perturbation import is_differentiated
-from backsweep.ode._host import is_mapped, to_numpy
+from backsweep.ode._host_sync import is_mapped, to_numpy
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._tolerance import smallest_step
 from backsweep.ode._solvers._explicit import ExplicitRungeKutta

@@ -11,8 +11,8 @@ from torch import Tensor
 from backsweep.kernels import send
 from backsweep.ode._autodiff._implicit_function import straight_through
 from backsweep.ode._events._derivatives import RecordedEvent
+from backsweep.ode._indexing import take
 from backsweep.ode._problem._definition import SAVES, STOPS, Problem
-from backsweep.ode._rows import take
 from backsweep.ode._solvers._dense_output import dense_weights
 from backsweep.ode._stepping._scheduled._schedule import Array, Grid, StepSchedule
 

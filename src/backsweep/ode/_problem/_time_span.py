@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._arguments import as_tensor
-from backsweep.ode._host import largest
+from backsweep.ode._host_sync import largest
 from backsweep.ode._problem._layout import StateLayout
 
 FOREVER = 1e30  # stands for an infinite t1

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from backsweep.ode._host import largest
+from backsweep.ode._host_sync import largest
+from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._inspection._dataflow import TIME, dataflow
 from backsweep.ode._problem._inspection._discontinuities import COMPARISONS
 from backsweep.ode._problem._inspection._trace import TensorRef, trace
-from backsweep.ode._rows import RowFunction
 
 SAWTOOTHS = {"remainder", "fmod", "frac"}
 _EQUALITIES = {"eq", "ne", "isclose", "isin"}

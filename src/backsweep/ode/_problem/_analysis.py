@@ -10,17 +10,21 @@ from torch import Tensor
 
 from backsweep import _torch
 from backsweep.ode._arguments import as_tensor
-from backsweep.ode._host import largest
+from backsweep.ode._host_sync import largest
+from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._inspection._condition_times import (
+    SAWTOOTHS,
+    instants_tested,
+    shortest_period,
+)
 from backsweep.ode._problem._inspection._coupling import mixes_rows
 from backsweep.ode._problem._inspection._dataflow import TIME, dataflow
-from backsweep.ode._problem._inspection._instants import SAWTOOTHS, instants_tested, shortest_period
 from backsweep.ode._problem._inspection._switched_field import SwitchedField
 from backsweep.ode._problem._inspection._switches import find_switches
 from backsweep.ode._problem._inspection._trace import CallTrace, trace
 from backsweep.ode._problem._setup import LEAST_STEPS
 from backsweep.ode._problem._system import FlatCallback, Switches, System
-from backsweep.ode._rows import RowFunction
 
 # What Python does with a number is out of sight, so only many steps can find a pulse there.
 BLIND_STEPS = 100
