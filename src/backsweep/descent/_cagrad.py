@@ -41,8 +41,8 @@ class CAGrad(CosineWeighting):
 
     def _weights(self, gradients: NormalisedGramian) -> Tensor:
         mean, norms, (matrix, ridge) = gradients.mean(), gradients.norms, gradients.definite
-        live = (~gradients.is_zero).double()
-        agreement = (mean * norms * live) @ gradients.cosines  # with each unit gradient
+        nonzero = (~gradients.is_zero).double()
+        agreement = (mean * norms * nonzero) @ gradients.cosines  # with each unit gradient
         radius = self.c * math.sqrt(max(float(agreement @ (mean * norms)), 0))
         if not radius:
             return mean
@@ -53,15 +53,15 @@ class CAGrad(CosineWeighting):
                 return minimise_with(gradients.device, matrix, linear)[0]
             return minimise_nonnegative(matrix, linear, guess.unsqueeze(0))[0]
 
-        level, guess = float(((agreement + radius) * norms * live).min()), None
+        level, guess = float(((agreement + radius) * norms * nonzero).min()), None
         for _ in range(_NEWTON_STEPS):
-            move = nearest(level, guess)
-            distance = math.sqrt(max(float(move @ matrix @ move), 0))
+            offset = nearest(level, guess)
+            distance = math.sqrt(max(float(offset @ matrix @ offset), 0))
             if distance <= radius * (1 + 1e-11):
                 break
-            level -= (distance - radius) * distance / float((move / norms).sum())
-            guess = move if distance < _CLOSE * radius else None
+            level -= (distance - radius) * distance / float((offset / norms).sum())
+            guess = offset if distance < _CLOSE * radius else None
         # If no update helps every objective, the ridge has taken up the rest of the radius.
-        if level > 0 and 2 * ridge * float(move @ move) > distance**2:
-            move = nearest(0)
-        return mean + move / norms
+        if level > 0 and 2 * ridge * float(offset @ offset) > distance**2:
+            offset = nearest(0)
+        return mean + offset / norms

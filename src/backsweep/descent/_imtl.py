@@ -22,8 +22,8 @@ class IMTLG(CosineWeighting):
     """
 
     def _weights(self, gradients: NormalisedGramian) -> Tensor:
-        live = (~gradients.is_zero).double()
-        weights = torch.linalg.solve(gradients.definite.matrix, live) / gradients.norms
+        nonzero = (~gradients.is_zero).double()
+        weights = torch.linalg.solve(gradients.definite.matrix, nonzero) / gradients.norms
         total = weights.sum()
         exists = total.abs() > gradients.definite.ridge * weights.abs().sum()
         return torch.where(exists, weights / total, gradients.mean())

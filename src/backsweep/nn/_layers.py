@@ -225,6 +225,7 @@ class LSTM(LayerBase, nn.LSTM):
 
     References:
         Hochreiter and Schmidhuber, "Long Short-Term Memory", Neural Computation, 1997.
+        The forget gate: Gers, Schmidhuber and Cummins, "Learning to Forget", same journal, 2000.
     """
 
     def __init__(

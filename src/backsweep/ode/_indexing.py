@@ -18,7 +18,7 @@ def select(rows: Tensor, chosen: Tensor, others: Tensor | float) -> Tensor:
     return torch.where(rows, chosen, others)
 
 
-def _spread(slots: Tensor, trailing: torch.Size) -> Tensor:
+def _expanded(slots: Tensor, trailing: torch.Size) -> Tensor:
     if not trailing:
         return slots
     return slots.view(*slots.shape, *[1] * len(trailing)).expand(*slots.shape, *trailing)
@@ -26,7 +26,7 @@ def _spread(slots: Tensor, trailing: torch.Size) -> Tensor:
 
 def take(table: Tensor, slots: Tensor) -> Tensor:
     """Return [B, n, ...] for `slots` [B, n]."""
-    return table.gather(1, _spread(slots, table.shape[2:]))
+    return table.gather(1, _expanded(slots, table.shape[2:]))
 
 
 def take_one(table: Tensor | Buffer, slot: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def take_where(table: Tensor, slots: Tensor, mask: Tensor) -> Tensor:
 
 def add_at(table: Tensor, slots: Tensor, values: Tensor) -> None:
     """The transpose of `take`."""
-    table.scatter_add_(1, _spread(slots, values.shape[2:]), values)
+    table.scatter_add_(1, _expanded(slots, values.shape[2:]), values)
 
 
 class SlotTable:
@@ -72,7 +72,7 @@ class SlotTable:
 
     def write(self, slots: Tensor, mask: Tensor, values: Tensor, size: int) -> None:
         """Put `values` [B, n, width] at `slots` [B, n], all below `size`, where `mask` is true."""
-        index = _spread((slots + 1) * mask, values.shape[2:])
+        index = _expanded((slots + 1) * mask, values.shape[2:])
         if self._entries is not None:
             self._entries.append((index, values))
             return

@@ -17,7 +17,7 @@ class Sensitivity:
 class DiscreteAdjoint(Sensitivity):
     """The exact gradient of the steps taken, each of which is repeated in the backward pass.
 
-    It is the default, and the one that compiles. It keeps states, and no graph.
+    It is the default, and compiles. Under `torch.func`, forward mode and `record` it is `Backprop`.
 
     Example:
         >>> u0, adjoint = torch.ones(1, requires_grad=True), bs.ode.DiscreteAdjoint(checkpoints=16)
@@ -26,7 +26,7 @@ class DiscreteAdjoint(Sensitivity):
         (tensor([0.3679]),)
 
     Args:
-        checkpoints: the most states that the forward pass keeps; by default, one for each step.
+        checkpoints: the most states to keep, though never fewer than 2; by default, all.
             The backward pass solves again between them, and holds as many at each of
             `log(steps) / log(checkpoints)` levels.
 
@@ -48,7 +48,8 @@ class DiscreteAdjoint(Sensitivity):
 class InterpolatingAdjoint(Sensitivity):
     """Solve the adjoint equation `λ' = -λ ∂f/∂u` backwards, along the stored dense output.
 
-    Choose it for a gradient with its own error control. It stops at every save.
+    Choose it for a gradient with its own error control. It stops at every save. With fixed steps,
+    this and `BacksolveAdjoint` give the discrete adjoint.
 
     Example:
         >>> u0, adjoint = torch.ones(1, requires_grad=True), bs.ode.InterpolatingAdjoint()
@@ -69,7 +70,7 @@ class InterpolatingAdjoint(Sensitivity):
 
 @dataclass(frozen=True)
 class BacksolveAdjoint(Sensitivity):
-    """Solve the state backwards beside the adjoint, keeping only saves and events.
+    """Solve the state backwards beside the adjoint, keeping saves, events and 16 states.
 
     That is unstable for dissipative problems. The backward pass raises if the state drifts.
 

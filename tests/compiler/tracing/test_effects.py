@@ -289,7 +289,7 @@ def assert_equal(found, expected):
 )
 def test_effect_gives_what_the_loop_gives(name, where):
     make, reason = EFFECTS[name]
-    RUNS[where](lambda u: 1.0, True)  # It leaves a recording, which the next call rehearses.
+    RUNS[where](lambda u: 1.0, True)  # It leaves a recording, whose guards the next call checks.
     with pytest.warns(bs.SlowPathWarning, match=reason) as caught:
         found = outcome(make, RUNS[where], True)
     assert len(caught) == 2

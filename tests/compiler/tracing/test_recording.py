@@ -200,7 +200,7 @@ def test_effect_that_is_switched_on_is_refused(x):
                 effect()
             return x * 2
 
-        traced(function, x)  # so that the change must show in a rehearsal
+        traced(function, x)  # so that the change must show in the guard check
         is_on = True
         with pytest.raises(compiler.Unsupported, match=cause):
             traced(function, x)

@@ -71,7 +71,7 @@ def gradients(output, inputs, **options):
     return torch.cat([each.flatten() for each in found])
 
 
-def assert_as_marched(monkeypatch, run):
+def assert_matches_general_loop(monkeypatch, run):
     found = run()
     monkeypatch.setattr(_eager_solve, "schedule_for", lambda problem: None)
     torch.testing.assert_close(found, run(), rtol=1e-9, atol=1e-11)
@@ -88,7 +88,7 @@ def test_same_solution_and_gradients_as_the_general_loop(seed, tensor, monkeypat
         counts = sol.valid, sol.status, stats.accepted, stats.rejected
         return output, gradients(output, inputs), counts, events.callback, events.valid, events.rate
 
-    assert_as_marched(monkeypatch, run)
+    assert_matches_general_loop(monkeypatch, run)
 
 
 @pytest.mark.filterwarnings("ignore:torch.searchsorted")  # of a copy in its own rule for vmap
@@ -113,7 +113,7 @@ def test_same_higher_and_batched_derivatives(seed, tensor, monkeypatch):
         gradient = torch.func.grad(lambda rate: solve(plain[0], rate, *plain[2:]).ys.sum())
         return torch.vmap(gradient)(torch.stack([plain[1], 2 * plain[1]]))
 
-    assert_as_marched(monkeypatch, run)
+    assert_matches_general_loop(monkeypatch, run)
 
 
 def test_same_as_a_plain_loop(sensitivity, tensor):

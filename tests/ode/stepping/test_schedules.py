@@ -1,4 +1,4 @@
-"""Random timetables on a coarse grid, so that doses, saves and both ends often tie."""
+"""Random schedules on a coarse grid, so that doses, saves and both ends often tie."""
 
 import math
 

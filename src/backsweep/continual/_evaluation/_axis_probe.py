@@ -72,7 +72,7 @@ class LeakageTest:
                 # From one of these, a change has steps to reach in either direction of time.
                 changes = [self._change(leaves, size, dim, index) for index in {0, size // 2}]
                 if any(change.any() for change in changes):
-                    found += [max(_axis_probe(c, size, place) for c in changes) for place in places]
+                    found += [max(_leakage(c, size, place) for c in changes) for place in places]
                 if 0 in found:
                     break
             if found:
@@ -127,7 +127,7 @@ class Inconclusive(Exception):
     """The model does not take the changed inputs."""
 
 
-def _axis_probe(change: Tensor, size: int, place: _Place) -> float:
+def _leakage(change: Tensor, size: int, place: _Place) -> float:
     """Return the second largest change among the indices of `place`."""
     if not isinstance(place, int):
         is_inner = place == "inner"

@@ -45,7 +45,7 @@ def fisher(
     """Return the diagonal Fisher information: the mean over samples of `grad(log p(y | x)) ** 2`.
 
     The model runs in eval mode, and each batch starts from a reset. Its modes, buffers, `.grad` and
-    live state are left as they were.
+    carried state are left as they were.
 
     Example:
         >>> model, x = nn.Linear(2, 1, bias=False), torch.tensor([[1.0, 2], [3, 0]])

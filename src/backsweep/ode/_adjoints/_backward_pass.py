@@ -25,7 +25,7 @@ class ForwardRecord(NamedTuple):
 
 
 class History(NamedTuple):
-    """What `integration_loop` leaves to an adjoint, besides."""
+    """What `integration_loop` leaves to an adjoint, besides the `ForwardRecord`."""
 
     end: SolverState
     log: EventLog

@@ -1,4 +1,4 @@
-"""What the backward pass is left of the steps: all of them, or checkpoints to solve again from."""
+"""What is kept of the steps for the backward pass: all, or checkpoints to solve again from."""
 
 import itertools
 from collections.abc import Iterator

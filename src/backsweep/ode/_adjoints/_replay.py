@@ -149,10 +149,8 @@ class Replayer(NamedTuple):
             t, t_to, t_first, t_last = (each.detach() for each in (t, t_to, t_first, t_last))
         interval = Interval(t_to - t, t_first, t_last)
         result = problem.step(interval, u, problem.system.field(t_first, u), order, end_only)
-        end, dense = (
-            result.end,
-            None if end_only else DenseOutput.spanning(t, interval.h, u, result),
-        )
+        end = result.end
+        dense = None if end_only else DenseOutput.spanning(t, interval.h, u, result)
         if is_apart:
             end = self._zero_step(t_last, straight_through(t_last, t_end), end)
         return t_end, end, dense, t_first
@@ -181,10 +179,8 @@ class Replayer(NamedTuple):
 
         Through a whole step they would need the field's derivative in time, which Python may hide.
         """
-        interval, first = (
-            Interval(t_to - t_from, t_from, t_to),
-            self.problem.system.field(t_from, u),
-        )
+        interval = Interval(t_to - t_from, t_from, t_to)
+        first = self.problem.system.field(t_from, u)
         return self.problem.step(interval, u, first, self.order, end_only=True).end
 
     def _curved(self, dense: DenseOutput, offsets: Tensor, ys: Tensor, count: int) -> Tensor:

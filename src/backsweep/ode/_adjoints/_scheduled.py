@@ -1,4 +1,7 @@
-"""The discrete adjoint of a schedule: repeat each step, last first, and pull back through it."""
+"""The discrete adjoint of a schedule: repeat each step, last first, and take its vjp.
+
+It is a second copy for speed. With RK4 on a small network, `_discrete.py` takes 1.5 times as long.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

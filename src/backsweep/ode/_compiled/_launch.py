@@ -22,7 +22,7 @@ def _capacities(field: str, batch: int) -> list[int]:
     return [0, 0]
 
 
-def _table(like: Tensor, batch: int, slots: int, width: int) -> Tensor:
+def _buffer(like: Tensor, batch: int, slots: int, width: int) -> Tensor:
     """Slots come first in memory, as in a solution. The pages of unused ones stay untouched."""
     return like.new_empty_strided((batch, slots, width), (width, batch * width, 1))
 
@@ -37,14 +37,14 @@ def run_forward(
     steps, events = max(64 + stops, capacities[0] * 3 // 2), max(8, stops, capacities[1] * 5 // 4)
     while True:
         tape = {
-            "steps": _table(times, batch, steps * keeps_tape, len(TapeEntry._fields)),
-            "states": _table(u0, batch, steps * keeps_tape, size),
+            "steps": _buffer(times, batch, steps * keeps_tape, len(TapeEntry._fields)),
+            "states": _buffer(u0, batch, steps * keeps_tape, size),
         }
         if modes := spec.settings.modes:  # type: ignore[attr-defined]
-            tape["modes"] = _table(times, batch, steps * keeps_tape, modes)
-        ys = _table(u0, batch, spec.indexed["saves"].shape[1], size).zero_()
-        entries = _table(times, batch, events, 4).zero_()
-        before, after = (_table(u0, batch, events, size).zero_() for _ in range(2))
+            tape["modes"] = _buffer(times, batch, steps * keeps_tape, modes)
+        ys = _buffer(u0, batch, spec.indexed["saves"].shape[1], size).zero_()
+        entries = _buffer(times, batch, events, 4).zero_()
+        before, after = (_buffer(u0, batch, events, size).zero_() for _ in range(2))
         t, u = times.new_zeros(batch), u0.new_zeros(batch, size)
         numbers = spec.per_row["last"].new_zeros(len(Counts._fields), batch)
         rows = {"u0": u0, "t": t, "u": u, "counts": numbers.T}

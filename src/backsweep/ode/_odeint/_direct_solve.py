@@ -94,10 +94,8 @@ class DirectSolve:
         at, save_times = _on_host(stops.at), _on_host(problem.saves.at)
         [t], [[last]] = _on_host(problem.clock.start), [_on_host(stops.last[None])]
         ys, stop, h = [self._state[:, None, :width]], 0, min(self._first_step(), longest)
-        saved, sides = (
-            1,
-            _location.first_sides(problem, *self._point()) if problem.system.monitored else None,
-        )
+        saved = 1
+        sides = _location.first_sides(problem, *self._point()) if problem.system.monitored else None
         for _ in range(problem.max_steps):
             to_stop = t + h * (1 + 1e-6) >= at[stop]
             t_to = at[stop] if to_stop else t + h
@@ -134,8 +132,8 @@ class DirectSolve:
 
             t, self._t, self._t_slope, self._state = t_to, t_end, t_end, end.end
             if self._control is not None:
-                push = self._control.jitter(interval, end.end.detach()[:, width:])
-                self._state = end.end + pad(push, (width, 0))
+                jitter = self._control.jitter(interval, end.end.detach()[:, width:])
+                self._state = end.end + pad(jitter, (width, 0))
             self._slope = end.carried
             if is_last:
                 if t >= FOREVER:

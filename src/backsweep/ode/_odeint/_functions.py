@@ -61,7 +61,7 @@ def odeint(
 ) -> Nested:
     """torchdiffeq's `odeint`: solve `dy/dt = func(t, y)`, with autograd's graph of the steps.
 
-    `func` is called once a stage, so it may use dropout, update buffers or call `autograd.grad`.
+    An explicit method calls `func` once a stage, so it may use dropout or update buffers.
 
     Example:
         >>> bs.ode.odeint(lambda t, y: -y, torch.tensor(1.0), torch.tensor([0.0, 1.0]))
@@ -74,7 +74,7 @@ def odeint(
         rtol: the relative tolerance, or one for each tensor of `y0`.
         atol: the absolute tolerance, likewise.
         method: "dopri5" (the default), "bosh3", "tsit5" or "kvaerno5"; or, with fixed steps,
-            "euler", "midpoint", "heun2", "heun3" or "rk4".
+            "euler", "midpoint", "heun2", "heun3" or "rk4", which is the 3/8 rule.
         options: "first_step", "max_step", "max_num_steps", "step_t" and "jump_t" for an adaptive
             method. A fixed one takes "step_size", and by default steps from each `t` to the next.
         event_fn: ends the solve when any of its entries reaches zero. `t` then has two entries,
@@ -109,7 +109,8 @@ def odeint_adjoint(
 ) -> Nested:
     """`odeint`, differentiated by `InterpolatingAdjoint(checkpointing=True)`, in less memory.
 
-    With fixed steps it gives the exact gradient of those steps, from checkpoints.
+    With fixed steps it gives the exact gradient of those steps, from checkpoints. A `func` that
+    draws random numbers or updates buffers keeps the whole graph, and warns.
 
     Example:
         >>> k, t = torch.tensor(1.0, requires_grad=True), torch.tensor([0.0, 1.0])

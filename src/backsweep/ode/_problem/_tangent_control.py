@@ -100,10 +100,10 @@ class TangentControl(NamedTuple):
         return (ratio.amax(0) if self.order > 1 else ratio).nan_to_num(0, 0) * has_room
 
     def jitter(self, interval: Interval, tangent: Tensor) -> Tensor:
-        """Return a small push, to add to the tangent after an explicit step.
+        """Return a small perturbation, to add to the tangent after an explicit step.
 
         One that had come to rest, to the last bit, would let the steps outgrow their stability. The
-        push varies, or the step size would settle where it is undone.
+        perturbation varies, or the step size would settle where it is undone.
         """
         phase = (2.4 * interval.first / interval.h).detach().cos().nan_to_num(0)
         share = (phase + phase.sign()).to(tangent.dtype).unsqueeze(1)

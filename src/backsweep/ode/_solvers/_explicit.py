@@ -206,8 +206,6 @@ class Heun(FixedStep):
 class RK4(FixedStep):
     """The classical Runge-Kutta method: 4 stages, of order 4, with a dense output of order 3.
 
-    Choose it for a fixed cost. On a GPU, fixed steps never wait for the device.
-
     Example:
         >>> bs.ode.solve(lambda t, u: -u, torch.ones(1), (0, 1), solver=bs.ode.RK4(0.5)).u_final
         tensor([0.3682])

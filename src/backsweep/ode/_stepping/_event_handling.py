@@ -56,12 +56,16 @@ def find_roots(problem: Problem, monitor: ConditionMonitor, attempt: StepAttempt
 
 
 def handle_events(
-    problem: Problem, state: SolverState, step: StepOutcome, candidates: list[int], most_events: int
+    problem: Problem,
+    state: SolverState,
+    outcome: StepOutcome,
+    candidates: list[int],
+    most_events: int,
 ) -> tuple[SolverState, EventRecord, Tensor]:
     """Fire each row's first callback that is due. Return too the rows that passed their stop."""
     none, t, before = len(problem.system.callbacks), state.t, state.u
-    state, priority = _choose(problem, state, step, candidates)
-    passed = step.arrived & (priority >= step.attempt.next_stop.priority)
+    state, priority = _choose(problem, state, outcome, candidates)
+    passed = outcome.arrived & (priority >= outcome.attempt.next_stop.priority)
     slot = take_one(problem.stops.slot, state.stop)
 
     after = before
@@ -75,8 +79,8 @@ def handle_events(
     is_switch = priority == (-1 if problem.system.switches is None else problem.system.crossings)
     has_room = is_switch | (state.events - state.switched < problem.max_events)
     status = torch.where(has_room, status, Status.TOO_MANY_EVENTS)
-    if step.roots is not None and problem.system.crossings:
-        state, piles_up = _note_gaps(problem, state, step.roots)
+    if outcome.roots is not None and problem.system.crossings:
+        state, piles_up = _note_gaps(problem, state, outcome.roots)
         status = torch.where(piles_up, Status.EVENTS_PILE_UP, status)
     failed = (priority < none) & (status != Status.OK)
     state = state.fail(failed, status, priority)
@@ -106,15 +110,15 @@ def handle_events(
         tangent = select(gets_impulse, state.tangent + problem.tangent.impulse, state.tangent)
         state = state._replace(tangent=tangent, tangent_slope=None)
     if state.monitor is not None:
-        state, event = _monitor_after(problem, state, step, event)
+        state, event = _monitor_after(problem, state, outcome, event)
     return state, event, passed
 
 
 def _choose(
-    problem: Problem, state: SolverState, step: StepOutcome, candidates: list[int]
+    problem: Problem, state: SolverState, outcome: StepOutcome, candidates: list[int]
 ) -> tuple[SolverState, Tensor]:
     """Return each row's first callback that is due and wants to fire, and strike it off."""
-    (attempt, moved, arrived, _), callbacks = step, problem.frozen.callbacks
+    (attempt, moved, arrived, _), callbacks = outcome, problem.frozen.callbacks
     priorities = torch.arange(len(callbacks), device=moved.device)
     due = arrived.unsqueeze(1) & (priorities == attempt.next_stop.priority.unsqueeze(1))
     if state.pending is not None:
@@ -146,11 +150,11 @@ def _note_gaps(problem: Problem, state: SolverState, roots: Roots) -> tuple[Solv
 
 
 def _monitor_after(
-    problem: Problem, state: SolverState, step: StepOutcome, event: EventRecord
+    problem: Problem, state: SolverState, outcome: StepOutcome, event: EventRecord
 ) -> tuple[SolverState, EventRecord]:
     """Find the rate of each crossing, and read the conditions again after the affects."""
     assert state.monitor is not None
-    attempt, roots, monitor = step.attempt, step.roots, state.monitor
+    attempt, roots, monitor = outcome.attempt, outcome.roots, state.monitor
     system, priority = problem.system, event.priority
     values = problem.frozen.conditions(state.t, event.before)
     old, tied = monitor.sides._replace(value=values), torch.zeros_like(values, dtype=torch.bool)

@@ -162,12 +162,12 @@ def finish_step(
     if needs.has_roots and start.monitor is not None:
         roots = find_roots(problem, start.monitor, attempt)
         moved, arrived = moved & ~roots.unsettled, arrived & ~proposal.crosses
-    step = StepOutcome(attempt, moved, arrived, roots)
-    end, passed = _advance_state(problem, start, step, proposal.saved), arrived
+    outcome = StepOutcome(attempt, moved, arrived, roots)
+    end, passed = _advance_state(problem, start, outcome, proposal.saved), arrived
     if needs.some_arrived:
         end = _cross_stop(problem, end, arrived)
     if needs.candidates:
-        end, event, passed = handle_events(problem, end, step, needs.candidates, most_events)
+        end, event, passed = handle_events(problem, end, outcome, needs.candidates, most_events)
     end = _pass_stops(problem, end, passed, start.stop == problem.stops.last)
     if needs.is_stuck:
         end = _give_up(problem.system, end, attempt, proposal.stuck & end.active)
@@ -209,10 +209,10 @@ def _waiting(problem: Problem, pending: Tensor, stepped: Tensor, crossing: Tenso
 
 
 def _advance_state(
-    problem: Problem, start: SolverState, step: StepOutcome, saved: Tensor
+    problem: Problem, start: SolverState, outcome: StepOutcome, saved: Tensor
 ) -> SolverState:
     """Return the state at the end of each row's step, or at its root, before any callback."""
-    attempt, moved, _, roots = step
+    attempt, moved, _, roots = outcome
     t, u, h, dense = attempt.t_step, attempt.stages.end, attempt.h, attempt.dense
     if roots is not None:
         # A root is no later than the step's end, unless a straight line stands in for the step.
@@ -240,7 +240,7 @@ def _advance_state(
                 resumes=roots.unsettled if roots else torch.zeros_like(moved),
                 bracket=roots.bracket if roots else monitor.bracket,
             )
-    return _advance_tangent(problem, start, step)._replace(
+    return _advance_tangent(problem, start, outcome)._replace(
         steps=start.steps + 1,
         t=torch.where(moved, t, start.t),
         u=select(moved, u, start.u),
@@ -254,8 +254,8 @@ def _advance_state(
     )
 
 
-def _advance_tangent(problem: Problem, start: SolverState, step: StepOutcome) -> SolverState:
-    attempt, moved, _, roots = step
+def _advance_tangent(problem: Problem, start: SolverState, outcome: StepOutcome) -> SolverState:
+    attempt, moved, _, roots = outcome
     control, stages = problem.tangent, attempt.tangent
     if control is None or stages is None or start.tangent is None or start.tangent_slope is None:
         return start

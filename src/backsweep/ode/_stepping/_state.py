@@ -1,8 +1,7 @@
 """Where a solve stands, and what it did in one step.
 
-In a step of the loop every row tries a step of the solver, and then fires at most one callback.
-Whatever else is due at that time follows in steps of length zero. A tie so needs no derivative rule
-of its own.
+In each iteration every row tries a step of the solver, and then fires at most one callback. What
+else is due at that time follows in steps of length zero, so a tie needs no derivative rule.
 """
 
 from typing import NamedTuple, Self

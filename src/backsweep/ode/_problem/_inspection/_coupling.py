@@ -39,7 +39,7 @@ _REDUCTIONS = "any", "all", "is_all_true", "count_nonzero", "argmax", "argmin"
 _ALONG_AXIS.update((name, torch.sum) for name in _REDUCTIONS)
 
 
-class RowSpread(NamedTuple):
+class NanReach(NamedTuple):
     """Where the NaN of `rows` got to."""
 
     rows: Tensor
@@ -56,7 +56,7 @@ def _row_sets(batch: int, device: torch.device) -> Tensor:
 
 
 @functools.lru_cache(4)
-def spreads(trace: CallTrace) -> list[RowSpread] | None:
+def nan_reaches(trace: CallTrace) -> list[NanReach] | None:
     """Return None if the trace does not tell."""
     flow, (batch, *_) = dataflow(trace), trace.tensors[0].shape
     if flow.escapes or not trace.is_replayable:
@@ -64,13 +64,13 @@ def spreads(trace: CallTrace) -> list[RowSpread] | None:
     with trace.replaying():
         sets = _row_sets(batch, trace.tensors[0].device)
         try:
-            clean, *others = (_spread(trace, rows) for rows in (sets[0] & False, *sets))
+            clean, *others = (_nan_reach(trace, rows) for rows in (sets[0] & False, *sets))
         except (RuntimeError, TypeError, ValueError, IndexError):
             return None
         return None if clean.result.any() else others
 
 
-def _spread(trace: CallTrace, rows: Tensor) -> RowSpread:
+def _nan_reach(trace: CallTrace, rows: Tensor) -> NanReach:
     """Booleans and integers that depend on the inputs are floats here, so that they can be NaN."""
     flow, values, margins = dataflow(trace), trace.made_up(), {}
     for number in 0, 1:
@@ -92,7 +92,7 @@ def _spread(trace: CallTrace, rows: Tensor) -> RowSpread:
                     values[number].nan_to_num_(math.nan, 1, 1).abs_().fmod_(0.5).add_(0.5)
                 else:
                     values[number].nan_to_num_(1, 1, 1)
-    return RowSpread(rows, values[trace.result].isnan().reshape(len(rows), -1).any(1), margins)
+    return NanReach(rows, values[trace.result].isnan().reshape(len(rows), -1).any(1), margins)
 
 
 def margins_of(call: TorchCall, values: dict[int, Tensor]) -> list[Tensor]:
@@ -155,7 +155,7 @@ def _mixes_rows(trace: CallTrace) -> bool | None:
     flow = dataflow(trace)
     if any(flow.operands[index].calls for index in flow.branches):
         return True  # One comparison's answer then decides for every row.
-    if (found := spreads(trace)) is None:
+    if (found := nan_reaches(trace)) is None:
         return None
     with trace.replaying():
         return any(bool((each.result & ~each.rows).any()) for each in found)

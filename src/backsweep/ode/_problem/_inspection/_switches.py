@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from backsweep.ode._problem._inspection._continuity import is_continuous
-from backsweep.ode._problem._inspection._coupling import RowSpread, margins_of, spreads
+from backsweep.ode._problem._inspection._coupling import NanReach, margins_of, nan_reaches
 from backsweep.ode._problem._inspection._dataflow import STATE, TIME, dataflow
 from backsweep.ode._problem._inspection._discontinuities import COMPARISONS, KINKS, ORDERINGS
 from backsweep.ode._problem._inspection._trace import CallSite, CallTrace
@@ -49,7 +49,7 @@ def find_switches(trace: CallTrace, order: int) -> SwitchSites:
         surfaces = _surfaces(trace)
         timed = {surfaces[n]: chosen[n] for n in sorted(chosen, key=chosen.__getitem__)}
         chosen |= {n: timed[surfaces[n]] for n in flow.jumps if surfaces[n] in timed}
-        found = (spreads(trace) if batch > 1 and chosen else None) or []
+        found = (nan_reaches(trace) if batch > 1 and chosen else None) or []
         for index, is_timed in chosen.items():
             if (call := trace.calls[index]).is_hidden:
                 obstacle = (
@@ -140,7 +140,7 @@ def _may_make_pulse(trace: CallTrace, index: int, upstream: int) -> bool:
     return name in KINKS and (is_narrow or (is_upstream and name == "abs"))
 
 
-def _outer(shape: Sequence[int], batch: int, found: Sequence[RowSpread], index: int) -> int | None:
+def _outer(shape: Sequence[int], batch: int, found: Sequence[NanReach], index: int) -> int | None:
     """Return how many blocks of B rows an operand is made of, or None if it has no such rows."""
     if batch == 1:
         return 1

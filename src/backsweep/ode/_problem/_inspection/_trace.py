@@ -272,7 +272,7 @@ class _EffectWatcher(_torch.DispatchMode):
 
 
 def trace(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[CallTrace, list[Tensor]]:
-    """Call `function` once, and return its trace and the tensors that that numbers."""
+    """Call `function` once, and return its trace and the tensors that it numbers."""
     tracer, effects = _Tracer(), _EffectWatcher()
     for each in inputs:
         tracer.number(each)
