@@ -31,7 +31,7 @@ def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 @contextlib.contextmanager
 def isolated_eval(model: nn.Module) -> Iterator[None]:
-    """Put `model` in eval mode with grad on, and then restore its modes, buffers and carried state."""
+    """Put `model` in eval mode with grad on, then restore its modes, buffers and state."""
     modes = {module: module.training for module in model.modules()}
     buffers = [(m, *named) for m in modes for named in m.named_buffers("", False, False)]
     had_cudnn = torch.backends.cudnn.enabled

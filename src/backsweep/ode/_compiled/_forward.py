@@ -42,9 +42,7 @@ def forward_kernel(
     def finish(start: SolverState, proposal: _loop.Proposal, is_eventful: bool) -> None:
         due = list(range(callbacks)) if is_eventful else []
         needs = _loop.BatchNeeds(is_eventful, is_eventful, True, due)
-        end, moved, event = _loop.finish_step(
-            problem.holding(start.modes), start, proposal, needs, 0
-        )
+        end, moved, event = _loop.finish_step(problem.holding(start.modes), start, proposal, needs)
         end = end.fail(end.active & (end.steps >= problem.max_steps), Status.TOO_MANY_STEPS)
         state.set(_loop.with_slope(problem, end))
         accepted.add(end.t > start.t)

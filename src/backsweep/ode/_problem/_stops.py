@@ -19,7 +19,7 @@ MOST_STOPS = 10**7  # for each sample
 
 
 class Stops(NamedTuple):
-    """Where steps must end, [B, N], in the order in which callbacks fire. Slot `last` is the end of the span."""
+    """Where steps must end, [B, N], in order, ties by priority. Slot `last` ends the span."""
 
     given: Tensor  # differentiable
     at: Tensor  # the same, but never decreasing

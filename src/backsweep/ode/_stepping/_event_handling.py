@@ -56,11 +56,7 @@ def find_roots(problem: Problem, monitor: ConditionMonitor, attempt: StepAttempt
 
 
 def handle_events(
-    problem: Problem,
-    state: SolverState,
-    outcome: StepOutcome,
-    candidates: list[int],
-    most_events: int,
+    problem: Problem, state: SolverState, outcome: StepOutcome, candidates: list[int]
 ) -> tuple[SolverState, EventRecord, Tensor]:
     """Fire each row's first callback that is due. Return too the rows that passed their stop."""
     none, t, before = len(problem.system.callbacks), state.t, state.u
@@ -90,9 +86,7 @@ def handle_events(
     after = select(fired, after, before)
 
     unlocated = (zero := torch.zeros_like(t)).bool(), zero, zero.bool()
-    event = EventRecord(
-        candidates, priority, slot, state.anchor, before, most_events + 1, *unlocated
-    )
+    event = EventRecord(candidates, priority, slot, state.anchor, before, *unlocated)
     state = state._replace(
         u=after,
         slope=None,

@@ -119,13 +119,14 @@ def take_step(problem: Problem, start: SolverState) -> StepRecord:
 
     candidates = [priority for priority, is_due in enumerate(are_due) if is_due]
     needs = BatchNeeds(has_roots, some_arrived, is_stuck, candidates)
-    end, moved, event = finish_step(problem, start, proposal, needs, events)
+    end, moved, event = finish_step(problem, start, proposal, needs)
     is_last = not (more or candidates) or bool(problem.throw and (is_stuck or has_failed))
     if end.steps >= problem.max_steps:
         end, is_last = end.fail(end.active, Status.TOO_MANY_STEPS), True
+    all_moved = not (some_stayed or has_roots)
     return StepRecord(
-        start, end, attempt.t_step, attempt.t_last, attempt.to_stop, moved,
-        not (some_stayed or has_roots), most_saves, instant_saves, event, attempt.dense, is_last,
+        start, end, attempt.t_step, attempt.t_last, attempt.to_stop, moved, all_moved,
+        most_saves, instant_saves, events + 1, event, attempt.dense, is_last,
     )  # fmt: skip
 
 
@@ -154,7 +155,7 @@ def propose_step(problem: Problem, start: SolverState) -> Proposal:
 
 
 def finish_step(
-    problem: Problem, start: SolverState, proposal: Proposal, needs: BatchNeeds, most_events: int
+    problem: Problem, start: SolverState, proposal: Proposal, needs: BatchNeeds
 ) -> tuple[SolverState, Tensor, EventRecord | None]:
     """Return the state after the step, the rows whose step stands, and the callbacks."""
     attempt, arrived, moved = proposal.attempt, proposal.arrived, proposal.attempt.accepted
@@ -167,7 +168,7 @@ def finish_step(
     if needs.some_arrived:
         end = _cross_stop(problem, end, arrived)
     if needs.candidates:
-        end, event, passed = handle_events(problem, end, outcome, needs.candidates, most_events)
+        end, event, passed = handle_events(problem, end, outcome, needs.candidates)
     end = _pass_stops(problem, end, passed, start.stop == problem.stops.last)
     if needs.is_stuck:
         end = _give_up(problem.system, end, attempt, proposal.stuck & end.active)

@@ -69,8 +69,7 @@ class OutputCollector:
         self._ys.write(slots, mask, ys, self._saves)
 
     def add_event(self, step: StepRecord, t: Tensor, before: Tensor, after: Tensor) -> None:
-        assert step.event is not None
-        place, size = step.event_slots(), step.event.most_events
+        place, size = step.event_slots(), step.most_events
         self._times.write(*place, t.view(-1, 1, 1), size)
         self._sides.write(*place, torch.cat([before, after], 1).unsqueeze(1), size)
 
@@ -106,7 +105,7 @@ class SolutionRecorder:
             row = torch.stack([*log, event.rate, t_before, step.end.t_slope], 1)
             if self._modes and step.start.modes is not None:
                 row = torch.cat([row, step.start.modes], 1)
-            self._log.write(*step.event_slots(), row.unsqueeze(1), event.most_events)
+            self._log.write(*step.event_slots(), row.unsqueeze(1), step.most_events)
 
     def read(self, events: int) -> tuple[Outputs, EventLog]:
         numbers, modes = self._log.read(events).split([_NUMBERS, self._modes], 2)

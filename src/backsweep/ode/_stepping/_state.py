@@ -65,7 +65,6 @@ class EventRecord(NamedTuple):
     slot: Tensor  # in the callback's values; for a switch, its column
     anchor: Tensor
     before: Tensor  # [B, D]
-    most_events: int  # in any row after this step, or one more
     located: Tensor  # the rows that ended at a root
     rate: Tensor  # of the condition, in the rows whose time it decides; else 0
     is_flat: Tensor  # the rows that crossed at a rate of zero
@@ -82,6 +81,7 @@ class StepRecord(NamedTuple):
     all_moved: bool
     saves: int  # no row made more
     instant_saves: int  # nor more in a step of length zero
+    most_events: int  # in any row after this step, or one more
     event: EventRecord | None
     dense: DenseOutput | None
     is_last: bool
