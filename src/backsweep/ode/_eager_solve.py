@@ -20,7 +20,7 @@ from backsweep.ode._adjoints._second_order import solved_again_for_graphs
 from backsweep.ode._adjoints._selection import choose_adjoint
 from backsweep.ode._adjoints._thread_state import in_present_state, same_autocast
 from backsweep.ode._autodiff._captures import HIDDEN, Captures
-from backsweep.ode._autodiff._direction_scales import POINTS, FieldPoint, may_hide, measure_scales
+from backsweep.ode._autodiff._directions import POINTS, FieldPoint, may_hide, measure_scales
 from backsweep.ode._autodiff._linearisation import Linearisation, NoForwardMode, transform_order
 from backsweep.ode._host_sync import largest
 from backsweep.ode._problem._analysis import inspect_field, with_switches, within_periods
@@ -32,9 +32,10 @@ from backsweep.ode._problem._system import detached_call
 from backsweep.ode._problem._tangent_control import TangentControl
 from backsweep.ode._sensitivities import SENSITIVITIES, Backprop, DiscreteAdjoint, Sensitivity
 from backsweep.ode._solution import Solution, Stats
+from backsweep.ode._stepping._failures import check_status
 from backsweep.ode._stepping._loop import begin, integration_loop
 from backsweep.ode._stepping._outputs import FinalStatus, Outputs, SolutionRecorder
-from backsweep.ode._stepping._result import check_status, to_solution, without_switches
+from backsweep.ode._stepping._result import to_solution, without_switches
 from backsweep.ode._stepping._scheduled._loop import run_while_finite, summarise
 from backsweep.ode._stepping._scheduled._schedule import StepSchedule, schedule_for
 from backsweep.ode._stepping._state import SolverState, StepRecord

@@ -15,7 +15,7 @@ from backsweep.ode._solvers._interface import Method, StepResult
 class Ros2Method(Method):
     """The Rosenbrock method of Verwer et al. (1999), which has order 2 with any Jacobian."""
 
-    order, is_adaptive, is_a_stable = 2, True, True
+    order, dense_order, is_adaptive, is_a_stable = 2, 2, True, True
 
     def __init__(self, dtype, device):
         self.adjoint = ode.Kvaerno5()._method(dtype, device)

@@ -207,3 +207,14 @@ def test_dataclass_state(tensor):
     sol = ode.solve(lambda t, u: Oscillator(u.v, -u.x), Oscillator(x0, 0 * x0), (0, 2), **options)
     torch.testing.assert_close(sol.u_final.x, x0 * math.cos(2) + math.sin(1), rtol=1e-6, atol=1e-7)
     assert torch.autograd.grad(sol.ys.x.sum(), x0)[0].tolist() == pytest.approx([math.cos(2)] * 2)
+
+
+@pytest.mark.parametrize("is_field", [True, False])
+def test_dataclass_state_with_a_derived_value_is_refused(is_field):
+    fields = ["x", *[("y", torch.Tensor, dataclasses.field(init=False))] * is_field]
+    derive = {"__post_init__": lambda self: setattr(self, "y", 2 * self.x)}
+    state = dataclasses.make_dataclass("State", fields, namespace=derive)(torch.ones(1))
+    with pytest.raises(TypeError, match=r"u0\['a'\]\.y is derived.*property"):
+        ode.solve(lambda t, u: u, {"a": state}, (0, 1))
+    with pytest.raises(TypeError, match=r"u0\[1\] is 2\.0.*capture a constant"):
+        ode.solve(lambda t, u: u, (state.x, 2.0), (0, 1))

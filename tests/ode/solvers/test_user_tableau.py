@@ -154,13 +154,14 @@ def test_is_a_value():
         ({"a": [[0, 0]]}, r"a must have shape \[2, 2\].* has \[1, 2\]"),
         ({"a": [[0, 1], [0, 0]]}, r"a\[0\]\[1\] is 1.*Kvaerno5"),
         ({"a": [[0, 0], [math.nan, 0]]}, "a must be finite"),
-        ({"a": [[0, 0], [0.999, 0]]}, "miss the conditions of order 2.*pass order=1"),
+        ({"a": [[0, 0], [0.999, 0]]}, "miss the conditions of order 2.*mistyped"),
         ({"b": [1, 1]}, "b must sum to 1"),
         ({"b": []}, r"b must have shape \[1 to 64\]"),
         ({"b": torch.tensor([0.5, 0.5], requires_grad=True)}, r"Pass b\.detach\(\)"),
         ({"order": 3}, "miss the conditions of order 3"),
         ({"order": 11}, "order must be a whole number from 1 to 10"),
         ({"b_error": [1]}, r"b_error must have shape \[2\]"),
+        ({"b_error": 0.1}, "For a fixed step, pass dt="),
         ({"b_error": [0.5, 0]}, "b_error sums to 0.5"),
         ({"b_error": [0, 0]}, "error of zero"),
         ({"b_error": [0.5, 0.5]}, "error of zero"),
@@ -171,3 +172,30 @@ def test_bad_tableau_is_refused(change, message):
     heun = {"a": [[0, 0], [1, 0]], "b": [0.5, 0.5], "order": 2, "b_error": [-0.5, 0.5]}
     with pytest.raises(ValueError, match=message):
         ode.RungeKutta(**heun | change)
+
+
+SHU_OSHER = square([1], [1 / 4, 1 / 4]), [1 / 6, 1 / 6, 2 / 3], 3, [1 / 2, 1 / 2, 0]
+
+
+@pytest.mark.parametrize("time", ["event", "save", "end", "start"])
+@pytest.mark.parametrize("tableau", [SHU_OSHER, (square([1]), [1 / 2, 1 / 2], 2, [1, 0])])
+def test_higher_derivatives_in_time_are_right_or_raise(tableau, time, tensor):
+    x, u0 = tensor(0.9), tensor([1.0], False)
+    level = ode.ContinuousCallback(lambda t, u: u - x, terminal=True)
+    span, options, expected = {
+        "event": ((0, 1), {"callbacks": level}, -x.log()),
+        "save": ((0.8, 1), {"saveat": x[None]}, (0.8 - x).exp()),
+        "end": ((0.8, x), {}, (0.8 - x).exp()),
+        "start": ((x, 1), {}, (x - 1).exp()),
+    }[time]
+    options |= {"solver": ode.RungeKutta(*tableau), "sensitivity": ode.Backprop(), "max_step": 0.02}
+    sol = ode.solve(lambda t, u: -u, u0, span, rtol=1e-3, **options)
+    found = sol.t_final if time == "event" else sol.ys
+    for _ in range(tableau[2]):
+        found, expected = (
+            torch.autograd.grad(y, x, create_graph=True)[0] for y in (found, expected)
+        )
+        torch.testing.assert_close(found, expected, rtol=0.05, atol=0)
+    if tableau[2] < 3:
+        with pytest.raises(RuntimeError, match=r"has order 2.*Tsit5"):
+            torch.autograd.grad(found, x)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.ode._autodiff._implicit_function import straight_through
+from backsweep.ode._autodiff._implicit_function import OrderLimit, straight_through
 from backsweep.ode._events._derivatives import (
     Fired,
     RecordedEvent,
@@ -115,7 +115,7 @@ class Replayer(NamedTuple):
         t_to, u_to, dense, t_first = held.step(times, stop, u_from, end_only)
 
         if plan.saving is not None and dense is not None:
-            offsets = torch.where(plan.saving, read[SAVES] - dense.t.unsqueeze(1), 0)
+            offsets = torch.where(plan.saving, self._limited(read[SAVES]) - dense.t[:, None], 0)
             ys = dense.at(self.problem.method, offsets)
             if self.order > 1 and step.instant_saves:
                 ys = held._curved(dense._replace(t=t_first), offsets, ys, step.instant_saves)
@@ -140,7 +140,7 @@ class Replayer(NamedTuple):
         (problem, order), (t, t_to, t_first, t_last) = self, times
         if stop is not None:
             source = torch.where(t_to == t, t, 0) if problem.is_adaptive else t
-            source = torch.where(*stop, source)
+            t, source = self._limited(t), self._limited(torch.where(*stop, source))
             t_to, t_last = straight_through(t_to, source), straight_through(t_last, source)
             t_first = straight_through(t_first, t)
         t_end, is_apart = t_to, stop is not None and problem.hides_time
@@ -167,12 +167,21 @@ class Replayer(NamedTuple):
         system = self.problem.system
         if root is not None and dense is not None:
             path = functools.partial(dense.point, self.problem.method)
-            t_root, u_root = path(
-                event.root_offset(system, path, root.offset, root.rate, self.order)
-            )
+            offset = event.root_offset(system, path, root.offset, root.rate, self.order)
+            t_root, u_root = path(self._limited(offset))
             t, u = torch.where(root.located, t_root, t), select(root.located, u_root, u)
         t = straight_through(event.t, t)
         return Replayed(t, u, event.affect(system, t, u))
+
+    def _limited(self, time: Tensor) -> Tensor:
+        """Refuse the derivatives in a time that would not converge as the tolerance shrinks."""
+        if not self.problem.is_adaptive or (most := self.problem.method.dense_order) >= self.order:
+            return time
+        message = (
+            f"This solver has order {most}, so a higher derivative in the time of an event, a save "
+            "or the span would be wrong. Use one of order 3 or more, such as bs.ode.Tsit5()."
+        )
+        return time + OrderLimit.apply(time, most, message)  # type: ignore[no-any-return]
 
     def _zero_step(self, t_from: Tensor, t_to: Tensor, u: Tensor) -> Tensor:
         """Give `u` the derivatives of two equal times.

@@ -16,8 +16,7 @@ from backsweep import _torch
 from backsweep._dynamo import force_eager
 from backsweep.ode._autodiff import _perturbation
 from backsweep.ode._autodiff._captures import Captures
-from backsweep.ode._autodiff._direction_scales import Scales
-from backsweep.ode._autodiff._directions import direction, factors
+from backsweep.ode._autodiff._directions import Scales, direction, factors
 from backsweep.ode._autodiff._perturbation import DualPerturbation, Perturbation, is_differentiated
 from backsweep.ode._indexing import RowFunction
 

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from backsweep import compiler
-from backsweep.ode._autodiff._direction_scales import POINTS, scale_for
-from backsweep.ode._autodiff._directions import direction
+from backsweep.ode._autodiff._directions import POINTS, direction, scale_for
 from backsweep.ode._autodiff._row_derivatives import row_gradients
 from backsweep.ode._compiled._problem import TapeEntry
 from backsweep.ode._indexing import select, take

@@ -11,7 +11,7 @@ from backsweep._tape_context import is_recording
 from backsweep._torch import own_saved_tensors
 from backsweep.compiler import KernelSpec, Unsupported
 from backsweep.ode._adjoints._node import as_node, refusing_nan
-from backsweep.ode._autodiff._direction_scales import may_hide
+from backsweep.ode._autodiff._directions import may_hide
 from backsweep.ode._compiled._direction_scales import scales_from_tape
 from backsweep.ode._compiled._forward import forward_kernel
 from backsweep.ode._compiled._launch import CompiledAdjoint, run_forward
@@ -25,7 +25,8 @@ from backsweep.ode._problem._inspection._switches import FEW_KINKS
 from backsweep.ode._problem._inspection._trace import trace
 from backsweep.ode._sensitivities import SENSITIVITIES, DiscreteAdjoint, Sensitivity
 from backsweep.ode._solution import Solution, Stats
-from backsweep.ode._stepping._result import check_status, to_solution, without_switches
+from backsweep.ode._stepping._failures import check_status
+from backsweep.ode._stepping._result import to_solution, without_switches
 
 _DEFAULT = DiscreteAdjoint()
 _LARGEST_STATE = 4096

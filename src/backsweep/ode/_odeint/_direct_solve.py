@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from backsweep import _torch
-from backsweep.ode._autodiff._direction_scales import Scales
+from backsweep.ode._autodiff._directions import Scales
 from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER, straight_through
 from backsweep.ode._autodiff._linearisation import Linearisation, transform_order
 from backsweep.ode._events import _location

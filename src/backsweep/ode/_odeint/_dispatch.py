@@ -11,7 +11,7 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Snapshot, Unsupported
-from backsweep.ode._autodiff._direction_scales import FieldPoint, measure_scales
+from backsweep.ode._autodiff._directions import FieldPoint, measure_scales
 from backsweep.ode._autodiff._linearisation import NoForwardMode, transform_order
 from backsweep.ode._eager_solve import integrate
 from backsweep.ode._host_sync import largest

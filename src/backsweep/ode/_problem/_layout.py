@@ -1,5 +1,6 @@
 """A user's nested state, and the matrix [B, D] that the solver works on."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -26,6 +27,7 @@ class StateLayout:
                 "A solve cannot be exported or traced, as its steps depend on its input. "
                 "Export the field alone."
             )
+        _check_nesting(u0, "u0")
         leaves, self._nesting = _torch.tree_leaves(u0), _torch.tree_map(lambda _: 0, u0)
         _check_leaves(leaves, is_batched)
         self.is_batched, self._samples = is_batched, samples
@@ -114,12 +116,24 @@ class StateLayout:
         return leaf.to(self.device, self.dtype)
 
 
-def _check_leaves(leaves: list[Any], is_batched: bool) -> None:
-    if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
+def _check_nesting(node: Any, path: str) -> None:
+    if isinstance(node, Tensor):
+        return
+    if not is_container(node) or (path == "u0" and not _torch.tree_leaves(node)):
         raise TypeError(
-            "u0 must be a tensor, or a tuple, list, dict or dataclass of tensors. For a list of "
-            "numbers, pass torch.tensor(u0)."
+            f"u0 must be a tensor, or a tuple, list, dict or dataclass of tensors, but {path} is "
+            f"{node!r:.40}. For a list of numbers, pass torch.tensor(u0). Let f capture a constant."
         )
+    children = dict(_torch.named_children(node) or ())
+    if dataclasses.is_dataclass(node):  # A derived value would be integrated, or be missing.
+        given = {f".{each.name}" for each in dataclasses.fields(node) if each.init}
+        for name in {*children, *(f".{each}" for each in getattr(node, "__dict__", ()))} - given:
+            raise TypeError(f"{path}{name} is derived, but a state is not. Make it a property.")
+    for name, child in children.items():
+        _check_nesting(child, path + name)
+
+
+def _check_leaves(leaves: list[Any], is_batched: bool) -> None:
     shapes = [list(leaf.shape) for leaf in leaves]
     if is_batched and (not all(shapes) or len({shape[0] for shape in shapes}) > 1):
         raise ValueError(

@@ -97,6 +97,7 @@ class Method(ABC):
 
     Attributes:
         order: the power of the step to which the error estimate is proportional.
+        dense_order: that of the dense output, and so the highest derivative in time that converges.
         is_adaptive: whether it has such an estimate.
         is_explicit: whether a step only calls the field, once for each stage. Such a method can be
             compiled, and can serve `odeint` on a field with side effects.
@@ -104,6 +105,7 @@ class Method(ABC):
     """
 
     order: int
+    dense_order: int
     is_adaptive: bool
     is_explicit = False
     is_a_stable = False
@@ -144,4 +146,4 @@ class Solver:
 
     def _method(self, dtype: torch.dtype, device: torch.device) -> Method:
         """Return one object for equal settings. If it is not adaptive, `self.dt` is its step."""
-        raise TypeError(f"solver must be one such as bs.ode.Tsit5(), not the base class {self!r}.")
+        raise TypeError(f"solver must be one such as bs.ode.Tsit5() or RungeKutta, not {self!r}.")

@@ -89,7 +89,8 @@ def with_dense_output(a: Array, b: Array, error: Array | None) -> Tableau:
     """Return an explicit method, `a` being [s, s], with saves as accurate as its steps."""
     order, stages = order_of(a, b), len(b)
     power = order if error is None else error_order_of(a, error) or order
-    needed = min(order, max(order, power, 2) - 1)
+    # Error control promises the derivatives in time too, up to the third.
+    needed = min(order, max(order - 1, 1 if error is None else max(power - 1, 3)))
     noise = max(1e-11, *(abs(rows @ b - 1).max() for rows in _conditions(a, order)))
     has_end = bool((a == b).all(1).any())
     for number in range(has_end, _MOST_ADDED):

@@ -44,7 +44,7 @@ class RungeKuttaMethod(Method):
     def __init__(self, tableau: Tableau, dtype: torch.dtype, device: torch.device) -> None:
         self.tableau, self.order, self.is_adaptive = tableau, tableau.order, bool(tableau.error)
         self.quadrature: tuple[Row, Row] = tableau.b, tableau.error or [0.0]
-        stages = len(tableau.b)
+        stages, self.dense_order = len(tableau.b), len(tableau.dense)
         rows = [[*row, *[0.0] * (stages - len(row))] for row in (*tableau.a, *self.quadrature)]
         # The stage, if any, that is the slope at the end. The end needs none from there on.
         self.end_stage = next((n for n, row in enumerate(rows[:-2], 1) if row == rows[-2]), None)

@@ -24,9 +24,9 @@ class RungeKutta(Solver):
     """An explicit Runge-Kutta method, from its Butcher tableau.
 
     Stage i is `k[i] = f(t + h Σ a[i, j], u + h Σ a[i, j] k[j])`, and the step ends at
-    `u + h Σ b[i] k[i]`. The order conditions are checked, and give a dense output as accurate as
-    the steps, for saves and events. From order 5 on, that may take a few more stages. An error
-    estimate that is blind to a field of `t` alone, as in Fehlberg's 7(8), gets a term that is not.
+    `u + h Σ b[i] k[i]`. The order conditions are checked. They give a dense output, for saves and
+    events, at most one order below the steps', which may take a few more stages. An error estimate
+    that is blind to a field of `t` alone, as in Fehlberg's 7(8), gets a term that is not.
 
     Example:
         Ralston's method, with Euler's for the error estimate:
@@ -38,7 +38,7 @@ class RungeKutta(Solver):
         tensor([0.3679])
 
     Args:
-        a: [s, s], zero on and above its diagonal. There may be up to 64 stages.
+        a: [s, s], zero on and above its diagonal. At most 64 stages. Rounding limits accuracy.
         b: [s], the weights of the solution.
         order: that of `b`, from 1 to 10.
         b_error: [s], `b` less the weights of an embedded method, which makes the steps adaptive.
@@ -101,13 +101,14 @@ def _read(value: object, name: str, shape: tuple[int, ...] | None = None) -> con
         numbers = np.array(value, dtype=np.float64)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
-            f"{name} must be real numbers of shape {wanted}. Fill short rows with zeros. ({error})"
+            f"{name} must be plain numbers of shape {wanted}. Fill short rows with zeros. ({error})"
         ) from None
     fits = (
         numbers.shape == shape if shape else numbers.ndim == 1 and 0 < numbers.size <= _MOST_STAGES
     )
     if not fits:
-        raise ValueError(f"{name} must have shape {wanted}, but has {list(numbers.shape)}.")
+        hint = " For a fixed step, pass dt=." * (name == "b_error" and not numbers.ndim)
+        raise ValueError(f"{name} must have shape {wanted}, but has {list(numbers.shape)}.{hint}")
     if not np.isfinite(numbers).all():
         raise ValueError(f"{name} must be finite, but is {numbers.tolist()}.")
     return numbers
@@ -125,7 +126,7 @@ def _checked(
             "bs.ode.Kvaerno5()."
         )
     if (found := conditions.order_of(a, b)) < order:
-        remedy = f", or pass order={found}" if found else ": b must sum to 1"
+        remedy = "" if found else ": b must sum to 1"
         raise ValueError(
             f"order={order}, but a and b miss the conditions of order {found + 1}. Look for a "
             f"mistyped coefficient, and give each to full precision, as 1 / 3 for 0.3333{remedy}."

@@ -1,11 +1,13 @@
-"""The error for a sample that failed."""
+"""The failures that show only at the end, and the error for a sample that failed."""
 
-from typing import NoReturn
+import torch
 
 from backsweep.ode._host_sync import first_row, largest
+from backsweep.ode._indexing import take_one
 from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._time_span import FOREVER
 from backsweep.ode._solution import SolveError, Status
-from backsweep.ode._stepping._outputs import FinalStatus
+from backsweep.ode._stepping._outputs import FinalStatus, Outputs
 
 _CAUSES = {
     Status.STEP_UNDERFLOW: (
@@ -46,6 +48,24 @@ _CAUSES = {
 }
 
 
+def check_status(
+    problem: Problem, end: FinalStatus, outputs: Outputs, has_gradients: bool
+) -> FinalStatus:
+    """Add the failures that show only at the end, and raise any if the user wants that."""
+    if problem.clock.is_endless:
+        end = end._replace(status=torch.where(end.t >= FOREVER, Status.NEVER_ENDS, end.status))
+    if has_gradients and problem.system.monitored and end.is_flat.shape[1]:
+        is_flat, first = end.is_flat.any(1), end.is_flat.argmax(1)
+        end = end._replace(
+            status=torch.where(is_flat, Status.FLAT_CROSSING, end.status),
+            culprit=torch.where(is_flat, take_one(end.priority, first), end.culprit),
+            t=torch.where(is_flat, take_one(outputs.times, first), end.t),
+        )
+    if problem.throw and largest(end.status)[0]:
+        raise _failure(problem, end)
+    return end
+
+
 def describe(problem: Problem, status: Status) -> tuple[str, str]:
     """Return the cause and the remedy."""
     cause, remedy = _CAUSES[status]
@@ -55,7 +75,7 @@ def describe(problem: Problem, status: Status) -> tuple[str, str]:
     return cause.format(problem=problem), remedy
 
 
-def raise_failure(problem: Problem, end: FinalStatus) -> NoReturn:
+def _failure(problem: Problem, end: FinalStatus) -> SolveError:
     failed = end.status != Status.OK
     time = problem.clock.orient(end.t.unsqueeze(1))[:, 0]
     row, t, code, culprit = first_row(failed, time, end.status, end.culprit)
@@ -66,7 +86,7 @@ def raise_failure(problem: Problem, end: FinalStatus) -> NoReturn:
     also = f" So far {others} more failed too." if others else ""
     who = f"Sample {row}" if problem.layout.is_batched else "The solve"
     aim = "go on with the other samples" if problem.layout.is_batched else "keep what it reached"
-    raise SolveError(
+    return SolveError(
         f"{who} failed at t = {t:.9g}{place}: {cause}.{also} "
         f"{remedy} To {aim}, pass throw=False and read sol.status."
     )

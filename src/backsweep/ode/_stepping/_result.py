@@ -1,4 +1,4 @@
-"""From where each row ended to a `Solution`, or to an error."""
+"""From where each row ended to a `Solution`."""
 
 from typing import Any
 
@@ -6,30 +6,10 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._host_sync import largest
-from backsweep.ode._indexing import select, take, take_one
+from backsweep.ode._indexing import select, take
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._time_span import FOREVER
-from backsweep.ode._solution import Events, Solution, Stats, Status
-from backsweep.ode._stepping._failures import raise_failure
+from backsweep.ode._solution import Events, Solution, Stats
 from backsweep.ode._stepping._outputs import FinalStatus, Outputs
-
-
-def check_status(
-    problem: Problem, end: FinalStatus, outputs: Outputs, has_gradients: bool
-) -> FinalStatus:
-    """Add the failures that show only at the end, and raise any if the user wants that."""
-    if problem.clock.is_endless:
-        end = end._replace(status=torch.where(end.t >= FOREVER, Status.NEVER_ENDS, end.status))
-    if has_gradients and problem.system.monitored and end.is_flat.shape[1]:
-        is_flat, first = end.is_flat.any(1), end.is_flat.argmax(1)
-        end = end._replace(
-            status=torch.where(is_flat, Status.FLAT_CROSSING, end.status),
-            culprit=torch.where(is_flat, take_one(end.priority, first), end.culprit),
-            t=torch.where(is_flat, take_one(outputs.times, first), end.t),
-        )
-    if problem.throw and largest(end.status)[0]:
-        raise_failure(problem, end)
-    return end
 
 
 def without_switches(
