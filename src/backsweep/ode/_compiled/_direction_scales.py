@@ -26,9 +26,7 @@ def scales_from_tape(
 
     def projected(*copies: Tensor) -> Tensor:
         swaps = dict(zip(places, copies, strict=True))
-        function = field.with_tensors(
-            [swaps.get(place, each) for place, each in enumerate(tensors)]
-        )
+        function = field.with_tensors([swaps.get(n, each) for n, each in enumerate(tensors)])
         return function(t, u, *modes)[0] * direction(u.shape, 0, u)
 
     _, *gradients = row_gradients(projected, *(tensors[place] for place in places))
@@ -36,10 +34,8 @@ def scales_from_tape(
     for place, gradient in zip(places, gradients, strict=True):
         size, like = gradient.abs().nan_to_num(0, 0, 0), field.tensors[place]
         if place < len(arguments):
-            size = size.unflatten(0, (-1, len(like))).amax(0)
+            size, numbers = size.unflatten(0, (-1, len(like))).amax(0), like[0].numel()
         else:
-            size = size.amax(1).unsqueeze(0) / len(u) ** 0.5
-        scales[place] = scale_for(
-            size, u, like[0].numel() if place < len(arguments) else like.numel()
-        )
+            size, numbers = size.amax(1).unsqueeze(0) / len(u) ** 0.5, like.numel()
+        scales[place] = scale_for(size, u, numbers)
     return scales

@@ -36,6 +36,8 @@ class StateLayout:
         self._shapes = [leaf.shape for leaf in leaves]
         self.sizes = [math.prod(shape[is_batched:]) for shape in self._shapes]
         self._is_matrix = is_batched and isinstance(u0, Tensor) and u0.ndim == 2
+        # The general walk, twice in each call of the field, would slow a small solve by 5%.
+        self._is_tuple = type(u0) is tuple and all(isinstance(each, Tensor) for each in u0)
 
     @property
     def hint(self) -> str:
@@ -59,7 +61,7 @@ class StateLayout:
         parts = zip(columns, self._shapes, strict=True)
         # Copies, since autograd forbids changing the results of a split in place.
         leaves = [part.reshape((*flat.shape[:-2], *shape)).clone() for part, shape in parts]
-        return _torch.tree_unflatten(self._nesting, leaves)
+        return tuple(leaves) if self._is_tuple else _torch.tree_unflatten(self._nesting, leaves)
 
     def flatten(self, state: Nested, source: str) -> Tensor:
         """Return `state`, which `source` gave, as [B, D] in the dtype and device of `u0`.
@@ -89,6 +91,8 @@ class StateLayout:
         return torch.cat([part.reshape(self.batch, -1) for part in parts], 1)
 
     def _leaves(self, state: Nested, source: str) -> list[Any]:
+        if self._is_tuple and type(state) is tuple and len(state) == len(self.sizes):
+            return list(state)
         try:
             return _torch.tree_flatten(self._nesting, state)
         except ValueError as error:

@@ -89,10 +89,9 @@ def attempt_step(problem: Problem, state: SolverState, first: Tensor) -> StepAtt
         h = torch.where(accepted, state.h, 0)
     if found is not None:
         found = found._replace(armed=found.armed & accepted.unsqueeze(1))
-    is_finite = ratio.isfinite()
     return StepAttempt(
-        next_stop, t_step, t_last, to_stop, held, stages, dense, is_finite, accepted, h, found,
-        interval, tangent,
+        next_stop, t_step, t_last, to_stop, held, stages, dense, ratio.isfinite(), accepted, h,
+        found, interval, tangent,
     )  # fmt: skip
 
 
