@@ -43,7 +43,8 @@ plugins:
             show_root_toc_entry: false
             show_source: false
             docstring_section_style: list
-            docstring_options: { warn_missing_types: false }
+            # It cannot see the constructors that our cells inherit. tests/test_docstrings.py checks the names.
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
 
 nav:
   - Start:
