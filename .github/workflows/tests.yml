@@ -33,9 +33,6 @@ jobs:
           cache-dependency-path: |
             pyproject.toml
             constraints.txt
-      - name: Install torch without CUDA
-        if: runner.os == 'Linux' # Elsewhere PyPI's build has none.
-        run: python -m pip install -c constraints.txt torch --index-url https://download.pytorch.org/whl/cpu
       - name: Install backsweep
         run: python -m pip install -c constraints.txt --editable ".[dev]"
       - name: Test
