@@ -83,6 +83,11 @@ def test_module_is_public_and_introspection_still_works(name):
         "descent._pcgrad.PCGrad",
         "diagnosis._report.Report",
         "diagnosis._report.Result",
+        "kernels._selection.backend",
+        "nn._conversion.convert",
+        "nn._streams.reset",
+        "ode._callbacks.ContinuousCallback",
+        "ode._solvers.Kvaerno5",
     ],
 )
 def test_private_paths_in_stored_pickles_still_load(path):

@@ -5,8 +5,8 @@ from backsweep._exports import set_public_module
 from backsweep._warnings import SlowPathWarning
 from backsweep.diagnosis import Report, Result, check
 from backsweep.kernels import backend
-from backsweep.nn._conversion._convert import convert, revert
-from backsweep.nn._state._control import detach, keep, reset
+from backsweep.nn._conversion import convert, revert
+from backsweep.nn._streams import detach, keep, reset
 from backsweep.per_sample import Tape, record
 
 __version__ = "0.1.0"

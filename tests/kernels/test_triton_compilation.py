@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import backsweep as bs
 from backsweep.kernels import CELLS as EQUATIONS
-from backsweep.kernels import _backends
+from backsweep.kernels import _selection
 from backsweep.kernels._interface import LinearScan, Schedule
 from tests.oracle import CELLS, as_hx, flatten, make_layer, random_state
 
@@ -53,7 +53,7 @@ def gpu(request, monkeypatch):
     monkeypatch.setattr(_runtime, "run", compile_only)
     monkeypatch.setattr(_runtime, "launching_on", contextlib.nullcontext)
     monkeypatch.setattr(_runtime, "gpu_of", lambda _: Gpu(100, gpu.shared_bytes))
-    monkeypatch.setattr(_backends, "triton_obstacle", lambda _: None)
+    monkeypatch.setattr(_selection, "triton_obstacle", lambda _: None)
     with bs.backend("triton"):
         yield gpu
 

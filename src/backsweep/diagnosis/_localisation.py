@@ -17,7 +17,7 @@ from backsweep.diagnosis.modes._batch_detection import find_batch
 from backsweep.diagnosis.modes._definitions import GradientMode
 from backsweep.diagnosis.modes._runner import run_mode
 from backsweep.nn._cells import is_torch_cell
-from backsweep.nn._conversion._convert import convert
+from backsweep.nn._conversion import convert
 from backsweep.nn._layers import is_torch_layer
 
 _CONVERT = "Call model = bs.convert(model). On a copy, that made this mode pass here."

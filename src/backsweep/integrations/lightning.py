@@ -7,7 +7,7 @@ from typing import Literal
 from torch import nn
 
 from backsweep.integrations._optional import import_optional
-from backsweep.nn._state import _control
+from backsweep.nn import _streams
 
 __all__ = ["ResetState"]
 
@@ -37,7 +37,7 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         self,
         every: Literal["batch", "epoch"] = "batch",
         *,
-        keep: Callable[..., _control.Rows] | None = None,
+        keep: Callable[..., _streams.Rows] | None = None,
     ) -> None:
         super().__init__()
         if every not in ("batch", "epoch"):
@@ -58,7 +58,7 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         self._to_end: Callable[[], None] | None = None
 
     def on_train_epoch_start(self, trainer: object, pl_module: nn.Module) -> None:
-        _control.reset(pl_module)
+        _streams.reset(pl_module)
 
     # A run that resumes inside an epoch does not start one.
     on_train_start = on_train_end = on_train_epoch_start
@@ -67,12 +67,12 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         self, trainer: object, pl_module: nn.Module, batch: object, batch_idx: int
     ) -> None:
         self._begin_batch(pl_module, batch)
-        self._to_start, self._to_end = _control.snapshot_state(pl_module), None
+        self._to_start, self._to_end = _streams.snapshot_state(pl_module), None
 
     def on_after_backward(self, trainer: object, pl_module: nn.Module) -> None:
         # An optimiser such as LBFGS runs the batch again, and must see the same start.
         if pl_module.automatic_optimization and self._to_start is not None:
-            self._to_end = _control.snapshot_state(pl_module)
+            self._to_end = _streams.snapshot_state(pl_module)
             self._to_start()
 
     def on_train_batch_end(
@@ -81,11 +81,11 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         if self._to_end is not None:
             self._to_end()
         self._to_start = self._to_end = None
-        _control.detach(pl_module)
+        _streams.detach(pl_module)
 
     def on_validation_start(self, trainer: object, pl_module: nn.Module) -> None:
         # Validation may come in the middle of an epoch, whose sequences go on afterwards.
-        self._aside.enter_context(_control.temporary_reset(pl_module))
+        self._aside.enter_context(_streams.temporary_reset(pl_module))
         self._loader = 0
 
     def on_validation_batch_start(
@@ -97,7 +97,7 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
         dataloader_idx: int = 0,
     ) -> None:
         if dataloader_idx != self._loader:
-            _control.reset(pl_module)
+            _streams.reset(pl_module)
             self._loader = dataloader_idx
         self._begin_batch(pl_module, batch)
 
@@ -113,6 +113,6 @@ class ResetState(*_CALLBACKS):  # type: ignore[misc]
 
     def _begin_batch(self, module: nn.Module, batch: object) -> None:
         if self._every == "batch":
-            _control.reset(module)
+            _streams.reset(module)
         elif self._keep is not None:
-            _control.keep(module, self._keep(batch))
+            _streams.keep(module, self._keep(batch))

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from backsweep.kernels import CELLS, STATES, InputTangents, Schedule, SweepInputs, Trajectory
-from backsweep.kernels._backends import load_kernels
 from backsweep.kernels._interface import VECTORS, Kernels, Primals, SweepSpec
+from backsweep.kernels._selection import load_kernels
 from backsweep.recurrence._autocast import without_autocast
 
 Tensors: TypeAlias = Sequence[Tensor | None]

@@ -13,7 +13,7 @@ from backsweep import _torch
 from backsweep.continual._arguments import Forward
 from backsweep.nn._inputs._checks import check_module
 from backsweep.nn._layers import is_torch_layer
-from backsweep.nn._state._control import reset, temporary_reset
+from backsweep.nn._streams import reset, temporary_reset
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -1,1 +1,1 @@
-"""`Stateful`, which carries a layer's state between calls, and `reset`, `detach` and `keep`."""
+"""`Stateful`, which carries a layer's state between calls."""

@@ -23,7 +23,7 @@ from backsweep.nn._recurrence import Recurrence
 from backsweep.nn._state._fingerprints import any_marked, find_pending, mark_pending
 from backsweep.nn._state._layout import batch_axis, check_state, row_shapes, zero_row
 from backsweep.nn._state._resets import run_segments, run_with_pending
-from backsweep.nn._state._streaming import fast_step
+from backsweep.nn._state._single_step import fast_step
 from backsweep.recurrence import autocast_dtype
 
 

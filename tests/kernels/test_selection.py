@@ -7,14 +7,14 @@ import torch
 
 import backsweep as bs
 from backsweep.cli import _info
-from backsweep.kernels import _availability, _backends, choose_backend, triton_obstacle
+from backsweep.kernels import _availability, _selection, choose_backend, triton_obstacle
 from tests.oracle import assert_matches, loop, make_layer, sequence
 
 CPU, CUDA, MPS = map(torch.device, ("cpu", "cuda", "mps"))
 
 
 def chosen(device, dtype=torch.float32):
-    return _backends.choose_kernels(choose_backend(device, dtype).backend, device)
+    return _selection.choose_kernels(choose_backend(device, dtype).backend, device)
 
 
 @pytest.fixture
@@ -116,9 +116,9 @@ def test_unknown_name():
 
 
 def test_backward_uses_the_back_end_of_its_forward(monkeypatch, device):
-    choose, choices = _backends.choose_kernels, []
+    choose, choices = _selection.choose_kernels, []
     monkeypatch.setattr(
-        _backends, "choose_kernels", lambda *call: choices.append(choose(*call)) or choices[-1]
+        _selection, "choose_kernels", lambda *call: choices.append(choose(*call)) or choices[-1]
     )
     layer, x = make_layer("gru", 2, 3, device=device), sequence(device, 4, 2)
     with bs.backend("reference"):
