@@ -12,7 +12,7 @@ import backsweep as bs
 from backsweep.cli import _info
 from backsweep.compiler.backends.cpu import _jit
 from backsweep.kernels import _availability, cpu
-from backsweep.nn._state import _streaming
+from backsweep.nn._state import _single_step
 from tests.models.parts import as_matrix, jacobian_by_loop, per_row
 from tests.oracle import assert_matches, loop, make_layer, sequence
 
@@ -40,7 +40,7 @@ FAULTS = {
 @pytest.fixture(params=FAULTS)
 def cause(request, tmp_path):
     """Start as a new process would, with a fault. Return what its messages must contain."""
-    caches = _availability._load, _streaming._kernel
+    caches = _availability._load, _single_step._kernel
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bs.kernels, "cpu", cpu)  # A new import replaces it.
         for name in [name for name in sys.modules if name.startswith(cpu.__name__)]:

@@ -6,7 +6,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import backsweep as bs
-from backsweep.nn._state import _streaming
+from backsweep.nn._state import _single_step
 from tests.oracle import CELLS, assert_matches, flatten, gradients, loop, make_layer, sequence
 
 
@@ -30,7 +30,7 @@ def test_without_gradients(cell, inputs, units, layers, bias, rows, dtype, devic
         first = rnn.step(x[0])
         earlier = flatten((first, rnn.state))
         if device.type == "cpu":
-            monkeypatch.delattr(_streaming, "_in_cells")
+            monkeypatch.delattr(_single_step, "_in_cells")
         actual = flatten((torch.cat([first[None], steps(rnn, x[1:])]), rnn.state))
     tolerance = 100 * torch.finfo(dtype).eps
     assert_matches(actual, loop(layer, x), tolerance)
