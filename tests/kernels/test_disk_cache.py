@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -115,7 +116,18 @@ def test_file_under_another_name_is_not_taken(cache):
     assert cache.read("b") is None
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot replace a file that is open.")
+def test_entry_that_is_open_elsewhere_stays_without_a_warning(cache, tmp_path, monkeypatch):
+    def as_on_windows(draft, path):
+        raise PermissionError(13, "Access is denied")
+
+    cache.write("a", b"code")
+    monkeypatch.setattr(Path, "replace", as_on_windows)
+    with warnings.catch_warnings(action="error"):
+        cache.write("a", b"code")
+    assert cache.read("a") == b"code"
+    assert list(tmp_path.iterdir()) == [cache._path("a")]
+
+
 def test_writers_at_once(cache, tmp_path):
     def use(key):
         cache.write(key, entry(key))

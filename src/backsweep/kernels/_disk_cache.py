@@ -63,12 +63,14 @@ class DiskCache:
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             draft.write_bytes(_checksum(key, content) + content)
-            with contextlib.suppress(FileNotFoundError):  # Another process has made room.
+            # Another process has made room, or has the entry open, which Windows won't replace.
+            with contextlib.suppress(FileNotFoundError, PermissionError):
                 draft.replace(path)
         except OSError as error:
+            _warn_not_cached(f"{self.folder}: {error.strerror}")
+        finally:
             with contextlib.suppress(OSError):
                 draft.unlink()
-            _warn_not_cached(f"{self.folder}: {error.strerror}")
         with contextlib.suppress(OSError):
             self._make_room()
 
