@@ -17,6 +17,11 @@ from backsweep.ode._solvers._runge_kutta import Tableau
 
 _Numbers: TypeAlias = tuple[float, ...]
 _MOST_STAGES = 64
+# Weights below this are what rounding leaves of `b - b`. Fehlberg's 1(2) pair has 1 / 512.
+_SMALLEST_ESTIMATE = 5e-4
+_LOOK_FOR_A_TYPO = (
+    "Look for a mistyped coefficient, and give each to full precision, as 1 / 3 for 0.3333"
+)
 
 
 @dataclass(frozen=True, init=False)
@@ -38,7 +43,8 @@ class RungeKutta(Solver):
         tensor([0.3679])
 
     Args:
-        a: [s, s], zero on and above its diagonal. At most 64 stages. Rounding limits accuracy.
+        a: [s, s], zero on and above its diagonal. At most 64 stages. Give 6 decimals or more:
+            rounding limits the accuracy.
         b: [s], the weights of the solution.
         order: that of `b`, from 1 to 10.
         b_error: [s], `b` less the weights of an embedded method, which makes the steps adaptive.
@@ -100,14 +106,16 @@ def _read(value: object, name: str, shape: tuple[int, ...] | None = None) -> con
     try:
         numbers = np.array(value, dtype=np.float64)
     except (TypeError, ValueError, RuntimeError) as error:
+        hint = " Fill short rows with zeros." * (name == "a")
         raise ValueError(
-            f"{name} must be plain numbers of shape {wanted}. Fill short rows with zeros. ({error})"
+            f"{name} must be plain numbers of shape {wanted}.{hint} ({error})"
         ) from None
     fits = (
         numbers.shape == shape if shape else numbers.ndim == 1 and 0 < numbers.size <= _MOST_STAGES
     )
     if not fits:
         hint = " For a fixed step, pass dt=." * (name == "b_error" and not numbers.ndim)
+        hint += " An embedded method's row goes in b_error=." * (name == "b" and numbers.ndim == 2)
         raise ValueError(f"{name} must have shape {wanted}, but has {list(numbers.shape)}.{hint}")
     if not np.isfinite(numbers).all():
         raise ValueError(f"{name} must be finite, but is {numbers.tolist()}.")
@@ -125,19 +133,25 @@ def _checked(
             "diagonal. Row i has the weights of stage i. For a stiff problem, use "
             "bs.ode.Kvaerno5()."
         )
-    if (found := conditions.order_of(a, b)) < order:
-        remedy = "" if found else ": b must sum to 1"
+    if not (found := conditions.order_of(a, b)):
+        raise ValueError(f"b must sum to 1, but sums to {b.sum():.6g}. {_LOOK_FOR_A_TYPO}.")
+    if found < order:
         raise ValueError(
-            f"order={order}, but a and b miss the conditions of order {found + 1}. Look for a "
-            f"mistyped coefficient, and give each to full precision, as 1 / 3 for 0.3333{remedy}."
+            f"order={order}, but a and b miss the conditions of order {found + 1}. "
+            f"{_LOOK_FOR_A_TYPO}. If they are right, pass order={found}."
         )
     if estimate is not None:
         error = b - estimate if conditions.order_of(a, np.array(estimate)) else np.array(estimate)
-        if (power := conditions.error_order_of(a, error)) in (1, None):
-            fault = f"sums to {sum(estimate):.6g}" if power else "estimates an error of zero"
+        if (power := conditions.error_order_of(a, error)) == 1:
             raise ValueError(
-                f"b_error {fault}. It must be b less the weights of another method on the same "
-                f"stages, of an order below {conditions.HIGHEST_TABLEAU_ORDER}, and so sum to 0."
+                f"b_error sums to {sum(estimate):.6g}, but must sum to 1 as an embedded method's "
+                f"weights, or to 0 as b less those. {_LOOK_FOR_A_TYPO}."
+            )
+        if power is None or abs(error).max() < _SMALLEST_ESTIMATE:
+            raise ValueError(
+                "b_error estimates an error of zero, up to rounding. It must be b less the weights "
+                "of another method on the same stages, of an order below "
+                f"{conditions.HIGHEST_TABLEAU_ORDER}. Without such a method, pass dt= instead."
             )
     # Despite rounding, a constant field must be exact, and the slope at the end be recognised.
     ends = np.isclose(a, b, 1e-6, 0).all(1)
