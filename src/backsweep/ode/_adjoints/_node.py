@@ -77,25 +77,31 @@ def as_node(
         pullback: gets and gives a last axis more, if the cotangents come in a batch.
         reread: what must not change before it runs.
     """
-    return Outputs(*_Solve.apply((outputs, pullback, reread), *inputs))
+
+    def of_any_batch(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
+        if _torch.is_intercepted() or not all(map(_torch.is_plain, cotangents)):
+            return _torch.without_legacy_vmap(_batched(pullback), cotangents, _fold)
+        return pullback(cotangents)
+
+    refusal = FIRST_ORDER.format("create_graph=True and second derivatives")
+    return Outputs(*FirstOrderNode.apply((outputs, of_any_batch, refusal, reread), *inputs))
 
 
-class _Solve(torch.autograd.Function):
+class FirstOrderNode(torch.autograd.Function):
+    """Finished outputs with a given pullback, which it frees with the graph."""
+
     @staticmethod
     def forward(ctx: Any, parts: Any, *inputs: Tensor) -> Any:
-        outputs, ctx.pullback, reread = parts
+        outputs, ctx.pullback, ctx.refusal, reread = parts
         ctx.save_for_backward(inputs[0].new_empty(0), *reread)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
         if torch.is_grad_enabled():
-            raise RuntimeError(FIRST_ORDER.format("create_graph=True and second derivatives"))
+            raise RuntimeError(ctx.refusal)
         _ = ctx.saved_tensors  # It raises if they were changed in place, or freed.
-        if _torch.is_intercepted() or not all(map(_torch.is_plain, cotangents)):
-            gradients = _torch.without_legacy_vmap(_batched(ctx.pullback), cotangents, _fold)
-        else:
-            gradients = ctx.pullback(cotangents)
+        gradients = ctx.pullback(cotangents)
         if not _torch.keeps_graph():
             del ctx.pullback
         return None, *gradients
