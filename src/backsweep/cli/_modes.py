@@ -30,10 +30,6 @@ def _backward(layer: nn.Module, x: Tensor) -> Job:
     return lambda: _flat(grad(layer(x)[0].square().sum(), list(layer.parameters())))
 
 
-def _eval_backward(layer: nn.Module, x: Tensor) -> Job:
-    return _backward(layer.eval(), x)
-
-
 def _gradient_penalty(layer: nn.Module, x: Tensor) -> Job:
     x = x.detach().requires_grad_()
 
@@ -86,7 +82,7 @@ def _compiled(layer: nn.Module, x: Tensor) -> Job:
 
 MODES: dict[str, Mode] = {
     "backward": _backward,
-    "backward in eval mode": _eval_backward,
+    "backward in eval mode": lambda layer, x: _backward(layer.eval(), x),
     "double backward": _gradient_penalty,
     "backward of 16 objectives": _batched_backward,
     "per-sample gradients": _per_sample,
