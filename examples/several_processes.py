@@ -1,6 +1,7 @@
 """Per-sample UPGrad under DDP: torchrun --nproc-per-node 2 examples/several_processes.py"""
 
 import torch
+import torch.distributed.nn  # If first imported later, it keeps the group alive into the exit.
 from economy import SERIES, TRAINING_QUARTERS, quarters
 from torch import Tensor, nn
 from torch import distributed as dist
@@ -18,8 +19,7 @@ class Forecaster(nn.Module):
         return self.head(self.rnn(past)[0][:, -1])
 
 
-def main() -> None:
-    dist.init_process_group("gloo")
+def train() -> None:
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(Forecaster())
     optimiser = torch.optim.SGD(model.parameters(), 0.1)
@@ -36,6 +36,11 @@ def main() -> None:
     if dist.get_rank() == 0:  # The same for any number of processes.
         error = nn.functional.mse_loss(model.module(windows[:, :-1]), windows[:, -1])
         print(f"mean squared error: {error.item():.4f}")
+
+
+def main() -> None:
+    dist.init_process_group("gloo")
+    train()
     dist.barrier()
     dist.destroy_process_group()
 

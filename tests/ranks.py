@@ -1,6 +1,7 @@
 """Scenarios that two gloo ranks run together, on loopback."""
 
 import datetime
+import gc
 import os
 import subprocess
 import sys
@@ -41,6 +42,9 @@ class Scenarios:
         assert (reports, codes) == (expected, [0, 0]), (reports, codes)
 
     def main(self):
+        # If first imported later, it keeps the group alive, whose threads may abort the exit.
+        from torch.distributed import nn  # noqa: F401
+
         if sys.argv[3].startswith("strict"):
             from tests.strict_device import collectives  # noqa: F401
         rank, folder, device = int(sys.argv[1]), Path(sys.argv[2]), torch.device(sys.argv[3])
@@ -56,5 +60,6 @@ class Scenarios:
                 report.write_text(traceback.format_exc(), encoding="utf-8")
                 raise
             report.write_text("passed", encoding="utf-8")
+        gc.collect()  # A DDP model holds the group too.
         dist.barrier()
         dist.destroy_process_group()
