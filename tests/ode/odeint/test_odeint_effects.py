@@ -116,6 +116,12 @@ def test_adjoint_params(tensor):
     )
 
 
+def test_adjoint_params_that_nothing_depends_on_get_zeros(tensor):
+    unused, y0, t = tensor([2.0, 3.0]), tensor([1.0], False), tensor([0.0, 1.0], False)
+    ode.odeint_adjoint(lambda t, y: -y, y0, t, adjoint_params=[unused]).sum().backward()
+    assert unused.grad.tolist() == [0, 0]
+
+
 @pytest.mark.parametrize("name", ["odeint", "odeint_adjoint"])
 def test_loose_slopes_16_bits_and_nan(name, device):
     odeint, t = getattr(ode, name), torch.tensor([0.0, 0.5, 1.0], device=device)
