@@ -1,7 +1,7 @@
 """The transforms of `torch.func`, and the older vmap behind `is_grads_batched`."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +43,22 @@ def outside_func_transforms() -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
     require("torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack")
     return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+@contextlib.contextmanager
+def outside_vmaps() -> Iterator[None]:
+    """Suspend the `torch.func` transforms, and the older vmap's refusal of random draws."""
+    require("torch._C._vmapmode_increment_nesting")
+    require("torch._C._vmapmode_decrement_nesting")
+    levels = torch._C._vmapmode_increment_nesting() - 1
+    for _ in range(levels + 1):
+        torch._C._vmapmode_decrement_nesting()
+    try:
+        with outside_func_transforms():
+            yield
+    finally:
+        for _ in range(levels):
+            torch._C._vmapmode_increment_nesting()
 
 
 def is_transformed(tensor: Tensor) -> bool:
