@@ -158,6 +158,8 @@ def test_bad_arguments(options, message):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda: ode.Tsit5(dt=0.1), r"Tsit5\(\) takes no arguments.*RK4"),
+        (lambda: ode.Kvaerno5(0.1), "chooses its own steps"),
         (lambda: ode.RK4(0), "dt must be a positive"),
         (lambda: ode.RK4(torch.ones((), requires_grad=True)), "gets no gradient"),
         (lambda: ode.DiscreteAdjoint(checkpoints=0), "checkpoints must be"),

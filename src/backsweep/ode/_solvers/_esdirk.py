@@ -13,11 +13,11 @@ from backsweep.ode._autodiff._implicit_function import differentiable_root
 from backsweep.ode._autodiff._row_derivatives import row_jacobians
 from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._solvers._interface import (
+    AdaptiveSolver,
     AdjointEquation,
     AdjointMethod,
     Interval,
     Method,
-    Solver,
     StepResult,
     VectorField,
 )
@@ -30,7 +30,7 @@ _ITERATIONS = 4
 _NEWTON_WEIGHT = 5  # Newton's last change must be this far below the tolerance.
 
 
-class Kvaerno5(Solver):
+class Kvaerno5(AdaptiveSolver):
     """Kværnø's L-stable implicit pair of order 5, with an embedded order of 4.
 
     A step has 7 stages, 6 of them implicit, and a dense output of order 4. Choose it for stiff

@@ -12,6 +12,7 @@ from backsweep.ode._arguments import positive
 from backsweep.ode._indexing import RowFunction
 from backsweep.ode._solvers import _tableaus
 from backsweep.ode._solvers._interface import (
+    AdaptiveSolver,
     AdjointEquation,
     AdjointMethod,
     Interval,
@@ -86,7 +87,7 @@ class _KnownTableau(Solver):
         return ExplicitRungeKutta.of(self._tableau, dtype, device)
 
 
-class Tsit5(_KnownTableau):
+class Tsit5(AdaptiveSolver, _KnownTableau):
     """Tsitouras's explicit pair of order 5, with an embedded order of 4. It is the default.
 
     A step has 7 stages, the last of which begins the next step. The dense output has order 4.
@@ -104,7 +105,7 @@ class Tsit5(_KnownTableau):
     _tableau = _tableaus.TSIT5
 
 
-class Dopri5(_KnownTableau):
+class Dopri5(AdaptiveSolver, _KnownTableau):
     """Dormand and Prince's explicit pair of order 5, with an embedded order of 4.
 
     A step has 7 stages, the last of which begins the next step. The dense output is Shampine's, of
@@ -124,7 +125,7 @@ class Dopri5(_KnownTableau):
     _tableau = _tableaus.DOPRI5
 
 
-class Dopri8(Solver):
+class Dopri8(AdaptiveSolver):
     """Prince and Dormand's explicit pair of order 8, with an embedded order of 7.
 
     A step has 13 stages, and 5 more for a dense output of order 7, one of which begins the next
@@ -145,7 +146,7 @@ class Dopri8(Solver):
         return ExplicitRungeKutta.of(_tableaus.dopri8(), dtype, device)
 
 
-class Bosh3(_KnownTableau):
+class Bosh3(AdaptiveSolver, _KnownTableau):
     """Bogacki and Shampine's explicit pair of order 3, with an embedded order of 2.
 
     A step has 4 stages, the last of which begins the next step. The dense output is Hermite's

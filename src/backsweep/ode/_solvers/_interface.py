@@ -8,7 +8,7 @@ which each row has its own step. It reads no tensor on the host.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Never, Protocol
 
 import torch
 from torch import Tensor
@@ -97,7 +97,8 @@ class Method(ABC):
 
     Attributes:
         order: the power of the step to which the error estimate is proportional.
-        dense_order: that of the dense output, and so the highest derivative in time that converges.
+        dense_order: that of the dense output, and with fixed steps the highest derivative in the
+            time of a save.
         is_adaptive: whether it has such an estimate.
         is_explicit: whether a step only calls the field, once for each stage. Such a method can be
             compiled, and can serve `odeint` on a field with side effects.
@@ -147,3 +148,14 @@ class Solver:
     def _method(self, dtype: torch.dtype, device: torch.device) -> Method:
         """Return one object for equal settings. If it is not adaptive, `self.dt` is its step."""
         raise TypeError(f"solver must be one such as bs.ode.Tsit5() or RungeKutta, not {self!r}.")
+
+
+class AdaptiveSolver(Solver):
+    """A solver without settings."""
+
+    def __init__(self, *arguments: Never, **settings: Never) -> None:
+        if arguments or settings:
+            raise TypeError(
+                f"{type(self).__name__}() takes no arguments: it chooses its own steps. Give rtol, "
+                "atol, first_step or max_step to solve. For a fixed dt, use bs.ode.RK4(dt)."
+            )
