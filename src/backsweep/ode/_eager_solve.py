@@ -30,6 +30,7 @@ from backsweep.ode._problem._inspection._switched_field import TooFewModes
 from backsweep.ode._problem._inspection._switches import find_switches
 from backsweep.ode._problem._system import detached_call
 from backsweep.ode._problem._tangent_control import TangentControl
+from backsweep.ode._problem._time_derivatives import with_fixed_step_limits
 from backsweep.ode._sensitivities import SENSITIVITIES, Backprop, DiscreteAdjoint, Sensitivity
 from backsweep.ode._solution import Solution, Stats
 from backsweep.ode._stepping._failures import check_status
@@ -167,7 +168,7 @@ class _EagerSolve:
         if kept is None and schedule.is_timed and schedule.has_instant_saves:
             return None
         if kept is None:
-            outputs = run_while_finite(problem, schedule, u0)
+            outputs = run_while_finite(with_fixed_step_limits(problem), schedule, u0)
         else:
             visit = kept.visit if torch.is_grad_enabled() else None
             with own_saved_tensors():

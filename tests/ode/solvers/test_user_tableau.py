@@ -182,7 +182,7 @@ SHU_OSHER = square([1], [1 / 4, 1 / 4]), [1 / 6, 1 / 6, 2 / 3], 3, [1 / 2, 1 / 2
 
 @pytest.mark.parametrize("time", ["event", "save", "end", "start"])
 @pytest.mark.parametrize("tableau", [SHU_OSHER, (square([1]), [1 / 2, 1 / 2], 2, [1, 0])])
-def test_higher_derivatives_in_time_are_right_or_raise(tableau, time, tensor):
+def test_higher_derivatives_in_time_are_right_at_any_order_of_the_method(tableau, time, tensor):
     x, u0 = tensor(0.9), tensor([1.0], False)
     level = ode.ContinuousCallback(lambda t, u: u - x, terminal=True)
     span, options, expected = {
@@ -194,11 +194,8 @@ def test_higher_derivatives_in_time_are_right_or_raise(tableau, time, tensor):
     options |= {"solver": ode.RungeKutta(*tableau), "sensitivity": ode.Backprop(), "max_step": 0.02}
     sol = ode.solve(lambda t, u: -u, u0, span, rtol=1e-3, **options)
     found = sol.t_final if time == "event" else sol.ys
-    for _ in range(tableau[2]):
+    for _ in range(3):
         found, expected = (
             torch.autograd.grad(y, x, create_graph=True)[0] for y in (found, expected)
         )
         torch.testing.assert_close(found, expected, rtol=0.05, atol=0)
-    if tableau[2] < 3:
-        with pytest.raises(RuntimeError, match=r"has order 2.*Tsit5"):
-            torch.autograd.grad(found, x)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._adjoints._checkpoints import differs, refuse_changes
+from backsweep.ode._adjoints._moving_times import plan_times
 from backsweep.ode._adjoints._replay import IdlePoint, Replayer, ReplayPlan, plan_replays
 from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER
 from backsweep.ode._indexing import take
@@ -23,13 +24,14 @@ def backprop(
 ) -> Outputs:
     """Replay `steps` from `u0`. All that was `captured` or scheduled gets a gradient, if zero."""
     start = steps[0].start
-    tables, plans, idle = problem.tables, plan_replays(problem, steps), IdlePoint.near(start)
-    t, u = problem.clock.start[:, 0].expand(len(u0)), u0
+    limited, moving = plan_times(problem, steps)
+    tables, plans, idle = limited.tables, plan_replays(problem, steps), IdlePoint.near(start)
+    t, u = limited.clock.start[:, 0].expand(len(u0)), u0
 
     collector = OutputCollector(problem, start, deferred=True)
-    changed, replay = torch.zeros_like(start.active), Replayer(problem, HIGHEST_ORDER)
-    for plan, read in zip(plans, _read_all(tables, plans), strict=True):
-        step = plan.step
+    changed = torch.zeros_like(start.active)
+    for plan, read, times in zip(plans, _read_all(tables, plans), moving, strict=True):
+        step, replay = plan.step, Replayer(problem, HIGHEST_ORDER, times)
         (t, before, u), ys = replay(plan, idle, t, u, read)
         changed = changed | differs(u.detach(), step.end.u, step.start.u)
         if ys is not None:

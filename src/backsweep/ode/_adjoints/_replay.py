@@ -14,7 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.ode._autodiff._implicit_function import OrderLimit, straight_through
+from backsweep.ode._adjoints._moving_times import Moving
+from backsweep.ode._autodiff._higher_orders import by_order, may_differentiate_twice
+from backsweep.ode._autodiff._implicit_function import straight_through
 from backsweep.ode._events._derivatives import (
     Fired,
     RecordedEvent,
@@ -22,8 +24,10 @@ from backsweep.ode._events._derivatives import (
     value_slots,
     which_fired,
 )
+from backsweep.ode._events._location import Path
 from backsweep.ode._indexing import select
 from backsweep.ode._problem._definition import SAVES, STOPS, Problem
+from backsweep.ode._problem._time_derivatives import LocalSolution, leave, zero_step
 from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._solvers._interface import Interval
 from backsweep.ode._stepping._state import SolverState, StepRecord
@@ -91,6 +95,7 @@ class Replayer(NamedTuple):
 
     problem: Problem
     order: int
+    moving: Moving = Moving()
 
     def __call__(
         self, plan: ReplayPlan, idle: IdlePoint, t: Tensor, u: Tensor, read: Mapping[int, Tensor]
@@ -102,7 +107,7 @@ class Replayer(NamedTuple):
         """
         step, event = plan.step, plan.step.event
         modes = idle.modes_for(step.moved, step.start.modes)
-        held = Replayer(self.problem.holding(modes, event and event.slot), self.order)
+        held = self._replace(problem=self.problem.holding(modes, event and event.slot))
         times, u_from = [t, step.t_step, step.start.t_slope, step.t_last], u
         if not step.all_moved:
             times = [torch.where(step.moved, each, idle.t) for each in times]
@@ -112,13 +117,23 @@ class Replayer(NamedTuple):
         if event is not None and event.offset is not None:
             root = RecordedRoot(event.offset, event.rate, event.located)
         end_only = plan.saving is None and root is None
-        t_to, u_to, dense, t_first = held.step(times, stop, u_from, end_only)
+        t_to, u_to, dense, interval = held.step(times, stop, u_from, end_only)
 
         if plan.saving is not None and dense is not None:
-            offsets = torch.where(plan.saving, self._limited(read[SAVES]) - dense.t[:, None], 0)
-            ys = dense.at(self.problem.method, offsets)
-            if self.order > 1 and step.instant_saves:
-                ys = held._curved(dense._replace(t=t_first), offsets, ys, step.instant_saves)
+            offsets = torch.where(plan.saving, read[SAVES] - dense.t[:, None], 0)
+            if self.moving.saves:
+                local = LocalSolution.around(held.problem, dense, interval, offsets)
+                at = torch.where(plan.saving, read[SAVES], 0).unbind(1)
+                ys = torch.stack([each.at(x) for each, x in zip(local, at, strict=True)], 1)
+            else:
+                ys = dense.at(self.problem.method, offsets)
+            if self.order > 1 and step.instant_saves and not self.problem.is_adaptive:
+                ys = held._curved(dense._replace(t=interval.first), offsets, ys, step.instant_saves)
+
+        path = None
+        if root is not None and dense is not None and self.moving.root:
+            [near] = LocalSolution.around(held.problem, dense, interval, root.offset.unsqueeze(1))
+            path = functools.partial(near.point, times[0])
 
         t = step.end.t if stop is None else torch.where(step.moved, t_to, t)
         u = u_to if step.all_moved else select(step.moved, u_to, u)
@@ -126,34 +141,42 @@ class Replayer(NamedTuple):
             return Replayed(t if stop is None else straight_through(step.end.t, t), u, u), ys
         values = {priority: each.squeeze(1) for priority, each in read.items() if priority >= 0}
         recorded = RecordedEvent(plan.fired, event.priority, step.end.t, values)
-        return held.event(recorded, root, dense, t, u), ys
+        return held.event(recorded, root, dense, t, u, path), ys
 
     def step(
         self, times: Sequence[Tensor], stop: tuple[Tensor, Tensor] | None, u: Tensor, end_only: bool
-    ) -> tuple[Tensor, Tensor, DenseOutput | None, Tensor]:
-        """Return the end in time and state, the dense output, and when the field is first read.
+    ) -> tuple[Tensor, Tensor, DenseOutput | None, Interval]:
+        """Return the end in time and state, the dense output, and the step's interval.
 
         Args:
             times: the step's start and end, and when it reads the field first and last.
             stop: the rows that end on a stop, and its time. Without it, times have no derivatives.
         """
-        (problem, order), (t, t_to, t_first, t_last) = self, times
+        problem, order, (t, t_to, t_first, t_last) = self.problem, self.order, times
         if stop is not None:
             source = torch.where(t_to == t, t, 0) if problem.is_adaptive else t
-            t, source = self._limited(t), self._limited(torch.where(*stop, source))
+            source = torch.where(*stop, source)
             t_to, t_last = straight_through(t_to, source), straight_through(t_last, source)
             t_first = straight_through(t_first, t)
         t_end, is_apart = t_to, stop is not None and problem.hides_time
         if is_apart:
             u = self._zero_step(t_first, t_first.detach(), u)
             t, t_to, t_first, t_last = (each.detach() for each in (t, t_to, t_first, t_last))
+        if self.moving.start and may_differentiate_twice(t):
+            t, t_first, u = leave(problem.system.field, t, t_first, u)
+        shift = None
+        if self.moving.end and may_differentiate_twice(t_to):
+            t_to, shift = by_order(t_to)
+            t_last = straight_through(t_last.detach(), t_to)
         interval = Interval(t_to - t, t_first, t_last)
         result = problem.step(interval, u, problem.system.field(t_first, u), order, end_only)
         end = result.end
         dense = None if end_only else DenseOutput.spanning(t, interval.h, u, result)
         if is_apart:
             end = self._zero_step(t_last, straight_through(t_last, t_end), end)
-        return t_end, end, dense, t_first
+        if shift is not None:
+            end = zero_step(problem.system.field, t_last, end, shift)
+        return t_end, end, dense, interval
 
     def event(
         self,
@@ -162,26 +185,22 @@ class Replayer(NamedTuple):
         dense: DenseOutput | None,
         t: Tensor,
         u: Tensor,
+        path: Path | None = None,
     ) -> Replayed:
-        """Go from the end of a step, `t` and `u`, to each row's root and through its affect."""
+        """Go from the end of a step, `t` and `u`, to each row's root and through its affect.
+
+        Args:
+            path: stands in for the dense output.
+        """
         system = self.problem.system
         if root is not None and dense is not None:
-            path = functools.partial(dense.point, self.problem.method)
+            path = path or functools.partial(dense.point, self.problem.method)
             offset = event.root_offset(system, path, root.offset, root.rate, self.order)
-            t_root, u_root = path(self._limited(offset))
+            limit = self.moving.root_limit
+            t_root, u_root = path(limit(offset) if limit else offset)
             t, u = torch.where(root.located, t_root, t), select(root.located, u_root, u)
         t = straight_through(event.t, t)
         return Replayed(t, u, event.affect(system, t, u))
-
-    def _limited(self, time: Tensor) -> Tensor:
-        """Refuse the derivatives in a time that would not converge as the tolerance shrinks."""
-        if not self.problem.is_adaptive or (most := self.problem.method.dense_order) >= self.order:
-            return time
-        message = (
-            f"This solver has order {most}, so a higher derivative in the time of an event, a save "
-            "or the span would be wrong. Use one of order 3 or more, such as bs.ode.Tsit5()."
-        )
-        return time + OrderLimit.apply(time, most, message)  # type: ignore[no-any-return]
 
     def _zero_step(self, t_from: Tensor, t_to: Tensor, u: Tensor) -> Tensor:
         """Give `u` the derivatives of two equal times.
@@ -193,7 +212,7 @@ class Replayer(NamedTuple):
         return self.problem.step(interval, u, first, self.order, end_only=True).end
 
     def _curved(self, dense: DenseOutput, offsets: Tensor, ys: Tensor, count: int) -> Tensor:
-        """Give its own step to each save in a step of length zero, which has only a tangent."""
+        """Give its own step to each save in a fixed step of length zero, which is straight."""
         instant, first, columns = dense.h == 0, dense.slopes[:, 0], list(ys.unbind(1))
         for slot in range(count):
             interval = Interval(h := offsets[:, slot] * instant, dense.t, dense.t + h)

@@ -3,6 +3,8 @@
 Nothing is repeated, so the field may draw random numbers, update buffers, or keep its tensors. The
 state is one row, and the host steers: it reads one number after each adaptive step. Fixed steps
 come here only where they have no schedule, as when an event may end them.
+
+Only a field without such effects is called between stages, for higher derivatives in time.
 """
 
 import bisect
@@ -17,6 +19,7 @@ from torch.nn.functional import pad
 
 from backsweep import _torch
 from backsweep.ode._autodiff._directions import Scales
+from backsweep.ode._autodiff._higher_orders import by_order, may_differentiate_twice
 from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER, straight_through
 from backsweep.ode._autodiff._linearisation import Linearisation, transform_order
 from backsweep.ode._events import _location
@@ -24,7 +27,15 @@ from backsweep.ode._events._derivatives import RecordedEvent
 from backsweep.ode._host_sync import largest
 from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._stiffness import Stiffness
 from backsweep.ode._problem._tangent_control import TangentControl, split
+from backsweep.ode._problem._time_derivatives import (
+    ADAPTIVE,
+    LocalSolution,
+    TimeLimit,
+    leave,
+    zero_step,
+)
 from backsweep.ode._problem._time_span import FOREVER
 from backsweep.ode._problem._tolerance import smallest_step
 from backsweep.ode._solution import SolveError, Status
@@ -55,6 +66,8 @@ class DirectSolve:
         self._t = self._t_slope = problem.clock.start[:, 0]
         self._state, self._control = u0, None  # with any tangents beside it
         self._slope: Tensor | None = None
+        self._limit: TimeLimit | None = None
+        self._errors: list[Tensor] = []  # the state's ratios in the last step and in this one
         order = transform_order()
         self._is_forward = bool(order) or _torch.in_dual_level()
         self.has_tangent = problem.is_adaptive and (torch.is_grad_enabled() or self._is_forward)
@@ -87,7 +100,13 @@ class DirectSolve:
         self._is_differentiated = self._is_forward or slopes.requires_grad or state.requires_grad
         return slopes
 
-    def finish(self, has_kinks: bool, uses_time: bool, longest: float) -> Integrated:
+    def finish(
+        self, has_kinks: bool, uses_time: bool, longest: float, limit: TimeLimit | None = None
+    ) -> Integrated:
+        """`limit` is for every time. With `ADAPTIVE`, the field gives their higher derivatives."""
+        if limit is not None:
+            self.problem, self._limit = limit.on(self.problem), limit
+            self._t = self._t_slope = self.problem.clock.start[:, 0]
         problem = dataclasses.replace(self.problem, uses_time=uses_time)
         stops, width = problem.stops, self._width
         self._control = self._control and self._control._replace(has_kinks=has_kinks)
@@ -96,10 +115,11 @@ class DirectSolve:
         ys, stop, h = [self._state[:, None, :width]], 0, min(self._first_step(), longest)
         saved = 1
         sides = _location.first_sides(problem, *self._point()) if problem.system.monitored else None
+        t_start, moves_saves = self._leave(), self._moves(problem.saves.given)
         for _ in range(problem.max_steps):
             to_stop = t + h * (1 + 1e-6) >= at[stop]
             t_to = at[stop] if to_stop else t + h
-            t_end, interval = self._interval(t_to, stop if to_stop else None)
+            t_end, interval, shift = self._interval(t_to, stop if to_stop else None)
             stages, ratio, end = self._step(interval)
             if problem.is_adaptive:
                 h_next = next_step(problem.method.order, ratio, interval.h.detach(), h)
@@ -120,42 +140,75 @@ class DirectSolve:
                 saved = reached
             if reached > saved or sides is not None:
                 dense = DenseOutput.spanning(self._t, interval.h, self._u, stages)
-                ys.append(dense.at(problem.method, problem.saves.given[:, saved:reached] - self._t))
+                times = problem.saves.given[:, saved:reached]
+                if moves_saves and reached > saved:
+                    local = LocalSolution.around(problem, dense, interval, times - self._t)
+                    times = self._stiff_limit(interval)(times)
+                    ys += [x.at(times[:, n]).unsqueeze(1) for n, x in enumerate(local)]
+                else:
+                    ys.append(dense.at(problem.method, times - self._t))
                 saved = max(saved, reached)
             if sides is not None:
                 found = _location.find_crossings(problem, *_frozen(dense), sides, dense.h.detach())
                 is_armed, shortest = largest(found.armed.any(1), -found.growth * (t_to - t))
                 if is_armed:
-                    return self._result(ys, *self._root(dense, found))
+                    return self._result(ys, *self._root(dense, interval, t_start, found))
                 sides = found.end
                 h = min(h, max(-shortest, t_to - t)) if problem.is_adaptive else h
 
+            # The last state is read only as a save, which has a time of its own.
+            shift = None if shift is None or is_last else self._stiff_limit(interval)(shift)
             t, self._t, self._t_slope, self._state = t_to, t_end, t_end, end.end
             if self._control is not None:
                 jitter = self._control.jitter(interval, end.end.detach()[:, width:])
                 self._state = end.end + pad(jitter, (width, 0))
-            self._slope = end.carried
+            self._slope, self._errors, t_start = end.carried, self._errors[-1:] * 2, t_end
+            if shift is not None:
+                self._replace_u(zero_step(problem.system.field, interval.last, self._u, shift))
             if is_last:
                 if t >= FOREVER:
                     raise _failure(problem, Status.NEVER_ENDS, t)
                 return self._result(ys, self._t, self._u)
             if to_stop and problem.is_adaptive:  # The field may jump there.
                 self._t_slope, self._slope = straight_through(stops.after[:, stop], t_end), None
+                self._leave()
             stop += to_stop
         raise _failure(problem, Status.TOO_MANY_STEPS, t)
+
+    def _moves(self, time: Tensor) -> bool:
+        """Whether higher derivatives in `time` are to come from the field."""
+        return self._limit is ADAPTIVE and may_differentiate_twice(time)
+
+    def _leave(self) -> Tensor:
+        """Prepare a step from the start or a stop. Return that time, with all its derivatives."""
+        if self._moves(t := self._t):
+            self._t, self._t_slope, u = leave(self.problem.system.field, t, self._t_slope, self._u)
+            self._replace_u(u)
+        return t
+
+    def _replace_u(self, u: Tensor) -> None:
+        self._state, self._slope = torch.cat([u, self._state[:, self._width :]], 1), None
 
     def _first_step(self) -> float:
         if not self.problem.is_adaptive:
             return math.inf
 
-        def field(t: Tensor, u: Tensor) -> Tensor:
-            """On the graph, for a field that differentiates in its argument."""
-            return self.problem.system.field(t, straight_through(u, self._u)).detach()
-
         guess = (
-            self.problem.first_step or -largest(-first_step(self.problem, field, *self._point()))[0]
+            self.problem.first_step
+            or -largest(-first_step(self.problem, self._value, *self._point()))[0]
         )
         return float(guess)
+
+    def _value(self, t: Tensor, u: Tensor) -> Tensor:
+        """Return the slope, from a call on the graph: a field may differentiate in its argument."""
+        return self.problem.system.field(t, straight_through(u, self._u)).detach()
+
+    def _stiff_limit(self, interval: Interval) -> TimeLimit:
+        """Return the limit for the times in the present step."""
+        stiffness, h = Stiffness(self.problem.tolerance), interval.h.detach()
+        error = torch.stack(self._errors).amax(0)
+        stiffness.observe(self._value, interval.first.detach(), *self._point()[1:], h, error)
+        return stiffness.limit()
 
     def _point(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the time, the state and its slope, without a graph."""
@@ -163,18 +216,22 @@ class DirectSolve:
             self._slope = self._call(self._t, self._state)
         return self._t.detach(), self._u.detach(), self._slope[:, : self._width].detach()
 
-    def _interval(self, t_to: float, stop: int | None) -> tuple[Tensor, Interval]:
-        """An adaptive step ends at a frozen time, and a fixed one keeps its length."""
+    def _interval(self, t_to: float, stop: int | None) -> tuple[Tensor, Interval, Tensor | None]:
+        """An adaptive step ends at a frozen time, and a fixed one keeps its length.
+
+        Return the end, the interval, and the length of any step of zero that is to follow.
+        """
         problem, t_end = self.problem, torch.full_like(self._t.detach(), t_to)
         if stop is not None:
             t_end = straight_through(t_end, problem.stops.given[:, stop])
         elif not problem.is_adaptive:
             t_end = straight_through(t_end, self._t)
-        t_last = t_end
+        end, shift = by_order(t_end) if stop is not None and self._moves(t_end) else (t_end, None)
+        t_last = end
         if stop is not None and problem.is_adaptive:
             before = problem.stops.before[:, stop].maximum(self._t_slope.detach())
-            t_last = straight_through(before, t_end)
-        return t_end, Interval(t_end - self._t, self._t_slope, t_last)
+            t_last = straight_through(before, end)
+        return t_end, Interval(end - self._t, self._t_slope, t_last), shift
 
     def _step(self, interval: Interval) -> tuple[StepResult, Tensor, StepResult]:
         """Return the state's stages, their error ratio, and the stages with the tangents."""
@@ -190,9 +247,12 @@ class DirectSolve:
             stages, tangent = split(whole, width)
             ratio = self._control.ratio(interval, self._state.detach()[:, width:], tangent, u)
         own = problem.tolerance.ratio(stages.error.detach(), u, stages.end.detach())
+        self._errors[-1:] = [own]
         return stages, torch.maximum(own, ratio), whole
 
-    def _root(self, dense: DenseOutput, found: _location.Crossings) -> tuple[Tensor, Tensor]:
+    def _root(
+        self, dense: DenseOutput, interval: Interval, t_start: Tensor, found: _location.Crossings
+    ) -> tuple[Tensor, Tensor]:
         problem, bracket, (frozen, reach) = self.problem, found.bracket, _frozen(dense)
         while True:
             bracket, is_tight, tied = _location.refine_root(problem, frozen, reach, found, bracket)
@@ -204,7 +264,13 @@ class DirectSolve:
         rate = _location.crossing_rates(problem.system, fired, priority, path, bracket.far)
         event = RecordedEvent(fired, priority, dense.t, {})
         path = functools.partial(dense.point, problem.method)
-        t, u = path(event.root_offset(problem.system, path, bracket.far, rate, HIGHEST_ORDER))
+        find, limit = functools.partial(event.root_offset, problem.system), self._limit
+        if limit is ADAPTIVE and self._moves(t_start + find(path, bracket.far, rate, 1)):
+            limit = self._stiff_limit(interval)
+            [local] = LocalSolution.around(problem, dense, interval, bracket.far.unsqueeze(1))
+            path = functools.partial(local.point, t_start)
+        offset = find(path, bracket.far, rate, HIGHEST_ORDER)
+        t, u = path(limit(offset) if limit else offset)
         is_flat, time = largest(rate == 0, t.detach())
         if is_flat and (self._is_forward or u.requires_grad):
             raise _failure(problem, Status.FLAT_CROSSING, time)

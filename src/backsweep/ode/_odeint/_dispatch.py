@@ -1,6 +1,7 @@
 """Which solver serves a call: the direct one, or that of `solve`, which repeats calls."""
 
 import contextlib
+import math
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -21,6 +22,14 @@ from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._inspection._dataflow import STATE, dataflow
 from backsweep.ode._problem._inspection._switches import find_switches
 from backsweep.ode._problem._inspection._trace import CallTrace, trace
+from backsweep.ode._problem._time_derivatives import (
+    ADAPTIVE,
+    HIDDEN_TIME,
+    TimeLimit,
+    dense_limit,
+    has_moving_times,
+    with_fixed_step_limits,
+)
 from backsweep.ode._sensitivities import (
     Backprop,
     DiscreteAdjoint,
@@ -33,6 +42,12 @@ from backsweep.ode._stepping._scheduled._schedule import schedule_for
 
 _LARGE = 4  # a state that may make one parameter's sensitivity hide another's
 _IMPURE = "it draws random numbers, updates buffers or keeps tensors. Make it free of those"
+_CALLED_ONCE = TimeLimit.because(
+    1,
+    "they take more calls of func, which draws random numbers, updates buffers or changes Python "
+    "state, such as a count of its calls",
+    "Make it free of those",
+)
 
 
 def _repeating(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Integrated:
@@ -72,12 +87,16 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Integrated:
     if is_mapped or not problem.method.is_explicit:
         return _repeating(problem, u0, Backprop())
 
+    if not problem.is_adaptive:
+        saves_are_stops = problem.max_step == math.inf or problem.saves.at.shape[1] <= 2
+        problem = with_fixed_step_limits(problem, saves_are_stops)
     if schedule := schedule_for(problem, is_exact=True):
         outputs = run_schedule(problem, schedule, u0)
         ys = torch.cat([u0.unsqueeze(0), outputs.ys.transpose(0, 1)[1:]])  # y0, whatever its slope
         return Integrated(ys, problem.clock.orient(outputs.t.unsqueeze(1))[:, 0], outputs.u)
     if not problem.is_adaptive:
-        return DirectSolve(problem, u0, False).finish(False, False, problem.max_step)
+        limit = dense_limit(problem) if problem.system.monitored else None
+        return DirectSolve(problem, u0, False).finish(False, False, problem.max_step, limit)
     # Forward mode has one level, which the user may have taken.
     if _torch.in_func_transform() or not _torch.in_dual_level():
         with contextlib.suppress(NoForwardMode):
@@ -87,7 +106,9 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Integrated:
 
 def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bool) -> Integrated:
     direct, longest = DirectSolve(problem, u0, is_transposed), problem.max_step
-    before = _state_if_scales_matter(problem, u0)
+    is_timed = direct.has_tangent and bool(problem.system.monitored or has_moving_times(problem))
+    is_large = torch.is_grad_enabled() and largest(u0.detach().abs().amax(1))[0] > _LARGE
+    before = _python_state(problem) if is_timed or is_large else None
     traced, made = _start(direct)
     if direct.has_tangent and not (is_transposed or dataflow(traced).is_plain):
         raise NoForwardMode
@@ -100,8 +121,10 @@ def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bo
     moves = is_trained or any(flow.operands[n].smooth & STATE for n in held)
     has_switches = bool(held or found.obstacle) and (moves or not lists_jumps)
     hides_times = flow.escapes_time and direct.has_tangent and problem.clock.start.requires_grad
-    can_scale = bool(made) and flow.uses_time and not traced.has_effects
-    needs_scales = can_scale and before is not None and not before.changes()
+    can_scale = is_large and bool(made) and flow.uses_time
+    may_repeat = (is_timed or can_scale) and not traced.has_effects
+    is_repeatable = may_repeat and before is not None and not before.changes()
+    needs_scales = can_scale and is_repeatable
     if has_switches or hides_times or needs_scales:
         del direct  # With its graph gone, only what func keeps is still alive.
         is_pure = not traced.has_effects and all(each() is None for each in made)
@@ -123,14 +146,14 @@ def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bo
             [span] = largest((problem.clock.end - problem.clock.start).detach()[:, 0])
             longest = min(longest, span / BLIND_STEPS or longest)
     is_rough = found.has_kinks or flow.escapes or not flow.is_plain or any(found.by_site.values())
-    return direct.finish(bool(is_rough), flow.uses_time, longest)
+    limit = HIDDEN_TIME if flow.escapes_time else ADAPTIVE if is_repeatable else _CALLED_ONCE
+    return direct.finish(bool(is_rough), flow.uses_time, longest, limit if is_timed else None)
 
 
-def _state_if_scales_matter(problem: Problem, u0: Tensor) -> Snapshot | None:
-    """Measuring scales repeats the first call, which must then have changed nothing in Python."""
-    if torch.is_grad_enabled() and largest(u0.detach().abs().amax(1))[0] > _LARGE:
-        with contextlib.suppress(Unsupported):
-            return Snapshot([problem.given.field])
+def _python_state(problem: Problem) -> Snapshot | None:
+    """Scales and higher derivatives in time take more calls, which must change nothing."""
+    with contextlib.suppress(Unsupported):
+        return Snapshot([problem.given.field])
     return None
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from backsweep.ode._autodiff._row_derivatives import row_gradients
 from backsweep.ode._solvers._interface import Method, StepResult
 
 
@@ -24,6 +25,14 @@ class DenseOutput(NamedTuple):
     def at(self, method: Method, offsets: Tensor) -> Tensor:
         """Return the states at `t + offsets`: [B, n, D] for offsets [B, n]."""
         return interpolate(method, self.h[:, None], self.u[:, None], self.slopes[:, None], offsets)
+
+    def slopes_at(self, method: Method, offsets: Tensor) -> Tensor:
+        """Return the derivative of `at` in its offsets, as a constant."""
+        h, slopes = self.h.detach()[:, None, None], self.slopes.detach()
+        # With a copy of the offset for each weight, one backward pass gives them all.
+        copies = offsets.unsqueeze(2) + torch.zeros_like(h).expand(-1, -1, slopes.shape[1])
+        _, weights = row_gradients(lambda x: dense_weights(method, h, x).diagonal(0, 2, 3), copies)
+        return (weights.to(slopes.dtype).unsqueeze(-1) * slopes.unsqueeze(1)).sum(-2)
 
     def along(self, method: Method, offsets: Tensor) -> Iterator[Tensor]:
         """`at`, for one column of `offsets` after another."""

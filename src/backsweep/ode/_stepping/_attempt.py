@@ -41,6 +41,7 @@ class StepAttempt(NamedTuple):
     found: Crossings | None  # armed only where the step was accepted
     reach: Interval  # as far as a root may lie
     tangent: StepResult | None
+    error: Tensor  # of the state alone, over the tolerance
 
 
 def attempt_step(problem: Problem, state: SolverState, first: Tensor) -> StepAttempt:
@@ -58,7 +59,7 @@ def attempt_step(problem: Problem, state: SolverState, first: Tensor) -> StepAtt
     t_last = torch.minimum(t_step, take_one(problem.stops.before, state.stop))
     t_last = torch.where(held, state.t_slope, torch.maximum(t_last, state.t_slope))
     interval = Interval(t_step - t, state.t_slope, t_last)
-    stages, tangent, ratio = _step(problem, state, interval, first)
+    stages, tangent, error, ratio = _step(problem, state, interval, first)
     dense = DenseOutput.spanning(t, interval.h, u, stages)
 
     found = extrapolates = None
@@ -91,22 +92,24 @@ def attempt_step(problem: Problem, state: SolverState, first: Tensor) -> StepAtt
         found = found._replace(armed=found.armed & accepted.unsqueeze(1))
     return StepAttempt(
         next_stop, t_step, t_last, to_stop, held, stages, dense, ratio.isfinite(), accepted, h,
-        found, interval, tangent,
+        found, interval, tangent, error,
     )  # fmt: skip
 
 
 def _step(
     problem: Problem, state: SolverState, interval: Interval, first: Tensor
-) -> tuple[StepResult, StepResult | None, Tensor]:
-    """Return the step of the state and of any tangent, and their error over the tolerance."""
+) -> tuple[StepResult, StepResult | None, Tensor, Tensor]:
+    """Return the step of the state and of any tangent, the state's error ratio and the larger."""
     u, tolerance = state.u, problem.tolerance
     if problem.tangent is None or state.tangent is None or state.tangent_slope is None:
         stages = problem.step(interval, u, first)
-        return stages, None, tolerance.ratio(stages.error, u, stages.end)
+        own = tolerance.ratio(stages.error, u, stages.end)
+        return stages, None, own, own
     both, slopes = torch.cat([u, state.tangent], 1), torch.cat([first, state.tangent_slope], 1)
     stages, tangent = split(problem.step_with_tangent(interval, both, slopes), u.shape[1])
     of_tangent = problem.tangent.ratio(interval, state.tangent, tangent, u)
-    return stages, tangent, torch.maximum(tolerance.ratio(stages.error, u, stages.end), of_tangent)
+    own = tolerance.ratio(stages.error, u, stages.end)
+    return stages, tangent, own, torch.maximum(own, of_tangent)
 
 
 def _is_negligible(problem: Problem, state: SolverState, h: Tensor, first: Tensor) -> Tensor:

@@ -126,7 +126,7 @@ def take_step(problem: Problem, start: SolverState) -> StepRecord:
     all_moved = not (some_stayed or has_roots)
     return StepRecord(
         start, end, attempt.t_step, attempt.t_last, attempt.to_stop, moved, all_moved,
-        most_saves, instant_saves, events + 1, event, attempt.dense, is_last,
+        most_saves, instant_saves, events + 1, event, attempt.dense, is_last, attempt.error,
     )  # fmt: skip
 
 

@@ -85,6 +85,7 @@ class StepRecord(NamedTuple):
     event: EventRecord | None
     dense: DenseOutput | None
     is_last: bool
+    error: Tensor  # of the state, over the tolerance
 
     def save_slots(self, size: int) -> tuple[Tensor, Tensor]:
         """Return the slots, [B, saves], and which of them are the step's."""
