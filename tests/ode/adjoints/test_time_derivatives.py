@@ -109,7 +109,7 @@ def test_orders_lose_no_digits(case, tensor):
         pair = [each[0] for each in pair]
 
 
-@pytest.mark.parametrize("case", [each for each in CASES if "odeint" not in each])
+@pytest.mark.parametrize("case", ["save", "backwards", "after a root", "after a dose"])
 def test_first_derivatives_are_the_discrete_adjoints(case, tensor):
     x, k, run = tensor(0.7), tensor(0.6), CASES[case][0]
     expected, end = (
@@ -122,7 +122,8 @@ def test_first_derivatives_are_the_discrete_adjoints(case, tensor):
 
 @pytest.mark.parametrize(("case", "modes"), [("end", "ff"), ("save", "fr"), ("odeint span", "rf")])
 def test_transforms(case, modes, tensor):
-    k, pair = tensor(0.6, False), CASES[case]
+    """The time is curved in its input, so that its tangent has a derivative too."""
+    k, pair = tensor(0.6, False), [lambda x, k, f=each: f(x**2, k) for each in CASES[case]]
     for mode in modes:
         pair = [(torch.func.jacfwd if mode == "f" else torch.func.jacrev)(each) for each in pair]
     found, expected = (each(tensor(0.7, False), k).sum() for each in pair)

@@ -71,4 +71,5 @@ class _ByOrder(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.zeros_like(tangent), tangent.clone()
+        with _torch.forward_ad_enabled():  # An outer level must see the copy.
+            return torch.zeros_like(tangent), tangent.clone()
