@@ -5,10 +5,11 @@ The rest of the package knows no more of either than is here. A method works on 
 which each row has its own step. It reads no tensor on the host.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Never, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -153,9 +154,15 @@ class Solver:
 class AdaptiveSolver(Solver):
     """A solver without settings."""
 
-    def __init__(self, *arguments: Never, **settings: Never) -> None:
-        if arguments or settings:
-            raise TypeError(
-                f"{type(self).__name__}() takes no arguments: it chooses its own steps. Give rtol, "
-                "atol, first_step or max_step to solve. For a fixed dt, use bs.ode.RK4(dt)."
-            )
+
+@functools.wraps(Solver.__init__)
+def _refuse_arguments(self: Solver, *arguments: object, **settings: object) -> None:
+    if arguments or settings:
+        raise TypeError(
+            f"{type(self).__name__}() takes no arguments: it chooses its own steps. Give rtol, "
+            "atol, first_step or max_step to solve. For a fixed dt, use bs.ode.RK4(dt)."
+        )
+
+
+# Set from outside, so that type checkers and the reference still see an empty signature.
+AdaptiveSolver.__init__ = _refuse_arguments  # type: ignore[assignment]
