@@ -206,6 +206,17 @@ def test_complex_values_between_real_parameters(is_coupled, device):
     (assert_refused if is_coupled else check_clipping)(model, lambda: model(*inputs))
 
 
+@pytest.mark.parametrize("is_coupled", [False, True])
+@pytest.mark.parametrize("advance", [lambda m, h: m.gain * h, lambda m, h: m.left(h)])
+def test_data_added_to_a_constant_state_is_no_noise_on_a_weight(advance, is_coupled, device):
+    def step(m, x, _):
+        h = (advance(m, torch.ones_like(x)) + x).tanh()
+        return per_row(m.right(h - h.mean(0) if is_coupled else h))
+
+    model, *inputs = setting(step, 3, device)
+    (assert_refused if is_coupled else check_clipping)(model, lambda: model(*inputs))
+
+
 @pytest.mark.parametrize("cancels", [True, False])
 def test_a_global_maximum_couples_samples_unless_it_cancels(cancels, device):
     def attend(m, x, _):

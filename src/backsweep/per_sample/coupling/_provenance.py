@@ -22,6 +22,8 @@ _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Addcmul", "Addcdiv", "Lerp"),
     *("Where", "MaskedFill", "Clamp", "Maximum", "Minimum"),
 }
+_BROADCASTS = {*_ELEMENTWISE, "Expand", "Repeat"}
+_PRODUCTS = {"Mm", "Addmm", "Bmm"}
 _JOINS = {"Stack", "Cat"}
 _VIEWS = {"Unsqueeze", "View", "Slice", "Transpose", "ToCopy"}
 
@@ -99,8 +101,26 @@ class Provenance:
             and child in self.graph.edges
             and _elements_in(child, number) == _elements_in(node)
             and not (child in self._rules_at and len(self.graph.edges[child]) == 1 < len(edges))
+            and not (len(edges) > 1 and child in self._states and node in self.activations)
             for child, number in edges
         )
+
+    @functools.cached_property
+    def _states(self) -> set[Node | None]:
+        """The nodes that may have a row for each sample before they meet data.
+
+        `decay * zeros + x` and `zeros @ weight + x` have the form of noise on a weight. This asks
+        for no rule, since complex operations have none.
+        """
+        return self.graph.downstream_of([*filter(self._makes_rows, self.graph.edges)])
+
+    def _makes_rows(self, node: Node) -> bool:
+        """Whether `node` repeats all its weights, or multiplies a matrix that is none by one."""
+        kind, edges = kind_of(node), self.graph.edges[node]
+        weights = [(child, n) for child, n in edges if child and child in self.graph.edges]
+        if kind in _PRODUCTS:
+            return len(weights) < len(edges)
+        return kind in _BROADCASTS and all(_elements_in(*w) != _elements_in(node) for w in weights)
 
     @functools.cached_property
     def activations(self) -> set[Node | None]:
