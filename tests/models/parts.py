@@ -33,19 +33,22 @@ def jacobian_by_loop(losses, parameters):
         torch.autograd.grad(loss, list(parameters), retain_graph=True, materialize_grads=True)
         for loss in losses
     ]
-    return [
-        torch.stack([g.to_dense() for g in column]).double() for column in zip(*rows, strict=True)
-    ]
+    stacks = (torch.stack([g.to_dense() for g in column]) for column in zip(*rows, strict=True))
+    return [stack.to(torch.promote_types(stack.dtype, torch.float64)) for stack in stacks]
+
+
+def as_pairs(tensor):
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def as_matrix(jacobian):
-    return torch.cat([rows.reshape(len(rows), -1) for rows in jacobian], 1)
+    return torch.cat([as_pairs(rows).reshape(len(rows), -1) for rows in jacobian], 1)
 
 
 def descend_by_loop(losses, parameters, weighting):
     rows = jacobian_by_loop(losses, list(parameters))
     weights = weighting(as_matrix(rows) @ as_matrix(rows).T)
-    return weights, [torch.tensordot(weights, block, 1) for block in rows]
+    return weights, [torch.tensordot(weights.to(block), block, 1) for block in rows]
 
 
 def grads(module):

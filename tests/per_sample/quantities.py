@@ -4,8 +4,14 @@ import pytest
 import torch
 
 import backsweep as bs
-from tests.models.parts import as_matrix, jacobian_by_loop
+from tests.models.parts import as_matrix, as_pairs, jacobian_by_loop
 from tests.oracle import assert_matches
+
+
+def squared(values):
+    if values.is_complex():
+        return torch.complex(values.real.square(), values.imag.square())
+    return values.square()
 
 
 def check_tape(model, forward, tolerance=1e-10, oracle=None, coupled=False):
@@ -28,12 +34,12 @@ def check_tape(model, forward, tolerance=1e-10, oracle=None, coupled=False):
     check(gradients, expected)
     check(tape.norms(losses), norms)
     check(tape.gramian(losses), matrix @ matrix.T)
-    check(tape.second_moment(losses), {n: g.square().mean(0) for n, g in expected.items()})
+    check(tape.second_moment(losses), {n: squared(g).mean(0) for n, g in expected.items()})
     if coupled:
         with pytest.raises(ValueError, match="samples are coupled"):
             tape.clipped_sum(losses, 1.0)
     else:
-        clipped = {name: torch.tensordot(scales, g, 1) for name, g in expected.items()}
+        clipped = {name: torch.tensordot(scales.to(g), g, 1) for name, g in expected.items()}
         check(tape.clipped_sum(losses, norms.median().item()), clipped)
     assert [(n, g.dtype) for n, g in gradients.items()] == [(n, p.dtype) for n, p in named.items()]
     assert len({g.untyped_storage().data_ptr() for g in gradients.values()}) == len(gradients)
@@ -49,5 +55,5 @@ def check_clipping(model, forward, tolerance=1e-10):
     bound = expected.median().item()
     sums, norms = tape.clipped_sum(losses, bound, return_norms=True)
     assert_matches(norms, expected, tolerance)
-    total = torch.cat([each.flatten() for each in sums.values()])
+    total = torch.cat([as_pairs(each).flatten() for each in sums.values()])
     assert_matches(total, (bound / expected).clamp(max=1) @ rows, tolerance)

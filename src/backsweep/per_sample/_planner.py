@@ -16,21 +16,21 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import GraphExecGroup
 
 from backsweep import _torch
 from backsweep._torch import Edge
 from backsweep.kernels import send
-from backsweep.per_sample._graph import LossGraph, indices_in, kind_of, output_of
+from backsweep.per_sample._graph import LossGraph, indices_in, kind_of
 from backsweep.per_sample._readback import Array, Readback
 from backsweep.per_sample.coupling._check import Coupling
 from backsweep.per_sample.coupling._observer import ForwardObserver
 from backsweep.per_sample.jacobian._blocks import JacobianBlock, MaskedBlock
-from backsweep.per_sample.jacobian._factored import OuterBlock, add_blocks
+from backsweep.per_sample.jacobian._factored import add_blocks
 from backsweep.per_sample.jacobian._jacobian import Jacobian
 from backsweep.per_sample.jacobian._pullback import Pullback, Seed, warn_once
+from backsweep.per_sample.jacobian._views import cross_view
 from backsweep.per_sample.ownership._attention import AttentionMonitor
 from backsweep.per_sample.ownership._measure import Ownership
 from backsweep.per_sample.ownership._monitors import ElementMonitor
@@ -229,17 +229,9 @@ class Planner:
         return found
 
     def _past_casts(self, edge: Edge, block: JacobianBlock) -> tuple[Edge, JacobianBlock]:
-        """Move a block upstream past casts and transposes, which need no pullback unless hooked."""
-        while (kind := kind_of(edge[0])) in ("T", "ToCopy"):
-            if isinstance(edge[0], BackwardCFunction) or self._has_hook(edge):
-                break
-            source: Edge = edge[0].next_functions[0]  # type: ignore[assignment]
-            output = output_of(source)
-            if kind == "T" and isinstance(block, OuterBlock):
-                block = block.transposed()
-            elif kind == "T" or output.device != block.device or not _is_real(output):
-                break
-            edge = source
+        """Move a block upstream past casts and views, which need no pullback unless hooked."""
+        while (step := cross_view(edge, block)) and not any(map(self._has_hook, step.passed)):
+            edge, block = step.source, step.block
         return edge, block
 
     def _has_hook(self, edge: Edge) -> bool:

@@ -31,6 +31,9 @@ class Tape:
     losses do not use. No method touches `.grad` or frees the graph, so a tape can be read many
     times. Prefer a reduction to `gradients`: it does not hold all of `g` at once.
 
+    A complex parameter's gradient is what `.grad` would hold. In norms, inner products and squares,
+    a complex number counts as its two real parts.
+
     Example:
         >>> model = nn.Linear(2, 1, bias=False)
         >>> with bs.record(model) as tape:
@@ -89,7 +92,8 @@ class Tape:
     def second_moment(self, losses: Losses) -> dict[str, Tensor]:
         """Return `Σᵢ g[i]² / B` by parameter name, elementwise and in at least float32.
 
-        For negative log-likelihoods, this is the diagonal of the empirical Fisher.
+        For negative log-likelihoods, this is the diagonal of the empirical Fisher. A complex
+        parameter's is complex, as in Adam: each part is the mean square of that part of `g`.
 
         Args:
             losses: [B], or a list of B scalars. B is at least 1.
@@ -118,6 +122,8 @@ class Tape:
         """Return `Σᵢ g[i] min(1, max_norm / ‖g[i]‖)` by parameter name: the sum in DP-SGD.
 
         Noise and the accounting of privacy are left to the caller. An empty batch gives zeros.
+        Add the noise of a complex sum to `torch.view_as_real` of it: a complex `randn` has only
+        half the variance in each part.
 
         Example:
             >>> model = nn.Linear(2, 1, bias=False)
@@ -277,11 +283,6 @@ def check_chunk_size(chunk_size: object) -> None:
 
 def check_parameters(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
-        if parameter.is_complex():
-            raise ValueError(
-                f"A parameter has dtype {parameter.dtype}, but only real ones are supported. "
-                "Store it as real numbers, and take torch.view_as_complex in the forward pass."
-            )
         if parameter.layout != torch.strided or type(parameter.data) is not Tensor:
             raise ValueError(
                 f"A parameter is a {type(parameter.data).__name__} with layout {parameter.layout}, "

@@ -60,7 +60,7 @@ class Constants:
             return known
         # One number is a setting, or a time from a grid. One of several integers may be an id.
         return _is_lone_number(tensor, memory) or (
-            tensor.is_floating_point() and tensor.numel() == 1
+            tensor.dtype.to_real().is_floating_point and tensor.numel() == 1
         )
 
     def made_by(self, node: Node) -> bool:
@@ -182,8 +182,9 @@ def _is_fixed(values: object) -> bool:
     while next(frames).f_code.co_name != "__torch_function__":
         pass
     source = _torch.tree_leaves(next(frames).f_code.co_consts)
-    literals = {n for n in source if isinstance(n, int | float)}
-    return all(isinstance(n, int | float) and n in literals for n in _torch.tree_leaves([*values]))
+    number = int | float | complex
+    literals = {n for n in source if isinstance(n, number)}
+    return all(isinstance(n, number) and n in literals for n in _torch.tree_leaves([*values]))
 
 
 def _frames() -> Iterator[FrameType]:

@@ -25,7 +25,7 @@ class ForwardObserver(TapeObserver):
         return all(
             self.constants.holds(leaf)
             if isinstance(leaf, torch.Tensor)
-            else isinstance(leaf, int | float | None)
+            else isinstance(leaf, int | float | complex | None)
             for leaf in tree_leaves(value)
         )
 

@@ -2,6 +2,8 @@
 
 A block sees its tensor as a matrix, R rows by C columns, and so stands for an array [count, R, C].
 Every reduction works through that array in dense tiles, unless a subclass has a factored form.
+
+Blocks are real. That of a complex tensor is the block of its real view, [*shape, 2].
 """
 
 import abc
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from backsweep.kernels import prefer_huge_pages
 from backsweep.per_sample._readback import unlikely
+from backsweep.per_sample.jacobian._real_view import as_real, from_real
 from backsweep.per_sample.jacobian._sample_index import by_owner
 
 ALL = slice(None)
@@ -94,6 +97,10 @@ class JacobianBlock(abc.ABC):
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
         """Write a tile into `out`, which is contiguous, [samples, rows, C]."""
 
+    def transposed(self) -> "JacobianBlock | None":
+        """Return the block of the matrix's transpose, if that takes no copy."""
+        return None
+
     def weighted(self, weights: Tensor) -> Tensor:
         """Return the sum over samples of weight times gradient, [R, C], in the weights' dtype."""
         parts = (weights[samples] @ tile for samples, tile in self.by_samples(weights.dtype))
@@ -140,8 +147,10 @@ class JacobianBlock(abc.ABC):
         return out
 
     def dense(self, dtype: torch.dtype, samples: slice = ALL) -> Tensor:
-        """Return a new tensor, [samples, *shape]."""
-        tile = self.tile(dtype, samples)
+        """Return a new tensor, [samples, *shape]. A complex `dtype` takes up the last axis."""
+        tile = self.tile(dtype.to_real(), samples)
+        if dtype.is_complex:
+            return from_real(tile, (len(tile), *self.shape[:-1]), dtype)
         return tile.view(len(tile), *self.shape)
 
     def by_samples(
@@ -162,6 +171,7 @@ class DenseBlock(JacobianBlock):
     """Gradients that are held in full, [count, *shape]."""
 
     def __init__(self, values: Tensor) -> None:
+        values = as_real(values)
         super().__init__(len(values), values.shape[1:], values.device)
         self.values = values.reshape(self.count, self.rows, self.columns)
 
@@ -224,9 +234,11 @@ class SumBlock(JacobianBlock):
         return sum(others, first)
 
     def uncancelled_norms(self, dtype: torch.dtype) -> Tensor:
-        parts = ((block, block.uncancelled_norms(dtype)) for block in self.blocks)
-        norms = [
-            block.norms(dtype) if uncancelled is None else uncancelled
-            for block, uncancelled in parts
-        ]
-        return row_norms(torch.stack(norms, 1), dtype)
+        return uncancelled_norms_of(self.blocks, dtype)
+
+
+def uncancelled_norms_of(blocks: Iterable[JacobianBlock], dtype: torch.dtype) -> Tensor:
+    """Return the `uncancelled_norms` of a gradient that is made up of `blocks`."""
+    parts = ((block, block.uncancelled_norms(dtype)) for block in blocks)
+    norms = [block.norms(dtype) if found is None else found for block, found in parts]
+    return row_norms(torch.stack(norms, 1), dtype)

@@ -17,6 +17,7 @@ from backsweep.per_sample._readback import Array, speculative, unlikely
 from backsweep.per_sample.jacobian import _blocks
 from backsweep.per_sample.jacobian._blocks import DenseBlock, JacobianBlock
 from backsweep.per_sample.jacobian._jacobian import MAX_DENSE_BYTES, Jacobian, norms_need_float64
+from backsweep.per_sample.jacobian._real_view import as_real
 
 MaxNorm: TypeAlias = float | Tensor | Mapping[str, float] | Sequence[float]
 Bounds: TypeAlias = float | list[float]  # for the whole gradient, or for each parameter
@@ -69,13 +70,13 @@ def clip(jacobian: Jacobian, bounds: Bounds) -> tuple[list[Tensor], Tensor]:
         totals, norms = _clip_in(torch.float64, jacobian, limits)
     parameters, found, checks = jacobian.parameters, dict[int, Tensor](), []
     for indices, total in totals:
-        if len(dtypes := {parameters[index].dtype for index in indices}) == 1:
+        if len(dtypes := {parameters[index].dtype.to_real() for index in indices}) == 1:
             total = total.to(dtypes.pop())
         found |= {
             i: _laid_out(part, parameters[i]) for i, part in jacobian.unpacked(indices, total)
         }
-        is_cast = any(parameters[index].dtype != total.dtype for index in indices)
-        results = [found[index] for index in indices] if is_cast else [total]
+        is_cast = any(parameters[index].dtype.to_real() != total.dtype for index in indices)
+        results = [as_real(found[index]) for index in indices] if is_cast else [total]
         checks += [each.sum(dtype=jacobian.dtype) for each in results]
     if unlikely(_is_not_finite, norms, *checks):
         rows = (~norms.isfinite()).any(0).nonzero().flatten().tolist()

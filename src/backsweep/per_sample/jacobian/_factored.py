@@ -22,6 +22,7 @@ from backsweep.kernels import requested_backend, send, try_cpu
 from backsweep.per_sample._readback import Array, fetch, unlikely
 from backsweep.per_sample.jacobian import _blocks
 from backsweep.per_sample.jacobian._blocks import ALL, DenseBlock, JacobianBlock, SumBlock
+from backsweep.per_sample.jacobian._complex import ComplexBlock
 from backsweep.per_sample.jacobian._sample_index import NO_OWNER, SampleIndex
 
 _GPU_TILES = 16  # of a dense table, that cost a GPU less than pairs of its rows do
@@ -292,7 +293,10 @@ def add_blocks(blocks: Sequence[JacobianBlock]) -> JacobianBlock:
     """Return the sum of `blocks`, in factored form as far as it goes."""
     if len(blocks) == 1:
         return blocks[0]
-    parts = [block for block in blocks if not isinstance(block, FactoredBlock)]
+    parts = [block for block in blocks if not isinstance(block, FactoredBlock | ComplexBlock)]
+    if pairs := [block.parts for block in blocks if isinstance(block, ComplexBlock)]:
+        by_place = {place: [pair[place] for pair in pairs if place in pair] for place in (0, 1)}
+        parts.append(ComplexBlock({n: add_blocks(each) for n, each in by_place.items() if each}))
     for kind in OuterBlock, LookupBlock:
         if alike := [block for block in blocks if isinstance(block, kind)]:
             parts.append(type(alike[0]).concatenated(alike))  # type: ignore[arg-type]

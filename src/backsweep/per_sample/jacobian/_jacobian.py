@@ -16,6 +16,7 @@ from backsweep.per_sample.jacobian._blocks import (
     widened,
 )
 from backsweep.per_sample.jacobian._pullback import Pullback
+from backsweep.per_sample.jacobian._real_view import from_real, real_numel
 
 # Bytes of a pullback's gradients that a Gramian holds. Past this it repeats the pass for the rest.
 MAX_DENSE_BYTES = 2**28
@@ -29,7 +30,7 @@ class Jacobian:
         self.count, self.parameters, self.device = count, parameters, device
         self.blocks: dict[int, JacobianBlock] = {}
         self.pullbacks: list[Pullback] = []
-        is_double = any(parameter.dtype == torch.float64 for parameter in parameters)
+        is_double = any(parameter.dtype.to_real() == torch.float64 for parameter in parameters)
         self.dtype = torch.float64 if is_double else torch.float32
         self.first_dtype = self.dtype  # in which squares are tried
 
@@ -104,15 +105,14 @@ class Jacobian:
 
     def unpacked(self, indices: Sequence[int], values: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Pair the parameters of a `packed` block with their parts of a reduction's `values`."""
-        shapes = [self.parameters[index].shape for index in indices]
-        if len(shapes) == 1:
-            return zip(indices, [values.reshape(shapes[0])], strict=True)
-        parts = values.view(-1).split([shape.numel() for shape in shapes])
-        return zip(indices, map(Tensor.view, parts, shapes), strict=True)
+        chosen = [self.parameters[index] for index in indices]
+        parts = [values] if len(chosen) == 1 else values.view(-1).split([*map(real_numel, chosen)])
+        for index, part, parameter in zip(indices, parts, chosen, strict=True):
+            yield index, from_real(part, parameter.shape, parameter.dtype)
 
     def powers(self, power: int, divisor: int = 1) -> Iterator[tuple[int, Tensor]]:
         """Yield a parameter's index, and the `powers` of some samples, in at least float32."""
-        dtypes = [torch.promote_types(p.dtype, torch.float32) for p in self.parameters]
+        dtypes = [torch.promote_types(p.dtype.to_real(), torch.float32) for p in self.parameters]
 
         def pieces() -> Iterator[tuple[list[int], JacobianBlock]]:
             for dtype in dict.fromkeys(dtypes):
@@ -154,10 +154,9 @@ class Jacobian:
 
     def weighted(self, weights: Tensor) -> list[Tensor | None]:
         """Return the gradients of `weights @ losses`; None for a parameter that is not used."""
-        results = {
-            index: block.weighted(weights.to(block.device)).reshape(block.shape)
-            for index, block in self.blocks.items()
-        }
+        results: dict[int, Tensor] = {}
+        for index, block in self.blocks.items():
+            results.update(self.unpacked([index], block.weighted(weights.to(block.device))))
         for pullback in self.pullbacks:
             results |= zip(pullback.indices, pullback.weighted(weights), strict=True)
         return [results.get(index) for index in range(len(self.parameters))]

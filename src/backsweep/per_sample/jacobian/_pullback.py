@@ -21,6 +21,7 @@ from backsweep.per_sample._graph import LossGraph, indices_in, kind_of, output_o
 from backsweep.per_sample._losses import separate_losses
 from backsweep.per_sample.jacobian import _blocks
 from backsweep.per_sample.jacobian._blocks import ALL, DenseBlock, JacobianBlock, MaskedBlock
+from backsweep.per_sample.jacobian._real_view import from_real
 from backsweep.recurrence import VendorNode
 
 _STOCK_LAYER = "a recurrent layer from torch.nn, which bs.convert(model) replaces"
@@ -143,10 +144,10 @@ class Pullback:
 
     def weighted(self, weights: Tensor) -> Sequence[Tensor]:
         """Return the gradients of the weighted sum of the objectives: one ordinary pass."""
-        cotangents = [
-            block.weighted(weights.to(block.device)).view(block.shape).to(output_of(edge).dtype)
-            for edge, block in self.seeds
-        ]
+        cotangents = []
+        for edge, block in self.seeds:
+            total, output = block.weighted(weights.to(block.device)), output_of(edge)
+            cotangents.append(from_real(total, output.shape, output.dtype).to(output.dtype))
         return _dense_vjp(self._edges, cotangents, self._targets(self.indices))
 
     def _targets(self, indices: Sequence[int]) -> list[Tensor]:

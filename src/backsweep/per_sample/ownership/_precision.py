@@ -23,6 +23,7 @@ class Precision(NamedTuple):
     @classmethod
     def of(cls, graph: LossGraph) -> "Precision":
         kinds = {(out.dtype, out.device) for node in graph.edges for out in outputs_of(node)}
+        kinds = {(dtype.to_real(), device) for dtype, device in kinds}
         formats = [torch.finfo(dtype) for dtype, _ in kinds if dtype.is_floating_point]
         # Only the order of atomic additions on a GPU makes the passes round differently.
         tolerance = max((2 if each.bits < 32 else 64) * each.eps for each in formats)
