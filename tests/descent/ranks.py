@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import backsweep as bs
 from backsweep.descent import PCGrad, UPGrad, backward
-from tests.models.parts import as_matrix, descend_by_loop, grads, jacobian_by_loop, per_row
+from tests.models.parts import as_matrix, descend_by_loop, grads, jacobian_by_loop, parts, per_row
 from tests.oracle import assert_matches, loop
 from tests.ranks import Scenarios
 
@@ -167,6 +167,24 @@ def torchjd_per_task_with_heads(device):
         backward(params=trunk, weighting=TrimmedMean(1) if dist.get_rank() else UPGrad(), **call)
     assert backward(params=model.parameters(), weighting=TrimmedMean(1), **call) is None
     assert_matches(grads(model), [*medians, *own])
+
+
+@scenario(per_sample=(True,), per_task=(False,))
+def complex_parameters(taped, device):
+    torch.manual_seed(0)
+    shapes = {"W": (3, 3), "gain": ()}
+    model = parts(**{n: torch.randn(s, dtype=torch.cdouble).to(device) for n, s in shapes.items()})
+    x = torch.randn(4, 3, dtype=torch.float64, device=device)
+
+    def losses(x):
+        values = ((x @ model.W.real).tanh() @ model.W.imag * model.gain.imag).sin()
+        return values.sum(1) if taped else values.mean(0)
+
+    expected = descend_by_loop(losses(x), model.parameters(), UPGrad())
+    with bs.record(model) as tape:
+        own = losses(x.chunk(2)[dist.get_rank()])
+    weights = backward(own, model.parameters(), UPGrad(), tape=tape if taped else None)
+    assert_matches((weights, grads(model)), expected)
 
 
 @scenario()

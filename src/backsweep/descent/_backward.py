@@ -17,6 +17,7 @@ from backsweep.per_sample import Tape
 from backsweep.per_sample._graph import differentiating
 from backsweep.per_sample._losses import Losses, read_losses
 from backsweep.per_sample._tape import check_chunk_size, check_samples_are_local
+from backsweep.per_sample.jacobian._real_view import real_shape
 
 
 @dynamo_disabled
@@ -38,7 +39,7 @@ def backward(
 
     Row i of `J` is the gradient of loss i. Use it in place of `sum(losses).backward()` if the
     losses may conflict. If a gradient is not finite, the weights and `.grad` are NaN, so that a
-    `GradScaler` skips the step.
+    `GradScaler` skips the step. A complex number has two columns in `J`, one for each part.
 
     Example:
         >>> p = torch.zeros(3, requires_grad=True)
@@ -91,7 +92,7 @@ def backward(
         local = LocalGradients(values, trainable(read_params(params)), features)
         if shares_rows and local.graph:
             check_samples_are_local(local.graph)
-        form = [p.shape for p in local.parameters], aggregation._replace(function=None)
+        form = [real_shape(p) for p in local.parameters], aggregation._replace(function=None)
     shards = Shards(ranks, ranks.gather(RankRequest(len(values), per_sample, shard_size, form)))
     aggregation.check_size(shards.count, local.parameters)
     with differentiating(local.jacobian.device):

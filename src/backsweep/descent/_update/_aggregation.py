@@ -18,6 +18,7 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep.descent._weighting import Weighting
 from backsweep.per_sample._losses import check_gramian_size
+from backsweep.per_sample.jacobian._real_view import real_numel
 
 _TORCHJD = "torchjd.aggregation"
 _JACOBIAN_NUMBERS = 2**31
@@ -55,7 +56,7 @@ class Aggregation(NamedTuple):
         """Raise if `count` losses are too many."""
         if not self.takes_jacobian:
             check_gramian_size(count)
-        elif count * (columns := sum(map(Tensor.numel, parameters))) > _JACOBIAN_NUMBERS:
+        elif count * (columns := sum(map(real_numel, parameters))) > _JACOBIAN_NUMBERS:
             raise ValueError(
                 f"This weighting takes the whole Jacobian, which for {count:,} losses and "
                 f"{columns:,} parameters has more than {_JACOBIAN_NUMBERS:,} numbers. Use fewer "

@@ -16,6 +16,7 @@ from backsweep.per_sample._planner import CotangentOverflow
 from backsweep.per_sample._tape import planner_for
 from backsweep.per_sample.jacobian._jacobian import MAX_DENSE_BYTES, Jacobian
 from backsweep.per_sample.jacobian._pullback import Pullback
+from backsweep.per_sample.jacobian._real_view import as_real, from_real, real_numel
 
 
 class GradientSummary(NamedTuple):
@@ -90,10 +91,10 @@ class LocalGradients:
     def unflatten(self, vector: Tensor, columns: Sequence[bool]) -> list[Tensor | None]:
         """Return each parameter's part of a vector that is laid out as a row of `matrix`."""
         parts = zip(vector.split(self._sizes(columns)), self.parameters, columns, strict=True)
-        return [part.view(p.shape) if is_column else None for part, p, is_column in parts]
+        return [from_real(part, p.shape, p.dtype) if chosen else None for part, p, chosen in parts]
 
     def _sizes(self, columns: Sequence[bool]) -> list[int]:
-        return [p.numel() * chosen for p, chosen in zip(self.parameters, columns, strict=True)]
+        return [real_numel(p) * chosen for p, chosen in zip(self.parameters, columns, strict=True)]
 
     def updates(
         self, sums: Sequence[Tensor | None] | None, reached: Sequence[bool]
@@ -113,7 +114,7 @@ class LocalGradients:
             dtype = torch.promote_types(parameter.dtype, torch.float32)
             update = parameter.new_empty(parameter.shape, dtype=dtype)
             if total is None:
-                update.fill_(filler)
+                as_real(update).fill_(filler)
             else:
                 update.copy_(total.to_dense())
             updates.append((parameter, update))

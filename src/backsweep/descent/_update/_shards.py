@@ -18,6 +18,7 @@ from backsweep._process_group import ProcessGroup
 from backsweep.per_sample.jacobian._blocks import ALL, JacobianBlock
 from backsweep.per_sample.jacobian._factored import FactoredBlock, LookupBlock, OuterBlock
 from backsweep.per_sample.jacobian._jacobian import Jacobian, gramian_of
+from backsweep.per_sample.jacobian._real_view import real_shape
 from backsweep.per_sample.jacobian._sample_index import NO_OWNER, SampleIndex
 
 
@@ -132,7 +133,7 @@ class _ShardedBlock(JacobianBlock):
     """One parameter's columns of the whole Jacobian. Each tile is exchanged when it is read."""
 
     def __init__(self, shards: Shards, parameter: Tensor, local: JacobianBlock | None) -> None:
-        super().__init__(shards.count, parameter.shape, parameter.device)
+        super().__init__(shards.count, real_shape(parameter), parameter.device)
         self.shards, self.local = shards, local
 
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
