@@ -15,6 +15,7 @@ from backsweep._devices import fork_rng
 from backsweep.continual._evaluation import _batches as batches
 from backsweep.continual._evaluation._batches import Leaf, values_of
 from backsweep.continual._evaluation._forward import isolated_eval
+from backsweep.per_sample.jacobian._real_view import as_real
 
 # An axis of the output, or one of two that were flattened into its rows.
 _Place: TypeAlias = int | Literal["outer", "inner"]
@@ -106,7 +107,7 @@ class LeakageTest:
         weights = {  # One that starts at zero would hide all that comes before it.
             name: torch.randn(weight.shape, generator=generator, device="cpu").to(weight) / 10
             for name, weight in call.named_parameters()
-            if weight.ndim > 1 and weight.is_floating_point() and not weight.any()
+            if weight.ndim > 1 and not _is_integer_tensor(weight) and not weight.any()
         }
         with (
             isolated_eval(call.model),
@@ -144,7 +145,7 @@ def leading_sizes(leaf: Leaf) -> tuple[int, ...]:
 
 
 def _is_integer_tensor(leaf: Leaf) -> bool:
-    return isinstance(leaf, Tensor) and not leaf.is_floating_point()
+    return isinstance(leaf, Tensor) and not leaf.dtype.to_real().is_floating_point
 
 
 def _may_be_lengths(leaf: Leaf) -> bool:
@@ -154,7 +155,7 @@ def _may_be_lengths(leaf: Leaf) -> bool:
 
 
 def _is_changeable(values: Tensor) -> bool:
-    is_plain = values.layout == torch.strided and not (values.is_nested or values.is_complex())
+    is_plain = values.layout == torch.strided and not values.is_nested
     has_numbers = values.dtype.is_signed or values.dtype == torch.uint8
     return is_plain and has_numbers and values.ndim > 0 and values.numel() > 0
 
@@ -169,11 +170,11 @@ def _changed(leaf: Leaf, size: int, dim: int, index: int) -> Leaf:
     else:
         axis = dim if leading_sizes(leaf) == (size, size) else leading_sizes(leaf).index(size)
         where = (*[slice(None)] * axis, index)
-    if values.is_floating_point():
-        low, high = map(float, values.nan_to_num(0, 0, 0).aminmax())
+    if (reals := as_real(values)).is_floating_point():
+        low, high = map(float, reals.nan_to_num(0, 0, 0).aminmax())
         generator = torch.Generator().manual_seed(0)
-        noise = torch.rand(values[where].shape, generator=generator, device="cpu")
-        values[where] = (low + noise * (high - low or 1)).to(values)
+        noise = torch.rand(reals[where].shape, generator=generator, device="cpu")
+        reals[where] = (low + noise * (high - low or 1)).to(reals)
     else:
         *lower, high = values.unique()[-2:].tolist()  # The lowest is often padding.
         other = lower[0] if lower else abs(high - 1)

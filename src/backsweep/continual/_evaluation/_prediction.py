@@ -79,6 +79,11 @@ def _padded(output: PackedSequence, target: Any, mask: Any) -> tuple[Tensor, Any
 
 
 def _check_output(output: Any, batch_dim: int, has_classes: bool, class_dim: int | None) -> None:
+    if isinstance(output, Tensor) and output.is_complex():
+        raise TypeError(
+            f"The model's output, or its loss, has dtype {output.dtype}, but must be real. Return "
+            "its .real, its .abs(), or torch.view_as_real of it."
+        )
     if not (isinstance(output, Tensor) and output.is_floating_point()):
         found = f"{output.dtype} tensor" if isinstance(output, Tensor) else type(output).__name__
         raise TypeError(

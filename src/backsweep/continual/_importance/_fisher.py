@@ -77,6 +77,7 @@ def fisher(
 
     Returns:
         For each parameter's name, a tensor of its shape. Frozen and unused parameters get zeros.
+        A complex parameter's is complex, and each of its parts is the Fisher of that part.
 
     Raises:
         ValueError: if the outputs or targets do not fit the likelihood, or are not finite.

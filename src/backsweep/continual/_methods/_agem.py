@@ -20,6 +20,7 @@ from backsweep.continual._methods import _checkpoint as checkpoint
 from backsweep.continual._reservoir import Reservoir
 from backsweep.nn._inputs._nested import map_tensors
 from backsweep.per_sample.jacobian._blocks import widened
+from backsweep.per_sample.jacobian._real_view import as_real, from_real
 
 
 class AGEM:
@@ -221,12 +222,14 @@ def _project(pairs: Sequence[tuple[Tensor, Tensor]]) -> bool:
     """Project each parameter's `.grad`, given its reference gradient."""
     if not pairs:
         return False
-    device = pairs[0][1].device
+    device, pairs = pairs[0][1].device, [(p, as_real(r)) for p, r in pairs]
     largest = torch.stack([r.abs().max().to(device) for _, r in pairs if r.numel()]).max()
     scale = largest.masked_fill(largest == 0, 1)
     pairs = [(p, r / scale.to(r.device)) for p, r in pairs]  # Its square must not underflow.
     squares = [r.square().sum() for _, r in pairs]
-    products = [(widened(p.grad.to_dense()) * r).sum() for p, r in pairs if p.grad is not None]
+    products = [
+        (widened(as_real(p.grad.to_dense())) * r).sum() for p, r in pairs if p.grad is not None
+    ]
     totals = (sum((part.to(device) for part in parts), 0 * scale) for parts in (squares, products))
     square, product = torch.stack(list(totals)).tolist()  # One wait for the device serves both.
     if not math.isfinite(square):
@@ -234,7 +237,8 @@ def _project(pairs: Sequence[tuple[Tensor, Tensor]]) -> bool:
     if not -math.inf < product < 0:  # An overflow stays as it is, for a GradScaler to see.
         return False
     for parameter, reference in pairs:
-        change = (reference * (-product / square)).to(parameter.grad_dtype or parameter.dtype)
+        change = from_real(reference * (-product / square), parameter.shape, parameter.dtype)
+        change = change.to(parameter.grad_dtype or parameter.dtype)
         if parameter.grad is None:
             parameter.grad = torch.empty_like(parameter, dtype=change.dtype).copy_(change)
         else:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from backsweep.continual._arguments import check_number
 from backsweep.continual._evaluation._forward import named_parameters, unwrapped
 from backsweep.continual._methods import _checkpoint as checkpoint
+from backsweep.per_sample.jacobian._real_view import as_real, partwise
 
 
 def snapshot(parameter: Tensor) -> Tensor:
@@ -47,7 +48,8 @@ class Penalty(abc.ABC):
             multiplies the earlier importance by it, and the anchor is the latest.
 
     Attributes:
-        importance: by parameter name, summed over the tasks.
+        importance: by parameter name, summed over the tasks. A complex parameter's is complex, and
+            each of its parts weighs that part of the distance.
         anchor: by parameter name, the values that the penalty pulls towards.
         tasks: how many have been consolidated.
     """
@@ -82,10 +84,10 @@ class Penalty(abc.ABC):
         terms = []
         for name, parameter in self._consolidated():
             distance = leading_block(parameter, self.anchor[name]) - self.anchor[name]
-            terms.append((self.importance[name] * distance.square()).sum() + self._offset[name])
+            terms.append(_quadratic(self.importance[name], distance) + self._offset[name])
         if not terms:
             like = next(self.model.parameters(), torch.zeros(()))
-            return torch.zeros((), dtype=like.dtype, device=like.device)
+            return torch.zeros((), dtype=like.dtype.to_real(), device=like.device)
         return torch.stack([term.to(terms[0].device) for term in terms]).sum() * (self.strength / 2)
 
     def forget(self, name: str) -> None:
@@ -120,6 +122,13 @@ class Penalty(abc.ABC):
         saved = checkpoint.read(state, self._METHOD, self.model, names)
         tables = {name: _copied(saved[name.lstrip("_")]) for name in self._TABLES}
         _check_finite(tables, "The checkpoint is damaged. Load an earlier one.")
+        for name, parameter in named_parameters(self.model).items():
+            stored = (tables[kind].get(name) for kind in self._TABLES if kind != "_offset")
+            if any(t is not None and t.is_complex() != parameter.is_complex() for t in stored):
+                raise ValueError(
+                    f"The checkpoint is from another model: {name} is real in one and complex in "
+                    "the other. Build the model as it was saved, load, and then change it."
+                )
         vars(self).update({name: saved[key] for key, name in names.items()} | tables)
 
     def _consolidated(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -136,6 +145,11 @@ class Penalty(abc.ABC):
                 raise ValueError(
                     f"{name} was consolidated with shape {list(anchor.shape)}, but now {found}. "
                     f"Parameters may only grow. If it was replaced, call .forget({name!r})."
+                )
+            if anchor.is_complex() != parameter.is_complex():
+                raise ValueError(
+                    f"{name} was consolidated as {anchor.dtype}, but now is {parameter.dtype}. "
+                    f"It must stay real, or complex. If it was replaced, call .forget({name!r})."
                 )
             if anchor.device != parameter.device:
                 with torch.inference_mode(False):
@@ -154,15 +168,20 @@ class Penalty(abc.ABC):
             old = overlaid(self.importance.get(name), torch.zeros_like(now))
             new = task.get(id(parameter), torch.zeros_like(now)).to(now)
             importance[name] = new + old * (1 if self.decay is None else self.decay)
-            offset[name] = now.new_zeros(())
+            offset[name] = as_real(now).new_zeros(())
             if self.decay is None and name in known:
                 before = overlaid(self.anchor[name], now.clone())
-                share = (new / importance[name]).nan_to_num_(1)
-                anchor[name] = before.lerp(now, share)
-                offset[name] = self._offset[name] + (old * share * (now - before).square()).sum()
+                share = partwise(lambda a, b: (a / b).nan_to_num_(1), new, importance[name])
+                anchor[name] = partwise(torch.lerp, before, now, share)
+                rest = _quadratic(partwise(torch.mul, old, share), now - before)
+                offset[name] = self._offset[name] + rest
         tables = {"importance": importance, "anchor": anchor, "_offset": offset}
         _check_finite(tables, "Training has diverged. Go back to an earlier checkpoint.")
         vars(self).update(tables, tasks=self.tasks + 1)
+
+
+def _quadratic(importance: Tensor, distance: Tensor) -> Tensor:
+    return (as_real(importance) * as_real(distance).square()).sum()
 
 
 def _plain(number: Any) -> float | None:

@@ -15,6 +15,7 @@ from backsweep import _torch
 from backsweep.continual._arguments import check_number
 from backsweep.continual._evaluation._forward import named_parameters
 from backsweep.continual._methods._penalty import Penalty, leading_block, overlaid, snapshot
+from backsweep.per_sample.jacobian._real_view import as_real, partwise
 
 _LARGEST_WEIGHT = 64  # that the penalty may have in a loss before it is taken for a loss scale
 _PASS_THE_SCALE = (
@@ -106,8 +107,9 @@ class SI(Penalty):
             if weight is not None and name in gradients:
                 anchor = self.anchor[name]
                 distance = leading_block(self._previous[name], anchor) - anchor
-                pull = self.importance[name] * distance
-                leading_block(gradients[name], anchor).addcmul_(pull, weight.to(pull), value=factor)
+                pull = as_real(self.importance[name]) * as_real(distance)
+                gradient = as_real(leading_block(gradients[name], anchor))
+                gradient.addcmul_(pull, weight.to(pull), value=factor)
         if is_scaled is not None:
             before = 0 if self._left_out is None else self._left_out.to(is_scaled.device)
             self._left_out = is_scaled + before
@@ -130,8 +132,7 @@ class SI(Penalty):
         for name, parameter in self._track_parameters().items():
             if name in self._gradients:
                 step = parameter - self._previous[name]
-                # A step that was skipped for an overflow counts for nothing.
-                self.path[name] -= torch.where(step == 0, 0, self._gradients[name] * step)
+                self.path[name] -= partwise(_change_in_loss, self._gradients[name], step)
             self._previous[name].copy_(parameter)
         self._steps += 1
         self._begin_step()
@@ -153,9 +154,8 @@ class SI(Penalty):
             )
         task = {}
         for name, parameter in self._track_parameters().items():
-            moved, path = (parameter.detach() - self._start[name]).square(), self.path[name]
-            denominator = moved + self.damping
-            task[id(parameter)] = torch.where(denominator == 0, 0, path.clamp(min=0) / denominator)
+            movement = parameter.detach() - self._start[name]
+            task[id(parameter)] = partwise(self._importance_of, self.path[name], movement)
         self._add_task(task)
         self._begin_task()
 
@@ -168,6 +168,10 @@ class SI(Penalty):
         self._is_unscaled = False
         self._left_out = torch.tensor(state["left_out"]) if "left_out" in state else None
         self._begin_step()
+
+    def _importance_of(self, path: Tensor, movement: Tensor) -> Tensor:
+        denominator = movement.square() + self.damping
+        return torch.where(denominator == 0, 0, path.clamp(min=0) / denominator)
 
     def _begin_task(self) -> None:
         self.path: dict[str, Tensor] = {}
@@ -230,6 +234,8 @@ class SI(Penalty):
         parameters = {name: p for name, p in named if p.requires_grad or name in self.path}
         for name, parameter in parameters.items():
             path = self.path.get(name)
+            if path is not None and path.is_complex() != parameter.is_complex():
+                path = None  # It was replaced.
             if path is None or (path.shape, path.device) != (parameter.shape, parameter.device):
                 has_grown = path is not None and leading_block(parameter, path).shape == path.shape
                 now = snapshot(parameter)
@@ -239,3 +245,8 @@ class SI(Penalty):
                 ):
                     table[name] = overlaid(table[name] if has_grown else None, blank)
         return parameters
+
+
+def _change_in_loss(gradient: Tensor, step: Tensor) -> Tensor:
+    """A step that was skipped for an overflow counts for nothing."""
+    return torch.where(step == 0, 0, gradient * step)
