@@ -31,9 +31,9 @@ class Problem(NamedTuple):
     w: torch.Tensor
 
 
-def make_problem(cell, setting, device):
+def make_problem(cell, setting, device, **options):
     setting = SETTINGS[setting]
-    layer = make_layer(cell, INPUTS, HIDDEN, device=device, **setting.get("options", {}))
+    layer = make_layer(cell, INPUTS, HIDDEN, device=device, **setting.get("options", {}), **options)
     layer.train(setting.get("training", True))
     masks = {
         name: torch.tensor(value, device=device)

@@ -14,6 +14,7 @@ from torch.types import Device
 
 from backsweep import _torch
 from backsweep._tape_context import as_one_call
+from backsweep.nn._dispatch._checkpoint import read_checkpoint
 from backsweep.nn._dispatch._selection import run_stack
 from backsweep.nn._dispatch._stack import Stack
 from backsweep.nn._export._operators import check_exportable, checking_shapes, export_stack
@@ -28,6 +29,12 @@ Input = TypeVar("Input", bound=Tensor | PackedSequence)
 
 class LayerBase(_torch.Unflattened):
     """What the three layers share."""
+
+    checkpoint: int | None = None  # Converted layers and older pickles have none of their own.
+
+    def extra_repr(self) -> str:
+        every = vars(self).get("checkpoint")
+        return super().extra_repr() + (f", checkpoint={every}" if type(every) is int else "")
 
     def __prepare_scriptable__(self) -> NoReturn:
         refuse_scripting()
@@ -76,9 +83,23 @@ def _run(
     except (ValueError, TypeError) as error:
         raise as_torch_error(error, layer, input, hx) from None
     dropout = layer.dropout if layer.training else 0.0
-    stack = Stack(layer.mode, weights, initial, 2 if layer.bidirectional else 1, dropout)
+    directions = 2 if layer.bidirectional else 1
+    stack = Stack(layer.mode, weights, initial, directions, dropout, _checkpoint_of(layer))
     y, *final = export_stack(layout, stack) if exported else run_stack(layer, layout, stack)
     return layout.write_output(y), [layout.write_state(part) for part in final]
+
+
+def _checkpoint_of(layer: LayerBase) -> int | None:
+    every: object = layer.checkpoint
+    if every is None or type(layer) in (RNN, GRU, LSTM):
+        return read_checkpoint(every)
+    # A subclass may have its own use for the name.
+    return every if type(every) is int and every > 0 else None
+
+
+def _set_checkpoint(layer: LayerBase, every: object) -> None:
+    if every is not None:
+        layer.checkpoint = read_checkpoint(every)
 
 
 def _integers(*sizes: Any) -> list[Any]:
@@ -130,6 +151,8 @@ class RNN(_SingleState, nn.RNN):
         bidirectional: add to each layer one that runs backwards, and concatenate their outputs.
         device: of the parameters.
         dtype: of the parameters: float32, float64, bfloat16 or float16.
+        checkpoint: keep one state every so many steps, and compute the rest again in the backward
+            pass. About the square root of the number of steps takes the least memory.
 
     References:
         Elman, "Finding Structure in Time", Cognitive Science, 1990.
@@ -147,10 +170,13 @@ class RNN(_SingleState, nn.RNN):
         bidirectional: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        *,
+        checkpoint: int | None = None,
     ) -> None:
         sizes = _integers(input_size, hidden_size, num_layers)
         options = nonlinearity, bias, batch_first, dropout, bidirectional
         nn.RNN.__init__(self, *sizes, *options, device=device, dtype=dtype)
+        _set_checkpoint(self, checkpoint)
 
 
 class GRU(_SingleState, nn.GRU):
@@ -175,6 +201,8 @@ class GRU(_SingleState, nn.GRU):
         bidirectional: add to each layer one that runs backwards, and concatenate their outputs.
         device: of the parameters.
         dtype: of the parameters: float32, float64, bfloat16 or float16.
+        checkpoint: keep one state every so many steps, and compute the rest again in the backward
+            pass. About the square root of the number of steps takes the least memory.
 
     References:
         Cho et al., "Learning Phrase Representations using RNN Encoder-Decoder for Statistical
@@ -192,10 +220,13 @@ class GRU(_SingleState, nn.GRU):
         bidirectional: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        *,
+        checkpoint: int | None = None,
     ) -> None:
         sizes = _integers(input_size, hidden_size, num_layers)
         options = bias, batch_first, dropout, bidirectional
         nn.GRU.__init__(self, *sizes, *options, device=device, dtype=dtype)
+        _set_checkpoint(self, checkpoint)
 
 
 class LSTM(LayerBase, nn.LSTM):
@@ -222,6 +253,8 @@ class LSTM(LayerBase, nn.LSTM):
         proj_size: if not 0, `h'` is then multiplied by `W_hr`, and has this many features.
         device: of the parameters.
         dtype: of the parameters: float32, float64, bfloat16 or float16.
+        checkpoint: keep one state every so many steps, and compute the rest again in the backward
+            pass. About the square root of the number of steps takes the least memory.
 
     References:
         Hochreiter and Schmidhuber, "Long Short-Term Memory", Neural Computation, 1997.
@@ -240,10 +273,13 @@ class LSTM(LayerBase, nn.LSTM):
         proj_size: int = 0,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        *,
+        checkpoint: int | None = None,
     ) -> None:
         sizes = _integers(input_size, hidden_size, num_layers)
         options = bias, batch_first, dropout, bidirectional, *_integers(proj_size)
         nn.LSTM.__init__(self, *sizes, *options, device=device, dtype=dtype)
+        _set_checkpoint(self, checkpoint)
 
     def forward(
         self,

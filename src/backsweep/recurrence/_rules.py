@@ -131,11 +131,16 @@ class _SweepFunction(torch.autograd.Function):
     @classmethod
     def _wanted(cls, ctx: Any) -> list[Any]:
         """Return the parts after the schedule, holding whether each gradient will be used."""
-        # needs_input_grad alone would have a gradient for the input pay for the weights' too.
-        wanted = [False] * len(cls.operator.ranks)
-        for position, (node, _) in zip(ctx.present, ctx.next_functions, strict=True):
-            wanted[position] = node is not None and _torch.will_execute(node)
-        return cls.operator.split(wanted)[1:]
+        return cls.operator.split(wanted_gradients(ctx, len(cls.operator.ranks)))[1:]
+
+
+def wanted_gradients(ctx: Any, count: int) -> list[bool]:
+    """Return which of `count` operands' gradients will be used. `ctx.present` lists the tensors."""
+    # needs_input_grad alone would have a gradient for the input pay for the weights' too.
+    wanted = [False] * count
+    for position, (node, _) in zip(ctx.present, ctx.next_functions, strict=True):
+        wanted[position] = node is not None and _torch.will_execute(node)
+    return wanted
 
 
 def _like_results(ctx: Any, tangents: Tensors) -> Tensors:

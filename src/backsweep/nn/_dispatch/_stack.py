@@ -25,6 +25,7 @@ class Stack(NamedTuple):
     initial: Tensors  # `h` and `c`, each [len(weights), B, features]; empty for zeros
     directions: int = 1
     dropout: float = 0.0
+    checkpoint: int | None = None  # the steps between two states that the graph keeps
 
     def by_direction(self, run: _Run, x: Tensor) -> Tensors:
         """Call `run(x, index into weights, state) -> (y, *state)`, on states [B, features]."""
