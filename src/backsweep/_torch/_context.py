@@ -49,6 +49,17 @@ def is_exported() -> bool:
     return is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
+def is_recorded() -> bool:
+    """Whether a compiler, an exporter or `make_fx` would take the values read now for constants."""
+    if torch.compiler.is_compiling() or is_exported():
+        return True
+    if has(_TRACERS[0]) and not torch._C._len_torch_dispatch_stack():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    return get_proxy_mode() is not None
+
+
 def is_exporting_to_onnx() -> bool:
     """Whether the default ONNX exporter is running. Strict export hides the public flag."""
     require("torch.onnx._internal.exporter._flags._is_onnx_exporting")

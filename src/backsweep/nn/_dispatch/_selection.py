@@ -11,6 +11,7 @@ from backsweep.kernels import BackendChoice, choose_backend
 from backsweep.nn._dispatch._stack import Stack, cast, result_dtype
 from backsweep.nn._dispatch._sweeps import sweep_layers, sweep_with_checkpoints
 from backsweep.nn._dispatch._vendor import vendor_layers
+from backsweep.nn._inputs._episodes import Episodes
 from backsweep.nn._inputs._tokens import TokenInput
 from backsweep.recurrence import SweepConfig, is_ordinary, without_autocast
 
@@ -19,6 +20,9 @@ _checkpointed: weakref.WeakKeyDictionary[nn.Module, BackendChoice] = weakref.Wea
 
 def run_stack(owner: nn.Module, layout: TokenInput, stack: Stack) -> list[Tensor]:
     """Return the output [N, directions * P], then the final `h`, and `c` for an LSTM."""
+    if layout.restart is not None and (episodes := Episodes.of(layout)):
+        restarted = stack._replace(initial=episodes.initial(stack.initial))
+        return episodes.results(run_stack(owner, episodes.layout, restarted), stack.initial)
     x, dtype = layout.tokens, result_dtype(layout.tokens)
     choice = _backend_of(owner, x.device, dtype)
     config = SweepConfig(stack.mode, choice.backend, dtype, layout.batch, reverse=False)

@@ -1,6 +1,6 @@
 """Batched, unbatched and packed input, flattened to the tokens that the kernels take, and back."""
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,6 +14,13 @@ from backsweep.nn._inputs._lengths import Lengths, read_lengths, sequence_mask
 Resets: TypeAlias = Tensor | PackedSequence
 
 MAX_TOKENS = 2**31 - 1
+
+
+class Restart(NamedTuple):
+    """A `reset=` that puts rows back to `state`, not to zeros. `Stateful` makes it."""
+
+    flags: Any  # as `reset=`; in a `TokenInput` they are [N], on any device
+    state: list[Tensor]  # each [layers, B, width]
 
 
 class TokenInput(NamedTuple):
@@ -30,6 +37,7 @@ class TokenInput(NamedTuple):
     batch_first: bool = False
     packed: PackedSequence | None = None
     lengths: Tensor | None = None  # [B] int64, on any device
+    restart: Restart | None = None
 
     def write_output(self, tokens: Tensor) -> Tensor | PackedSequence:
         if self.packed is not None:
@@ -60,11 +68,14 @@ class TokenInput(NamedTuple):
 def read_tokens(
     input: Tensor | PackedSequence,
     lengths: Lengths | None,
-    reset: Resets | None,
+    reset: Resets | Restart | None,
     input_size: int,
     batch_first: bool,
     exported: bool = False,
 ) -> TokenInput:
+    if isinstance(reset, Restart):
+        layout = read_tokens(input, lengths, None, input_size, batch_first)
+        return layout._replace(restart=reset._replace(flags=_token_flags(input, reset, layout)))
     if isinstance(input, PackedSequence):
         return _read_packed(input, lengths, reset, input_size)
     if check_tensor("input", input).ndim not in (2, 3):
@@ -89,6 +100,13 @@ def read_tokens(
         flags = (flags.t() if batch_first else flags).flatten()
     schedule = Schedule(valid, flags, None)
     return TokenInput(tokens, schedule, steps, batch, batched, batch_first, lengths=counts)
+
+
+def _token_flags(input: Any, restart: Restart, layout: TokenInput) -> Tensor | None:
+    if layout.packed is None:
+        flags = read_reset(restart.flags, input.shape[:-1])
+        return (flags.t() if layout.batch_first else flags).flatten()
+    return read_packed_reset(input, None, restart.flags)
 
 
 def _read_packed(

@@ -1,4 +1,4 @@
-"""Resets to a state other than zeros, which a layer's own `reset=` cannot do in one call."""
+"""Resets to a state other than zeros, which a layer's own `reset=` cannot do."""
 
 import itertools
 import operator
@@ -6,10 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from backsweep.kernels import is_readable, to_device
-from backsweep.nn._inputs._nested import map_tensors, where_rows
+from backsweep.nn._cells import STANDARD_CELLS
+from backsweep.nn._inputs._episodes import are_readable
+from backsweep.nn._inputs._nested import map_tensors, tensors_of, where_rows
 from backsweep.nn._inputs._padded import PaddedInput, steps_with_any, swap_axes
+from backsweep.nn._inputs._tokens import Restart
+from backsweep.nn._layers import GRU, LSTM
+from backsweep.nn._recurrence import Recurrence, _is_unchanged
 from backsweep.nn._state._layout import batch_axis
 
 
@@ -22,6 +28,20 @@ def run_with_pending(layer: Any, padded: PaddedInput, state: Any, rows: Tensor) 
     reset = reset if given is None else reset | given
     output, state = _run(layer, padded.x, state, valid, reset)
     return padded.write(output), state
+
+
+def as_restart(layer: Any, lengths: Any, reset: Any, start: Any) -> Restart | None:
+    """Return the `reset=` with which `layer` puts rows back to `start` in one sweep, if it can."""
+    forward = getattr(layer.forward, "__func__", None)  # A user's own may look into `reset`.
+    if forward is Recurrence.forward:
+        is_built_in = isinstance(layer.cell, STANDARD_CELLS) and _is_unchanged(layer.cell)
+    else:
+        is_built_in = forward in (LSTM.forward, GRU.forward)
+    flags = reset.data if isinstance(reset, PackedSequence) else reset
+    masks, parts = [m for m in (flags, lengths) if isinstance(m, Tensor)], tensors_of(start)
+    if not (is_built_in and are_readable(masks, parts[0].device)):
+        return None
+    return Restart(reset, parts if batch_axis(layer) else [part.unsqueeze(0) for part in parts])
 
 
 def run_segments(layer: Any, padded: PaddedInput, state: Any, start: Any) -> tuple[Any, Any]:

@@ -22,7 +22,7 @@ from backsweep.nn._opacus import BatchEndHook, under_opacus
 from backsweep.nn._recurrence import Recurrence
 from backsweep.nn._state._fingerprints import any_marked, find_pending, mark_pending
 from backsweep.nn._state._layout import batch_axis, check_state, row_shapes, zero_row
-from backsweep.nn._state._resets import run_segments, run_with_pending
+from backsweep.nn._state._resets import as_restart, run_segments, run_with_pending
 from backsweep.nn._state._single_step import fast_step
 from backsweep.recurrence import autocast_dtype
 
@@ -158,7 +158,11 @@ class Stateful(nn.Module):
         has_initial, is_cell = self._initial_form is not None, isinstance(self.layer, Recurrence)
         padded = functools.partial(PaddedInput, input, lengths, reset, batch_first)
         if has_initial and reset is not None and steps:
-            output, state = run_segments(self.layer, padded(), state, self._initial(batch))
+            start = self._initial(batch)
+            if restart := as_restart(self.layer, lengths, reset, start):
+                output, state = self.layer(input, state, lengths=lengths, reset=restart)
+            else:
+                output, state = run_segments(self.layer, padded(), state, start)
         elif is_cell and pending is not None and not has_initial and steps:
             output, state = run_with_pending(self.layer, padded(), state, pending)
         else:
