@@ -1,6 +1,9 @@
 """What surrounds the running call: tracers, exporters, modes, autocast and saved-tensor hooks."""
 
 import contextlib
+import functools
+import operator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -14,6 +17,8 @@ from backsweep._torch._transforms import TRANSFORMS_ACTIVE
 TOP_HOOKS = "torch._C._autograd._top_saved_tensors_default_hooks"
 _TRACERS = "torch._C._len_torch_dispatch_stack", "torch._C._is_tracing"
 _INTERCEPTORS = CURRENT_LEVEL, TRANSFORMS_ACTIVE, *_TRACERS
+_KEYS, _PROFILER = "torch._C._dispatch_keys", "torch._C._autograd._profiler_enabled"
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 # Every step of a cell asks these two. They do without `has`, as the compiler never gets that far.
@@ -36,6 +41,41 @@ def runs_plainly() -> bool:
         and check_shortcut(TOP_HOOKS)
         and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     )
+
+
+def are_bare(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether the CPU's memory holds the values of `tensors`, and nothing intercepts their use.
+
+    Only then may a kernel read them without the dispatcher, which also resolves lazy negation.
+    """
+    if is_intercepted() or not check_shortcut(_KEYS):
+        return False
+    keys, found = torch._C._dispatch_keys, 0
+    for tensor in tensors:
+        if tensor is not None:
+            if type(tensor) not in _PLAIN:
+                return False
+            found |= keys(tensor).raw_repr()
+    return not found & ~_bare_keys()
+
+
+@functools.cache
+def _bare_keys() -> int:
+    names = "CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU"
+    sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
+    return functools.reduce(operator.or_, (each.raw_repr() for each in sets))
+
+
+@probe(_KEYS)
+def _keys_show_what_is_special() -> bool:
+    plain = torch.ones(1, device="cpu")
+    tensors = plain, plain.to(torch.complex64).conj().imag, plain.to("meta")
+    extra = [torch._C._dispatch_keys(each).raw_repr() & ~_bare_keys() for each in tensors]
+    return list(map(bool, extra)) == [False, True, True]
+
+
+def is_profiled() -> bool:
+    return not check_shortcut(_PROFILER) or torch._C._autograd._profiler_enabled()
 
 
 def is_exporting() -> bool:

@@ -124,7 +124,8 @@ class _CheckpointedSweeps(torch.autograd.Function):
                     given = of_y, *segment.of_rows(of_state[depth]), None, None, None
                     primals = primals_of(inputs, result)
                     adjoint = AdjointSweep.run(own, segment.schedule, primals, given)
-                    of_y, *new = forward_gradients(cell, inputs, result, adjoint, wanted[depth])
+                    parts = inputs, result, adjoint, wanted[depth]
+                    of_y, *new = forward_gradients(cell, *parts, config.backend)
                     of_weights[depth] = list(map(_add, of_weights[depth], new))
                     of_state[depth] = segment.updated(of_state[depth], adjoint[3:], config.batch)
                 of_x.append(of_y)

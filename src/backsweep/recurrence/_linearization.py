@@ -2,12 +2,16 @@
 
 They are plain torch, so autograd differentiates and batches them. None stands for zero.
 Only operations that the legacy vmap can batch appear here: no einsum, flatten or `.mT`.
+The one exception is the weight gradients of an ordinary backward pass on a CPU, which are a kernel.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from backsweep.kernels import Cell, thread_count
+from backsweep import _torch
+from backsweep.kernels import Cell, thread_count, try_cpu
 from backsweep.kernels._dual import Dual
 from backsweep.kernels._gate_layout import combine_sides, hidden_parts, hidden_side, input_side
 from backsweep.kernels._interface import InputTangents, Primals, SweepInputs, Trajectory
@@ -117,29 +121,57 @@ def forward_jvp_inputs(
 
 
 def forward_gradients(
-    cell: Cell, inputs: SweepInputs, at: Trajectory, adjoint: InputTangents, wanted: SweepInputs
+    cell: Cell,
+    inputs: SweepInputs,
+    at: Trajectory,
+    adjoint: InputTangents,
+    wanted: SweepInputs,
+    backend: str = "reference",
 ) -> list[Tensor | None]:
     """Return the gradients of `inputs`, given the adjoint sweep of a forward sweep."""
     assert adjoint.z is not None
-    from_x = input_side(cell, adjoint.z)
-    bias_ih = bias_hh = weight_hr = None
-    if wanted.bias_ih or wanted.bias_hh:
-        total = adjoint.z.sum(-2)
-        # A copy, because two `.grad` tensors must not share memory.
-        bias_ih, bias_hh = input_side(cell, total).clone(), hidden_side(cell, total)
+    z, weight_hr = adjoint.z, None
+    weight_ih, weight_hh, bias_ih, bias_hh = (
+        wanted.weight_ih and wanted.weight_hh and _in_one_kernel(backend, cell, z, inputs.x, at.h)
+    ) or _in_products(cell, z, inputs, at, wanted)
     if wanted.weight_hr and inputs.weight_hr is not None:
         m = hidden_value(cell, primals_of(inputs, at))
         weight_hr = _weight_gradient(adjoint.y, m, inputs.weight_hr)
     return [
-        _times(from_x, inputs.weight_ih) if wanted.x else None,
-        _weight_gradient(from_x, inputs.x, inputs.weight_ih) if wanted.weight_ih else None,
-        _weight_hh_gradient(cell, adjoint.z, at.h, inputs.weight_hh) if wanted.weight_hh else None,
+        _times(input_side(cell, z), inputs.weight_ih) if wanted.x else None,
+        weight_ih,
+        weight_hh,
         bias_ih if wanted.bias_ih else None,
         bias_hh if wanted.bias_hh else None,
         weight_hr,
         adjoint.h_0 if wanted.h_0 else None,
         adjoint.c_0 if wanted.c_0 else None,
     ]
+
+
+def _in_one_kernel(backend: str, cell: Cell, z: Tensor, x: Tensor, h: Tensor | None) -> Any:
+    """Return what `_in_products` does, if no graph is built and the CPU has a kernel for it."""
+    if backend in ("reference", "triton") or torch.is_grad_enabled():
+        return None
+    if not (_torch.are_bare((z, x, h)) and z.ndim == 2 and z.shape[0]):
+        return None
+    return try_cpu(backend, lambda cpu: cpu.weight_gradients(cell, z, x, h))
+
+
+def _in_products(
+    cell: Cell, z: Tensor, inputs: SweepInputs, at: Trajectory, wanted: SweepInputs
+) -> list[Tensor | None]:
+    """Return the gradients of `weight_ih`, `weight_hh` and the biases, given that of `z`."""
+    weight_ih = weight_hh = bias_ih = bias_hh = None
+    if wanted.bias_ih or wanted.bias_hh:
+        total = z.sum(-2)
+        # A copy, because two `.grad` tensors must not share memory.
+        bias_ih, bias_hh = input_side(cell, total).clone(), hidden_side(cell, total)
+    if wanted.weight_ih:
+        weight_ih = _weight_gradient(input_side(cell, z), inputs.x, inputs.weight_ih)
+    if wanted.weight_hh:
+        weight_hh = _weight_hh_gradient(cell, z, at.h, inputs.weight_hh)
+    return [weight_ih, weight_hh, bias_ih, bias_hh]
 
 
 def primals_of(inputs: SweepInputs, at: Trajectory) -> Primals:

@@ -166,7 +166,8 @@ class ForwardSweep(_SweepFunction):
         with cls._saved(ctx) as (schedule, inputs, result):
             config = ctx.config.recording(bool(wanted.weight_hr))
             adjoint = AdjointSweep.run(config, schedule, primals_of(inputs, result), cotangents)
-            gradients = terms.forward_gradients(ctx.cell, inputs, result, adjoint, wanted)
+            parts = inputs, result, adjoint, wanted
+            gradients = terms.forward_gradients(ctx.cell, *parts, config.backend)
         return *_NO_GRADIENTS, *gradients
 
     @classmethod

@@ -5,7 +5,7 @@ on PyTorch's threads. An instruction is a matrix product (`_matmul`) or a pointw
 (`_pointwise`). All sizes are run-time values, so none causes a compilation.
 """
 
-from backsweep.kernels.cpu._launch import adjoint, forward, tangent
+from backsweep.kernels.cpu._launch import adjoint, forward, launch_for, tangent
 from backsweep.kernels.cpu._matmul import sum_tile
 from backsweep.kernels.cpu._native import TORCH_CPU, run_on_threads
 from backsweep.kernels.cpu._outer_products import (
@@ -17,3 +17,4 @@ from backsweep.kernels.cpu._outer_products import (
 from backsweep.kernels.cpu._streaming import streaming_step
 from backsweep.kernels.cpu._target import describe_cpu, host_target
 from backsweep.kernels.cpu._vector import INDEX, Vector, VectorUnit
+from backsweep.kernels.cpu._weight_gradients import weight_gradients, weight_sums

@@ -150,7 +150,7 @@ def matmul_routine(target: Target, itemsize: int) -> int:
     return compile_routine(f"matmul_{vectors}x{lanes}x{itemsize}", multiply)
 
 
-def _emit_transpose(unit: VectorUnit, at: list[ir.Value]) -> None:
+def emit_transpose(unit: VectorUnit, at: list[ir.Value]) -> None:
     """Transpose a square of vectors. `at` is the address and stride of the source, then target."""
 
     def rows(address: ir.Value, stride: ir.Value) -> list[ir.Value]:
@@ -172,7 +172,7 @@ def packing_routine(target: Target, itemsize: int, transposed: bool) -> int:
     """
     element = np.int32 if itemsize == 4 else np.int64
     lanes, width = target.vector_bytes // itemsize, panel_width(target, itemsize)
-    transpose = vector_intrinsic(itemsize, lanes, _emit_transpose)
+    transpose = vector_intrinsic(itemsize, lanes, emit_transpose)
 
     def pack(begin: int, end: int, context: Any) -> None:
         job = carray(context, 1, PACKING)[0]

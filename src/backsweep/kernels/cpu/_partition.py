@@ -24,20 +24,20 @@ def waits_for_weights(rows: int, weight_bytes: int, threads: int) -> bool:
     return weight_bytes > _SMALL_WEIGHTS and rows <= max(1, threads // 2)
 
 
-def partition(
-    schedule: Schedule, groups: int, batch: int, steps: int, weight_bytes: int, threads: int
-) -> tuple[list[int], bool]:
+def partition(rows: int, steps: int, weight_bytes: int, threads: int) -> tuple[list[int], bool]:
     """Return the bounds of each task's rows, and whether to split matrix products instead."""
-    rows = groups * batch
     if threads > 1 and waits_for_weights(rows, weight_bytes, threads):
         return [0, rows], True
     tasks = min(threads, rows, 1 + rows * steps * weight_bytes // _TASK_WORK)
-    if tasks == 1:
-        return [0, rows], False
+    return [task * rows // tasks for task in range(tasks + 1)], False
+
+
+def balanced(schedule: Schedule, groups: int, batch: int, steps: int, tasks: int) -> list[int]:
+    """Return bounds that give the tasks equal numbers of tokens, or nothing if any bounds do."""
     if (lengths := _lengths(schedule, batch, steps)) is None:
-        return [task * rows // tasks for task in range(tasks + 1)], False
+        return []
     work = np.broadcast_to(lengths + 1, (groups, batch)).cumsum()
-    return np.searchsorted(work, np.arange(tasks + 1) * work[-1] // tasks, "right").tolist(), False
+    return [*np.searchsorted(work, np.arange(tasks + 1) * work[-1] // tasks, "right").tolist()]
 
 
 def _lengths(schedule: Schedule, batch: int, steps: int) -> NDArray[np.int64] | None:

@@ -62,6 +62,14 @@ OUTER = _record(
     *((name, _FACTOR, ()) for name in ("left", "right", "scratch")),
 )
 
+# The sums over tokens that are a layer's weight gradients. A panel is some columns of `z`, with
+# the first row of each weight that feeds it, or -1.
+WEIGHT_SUMS = _record(
+    "tasks token_parts panels count lines tokens z_stride memory z",
+    ("factors", _record("address stride width first_line weight bias"), (2,)),  # `x` and `h`
+)
+GATE_PANEL = _record("column width", ("rows", np.int64, (2,)))
+
 # One step of a stack. Each layer's weights follow it, and then `y`, `h_n` and `c_n`.
 STEP = _record("pointwise gates carries layers inputs units outputs rows x h_0 c_0")
 STEP_WEIGHTS = 5
