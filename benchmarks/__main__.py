@@ -70,9 +70,10 @@ def main() -> int:
 
     training.__module__, work_precision.__module__ = layers.__name__, compiled.__name__
     suites: list[Suite] = [training, layers.other_uses, layers.memory, layers.scaling]
+    suites += [layers.checkpoints]
     suites += [per_sample.gradients, per_sample.reductions, per_sample.mixed_model]
     suites += [descent.per_sample_steps, descent.per_task_steps, descent.weights, descent.growth]
-    suites += [continual.fisher, streaming.steps]
+    suites += [continual.fisher, streaming.steps, streaming.resets]
     if importlib.util.find_spec("torchdiffeq"):
         suites += [ode.neural, ode.fixed_steps, ode.balls]
     suites += [ode.memory]

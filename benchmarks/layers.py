@@ -1,14 +1,17 @@
 """The layers beside `torch.nn`, in ordinary use."""
 
 import importlib.util
+import itertools
+import math
 import statistics
 from typing import Any
 
 import torch
 
-from benchmarks.measures import Ratio, large_matmul, milliseconds, peak_bytes, ratio, seconds
+import backsweep as bs
+from benchmarks.measures import Job, Ratio, large_matmul, milliseconds, peak_bytes, ratio, seconds
 from benchmarks.tables import Table
-from benchmarks.workloads import CELLS, SHAPES, Shape, training_operations, workload
+from benchmarks.workloads import CELLS, SHAPES, Shape, assert_agree, training_operations, workload
 
 OTHER_USES: list[tuple[str, Shape, dict[str, Any]]] = [
     ("hidden 512", Shape(64, 100, 128, 512), {}),
@@ -22,6 +25,7 @@ OTHER_USES: list[tuple[str, Shape, dict[str, Any]]] = [
     ("loss on the last step only", Shape(32, 1000, 32, 64), {"use": "last step"}),
     ("one step a call, inference", Shape(1, 1, 32, 64), {"use": "inference"}),
 ]
+LONG = [1_000, 100_000]  # steps
 
 
 def training(device: torch.device) -> tuple[Table, dict[str, dict[Shape, Ratio]]]:
@@ -88,3 +92,45 @@ def scaling(device: torch.device) -> Table:
             growth = (f"{a / b:.1f} ({c / d:.1f})" for a, b, c, d in (times, sizes))
             table.rows.append([cell, axis, *growth])
     return table
+
+
+def checkpoints(device: torch.device) -> Table:
+    caption = (
+        "A training step with `checkpoint=` at the square root of the steps, beside one without. "
+        "Saved is the MiB that the graph keeps, other than the input and the weights."
+    )
+    columns = ["layer", "shape", "saved without", "saved with", "ms without", "time with / without"]
+    table = Table("Checkpoints", caption, columns)
+    sizes = [(1, 32, 64), (8, 32, 64)]
+    for cell, (batch, inputs, hidden), steps in itertools.product(CELLS, sizes, LONG):
+        layer = getattr(bs.nn, cell)(inputs, hidden, device=device)
+        x = torch.randn(steps, batch, inputs, device=device)
+        jobs = [_long_job(layer, x, every) for every in (None, math.isqrt(steps))]
+        assert_agree(jobs[1](), jobs[0]())
+        saved = (f"{_saved_bytes(layer, x, e) / 2**20:.3g}" for e in (None, math.isqrt(steps)))
+        without, with_them = seconds(device, *jobs, rounds=5)
+        times = milliseconds(without), str(ratio(with_them, without))
+        table.rows.append([cell, str(Shape(batch, steps, inputs, hidden)), *saved, *times])
+    return table
+
+
+def _long_job(layer: Any, x: torch.Tensor, every: int | None) -> Job:
+    def run() -> object:
+        layer.checkpoint = every
+        return torch.autograd.grad(layer(x)[0].square().sum(), list(layer.parameters()))[1]
+
+    return run
+
+
+def _saved_bytes(layer: Any, x: torch.Tensor, every: int | None) -> int:
+    layer.checkpoint, sizes = every, {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        layer(x)
+    for given in x, *layer.parameters():
+        sizes.pop(given.untyped_storage().data_ptr(), None)
+    return sum(sizes.values())

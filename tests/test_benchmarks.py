@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from benchmarks import accelerator, compiled, continual, descent, ode, per_sample, streaming
+from benchmarks import accelerator, compiled, continual, descent, layers, ode, per_sample, streaming
 from benchmarks.failures import reported_failures
 from benchmarks.workloads import Shape
 
@@ -21,6 +21,7 @@ SMALL = {
     descent: {"SHAPES": [Shape(3, 4, 2, 5)] * 3, "TASKS": [2], "OBJECTIVES": [4]},
     continual: {"SHAPES": [Shape(3, 4, 2, 5)], "peak_bytes": lambda device, job: 1},
     streaming: {"retained_bytes": lambda job: 1},
+    layers: {"LONG": [4, 9]},
     ode: {"SIZES": [(2, 3)], "END": 2, "SAVES": 4, "BALLS": 2},
     compiled: {"CELL_SHAPE": Shape(2, 3, 2, 4)},
 }
@@ -40,6 +41,8 @@ SMALL = {
         descent.weights,
         continual.fisher,
         streaming.steps,
+        streaming.resets,
+        layers.checkpoints,
         ode.neural,
         ode.balls,
         pytest.param(compiled.against_eager, marks=pytest.mark.cpu_only),

@@ -92,7 +92,7 @@ def test_streaming_does_not_wait(layer, device):
     model, x = LAYERS[layer]().to(device), torch.randn(3, 2, device=device)
     with counted() as counts, torch.no_grad():
         for _ in range(3):
-            y = model.step(x)
+            y = model.step(x, reset=model.step(x)[:, 0] > 0)
             bs.reset(model, y[:, 0] > 0)
             bs.keep(model, [2, 0, 1])
             bs.detach(model)

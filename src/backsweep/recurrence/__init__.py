@@ -5,6 +5,7 @@ docs/architecture.md derives the rules.
 
 from backsweep.recurrence._autocast import autocast_dtype, without_autocast
 from backsweep.recurrence._checkpointed import run_checkpointed_sweeps
+from backsweep.recurrence._fused_step import FusedStep
 from backsweep.recurrence._node import SweepNode
 from backsweep.recurrence._operators import SweepConfig, check_batch_sizes
 from backsweep.recurrence._reconstruction import reconstruct_recurrence

@@ -17,13 +17,14 @@ from backsweep.kernels import to_device, to_host
 from backsweep.nn._inputs._lengths import Lengths, read_lengths
 from backsweep.nn._inputs._nested import check_rows, map_tensors, tensors_of, where_rows
 from backsweep.nn._inputs._padded import PaddedInput, sizes_of
+from backsweep.nn._inputs._tokens import read_reset
 from backsweep.nn._layers import is_torch_layer
 from backsweep.nn._opacus import BatchEndHook, under_opacus
 from backsweep.nn._recurrence import Recurrence
 from backsweep.nn._state._fingerprints import any_marked, find_pending, mark_pending
 from backsweep.nn._state._layout import batch_axis, check_state, row_shapes, zero_row
 from backsweep.nn._state._resets import as_restart, run_segments, run_with_pending
-from backsweep.nn._state._single_step import fast_step
+from backsweep.nn._state._single_step import fast_step, has_fast_step, restarted
 from backsweep.recurrence import autocast_dtype
 
 
@@ -178,35 +179,32 @@ class Stateful(nn.Module):
         self._store(state, batch, idle)
         return output
 
-    def step(self, input: Nested) -> Nested:
+    def step(self, input: Nested, *, reset: Tensor | None = None) -> Nested:
         """Take one time step, and return its output: [B, H], or [H].
 
         Args:
             input: [B, I], or [I].
+            reset: booleans [B], or [] for [I]. These rows go back to the initial state first.
         """
-        carried, layer = self._carried, _torch.own_modules(self)["layer"]
-        is_tensor = isinstance(input, Tensor)
+        layer, is_tensor = _torch.own_modules(self)["layer"], isinstance(input, Tensor)
         if is_tensor and input.ndim == 2:
-            batch = input.shape[0]
-            continues = batch == carried.batch and carried.pending is None
-            is_plain = continues and not torch.is_grad_enabled()
-            state = carried.state if is_plain else self._state_for(batch)
-            if result := fast_step(layer, input, state):
-                if is_plain:
-                    carried.state = result[1]
-                else:
-                    self._store(result[1], batch, None)
-                return result[0]
-        elif is_tensor and row_shapes(self.layer):
+            if has_fast_step(layer, input) and (y := self._fast(layer, input, reset)) is not None:
+                return y
+        elif is_tensor and row_shapes(layer):
             if input.ndim != 1:
                 raise ValueError(
                     f"input has shape {list(input.shape)}, but step takes one time step, "
                     "[batch, features]. For a sequence, call the module itself."
                 )
-            return self.step(input.unsqueeze(0)).squeeze(0)
+            reset = None if reset is None else read_reset(reset, input.shape[:0]).unsqueeze(0)
+            return self.step(input.unsqueeze(0), reset=reset).squeeze(0)
         time = 1 if layer.batch_first else 0
-        output = self.forward(map_tensors(lambda tensor: tensor.unsqueeze(time), input))
-        return map_tensors(lambda tensor: tensor.squeeze(time), output)
+        chunk, options = map_tensors(lambda tensor: tensor.unsqueeze(time), input), {}
+        if reset is not None:
+            rows = torch.Size(sizes_of(chunk, layer.batch_first)[1:])
+            # A copy, since the graph keeps it and the caller may write to theirs.
+            options["reset"] = read_reset(reset, rows).unsqueeze(time).clone()
+        return map_tensors(lambda tensor: tensor.squeeze(time), self.forward(chunk, **options))
 
     def extra_repr(self) -> str:
         return f"learn_initial={self.learn_initial}, detach={self.detach}"
@@ -235,6 +233,38 @@ class Stateful(nn.Module):
         super()._apply(fn, recurse)
         self._carried = dataclasses.replace(carried, state=state, pending=pending)
         return self
+
+    def _fast(self, layer: Any, x: Tensor, reset: Tensor | None) -> Tensor | None:
+        """Take a step of a built-in layer, or return None and change nothing."""
+        carried, rows, is_lstm = self._carried, x.shape[:1], layer.mode == "LSTM"
+        if reset is not None:
+            read_reset(reset, rows)
+        state, has_graph = carried.state, torch.is_grad_enabled()
+        # Most steps need nothing that `_state_for` and `_store` see to, which would double them.
+        is_plain = rows[0] == carried.batch and carried.pending is None
+        if is_plain and has_graph:
+            is_plain = not (
+                (self.learn_initial and reset is None)
+                or any(map(Tensor.is_inference, state if is_lstm else [state]))
+                or "opacus" in sys.modules
+                or _torch.in_backward()
+            )
+        state = state if is_plain else self._state_for(rows[0])
+        parts = () if state is None else state if is_lstm else [state]
+        if reset is not None and self._initial_form is not None:
+            starts = [getattr(self, f"initial_{index}") for index in range(len(parts))]
+            parts, reset = restarted(parts, reset, starts), None
+        if (results := fast_step(layer, x, parts, reset)) is None:
+            return None
+        y, *parts = results
+        if has_graph and self.detach:
+            parts = [part.detach() for part in parts]
+        state = tuple(parts) if is_lstm else parts[0]
+        if is_plain:
+            carried.state = state
+        else:
+            self._store(state, rows[0], None)
+        return y
 
     def _synced(self) -> CarriedState:
         """Return the carried state, in which a row that the user wrote to is no longer pending."""
