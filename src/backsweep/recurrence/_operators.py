@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from backsweep import _torch
 from backsweep.kernels import CELLS, STATES, InputTangents, Schedule, SweepInputs, Trajectory
 from backsweep.kernels._interface import VECTORS, Kernels, Primals, SweepSpec
 from backsweep.kernels._selection import load_kernels
@@ -31,7 +32,7 @@ class SweepConfig:
     record: bool = False  # also return what only the sweep's own derivatives need
 
     def recording(self, record: bool = True) -> "SweepConfig":
-        return SweepConfig(*self.arguments()[:-1], record)
+        return SweepConfig(self.cell, self.backend, self.precision, self.batch, self.reverse, record)
 
     def arguments(self) -> tuple[str, str, torch.dtype, int, bool, bool]:
         return self.cell, self.backend, self.precision, self.batch, self.reverse, self.record
@@ -74,7 +75,7 @@ class Operator:
         library.define(f"{name}({_SCHEMA}, {tensors}) -> Tensor[]")
         library.impl(name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"backsweep::{name}", self._fake, lib=library)
-        self._dispatch: Callable[..., list[Tensor]] = getattr(torch.ops.backsweep, name).default
+        self._operator: Callable[..., list[Tensor]] = getattr(torch.ops.backsweep, name).default
 
     def __call__(self, config: SweepConfig, tensors: Tensors) -> tuple[Tensor | None, ...]:
         results = iter(self._dispatch(*config.arguments(), *tensors))
@@ -91,6 +92,11 @@ class Operator:
             if tensor is not None and tensor.ndim > rank:
                 return (tensor.shape[0],)
         return ()
+
+    def _dispatch(self, *arguments: Any) -> list[Tensor]:
+        """Leave out the dispatcher where it has nothing to do: it costs as much as a short sweep."""
+        is_direct = _torch.are_bare(arguments[6:]) and not _torch.is_profiled()
+        return (self._run if is_direct else self._operator)(*arguments)
 
     def _returns(self, config: SweepConfig) -> tuple[bool, ...]:
         absent = () if config.record else self.recorded
