@@ -6,7 +6,7 @@ own, which takes as long as a few hundred steps of a small layer.
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +14,17 @@ from torch import Tensor
 
 from backsweep import _torch
 from backsweep.kernels import CELLS, Schedule, SweepInputs, Trajectory
+from backsweep.kernels._interface import Kernels, SweepSpec
 from backsweep.recurrence._autocast import without_autocast
 from backsweep.recurrence._linearization import forward_gradients, primals_of
 from backsweep.recurrence._operators import FORWARD, SweepConfig, Tensors, check_batch_sizes
 from backsweep.recurrence._rules import AdjointSweep, ForwardSweep, wanted_gradients
 
 _WEIGHTS, _OPERANDS = 5, 7  # of a layer: its weights, and then `h_0` and `c_0`
+
+# Segments that are swept again together: at most so many, and so many rows in all. That must leave
+# so many spans, or it would undo the saving.
+_MAX_GROUPS, _TILE_ROWS, _MIN_SPANS = 8, 24, 16
 
 
 class _Segment(NamedTuple):
@@ -80,17 +85,18 @@ class _CheckpointedSweeps(torch.autograd.Function):
         schedule, x, layers = Schedule(*tensors[:3]), tensors[3], _chunks(tensors[4:], _OPERANDS)
         states, kept = [layer[_WEIGHTS:] for layer in layers], []
         output = x.new_empty(len(x), layers[-1][1].shape[1])
+        kernels = config.kernels(x.device) if _torch.are_bare(tensors) else None
         for index, segment in enumerate(_segments(config, schedule, len(x), every)):
-            y = segment.of_tokens(x)
+            y, place = segment.of_tokens(x), segment.of_tokens(output)
             for depth, layer in enumerate(layers):
                 state = segment.of_rows(states[depth])
                 if index:  # A view would hold on to all the rows.
                     is_whole = segment.config is config
                     kept += state if is_whole else [t if t is None else t.clone() for t in state]
-                operands = *segment.schedule, y, *layer[:_WEIGHTS], *state
-                y, *state = FORWARD(segment.config, operands)[:3]
+                inputs = SweepInputs._make([y, *layer[:_WEIGHTS], *state])
+                y = y.new_empty(place.shape) if depth + 1 < len(layers) else place
+                state = _sweep_into(y, segment, inputs, kernels)
                 states[depth] = segment.updated(states[depth], state, config.batch)
-            segment.of_tokens(output).copy_(y)
         ctx.config, ctx.every, ctx.count = config, every, len(tensors)
         ctx.present = [position for position, t in enumerate(tensors) if t is not None]
         ctx.save_for_backward(*tensors, *kept)
@@ -102,7 +108,8 @@ class _CheckpointedSweeps(torch.autograd.Function):
         saved, config = ctx.saved_tensors, ctx.config
         schedule, x, operands = Schedule(*saved[:3]), saved[3], saved[4 : ctx.count]
         layers = _chunks(operands, _OPERANDS)
-        kept = _chunks(_chunks(saved[ctx.count :], 2), len(layers))
+        starts = [[layer[_WEIGHTS:] for layer in layers]]
+        starts += _chunks(_chunks(saved[ctx.count :], 2), len(layers))
         wants_x, *wants = wanted_gradients(ctx, ctx.count)[3:]
         wanted = [
             SweepInputs._make([wants_x or depth > 0, *own[:_WEIGHTS], False, False])
@@ -114,9 +121,8 @@ class _CheckpointedSweeps(torch.autograd.Function):
         of_x, of_state = [], _chunks(of_states, 2)
         of_weights: list[Tensors] = [[None] * _WEIGHTS for _ in layers]
         with without_autocast(x.device):
-            for index, segment in reversed(list(enumerate(segments))):
-                states = kept[index - 1] if index else [layer[_WEIGHTS:] for layer in layers]
-                sweeps = _sweep_again(segment, x, layers, states)
+            for members, segment in reversed(_spans(segments, schedule)):
+                sweeps = _sweep_again(segment, x, layers, starts[members.start : members.stop])
                 of_y = segment.of_tokens(of_output)
                 for depth in reversed(range(len(layers))):
                     inputs, result = sweeps.pop()
@@ -135,13 +141,59 @@ class _CheckpointedSweeps(torch.autograd.Function):
         return *[None] * 5, torch.cat(in_time) if wants_x else None, *rest
 
 
+def _sweep_into(
+    y: Tensor, segment: _Segment, inputs: SweepInputs, kernels: Kernels | None
+) -> list[Tensor | None]:
+    """Fill `y`, and return the last state. `kernels` spare each segment the operator's checks."""
+    config, cell = segment.config, CELLS[segment.config.cell]
+    if kernels is None:
+        result: Any = FORWARD(config, (*segment.schedule, *inputs))
+        y.copy_(result[0])
+        return [result[1], result[2]]
+    gates, outputs = inputs.weight_hh.shape
+    h = y.new_empty((config.batch, outputs))
+    c = y.new_empty((config.batch, gates // cell.gates)) if cell.carries else None
+    out = Trajectory(y, h, c, None, None, None)
+    kernels.forward(SweepSpec(cell, config.reverse, segment.schedule), inputs, out)
+    return [h, c]
+
+
+def _spans(segments: list[_Segment], schedule: Schedule) -> list[tuple[range, _Segment]]:
+    """Return the segments that are swept again together, and the stretch that they make up.
+
+    From their kept states they are independent, so they fill the kernels' tiles where rows are few.
+    """
+    most = min(_MAX_GROUPS, _TILE_ROWS // segments[0].config.batch, len(segments) // _MIN_SPANS)
+    if most < 2 or schedule.batch_sizes is not None:
+        return [(range(index, index + 1), each) for index, each in enumerate(segments)]
+    # The first has no kept state, and the first or the last may be short.
+    last, spans = len(segments) - 1, []
+    for start, stop in itertools.pairwise([0, *range(1, last, most), last, last + 1]):
+        first = min(segments[start].first, segments[stop - 1].first)
+        tokens = segments[start].tokens * (stop - start)
+        masks = (mask if mask is None else mask[first : first + tokens] for mask in schedule)
+        span = _Segment(segments[0].config, Schedule._make(masks), first, tokens)
+        spans.append((range(start, stop), span))
+    return spans
+
+
 def _sweep_again(
-    segment: _Segment, x: Tensor, layers: Sequence[Tensors], states: Sequence[Tensors]
+    span: _Segment, x: Tensor, layers: Sequence[Tensors], starts: Sequence[Sequence[Tensors]]
 ) -> list[tuple[SweepInputs, Trajectory]]:
-    config, y, sweeps = segment.config.recording(), segment.of_tokens(x), []
-    for layer, state in zip(layers, states, strict=True):
-        inputs = SweepInputs._make([y, *layer[:_WEIGHTS], *segment.of_rows(state)])
-        result = ForwardSweep.run(config, segment.schedule, inputs)
+    """`starts` holds each layer's state, for each segment of `span` in the order of the sweep."""
+    config, y, sweeps, count = span.config.recording(), span.of_tokens(x), [], len(starts)
+    for depth, layer in enumerate(layers):
+        inputs = SweepInputs._make([y, *layer[:_WEIGHTS], *span.of_rows(starts[0][depth])])
+        if count == 1:
+            result = ForwardSweep.run(config, span.schedule, inputs)
+        else:
+            states = [each[depth] for each in (starts[::-1] if config.reverse else starts)]
+            parts: Iterable[Any] = zip(*states, strict=True)
+            h, c = (None if part[0] is None else torch.stack(part) for part in parts)
+            masks = [mask if mask is None else mask.reshape(count, -1) for mask in span.schedule]
+            grouped = inputs._replace(x=y.unflatten(0, (count, -1)), h_0=h, c_0=c)
+            groups = ForwardSweep.run(config, masks, grouped)
+            result = Trajectory._make(t if t is None else t.flatten(0, 1) for t in groups)
         sweeps.append((inputs, result))
         y = result.y
     return sweeps
@@ -157,7 +209,8 @@ def run_checkpointed_sweeps(
     """Return the last layer's `y`, and each layer's `h_n` and `c_n`.
 
     Args:
-        x: at least one token. No transform, tangent or tracer may apply to it or to the rest.
+        x: at least one token. No transform or tangent may apply to it or to the rest, and
+            autocast must be off.
         layers: each reads the `y` of the one before, and is a `SweepInputs` less its `x`.
     """
     if schedule.batch_sizes is not None:

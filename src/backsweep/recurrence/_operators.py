@@ -32,7 +32,9 @@ class SweepConfig:
     record: bool = False  # also return what only the sweep's own derivatives need
 
     def recording(self, record: bool = True) -> "SweepConfig":
-        return SweepConfig(self.cell, self.backend, self.precision, self.batch, self.reverse, record)
+        return SweepConfig(
+            self.cell, self.backend, self.precision, self.batch, self.reverse, record
+        )
 
     def arguments(self) -> tuple[str, str, torch.dtype, int, bool, bool]:
         return self.cell, self.backend, self.precision, self.batch, self.reverse, self.record
@@ -94,7 +96,7 @@ class Operator:
         return ()
 
     def _dispatch(self, *arguments: Any) -> list[Tensor]:
-        """Leave out the dispatcher where it has nothing to do: it costs as much as a short sweep."""
+        """Skip the dispatcher where it has nothing to do: it costs as much as a short sweep."""
         is_direct = _torch.are_bare(arguments[6:]) and not _torch.is_profiled()
         return (self._run if is_direct else self._operator)(*arguments)
 

@@ -76,6 +76,19 @@ def test_every_operand(cell, layout, backend, device):
     assert_matches(gradients(actual, leaves), gradients(expected, leaves))
 
 
+@pytest.mark.parametrize("cell", ["relu", "gru", "projected"])
+@pytest.mark.parametrize("both", [False, True], ids=["resets", "bidirectional"])
+def test_many_segments_of_few_rows(cell, both, device):
+    layer = make_layer(cell, 2, 3, num_layers=2, bidirectional=both, checkpoint=2, device=device)
+    x, lengths = sequence(device, 101, 2), torch.tensor([101, 56], device=device)
+    reset = None if both else torch.rand(101, 2, device=device) < 0.1
+    results = layer(x, lengths=lengths, reset=reset)[0], loop(layer, x, (), lengths, reset)[0]
+    leaves, cotangents = [x, *layer.parameters()], torch.randn(2, *results[0].shape).to(x)
+    for given, batched in (cotangents[0], False), (cotangents, True):
+        options = {"retain_graph": True, "is_grads_batched": batched}
+        assert_matches(*(torch.autograd.grad(y, leaves, given, **options) for y in results))
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 def test_dropout_and_autocast_are_as_without(autocast, device):
     layer, x = bs.nn.LSTM(2, 3, 2, dropout=0.5, device=device), sequence(device, 5, 2).float()
