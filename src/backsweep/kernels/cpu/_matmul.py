@@ -1,7 +1,7 @@
 """Rows times a matrix, in register tiles (Goto and van de Geijn, 2008), and their packing.
 
 The matrix is packed once a sweep into panels as wide as a tile. The rows are given by address, so
-ragged batches and vmapped axes need no gathering. Products are padded to whole panels.
+ragged batches and vmapped axes need no gathering. Products are padded to half panels.
 
 While it multiplies, the memory bus is idle. So each tile prefetches a share of the next panel, and
 a share of what the next step will read and write.
@@ -54,9 +54,9 @@ def sum_tile(
 
 
 def _emit_tile(
-    unit: VectorUnit, vectors: int, height: int, panels: int, at: list[ir.Value]
+    unit: VectorUnit, vectors: int, used: int, height: int, panels: int, at: list[ir.Value]
 ) -> None:
-    """Multiply `height` rows by `panels` panels.
+    """Multiply `height` rows by the first `used` vectors of `panels` panels.
 
     `at` is (row table, weights, depth, panel), then an address and a pace for each prefetch.
     """
@@ -70,7 +70,7 @@ def _emit_tile(
     columns = [
         (builder.add(first_panel, INDEX(panel)), INDEX(vector * unit.lanes))
         for panel in range(panels)
-        for vector in range(vectors)
+        for vector in range(used)
     ]
 
     def load_factors(k: ir.Value) -> list[Vector]:
@@ -92,10 +92,12 @@ def _emit_tile(
 
 
 def _emit_any_height(unit: VectorUnit, vectors: int, at: list[ir.Value]) -> None:
-    """Emit a tile of one panel, whose height is `at[0]`."""
-    for height in range(_TILE_ROWS, 0, -1):
-        with unit.if_equal(at[0], height):
-            _emit_tile(unit, vectors, height, 1, at[1:])
+    """Emit a tile of one panel, whose height is `at[0]`, and whose vectors in use are `at[1]`."""
+    for used in vectors, vectors // 2:
+        with unit.if_equal(at[1], used):
+            for height in range(_TILE_ROWS, 0, -1):
+                with unit.if_equal(at[0], height):
+                    _emit_tile(unit, vectors, used, height, 1, at[2:])
 
 
 @functools.cache
@@ -104,8 +106,8 @@ def matmul_routine(target: Target, itemsize: int) -> int:
     lanes, vectors = target.vector_bytes // itemsize, target.tile_vectors
     # With few rows a tile spans several panels, or each sum would wait on the one before it.
     panels_for_one, panels_for_two = 8 // vectors, 2
-    one_row = vector_intrinsic(itemsize, lanes, _emit_tile, vectors, 1, panels_for_one)
-    two_rows = vector_intrinsic(itemsize, lanes, _emit_tile, vectors, 2, panels_for_two)
+    one_row = vector_intrinsic(itemsize, lanes, _emit_tile, vectors, vectors, 1, panels_for_one)
+    two_rows = vector_intrinsic(itemsize, lanes, _emit_tile, vectors, vectors, 2, panels_for_two)
     any_rows = vector_intrinsic(itemsize, lanes, _emit_any_height, vectors)
     line_bytes = vectors * target.vector_bytes
 
@@ -133,6 +135,7 @@ def matmul_routine(target: Target, itemsize: int) -> int:
         panel, direction = (end - 1, -1) if call.backwards else (begin, 1)
         for _ in range(end - begin):
             row, next_panel = 0, weights + (panel + direction) * depth * line_bytes
+            used = vectors if 2 * call.width > (2 * panel + 1) * vectors * lanes else vectors // 2
             for tile in range(tiles):
                 if not tiles_left:
                     tiles_left, ahead, pace = tiles_for_span, table, 0
@@ -142,7 +145,7 @@ def matmul_routine(target: Target, itemsize: int) -> int:
                         spans_begun += 1
                 height = shortest + (tile < taller)
                 at = table + 8 * row, weights, depth, panel, next_panel, panel_pace, ahead, pace
-                any_rows((height, *at))
+                any_rows((height, used, *at))
                 row, tiles_left = row + height, tiles_left - 1
                 next_panel, ahead = next_panel + panel_pace * depth, ahead + pace * depth
             panel += direction
