@@ -163,7 +163,7 @@ class Launch:
             "groups": groups,
             "steps": steps,
             "reverse": reverse != (name == "adjoint"),
-            "threads": threads,
+            "threads": threads if tasks > 1 or split_panels else 1,
             "tasks": tasks,
             "bounds": _address(self._bounds),
             "grouped": grouped,

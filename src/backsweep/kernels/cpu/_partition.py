@@ -28,6 +28,8 @@ def partition(rows: int, steps: int, weight_bytes: int, threads: int) -> tuple[l
     """Return the bounds of each task's rows, and whether to split matrix products instead."""
     if threads > 1 and waits_for_weights(rows, weight_bytes, threads):
         return [0, rows], True
+    if rows * steps <= _FEW_ROWS:  # A thread had better multiply by the panels that it packed.
+        return [0, rows], threads > 1 and weight_bytes > _SMALL_WEIGHTS
     tasks = min(threads, rows, 1 + rows * steps * weight_bytes // _TASK_WORK)
     return [task * rows // tasks for task in range(tasks + 1)], False
 

@@ -33,6 +33,7 @@ def has_fast_step(layer: Any, x: Tensor) -> bool:
         type(layer) in _LAYERS
         and type(x) is Tensor
         and x.dtype in _DTYPES
+        and not x.is_neg()
         and x.shape[1] == layer.input_size
         and _torch.runs_plainly()
         and not _torch.has_hooks(layer)
@@ -107,8 +108,11 @@ def _in_kernel(
     tensors: list[Any]
     dtype, tensors = x.dtype, [parts[0], parts[1] if kernel.shapes[1] else None]
     tensors += map(_torch.own_parameters(layer).get, kernel.names)
-    for tensor, shape in zip(tensors, kernel.shapes, strict=True):
-        if (shape or tensor is not None) and not (
+    addresses = [0] * len(tensors)
+    for index, shape in enumerate(kernel.shapes):
+        if (tensor := tensors[index]) is None and not shape:
+            continue
+        if not (
             type(tensor) in _PLAIN
             and tensor.dtype is dtype
             and tensor.shape == shape
@@ -116,16 +120,16 @@ def _in_kernel(
             and tensor.is_contiguous()
         ):
             return None
-    if x.is_neg() or not (reset is None or (type(reset) is Tensor and reset.is_cpu)):
+        addresses[index] = tensor.data_ptr()
+    if not (reset is None or (type(reset) is Tensor and reset.is_cpu)):
         return None
     x, has_graph = x.contiguous(), torch.is_grad_enabled()
-    if not has_graph and (reset is None or not kernel.fused) and (run := kernel.streaming()):
-        if reset is not None:
-            tensors[: len(parts)] = restarted(parts, reset)
-        results = [x.new_empty(kernel.shapes[0][1:]), *map(torch.empty_like, parts)]
-        given = (x, *tensors, *results, None)[: len(tensors) + 4]
-        run(x.shape[0], *[0 if tensor is None else tensor.data_ptr() for tensor in given])
-        return results
+    if not has_graph and reset is None and (run := kernel.streaming()):
+        size, h, c = kernel.shapes[0][1:], torch.empty_like(parts[0]), tensors[1]
+        y, c = x.new_empty(size), None if c is None else torch.empty_like(c)
+        results = y.data_ptr(), h.data_ptr(), 0 if c is None else c.data_ptr()
+        run(size[0], x.data_ptr(), *addresses, *results)
+        return (y, h) if c is None else (y, h, c)
     if (fused := kernel.fused) is None or (has_graph and is_recording.get()):
         return None  # A tape knows the nodes of torch's cell.
     del tensors[6::5]  # the projections

@@ -236,12 +236,12 @@ class Stateful(nn.Module):
 
     def _fast(self, layer: Any, x: Tensor, reset: Tensor | None) -> Tensor | None:
         """Take a step of a built-in layer, or return None and change nothing."""
-        carried, rows, is_lstm = self._carried, x.shape[:1], layer.mode == "LSTM"
+        carried, rows, is_lstm = self._carried, x.shape[0], layer.mode == "LSTM"
         if reset is not None:
-            read_reset(reset, rows)
+            read_reset(reset, torch.Size([rows]))
         state, has_graph = carried.state, torch.is_grad_enabled()
         # Most steps need nothing that `_state_for` and `_store` see to, which would double them.
-        is_plain = rows[0] == carried.batch and carried.pending is None
+        is_plain = rows == carried.batch and carried.pending is None
         if is_plain and has_graph:
             is_plain = not (
                 (self.learn_initial and reset is None)
@@ -249,22 +249,20 @@ class Stateful(nn.Module):
                 or "opacus" in sys.modules
                 or _torch.in_backward()
             )
-        state = state if is_plain else self._state_for(rows[0])
+        state = state if is_plain else self._state_for(rows)
         parts = () if state is None else state if is_lstm else [state]
         if reset is not None and self._initial_form is not None:
             starts = [getattr(self, f"initial_{index}") for index in range(len(parts))]
             parts, reset = restarted(parts, reset, starts), None
         if (results := fast_step(layer, x, parts, reset)) is None:
             return None
-        y, *parts = results
-        if has_graph and self.detach:
-            parts = [part.detach() for part in parts]
+        parts = list(map(Tensor.detach, results[1:])) if has_graph and self.detach else results[1:]
         state = tuple(parts) if is_lstm else parts[0]
         if is_plain:
             carried.state = state
         else:
-            self._store(state, rows[0], None)
-        return y
+            self._store(state, rows, None)
+        return results[0]
 
     def _synced(self) -> CarriedState:
         """Return the carried state, in which a row that the user wrote to is no longer pending."""
