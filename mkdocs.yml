@@ -57,6 +57,7 @@ nav:
       - layers.md
       - gradients.md
       - state.md
+      - cells.md
       - per-sample.md
       - descent.md
       - continual.md

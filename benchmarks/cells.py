@@ -1,7 +1,39 @@
 """Cells that no library ships, written as their users write them."""
 
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+
+MANUAL = "MinGRU", "LRU", "SelectiveScan", "SLSTM", "LIF", "ConvLSTM"
+
+
+@functools.cache
+def manual() -> dict[str, Any]:
+    """Return the names that the manual's page of cells defines, from its own text."""
+    page = (Path(__file__).parents[1] / "docs" / "cells.md").read_text(encoding="utf-8")
+    names: dict[str, Any] = {"__name__": "cells"}
+    for block in re.findall(r"```python\n(.*?)```", page.partition("## Using one")[0], re.DOTALL):
+        exec(compile(block, "cells.md", "exec"), names)
+    return names
+
+
+class LSTMEquations(nn.Module):
+    def __init__(self, inputs: int, hidden: int) -> None:
+        super().__init__()
+        self.from_x, self.from_h = nn.Linear(inputs, 4 * hidden), nn.Linear(hidden, 4 * hidden)
+
+    def forward(
+        self, x: Tensor, state: tuple[Tensor, Tensor] | None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        h, c = state or [x.new_zeros(len(x), self.from_h.in_features)] * 2
+        i, f, g, o = (self.from_x(x) + self.from_h(h)).chunk(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        h = o.sigmoid() * c.tanh()
+        return h, (h, c)
 
 
 class LayerNormGRU(nn.Module):

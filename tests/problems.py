@@ -1,9 +1,13 @@
 """A layer and the oracle, each as a function of the input and one vector of everything else."""
 
+import functools
 from typing import NamedTuple
 
 import torch
 
+import backsweep as bs
+from tests.models.cells import leaves, row_by_row
+from tests.models.own_cells import in_float64, joined
 from tests.modes import MODES
 from tests.oracle import as_hx, assert_matches, flatten, loop, make_layer, random_state
 
@@ -60,6 +64,36 @@ def make_problem(cell, setting, device, **options):
 
     x = torch.randn(STEPS, BATCH, INPUTS, dtype=torch.float64, device=device)
     return Problem(ours, oracle, x, _join(pieces).detach())
+
+
+def cell_problem(cell, is_ragged, **options):
+    """A compiled `Recurrence`, with lengths and resets if `is_ragged`."""
+    layer = bs.nn.Recurrence(in_float64(cell), compile=True, **options)
+    named = dict(cell.named_parameters())
+    masks = {"lengths": LENGTHS, "reset": RESET} if is_ragged else {}
+    sizes = [joined(each).numel() for each in named.values()]
+
+    def unpack(w):
+        parts = zip(named.items(), w.split(sizes), strict=True)
+        return {
+            name: (torch.complex(*part.view(-1, 2).T) if like.is_complex() else part).view(
+                like.shape
+            )
+            for (name, like), part in parts
+        }
+
+    def ours(x, w):
+        parameters = {f"cell.{name}": each for name, each in unpack(w).items()}
+        given = {name: torch.tensor(each) for name, each in masks.items()}
+        output, state = torch.func.functional_call(layer, parameters, x, given)
+        return joined(output, *leaves(state))
+
+    def oracle(x, w):
+        call = functools.partial(torch.func.functional_call, cell, unpack(w))
+        return joined(*row_by_row(lambda *given: call(given), x, **masks, reverse=layer.reverse))
+
+    x = torch.randn(STEPS, BATCH, INPUTS, dtype=torch.float64)
+    return Problem(ours, oracle, x, joined(*named.values()).detach())
 
 
 def compare(mode, problem, known=None):

@@ -76,6 +76,13 @@ def without_observers() -> Iterator[None]:
         yield
 
 
+def holding_no_data(value: _T) -> _T:
+    """Return `value`, whose tensors were made unseen, and tell a tape that they are constants."""
+    if is_recording.get() and isinstance(mode := innermost_mode(), TapeObserver):
+        mode.make_constant(value)
+    return value
+
+
 @dataclasses.dataclass
 class _UnobservedSolve:
     """A solve that is hidden from `mode`."""

@@ -2,22 +2,29 @@ import pytest
 import torch
 
 from backsweep import compiler
+from backsweep.recurrence import sweep_scan
+from tests.schedules import SCHEDULES, force_schedule
 
 
 def run_once(function, *inputs):
     """Return `function(*inputs)` as a kernel computes it, with its graph."""
     step = compiler.trace(lambda *given: [function(*given)], function, *inputs)
-    return compiler.scan(step, [each.unsqueeze(0) for each in inputs], [])[0][0]
+    ranks = tuple(weight.ndim for weight in step.weights)
+    scan = compiler.Scan(step.graph, len(inputs), 0, len(step.arguments), ranks)
+    xs = [each.reshape(1, len(each), -1) for each in inputs]
+    return sweep_scan(scan, [*xs, *step.tensors])[0][0]
 
 
 @pytest.fixture
-def compiled():
+def compiled(monkeypatch):
+    force_schedule("rows", monkeypatch)
     return run_once
 
 
-@pytest.fixture
-def agree():
+@pytest.fixture(params=SCHEDULES)
+def agree(request, monkeypatch):
     """Compare a kernel's values and gradients with those of eager torch."""
+    force_schedule(request.param, monkeypatch)
 
     def compare(function, inputs, captured=(), **tolerances):
         leaves = [each for each in (*inputs, *captured) if each.requires_grad]

@@ -39,16 +39,14 @@ def leaves(state):
     return [leaf for leaf in found if isinstance(leaf, torch.Tensor)]
 
 
-def row_by_row(cell, x, lengths=None, reset=None):
+def row_by_row(cell, x, lengths=None, reset=None, reverse=False, start=None):
     """Return the output and the leaves of the final state, for a time-first `x`."""
-    outputs, finals = [], []
-    blank_y, blank_state = cell(x.new_ones(1, 2), None)
+    (blank_y, blank_state), outputs, finals = cell(torch.ones_like(x[0, :1]), None), [], []
     for row in range(x.shape[1]):
-        state, ys = None, []
-        for t in range(len(x) if lengths is None else lengths[row]):
-            y, state = cell(x[t, row][None], None if reset and reset[t][row] else state)
-            ys.append(y)
-        outputs.append(torch.cat(ys + [torch.zeros_like(blank_y)] * (len(x) - len(ys))))
+        state, ys = start, [torch.zeros_like(blank_y)] * len(x)
+        for t in range(len(x) if lengths is None else lengths[row])[:: -1 if reverse else 1]:
+            ys[t], state = cell(x[t, row][None], start if reset and reset[t][row] else state)
+        outputs.append(torch.cat(ys))
         finals.append(leaves(state) or [torch.zeros_like(leaf) for leaf in leaves(blank_state)])
     return [torch.stack(outputs, 1), *(torch.cat(parts) for parts in zip(*finals, strict=True))]
 

@@ -34,6 +34,16 @@ def is_intercepted() -> bool:
     )
 
 
+def is_only_transformed() -> bool:
+    """Whether `is_intercepted` for no other reason than `torch.func` or forward mode."""
+    return not (
+        torch.compiler.is_compiling()
+        or not check_shortcut(*_INTERCEPTORS)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
+
+
 def runs_plainly() -> bool:
     """Whether operations simply run: nothing intercepts them, and no checkpoint is watching."""
     return (
@@ -48,7 +58,12 @@ def are_bare(tensors: Iterable[Tensor | None]) -> bool:
 
     Only then may a kernel read them without the dispatcher, which also resolves lazy negation.
     """
-    if is_intercepted() or not check_shortcut(_KEYS):
+    return not is_intercepted() and are_in_memory(tensors)
+
+
+def are_in_memory(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether `tensors` are plain, on the CPU, and not lazily zero, negated or conjugated."""
+    if not check_shortcut(_KEYS):
         return False
     keys, found = torch._C._dispatch_keys, 0
     for tensor in tensors:

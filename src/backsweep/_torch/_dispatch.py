@@ -1,7 +1,7 @@
 """The dispatcher: its operators, and the modes and subclasses that see them."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -46,6 +46,19 @@ def _sees_operations() -> bool:
     with Observer():
         x.sin()
     return seen == [torch.ops.aten.sin.default]
+
+
+def without_function_modes() -> contextlib.AbstractContextManager[object]:
+    require("torch._C.DisableTorchFunction")
+    return torch._C.DisableTorchFunction()
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Suspend the innermost `DispatchMode`, and every `TorchFunctionMode`."""
+    require("torch.utils._python_dispatch._pop_mode_temporarily")
+    with without_function_modes(), torch.utils._python_dispatch._pop_mode_temporarily():
+        yield
 
 
 def require_wrappers() -> None:

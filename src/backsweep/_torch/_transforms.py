@@ -46,6 +46,18 @@ def outside_func_transforms() -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
+def suspended_transforms() -> Iterator[Callable[[], contextlib.AbstractContextManager[object]]]:
+    """As `outside_func_transforms`, but yield a function whose context resumes them."""
+    if not in_func_transform():
+        yield contextlib.nullcontext
+        return
+    require("torch._functorch.pyfunctorch.temporarily_restore_interpreter_stack")
+    restore = torch._functorch.pyfunctorch.temporarily_restore_interpreter_stack
+    with outside_func_transforms() as stack:
+        yield lambda: restore(stack)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
 def outside_vmaps() -> Iterator[None]:
     """Suspend the `torch.func` transforms, and the older vmap's refusal of random draws."""
     require("torch._C._vmapmode_increment_nesting")

@@ -1,6 +1,6 @@
 """Choose the back end for a kernel, and run the kernel there.
 
-A back end is a module with `kernel_for(spec)` and `launch(spec)`. Only the CPU has one.
+A back end is a module with `kernel_for`, `launch` and `launch_scan`. Only the CPU has one.
 """
 
 from collections.abc import Iterable
@@ -35,6 +35,11 @@ def check_device(tensors: Iterable[Tensor]) -> None:
 
 def _backend_for(spec: KernelSpec) -> ModuleType:
     check_device([*spec.per_row.values(), *spec.indexed.values()])
+    return cpu_backend()
+
+
+def cpu_backend() -> ModuleType:
+    """Raises `Unsupported` if the CPU's kernels cannot be had."""
     if not (reason := cpu_obstacle()):
         try:
             from backsweep.compiler.backends.cpu import _runtime  # Numba is slow to import.

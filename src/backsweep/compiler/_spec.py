@@ -69,7 +69,7 @@ class KernelSpec(NamedTuple):
         buffers = {name: binder.buffer(each, False) for name, each in self.per_row.items()}
         buffers |= {name: binder.buffer(each, True) for name, each in self.indexed.items()}
         bound = []
-        for position, (graph, arguments, weights) in enumerate(self.functions):
+        for position, (graph, arguments, weights, *_) in enumerate(self.functions):
             count = len(arguments)
             wanted = self.wanted[position] if self.wanted else [False] * (count + len(weights))
             read = [binder.buffer(each, False) for each in arguments]

@@ -1,6 +1,7 @@
 """Private. Sweeps over a whole sequence: tensors in, tensors out, no autograd."""
 
 from backsweep.kernels._availability import (
+    CannotCompile,
     cpu_obstacle,
     cudnn_serves,
     refuse_if_forced,

@@ -1,5 +1,6 @@
 """Refusing what Opacus would get wrong, whether or not our integration is imported."""
 
+import contextvars
 import sys
 
 import torch
@@ -19,6 +20,9 @@ WITHIN_A_WHOLE = (
     f"as an nn.Embedding for an initial state, {USE_THE_TAPE}"
 )
 
+# Whether the cell of a prepared `Recurrence` is running, which answers for all that is in it.
+in_prepared_cell = contextvars.ContextVar("in_prepared_cell", default=False)
+
 
 def under_opacus(module: nn.Module) -> bool:
     """Whether Opacus takes per-sample gradients of any parameter of `module`."""
@@ -26,9 +30,9 @@ def under_opacus(module: nn.Module) -> bool:
 
 
 def cannot_follow(module: nn.Module) -> str:
-    name = type(module).__name__
     return (
-        f"It cannot follow a {name} from step to step. Use bs.nn.RNN, GRU or LSTM, {USE_THE_TAPE}"
+        f"It cannot follow a {type(module).__name__} from step to step. Run it in "
+        f"bs.nn.Recurrence(cell), or use bs.nn.RNN, GRU or LSTM, {USE_THE_TAPE}"
     )
 
 
@@ -36,8 +40,9 @@ def refuse_opacus(module: nn.Module, reason: str | None = None) -> None:
     """Opacus would run `module`, or one around it, again on its first argument alone."""
     if "opacus" not in sys.modules or not (module.training and torch.is_grad_enabled()):
         return
-    if under_opacus(module):
-        reason = reason or (UNPREPARED if isinstance(module, nn.RNNBase) else cannot_follow(module))
+    if under_opacus(module) and not in_prepared_cell.get():
+        is_cell = isinstance(module, nn.RNNCellBase)
+        reason = reason or (cannot_follow(module) if is_cell else UNPREPARED)
         raise ValueError(
             f"Opacus has no per-sample rule for this {type(module).__name__}. {reason}"
         )

@@ -1,33 +1,25 @@
 """`Recurrence`: any cell, run over time."""
 
-import functools
-import warnings
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from backsweep._tape_context import as_one_call
 from backsweep._torch import Nested, has_hooks, is_exported
-from backsweep._warnings import SlowPathWarning
-from backsweep.compiler import Unsupported
-from backsweep.nn._batch_statistics import call_checked
+from backsweep.nn._cell_loop import CellLoop
 from backsweep.nn._cells import STANDARD_CELLS
-from backsweep.nn._dispatch._compiled_cell import run_compiled
+from backsweep.nn._dispatch._checkpoint import read_checkpoint
 from backsweep.nn._dispatch._selection import run_stack
 from backsweep.nn._dispatch._stack import Stack
-from backsweep.nn._inputs._checks import DTYPES, check_like_weight, is_traced
-from backsweep.nn._inputs._lengths import Lengths
-from backsweep.nn._inputs._nested import filled, map_tensors, tensors_of, where_rows
+from backsweep.nn._inputs._checks import DTYPES, check_like_weight
+from backsweep.nn._inputs._lengths import Lengths, read_lengths
+from backsweep.nn._inputs._nested import filled, map_tensors
 from backsweep.nn._inputs._operands import mode_of, read_cell_weights, read_state, state_widths
-from backsweep.nn._inputs._padded import PaddedInput, steps_with_any
-from backsweep.nn._inputs._tokens import read_tokens
+from backsweep.nn._inputs._padded import PaddedInput, swap_axes
+from backsweep.nn._inputs._tokens import Restart, read_tokens
 from backsweep.nn._opacus import refuse_opacus
-
-# Whether any row is padding or runs twice, in which case the cell must not mix its rows.
-_Check: TypeAlias = Callable[[], bool] | None
 
 
 class Recurrence(nn.Module):
@@ -45,12 +37,21 @@ class Recurrence(nn.Module):
             may be tensors nested in tuples, lists, dicts and dataclasses. An `RNNCell`, `GRUCell`
             or `LSTMCell` is taken as it is, and runs as fast as the layer of its kind.
         batch_first: whether the input and the output are [B, T, ...], not [T, B, ...].
-        compile: run the loop and its gradient as CPU kernels. On another device, or if the cell
-            cannot be compiled, it runs as a Python loop, with a warning that says why.
+        compile: run the loop and all its derivatives as CPU kernels. On another device, or if the
+            cell cannot be compiled, it runs as a Python loop, with a warning that says why.
+        reverse: run each row backwards, from its own last step. The output keeps the input's order.
+        checkpoint: keep only one state every so many steps for the backward pass, which computes
+            the rest again. About the square root of the number of steps takes the least memory.
     """
 
     def __init__(
-        self, cell: Callable[..., Nested], batch_first: bool = False, *, compile: bool = False
+        self,
+        cell: Callable[..., Nested],
+        batch_first: bool = False,
+        *,
+        compile: bool = False,
+        reverse: bool = False,
+        checkpoint: int | None = None,
     ) -> None:
         super().__init__()
         if not callable(cell) or isinstance(cell, type | nn.RNNBase | Recurrence):
@@ -60,13 +61,16 @@ class Recurrence(nn.Module):
                 "Pass a module or a function: cell(x_t, state) -> (y_t, state)."
             )
         self.cell, self.batch_first, self.compiles = cell, batch_first, compile
+        self.reverse, self.checkpoint = reverse, read_checkpoint(checkpoint)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"compiles": False} | state)  # Older pickles lack it.
+        defaults = {"compiles": False, "reverse": False, "checkpoint": None}
+        super().__setstate__(defaults | state)  # Older pickles lack them.
 
     def extra_repr(self) -> str:
         options = {"batch_first": self.batch_first, "compile": self.compiles}
-        return ", ".join(f"{name}=True" for name, is_set in options.items() if is_set)
+        options |= {"reverse": self.reverse, "checkpoint": self.checkpoint}  # type: ignore[dict-item]
+        return ", ".join(f"{name}={value}" for name, value in options.items() if value)
 
     def forward(
         self,
@@ -84,9 +88,12 @@ class Recurrence(nn.Module):
             lengths: [B] integers from 0 to T. Padding never reaches the cell, and its output is
                 zero. A row of length zero keeps its `hx`, or gets zeros if that is None.
             reset: booleans over the steps and the batch. At each marked step, the row goes on as
-                if its state were None. For this the cell runs twice at that step.
+                if its state were None. For this a Python loop runs the cell twice at that step.
         """
         refuse_opacus(self)
+        return (self._run_back if self.reverse else self._run)(input, hx, lengths, reset)
+
+    def _run(self, input: Any, hx: Any, lengths: Lengths | None, reset: Any) -> tuple[Any, Any]:
         cell = self.cell
         if isinstance(cell, STANDARD_CELLS):
             if _is_unchanged(cell):
@@ -95,11 +102,28 @@ class Recurrence(nn.Module):
                 raise ValueError(
                     "A cell with hooks or its own forward needs batched input. Add a batch axis."
                 )
+        reset, fresh = reset if isinstance(reset, Restart) else (reset, None)
         padded = PaddedInput(input, lengths, reset, self.batch_first)
         if not padded.steps:
             raise ValueError("input has no steps, so the cell's output is unknown. Skip this call.")
-        output, state = self._loop(padded, hx)
+        output, state = CellLoop(self, self._call, padded, fresh and filled(hx, fresh)).run(hx)
         return padded.write(output), state
+
+    def _run_back(self, input: Any, hx: Any, lengths: Any, reset: Any) -> tuple[Any, Any]:
+        if isinstance(self.cell, STANDARD_CELLS) and isinstance(input, Tensor) and input.ndim == 2:
+            axis = 0 if self.batch_first else 1
+            lengths = None if lengths is None else read_lengths(lengths, 1, False)
+            input, reset = map_tensors(lambda tensor: tensor.unsqueeze(axis), (input, reset))
+            output, state = self._run_back(
+                input, map_tensors(lambda h: h[None], hx), lengths, reset
+            )
+            return output.squeeze(axis), map_tensors(lambda h: h[0], state)
+        padded = PaddedInput(input, lengths, reset, self.batch_first)
+        x, reset = swap_axes(padded.flipped((padded.x, padded.reset)), self.batch_first)
+        output, state = self._run(
+            x, hx, None if padded.valid is None else padded.valid.sum(0), reset
+        )
+        return padded.write(padded.flipped(swap_axes(output, self.batch_first))), state
 
     def _sweep(
         self, cell: nn.RNNCellBase, input: Any, hx: Any, lengths: Lengths | None, reset: Any
@@ -109,59 +133,10 @@ class Recurrence(nn.Module):
         check_like_weight("input", layout.tokens, first := weights.weight_ih)
         initial = read_state(hx, state_widths(cell), (layout.batch,), layout.batched, first)
         initial = layout.sort_rows([part.unsqueeze(0) for part in initial])
-        output, *final = run_stack(self, layout, Stack(mode_of(cell), [weights], initial))
+        stack = Stack(mode_of(cell), [weights], initial, checkpoint=self.checkpoint)
+        output, *final = run_stack(self, layout, stack)
         state = tuple(layout.write_state(part).squeeze(0) for part in final)
         return layout.write_output(output), state if len(state) > 1 else state[0]
-
-    def _loop(self, padded: PaddedInput, hx: Any) -> tuple[Any, Any]:
-        x, (valid, reset) = padded.x, padded.masks_on(padded.device)
-        if valid is not None:
-            x = map_tensors(lambda tensor: _without_padding(tensor, valid), x)
-        any_reset = steps_with_any(padded.reset, padded.steps)
-        compiles = self.compiles and padded.steps > 1 and not is_traced()
-        state, outputs, obstacle = hx, [], None
-        # A cell may take another branch once it has a state, so two steps are checked.
-        extra_rows = functools.partial(padded.has_extra_rows, hx is not None)
-        check = None if valid is None and reset is None else extra_rows
-        if compiles:  # The first step is apart, since it decides what the state is.
-            x_0, is_valid, resets = map_tensors(lambda tensor: tensor[0], (x, valid, reset))
-            y, state = self._step(state, x_0, is_valid, resets if any_reset[0] else None, check)
-            outputs.append(y)
-            try:
-                rest = x, valid, reset if any(any_reset[1:]) else None
-                output, state = run_compiled(self.cell, self._step, rest, y, state)
-            except Unsupported as error:
-                obstacle = str(error)
-        if obstacle or not compiles:
-            steps = list(enumerate(zip(*(t.unbind() for t in tensors_of(x)), strict=True)))
-            for step, tensors in steps[len(outputs) :]:
-                is_valid = None if valid is None else valid[step]
-                resets = reset[step] if reset is not None and any_reset[step] else None
-                inputs = filled(x, tensors), is_valid, resets
-                y, state = self._step(state, *inputs, check if step < 2 else None)
-                outputs.append(y)
-            output = map_tensors(lambda *steps: torch.stack(steps), *outputs)
-        if obstacle:
-            message = f"This cell ran as a Python loop, because {obstacle}."
-            warnings.warn(message, SlowPathWarning, stacklevel=2)
-        if valid is not None and hx is None:
-            state = where_rows(valid[0], state, None)
-        return output, state
-
-    def _step(
-        self, state: Any, x: Any, valid: Tensor | None, reset: Tensor | None, check: _Check = None
-    ) -> tuple[Any, Any]:
-        call = self._call if check is None else functools.partial(call_checked, self._call, check)
-        if reset is None or state is None:
-            y, new = call(x, state)
-        else:
-            started = call(x, None)
-            # A zero cotangent times a state that has overflowed would not be zero.
-            safe = where_rows(reset, map_tensors(Tensor.detach, started[1]), state)
-            y, new = where_rows(reset, started, call(x, safe))
-        if valid is None:
-            return y, new
-        return where_rows(valid, y, None), new if state is None else where_rows(valid, new, state)
 
     def _call(self, x: Any, state: Any) -> tuple[Any, Any]:
         result = self.cell(x, state)
@@ -188,13 +163,3 @@ def _is_unchanged(cell: nn.RNNCellBase) -> bool:
         and not is_exported()
         and all(parameter.dtype in DTYPES for parameter in cell.parameters())
     )
-
-
-def _without_padding(x: Tensor, valid: Tensor) -> Tensor:
-    """Put real steps in place of the padding: even zeros can make a cell's gradient NaN."""
-    if not valid.shape[1]:
-        return x
-    valid = valid.reshape(*valid.shape, *[1] * (x.ndim - 2))
-    first = torch.where(valid[0], x[0].detach(), x.new_full((), x.is_floating_point()))
-    borrowed = first.index_select(0, valid[0].flatten().int().argmax(0, keepdim=True))
-    return torch.where(valid, x, torch.where(valid[0], first, borrowed))

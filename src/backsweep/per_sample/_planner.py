@@ -36,7 +36,8 @@ from backsweep.per_sample.ownership._measure import Ownership
 from backsweep.per_sample.ownership._monitors import ElementMonitor
 from backsweep.per_sample.rules._aten import aten_rules
 from backsweep.per_sample.rules._base import TapeRule
-from backsweep.per_sample.rules._recurrent import RecurrentRule
+from backsweep.per_sample.rules._recurrent import RecurrentRule, SweepRule
+from backsweep.per_sample.rules._traced import TracedRule
 
 _NEARBY = 6  # dominators to try for each parameter
 
@@ -109,7 +110,8 @@ class Planner:
         activations: set[Node | None] = set()
         with self._reading:
             for node, edges in graph.edges.items():
-                found = RecurrentRule.match(graph, node) or aten_rules(graph, node, activations)
+                found = RecurrentRule.match(graph, node) or TracedRule.match(graph, node)
+                found = found or aten_rules(graph, node, activations)
                 rules += found
                 if found or any(child in activations for child, _ in edges):
                     activations.add(node)
@@ -140,7 +142,7 @@ class Planner:
             elif rule.takes_activations:
                 shared.append(rule.node)
         coupling = Coupling(graph, self.observer, rules, owned)
-        sweeps = (rule for rule in rules if isinstance(rule, RecurrentRule) and rule.node in shared)
+        sweeps = (rule for rule in rules if isinstance(rule, SweepRule) and rule.node in shared)
         if len(owned) < len(rules) and ownership.largest == math.inf:
             if CotangentOverflow in self.raises:
                 raise CotangentOverflow
@@ -214,7 +216,7 @@ class Planner:
         if not monitors:
             return 0
         on_the_way = graph.downstream_of(monitors) - monitors.keys()
-        sweeps = (r for r in self._rules if isinstance(r, RecurrentRule) and r.node in on_the_way)
+        sweeps = (r for r in self._rules if isinstance(r, SweepRule) and r.node in on_the_way)
         owners_of = functools.cache(Ownership(graph, [*monitors.values(), *sweeps]).owners)
         served: defaultdict[ElementMonitor, int] = defaultdict(int)
         for index, chain in chains.items():

@@ -11,3 +11,6 @@ from backsweep.recurrence._operators import SweepConfig, check_batch_sizes
 from backsweep.recurrence._reconstruction import reconstruct_recurrence
 from backsweep.recurrence._run import run_recurrence
 from backsweep.recurrence._vendor_graph import VendorNode, is_ordinary, with_all_derivatives
+from backsweep.recurrence.traced._checkpointed import run_checkpointed_scan
+from backsweep.recurrence.traced._node import ScanNode
+from backsweep.recurrence.traced._rules import Adjoint, sweep_scan

@@ -18,13 +18,10 @@ from backsweep.kernels._interface import Kernels, SweepSpec
 from backsweep.recurrence._autocast import without_autocast
 from backsweep.recurrence._linearization import forward_gradients, primals_of
 from backsweep.recurrence._operators import FORWARD, SweepConfig, Tensors, check_batch_sizes
-from backsweep.recurrence._rules import AdjointSweep, ForwardSweep, wanted_gradients
+from backsweep.recurrence._rules import AdjointSweep, ForwardSweep
+from backsweep.recurrence._shared_rules import swept_together, wanted_gradients
 
 _WEIGHTS, _OPERANDS = 5, 7  # of a layer: its weights, and then `h_0` and `c_0`
-
-# Segments that are swept again together: at most so many, and so many rows in all. That must leave
-# so many spans, or it would undo the saving.
-_MAX_GROUPS, _TILE_ROWS, _MIN_SPANS = 8, 24, 16
 
 
 class _Segment(NamedTuple):
@@ -159,16 +156,12 @@ def _sweep_into(
 
 
 def _spans(segments: list[_Segment], schedule: Schedule) -> list[tuple[range, _Segment]]:
-    """Return the segments that are swept again together, and the stretch that they make up.
-
-    From their kept states they are independent, so they fill the kernels' tiles where rows are few.
-    """
-    most = min(_MAX_GROUPS, _TILE_ROWS // segments[0].config.batch, len(segments) // _MIN_SPANS)
-    if most < 2 or schedule.batch_sizes is not None:
+    """Return the segments that are swept again together, and the stretch that they make up."""
+    together = swept_together(len(segments), segments[0].config.batch)
+    if len(together) == len(segments) or schedule.batch_sizes is not None:
         return [(range(index, index + 1), each) for index, each in enumerate(segments)]
-    # The first has no kept state, and the first or the last may be short.
-    last, spans = len(segments) - 1, []
-    for start, stop in itertools.pairwise([0, *range(1, last, most), last, last + 1]):
+    spans = []
+    for start, stop in together:
         first = min(segments[start].first, segments[stop - 1].first)
         tokens = segments[start].tokens * (stop - start)
         masks = (mask if mask is None else mask[first : first + tokens] for mask in schedule)

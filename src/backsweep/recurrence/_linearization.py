@@ -30,7 +30,7 @@ def _linear(rows: Tensor | None, weight: Tensor | None) -> Tensor | None:
     return None if weight is None else _times(rows, weight.transpose(-2, -1))
 
 
-def _weight_gradient(cotangents: Tensor | None, rows: Tensor | None, weight: Tensor) -> Tensor:
+def weight_gradient(cotangents: Tensor | None, rows: Tensor | None, weight: Tensor) -> Tensor:
     """Return the gradient of `weight` in `_linear(rows, weight)`."""
     assert cotangents is not None
     assert rows is not None
@@ -58,7 +58,7 @@ def _token_parts(rows: Tensor) -> int:
 
 
 def _weight_hh_gradient(cell: Cell, z: Tensor, h: Tensor | None, weight: Tensor) -> Tensor:
-    parts = [_weight_gradient(part, h, weight) for part in hidden_parts(cell, z)]
+    parts = [weight_gradient(part, h, weight) for part in hidden_parts(cell, z)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, -2)
 
 
@@ -136,7 +136,7 @@ def forward_gradients(
     ) or _in_products(cell, z, inputs, at, wanted)
     if wanted.weight_hr and inputs.weight_hr is not None:
         m = hidden_value(cell, primals_of(inputs, at))
-        weight_hr = _weight_gradient(adjoint.y, m, inputs.weight_hr)
+        weight_hr = weight_gradient(adjoint.y, m, inputs.weight_hr)
     return [
         _times(input_side(cell, z), inputs.weight_ih) if wanted.x else None,
         weight_ih,
@@ -168,7 +168,7 @@ def _in_products(
         # A copy, because two `.grad` tensors must not share memory.
         bias_ih, bias_hh = input_side(cell, total).clone(), hidden_side(cell, total)
     if wanted.weight_ih:
-        weight_ih = _weight_gradient(input_side(cell, z), inputs.x, inputs.weight_ih)
+        weight_ih = weight_gradient(input_side(cell, z), inputs.x, inputs.weight_ih)
     if wanted.weight_hh:
         weight_hh = _weight_hh_gradient(cell, z, at.h, inputs.weight_hh)
     return [weight_ih, weight_hh, bias_ih, bias_hh]
@@ -223,5 +223,5 @@ def primal_gradients(
     if wanted.weight_hh:
         weight_hh = _weight_hh_gradient(cell, adjoint.z, tangent.h, primals.weight_hh)
     if wanted.weight_hr and primals.weight_hr is not None:
-        weight_hr = _weight_gradient(adjoint.y, cell.step(inputs)[0].tangent, primals.weight_hr)
+        weight_hr = weight_gradient(adjoint.y, cell.step(inputs)[0].tangent, primals.weight_hr)
     return [z, c, weight_hh, weight_hr]

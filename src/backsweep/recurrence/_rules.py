@@ -19,15 +19,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from backsweep import _torch
 from backsweep.kernels import CELLS, Schedule
 from backsweep.recurrence import _linearization as terms
 from backsweep.recurrence import _operators
-from backsweep.recurrence._autocast import without_autocast
 from backsweep.recurrence._linearization import primals_of
 from backsweep.recurrence._operators import SweepConfig, Tensors
+from backsweep.recurrence._shared_rules import fold_into_groups, saved_for_rule, wanted_gradients
 
 _NO_GRADIENTS = (None,) * (1 + len(Schedule._fields))  # for the config and the schedule
 
@@ -43,7 +42,8 @@ class _SweepFunction(torch.autograd.Function):
         """Return the sweep's result, given the parts of its input."""
         tensors = list(itertools.chain(*parts))
         sweep = functools.partial(cls._enter, config)
-        return cls.operator.result._make(_torch.without_legacy_vmap(sweep, tensors, cls._fold))
+        fold = functools.partial(fold_into_groups, cls.operator.ranks)
+        return cls.operator.result._make(_torch.without_legacy_vmap(sweep, tensors, fold))
 
     @classmethod
     def _enter(cls, config: SweepConfig, tensors: Tensors) -> Tensors:
@@ -80,50 +80,17 @@ class _SweepFunction(torch.autograd.Function):
         cls, info: Any, dims: Sequence[int | None], config: SweepConfig, *tensors: Tensor
     ) -> Any:
         sweep = functools.partial(cls.run, config)
-        results = tuple(cls._fold(sweep, tensors, dims[1:], info.batch_size))
+        results = tuple(
+            fold_into_groups(cls.operator.ranks, sweep, tensors, dims[1:], info.batch_size)
+        )
         return results, tuple(None if result is None else 0 for result in results)
-
-    @classmethod
-    def _fold(cls, sweep: Any, tensors: Tensors, dims: Sequence[int | None], size: int) -> Any:
-        """Run `sweep` once, with the `size` slices along `dims` as groups. They come out first."""
-        ranks = cls.operator.ranks
-        mapped = [
-            tensor if tensor is None or dim is None else tensor.movedim(dim, 0)
-            for tensor, dim in zip(tensors, dims, strict=True)
-        ]
-        groups = {
-            position: tensor.shape[dim is not None]
-            for position, (tensor, dim, rank) in enumerate(zip(mapped, dims, ranks, strict=True))
-            if tensor is not None and tensor.ndim > rank + (dim is not None)
-        }
-        if not groups:
-            return sweep(mapped)
-
-        # An inner vmap has made groups already: every pair of a slice and a group becomes one.
-        pairs = size, groups[min(groups)]
-        for position, (tensor, dim) in enumerate(zip(mapped, dims, strict=True)):
-            if tensor is not None and (position in groups or dim is not None):
-                tensor = tensor.unsqueeze(0) if dim is None else tensor
-                tensor = tensor if position in groups else tensor.unsqueeze(1)
-                mapped[position] = tensor.expand(*pairs, *tensor.shape[2:]).flatten(0, 1)
-        return [None if each is None else each.unflatten(0, pairs) for each in sweep(mapped)]
 
     @classmethod
     @contextlib.contextmanager
     def _saved(cls, ctx: Any, for_jvp: bool = False) -> Iterator[list[Any]]:
         """Yield the parts of the call and its recorded result, in the state that a rule needs."""
-        tensors = ctx.saved_tensors
-        with contextlib.ExitStack() as stack:
-            if for_jvp:
-                # Without this, forward mode over forward mode silently loses its second-order
-                # terms. The level is explicit because compiled graphs leave the default unset.
-                stack.enter_context(_torch.forward_ad_enabled())
-                tensors = [
-                    t if t is None else forward_ad.unpack_dual(t, level=0)[0] for t in tensors
-                ]
+        with saved_for_rule(ctx, for_jvp) as tensors:
             *parts, result = cls.operator.split(tensors)
-            # torch.compile traces the backward pass under the autocast state of the forward.
-            stack.enter_context(without_autocast(parts[1].weight_hh.device))
             if getattr(result, cls.saved_results[0]) is None:
                 result = cls.run(ctx.config.recording(), *parts)
             yield [*parts, result]
@@ -132,15 +99,6 @@ class _SweepFunction(torch.autograd.Function):
     def _wanted(cls, ctx: Any) -> list[Any]:
         """Return the parts after the schedule, holding whether each gradient will be used."""
         return cls.operator.split(wanted_gradients(ctx, len(cls.operator.ranks)))[1:]
-
-
-def wanted_gradients(ctx: Any, count: int) -> list[bool]:
-    """Return which of `count` operands' gradients will be used. `ctx.present` lists the tensors."""
-    # needs_input_grad alone would have a gradient for the input pay for the weights' too.
-    wanted = [False] * count
-    for position, (node, _) in zip(ctx.present, ctx.next_functions, strict=True):
-        wanted[position] = node is not None and _torch.will_execute(node)
-    return wanted
 
 
 def _like_results(ctx: Any, tangents: Tensors) -> Tensors:

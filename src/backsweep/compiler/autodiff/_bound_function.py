@@ -11,32 +11,29 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.compiler.autodiff._activity import Activity, where_rows
 from backsweep.compiler.ir._builder import Buffer, KernelBuilder, Routine, SharedMatrix
-from backsweep.compiler.ir._graph import RowGraph
+from backsweep.compiler.ir._graph import RowGraph, SharedMatmul
 
 # Passed to a custom function, it makes autograd call that even if only captures want a gradient.
 _anchor = functools.partial(torch.empty, 0, requires_grad=True)
 
 
-def optional_vjp(
-    pairs: Iterable[tuple[Tensor, Tensor | None]], inputs: Sequence[Tensor], create_graph: bool
-) -> list[Tensor | None]:
-    """Return the gradient of each input, if it has one, from outputs and their cotangents."""
-    used = [(y, grad) for y, grad in pairs if y.requires_grad and grad is not None]
-    if not (used and (wanted := [each for each in inputs if each.requires_grad])):
-        return [None] * len(inputs)
-    ys, grads = zip(*used, strict=True)
-    found = iter(torch.autograd.grad(ys, wanted, grads, None, create_graph, allow_unused=True))
-    return [next(found) if each.requires_grad else None for each in inputs]
+def where_rows(rows: Tensor, value: Tensor) -> Tensor:
+    """Return `value` [B, ...] in `rows` [B], and zero elsewhere."""
+    return torch.where(rows.view(-1, *[1] * (value.ndim - 1)), value, value.new_zeros(()))
 
 
 def vjp(
     pairs: Iterable[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], create_graph: bool = False
 ) -> list[Tensor]:
-    """`optional_vjp`, with zeros for None."""
-    found = zip(inputs, optional_vjp(pairs, inputs, create_graph), strict=True)
-    return [torch.zeros_like(x) if gradient is None else gradient for x, gradient in found]
+    """Return the gradient of each input, or zeros, from outputs and their cotangents."""
+    used = [(y, grad) for y, grad in pairs if y.requires_grad]
+    if not (used and (wanted := [each for each in inputs if each.requires_grad])):
+        return list(map(torch.zeros_like, inputs))
+    ys, grads = zip(*used, strict=True)
+    found = iter(torch.autograd.grad(ys, wanted, grads, None, create_graph, allow_unused=True))
+    gradients = ((x, next(found) if x.requires_grad else None) for x in inputs)
+    return [torch.zeros_like(x) if gradient is None else gradient for x, gradient in gradients]
 
 
 def leaf(tensor: Tensor) -> Tensor:
@@ -69,28 +66,19 @@ class BoundFunction:
         self._arguments, self._gradients = [buffer.load() for buffer in arguments], gradients
         self._sums = {i: builder.variable(torch.zeros_like(self._arguments[i])) for i in gradients}
         self.mask = builder.variable(builder.full(True, torch.bool))  # No other row's counts.
-        self._forward = builder.routine(self._evaluate)
-        self._backward = builder.routine(functools.partial(self._differentiate, False))
-        self._gated_backward = builder.routine(functools.partial(self._differentiate, True))
+        self._forward = builder.routine(self.evaluate)
+        self._backward = builder.routine(self._differentiate)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Return the results, each [B, n]."""
         return _RoutineCall.apply(self._forward, self.vjp, *inputs, _anchor())  # type: ignore[no-any-return]
 
-    def vjp(
-        self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], active: Sequence[Tensor] = ()
-    ) -> Sequence[Tensor]:
-        """Return the gradients of `inputs`, and add to those of the captures.
-
-        Args:
-            active: the rows in which each cotangent is there, and not a zero that stands for none.
-                By default all are.
-        """
+    def vjp(self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return the gradients of `inputs`, and add to those of the captures."""
         rows = torch.cat([each != 0 for each in cotangents], 1).any(1) & self.mask.get()
         gradients = self._builder.variable([torch.zeros_like(each) for each in inputs])
-        backward = self._gated_backward if active else self._backward
         self._builder.if_any(
-            rows, lambda: gradients.set(list(backward(rows, *inputs, *cotangents, *active)))
+            rows, lambda: gradients.set(list(self._backward(rows, *inputs, *cotangents)))
         )
         return gradients.get()
 
@@ -103,8 +91,13 @@ class BoundFunction:
         for position, buffer in self._gradients.items():
             buffer.store(self._sums[position].get().double(), add=True)
 
-    def _evaluate(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return self.graph(inputs, self._arguments, lambda x, i, _: self._weights[i].multiply(x))
+    def evaluate(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """Return the results, in line and without a graph."""
+
+        def matmul(x: Tensor, node: SharedMatmul) -> Tensor:
+            return self._weights[node.position].multiply(x, node.is_transposed)
+
+        return self.graph(inputs, self._arguments, matmul)
 
     def _arguments_with_leaves(self, positions: Container[int]) -> list[Tensor]:
         return [leaf(each) if i in positions else each for i, each in enumerate(self._arguments)]
@@ -116,7 +109,8 @@ class BoundFunction:
         pairs = [(u, tangent)]
         pairs += [(arguments[position], each) for position, each in captures.arguments.items()]
 
-        def matmul(x: Tensor, weight: int, _: int) -> Tensor:
+        def matmul(x: Tensor, node: SharedMatmul) -> Tensor:
+            weight = node.position
             product: Tensor = _MatrixProduct.apply(self._weights[weight], False, None, x, _anchor())
             if weight in captures.weights:
                 outputs, inputs = (each.unsqueeze(1) for each in captures.weights[weight])
@@ -131,19 +125,14 @@ class BoundFunction:
             [change] = vjp(zip(gradients, tangents, strict=True), [cotangent])
         return result.detach(), change
 
-    def _differentiate(self, is_gated: bool, rows: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
-        def matmul(x: Tensor, weight: int, node: int) -> Tensor:
-            active = activity.rows(node) if activity else None
-            mask = rows if active is None else rows & active
-            return _MatrixProduct.apply(self._weights[weight], False, mask, x, anchor)  # type: ignore[no-any-return]
+    def _differentiate(self, rows: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
+        def matmul(x: Tensor, node: SharedMatmul) -> Tensor:
+            return _MatrixProduct.apply(self._weights[node.position], False, rows, x, anchor)  # type: ignore[no-any-return]
 
-        count, anchor = len(self.graph.outputs), _anchor()
-        split = len(tensors) - count * (1 + is_gated)
-        cotangents, active = tensors[split : split + count], tensors[split + count :]
-        activity = Activity(self.graph, active, tensors[:split]) if is_gated else None
+        split, anchor = len(tensors) - len(self.graph.outputs), _anchor()
         inputs, arguments = [*map(leaf, tensors[:split])], self._arguments_with_leaves(self._sums)
         with torch.enable_grad():
-            outputs = self.graph(inputs, arguments, matmul, activity.gate if activity else None)
+            outputs, cotangents = self.graph(inputs, arguments, matmul), tensors[split:]
             found = vjp(zip(outputs, cotangents, strict=True), [*inputs, *arguments, anchor])
         for position, total in self._sums.items():
             total.add(where_rows(rows, found[split + position]))

@@ -28,6 +28,8 @@ def _fold(
 ) -> Tensor:
     """Reduce by halves, which rounds little and takes few statements."""
     lines, shape = _lines(x, dim, keepdim)
+    if (reduced := lines.reduce_lines(combine.__name__)) is not None:  # type: ignore[attr-defined]
+        return reduced.reshape(shape)  # type: ignore[no-any-return]
     while (size := lines.shape[-1]) > 1:
         half = size // 2
         pairs = combine(lines[..., :half], lines[..., half : 2 * half])

@@ -9,35 +9,21 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from backsweep.compiler.ir._operands import GraphOperand
+
 
 class Unsupported(Exception):
     """Why something cannot be compiled, as a clause that follows "because"."""
 
 
-class ColumnSlice(NamedTuple):
-    """Evenly spaced columns of a node."""
+class Zero(NamedTuple):
+    pass
 
-    node: int
-    is_detached: bool
-    start: int
-    step: int
+
+class Positions(NamedTuple):
+    """The integers from zero."""
+
     length: int
-
-    def read(self, values: Sequence[Tensor]) -> Tensor:
-        value = values[self.node].detach() if self.is_detached else values[self.node]
-        low, high = sorted([self.start, self.start + self.step * (self.length - 1)])
-        part = value[:, low : high + 1 : abs(self.step) or 1]
-        return part.flip(1) if self.step < 0 else part.expand(-1, self.length)
-
-
-class GraphOperand(NamedTuple):
-    slices: tuple[ColumnSlice, ...]
-    shape: tuple[int, ...]  # without the batch
-    dtype: torch.dtype
-
-    def read(self, values: Sequence[Tensor]) -> Tensor:
-        parts = [piece.read(values).to(self.dtype) for piece in self.slices]
-        return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).reshape(-1, *self.shape)
 
 
 class Input(NamedTuple):
@@ -50,45 +36,112 @@ class Argument(NamedTuple):
     position: int
 
 
-class Zero(NamedTuple):
-    pass
-
-
 class Apply(NamedTuple):
     operation: str  # in `torch.ops.aten`
     arguments: tuple[Any, ...]
-    keywords: tuple[tuple[str, Any], ...]
+    keywords: tuple[tuple[str, Any], ...] = ()
+
+
+class Derivative(NamedTuple):
+    """The vjp of `node`, for one of its operands. Its formula is autograd's."""
+
+    node: "Apply | Derivative"
+    operand: int
+    cotangent: GraphOperand
 
 
 class SharedMatmul(NamedTuple):
-    """`operand @ weight`, for an operand [groups, k] and a weight [k, m] that the rows share."""
+    """`operand @ weight`, for an operand [groups, k] and a weight [k, m] that the rows share.
+
+    For a block-diagonal weight, both have a leading axis of blocks.
+    """
 
     operand: GraphOperand
     position: int  # of the weight
+    is_transposed: bool = False  # so that the operand is [groups, m]
 
 
-Node: TypeAlias = Input | Argument | Zero | Apply | SharedMatmul
-_SOURCES = {Input: "input", Argument: "argument", SharedMatmul: "weight"}
+class Lookup(NamedTuple):
+    """`weight[index]`, for an index [n] that is in range."""
+
+    operand: GraphOperand
+    position: int
 
 
-def operands_of(node: Node) -> tuple[Any, ...]:
+class CustomGradient(NamedTuple):
+    """`value`, with the backward pass that a user wrote for it.
+
+    Attributes:
+        inputs: what gets a gradient.
+        backward: from the cotangent, this node's value and `context` to those gradients. It has
+            the same arguments and weights. None if differentiating this node is an error.
+    """
+
+    name: str
+    value: GraphOperand
+    inputs: tuple[GraphOperand, ...]
+    context: tuple[GraphOperand, ...] = ()
+    backward: "RowGraph | None" = None
+
+
+Weighted: TypeAlias = SharedMatmul | Lookup
+Node: TypeAlias = (
+    Zero | Positions | Input | Argument | Apply | Derivative | Weighted | CustomGradient
+)
+_SOURCES = {Input: "input", Argument: "argument", SharedMatmul: "weight", Lookup: "weight"}
+
+
+def map_operands(node: Any, function: Callable[[GraphOperand], Any]) -> Any:
+    """Return `node` with `function` applied to each of its operands, in order."""
+    if isinstance(node, GraphOperand):
+        return function(node)
+    if not isinstance(node, tuple):
+        return node
+    parts = [map_operands(each, function) for each in node]
+    return type(node)(*parts) if hasattr(node, "_fields") else tuple(parts)
+
+
+def operands_of(node: Node) -> list[GraphOperand]:
+    found: list[GraphOperand] = []
+    map_operands(node, found.append)
+    return found
+
+
+def differentiated_by(node: Node) -> Sequence[GraphOperand]:
+    """Return the operands that `node` may send gradients to."""
+    return node.inputs if isinstance(node, CustomGradient) else operands_of(node)
+
+
+def compute(node: Apply | Derivative, operands: Sequence[Tensor]) -> Tensor | None:
+    """Return the value of `node`, or None for a derivative that autograd says there is not."""
     if isinstance(node, Apply):
-        return *node.arguments, *dict(node.keywords).values()
-    return (node.operand,) if isinstance(node, SharedMatmul) else ()
-
-
-def gradient_targets(value: Any) -> list[int]:
-    """Return the nodes that an operand sends gradients to."""
-    slices = value.slices if isinstance(value, GraphOperand) else ()
-    return [each.node for each in slices if not each.is_detached]
+        remaining = iter(operands)
+        name, arguments, keywords = map_operands(node, lambda _: next(remaining))
+        result = getattr(torch.ops.aten, name)(*arguments, **dict(keywords))
+        return result if isinstance(result, Tensor) else result[0]
+    *inner, cotangent = operands
+    with torch.enable_grad():
+        x = inner[node.operand]
+        x = inner[node.operand] = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+        if (y := compute(node.node, inner)) is None or not y.requires_grad:
+            return None
+        return torch.autograd.grad(y, x, cotangent.view(y.shape), True, True, allow_unused=True)[0]
 
 
 @dataclass(frozen=True, eq=False)
 class RowGraph:
-    """Each node's value is a matrix [B, n]."""
+    """Each node's value is a matrix [B, width]. The first node is `Zero`."""
 
     nodes: tuple[Node, ...]
+    widths: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
     outputs: tuple[GraphOperand, ...]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RowGraph) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -99,52 +152,60 @@ class RowGraph:
         return [node for node in self.nodes if isinstance(node, Apply)]
 
     @functools.cached_property
-    def sources(self) -> list[set[tuple[str, int]]]:
-        """What the gradient of each output reaches: a kind of tensor, and its position."""
+    def node_sources(self) -> list[set[tuple[str, int]]]:
+        """What the gradient of each node reaches: a kind of tensor, and its position."""
         reached: list[set[tuple[str, int]]] = []
-
-        def behind(*values: Any) -> set[tuple[str, int]]:
-            return set().union(*(reached[x] for each in values for x in gradient_targets(each)))
-
         node: Any
-        for node in self.nodes:
+        for node, dtype in zip(self.nodes, self.dtypes, strict=True):
             own = {(_SOURCES[type(node)], node.position)} if type(node) in _SOURCES else set()
-            reached.append(own | behind(*operands_of(node)))
-        return list(map(behind, self.outputs))
+            targets = (reached[x] for each in differentiated_by(node) for x in each.targets)
+            reached.append(own.union(*targets) if dtype.is_floating_point else set())
+        return reached
+
+    @functools.cached_property
+    def sources(self) -> list[set[tuple[str, int]]]:
+        """The same for each output."""
+        reached = self.node_sources
+        return [set().union(*(reached[x] for x in each.targets)) for each in self.outputs]
 
     def __call__(
         self,
         inputs: Sequence[Tensor],
         arguments: Sequence[Tensor],
-        matmul: Callable[[Tensor, int, int], Tensor],
-        gate: Callable[[int, GraphOperand, Tensor], Tensor] | None = None,
+        apply_weight: Callable[[Tensor, Any], Tensor],
     ) -> list[Tensor]:
         """Evaluate on `inputs` [B, ...] and `arguments` [B or 1, n].
 
         Args:
-            matmul: of an operand, the position of a weight, and the number of the node.
-            gate: given the number of a node, replaces the value of each of its operands.
+            apply_weight: computes a `Weighted` node, given its operand and itself.
         """
         values: list[Tensor] = []
         batch = len(inputs[0])
-
-        def read(value: Any) -> Any:
-            if not isinstance(value, GraphOperand):
-                return value
-            return gate(len(values), value, value.read(values)) if gate else value.read(values)
-
         for node in self.nodes:
             match node:
+                case Zero():
+                    value = inputs[0].new_zeros(batch, 1)
+                case Positions(length):
+                    value = inputs[0].new_zeros(batch, 1, dtype=torch.int64) + torch.arange(length)
                 case Input(position):
                     value = inputs[position]
                 case Argument(position):
                     value = arguments[position].expand(batch, -1)
-                case Zero():
-                    value = inputs[0].new_zeros(batch, 1)
-                case SharedMatmul(operand, weight):
-                    value = matmul(read(operand), weight, len(values))
-                case Apply(operation, positional, keywords):
-                    named = {name: read(each) for name, each in keywords}
-                    value = getattr(torch.ops.aten, operation)(*map(read, positional), **named)
-            values.append((value if isinstance(value, Tensor) else value[0]).reshape(batch, -1))
+                case SharedMatmul(operand) | Lookup(operand):
+                    value = apply_weight(operand.read(values), node)
+                case CustomGradient(value=operand):
+                    value = operand.read(values)
+                case Apply() | Derivative():
+                    result = compute(node, [each.read(values) for each in operands_of(node)])
+                    assert result is not None
+                    value = result if isinstance(node, Apply) else result.detach()
+            values.append(value.reshape(batch, -1))
         return [output.read(values) for output in self.outputs]
+
+
+def apply_weight(weights: Sequence[Tensor], operand: Tensor, node: Weighted) -> Tensor:
+    """Compute `node` in plain torch."""
+    weight = weights[node.position]
+    if isinstance(node, Lookup):
+        return weight[operand]
+    return operand @ (weight.mT if node.is_transposed else weight)

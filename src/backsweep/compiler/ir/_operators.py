@@ -16,6 +16,7 @@ class OperatorTraits(NamedTuple):
     writes: bool
     reads_shape_only: bool
     is_random: bool
+    has_data_dependent_shape: bool
 
 
 @functools.cache
@@ -30,6 +31,7 @@ def traits_of(operation: Any) -> OperatorTraits:
         _torch.is_mutating(operation) and not is_view,
         name.endswith("_like") or name.startswith("new_"),
         torch.Tag.nondeterministic_seeded in operation.tags,
+        torch.Tag.dynamic_output_shape in operation.tags and name != "index",
     )
 
 

@@ -130,6 +130,16 @@ class ScalarProgram:
             self.constants[self._interned[key]] = value
         return self._interned[key]
 
+    def elementwise(self, operation: str, operands: Slots, dtype: torch.dtype) -> Slots:
+        """Append a statement on `operands` [arity, n], and return its results."""
+        results = self.allocate(operands.shape[1], dtype)
+        self.append(Elementwise(operation, results, list(operands)))
+        return results
+
+    def reduce(self, operation: str, lines: Slots, dtype: torch.dtype) -> Slots | None:
+        """Combine each of `lines` [n, terms], if this kind of program has a statement for that."""
+        return None
+
     def append(self, statement: Statement) -> None:
         self._statements += 1
         if self._statements > MOST_STATEMENTS:
@@ -151,14 +161,14 @@ class ScalarProgram:
         blocks, live, count = self.blocks(), np.zeros(len(self.dtypes), bool), -1
         while count != (count := int(live.sum())):
             for statement in (each for block in blocks[::-1] for each in block[::-1]):
-                if (part := _live_part(statement, live)) is not None:
+                if (part := live_part(statement, live)) is not None:
                     for operand in reads(part):
                         live[operand] = True
         for block in blocks:
-            block[:] = [part for each in block if (part := _live_part(each, live)) is not None]
+            block[:] = [part for each in block if (part := live_part(each, live)) is not None]
 
 
-def _live_part(statement: Statement, live: npt.NDArray[np.bool_]) -> Statement | None:
+def live_part(statement: Statement, live: npt.NDArray[np.bool_]) -> Statement | None:
     if not isinstance(statement, Elementwise | MatVec | Load):
         return statement
     if not (wanted := live[statement.results]).any():

@@ -14,9 +14,9 @@ from backsweep import _torch
 from backsweep.compiler.ir._decompositions import DECOMPOSITIONS
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.ir._operators import tensors_in, traits_of
-from backsweep.compiler.ir._program import Elementwise, ScalarProgram, Slots
+from backsweep.compiler.ir._program import ScalarProgram, Slots
 
-# What a back end must provide, besides "copy", which also casts, and "where".
+# What a back end must provide, besides "copy", which also casts, "where", "srem" and "sdiv".
 FUNCTIONS = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "pow", "hypot"}
 FUNCTIONS |= {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "fmod"}
 FUNCTIONS |= {"sinh", "cosh", "asinh", "acosh", "atanh"}
@@ -27,6 +27,7 @@ _ON_ANY |= {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
 _PRIMITIVES = FUNCTIONS | _ON_FLOATS | _ON_ANY
 
 _DATA_MOVEMENT = {"clone", "_unsafe_view", "flip", "repeat", "select_backward", "slice_backward"}
+_DATA_MOVEMENT |= {"index"}  # by constants
 
 
 class SymTensor(Tensor):
@@ -43,6 +44,13 @@ class SymTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"SymTensor({self.slots}, {self.dtype})"
+
+    def reduce_lines(self, operation: str) -> Tensor | None:
+        """Reduce the last axis in one statement, if the program has one for `operation`."""
+        lines = slots_of(self).reshape(-1, self.shape[-1])
+        if (slots := self.program.reduce(operation, lines, self.dtype)) is None:
+            return None
+        return symbol(self.program, slots, self.shape[:-1], self.dtype)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -90,15 +98,21 @@ def emit(
     if name == "add":  # Autograd adds up gradients that are mostly the zeros around a slice.
         left, right = (each.slots.expand(shape).numpy().flatten() for each in operands)
         slots, todo = left + right, (left != 0) & (right != 0)
-    if count := int(todo.sum()):
-        slots[todo] = results = program.allocate(count, dtype)
-        program.append(Elementwise(name, results, list(columns[:, todo])))
+    if todo.any():
+        slots[todo] = program.elementwise(name, columns if todo.all() else columns[:, todo], dtype)
     return symbol(program, slots, shape, dtype)
 
 
 def _stand_ins(values: Sequence[Any]) -> list[Any]:
     """Return plain tensors that promote as those among `values` do."""
     return [torch.ones([1] * x.ndim, dtype=x.dtype) if isinstance(x, Tensor) else x for x in values]
+
+
+def _divides_integers(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """The divisor must be a positive number, since the processor traps on some others."""
+    is_whole = name != "div" or kwargs.get("rounding_mode") is not None
+    has_integers = args[0].dtype in (torch.int32, torch.int64) and type(args[1]) is int
+    return is_whole and has_integers and 0 < args[1] <= torch.iinfo(args[0].dtype).max
 
 
 def _lower(
@@ -133,6 +147,10 @@ def _lower(
         dtype = torch.result_type(*_stand_ins(args[1:]))
         choices = [lift(program, each, dtype) for each in args[1:]]
         return emit(program, name, [lift(program, first, torch.bool), *choices], dtype)
+    if name in ("fmod", "floor_divide", "div") and _divides_integers(name, args, kwargs):
+        floors = name == "floor_divide" or kwargs.get("rounding_mode") == "floor"
+        operands = first - first % args[1] if floors else first, lift(program, args[1], first.dtype)
+        return emit(program, "srem" if name == "fmod" else "sdiv", operands, first.dtype)
 
     result = DECOMPOSITIONS[name](*args, **kwargs) if name in DECOMPOSITIONS else NotImplemented
     if result is not NotImplemented:

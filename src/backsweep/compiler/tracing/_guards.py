@@ -13,14 +13,22 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch
+from backsweep.compiler.ir._operators import tensors_in
+from backsweep.compiler.tracing._captures import Recipe, UnknownOrigin
+from backsweep.compiler.tracing._custom_calls import CustomCall, run_backward
 from backsweep.compiler.tracing._recorder import Recorder, address_of
 
 _PLAIN = {type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.memory_format}
 _OPERATORS = type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)  # Anyone can define one.
 _SEQUENCES = {tuple, list, torch.Size}
-_QUERIES = {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")}
-_QUERIES |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__}
-_QUERIES |= {Tensor.is_complex, Tensor.is_floating_point}
+_WRITERS = {
+    f"__i{name}__"
+    for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
+}
+_WRITERS |= {"__setitem__", "__set__", "batch_norm", "instance_norm"}
+QUERIES = {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")}
+QUERIES |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__}
+QUERIES |= {Tensor.is_complex, Tensor.is_floating_point}
 
 
 class _GuardFailure(Exception):
@@ -33,11 +41,19 @@ class _Constant(NamedTuple):
     value: Tensor
 
 
+class _Backward(NamedTuple):
+    """A custom function's backward pass, whose calls are checked after the whole function's."""
+
+    call: CustomCall
+    cotangents: Sequence[Tensor | None]
+
+
 class Guards(NamedTuple):
     inputs: Sequence[Tensor]  # placeholders, like the tensors among the results
     numbers: dict[int, int]  # of all placeholders, by id
     calls: Sequence[tuple[Hashable, Any]]  # each call and its result; last, the function's return
-    captures: Sequence[Tensor | tuple[int, bool]]  # a constant, or an external and if transposed
+    captures: Sequence[Recipe]  # from the externals
+    backwards: Sequence[_Backward]
 
     def check(self, function: Callable[..., Sequence[Tensor]]) -> list[Tensor] | None:
         """Return this call's captures, if `function` passes every guard."""
@@ -45,16 +61,14 @@ class Guards(NamedTuple):
         try:
             with checker:
                 results = function(*self.inputs)
+            for backward in self.backwards:
+                checker.check_backward(backward)
             checker.advance(checker.describe_call, None, results, None)
         except Exception:  # The recorder will meet a real fault again, and report it.
             return None
         if checker.has_seen_writes():
             return None
-
-        def external(position: int, is_transposed: bool) -> Tensor:
-            return checker.externals[position].T if is_transposed else checker.externals[position]
-
-        return [each if isinstance(each, Tensor) else external(*each) for each in self.captures]
+        return [recipe(checker.externals) for recipe in self.captures]
 
 
 class _GuardMode(TorchFunctionMode):
@@ -103,7 +117,11 @@ class _GuardMode(TorchFunctionMode):
 
 class _GuardChecker(_GuardMode):
     def __init__(self, guards: Guards) -> None:
-        super().__init__(guards.numbers)
+        # Autograd attaches a custom function's node to its outputs, so those are made anew.
+        outputs = (x for backward in guards.backwards for x in backward.call.outputs.values())
+        self._renewed = {id(each): torch.empty_like(each) for each in outputs}
+        renumbered = {id(new): guards.numbers[old] for old, new in self._renewed.items()}
+        super().__init__(guards.numbers | renumbered if renumbered else guards.numbers)
         self._calls, self._versions = iter(guards.calls), list[int]()
         self._has_failed = False  # It stays so, should the function catch the error.
 
@@ -124,7 +142,17 @@ class _GuardChecker(_GuardMode):
         self._has_failed = False
         if type(result) is _Constant:
             return result.value.clone()
-        return list(result) if type(result) is list else result
+        return list(result) if type(result) is list else self._renewed.get(id(result), result)
+
+    def check_backward(self, backward: _Backward) -> None:
+        call, renewed = backward.call, self._renewed
+        inputs = [renewed.get(id(each), each) for each in call.inputs]
+        node = call.node_of(inputs, [renewed[id(each)] for each in call.outputs.values()])
+        if node is None:
+            raise _GuardFailure
+        with self:
+            gradients = run_backward(node, backward.cotangents)
+        self.advance(self.describe_call, None, gradients, None)
 
     def has_seen_writes(self) -> bool:
         return self._versions != list(map(_torch.version, self.externals))
@@ -137,15 +165,29 @@ class GuardRecorder(_GuardMode):
         super().__init__({})
         self._recorder, self._is_sound = recorder, True
         self._calls: list[tuple[Hashable, Any]] = []
-        self._captures: list[Tensor | tuple[int, bool]] = []
+        self._captures: list[Recipe] = []
         self._numbered: list[Tensor] = []
         self._constants: set[int] = set()  # those whose every argument is guarded
+        self._backwards: list[_Backward] = []
+        recorder.run_backward = self._run_backward
 
     def run(self, function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Sequence[Tensor]:
         self._inputs = self._number(inputs)
         with self:
             self._results = function(*inputs)
         return self._results
+
+    def _run_backward(self, node: Any, call: CustomCall, cotangents: Sequence[Any]) -> list[Any]:
+        self._number([cotangents[place] for place in call.outputs])
+        self._backwards.append(_Backward(call, cotangents))
+        with self:
+            gradients = run_backward(node, cotangents)
+        tensors = *call.inputs, *call.outputs.values(), *tensors_in([*cotangents, *gradients])
+        self._is_sound &= all(id(each) in self.numbers for each in tensors)
+        if self._is_sound:
+            with _torch.without_function_modes():
+                self._calls.append((self.describe_call(None, gradients, None), None))
+        return gradients
 
     def finish(self) -> Guards | None:
         first = len(self.externals)
@@ -166,20 +208,28 @@ class GuardRecorder(_GuardMode):
 
         numbers = {id(each): number for number, each in enumerate(placeholders)}
         calls = [(call, with_placeholders(result)) for call, result in self._calls]
-        return Guards(with_placeholders(self._inputs), numbers, calls, self._captures)
+        backwards = []
+        for call, cotangents in self._backwards:
+            inputs = [each.requires_grad_() for each in with_placeholders(call.inputs)]
+            outputs = {place: with_placeholders(each) for place, each in call.outputs.items()}
+            call = call._replace(inputs=inputs, outputs=outputs)
+            backwards.append(_Backward(call, with_placeholders(cotangents)))
+        return Guards(with_placeholders(self._inputs), numbers, calls, self._captures, backwards)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         recorder, first = self._recorder, len(self.externals)
-        unguardable, constants = recorder.unguardable, len(recorder.constants)
+        is_guardable, constants = recorder.guardable_since(), len(recorder.constants)
+        drawn = recorder.drawn
         uses_inputs = self.uses_inputs((*args, *(kwargs or {}).values()))
         result = function(*args, **kwargs or {})
         try:
             if self._is_sound and not uses_inputs:
+                self._is_sound = drawn == recorder.drawn  # A check would draw as well.
                 self._calls.append((self.describe_computed_call(function, args, kwargs), None))
             elif self._is_sound:
-                self._is_sound = unguardable == recorder.unguardable and _is_torchs(function)
+                self._is_sound = is_guardable() and is_torchs(function)
                 self._constants.update(made := recorder.constants[constants:])
                 call = self.describe_call(function, args, kwargs)
                 self._calls.append((call, self._expected_result(function, result, made)))
@@ -189,7 +239,7 @@ class GuardRecorder(_GuardMode):
         return result
 
     def _expected_result(self, function: Any, result: Any, constants: Sequence[int]) -> Any:
-        if function in _QUERIES:
+        if function in QUERIES:
             return result
         if type(result) is Tensor and address_of(result) in constants:
             if result.requires_grad:
@@ -212,35 +262,28 @@ class GuardRecorder(_GuardMode):
 
         Each of those externals must be captured: torch may have read any other's values unseen.
         """
-        unread = set(range(first, len(self.externals)))
+        externals = [*enumerate(self.externals[first:], first)]
+        places, read = {id(each): position for position, each in externals}, set[int]()
         for capture in self._recorder.captures[len(self._captures) :]:
-            sources = [
-                (position, capture is not each)
-                for position, each in enumerate(self.externals[first:], first)
-                if capture is each or _is_transpose(capture, each)
-            ]
-            if len(sources) == 1:
-                self._captures.append(sources[0])
-                unread.discard(sources[0][0])
-            elif not sources and address_of(capture) in self._constants:
-                self._captures.append(capture)
-            else:
-                raise _GuardFailure
-        if unread:
+            try:
+                self._captures.append(self._recorder.provenance.recipe(capture, places, read))
+            except UnknownOrigin:
+                if address_of(capture) not in self._constants:
+                    raise _GuardFailure from None
+                self._captures.append(lambda _, constant=capture: constant)  # type: ignore[misc]
+        # Where one tensor is passed twice, the next call may pass two.
+        if len(read) < len(externals):
             raise _GuardFailure
 
 
-def _is_transpose(view: Tensor, matrix: Tensor) -> bool:
-    def memory(tensor: Tensor) -> tuple[object, ...]:
-        return address_of(tensor), tensor.storage_offset(), tensor.dtype, tensor.requires_grad
-
-    is_swapped = (view.shape[::-1], view.stride()[::-1]) == (matrix.shape, matrix.stride())
-    # With equal strides, a transpose cannot be told from any other view.
-    is_plain = view.ndim == 2 and (1 in view.shape or view.stride(0) != view.stride(1))
-    return is_plain and is_swapped and memory(view) == memory(matrix)
-
-
-def _is_torchs(function: Any) -> bool:
+def is_torchs(function: Any) -> bool:
     """Only torch's own functions are sure to depend on nothing but their arguments."""
     module = getattr(function, "__module__", None) or "torch"
     return module.partition(".")[0] == "torch" and not isinstance(function, _OPERATORS)
+
+
+def writes_in_place(function: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the name or the keywords of a torch function say that it changes a tensor."""
+    name = getattr(function, "__name__", "")
+    is_marked = name.endswith("_") and not name.endswith("__")
+    return is_marked or name in _WRITERS or "out" in kwargs or bool(kwargs.get("inplace"))

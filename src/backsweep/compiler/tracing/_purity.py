@@ -7,11 +7,12 @@ what they did before.
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from backsweep import _torch
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.tracing._trace import TracedFunction, check_not_intercepted, trace
 from backsweep.compiler.tracing.effects._snapshot import Change, Snapshot, is_same
@@ -25,23 +26,27 @@ class TraceRequest(NamedTuple):
     inputs: Sequence[Tensor]
     name: str = ""  # for messages
     needs_grad: bool = False  # whatever the caller's grad mode
+    is_cell: bool = False
 
 
-def trace_pure(calls: Sequence[TraceRequest]) -> list[TracedFunction]:
-    """Trace functions that may share their state.
+def trace_pure(
+    calls: Sequence[TraceRequest], snapshot: Snapshot | None = None
+) -> list[TracedFunction]:
+    """Trace functions that may share their state, of which the caller may have a `snapshot`.
 
     Raises:
         Unsupported: as `trace` does, or for a side effect. All state is then as it was before.
     """
-    check_not_intercepted()
-    snapshots = [_take_snapshot(calls)]
+    check_not_intercepted(calls[0].is_cell)
+    snapshots = [snapshot or _take_snapshot(calls)]
 
     def trace_one(call: TraceRequest) -> tuple[TracedFunction, list[Change]]:
         if snapshots[-1].last_changes:
             snapshots.append(_take_snapshot(calls))
         try:
             with torch.enable_grad() if call.needs_grad else contextlib.nullcontext():
-                function = trace(call.function, call.site, *call.inputs, snapshot=snapshots[-1])
+                options: dict[str, Any] = {"snapshot": snapshots[-1], "is_cell": call.is_cell}
+                function = trace(call.function, call.site, *call.inputs, **options)
         except Unsupported as reason:
             raise _refusal(call, reason) from None
         return function, snapshots[-1].last_changes
@@ -56,6 +61,8 @@ def trace_pure(calls: Sequence[TraceRequest]) -> list[TracedFunction]:
             function, changes = trace_one(call)
             if lasting := [each for each in changes if not each.is_rewrite()]:
                 raise _refusal(call, lasting[0])
+            if _torch.is_intercepted():  # Its tensors cannot be compared.
+                raise _refusal(culprit, change)
             old, new = ([x.detach() for x in each.tensors] for each in (before, function))
             if before.graph.digest != function.graph.digest or not is_same(old, new):
                 raise _refusal(culprit, change)

@@ -2,11 +2,11 @@
 
 Only what depends on the inputs is recorded. Torch computes the rest as usual, with its graph,
 and the results are captured. Dependence is followed by storage, so views need no rules and writes
-through them are seen. Equal recordings mean equal functions of the inputs, captures and numbers.
+through them are seen.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,66 +16,24 @@ from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
 from backsweep import _torch
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.ir._operators import OperatorTraits, tensors_in, traits_of
+from backsweep.compiler.tracing import _recording
+from backsweep.compiler.tracing._captures import Provenance
+from backsweep.compiler.tracing._custom_calls import run_backward
+from backsweep.compiler.tracing._recording import DynamicScalar, RecordedOp, Recording, View
 from backsweep.compiler.tracing._rewrites import REWRITES
 
 MOST_OPERATIONS = 5_000
 
-
-class View(NamedTuple):
-    """A tensor that depends on the inputs."""
-
-    storage: int
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
-    requires_grad: bool
-
-
-class Capture(NamedTuple):
-    position: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-
-class DynamicScalar(NamedTuple):
-    """A Python number that may change without a new kernel."""
-
-    position: int
-
-
-class StaticFloat(NamedTuple):
-    """One that may not. As text, NaN equals itself and the two zeros differ."""
-
-    text: str
-
-
-class StaticIndices(NamedTuple):
-    values: tuple[int, ...]
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-
-class RecordedOp(NamedTuple):
-    operation: Any
-    arguments: tuple[Any, ...]
-    keywords: tuple[tuple[str, Any], ...]
-    results: tuple[View, ...]
-
-
-class Recording(NamedTuple):
-    inputs: tuple[View, ...]
-    ops: tuple[RecordedOp, ...]
-    outputs: tuple[View | Capture, ...]
-
-
 _TAKE_NUMBERS = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge", "eq", "ne"}
 _TAKE_NUMBERS |= {"clamp", "clamp_min", "clamp_max", "fill", "masked_fill"}
 _INDEX_POSITIONS = {"index": 1, "index_put": 1, "index_select": 2, "gather": 2}
+_INDEX_POSITIONS |= {"scatter": 2, "scatter_add": 2}
 
 # These read a tensor's values, or attach something to it, unseen by the dispatcher.
 _ESCAPES = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
-_ESCAPES |= {Tensor.register_hook, Tensor.retain_grad, Tensor.__repr__, Tensor.__format__}
+_ESCAPES |= {Tensor.retain_grad, Tensor.__repr__, Tensor.__format__}
+# A kernel would drop a hook on a node. One on a captured tensor would run once, not at each step.
+_HOOKS = {Tensor.register_hook, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _CONVERSIONS = {Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__bool__, Tensor.__index__}
 _DETACHERS = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
@@ -85,6 +43,10 @@ _WATCHED = _ESCAPES | _CONSTRUCTORS | _CONVERSIONS | _DETACHERS
 
 def address_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def can_require_grad(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _has_address(tensor: Tensor) -> bool:
@@ -104,42 +66,70 @@ class Recorder(_torch.DispatchMode):
 
     Attributes:
         constants: the addresses of the storages that were made from no tensor's values, in order.
-        unguardable: counts writes, and reads of values that do not depend on the inputs.
+        reads: counts the reads into Python of values that do not depend on the inputs.
+        drawn: counts the random draws.
+        run_backward: calls the backward pass of a custom function, which guards may watch.
     """
+
+    rewrites = REWRITES
+    refuses_hooks = False  # even on what does not depend on the inputs
 
     def __init__(self) -> None:
         super().__init__()
         self.captures: list[Tensor] = []
         self.numbers: list[float] = []
-        self.constants, self.unguardable = list[int](), 0
+        self.constants, self.reads, self.drawn = list[int](), 0, 0
+        self.run_backward = lambda node, _, cotangents: run_backward(node, cotangents)
+        self._written: list[int] = []  # addresses
+        self.provenance = Provenance()
         self._ops: list[RecordedOp] = []
         self._storages: dict[int, int] = {}  # the numbers of those that depend on the inputs
         self._made: dict[int, Tensor] = {}  # kept alive, so that no address is used twice
         self._captured: set[int] = set()
         self._detached: set[int] = set()
         self._visited: set[object] = set()  # autograd's nodes
+        self._explained: set[object] = set()  # custom ones, whose backward pass is recorded too
         self._refusal: str | None = None
-        self._differentiates = torch.is_grad_enabled()
 
     def record(
         self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
     ) -> Recording:
         """`inputs` are contiguous leaves. In grad mode they require a gradient if they can."""
+        self._differentiates = torch.is_grad_enabled()
         self._inputs, given = inputs, tuple(map(self._define, inputs))
         try:
             with _FunctionWatcher(self), self:
                 results = function(*inputs)
+                self._finish(results)
         except Unsupported:
             raise
         except _AbortRecording as stop:
             raise (stop.__cause__ or Unsupported(self._refusal)) from None
         except Exception as error:
+            if "leaf Variable" in str(error):
+                self.refuse(
+                    "it changes an input or its state in place; write h = h + x, not h += x"
+                )
             raise Unsupported(self._refusal or f"it raised {error!r} when recorded") from error
         outputs = tuple(map(self._describe, results))
-        self._check_histories(results)
         if self._refusal:
             raise Unsupported(self._refusal)
         return Recording(given, tuple(self._ops), outputs)
+
+    def _finish(self, results: Sequence[Tensor]) -> None:
+        with _torch.without_function_modes():
+            self._check_histories(results)
+
+    def guardable_since(self) -> Callable[[], bool]:
+        """Return the test of whether what happens from now on reads no value into Python, and
+        writes only to tensors that it makes of the inputs."""
+        reads, writes, storages = self.reads, len(self._written), len(self._storages)
+        return lambda: (
+            self.reads == reads
+            and all(
+                self._storages.get(address, -1) >= storages for address in self._written[writes:]
+            )
+        )
 
     def refuse(self, reason: str) -> None:
         """Note the first reason. The call goes on, since a custom function may yet explain it."""
@@ -168,7 +158,11 @@ class Recorder(_torch.DispatchMode):
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, traits = kwargs or {}, traits_of(operation)
+        with _torch.without_function_modes():  # They would take our own calls for the function's.
+            return self._dispatch(operation, args, kwargs or {})
+
+    def _dispatch(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        traits = traits_of(operation)
         if traits.is_random:
             self.stop(f"it draws random numbers, in {traits.name}")
         tensors = tensors_in([*args, *kwargs.values()])
@@ -182,17 +176,21 @@ class Recorder(_torch.DispatchMode):
         if traits.name == "lift_fresh":  # what `torch.tensor` makes
             self._made[address_of(args[0])] = args[0]
         if traits.is_view:
-            return operation(*args, **kwargs)
+            result = operation(*args, **kwargs)
+            return result if dependent else self.provenance.note(operation, args, kwargs, result)
         if self._refusal:
             result = operation(*args, **kwargs)
             self._made |= {address_of(x): x for x in tensors_in([result]) if _has_address(x)}
             return result
         is_constant = traits.reads_shape_only or not tensors
-        self.unguardable += traits.writes or not (dependent or is_constant)
+        self.reads += traits.has_data_dependent_shape
         if traits.writes:
             self._prepare_write(traits.name, tensors[0], bool(dependent), "out" in kwargs)
         if not dependent or traits.reads_shape_only:
             result = operation(*args, **kwargs)
+            self.reads += not tensors_in([result])
+            if not (traits.writes or dependent):
+                self.provenance.note(operation, args, kwargs, result)
             for each in tensors_in([] if traits.writes else [result]):
                 if each.layout == torch.strided:
                     self._made[address_of(each)] = each
@@ -214,7 +212,7 @@ class Recorder(_torch.DispatchMode):
         return any(tensor is each for each in self._inputs)
 
     def _prepare_write(self, name: str, target: Tensor, is_dependent: bool, has_out: bool) -> None:
-        address = address_of(target)
+        self._written.append(address := address_of(target))
         if has_out:
             self.refuse(f"it passes out= to {name}")
         elif address in self._captured or self._storages.get(address, 2**31) < len(self._inputs):
@@ -240,26 +238,38 @@ class Recorder(_torch.DispatchMode):
         geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
         storage = self._storages.get(address_of(tensor), -1)
         # Without gradients the flag is never read, so it is what lets one kernel serve both modes.
-        flows = tensor.requires_grad if self._differentiates else tensor.is_floating_point()
-        return View(storage, *geometry, tensor.dtype, flows)
+        flows = tensor.requires_grad if self._differentiates else can_require_grad(tensor)
+        is_negated = tensor.is_conj() or tensor.is_neg()
+        if tensor.is_complex() and tensor.is_neg():
+            self.refuse("it uses a lazily negated complex tensor")
+        return View(storage, *geometry, self._dtype(tensor.dtype), flows, is_negated)
+
+    def _dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Return the dtype in which a kernel holds such numbers."""
+        return dtype
 
     def _argument(self, name: str, args: Sequence[Any], position: int) -> Any:
         value, first = args[position], args[0]
         if position == _INDEX_POSITIONS.get(name):
             return self._indices(value)
-        is_promoted = type(value) is int and isinstance(first, Tensor) and first.is_floating_point()
+        is_promoted = type(value) is int and isinstance(first, Tensor) and can_require_grad(first)
         if name in _TAKE_NUMBERS and (type(value) is float or is_promoted):
-            self.numbers.append(value)
-            return DynamicScalar(len(self.numbers) - 1)
+            return self._number(value)
+        if type(value) is complex:
+            return _recording.ComplexScalar(self._number(value.real), self._number(value.imag))
         return self._describe(value)
+
+    def _number(self, value: float) -> DynamicScalar:
+        self.numbers.append(value)
+        return DynamicScalar(len(self.numbers) - 1)
 
     def _indices(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return tuple(map(self._indices, value))
         if value is None or self.depends(value):
             return self._describe(value)
-        self.unguardable += 1
-        return StaticIndices(tuple(value.flatten().tolist()), value.shape, value.dtype)
+        self.reads += 1
+        return _recording.StaticIndices(tuple(value.flatten().tolist()), value.shape, value.dtype)
 
     def _describe(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -268,15 +278,19 @@ class Recorder(_torch.DispatchMode):
             if not self._refusal and value.numel():
                 self._captured.add(address_of(value))
             self.captures.append(value)
-            return Capture(len(self.captures) - 1, value.shape, value.dtype)
+            return _recording.Capture(len(self.captures) - 1, value.shape, self._dtype(value.dtype))
         if isinstance(value, list | tuple):
             return tuple(map(self._describe, value))
-        return StaticFloat(repr(float(value))) if isinstance(value, float) else value
+        if isinstance(value, torch.dtype):
+            return self._dtype(value)
+        return _recording.StaticFloat(repr(float(value))) if isinstance(value, float) else value
 
     def _check_histories(self, tensors: Sequence[Tensor]) -> None:
         """The operations of a custom function's forward pass do not say what its backward does."""
         for tensor in tensors:
-            if (custom := _torch.function_of(node := tensor.grad_fn)) is not None:
+            if (node := tensor.grad_fn) in self._explained:
+                continue
+            if (custom := _torch.function_of(node)) is not None:
                 culprit = f"the custom autograd function {custom.__name__}"
             elif node is not None and not _torch.is_builtin(node):
                 culprit = "TorchScript, or an autograd function written in C++"
@@ -313,14 +327,21 @@ class _FunctionWatcher(TorchFunctionMode):
             raise _AbortRecording from Uninitialised("it builds a lazy module")
         if function == _SET_DATA and self._recorder.outlives(args[0]):
             self._recorder.stop("it sets the .data of a tensor that outlives the call")
+        elif function == _SET_DATA and any(map(self._recorder.depends, args)):
+            self._recorder.stop("it sets a tensor's .data; write x + (new - x).detach()")
+        elif function in _HOOKS and (
+            self._recorder.refuses_hooks or self._recorder.depends(args[0])
+        ):
+            self._recorder.stop("it has a gradient hook, from register_hook, grad_fn or a module")
         elif function in _DETACHERS:
             self._recorder.note_detached(args[0])
         elif function in _WATCHED:
-            self._recorder.unguardable += 1
+            self._recorder.reads += 1
             read = [*args, *kwargs.values()]
             if function in _CONSTRUCTORS:
                 read = [each for each in read if isinstance(each, list | tuple)]
             if any(map(self._recorder.depends, tensors_in(read))):
                 self._recorder.stop(f"it calls {function.__name__} on what its inputs decide")
-        result = REWRITES[function](*args, **kwargs) if function in REWRITES else NotImplemented
+        rewrite = self._recorder.rewrites.get(function)
+        result = rewrite(*args, **kwargs) if rewrite else NotImplemented
         return function(*args, **kwargs) if result is NotImplemented else result

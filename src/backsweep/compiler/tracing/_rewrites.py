@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+_ATTENTION = functional.scaled_dot_product_attention
+_MULTI_HEAD: Callable[..., Any] = functional.multi_head_attention_forward
 
 
 def _glu(input: Tensor, dim: int = -1) -> Any:
@@ -54,9 +58,59 @@ def _cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     return torch.stack([b * z - c * y, c * x - a * z, a * y - b * x], dim)
 
 
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, dim=dim, keepdim=True)
+        return x / (norm + (eps - norm).clamp(min=0).detach())  # type: ignore[no-any-return]
+
+    first, second = map(unit, torch.broadcast_tensors(x1, x2))
+    return (first * second).sum(dim)
+
+
 REWRITES: dict[Callable[..., Tensor], Callable[..., Tensor]] = {
+    functional.cosine_similarity: _cosine_similarity,
     functional.glu: _glu,
     functional.batch_norm: _batch_norm,
     functional.group_norm: _group_norm,
     torch.linalg.cross: _cross,
+}
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
+    if num_classes < 1:
+        return NotImplemented
+    return torch.embedding(torch.eye(num_classes, device=tensor.device), tensor).long()
+
+
+def _bernoulli(input: Tensor, *p: float, **options: Any) -> Any:
+    if p or "p" in options or "out" in options:
+        return NotImplemented
+    return (torch.empty_like(input).uniform_(**options) < input).to(input.dtype)
+
+
+def _normal(mean: Any, std: Any = 1.0, *size: Any, **options: Any) -> Any:
+    tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
+    if not tensors or size or "out" in options:
+        return NotImplemented
+    noise = tensors[0].new_empty(torch.broadcast_shapes(*(each.shape for each in tensors)))
+    return (noise.normal_(**options) * std + mean).detach()
+
+
+def _in_plain_operations(attention: Callable[..., Any]) -> Callable[..., Any]:
+    def attend(*args: Any, **kwargs: Any) -> Any:
+        with sdpa_kernel(SDPBackend.MATH):
+            return attention(*args, **kwargs)
+
+    return attend
+
+
+# In a cell, whose random numbers are drawn beforehand, and so must not depend on its values.
+CELL_REWRITES: dict[Callable[..., Tensor], Callable[..., Tensor]] = {
+    **REWRITES,
+    functional.one_hot: _one_hot,
+    _ATTENTION: _in_plain_operations(_ATTENTION),
+    _MULTI_HEAD: _in_plain_operations(_MULTI_HEAD),
+    torch.bernoulli: _bernoulli,
+    Tensor.bernoulli: _bernoulli,
+    torch.normal: _normal,
 }

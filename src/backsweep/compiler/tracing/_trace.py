@@ -3,30 +3,41 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch
-from backsweep.compiler.ir._graph import RowGraph, Unsupported
-from backsweep.compiler.tracing._graph_builder import NUMBERS
+from backsweep.compiler._threads import outside_modes
+from backsweep.compiler.ir._graph import RowGraph, Unsupported, apply_weight
+from backsweep.compiler.tracing._cell_recorder import CellRecorder
+from backsweep.compiler.tracing._custom_calls import check_linear
 from backsweep.compiler.tracing._guards import GuardRecorder, Guards
-from backsweep.compiler.tracing._recorder import Recorder, Recording
-from backsweep.compiler.tracing._unbatching import Translation, Translator
+from backsweep.compiler.tracing._recorder import Recorder, can_require_grad
+from backsweep.compiler.tracing._recording import Draw, Recording
+from backsweep.compiler.tracing._stand_ins import StandIns, plain_like
 from backsweep.compiler.tracing.effects._snapshot import Snapshot
+from backsweep.compiler.tracing.unbatching._graph_builder import NUMBERS
+from backsweep.compiler.tracing.unbatching._translator import Translation, Translator
 
-_T = TypeVar("_T")
+_Function: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
 class TracedFunction(NamedTuple):
-    """A user's function as a graph, and the tensors that it captures in this call."""
+    """A user's function as a graph, and the tensors that it captures in this call.
+
+    Attributes:
+        draws: a cell's random numbers, which are the graph's first inputs.
+        checks_indices: whether a cell's graph has one more output, for an index out of range.
+    """
 
     graph: RowGraph
     arguments: Sequence[Tensor]  # [B or 1, n]
-    weights: Sequence[Tensor]  # [k, m]
+    weights: Sequence[Tensor]  # [k, m], or in a cell [blocks, k, m]
+    draws: Sequence[Draw] = ()
+    checks_indices: bool = False
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -34,82 +45,120 @@ class TracedFunction(NamedTuple):
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> Self:
         count = len(self.arguments)
-        return type(self)(self.graph, tensors[:count], tensors[count:])
+        return self._replace(arguments=tensors[:count], weights=tensors[count:])
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         """Run in plain torch. The results are [B, n]."""
-        return self.graph(inputs, self.arguments, lambda x, i, _: x @ self.weights[i])
+        return self.graph(inputs, self.arguments, functools.partial(apply_weight, self.weights))
 
 
-def check_not_intercepted() -> None:
-    if _torch.is_intercepted():
-        raise Unsupported("it runs under a torch.func transform, forward mode or a tracer")
+def check_not_intercepted(is_cell: bool = False) -> None:
+    if _torch.is_intercepted() and not (is_cell and _torch.is_only_transformed()):
+        transforms = "" if is_cell else "a torch.func transform, forward mode or "
+        raise Unsupported(f"it runs under {transforms}a tracer")
 
 
 def trace(
-    function: Callable[..., Sequence[Tensor]],
+    function: _Function,
     site: object,
     *inputs: Tensor,
     snapshot: Snapshot | None = None,
+    is_cell: bool = False,
 ) -> TracedFunction:
     """Call `function`, whose inputs and results have the batch first.
 
-    The graph has the right derivatives only if this call is in grad mode.
+    The graph has the right derivatives only if this call is in grad mode, or under a transform.
 
     Args:
         site: the user's own function or module behind it, as a hint to where it was seen before.
             It may be paired with a name, if several functions are made of it.
         snapshot: of the state that `site` reaches, unless the function is known to leave it alone.
+        is_cell: whether it is for a scan, which can do more than a solve's kernels.
 
     Raises:
         Unsupported: if it is not a pure function of each row, or uses what has no kernel.
     """
-    check_not_intercepted()
-    device = inputs[0].device
-    kinds = ((each.shape, each.dtype) for each in inputs)
-    site, role = site if type(site) is tuple else (site, None)
-    code: Any = getattr(site, "__code__", None) or type(site)
-    entry = _cache_entry(code, role, torch.get_default_dtype(), torch.is_grad_enabled(), *kinds)
-    mode = _outside_inference_mode if torch.is_inference_mode_enabled() else contextlib.nullcontext
-    with mode(), _torch.own_saved_tensors():
-        guards, translation, numbers = entry[0]
+    check_not_intercepted(is_cell)
+    device, entry = inputs[0].device, _entry_for(site, is_cell, inputs)
+    with tracing_context():
+        (guards, translation, numbers), first_node = entry[0], _torch.serial_number()
         captures = guards and guards.check(function)
         if guards and snapshot and (captures is None or snapshot.find_leak(lambda x: x.is_meta)):
             snapshot.restore()
             captures = None
         if captures is None:
-            try:
-                _torch.require_wrappers()  # Symbolic tensors are wrapper subclasses.
-                captures, entry[0] = _record(function, inputs, snapshot)
-            except _torch.UnsupportedTorchError as error:
-                raise Unsupported(f"it raised {error!r} when recorded") from error
-            _, translation, numbers = entry[0]
+            recorder = CellRecorder() if is_cell else Recorder()
+            recording, captures, guards = record(recorder, function, inputs, snapshot)
+            if isinstance(translation := _translated(recording), str):
+                raise Unsupported(translation)
+            numbers = torch.tensor([recorder.numbers], dtype=torch.float64, device=device)
+            entry[0] = guards, translation, numbers
+    if is_cell and not _torch.is_intercepted():  # Under a transform, those are refused.
+        check_linear(captures, first_node)
 
     arguments = [
         numbers if each.capture == NUMBERS else each.apply(captures[each.capture], device)
         for each in translation.arguments
     ]
-    weights = [captures[at].T if flips else captures[at] for at, flips in translation.weights]
+    weights = [each.apply(captures[each.capture]) for each in translation.weights]
     if any(weight.device != device for weight in weights):  # A kernel would read a bare address.
         raise Unsupported(f"it multiplies by a tensor that is not on {device}")
-    return TracedFunction(translation.graph, arguments, weights)
+    return TracedFunction(translation.graph, arguments, weights, *translation[3:])
 
 
-def _record(
-    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], snapshot: Snapshot | None
-) -> tuple[list[Tensor], tuple[Guards | None, Translation, Tensor]]:
-    leaves = [each.detach().clone(memory_format=torch.contiguous_format) for each in inputs]
-    for leaf in leaves:
-        leaf.requires_grad = leaf.is_floating_point() and torch.is_grad_enabled()
-    guard_recorder = GuardRecorder(recorder := Recorder())
-    recording = recorder.record(functools.partial(guard_recorder.run, function), leaves)
+@contextlib.contextmanager
+def tracing_context() -> Iterator[None]:
+    """Where a user's function is called other than for its result."""
+    mode = _outside_inference_mode if torch.is_inference_mode_enabled() else contextlib.nullcontext
+    with mode(), _torch.own_saved_tensors():
+        yield
+
+
+def record(
+    recorder: Recorder, function: _Function, inputs: Sequence[Tensor], snapshot: Snapshot | None
+) -> tuple[Recording, list[Tensor], Guards | None]:
+    """Return the recording of one call, its captures, and its guards if it has any."""
+    try:
+        _torch.require_wrappers()  # Symbolic tensors are wrapper subclasses.
+        if _torch.is_intercepted():
+            recording, captures, guards = *_record_transformed(recorder, function, inputs), None
+        else:
+            guard_recorder = GuardRecorder(recorder)
+            guarded = functools.partial(guard_recorder.run, function)
+            recording = recorder.record(guarded, list(map(_leaf, inputs)))
+            captures, guards = recorder.captures, guard_recorder.finish()
+    except _torch.UnsupportedTorchError as error:
+        raise Unsupported(f"it raised {error!r} when recorded") from error
     if snapshot and (leak := snapshot.find_leak(recorder.depends)):
         raise Unsupported(str(leak))
-    translation = _translated(recording)
-    if isinstance(translation, str):
-        raise Unsupported(translation)
-    numbers = leaves[0].new_tensor([recorder.numbers], dtype=torch.float64)
-    return recorder.captures, (guard_recorder.finish(), translation, numbers)
+    return recording, captures, guards
+
+
+def _record_transformed(
+    recorder: Any, function: _Function, inputs: Sequence[Tensor]
+) -> tuple[Recording, list[Tensor]]:
+    with _torch.suspended_transforms() as resume, torch.enable_grad():
+        stand_ins, leaves = StandIns(recorder, resume), [_leaf(plain_like(x)) for x in inputs]
+        recording = recorder.record(functools.partial(stand_ins.run, function), leaves)
+    if _torch.in_dual_level() and (name := recorder.function_with_jvp()):
+        raise Unsupported(f"{name} has a jvp of its own, and kernels follow its backward")
+    with torch.autocast("cpu", enabled=False):
+        return recording, stand_ins.originals(recorder.captures)
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    leaf = tensor.detach().clone(memory_format=torch.contiguous_format)
+    return leaf.requires_grad_(can_require_grad(leaf) and torch.is_grad_enabled())
+
+
+def _entry_for(site: object, is_cell: bool, inputs: Sequence[Tensor]) -> list[Any]:
+    if _torch.is_intercepted():
+        return [(None, None, None)]
+    site, role = site if type(site) is tuple else (site, None)
+    code: Any = getattr(site, "__code__", None) or type(site)
+    narrow = _torch.is_autocasting() and torch.get_autocast_dtype("cpu")
+    modes = is_cell, torch.get_default_dtype(), torch.is_grad_enabled(), narrow
+    return _cache_entry(code, role, modes, *((each.shape, each.dtype) for each in inputs))
 
 
 @functools.lru_cache(256)
@@ -124,15 +173,6 @@ def _translated(recording: Recording) -> Translation | str:
         return outside_modes(Translator, recording).translation
     except Unsupported as reason:
         return str(reason)
-
-
-def outside_modes(function: Callable[..., _T], *arguments: Any) -> _T:
-    """Call on a new thread, which has none of the caller's modes, hooks and default device."""
-    thread = ThreadPoolExecutor(1)
-    try:
-        return thread.submit(function, *arguments).result()
-    finally:
-        thread.shutdown(wait=False)  # Ctrl-C must not wait for it.
 
 
 @contextlib.contextmanager

@@ -21,23 +21,23 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _record(words: str, *tables: tuple[str, Any, tuple[int, ...]]) -> np.dtype[np.void]:
+def record(words: str, *tables: tuple[str, Any, tuple[int, ...]]) -> np.dtype[np.void]:
     return np.dtype([*((name, np.int64) for name in words.split()), *tables])
 
 
 # An absent operand is all zeros. One in the scratch has an address relative to its start.
-OPERAND = _record("address group_stride stride index")
+OPERAND = record("address group_stride stride index")
 
 # `operands` are positions in the job's table. A pointwise function works on `width` columns. A
 # matrix product reads the operand `packed`, which `packer` fills from `matrix` before the sweep.
-INSTRUCTION = _record(
+INSTRUCTION = record(
     "routine when width depth panels matrix packed packer operand_count",
     ("operands", np.int64, (MAX_OPERANDS,)),
 )
 
 # The table of `operands` starts with the absent operand and the schedule.
 # `streams` has a bit for each position that is worth prefetching.
-JOB = _record(
+JOB = record(
     "routine guard parallel_for instructions instruction_count operands streams batch groups steps"
     " reverse offsets threads tasks bounds grouped split_panels workspace workspace_stride"
 )
@@ -46,37 +46,37 @@ ABSENT, LIVE_FLAGS, RESET_FLAGS = range(3)
 
 # One instruction at one step: `addresses[i, j]` is where operand i keeps row j. A product also
 # prefetches the first `spans` of `ahead`, each an address and a size, and may run `backwards`.
-CALL = _record(
+CALL = record(
     "routine rows width depth weights spans backwards",
     ("ahead", np.int64, (MAX_SPANS, 2)),
     ("addresses", np.int64, (MAX_OPERANDS, MAX_ROWS)),
 )
 
 # One matrix to pack.
-PACKING = _record("matrix group_stride stride packed width depth panels")
+PACKING = record("matrix group_stride stride packed width depth panels")
 
 # Per-sample products of two factors, each [samples, tokens, width].
-_FACTOR = _record("address sample_stride token_stride width")
-OUTER = _record(
+_FACTOR = record("address sample_stride token_stride width")
+OUTER = record(
     "result out samples tokens groups bands tasks",
     *((name, _FACTOR, ()) for name in ("left", "right", "scratch")),
 )
 
 # The sums over tokens that are a layer's weight gradients. A panel is some columns of `z`, with
 # the first row of each weight that feeds it, or -1.
-WEIGHT_SUMS = _record(
+WEIGHT_SUMS = record(
     "tasks token_parts panels count lines tokens z_stride memory z",
-    ("factors", _record("address stride width first_line weight bias"), (2,)),  # `x` and `h`
+    ("factors", record("address stride width first_line weight bias"), (2,)),  # `x` and `h`
 )
-GATE_PANEL = _record("column width", ("rows", np.int64, (2,)))
+GATE_PANEL = record("column width", ("rows", np.int64, (2,)))
 
 # One step of a stack. Each layer's weights follow it, and then `y`, `h_n` and `c_n`.
-STEP = _record("pointwise gates carries layers inputs units outputs rows x h_0 c_0")
+STEP = record("pointwise gates carries layers inputs units outputs rows x h_0 c_0")
 STEP_WEIGHTS = 5
 
 TABLE_OFFSET = CALL.itemsize - 8 * MAX_OPERANDS * MAX_ROWS
 
-SELECTION = _record("size", ("indices", np.int64, (GROUP + 1, MAX_ROWS)))
+SELECTION = record("size", ("indices", np.int64, (GROUP + 1, MAX_ROWS)))
 
 # A task's workspace holds a CALL, a SELECTION for each `when` up to START, and then its scratch.
 SELECTIONS_OFFSET = CALL.itemsize

@@ -192,6 +192,11 @@ def _without_denormals(begin: int, end: int, context: Any) -> None:
 @functools.cache
 def time_loop() -> tuple[Any, int, int]:
     """Return `_run_job` to call, and the addresses of `_run_tasks` and `_without_denormals`."""
-    routines = _run_job, _run_tasks, _without_denormals
-    job, tasks, guard = (compile_routine(each.__name__.lstrip("_"), each) for each in routines)
-    return Routine(job), tasks, guard
+    job, tasks = (compile_routine(x.__name__.lstrip("_"), x) for x in (_run_job, _run_tasks))
+    return Routine(job), tasks, denormal_guard()
+
+
+@functools.cache
+def denormal_guard() -> int:
+    """Return the address of `_without_denormals`."""
+    return compile_routine("without_denormals", _without_denormals)

@@ -144,8 +144,17 @@ class Vector:
         expm1 = power.fma(series, power - 1)
         return (expm1 / (expm1 + 2))._intrinsic("copysign", self)
 
-    def _exp_parts(self) -> tuple["Vector", "Vector"]:
-        """Return `2**n` and `exp(r) - 1`."""
+    def exp(self) -> "Vector":
+        """A result that would be denormal is zero."""
+        bias, ln2, is_positive = self.unit.format.exponent_bias, math.log(2), self > 0
+        # The largest results are finite though 2**n is not, so they are doubled last.
+        power, series = (
+            self._at_least(-bias * ln2)._at_most((2 + bias) * ln2)._exp_parts(is_positive)
+        )
+        return (series + 1) * power * (is_positive + 1)
+
+    def _exp_parts(self, less: "Vector | None" = None) -> tuple["Vector", "Vector"]:
+        """Return `2**(n - less)` and `exp(r) - 1`."""
         unit, builder = self.unit, self.unit.builder
         _, mantissa_bits, bias, terms = unit.format
         # Adding this rounds to an integer, and leaves n + bias in the lowest bits.
@@ -157,6 +166,7 @@ class Vector:
         for order in range(terms - 1, 1, -1):
             tail = tail.fma(r, 1 / math.factorial(order))
         shift = ir.Constant(unit.bits, [mantissa_bits] * unit.lanes)
+        shifted = shifted if less is None else shifted - less
         power = builder.shl(builder.bitcast(shifted.value, unit.bits), shift)
         return Vector(unit, builder.bitcast(power, unit.type)), tail.fma(r * r, r)
 

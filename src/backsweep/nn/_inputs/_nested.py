@@ -38,6 +38,10 @@ def map_tensors(function: Callable[..., Any], first: Any, *others: Any) -> Any:
 
 
 def tensors_of(structure: Any) -> list[Tensor]:
+    if isinstance(structure, Tensor):
+        return [structure]
+    if type(structure) in (tuple, list):  # several times faster
+        return [tensor for part in structure for tensor in tensors_of(part)]
     found: list[Tensor] = []
     map_tensors(found.append, structure)
     return found
@@ -47,6 +51,8 @@ def filled(structure: Any, tensors: Sequence[Tensor]) -> Any:
     """Return `structure` with `tensors` in place of its own, and any that are left over unused."""
     if isinstance(structure, Tensor):
         return tensors[0]
+    if type(structure) is tuple and all(isinstance(part, Tensor) for part in structure):
+        return tuple(tensors[: len(structure)])
     remaining = list(tensors)
     return map_tensors(lambda _: remaining.pop(0), structure)
 

@@ -83,11 +83,26 @@ class PaddedInput:
         valid, reset = (m if m is None else to_device(m, device) for m in (valid, reset))
         return valid, reset
 
-    def has_extra_rows(self, has_state: bool) -> bool:
+    def has_extra_rows(self, has_state: bool, runs_twice: bool) -> bool:
         """Whether a loop may run its cell on padding, or twice at a step."""
         padding = None if self.valid is None else ~self.valid
         resets = self.reset if self.reset is None or has_state else self.reset[1:]
-        return any(any(steps_with_any(f, len(f))) for f in (padding, resets) if f is not None)
+        flags = padding, resets if runs_twice else None
+        return any(any(steps_with_any(f, len(f))) for f in flags if f is not None)
+
+    def flipped(self, structure: Any) -> Any:
+        """Reverse each row of some tensors [T, B, ...] in time, within its length."""
+        if self.valid is None:
+            return map_tensors(lambda tensor: tensor.flip(0), structure)
+        times = torch.arange(self.steps, device=self.valid.device).unsqueeze(1)
+        times = torch.where(self.valid, self.valid.sum(0) - 1 - times, times)
+        tokens = (times * self.batch + torch.arange(self.batch, device=times.device)).flatten()
+
+        def flip(tensor: Tensor) -> Tensor:
+            index = to_device(tokens, tensor.device)
+            return tensor.flatten(0, 1).index_select(0, index).view(tensor.shape)
+
+        return map_tensors(flip, structure)
 
     def write(self, output: Any) -> Any:
         """Return `output`, [T, B, ...], in the layout of the input."""

@@ -20,7 +20,7 @@ class Restart(NamedTuple):
     """A `reset=` that puts rows back to `state`, not to zeros. `Stateful` makes it."""
 
     flags: Any  # as `reset=`; in a `TokenInput` they are [N], on any device
-    state: list[Tensor]  # each [layers, B, width]
+    state: list[Tensor]  # each [layers, B, width]; for a user's cell, the tensors of its state
 
 
 class TokenInput(NamedTuple):

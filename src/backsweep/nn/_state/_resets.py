@@ -35,6 +35,8 @@ def as_restart(layer: Any, lengths: Any, reset: Any, start: Any) -> Restart | No
     forward = getattr(layer.forward, "__func__", None)  # A user's own may look into `reset`.
     if forward is Recurrence.forward:
         is_built_in = isinstance(layer.cell, STANDARD_CELLS) and _is_unchanged(layer.cell)
+        if layer.compiles and not is_built_in:
+            return Restart(reset, tensors_of(start))
     else:
         is_built_in = forward in (LSTM.forward, GRU.forward)
     flags = reset.data if isinstance(reset, PackedSequence) else reset

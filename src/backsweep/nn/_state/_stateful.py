@@ -54,7 +54,7 @@ class Stateful(nn.Module):
         True
 
     Args:
-        layer: an `RNN`, `GRU`, `LSTM` or `Recurrence`, which is not bidirectional.
+        layer: an `RNN`, `GRU`, `LSTM` or `Recurrence`, which runs forwards only.
         learn_initial: make the state that rows start from a parameter.
         detach: stop gradients between calls, which is truncated backpropagation. With False they
             go back to the last `bs.reset` or `bs.detach`.
@@ -82,10 +82,11 @@ class Stateful(nn.Module):
                 "Stateful takes an RNN, GRU, LSTM or Recurrence, but got a "
                 f"{type(layer).__name__}. Wrap a cell in bs.nn.Recurrence first."
             )
-        if getattr(layer, "bidirectional", False):
+        option = "reverse" if isinstance(layer, Recurrence) else "bidirectional"
+        if getattr(layer, option):
             raise ValueError(
-                "Stateful cannot wrap a layer with bidirectional=True: the backward direction "
-                "would need the chunks that have not come yet. Pass bidirectional=False."
+                f"Stateful cannot wrap a layer with {option}=True: the backward direction "
+                f"would need the chunks that have not come yet. Pass {option}=False."
             )
         self.layer, self.learn_initial, self.detach = layer, learn_initial, detach
         self._carried = CarriedState()

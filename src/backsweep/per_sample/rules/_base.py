@@ -37,6 +37,11 @@ class TapeRule(NodeMonitor, abc.ABC):
         """The node's edges from which `x` may have come."""
         return range(len(self.node.next_functions))
 
+    @property
+    def inputs(self) -> list[Tensor]:
+        """`x`, and any other input that has the same tokens."""
+        return [] if self.x is None else [self.x]
+
     def owners_of_input(self, of_token: Array) -> Array:
         """Return the owners of `x`, given those of the rows of the sketch."""
         return of_token

@@ -5,6 +5,7 @@ is the product of its own with its inputs or states. Rows of the batch are indep
 rows whose owners are measured, and the sweep runs once however many passes that takes.
 """
 
+import abc
 import contextlib
 import functools
 from collections.abc import Collection
@@ -27,7 +28,15 @@ from backsweep.recurrence import SweepNode
 _WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"
 
 
-class RecurrentRule(TapeRule, RowMonitor):
+class SweepRule(TapeRule, RowMonitor):
+    """The rule for a sweep over time, of a built-in or a traced cell."""
+
+    @abc.abstractmethod
+    def counts_steps(self, count: int) -> bool:
+        """Whether `count` is the number of steps or of tokens, and not that of rows."""
+
+
+class RecurrentRule(SweepRule):
     x: Tensor
 
     def __init__(self, node: Node, sweep: SweepNode, names: dict[int, str]) -> None:
@@ -89,7 +98,6 @@ class RecurrentRule(TapeRule, RowMonitor):
         return {slot: block(name) for slot, name in self.names.items()}
 
     def counts_steps(self, count: int) -> bool:
-        """Whether `count` is the number of steps or of tokens, and not that of rows."""
         tokens, batch = len(self.x), self.sweep.batch
         return count != batch and tokens in (count, count * batch)
 

@@ -4,25 +4,27 @@ import contextlib
 import functools
 import logging
 import struct
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import llvmlite
 import torch
 from llvmlite import binding as llvm
+from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 
 from backsweep.compiler._spec import KernelSpec
+from backsweep.compiler._threads import outside_modes
 from backsweep.compiler.backends.cpu._codegen import ENTRY, emit_module
 from backsweep.compiler.backends.cpu._planning import KernelPlan
 from backsweep.compiler.backends.cpu._pointwise import sleef_functions
 from backsweep.compiler.ir._graph import Unsupported
-from backsweep.compiler.tracing._trace import outside_modes
 from backsweep.kernels import DiskCache, refuse_if_forced, requested_backend, source_digest, summary
 from backsweep.kernels.cpu import describe_cpu, host_target
 
 _log = logging.getLogger("backsweep")
+_Emit: TypeAlias = Callable[[], tuple[ir.Module, int]]
 _FRAME_BYTES = struct.Struct("<q")
 _LOADED_KERNELS = 256  # at most; the others are read from disk again
 
@@ -41,11 +43,31 @@ class _CompilerFailure(Unsupported):
 _kernels: dict[Hashable, LoadedKernel | Unsupported] = {}  # the most recently used last
 
 
+def announce(title: str) -> None:
+    _log.warning("backsweep is compiling %s, to keep in %s.", title, DiskCache().folder)
+
+
 def kernel_for(spec: KernelSpec) -> LoadedKernel:
-    """Return the kernel of `spec`. Its code stays loaded for as long as the caller holds it."""
-    if (kernel := _kernels.pop(signature := spec.signature(), None)) is None:
+    lanes = host_target().vector_bytes // spec.dtype.itemsize
+
+    def emit() -> tuple[ir.Module, int]:
+        announce(spec.title)
+        plan = KernelPlan(outside_modes(spec.lower), lanes)
+        with _in_llvm():
+            return emit_module(plan), plan.frame_bytes
+
+    return compiled(spec.signature(), lanes, emit)
+
+
+def compiled(signature: Hashable, lanes: int, emit: _Emit) -> LoadedKernel:
+    """Return the code that `signature` names. It stays loaded for as long as the caller holds it.
+
+    Args:
+        emit: returns a module that defines `ENTRY`, and the size of its frame.
+    """
+    if (kernel := _kernels.pop(signature, None)) is None:
         with global_compiler_lock:
-            kernel = _kernels[signature] = _kernels.get(signature) or _build(spec, signature)
+            kernel = _kernels[signature] = _kernels.get(signature) or _build(signature, lanes, emit)
             for stale in list(_kernels)[:-_LOADED_KERNELS]:
                 _kernels.pop(stale, None)
     else:
@@ -57,16 +79,14 @@ def kernel_for(spec: KernelSpec) -> LoadedKernel:
     raise Unsupported(str(kernel))
 
 
-def _build(spec: KernelSpec, signature: Hashable) -> LoadedKernel | Unsupported:
-    lanes = host_target().vector_bytes // spec.dtype.itemsize
+def _build(signature: Hashable, lanes: int, emit: _Emit) -> LoadedKernel | Unsupported:
     cache, key = DiskCache(), f"{signature!r}{_environment_key()}"
     try:
         if (content := cache.read(key)) is None:
-            _log.warning("backsweep is compiling %s, to keep in %s.", spec.title, cache.folder)
-            plan = KernelPlan(outside_modes(spec.lower), lanes)
+            module, frame_bytes = emit()
             with _in_llvm():  # On another thread, so that this one can handle Ctrl-C.
-                code = outside_modes(_compile, str(emit_module(plan)))
-            cache.write(key, content := _FRAME_BYTES.pack(plan.frame_bytes) + code)
+                code = outside_modes(_compile, str(module))
+            cache.write(key, content := _FRAME_BYTES.pack(frame_bytes) + code)
         with _in_llvm():
             return _load(content, lanes)
     except Unsupported as reason:

@@ -82,6 +82,9 @@ def compute(
     if source.is_floating_point:
         unit = VectorUnit(builder, source.itemsize, operands[0].type.count)
         return _on_floats(unit, name, operands)
+    if name in ("srem", "sdiv"):  # An unused lane may hold a zero, on which they trap.
+        one = constant(1, source, operands[0].type.count)
+        operands = operands[0], compute(builder, "maximum", [operands[1], one], source, source)
     negated = builder.sub(ir.Constant(operands[0].type, None), operands[0])
     if name == "abs":
         return builder.select(builder.icmp_signed("<", operands[0], negated), negated, operands[0])

@@ -2,16 +2,20 @@
 
 import functools
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from backsweep.compiler._spec import KernelSpec
+from backsweep.compiler.backends.cpu import _row_scan
 from backsweep.compiler.backends.cpu._interrupts import handling_signals
 from backsweep.compiler.backends.cpu._jit import kernel_for
 from backsweep.compiler.backends.cpu._matmul import padded_shape
-from backsweep.kernels import thread_count
+from backsweep.compiler.backends.cpu.wide import _launch as wide
+from backsweep.compiler.ir._graph import Unsupported
+from backsweep.compiler.ir._scan import Scan
+from backsweep.kernels import CannotCompile, refuse_if_forced, requested_backend, thread_count
 from backsweep.kernels.cpu import run_on_threads
 
 
@@ -27,6 +31,20 @@ def launch(spec: KernelSpec) -> list[Tensor]:
     with handling_signals(words):
         run_on_threads(kernel.address, tasks, words.buffer_info()[0])
     return [read() for read in context.gradients]
+
+
+def launch_scan(
+    scan: Scan, inputs: Sequence[Tensor], results: Sequence[Tensor], groups: int, in_rows: bool
+) -> None:
+    """Fill `results`, with a row in each lane or else with features."""
+    if in_rows:
+        launch(_row_scan.spec_of(scan, inputs, results))
+        return
+    try:
+        wide.launch(scan, inputs, results, groups)
+    except CannotCompile as error:
+        refuse_if_forced(requested_backend(), str(error))
+        raise Unsupported(f"there are no CPU kernels: {error}") from None
 
 
 def _summed(total: Tensor) -> Tensor:

@@ -10,14 +10,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from backsweep._tape_context import holding_no_data
 from backsweep.compiler.ir import _graph
-from backsweep.compiler.ir._graph import ColumnSlice, GraphOperand, Node, Unsupported
-
-DETACHED = 1 << 40
-_SOURCE_SHIFT, _OFFSET = 41, DETACHED - 1
-_MOST_SLICES = 2048
+from backsweep.compiler.ir._editor import GraphEditor
+from backsweep.compiler.ir._graph import Node, Unsupported
+from backsweep.compiler.ir._operands import COLUMN, DETACHED, NODE_SHIFT, GraphOperand
 
 NUMBERS = -1  # stands among the captures for the function's Python numbers
+
+
+def in_kernel_dtype(tensor: Tensor) -> Tensor:
+    """Kernels hold what autocast has narrowed in float32, and complex numbers as pairs."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
 class ArgumentSource(NamedTuple):
@@ -25,20 +31,41 @@ class ArgumentSource(NamedTuple):
 
     capture: int
     rows: int
-    offsets: Tensor | None  # None for all of it, in order
+    offsets: Tensor | slice | None  # in the flat capture; None for all of it, in order
 
     def apply(self, capture: Tensor, device: torch.device) -> Tensor:
         if capture.device != device:  # The function may fetch it from a GPU.
             capture = capture.to(device)
+        capture = in_kernel_dtype(capture)
         if self.offsets is None:
             return capture.reshape(self.rows, -1)
-        return capture.reshape(-1)[self.offsets.to(capture.device)]
+        if isinstance(self.offsets, slice):
+            return capture.reshape(-1)[self.offsets].reshape(self.rows, -1)
+        return capture.reshape(-1)[holding_no_data(self.offsets.to(capture.device))]
+
+
+class WeightSource(NamedTuple):
+    """How to make a weight of a capture."""
+
+    capture: int
+    part: int | None = None  # of a complex one
+    shape: tuple[int, ...] | None = None
+    transposes: bool = False
+
+    def apply(self, capture: Tensor) -> Tensor:
+        weight = in_kernel_dtype(capture)
+        weight = weight if self.part is None else weight.select(-1, self.part)
+        weight = weight if self.shape is None else weight.reshape(self.shape)
+        if not self.transposes:
+            return weight
+        return weight.t() if weight.ndim == 2 else weight.mT
 
 
 class _Source(NamedTuple):
     node: int | None
     capture: int | None
     size: int  # of a node's row, or of a whole capture
+    dtype: torch.dtype
 
 
 class BatchLayout(NamedTuple):
@@ -59,32 +86,38 @@ class GraphBuilder:
     """Collects a graph's nodes. Origin 0 is the number zero."""
 
     def __init__(self, batch: int) -> None:
-        self.batch = batch
-        self.nodes: list[Node] = []
+        self.batch, self.editor = batch, GraphEditor()
         self.arguments: list[ArgumentSource] = []
-        self._sources = [_Source(None, None, 1)]
+        self.weights: list[WeightSource] = []
+        self._sources = [_Source(None, None, 1, torch.bool)]
         self._widths = array("q", [0])  # of the sources that are nodes
 
-    def add(self, node: Node, width: int) -> Tensor:
+    def add(self, node: Node, width: int, dtype: torch.dtype) -> Tensor:
         """Return the origins of the new node's value, [B, width]."""
-        origins = self._origins(_Source(self._append(node), None, width), self.batch * width)
-        return origins.view(self.batch, width)
+        source = _Source(self.editor.append(node, width, dtype), None, width, dtype)
+        return self._origins(source, self.batch * width).view(self.batch, width)
 
-    def capture(self, position: int, size: int) -> Tensor:
-        return self._origins(_Source(None, position, size), size)
+    def capture(self, position: int, size: int, dtype: torch.dtype) -> Tensor:
+        return self._origins(_Source(None, position, size, dtype), size)
+
+    def weight(self, source: WeightSource) -> int:
+        """Return its position."""
+        if source not in self.weights:
+            self.weights.append(source)
+        return self.weights.index(source)
 
     def _origins(self, source: _Source, size: int) -> Tensor:
         self._sources.append(source)
         self._widths.append(0 if source.node is None else source.size)
-        return torch.arange(size) + ((len(self._sources) - 1) << _SOURCE_SHIFT)
+        return torch.arange(size) + ((len(self._sources) - 1) << NODE_SHIFT)
 
     def layout(self, *operands: Tensor) -> BatchLayout:
         """Find the batch in `operands`, each [N, k], whose N lines must each lie in one row."""
         widths = torch.frombuffer(array("q", self._widths), dtype=torch.int64)
         rows = torch.tensor(-1)
         for origins in operands:
-            width = widths[origins >> _SOURCE_SHIFT]
-            found = torch.where(width > 0, (origins & _OFFSET) // width.clamp(min=1), -1)
+            width = widths[origins >> NODE_SHIFT]
+            found = torch.where(width > 0, (origins & COLUMN) // width.clamp(min=1), -1)
             rows = torch.maximum(rows, found.amax(1))
         if self.batch == 1:
             return BatchLayout(1, len(rows))
@@ -98,15 +131,15 @@ class GraphBuilder:
     def operand(self, origins: Tensor, dtype: torch.dtype) -> GraphOperand:
         """Describe `origins`, [B, ...], by the columns that every row reads."""
         shape, origins = tuple(origins.shape[1:]), origins.reshape(self.batch, -1)
-        tags, offsets = origins // DETACHED, origins & _OFFSET
+        tags, offsets = origins // DETACHED, origins & COLUMN
         if (tags != tags[0]).any():
             raise Unsupported("treats the rows of the batch differently")
-        nodes, columns = torch.empty_like(tags[0]), torch.empty_like(tags[0])
-        for tag in dict.fromkeys(tags[0].tolist()):
+        elements = torch.zeros_like(tags[0])
+        for tag in filter(lambda tag: tag > 1, tags[0].unique().tolist()):
             mine = tags[0] == tag
-            nodes[mine], columns[mine] = self._resolve(self._sources[tag >> 1], offsets[:, mine])
-        slices = _slices(nodes.tolist(), (tags[0] & 1).tolist(), columns.tolist())
-        return GraphOperand(slices, shape, dtype)
+            node, columns = self._resolve(self._sources[tag >> 1], offsets[:, mine])
+            elements[mine] = columns + ((node << NODE_SHIFT) + tag % 2 * DETACHED)
+        return GraphOperand(elements.numpy().reshape(shape), dtype)
 
     def _resolve(self, source: _Source, offsets: Tensor) -> tuple[int, Tensor]:
         """Return a node and its columns, for `offsets` [B, n] in `source`."""
@@ -115,10 +148,9 @@ class GraphBuilder:
             if (columns != columns[0]).any() or columns.max() >= source.size:
                 raise Unsupported("mixes the rows of the batch, or indexes each in its own way")
             return source.node, columns[0]
-        if source.capture is None:
-            return self._append(_graph.Zero()), offsets[0]
+        assert source.capture is not None
         if source.capture == NUMBERS:
-            return self._argument(ArgumentSource(NUMBERS, 1, None)), offsets[0]
+            return self._argument(ArgumentSource(NUMBERS, 1, None), source), offsets[0]
 
         offsets = offsets[:1] if (offsets == offsets[0]).all() else offsets
         distinct, columns = offsets[0].unique(return_inverse=True)
@@ -126,32 +158,26 @@ class GraphBuilder:
         compact[:, columns] = offsets
         if not torch.equal(compact[:, columns], offsets):
             compact, columns = offsets, torch.arange(offsets.shape[1])
-        is_whole = torch.equal(compact.flatten(), torch.arange(source.size))
-        argument = ArgumentSource(source.capture, len(compact), None if is_whole else compact)
-        return self._argument(argument), columns
+        argument = ArgumentSource(source.capture, len(compact), _simplified(compact, source.size))
+        return self._argument(argument, source._replace(size=compact.shape[1])), columns
 
-    def _argument(self, argument: ArgumentSource) -> int:
-        known = [i for i, each in enumerate(self.arguments) if each.capture == NUMBERS]
-        if not (known and argument.capture == NUMBERS):
+    def _argument(self, argument: ArgumentSource, row: _Source) -> int:
+        known = [i for i, each in enumerate(self.arguments) if _are_equal(each, argument)]
+        if not known:
             known = [len(self.arguments)]
             self.arguments.append(argument)
-        return self._append(_graph.Argument(known[0]))
-
-    def _append(self, node: Node) -> int:
-        self.nodes.append(node)
-        return len(self.nodes) - 1
+        return int(self.editor.add(_graph.Argument(known[0]), row.size, row.dtype)[0]) >> NODE_SHIFT
 
 
-def _slices(nodes: list[int], detached: list[int], columns: list[int]) -> tuple[ColumnSlice, ...]:
-    slices: list[ColumnSlice] = []
-    for node, is_detached, column in zip(nodes, map(bool, detached), columns, strict=True):
-        last = slices[-1] if slices and slices[-1][:2] == (node, is_detached) else None
-        if last is not None and last.length == 1:
-            slices[-1] = last._replace(step=column - last.start, length=2)
-        elif last is not None and column == last.start + last.step * last.length:
-            slices[-1] = last._replace(length=last.length + 1)
-        else:
-            slices.append(ColumnSlice(node, is_detached, column, 1, 1))
-    if len(slices) > _MOST_SLICES:
-        raise Unsupported(f"gathers from more than {_MOST_SLICES} places")
-    return tuple(slices)
+def _simplified(offsets: Tensor, size: int) -> Tensor | slice | None:
+    flat = offsets.flatten()
+    step = int(flat[1] - flat[0]) if len(flat) > 1 else 1
+    if step < 1 or (flat.diff() != step).any():
+        return offsets
+    return None if len(flat) == size else slice(int(flat[0]), int(flat[-1]) + 1, step)
+
+
+def _are_equal(first: ArgumentSource, second: ArgumentSource) -> bool:
+    if isinstance(first.offsets, Tensor) and isinstance(second.offsets, Tensor):
+        return first.capture == second.capture and torch.equal(first.offsets, second.offsets)
+    return type(first.offsets) is type(second.offsets) and first == second

@@ -61,7 +61,6 @@ def test_infinite_value_that_is_not_used_stays_out_of_a_weights_gradient(x, line
     compare(cell, x, linear, lambda out, _: out.sin().sum())
 
 
-@pytest.mark.filterwarnings("ignore:A compiled cell's backward")
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_start_is_not_differentiated_at_steps_without_a_reset(create_graph, x, linear):
     def cell(x, h):

@@ -1,0 +1,1 @@
+"""The same rules for a traced cell, whose sweeps are scans that the compiler derives."""
