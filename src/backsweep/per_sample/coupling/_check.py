@@ -22,6 +22,7 @@ from backsweep.per_sample._readback import Array
 from backsweep.per_sample.coupling._batch_norm import BatchNormCall, call_of, may_be_within_samples
 from backsweep.per_sample.coupling._observer import SEES_BATCH_NORM, ForwardObserver
 from backsweep.per_sample.coupling._provenance import Provenance
+from backsweep.per_sample.coupling._sequences import crossed_sequences
 from backsweep.per_sample.jacobian._sample_index import NO_OWNER
 from backsweep.per_sample.ownership._measure import Ownership
 from backsweep.per_sample.ownership._monitors import ChannelMonitor, ElementMonitor, NodeMonitor
@@ -136,9 +137,14 @@ class Coupling:
             if owners is not None and (x := rule.x) is not None
             if self._is_first(rule)
         ]
-        for rule, x, owners in firsts if len(firsts) > 1 else ():
-            if not self._is_data(rule.node) or self.observer.constants.holds(x):
-                continue
+        firsts = [
+            (rule, x, owners)
+            for rule, x, owners in (firsts if len(firsts) > 1 else ())
+            if self._is_data(rule.node) and not self.observer.constants.holds(x)
+        ]
+        if crossed := crossed_sequences(self.graph, [(rule, owners) for rule, _, owners in firsts]):
+            self._refuse(crossed.node)
+        for rule, x, owners in firsts:
             # Equal values are a sign only if the same samples have them, in another order.
             samples = np.unique(owners[owners != NO_OWNER]).tolist()
             for key in (x.data_ptr(), x.stride()), frozenset(samples):
