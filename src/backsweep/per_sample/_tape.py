@@ -259,6 +259,12 @@ def _in_present_state(function: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def independent_gradients(tape: Tape, losses: Losses) -> dict[str, Tensor]:
+    """`tape.gradients` for a caller that will clip them: it raises where `clipped_sum` would."""
+    with tape._jacobian(losses, independent=True) as (names, jacobian):
+        return dict(zip(names, jacobian.dense(), strict=True))
+
+
 def planner_for(
     tape: Tape,
     graph: LossGraph,

@@ -55,6 +55,8 @@ class FactoredBlock(JacobianBlock):
 class OuterBlock(FactoredBlock):
     """A weight in a matrix product. `left` is [N, R]."""
 
+    dense_share = 1 / 3  # of the factors' size, up to which the gradients are worth keeping
+
     def __init__(self, rows: int, left: Tensor, right: Tensor, owners: SampleIndex) -> None:
         super().__init__(rows, left, right, owners)
         self.has_factored_norms = owners.length * (rows + self.columns) < rows * self.columns
@@ -84,7 +86,8 @@ class OuterBlock(FactoredBlock):
     def for_two_passes(self, dtype: torch.dtype) -> JacobianBlock:
         # Norms form the gradients anyway. Where those are small, keeping them saves a product.
         factors = self.owners.length * (self.rows + self.columns)
-        return DenseBlock(self.tile(dtype)) if 3 * self.rows * self.columns < factors else self
+        is_small = self.rows * self.columns < self.dense_share * factors
+        return DenseBlock(self.tile(dtype)) if is_small else self
 
     def uncancelled_norms(self, dtype: torch.dtype) -> Tensor | None:
         if self.owners.length <= 1:
@@ -188,6 +191,8 @@ def _exceed(dtype: torch.dtype, *sizes: Array) -> bool:
 
 class CompiledOuterBlock(OuterBlock):
     """A weight of a layer that ran on the CPU kernels, which can form its products too."""
+
+    dense_share = 1.0
 
     def fill(self, out: Tensor, samples: slice, rows: slice) -> None:
         if (cpu := self._kernels(out.dtype)) is None:

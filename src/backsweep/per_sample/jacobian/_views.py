@@ -8,7 +8,7 @@ from torch.autograd.graph import Node
 
 from backsweep._torch import Edge, UnsupportedTorchError, saved
 from backsweep.per_sample._graph import kind_of, output_of
-from backsweep.per_sample.jacobian._blocks import JacobianBlock
+from backsweep.per_sample.jacobian._blocks import DenseBlock, JacobianBlock
 from backsweep.per_sample.jacobian._complex import ComplexBlock
 
 
@@ -19,12 +19,18 @@ class Crossing(NamedTuple):
 
 
 def cross_view(edge: Edge, block: JacobianBlock) -> Crossing | None:
-    """Move `block` past the cast, transpose, `.real` or `.imag` that made `edge`, if it can be."""
+    """Move `block` past the cast, view, transpose or complex part that made `edge`, if it can."""
     kind = _built_in_kind(node := edge[0])
-    if kind not in ("ToCopy", "T", "Permute", "Select"):
+    if kind not in ("ToCopy", "T", "Permute", "Select", "View"):
         return None
     source = _source_of(node)
     output = output_of(source)
+    if kind == "View":
+        if type(block) is not DenseBlock or output.dtype.is_complex or output.is_nested_tensor:
+            return None
+        return Crossing(
+            [edge], source, DenseBlock(block.values.reshape(block.count, *output.shape))
+        )
     if kind == "ToCopy":
         is_alike = output.dtype.is_complex == output_of(edge).dtype.is_complex
         is_plain = is_alike and output.device == block.device and not output.is_nested_tensor
