@@ -335,7 +335,6 @@ def with_own_parameter():
     ("build", "reason"),
     [
         (lambda: bs.nn.GRUCell(2, 3), "from step to step"),
-        (lambda: bs.nn.Recurrence(bs.nn.LSTMCell(2, 3)), "from step to step"),
         (lambda: bs.nn.Stateful(bs.nn.GRU(2, 3), learn_initial=True), "initial_0"),
         (with_own_parameter, "parameter of its own, start"),
         (lambda: weight_norm(bs.nn.GRU(2, 3), "weight_hh_l0"), "parametrisation"),

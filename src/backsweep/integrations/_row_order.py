@@ -5,6 +5,8 @@ sample is split over two clipped rows, and the bound on its influence is lost.
 
 After each forward pass, random cotangents go back from those modules twice: plain, and with each
 row scaled by a factor of its own. Every module's row i must then have been scaled by factor i.
+
+The same hooks check that a cell's parameters are used only where their gradients are counted once.
 """
 
 import itertools
@@ -15,11 +17,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from backsweep._dynamo import dynamo_disabled
-from backsweep._torch import is_opaque_to_torch, tree_leaves
+from backsweep._torch import is_opaque_to_torch, leaf_of, tree_leaves, walk
 from backsweep.kernels import send
-from backsweep.nn._opacus import USE_THE_TAPE
+from backsweep.nn import Recurrence
+from backsweep.nn._opacus import USE_THE_TAPE, in_prepared_cell
 
 _ATTRIBUTE = "_backsweep_row_order"  # on the object that holds Opacus's hooks
+_PROXY = "backsweep.proxy"
 
 
 class _HookedOutput(NamedTuple):
@@ -39,11 +43,19 @@ class RowOrder:
         self._outputs: list[_HookedOutput] | None = None
         self._axis, self._input = 0 if opacus.batch_first else 1, torch.Size()
         self.is_probing = False
+        modules = list(opacus.iterate_submodules(model))
+        others = [module for module in modules if not isinstance(module, Recurrence)]
+        # A parameter that is tied to one of another module has a use there too.
+        elsewhere = {p for module in others for p in module.parameters()}
+        of_cells = {p for module in modules for p in module.parameters()} - elsewhere
+        self._of_cells = {p: name for name, p in model.named_parameters() if p in of_cells}
         hooks = [
             module.register_forward_hook(self._after_module)
-            for module in opacus.iterate_submodules(model)
+            for module in others
             if not isinstance(module, nn.RNNBase) and type(module).__name__ != "RNNLinear"
         ]
+        if any(isinstance(module, Recurrence) for module in self._names):
+            hooks += [module.register_forward_pre_hook(self._before_module) for module in modules]
         hooks += (
             model.register_forward_pre_hook(self.start),
             model.register_forward_hook(self._end),
@@ -59,6 +71,15 @@ class RowOrder:
         self._input = _first_tensor(arguments).shape
 
     @dynamo_disabled
+    def _before_module(self, module: nn.Module, _: object) -> None:
+        if in_prepared_cell.get():
+            raise ValueError(
+                f"A cell calls {self._names[module]}, which Opacus hooks as a module of its own, "
+                "so its gradients would be miscounted. Make it a submodule of the cell alone. To "
+                "share it, give the cell a second module with the same parameters."
+            )
+
+    @dynamo_disabled
     def _after_module(self, module: nn.Module, _: object, result: object) -> None:
         if self._outputs is not None and isinstance(result, Tensor) and result.ndim > self._axis:
             self.add(module, result, _rows_along(result, self._axis), result.shape[self._axis])
@@ -68,6 +89,7 @@ class RowOrder:
         outputs, self._outputs, output = self._outputs, None, _first_tensor(results)
         if not (outputs and model.training):
             return
+        self._check_cells_parameters(outputs, results)
         self._check_folding(outputs, output.shape)
         batch = outputs[0].batch
         outputs = [each for each in outputs if each.batch == batch > 1]
@@ -93,6 +115,20 @@ class RowOrder:
                 "in the layers and in Opacus, and look for anything that mixes samples."
             )
 
+    def _check_cells_parameters(self, outputs: list[_HookedOutput], results: object) -> None:
+        if not self._of_cells:
+            return
+        ends = tree_leaves(results, is_leaf=is_opaque_to_torch)
+        roots = [get_gradient_edge(x).node for x in ends if getattr(x, "requires_grad", False)]
+        roots += [each.edge.node for each in outputs]
+        for node in walk(roots, stop=lambda node: _PROXY in node.metadata):  # type: ignore[operator]
+            if name := self._of_cells.get(leaf_of(node)):
+                raise ValueError(
+                    f"{name} is used outside its Recurrence, where Opacus would miss its gradient. "
+                    "Use it in the cell alone: an initial state where the cell's state is None. "
+                    f"Or tie it to the parameter of a second module, {USE_THE_TAPE}"
+                )
+
     def _check_folding(self, outputs: list[_HookedOutput], output: torch.Size) -> None:
         sizes = {shape[self._axis : self._axis + 1] for shape in (self._input, output)}
         batch = sizes.pop()
@@ -111,6 +147,12 @@ def row_order_of(opacus: Any) -> RowOrder:
     if _ATTRIBUTE not in vars(opacus):
         vars(opacus)[_ATTRIBUTE] = RowOrder(opacus)
     return vars(opacus)[_ATTRIBUTE]  # type: ignore[no-any-return]
+
+
+def mark_proxy(parameters: Tensor) -> None:
+    """Note the use of a layer's parameters whose gradient Opacus gets."""
+    if (node := parameters.grad_fn) is not None:
+        node.metadata[_PROXY] = True  # type: ignore[index]
 
 
 def find_opacus(model: nn.Module, arguments: object) -> None:

@@ -8,8 +8,8 @@ wants, and the tape supplies it. The proxy is not a child, so no parameter chang
 Stored pickles of prepared models name this module, so it keeps its name.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +19,19 @@ from torch.utils.hooks import RemovableHandle
 
 from backsweep import _torch
 from backsweep._dynamo import dynamo_disabled
-from backsweep.integrations._row_order import RowOrder, row_order_of
+from backsweep.integrations._row_order import RowOrder, mark_proxy, row_order_of
 from backsweep.nn import GRU, LSTM, RNN
 from backsweep.nn._inputs._lengths import Lengths
 from backsweep.nn._inputs._nested import filled, tensors_of
 from backsweep.nn._inputs._tokens import Resets, TokenInput, read_tokens
 from backsweep.nn._layers import LayerBase, run_layer
 from backsweep.nn._opacus import WITHIN_A_WHOLE, refuse_opacus
-from backsweep.per_sample._tape import record_unobserved
+from backsweep.per_sample._tape import Tape, independent_gradients, record_unobserved
+
+UNBATCHED = (
+    "input has no batch axis, so Opacus would take all such calls for one sample. "
+    "Pass the whole batch, padded, with lengths=."
+)
 
 
 class ParameterProxy(nn.Module):
@@ -41,6 +46,7 @@ class ParameterProxy(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         flat = torch.cat([p.reshape(-1) for p in _trainable(self)])
+        mark_proxy(flat)
         # PyTorch warns of a backward hook on a module whose input gets no gradient.
         return (flat + rows.sum()).expand(1, 1, len(rows), -1)
 
@@ -58,13 +64,66 @@ def grad_sampler(proxy: ParameterProxy, _: object, gradient: Tensor) -> dict[nn.
             "have ended, and run what is not trained on under torch.no_grad()."
         )
     parts = rows.split([p.numel() for p in parameters], 1)
-    return {p: part.reshape(len(rows), *p.shape) for p, part in zip(parameters, parts, strict=True)}
+    pairs = zip(parameters, parts, strict=True)
+    return {p: part.reshape(len(rows), *p.shape).to(p.dtype) for p, part in pairs}
 
 
-class PreparedLayer(LayerBase):
-    """What the three prepared layers share."""
+class RecordedCall(NamedTuple):
+    """One call of a layer, on a graph of its own, so that the tape sees no other call or hook."""
+
+    tape: Tape
+    batch: int
+    leaves: Sequence[Tensor]  # in place of the inputs
+    results: Sequence[Tensor]
+    samples: Sequence[Tensor]  # for each result, the sample at each place of its leading axes
+    may_couple: bool = False  # whether the tape must check that it does not
+
+
+class ProxyOwner(nn.Module):
+    """A module that passes Opacus's hooks on to its proxy."""
 
     _proxy: ParameterProxy
+
+    def register_forward_hook(self, hook: Any, **options: Any) -> RemovableHandle:
+        if _is_from_opacus(hook):
+            self._proxy.row_order = row_order_of(hook.__self__)
+            return self._only("_forward_handle", self._proxy.register_forward_hook(hook, **options))
+        return super().register_forward_hook(hook, **options)
+
+    def register_full_backward_hook(self, hook: Any, prepend: bool = False) -> RemovableHandle:
+        if _is_from_opacus(hook):
+            handle = self._proxy.register_full_backward_hook(hook, prepend)
+            return self._only("_backward_handle", handle)
+        return super().register_full_backward_hook(hook, prepend)
+
+    def _only(self, name: str, handle: RemovableHandle) -> RemovableHandle:
+        """Opacus hooks a module once for each parent, and would count its gradients as often."""
+        if earlier := vars(self._proxy).get(name):
+            earlier.remove()
+        vars(self._proxy)[name] = handle
+        return handle
+
+    def _uses_proxy(self) -> bool:
+        return torch.is_grad_enabled() and _torch.has_hooks(self._proxy) and bool(_trainable(self))
+
+    def _join(self, call: RecordedCall, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return the results of `call`, as functions of `inputs` and of the proxy."""
+        for name, parameter in self.named_parameters():
+            self._proxy.register_parameter(name.replace(".", "/"), parameter)
+        rows = _trainable(self)[0].new_empty(call.batch, call.batch, 0).requires_grad_()
+        proxy = self._proxy.train(self.training)
+        # Opacus would wait for the backward pass of a checkpoint's second run too.
+        is_repeat = _torch.in_backward() and _torch.has_saved_tensor_hooks()
+        copies = proxy.forward(rows) if is_repeat else proxy(rows)
+        results: Sequence[Tensor] = _ProxyGradient.apply(call, proxy.row_order, copies, *inputs)
+        for result, samples in zip(results, call.samples, strict=True):
+            samples = samples.view(*samples.shape, *[1] * (result.ndim - samples.ndim))
+            proxy.row_order.add(self, result, samples, call.batch)
+        return results
+
+
+class PreparedLayer(ProxyOwner, LayerBase):
+    """What the three prepared layers share."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_spread" in state:  # an early pickle
@@ -72,19 +131,8 @@ class PreparedLayer(LayerBase):
             state.setdefault("_unprepared", type(self).__bases__[-1])
         super().__setstate__(state)
 
-    def register_forward_hook(self, hook: Any, **options: Any) -> RemovableHandle:
-        if _is_from_opacus(hook):
-            self._proxy.row_order = row_order_of(hook.__self__)
-            return self._proxy.register_forward_hook(hook, **options)
-        return super().register_forward_hook(hook, **options)
-
-    def register_full_backward_hook(self, hook: Any, prepend: bool = False) -> RemovableHandle:
-        if _is_from_opacus(hook):
-            return self._proxy.register_full_backward_hook(hook, prepend)
-        return super().register_full_backward_hook(hook, prepend)
-
     def _forward_in_sweeps(self, *arguments: Any) -> tuple[Any, list[Tensor]]:
-        if torch.is_grad_enabled() and _torch.has_hooks(self._proxy) and _trainable(self):
+        if self._uses_proxy():
             return self._run_with_proxy(*arguments)
         if not _torch.has_hooks(self._proxy):  # Opacus may hook a module around it.
             refuse_opacus(self, WITHIN_A_WHOLE)
@@ -96,33 +144,22 @@ class PreparedLayer(LayerBase):
     ) -> tuple[Any, list[Tensor]]:
         layout = read_tokens(input, None, None, self.input_size, self.batch_first)
         if not layout.batched:
-            raise ValueError(
-                "input has no batch axis, so Opacus would take all such calls for one sample. "
-                "Pass the whole batch, padded, with lengths=."
-            )
+            raise ValueError(UNBATCHED)
 
         def laid_out(data: Tensor) -> Tensor | PackedSequence:
             return data if layout.packed is None else PackedSequence(data, *layout.packed[1:])
 
-        def run(data: Tensor, *initial: Tensor) -> list[Tensor]:
-            output, final = run_layer(self, laid_out(data), filled(hx, initial), lengths, reset)
-            return [_data(output), *final]
-
-        for name, parameter in self.named_parameters():
-            self._proxy.register_parameter(name, parameter)
-        rows = _trainable(self)[0].new_empty(layout.batch, layout.batch, 0).requires_grad_()
-        proxy = self._proxy.train(self.training)
-        # Opacus would wait for the backward pass of a checkpoint's second run too.
-        is_repeat = _torch.in_backward() and _torch.has_saved_tensor_hooks()
-        copies = proxy.forward(rows) if is_repeat else proxy(rows)
-        samples, order = _samples_of_output(layout), proxy.row_order
         inputs = _data(input), *tensors_of(hx)
-        output, *final = _ProxyGradient.apply(self, samples, run, copies, *inputs)
-        order.add(self, output, samples.view(*output.shape[:-1], 1), layout.batch)
-        of_state = torch.arange(layout.batch, device=samples.device).unsqueeze(1)
-        for state in final:
-            order.add(self, state, of_state, layout.batch)
-        return laid_out(output), final
+        data, *initial = leaves = as_leaves(inputs)
+        with record_unobserved(self) as tape:
+            output, final = run_layer(self, laid_out(data), filled(hx, initial), lengths, reset)
+        results = _data(output), *final
+        rows = torch.arange(layout.batch, device=data.device)
+        samples = [_samples_of_output(layout).view(results[0].shape[:-1])]
+        samples += [rows.expand(state.shape[:-1]) for state in final]
+        call = RecordedCall(tape, layout.batch, leaves, results, samples)
+        data, *final = self._join(call, inputs)
+        return laid_out(data), final
 
 
 class PrivateRNN(PreparedLayer, RNN):
@@ -138,57 +175,56 @@ class PrivateLSTM(PreparedLayer, LSTM):
 
 
 class _ProxyGradient(torch.autograd.Function):
-    """One call of a layer, on a graph of its own, so that the tape sees no other call or hook."""
+    """The node that stands for a `RecordedCall` in the model's graph."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        layer: PreparedLayer,
-        samples: Tensor,
-        run: Callable[..., list[Tensor]],
-        copies: Tensor,
-        *inputs: Any,
+        ctx: Any, call: RecordedCall, row_order: RowOrder, copies: Tensor, *_: Tensor
     ) -> tuple[Tensor, ...]:
-        leaves = [
-            value.detach().requires_grad_() if is_needed else value
-            for value, is_needed in zip(inputs, ctx.needs_input_grad[4:], strict=True)
-        ]
-        with torch.enable_grad(), record_unobserved(layer) as ctx.tape:
-            results = run(*leaves)
-        ctx.save_for_backward(copies, *leaves, *results)
-        ctx.row_order, ctx.samples = layer._proxy.row_order, samples
-        return tuple(result.detach().clone() for result in results)
+        ctx.save_for_backward(copies, *call.leaves, *call.results)
+        ctx.call, ctx.row_order = call._replace(leaves=(), results=()), row_order
+        ctx.set_materialize_grads(False)  # An unused state may be infinite.
+        return tuple(result.detach().clone() for result in call.results)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        copies, *saved = ctx.saved_tensors
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        (copies, *saved), call = ctx.saved_tensors, ctx.call
         leaves, results = saved[: -len(cotangents)], saved[-len(cotangents) :]
         dtype = torch.promote_types(copies.dtype, torch.float32)
+        losses = copies.new_zeros(call.batch, dtype=dtype)
         with torch.enable_grad():
-            output, *final = (
-                (result.to(dtype) * cotangent).sum(-1)
-                for result, cotangent in zip(results, cotangents, strict=True)
-            )
-            losses = torch.cat(final).sum(0).index_add(0, ctx.samples, output.flatten())
-        if ctx.row_order.is_probing:
-            rows = None
-        elif not len(ctx.samples):
-            rows = torch.zeros_like(copies)
-        else:
-            parts = ctx.tape.gradients(losses).values()
-            rows = torch.cat([part.flatten(1) for part in parts], 1).view(copies.shape)
-        needs = ctx.needs_input_grad[4:]
+            for result, cotangent, samples in zip(results, cotangents, call.samples, strict=True):
+                if cotangent is not None and result.numel():
+                    wide = result.to(torch.promote_types(result.dtype, dtype))
+                    terms = (wide * cotangent.conj()).real.reshape(samples.numel(), -1).sum(1)
+                    losses = losses.index_add(0, samples.flatten(), terms.to(dtype))
+        rows = None if ctx.row_order.is_probing else _gradient_of_copies(call, losses, copies)
+        needs = ctx.needs_input_grad[3:]
         wanted = [leaf for leaf, is_needed in zip(leaves, needs, strict=True) if is_needed]
         found = iter(
             # The graph goes with the saved tensors. Ghost clipping comes through it twice.
             torch.autograd.grad(
                 losses, wanted, torch.ones_like(losses), retain_graph=True, materialize_grads=True
             )
-            if wanted
-            else ()
+            if wanted and losses.requires_grad
+            else map(torch.zeros_like, wanted)
         )
-        return None, None, None, rows, *(next(found) if is_needed else None for is_needed in needs)
+        return None, None, rows, *(next(found) if is_needed else None for is_needed in needs)
+
+
+def _gradient_of_copies(call: RecordedCall, losses: Tensor, copies: Tensor) -> Tensor:
+    reached = map(_torch.leaf_of, _torch.walk([losses.grad_fn]))
+    if not any(isinstance(leaf, nn.Parameter) for leaf in reached):
+        return torch.zeros_like(copies)
+    tape = call.tape
+    parts = independent_gradients(tape, losses) if call.may_couple else tape.gradients(losses)
+    rows = torch.cat([part.reshape(call.batch, -1) for part in parts.values()], 1)
+    return rows.view(copies.shape)
+
+
+def as_leaves(inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [each.detach().requires_grad_() if each.requires_grad else each for each in inputs]
 
 
 def _samples_of_output(layout: TokenInput) -> Tensor:
