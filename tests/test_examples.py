@@ -55,6 +55,13 @@ def test_streaming(tmp_path):
     assert last_number("GRU", report) < last_number("last quarter", report)
 
 
+def test_japanese_vowels(tmp_path):
+    strict = "-W", "error::UserWarning"  # which a SlowPathWarning is
+    report = run("japanese_vowels.py", "--steps=30", folder=tmp_path, launcher=strict)
+    assert min(last_number("minGRU", report), last_number("LRU", report)) > 0.5  # Chance has 0.11.
+    assert "no epsilon is claimed" in report or 0 < last_number("epsilon", report) < 5
+
+
 def test_phenobarbital(tmp_path):
     pytest.importorskip("matplotlib")
     report = run("phenobarbital.py", "--steps=10", folder=tmp_path)
