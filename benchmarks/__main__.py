@@ -15,6 +15,7 @@ from backsweep.cli._info import describe, versions
 from benchmarks import (
     accelerator,
     compiled,
+    compiled_cells,
     continual,
     counts,
     descent,
@@ -42,6 +43,7 @@ def main() -> int:
     parser.add_argument(
         "--only", nargs="+", metavar="NAME", help="just print these, such as ode or ode.balls"
     )
+    parser.add_argument("--update", action="store_true", help="put those in the page as well")
     options = parser.parse_args()
     device, folder = options.device, options.output
     folder.mkdir(parents=True, exist_ok=True)
@@ -82,6 +84,11 @@ def main() -> int:
             suites += [compiled.against_diffrax, work_precision]
         if importlib.util.find_spec("matplotlib"):  # The example imports it.
             suites += [compiled.against_eager]
+        suites += [compiled_cells.lstm_equations, compiled_cells.gradient_modes]
+        if importlib.util.find_spec("jax"):
+            suites += [compiled_cells.manual_cells]
+        if all(map(importlib.util.find_spec, ("mambapy", "snntorch"))):
+            suites += [compiled_cells.specialists]
         suites += [compiled.scaling, counts.launches_and_waits]
     on_request = [reported_failures, accelerator.training_by_size, accelerator.other_modes]
     on_request += [accelerator.wide_layers]
@@ -107,6 +114,9 @@ def main() -> int:
         print(sections[-1], end="\n\n", flush=True)
         if not options.only:
             page.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+        elif options.update and not failed:
+            text = page.read_text(encoding="utf-8")
+            page.write_text(table.put_in(text, describe(device)), encoding="utf-8")
     return int(failed)
 
 

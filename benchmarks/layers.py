@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import backsweep as bs
+from benchmarks.cells import LSTMEquations
 from benchmarks.measures import Job, Ratio, large_matmul, milliseconds, peak_bytes, ratio, seconds
 from benchmarks.tables import Table
 from benchmarks.workloads import CELLS, SHAPES, Shape, assert_agree, training_operations, workload
@@ -101,9 +102,11 @@ def checkpoints(device: torch.device) -> Table:
     )
     columns = ["layer", "shape", "saved without", "saved with", "ms without", "time with / without"]
     table = Table("Checkpoints", caption, columns)
-    sizes = [(1, 32, 64), (8, 32, 64)]
-    for cell, (batch, inputs, hidden), steps in itertools.product(CELLS, sizes, LONG):
-        layer = getattr(bs.nn, cell)(inputs, hidden, device=device)
+    sizes, kinds = [(1, 32, 64), (8, 32, 64)], {cell: getattr(bs.nn, cell) for cell in CELLS}
+    if device.type == "cpu":
+        kinds["compiled LSTM"] = lambda *n: bs.nn.Recurrence(LSTMEquations(*n), compile=True)
+    for cell, (batch, inputs, hidden), steps in itertools.product(kinds, sizes, LONG):
+        layer = kinds[cell](inputs, hidden).to(device)
         x = torch.randn(steps, batch, inputs, device=device)
         jobs = [_long_job(layer, x, every) for every in (None, math.isqrt(steps))]
         assert_agree(jobs[1](), jobs[0]())

@@ -1,6 +1,7 @@
 """A benchmark's result."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 
 
 @dataclass
@@ -15,3 +16,12 @@ class Table:
         lines = self.columns, ["---"] * len(self.columns), *self.rows
         grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         return f"## {self.title}\n\n{self.caption}\n\n{grid}"
+
+    def put_in(self, page: str, hardware: str) -> str:
+        """Replace this table in a page of results, or add it. It names hardware that differs."""
+        is_usual = f"- Hardware: {hardware}\n" in page
+        hardware = hardware.partition(";")[0]
+        own = self if is_usual else replace(self, caption=f"{self.caption} On {hardware}.")
+        old = re.compile(rf"^## {re.escape(self.title)}\n.*?\|\n(?!\|)", re.MULTILINE | re.DOTALL)
+        text = own.markdown() + "\n"
+        return old.sub(lambda _: text, page) if old.search(page) else f"{page}\n{text}"

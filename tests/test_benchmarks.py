@@ -4,8 +4,19 @@ import sys
 
 import pytest
 
-from benchmarks import accelerator, compiled, continual, descent, layers, ode, per_sample, streaming
+from benchmarks import (
+    accelerator,
+    compiled,
+    compiled_cells,
+    continual,
+    descent,
+    layers,
+    ode,
+    per_sample,
+    streaming,
+)
 from benchmarks.failures import reported_failures
+from benchmarks.tables import Table
 from benchmarks.workloads import Shape
 
 SMALL = {
@@ -24,6 +35,7 @@ SMALL = {
     layers: {"LONG": [4, 9]},
     ode: {"SIZES": [(2, 3)], "END": 2, "SAVES": 4, "BALLS": 2},
     compiled: {"CELL_SHAPE": Shape(2, 3, 2, 4)},
+    compiled_cells: {"CELL_SHAPES": [Shape(2, 3, 2, 4)]},
 }
 
 
@@ -46,6 +58,7 @@ SMALL = {
         ode.neural,
         ode.balls,
         pytest.param(compiled.against_eager, marks=pytest.mark.cpu_only),
+        pytest.param(compiled_cells.lstm_equations, marks=pytest.mark.cpu_only),
     ],
 )
 def test_peers_agree(suite, monkeypatch, device):
@@ -66,3 +79,12 @@ def test_record_of_reported_failures(no_tf32, device):
         cudnn_refuses = device.type != "cpu" and job.endswith(("(TorchJD)", "(Avalanche)"))
         assert theirs.startswith("raises") if cudnn_refuses else float(theirs) < 1e-4
         assert float(ours) < 1e-4
+
+
+def test_a_table_that_is_run_alone_takes_its_place_in_the_page():
+    first, second = (Table(title, "Old.", ["a"], [["1"], ["2"]]) for title in ("One", "One more"))
+    page = f"- Hardware: usual\n\n{first.markdown()}\n\n{second.markdown()}\n"
+    new = Table("One", "New.", ["a"], [["3"]])
+    assert new.put_in(page, "usual") == page.replace(first.markdown(), new.markdown())
+    added = Table("Two", "New.", ["a"], [["3"]]).put_in(page, "another")
+    assert added == f"{page}\n## Two\n\nNew. On another.\n\n| a |\n| --- |\n| 3 |\n"
