@@ -34,5 +34,6 @@ def test_rows_that_go_to_other_losses_are_found_in_any_layout(name, batch_first,
     with pytest.raises(ValueError, match="samples are coupled"):
         clip(x, x, 1)
     words = (F.one_hot(torch.randint(3, x.shape[:2], device=device), 3).to(x) for _ in range(2))
-    for sound in (x, x), (x, x.flip(1 - axis)), (x, torch.randn_like(x)), words:
+    future = torch.cat([x.narrow(axis, 1, 3), torch.randn_like(x.narrow(axis, 0, 1))], axis)
+    for sound in (x, x), (x, x.flip(1 - axis)), (x, future), words:
         assert all(each.isfinite().all() for each in clip(*sound, 0).values())

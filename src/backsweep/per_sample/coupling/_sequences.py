@@ -64,8 +64,11 @@ def _keys(calls: _Calls) -> Tensor:
 
 
 def _is_permuted(some: tuple[Any, Array], others: tuple[Any, Array]) -> bool:
-    """Whether most of `some` tokens are among the `others`, each with one owner there, and any
-    such owner differs. Words that many samples have show nothing, and nor does padding."""
+    """Whether most of `some` tokens are among the `others`, and there have another owner.
+
+    Words that many samples have show nothing, and nor does padding. Every sample must be found:
+    in windows of one series, a sample's future is the next one's past, but the last one's is not.
+    """
     keys, owners = (each[(some[1] != NO_OWNER) & (some[0] != 0)] for each in some)
     distinct, first, inverse = np.unique(others[0], return_index=True, return_inverse=True)
     owner = others[1][first]
@@ -73,4 +76,5 @@ def _is_permuted(some: tuple[Any, Array], others: tuple[Any, Array]) -> bool:
     places = np.searchsorted(distinct, keys).clip(max=len(distinct) - 1)
     is_known = (distinct[places] == keys) & (owner[places] != NO_OWNER)
     is_most = 2 * np.count_nonzero(is_known) > max(len(keys), 2)
-    return bool(is_most and (owner[places] != owners)[is_known].any())
+    is_each = np.isin(owners, owners[is_known]).all()
+    return bool(is_most and is_each and (owner[places] != owners)[is_known].any())
