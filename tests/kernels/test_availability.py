@@ -11,6 +11,7 @@ from numba.core.ccallback import CFunc
 import backsweep as bs
 from backsweep.cli import _info
 from backsweep.compiler.backends.cpu import _jit
+from backsweep.compiler.backends.cpu.wide import _launch as wide
 from backsweep.kernels import _availability, cpu
 from backsweep.nn._state import _single_step
 from tests.models.parts import as_matrix, jacobian_by_loop, per_row
@@ -40,7 +41,7 @@ FAULTS = {
 @pytest.fixture(params=FAULTS)
 def cause(request, tmp_path):
     """Start as a new process would, with a fault. Return what its messages must contain."""
-    caches = _availability._load, _single_step._kernel
+    caches = _availability._load, _single_step._kernel, wide._kernel_or_reason
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bs.kernels, "cpu", cpu)  # A new import replaces it.
         for name in [name for name in sys.modules if name.startswith(cpu.__name__)]:

@@ -17,7 +17,7 @@ WIDTH = 6
 # From [B, 6] to [B, 6], given the cell for its parameters. All are smooth, but for ties.
 UNARY = [
     lambda _, x: x.tanh(),
-    lambda _, x: F.silu(x),
+    lambda _, x: F.gelu(x),
     lambda _, x: F.softplus(x).log(),
     lambda _, x: x.relu() - x.abs() / 3,
     lambda _, x: (-x.square()).exp(),

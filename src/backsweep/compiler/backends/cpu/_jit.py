@@ -36,7 +36,7 @@ class LoadedKernel(NamedTuple):
     engine: Any  # It owns the code.
 
 
-class _CompilerFailure(Unsupported):
+class CompilerFailure(Unsupported):
     """The reason is in LLVM, and not in the kernel."""
 
 
@@ -74,9 +74,9 @@ def compiled(signature: Hashable, lanes: int, emit: _Emit) -> LoadedKernel:
         _kernels[signature] = kernel
     if isinstance(kernel, LoadedKernel):
         return kernel
-    if isinstance(kernel, _CompilerFailure):
+    if isinstance(kernel, CompilerFailure):
         refuse_if_forced(requested_backend(), str(kernel))
-    raise Unsupported(str(kernel))
+    raise type(kernel)(str(kernel))
 
 
 def _build(signature: Hashable, lanes: int, emit: _Emit) -> LoadedKernel | Unsupported:
@@ -101,7 +101,7 @@ def _in_llvm() -> Iterator[None]:
         raise
     except Exception as error:
         reason = f"llvmlite {llvmlite.__version__} fails to compile it ({summary(error)})"
-        raise _CompilerFailure(reason) from error
+        raise CompilerFailure(reason) from error
 
 
 def _load(content: bytes, lanes: int) -> LoadedKernel:

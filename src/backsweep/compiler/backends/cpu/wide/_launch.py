@@ -12,6 +12,7 @@ from torch import Tensor
 
 from backsweep.compiler._threads import outside_modes
 from backsweep.compiler.backends.cpu._interrupts import handling_signals
+from backsweep.compiler.backends.cpu._jit import CompilerFailure
 from backsweep.compiler.backends.cpu.wide import _records
 from backsweep.compiler.backends.cpu.wide._arrays import ArrayProgram
 from backsweep.compiler.backends.cpu.wide._layout import Layout
@@ -43,6 +44,8 @@ class _Kernel(NamedTuple):
 def _kernel_or_reason(scan: Scan) -> _Kernel | str:
     try:
         layout = Layout(ArrayProgram(outside_modes(StraightLine, scan)))
+    except CompilerFailure:  # What it leads to depends on the back end that is asked for.
+        raise
     except Unsupported as reason:
         return str(reason)
     sizes = (
