@@ -11,10 +11,11 @@ import pytest
 
 from tests.manual import INTEGRATIONS, PAGES, ROOT, examples_in, run_page
 
+FOR_THE_CPU = "cells.md", "compile.md"
 WITH_EXAMPLES = [
     page
     for page in PAGES
-    if page.name not in (*INTEGRATIONS, "compile.md") and examples_in(page.read_text("utf-8"))
+    if page.name not in (*INTEGRATIONS, *FOR_THE_CPU) and examples_in(page.read_text("utf-8"))
 ]
 
 
