@@ -56,6 +56,16 @@ def _var(x: Tensor, dim: _Axes = None, correction: Any = None, keepdim: bool = F
     return squares / max(count - (1 if correction is None else correction), 0)
 
 
+def _vector_norm(
+    x: Tensor, ord: float = 2, dim: _Axes = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    """Only for lines of one number, to which torch 2.11's decomposition gives a wrong shape."""
+    lines, shape = _lines(x, dim, keepdim)
+    if lines.shape[-1] != 1 or not ord:
+        return NotImplemented
+    return lines.abs().to(dtype or x.dtype).reshape(shape)
+
+
 def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
     mean = _mean(x, -1, True)
     scale = (_mean((x - mean).square(), -1, True) + eps).rsqrt()
@@ -172,6 +182,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "prod": lambda x, *axes, dtype=None: _fold(torch.mul, _accumulated(x, dtype), *axes),
     "mean": _mean,
     "var": _var,
+    "linalg_vector_norm": _vector_norm,
     "native_layer_norm": _layer_norm,
     "amax": functools.partial(_fold, torch.maximum),
     "amin": functools.partial(_fold, torch.minimum),
