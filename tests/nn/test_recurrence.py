@@ -170,3 +170,16 @@ def test_a_subclass_keeps_its_forward(device):
 def test_bad_input(cell, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         bs.nn.Recurrence(cell)(**{"input": torch.ones(3, 2, 2)} | options)
+
+
+def test_a_loop_without_masks_takes_any_object_as_its_state(device):
+    class Total:
+        def __init__(self, value):
+            self.value = value
+
+    def cell(x, total):
+        total = Total(x if total is None else total.value + x)
+        return total.value, total
+
+    x = torch.randn(4, 3, 2, device=device)
+    torch.testing.assert_close(bs.nn.Recurrence(cell)(x)[0], x.cumsum(0))

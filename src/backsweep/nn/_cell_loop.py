@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backsweep._torch import tree_leaves
 from backsweep._warnings import SlowPathWarning
 from backsweep.compiler import Unsupported
 from backsweep.nn._batch_statistics import call_checked
@@ -98,10 +99,11 @@ class CellLoop:
             call = checked if step < 2 and (runs_twice or valid is not None) else self._call
             resets = reset[step] if reset is not None and self._any_reset[step] else None
             is_valid = None if valid is None else valid[step]
-            before = tensors_of(state) if may_alias else []
+            before = _leaf_tensors(state) if may_alias else []
             y, state = self._step(call, state, filled(x, tensors), resets, is_valid)
             # A state that is updated in place may be the output too, which must keep its value.
-            is_reused = any(new is old for old in before for new in tensors_of(state))
+            after = _leaf_tensors(state) if before else []
+            is_reused = any(new is old for old in before for new in after)
             outputs.append(
                 map_tensors(Tensor.clone, y) if is_reused or (may_alias and not step) else y
             )
@@ -123,6 +125,11 @@ class CellLoop:
         if valid is None:
             return y, new
         return where_rows(valid, y, None), new if state is None else where_rows(valid, new, state)
+
+
+def _leaf_tensors(state: Any) -> list[Tensor]:
+    """Unlike `tensors_of`, this lets the state hold any object, as it may without masks."""
+    return [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)]
 
 
 def _without_padding(x: Tensor, valid: Tensor) -> Tensor:
