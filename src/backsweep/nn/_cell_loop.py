@@ -59,16 +59,14 @@ class CellLoop:
         # The first step goes apart. It may be unlike the others, or build what they use.
         first, state = self._segment(0, 1, map_tensors(lambda x: x[:1], steps.x), hx)
         rest = map_tensors(lambda tensor: tensor[1:], steps)
+        rest, obstacle = rest if any(self._any_reset[1:]) else rest._replace(reset=None), None
         try:
-            rest = rest if any(self._any_reset[1:]) else rest._replace(reset=None)
             output, state = cell.from_state(rest, state, with_reset, self._fresh)
-        except Unsupported as obstacle:
-            message = f"This cell ran as a Python loop, because {obstacle}."
-            output = None
-        else:
-            message = ""
-        if message:
+        except Unsupported as error:
+            obstacle = str(error)
+        if obstacle:
             output, state = self._in_python(1, state)
+            message = f"This cell ran as a Python loop, because {obstacle}."
             warnings.warn(message, SlowPathWarning, stacklevel=2)
         return map_tensors(lambda *pieces: torch.cat(pieces), first, output), state
 

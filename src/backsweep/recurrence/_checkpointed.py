@@ -16,7 +16,7 @@ from backsweep import _torch
 from backsweep.kernels import CELLS, Schedule, SweepInputs, Trajectory
 from backsweep.kernels._interface import Kernels, SweepSpec
 from backsweep.recurrence._autocast import without_autocast
-from backsweep.recurrence._linearization import forward_gradients, primals_of
+from backsweep.recurrence._linearization import forward_gradients, primals_of, sum_present
 from backsweep.recurrence._operators import FORWARD, SweepConfig, Tensors, check_batch_sizes
 from backsweep.recurrence._rules import AdjointSweep, ForwardSweep
 from backsweep.recurrence._shared_rules import swept_together, wanted_gradients
@@ -129,7 +129,7 @@ class _CheckpointedSweeps(torch.autograd.Function):
                     adjoint = AdjointSweep.run(own, segment.schedule, primals, given)
                     parts = inputs, result, adjoint, wanted[depth]
                     of_y, *new = forward_gradients(cell, *parts, config.backend)
-                    of_weights[depth] = list(map(_add, of_weights[depth], new))
+                    of_weights[depth] = list(map(sum_present, of_weights[depth], new))
                     of_state[depth] = segment.updated(of_state[depth], adjoint[3:], config.batch)
                 of_x.append(of_y)
         in_time: list[Any] = of_x if config.reverse else of_x[::-1]
@@ -190,10 +190,6 @@ def _sweep_again(
         sweeps.append((inputs, result))
         y = result.y
     return sweeps
-
-
-def _add(total: Tensor | None, term: Tensor | None) -> Tensor | None:
-    return term if total is None or term is None else total + term
 
 
 def run_checkpointed_sweeps(

@@ -17,7 +17,8 @@ from backsweep.kernels._gate_layout import combine_sides, hidden_parts, hidden_s
 from backsweep.kernels._interface import InputTangents, Primals, SweepInputs, Trajectory
 
 
-def _sum(*terms: Tensor | None) -> Tensor | None:
+def sum_present(*terms: Tensor | None) -> Tensor | None:
+    """Add the terms that are not None, and return None if all are."""
     present = [term for term in terms if term is not None]
     return sum(present[1:], present[0]) if present else None
 
@@ -66,7 +67,7 @@ def _in_z(cell: Cell, from_x: Tensor | None, from_h: Tensor | None) -> Tensor | 
     """Add the terms from the input and from the state at their places in `z`."""
     either = from_x if from_h is None else from_h
     if either is None or cell.gates == cell.blocks:
-        return _sum(from_x, from_h)
+        return sum_present(from_x, from_h)
     zero = torch.zeros_like(either)
     return combine_sides(cell, *(zero if term is None else term for term in (from_x, from_h)))
 
@@ -109,9 +110,13 @@ def forward_jvp_inputs(
     cell: Cell, inputs: SweepInputs, at: Trajectory, d_given: SweepInputs
 ) -> InputTangents:
     """Return the inputs of the tangent sweep that is a forward sweep's jvp along `d_given`."""
-    from_x = _sum(_linear(d_given.x, inputs.weight_ih), _linear(inputs.x, d_given.weight_ih))
+    from_x = sum_present(_linear(d_given.x, inputs.weight_ih), _linear(inputs.x, d_given.weight_ih))
     from_h = _linear(at.h, d_given.weight_hh)
-    z = _in_z(cell, _sum(from_x, _as_row(d_given.bias_ih)), _sum(from_h, _as_row(d_given.bias_hh)))
+    z = _in_z(
+        cell,
+        sum_present(from_x, _as_row(d_given.bias_ih)),
+        sum_present(from_h, _as_row(d_given.bias_hh)),
+    )
     if z is not None:  # The biases alone make one row.
         z = z.expand(*z.shape[:-2], inputs.x.shape[-2], z.shape[-1])
     y = None
@@ -188,11 +193,11 @@ def tangent_jvp_inputs(
     m, *carry = cell.jvp(_dual_inputs(cell, primals, d_primals.z, d_primals.c), directions)
     y = m.tangent
     if primals.weight_hr is not None:
-        y = _sum(_linear(y, primals.weight_hr), _linear(m.value, d_primals.weight_hr))
+        y = sum_present(_linear(y, primals.weight_hr), _linear(m.value, d_primals.weight_hr))
     return d_given._replace(
-        z=_sum(d_given.z, _in_z(cell, None, _linear(tangent.h, d_primals.weight_hh))),
-        y=_sum(d_given.y, y),
-        c_out=_sum(d_given.c_out, *(c.tangent for c in carry)),
+        z=sum_present(d_given.z, _in_z(cell, None, _linear(tangent.h, d_primals.weight_hh))),
+        y=sum_present(d_given.y, y),
+        c_out=sum_present(d_given.c_out, *(c.tangent for c in carry)),
     )
 
 
@@ -204,7 +209,9 @@ def adjoint_jvp_inputs(
     inputs = _dual_inputs(cell, primals, d_primals.z, d_primals.c)
     z, c = _jvp_of_vjp(cell, primals, inputs, adjoint, d_primals.weight_hr)
     h = _times(hidden_side(cell, adjoint.z), d_primals.weight_hh)
-    return d_given._replace(z=_sum(d_given.z, z), h=_sum(d_given.h, h), c=_sum(d_given.c, c))
+    return d_given._replace(
+        z=sum_present(d_given.z, z), h=sum_present(d_given.h, h), c=sum_present(d_given.c, c)
+    )
 
 
 def primal_gradients(

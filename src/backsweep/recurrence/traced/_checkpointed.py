@@ -9,6 +9,7 @@ from torch import Tensor
 from backsweep import _torch, compiler
 from backsweep.compiler import Scan
 from backsweep.kernels import prefer_huge_pages
+from backsweep.recurrence._linearization import sum_present
 from backsweep.recurrence._shared_rules import saved_for_rule, swept_together, wanted_gradients
 from backsweep.recurrence.traced._rules import (
     Adjoint,
@@ -67,7 +68,7 @@ class _CheckpointedScan(torch.autograd.Function):
                 adjoint = Adjoint.of(scan, primals, config.with_gaps(given), places)
                 found = adjoint.gradients(own) if adjoint else [None] * len(own)
                 of_xs.append([*zip(span[0], found, strict=False)])
-                of_state, totals = found[parts], list(map(_add, totals, found[parts.stop :]))
+                of_state, totals = found[parts], list(map(sum_present, totals, found[parts.stop :]))
         return None, *map(_joined, zip(*of_xs[::-1], strict=True)), *of_state, *totals
 
 
@@ -81,10 +82,6 @@ def _sweep_again(
     starts = (torch.stack(list(states[part :: scan.n_state])) for part in range(scan.n_state))
     results = with_saved(scan, [*(x.unflatten(0, (count, -1)) for x in xs), *starts, *rest])
     return [*inputs, *(each.flatten(0, 1) if each.ndim == 4 else None for each in results)]
-
-
-def _add(total: Tensor | None, term: Tensor | None) -> Tensor | None:
-    return term if total is None else total if term is None else total + term
 
 
 def _joined(pieces: Sequence[tuple[Tensor, Tensor | None]]) -> Tensor | None:

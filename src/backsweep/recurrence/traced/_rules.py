@@ -15,6 +15,7 @@ from torch import Tensor
 
 from backsweep import _torch, compiler
 from backsweep.compiler import LinearScan, Scan
+from backsweep.recurrence._linearization import sum_present
 from backsweep.recurrence._operators import Tensors
 from backsweep.recurrence._shared_rules import fold_into_groups, saved_for_rule, wanted_gradients
 from backsweep.recurrence.traced._weights import gradient_terms
@@ -127,7 +128,7 @@ class Adjoint(NamedTuple):
             found.append(gradient.clone() if is_repeat else gradient)  # type: ignore[union-attr]
         terms = [each for each in self.linear.factors if wanted[each.weight]]
         for weight, term in gradient_terms(terms, self.pool):
-            found[weight] = term if (total := found[weight]) is None else total + term
+            found[weight] = sum_present(found[weight], term)
         return found
 
 

@@ -46,6 +46,17 @@ def read_words(builder: ir.IRBuilder, context: ir.Value, start: int, count: int)
     return [builder.load(builder.gep(words, [INDEX(start + i)])) for i in range(count)]
 
 
+def affine(
+    builder: ir.IRBuilder, start: ir.Value | int, *terms: tuple[ir.Value, ir.Value | int]
+) -> ir.Value:
+    """Return `start` plus the product of each pair."""
+    total = INDEX(start) if isinstance(start, int) else start
+    for index, step in terms:
+        step = INDEX(step) if isinstance(step, int) else step
+        total = builder.add(total, builder.mul(index, step))
+    return total
+
+
 class Frame:
     def __init__(self, plan: KernelPlan, function: ir.Function) -> None:
         self.plan, self.lanes = plan, plan.lanes
@@ -61,12 +72,7 @@ class Frame:
         return Descriptor(*read_words(self.builder, self.context, start, size))
 
     def affine(self, start: ir.Value | int, *terms: tuple[ir.Value, ir.Value | int]) -> ir.Value:
-        """Return `start` plus the product of each pair."""
-        total = INDEX(start) if isinstance(start, int) else start
-        for index, step in terms:
-            step = INDEX(step) if isinstance(step, int) else step
-            total = self.builder.add(total, self.builder.mul(index, step))
-        return total
+        return affine(self.builder, start, *terms)
 
     def offsets_of(self, slots: Slots) -> Offsets:
         offsets = self.plan.offsets[slots]

@@ -14,6 +14,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from backsweep.compiler.backends.cpu._codegen import ENTRY
+from backsweep.compiler.backends.cpu._frame import affine
 from backsweep.compiler.backends.cpu._pointwise import compute, constant, scalar_type
 from backsweep.kernels.cpu import INDEX, Vector, VectorUnit
 
@@ -43,12 +44,7 @@ class _Emitter:
         return self.module
 
     def at(self, start: ir.Value | int, *terms: tuple[ir.Value, ir.Value | int]) -> ir.Value:
-        """Return `start` plus the product of each pair."""
-        total = INDEX(start) if isinstance(start, int) else start
-        for index, step in terms:
-            step = INDEX(step) if isinstance(step, int) else step
-            total = self.builder.add(total, self.builder.mul(index, step))
-        return total
+        return affine(self.builder, start, *terms)
 
     def word(self, start: ir.Value | int, *terms: tuple[ir.Value, ir.Value | int]) -> ir.Value:
         pointer = self.builder.gep(self._data, [self.at(start, *terms)])
