@@ -2,16 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from backsweep._torch._checks import has, probe, require
+from backsweep._torch._forward_mode import in_dual_level, unpack_dual
 
 TRANSFORMS_ACTIVE = "torch._C._are_functorch_transforms_active"
 _IS_WRAPPED = "torch._C._functorch.is_functorch_wrapped_tensor"
 _IS_LEGACY_BATCHED = "torch._C._functorch.is_legacy_batchedtensor"
+
+Resume: TypeAlias = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 def func_transforms() -> list[str]:
@@ -46,7 +49,7 @@ def outside_func_transforms() -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
-def suspended_transforms() -> Iterator[Callable[[], contextlib.AbstractContextManager[object]]]:
+def suspended_transforms() -> Iterator[Resume]:
     """As `outside_func_transforms`, but yield a function whose context resumes them."""
     if not in_func_transform():
         yield contextlib.nullcontext
@@ -78,6 +81,11 @@ def is_transformed(tensor: Tensor) -> bool:
     if has(_IS_WRAPPED):
         return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     return untransformed(tensor) is not tensor
+
+
+def is_foreign(tensor: Tensor) -> bool:
+    """Whether `tensor` belongs to a transform, or has a tangent."""
+    return is_transformed(tensor) or (in_dual_level() and unpack_dual(tensor)[1] is not None)
 
 
 def transform_level(tensor: Tensor) -> int:

@@ -31,7 +31,7 @@ class TracedCell(NamedTuple):
 
 def dry_run(start: _Function, site: object, xs: Sequence[Tensor]) -> None:
     """Call `start(*xs)`, with no effect on what `site` reaches, or raise `Unsupported`."""
-    check_not_intercepted(is_cell=True)
+    check_not_intercepted()
     snapshot = Snapshot([site])
     try:
         with tracing_context():
@@ -54,7 +54,7 @@ def trace_cell(
         start: the same for a state of None, as `start(*xs)`.
         starts_often: whether the initial state is to serve again, and so must not be random.
     """
-    check_not_intercepted(is_cell=True)
+    check_not_intercepted()
     snapshot, log = Snapshot([site]), CallLog()
     logged = step if start is None else functools.partial(log.run, step)
     [function] = trace_pure([TraceRequest(logged, site, [*xs, *state], is_cell=True)], snapshot)

@@ -175,7 +175,6 @@ class CellRecorder(Recorder):
         self._mark(Marker.GRADIENTS, [number, gradients, is_differentiable])
 
     def function_with_jvp(self) -> str | None:
-        """Return the name of a recorded Function that has a forward-mode rule of its own."""
         functions = (call.function for _, call in self._calls)
         return next(
             (f.__name__ for f in functions if f.jvp is not torch.autograd.Function.jvp), None

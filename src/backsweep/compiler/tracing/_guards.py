@@ -5,7 +5,8 @@ time, the function runs on placeholders. Each call is compared with its guard, a
 if it involves none. Placeholders have no data, so no use of them can go unnoticed.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,8 @@ _WRITERS = {
     for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
 }
 _WRITERS |= {"__setitem__", "__set__", "batch_norm", "instance_norm"}
-QUERIES = {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")}
+DEVICE_QUERIES = {getattr(Tensor, name).__get__ for name in ("device", "is_cpu")}
+QUERIES = DEVICE_QUERIES | {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim")}
 QUERIES |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__}
 QUERIES |= {Tensor.is_complex, Tensor.is_floating_point}
 
@@ -54,10 +56,17 @@ class Guards(NamedTuple):
     calls: Sequence[tuple[Hashable, Any]]  # each call and its result; last, the function's return
     captures: Sequence[Recipe]  # from the externals
     backwards: Sequence[_Backward]
+    foreign: list[bool]  # for each external, whether a stand-in took its place
 
-    def check(self, function: Callable[..., Sequence[Tensor]]) -> list[Tensor] | None:
-        """Return this call's captures, if `function` passes every guard."""
-        checker = _GuardChecker(self)
+    def check(
+        self, function: Callable[..., Sequence[Tensor]], resume: _torch.Resume | None = None
+    ) -> list[Tensor] | None:
+        """Return this call's externals, if `function` passes every guard.
+
+        Args:
+            resume: the suspended transforms, if the recording had stand-ins.
+        """
+        checker = _GuardChecker(self, resume)
         try:
             with checker:
                 results = function(*self.inputs)
@@ -66,9 +75,15 @@ class Guards(NamedTuple):
             checker.advance(checker.describe_call, None, results, None)
         except Exception:  # The recorder will meet a real fault again, and report it.
             return None
-        if checker.has_seen_writes():
+        # A stand-in counts as differentiated, whatever its original's `requires_grad` says.
+        if resume and self.foreign != list(map(_torch.is_foreign, checker.externals)):
             return None
-        return [recipe(checker.externals) for recipe in self.captures]
+        return None if checker.has_seen_writes() else checker.externals
+
+    def captures_of(self, externals: Sequence[Tensor]) -> list[Tensor]:
+        # The recipes are from below autocast.
+        with torch.autocast("cpu", enabled=False) if _torch.is_autocasting() else nullcontext():
+            return [recipe(externals) for recipe in self.captures]
 
 
 class _GuardMode(TorchFunctionMode):
@@ -116,7 +131,7 @@ class _GuardMode(TorchFunctionMode):
 
 
 class _GuardChecker(_GuardMode):
-    def __init__(self, guards: Guards) -> None:
+    def __init__(self, guards: Guards, resume: _torch.Resume | None) -> None:
         # Autograd attaches a custom function's node to its outputs, so those are made anew.
         outputs = (x for backward in guards.backwards for x in backward.call.outputs.values())
         self._renewed = {id(each): torch.empty_like(each) for each in outputs}
@@ -124,6 +139,7 @@ class _GuardChecker(_GuardMode):
         super().__init__(guards.numbers | renumbered if renumbered else guards.numbers)
         self._calls, self._versions = iter(guards.calls), list[int]()
         self._has_failed = False  # It stays so, should the function catch the error.
+        self._resume = resume
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -131,7 +147,14 @@ class _GuardChecker(_GuardMode):
         if self.uses_inputs(args) or (kwargs and self.uses_inputs(kwargs.values())):
             return self.advance(self.describe_call, function, args, kwargs)
         self.advance(self.describe_computed_call, function, args, kwargs)
-        return function(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if not (
+            self._resume and any(map(_torch.is_foreign, tensors_in([*args, *kwargs.values()])))
+        ):
+            return function(*args, **kwargs)
+        self._has_failed |= _torch.in_custom_forward()  # Its node is not the transform's.
+        with self._resume():
+            return function(*args, **kwargs)
 
     def advance(self, describe: Callable[..., Hashable], *call: Any) -> Any:
         had_failed, self._has_failed = self._has_failed, True
@@ -159,11 +182,15 @@ class _GuardChecker(_GuardMode):
 
 
 class GuardRecorder(_GuardMode):
-    """Collects the guards of a call that `recorder` is watching."""
+    """Collects the guards of a call that `recorder` is watching.
 
-    def __init__(self, recorder: Recorder) -> None:
+    Args:
+        stand_ins: what the recorder sees of the transforms' tensors, by the ids of those.
+    """
+
+    def __init__(self, recorder: Recorder, stand_ins: Mapping[int, Tensor]) -> None:
         super().__init__({})
-        self._recorder, self._is_sound = recorder, True
+        self._recorder, self._stand_ins, self._is_sound = recorder, stand_ins, True
         self._calls: list[tuple[Hashable, Any]] = []
         self._captures: list[Recipe] = []
         self._numbered: list[Tensor] = []
@@ -196,7 +223,7 @@ class GuardRecorder(_GuardMode):
             self._explain_captures(first)
         except _GuardFailure:
             return None
-        if not self._is_sound or any(map(self._recorder.depends, self.externals)):
+        if not self._is_sound or any(map(self._recorder.depends, self._as_recorded())):
             return None
         placeholders = [torch.empty_like(each, device="meta") for each in self._numbered]
 
@@ -214,7 +241,11 @@ class GuardRecorder(_GuardMode):
             outputs = {place: with_placeholders(each) for place, each in call.outputs.items()}
             call = call._replace(inputs=inputs, outputs=outputs)
             backwards.append(_Backward(call, with_placeholders(cotangents)))
-        return Guards(with_placeholders(self._inputs), numbers, calls, self._captures, backwards)
+        inputs, foreign = with_placeholders(self._inputs), map(_torch.is_foreign, self.externals)
+        return Guards(inputs, numbers, calls, self._captures, backwards, list(foreign))
+
+    def _as_recorded(self, first: int = 0) -> list[Tensor]:
+        return [self._stand_ins.get(id(each), each) for each in self.externals[first:]]
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -241,6 +272,9 @@ class GuardRecorder(_GuardMode):
     def _expected_result(self, function: Any, result: Any, constants: Sequence[int]) -> Any:
         if function in QUERIES:
             return result
+        # It was made again of a transform's tensors, unrecorded.
+        if any(map(self._recorder.outlives, tensors_in([result]) if self._stand_ins else ())):
+            raise _GuardFailure
         if type(result) is Tensor and address_of(result) in constants:
             if result.requires_grad:
                 raise _GuardFailure
@@ -262,7 +296,7 @@ class GuardRecorder(_GuardMode):
 
         Each of those externals must be captured: torch may have read any other's values unseen.
         """
-        externals = [*enumerate(self.externals[first:], first)]
+        externals = [*enumerate(self._as_recorded(first), first)]
         places, read = {id(each): position for position, each in externals}, set[int]()
         for capture in self._recorder.captures[len(self._captures) :]:
             try:

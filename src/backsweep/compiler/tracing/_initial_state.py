@@ -15,14 +15,13 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
+from backsweep._torch import Resume
 from backsweep.compiler.ir._operators import tensors_in
-from backsweep.compiler.tracing._guards import QUERIES, is_torchs, writes_in_place
-from backsweep.compiler.tracing._stand_ins import Resume
+from backsweep.compiler.tracing._guards import DEVICE_QUERIES, QUERIES, is_torchs, writes_in_place
 from backsweep.compiler.tracing.effects._snapshot import is_same
 
 _FACTORIES = {torch.zeros_like, torch.ones_like, torch.full_like, torch.rand_like, torch.randn_like}
 _FACTORIES |= {Tensor.new_zeros, Tensor.new_ones, Tensor.new_full}
-_DEVICE = Tensor.device.__get__
 
 
 class _Call(NamedTuple):
@@ -110,8 +109,8 @@ class _Replay(TorchFunctionMode):
     ) -> Any:
         kwargs, is_traced = kwargs or {}, self._traced.__contains__
         if function in QUERIES:
-            is_device = function == _DEVICE and is_traced(id(args[0]))
-            return self._like.device if is_device else function(*args, **kwargs)
+            is_device = function in DEVICE_QUERIES and is_traced(id(args[0]))
+            return function(self._like) if is_device else function(*args, **kwargs)
         if self.position < len(self._calls):
             expected, modes, arguments, result = self._calls[self.position]
             if expected == function and modes == _modes() and self._binds(arguments, args, kwargs):

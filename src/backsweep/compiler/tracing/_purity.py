@@ -37,7 +37,7 @@ def trace_pure(
     Raises:
         Unsupported: as `trace` does, or for a side effect. All state is then as it was before.
     """
-    check_not_intercepted(calls[0].is_cell)
+    check_not_intercepted()
     snapshots = [snapshot or _take_snapshot(calls)]
 
     def trace_one(call: TraceRequest) -> tuple[TracedFunction, list[Change]]:
@@ -56,13 +56,13 @@ def trace_pure(
         if not any(changes for _, changes in first):
             return [function for function, _ in first]
         culprit, change = next((x, cs[0]) for x, (_, cs) in zip(calls, first, strict=True) if cs)
+        if _torch.is_intercepted():  # Its tensors cannot be compared.
+            raise _refusal(culprit, change)
         functions = []
         for call, (before, _) in zip(calls, first, strict=True):
             function, changes = trace_one(call)
             if lasting := [each for each in changes if not each.is_rewrite()]:
                 raise _refusal(call, lasting[0])
-            if _torch.is_intercepted():  # Its tensors cannot be compared.
-                raise _refusal(culprit, change)
             old, new = ([x.detach() for x in each.tensors] for each in (before, function))
             if before.graph.digest != function.graph.digest or not is_same(old, new):
                 raise _refusal(culprit, change)

@@ -131,6 +131,10 @@ class Recorder(_torch.DispatchMode):
             )
         )
 
+    def function_with_jvp(self) -> str | None:
+        """Return the name of a recorded Function that has a forward-mode rule of its own."""
+        return None
+
     def refuse(self, reason: str) -> None:
         """Note the first reason. The call goes on, since a custom function may yet explain it."""
         self._refusal = self._refusal or reason

@@ -1,11 +1,10 @@
-"""Recording a cell under `torch.func` or forward mode, whose tensors the recorder cannot read.
+"""Recording under `torch.func` or forward mode, whose tensors the recorder cannot read.
 
 The transforms are suspended. A call that involves the inputs gets a plain stand-in for each of the
 transforms' tensors, and afterwards the captures are made again of the real ones. Any other call
 runs under the transforms, unrecorded.
 """
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,13 +19,6 @@ from backsweep.compiler.tracing._captures import UnknownOrigin
 from backsweep.compiler.tracing._guards import QUERIES, writes_in_place
 from backsweep.compiler.tracing._recorder import Recorder, can_require_grad
 
-Resume = Callable[[], contextlib.AbstractContextManager[object]]
-
-
-def is_foreign(tensor: Tensor) -> bool:
-    """Whether `tensor` belongs to a transform, or has a tangent."""
-    return _torch.is_transformed(tensor) or _torch.unpack_dual(tensor)[1] is not None
-
 
 def plain_like(tensor: Tensor) -> Tensor:
     """Return the values of `tensor`, or under `vmap` zeros. No transform may be running."""
@@ -35,11 +27,11 @@ def plain_like(tensor: Tensor) -> Tensor:
 
 
 class StandIns(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, resume: Resume) -> None:
+    def __init__(self, recorder: Recorder, resume: _torch.Resume) -> None:
         super().__init__()
         self._recorder, self._resume, self._is_forward = recorder, resume, _torch.in_dual_level()
         self._originals: list[Tensor] = []
-        self._stand_ins: dict[int, Tensor] = {}  # by the id of the original
+        self.by_original: dict[int, Tensor] = {}  # by the id of the original
 
     def run(self, function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Sequence[Tensor]:
         state = torch.get_rng_state()
@@ -53,7 +45,7 @@ class StandIns(TorchFunctionMode):
 
     def originals(self, captures: Sequence[Tensor]) -> list[Tensor]:
         """Return what `captures` would have been without stand-ins. The transforms must run."""
-        places = {id(each): place for place, each in enumerate(self._stand_ins.values())}
+        places = {id(each): place for place, each in enumerate(self.by_original.values())}
 
         def original(capture: Tensor) -> Tensor:
             provenance = self._recorder.provenance
@@ -62,7 +54,8 @@ class StandIns(TorchFunctionMode):
             except UnknownOrigin:
                 return capture
 
-        return list(map(original, captures))
+        with torch.autocast("cpu", enabled=False):
+            return list(map(original, captures))
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -72,7 +65,7 @@ class StandIns(TorchFunctionMode):
         if function in QUERIES:
             return function(*args, **kwargs)
         with _torch.unrecorded():
-            foreign = [each for each in tensors if is_foreign(each)]
+            foreign = [each for each in tensors if _torch.is_foreign(each)]
         is_dependent = any(_torch.is_plain(each) and recorder.depends(each) for each in tensors)
         in_custom = _torch.in_custom_forward()
         if is_dependent and self._is_forward and not (torch.is_grad_enabled() or in_custom):
@@ -81,8 +74,9 @@ class StandIns(TorchFunctionMode):
             return function(*args, **kwargs)
         if in_custom:
             recorder.stop("it passes a tensor of a torch.func transform to an autograd.Function")
-        if writes_in_place(function, kwargs) and any(args[0] is each for each in foreign):
-            recorder.stop("it writes to a tensor of a torch.func transform")
+        is_seen = is_dependent and not any(tensors[0] is each for each in foreign)
+        if writes_in_place(function, kwargs) and not is_seen:
+            recorder.stop("it writes to a tensor of a torch.func transform, or copies one in place")
         if not is_dependent:
             with _torch.unrecorded(), self._resume():
                 return function(*args, **kwargs)
@@ -91,18 +85,28 @@ class StandIns(TorchFunctionMode):
         result = function(*call[0], **call[1])
         if recorder.reads > reads and any(_is_mapped(x) or can_require_grad(x) for x in foreign):
             recorder.refuse("it reads the values of a tensor of a torch.func transform")
-        return result
+        return self._without_stand_ins(result)
+
+    def _without_stand_ins(self, result: Any) -> Any:
+        """A result such as that of `k.expand_as(x)` may next meet a real tensor, unrecorded."""
+        with _torch.unrecorded():
+            if all(map(self._recorder.depends, tensors_in([result]))):
+                return result
+            with self._resume():
+                return _torch.tree_map(
+                    lambda x: self.originals([x])[0] if isinstance(x, Tensor) else x, result
+                )
 
     def _stand_in(self, value: Any) -> Any:
         with _torch.unrecorded():
-            if not (isinstance(value, Tensor) and is_foreign(value)):
+            if not (isinstance(value, Tensor) and _torch.is_foreign(value)):
                 return value
-            if id(value) not in self._stand_ins:
+            if id(value) not in self.by_original:
                 with torch.no_grad():
                     plain = plain_like(value).clone(memory_format=torch.contiguous_format)
-                self._stand_ins[id(value)] = plain.requires_grad_(can_require_grad(plain))
+                self.by_original[id(value)] = plain.requires_grad_(can_require_grad(plain))
                 self._originals.append(value)
-        return self._stand_ins[id(value)]
+        return self.by_original[id(value)]
 
 
 def _is_mapped(tensor: Tensor) -> bool:

@@ -52,10 +52,9 @@ class TracedFunction(NamedTuple):
         return self.graph(inputs, self.arguments, functools.partial(apply_weight, self.weights))
 
 
-def check_not_intercepted(is_cell: bool = False) -> None:
-    if _torch.is_intercepted() and not (is_cell and _torch.is_only_transformed()):
-        transforms = "" if is_cell else "a torch.func transform, forward mode or "
-        raise Unsupported(f"it runs under {transforms}a tracer")
+def check_not_intercepted() -> None:
+    if not _torch.is_only_transformed():
+        raise Unsupported("it runs under a tracer")
 
 
 def trace(
@@ -67,7 +66,7 @@ def trace(
 ) -> TracedFunction:
     """Call `function`, whose inputs and results have the batch first.
 
-    The graph has the right derivatives only if this call is in grad mode, or under a transform.
+    The graph has the right derivatives only if this call is in grad mode or in forward mode.
 
     Args:
         site: the user's own function or module behind it, as a hint to where it was seen before.
@@ -78,11 +77,13 @@ def trace(
     Raises:
         Unsupported: if it is not a pure function of each row, or uses what has no kernel.
     """
-    check_not_intercepted(is_cell)
+    check_not_intercepted()
+    if snapshot and snapshot.reads_grad_mode and _torch.in_dual_level() > torch.is_grad_enabled():
+        raise Unsupported("it calls torch.is_grad_enabled(), in forward mode under torch.no_grad()")
     device, entry = inputs[0].device, _entry_for(site, is_cell, inputs)
     with tracing_context():
         (guards, translation, numbers), first_node = entry[0], _torch.serial_number()
-        captures = guards and guards.check(function)
+        captures = guards and _check(guards, function)
         if guards and snapshot and (captures is None or snapshot.find_leak(lambda x: x.is_meta)):
             snapshot.restore()
             captures = None
@@ -91,10 +92,12 @@ def trace(
             recording, captures, guards = record(recorder, function, inputs, snapshot)
             if isinstance(translation := _translated(recording), str):
                 raise Unsupported(translation)
-            numbers = torch.tensor([recorder.numbers], dtype=torch.float64, device=device)
+            with _torch.outside_func_transforms():  # It outlives them.
+                numbers = torch.tensor([recorder.numbers], dtype=torch.float64, device=device)
             entry[0] = guards, translation, numbers
-    if is_cell and not _torch.is_intercepted():  # Under a transform, those are refused.
-        check_linear(captures, first_node)
+    if is_cell:
+        with _torch.outside_func_transforms():
+            check_linear(list(map(_torch.untransformed, captures)), first_node)
 
     arguments = [
         numbers if each.capture == NUMBERS else each.apply(captures[each.capture], device)
@@ -121,9 +124,9 @@ def record(
     try:
         _torch.require_wrappers()  # Symbolic tensors are wrapper subclasses.
         if _torch.is_intercepted():
-            recording, captures, guards = *_record_transformed(recorder, function, inputs), None
+            recording, captures, guards = _record_transformed(recorder, function, inputs)
         else:
-            guard_recorder = GuardRecorder(recorder)
+            guard_recorder = GuardRecorder(recorder, {})
             guarded = functools.partial(guard_recorder.run, function)
             recording = recorder.record(guarded, list(map(_leaf, inputs)))
             captures, guards = recorder.captures, guard_recorder.finish()
@@ -135,15 +138,35 @@ def record(
 
 
 def _record_transformed(
-    recorder: Any, function: _Function, inputs: Sequence[Tensor]
-) -> tuple[Recording, list[Tensor]]:
-    with _torch.suspended_transforms() as resume, torch.enable_grad():
+    recorder: Recorder, function: _Function, inputs: Sequence[Tensor]
+) -> tuple[Recording, list[Tensor], Guards | None]:
+    with _suspended() as resume:
         stand_ins, leaves = StandIns(recorder, resume), [_leaf(plain_like(x)) for x in inputs]
-        recording = recorder.record(functools.partial(stand_ins.run, function), leaves)
+        guard_recorder = GuardRecorder(recorder, stand_ins.by_original)
+        guarded = functools.partial(guard_recorder.run, function)
+        recording = recorder.record(functools.partial(stand_ins.run, guarded), leaves)
+        guards = guard_recorder.finish()
     if _torch.in_dual_level() and (name := recorder.function_with_jvp()):
         raise Unsupported(f"{name} has a jvp of its own, and kernels follow its backward")
-    with torch.autocast("cpu", enabled=False):
-        return recording, stand_ins.originals(recorder.captures)
+    return recording, stand_ins.originals(recorder.captures), guards
+
+
+def _check(guards: Guards, function: _Function) -> list[Tensor] | None:
+    """Return this call's captures, if it passes the guards."""
+    if _torch.is_intercepted():
+        with _suspended() as resume:
+            externals = guards.check(function, resume)
+    else:
+        externals = guards.check(function)
+    return None if externals is None else guards.captures_of(externals)
+
+
+@contextlib.contextmanager
+def _suspended() -> Iterator[_torch.Resume]:
+    """Forward mode ignores `no_grad`, and only in grad mode does a recording show what flows."""
+    has_grad = torch.is_grad_enabled() or _torch.in_dual_level()
+    with _torch.suspended_transforms() as resume, torch.set_grad_enabled(has_grad):
+        yield resume
 
 
 def _leaf(tensor: Tensor) -> Tensor:
@@ -152,13 +175,14 @@ def _leaf(tensor: Tensor) -> Tensor:
 
 
 def _entry_for(site: object, is_cell: bool, inputs: Sequence[Tensor]) -> list[Any]:
-    if _torch.is_intercepted():
-        return [(None, None, None)]
     site, role = site if type(site) is tuple else (site, None)
     code: Any = getattr(site, "__code__", None) or type(site)
     narrow = _torch.is_autocasting() and torch.get_autocast_dtype("cpu")
     modes = is_cell, torch.get_default_dtype(), torch.is_grad_enabled(), narrow
-    return _cache_entry(code, role, modes, *((each.shape, each.dtype) for each in inputs))
+    transforms = _torch.is_intercepted() and (_torch.in_dual_level(), *_torch.func_transforms())
+    return _cache_entry(
+        code, role, modes, transforms, *((each.shape, each.dtype) for each in inputs)
+    )
 
 
 @functools.lru_cache(256)

@@ -80,6 +80,7 @@ class ReachableState:
     Attributes:
         module_tables: the attributes of modules, which `module_names` name. They are most of a
             usual function's state, and are kept apart from `locations` to be compared all at once.
+        reads_grad_mode: whether some code mentions `is_grad_enabled`.
     """
 
     def __init__(self, roots: Iterable[object]) -> None:
@@ -95,6 +96,7 @@ class ReachableState:
         self._instances: list[Mapping[str, Any]] = []  # the attributes of each
         self._large: list[tuple[Any, str]] = []
         self._items, self._may_write, self._reflects = 0, False, False
+        self.reads_grad_mode = False
         try:
             self._follow_hooks(_torch.global_forward_hook_tables())
             self._search()
@@ -259,6 +261,7 @@ class ReachableState:
                 self._new_names[name] = is_used or self._new_names.get(name, False)
         self._may_write |= found.may_write
         self._reflects |= found.reflects
+        self.reads_grad_mode |= "is_grad_enabled" in found.attributes
 
     def _method(self, method: MethodType, name: str) -> None:
         function, owner = method.__func__, method.__self__
@@ -266,6 +269,7 @@ class ReachableState:
 
     def _builtin(self, function: BuiltinFunctionType, name: str) -> None:
         self._may_write |= function.__name__ in MUTATORS or function.__name__.startswith("__")
+        self.reads_grad_mode |= function is torch.is_grad_enabled
         self._note_library(function.__module__)
         self._follow([function.__self__], name)
 

@@ -46,6 +46,7 @@ class Snapshot:
         self._copies, self._locations = [each.copy() for each in self._tables], reachable.locations
         self._contents = [location.accessor.read(location.value) for location in self._locations]
         self.last_changes: list[Change] = []
+        self.reads_grad_mode = reachable.reads_grad_mode
 
     def changes(self) -> list[Change]:
         found, pairs = [], list(zip(self._locations, self._contents, strict=True))
