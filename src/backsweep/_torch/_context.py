@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ TOP_HOOKS = "torch._C._autograd._top_saved_tensors_default_hooks"
 _TRACERS = "torch._C._len_torch_dispatch_stack", "torch._C._is_tracing"
 _INTERCEPTORS = CURRENT_LEVEL, TRANSFORMS_ACTIVE, *_TRACERS
 _KEYS, _PROFILER = "torch._C._dispatch_keys", "torch._C._autograd._profiler_enabled"
+_ANY_AUTOCAST = "torch._C._is_any_autocast_enabled"
 _PLAIN = Tensor, torch.nn.Parameter
 
 
@@ -124,9 +125,14 @@ def is_exporting_to_onnx() -> bool:
 
 
 def is_autocasting() -> bool:
-    if has("torch._C._is_any_autocast_enabled"):
+    if has(_ANY_AUTOCAST):
         return torch._C._is_any_autocast_enabled()
     return any(map(torch.is_autocast_enabled, ("cpu", CUDA, "mps", "xpu")))
+
+
+def autocast_test() -> Callable[[], bool]:
+    """Return `is_autocasting`, or if there is one a faster function, for use in a loop."""
+    return torch._C._is_any_autocast_enabled if has(_ANY_AUTOCAST) else is_autocasting
 
 
 def has_saved_tensor_hooks() -> bool:

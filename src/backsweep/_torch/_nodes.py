@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -162,6 +162,11 @@ def version(tensor: Tensor) -> int:
     """Return how often `tensor` has been changed in place."""
     require("Tensor._version")
     return tensor._version
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    require("Tensor._version")
+    return [each._version for each in tensors]
 
 
 @probe("Tensor._version")

@@ -3,6 +3,7 @@
 `F.linear` captures its weight's transpose, `einsum` a permutation, and autocast a narrower copy.
 """
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -74,7 +75,7 @@ class Provenance:
             return lambda _: value
         if id(value) in places:
             used.add(place := places[id(value)])
-            return lambda tensors: tensors[place]
+            return operator.itemgetter(place)
         if (origin := self._origins.get(id(value))) is None and or_as_is:
             return lambda _: value
         # The places that `as_strided` reads depend on strides, which no guard checks.
@@ -83,6 +84,8 @@ class Provenance:
         call, index = _FOR_ANY_STRIDES.get(origin.operation, origin.operation), origin.place
         arguments = [self._recipe(each, places, used, or_as_is) for each in origin.arguments]
         named = {k: self._recipe(x, places, used, or_as_is) for k, x in origin.keywords.items()}
+        if call is torch.t:  # as for each linear layer
+            return lambda tensors: arguments[0](tensors).t()
 
         def make(tensors: Sequence[Tensor]) -> Any:
             keywords = {name: each(tensors) for name, each in named.items()}

@@ -6,7 +6,6 @@ if it involves none. Placeholders have no data, so no use of them can go unnotic
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +42,21 @@ class _Constant(NamedTuple):
     value: Tensor
 
 
+class _Guard(NamedTuple):
+    """One call of torch, or with no function, what the user's function has returned."""
+
+    function: Any
+    modes: tuple[bool, bool] | None  # grad and autocast, if they matter
+    known: tuple[Any, ...]  # For each argument, an object that is sure to pass, or `_UNKNOWN`.
+    described: tuple[Hashable, ...]
+    named: Hashable  # the description of the keywords, if there are any
+    result: Any  # or `_COMPUTED`, for a call that involves no input
+
+
+_UNKNOWN, _COMPUTED = object(), object()
+_END = _Guard(_UNKNOWN, None, (), (), None, None)
+
+
 class _Backward(NamedTuple):
     """A custom function's backward pass, whose calls are checked after the whole function's."""
 
@@ -53,7 +67,7 @@ class _Backward(NamedTuple):
 class Guards(NamedTuple):
     inputs: Sequence[Tensor]  # placeholders, like the tensors among the results
     numbers: dict[int, int]  # of all placeholders, by id
-    calls: Sequence[tuple[Hashable, Any]]  # each call and its result; last, the function's return
+    calls: Sequence[_Guard]
     captures: Sequence[Recipe]  # from the externals
     backwards: Sequence[_Backward]
     foreign: list[bool]  # for each external, whether a stand-in took its place
@@ -72,7 +86,7 @@ class Guards(NamedTuple):
                 results = function(*self.inputs)
             for backward in self.backwards:
                 checker.check_backward(backward)
-            checker.advance(checker.describe_call, None, results, None)
+            checker.check_return(results)
         except Exception:  # The recorder will meet a real fault again, and report it.
             return None
         # A stand-in counts as differentiated, whatever its original's `requires_grad` says.
@@ -81,26 +95,17 @@ class Guards(NamedTuple):
         return None if checker.has_seen_writes() else checker.externals
 
     def captures_of(self, externals: Sequence[Tensor]) -> list[Tensor]:
-        # The recipes are from below autocast.
-        with torch.autocast("cpu", enabled=False) if _torch.is_autocasting() else nullcontext():
+        if not _torch.is_autocasting():
+            return [recipe(externals) for recipe in self.captures]
+        with torch.autocast("cpu", enabled=False):  # The recipes are from below it.
             return [recipe(externals) for recipe in self.captures]
 
 
 class _GuardMode(TorchFunctionMode):
     """Tensors that have no number are externals, of which only the kind matters."""
 
-    def __init__(self, numbers: dict[int, int]) -> None:
-        super().__init__()
-        self.numbers, self.externals = numbers, list[Tensor]()
-
-    def uses_inputs(self, values: Any) -> bool:
-        for each in values:  # A loop is several times faster here than `any`.
-            if id(each) in self.numbers or (type(each) is not Tensor and self._holds(each)):
-                return True
-        return False
-
-    def _holds(self, value: Any) -> bool:
-        return isinstance(value, (list, tuple)) and self.uses_inputs(value)
+    numbers: dict[int, int]
+    externals: list[Tensor]
 
     def describe(self, value: Any) -> Any:
         kind = type(value)
@@ -119,53 +124,53 @@ class _GuardMode(TorchFunctionMode):
             return kind, self.describe((value.start, value.stop, value.step))
         raise _GuardFailure
 
-    def describe_call(self, function: Any, args: Any, kwargs: Any) -> Hashable:
-        arguments = self.describe(args), self.describe([*kwargs.items()]) if kwargs else None
-        return function, arguments, torch.is_grad_enabled(), _torch.is_autocasting()
-
-    def describe_computed_call(self, function: Any, args: Any, kwargs: Any) -> Hashable:
-        """Describe a call that is always computed, so that its tensors can be no captures."""
-        first, call = len(self.externals), self.describe_call(function, args, kwargs)
-        del self.externals[first:]
-        return call
-
 
 class _GuardChecker(_GuardMode):
     def __init__(self, guards: Guards, resume: _torch.Resume | None) -> None:
-        # Autograd attaches a custom function's node to its outputs, so those are made anew.
-        outputs = (x for backward in guards.backwards for x in backward.call.outputs.values())
-        self._renewed = {id(each): torch.empty_like(each) for each in outputs}
-        renumbered = {id(new): guards.numbers[old] for old, new in self._renewed.items()}
-        super().__init__(guards.numbers | renumbered if renumbered else guards.numbers)
-        self._calls, self._versions = iter(guards.calls), list[int]()
+        self.numbers, self.externals, self._calls = guards.numbers, [], iter(guards.calls)
+        self._resume, self._is_autocasting = resume, _torch.autocast_test()
         self._has_failed = False  # It stays so, should the function catch the error.
-        self._resume = resume
+        self._versions: list[int] = []
+        # Autograd attaches a custom function's node to its outputs, so those are made anew.
+        self._renewed: dict[int, Tensor] = {}
+        for backward in guards.backwards:
+            for old in backward.call.outputs.values():
+                new = self._renewed[id(old)] = torch.empty_like(old)
+                self.numbers = self.numbers | {id(new): guards.numbers[id(old)]}
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if self.uses_inputs(args) or (kwargs and self.uses_inputs(kwargs.values())):
-            return self.advance(self.describe_call, function, args, kwargs)
-        self.advance(self.describe_computed_call, function, args, kwargs)
-        kwargs = kwargs or {}
-        if not (
-            self._resume and any(map(_torch.is_foreign, tensors_in([*args, *kwargs.values()])))
-        ):
-            return function(*args, **kwargs)
-        self._has_failed |= _torch.in_custom_forward()  # Its node is not the transform's.
-        with self._resume():
-            return function(*args, **kwargs)
-
-    def advance(self, describe: Callable[..., Hashable], *call: Any) -> Any:
-        had_failed, self._has_failed = self._has_failed, True
-        expected, result = next(self._calls, (None, None))
-        if had_failed or expected != describe(*call):
+        """This is most of the cost of a trace, so it calls as little as it can."""
+        expected, modes, known, described, named, result = next(self._calls, _END)
+        externals, had_failed, self._has_failed = self.externals, self._has_failed, True
+        if had_failed or expected != function or len(args) != len(known):
             raise _GuardFailure
-        self._versions += map(_torch.version, self.externals[len(self._versions) :])
+        if modes and modes != (torch.is_grad_enabled(), self._is_autocasting()):
+            raise _GuardFailure
+        first, position = len(externals), 0
+        for value in args:
+            if value is not known[position] and self.describe(value) != described[position]:
+                raise _GuardFailure
+            position += 1  # noqa: SIM113
+        if (kwargs or named) and self.describe([*(kwargs or {}).items()]) != named:
+            raise _GuardFailure
+        if result is _COMPUTED:
+            tensors, externals[first:], self._has_failed = externals[first:], (), False
+            if not (self._resume and any(map(_torch.is_foreign, tensors))):
+                return function(*args, **kwargs or {})
+            self._has_failed = _torch.in_custom_forward()  # Its node is not the transform's.
+            with self._resume():
+                return function(*args, **kwargs or {})
+        if len(externals) > first:
+            self._versions += _torch.versions(externals[first:])
         self._has_failed = False
-        if type(result) is _Constant:
-            return result.value.clone()
-        return list(result) if type(result) is list else self._renewed.get(id(result), result)
+        if (kind := type(result)) is Tensor:
+            return self._renewed.get(id(result), result) if self._renewed else result
+        return result.value.clone() if kind is _Constant else [*result] if kind is list else result
+
+    def check_return(self, results: Sequence[Any]) -> None:
+        self.__torch_function__(None, (), results)
 
     def check_backward(self, backward: _Backward) -> None:
         call, renewed = backward.call, self._renewed
@@ -175,10 +180,10 @@ class _GuardChecker(_GuardMode):
             raise _GuardFailure
         with self:
             gradients = run_backward(node, backward.cotangents)
-        self.advance(self.describe_call, None, gradients, None)
+        self.check_return(gradients)
 
     def has_seen_writes(self) -> bool:
-        return self._versions != list(map(_torch.version, self.externals))
+        return self._versions != _torch.versions(self.externals)
 
 
 class GuardRecorder(_GuardMode):
@@ -189,9 +194,9 @@ class GuardRecorder(_GuardMode):
     """
 
     def __init__(self, recorder: Recorder, stand_ins: Mapping[int, Tensor]) -> None:
-        super().__init__({})
+        self.numbers, self.externals = {}, []
         self._recorder, self._stand_ins, self._is_sound = recorder, stand_ins, True
-        self._calls: list[tuple[Hashable, Any]] = []
+        self._calls: list[_Guard] = []
         self._captures: list[Recipe] = []
         self._numbered: list[Tensor] = []
         self._constants: set[int] = set()  # those whose every argument is guarded
@@ -213,13 +218,13 @@ class GuardRecorder(_GuardMode):
         self._is_sound &= all(id(each) in self.numbers for each in tensors)
         if self._is_sound:
             with _torch.without_function_modes():
-                self._calls.append((self.describe_call(None, gradients, None), None))
+                self._calls.append(self._guard(None, gradients))
         return gradients
 
     def finish(self) -> Guards | None:
         first = len(self.externals)
         try:
-            self._calls.append((self.describe_call(None, self._results, None), None))
+            self._calls.append(self._guard(None, self._results))
             self._explain_captures(first)
         except _GuardFailure:
             return None
@@ -234,7 +239,10 @@ class GuardRecorder(_GuardMode):
             return type(value)(map(with_placeholders, value)) if is_sequence else value
 
         numbers = {id(each): number for number, each in enumerate(placeholders)}
-        calls = [(call, with_placeholders(result)) for call, result in self._calls]
+        calls = [
+            x._replace(known=with_placeholders(x.known), result=with_placeholders(x.result))
+            for x in self._calls
+        ]
         backwards = []
         for call, cotangents in self._backwards:
             inputs = [each.requires_grad_() for each in with_placeholders(call.inputs)]
@@ -253,21 +261,35 @@ class GuardRecorder(_GuardMode):
         recorder, first = self._recorder, len(self.externals)
         is_guardable, constants = recorder.guardable_since(), len(recorder.constants)
         drawn = recorder.drawn
-        uses_inputs = self.uses_inputs((*args, *(kwargs or {}).values()))
+        uses_inputs = any(
+            id(x) in self.numbers for x in tensors_in([*args, *(kwargs or {}).values()])
+        )
         result = function(*args, **kwargs or {})
         try:
             if self._is_sound and not uses_inputs:
                 self._is_sound = drawn == recorder.drawn  # A check would draw as well.
-                self._calls.append((self.describe_computed_call(function, args, kwargs), None))
+                self._calls.append(self._guard(function, args, kwargs)._replace(result=_COMPUTED))
+                del self.externals[first:]  # They can be no captures.
             elif self._is_sound:
                 self._is_sound = is_guardable() and is_torchs(function)
                 self._constants.update(made := recorder.constants[constants:])
-                call = self.describe_call(function, args, kwargs)
-                self._calls.append((call, self._expected_result(function, result, made)))
+                guard = self._guard(function, args, kwargs)
+                expected = self._expected_result(function, result, made)
+                self._calls.append(guard._replace(result=expected))
                 self._explain_captures(first)
         except _GuardFailure:
             self._is_sound = False
         return result
+
+    def _guard(self, function: Any, args: Sequence[Any], kwargs: Any = None) -> _Guard:
+        modes = None if function in QUERIES else (torch.is_grad_enabled(), _torch.is_autocasting())
+        known = tuple(
+            x if id(x) in self.numbers or type(x) is float or type(x) in _PLAIN else _UNKNOWN
+            for x in args
+        )
+        described = tuple(map(self.describe, args))
+        named = self.describe([*kwargs.items()]) if kwargs else None
+        return _Guard(function, modes, known, described, named, None)
 
     def _expected_result(self, function: Any, result: Any, constants: Sequence[int]) -> Any:
         if function in QUERIES:

@@ -5,9 +5,8 @@ fill a cache. All the functions are then called once more, and must now change n
 what they did before.
 """
 
-import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +15,8 @@ from backsweep import _torch
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.tracing._trace import TracedFunction, check_not_intercepted, trace
 from backsweep.compiler.tracing.effects._snapshot import Change, Snapshot, is_same
+
+_trace_with_grad = torch.enable_grad()(trace)
 
 
 class TraceRequest(NamedTuple):
@@ -43,17 +44,18 @@ def trace_pure(
     def trace_one(call: TraceRequest) -> tuple[TracedFunction, list[Change]]:
         if snapshots[-1].last_changes:
             snapshots.append(_take_snapshot(calls))
+        run = _trace_with_grad if call.needs_grad else trace
         try:
-            with torch.enable_grad() if call.needs_grad else contextlib.nullcontext():
-                options: dict[str, Any] = {"snapshot": snapshots[-1], "is_cell": call.is_cell}
-                function = trace(call.function, call.site, *call.inputs, **options)
+            function = run(
+                call.function, call.site, *call.inputs, snapshot=snapshots[-1], is_cell=call.is_cell
+            )
         except Unsupported as reason:
             raise _refusal(call, reason) from None
         return function, snapshots[-1].last_changes
 
     try:
         first = [trace_one(call) for call in calls]
-        if not any(changes for _, changes in first):
+        if len(snapshots) == 1 and not snapshots[0].last_changes:
             return [function for function, _ in first]
         culprit, change = next((x, cs[0]) for x, (_, cs) in zip(calls, first, strict=True) if cs)
         if _torch.is_intercepted():  # Its tensors cannot be compared.
@@ -81,7 +83,7 @@ def _refusal(call: TraceRequest, reason: Change | Unsupported) -> Unsupported:
 
 def _take_snapshot(calls: Sequence[TraceRequest]) -> Snapshot:
     try:
-        return Snapshot(call.site for call in calls)
+        return Snapshot([call.site for call in calls])
     except Unsupported:
         for call in calls:  # Find the one to name.
             try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -23,6 +24,7 @@ from backsweep.compiler.tracing.unbatching._graph_builder import NUMBERS
 from backsweep.compiler.tracing.unbatching._translator import Translation, Translator
 
 _Function: TypeAlias = Callable[..., Sequence[Tensor]]
+_KIND = operator.attrgetter("shape", "dtype")
 
 
 class TracedFunction(NamedTuple):
@@ -77,13 +79,11 @@ def trace(
     Raises:
         Unsupported: if it is not a pure function of each row, or uses what has no kernel.
     """
-    check_not_intercepted()
-    if snapshot and snapshot.reads_grad_mode and _torch.in_dual_level() > torch.is_grad_enabled():
-        raise Unsupported("it calls torch.is_grad_enabled(), in forward mode under torch.no_grad()")
-    device, entry = inputs[0].device, _entry_for(site, is_cell, inputs)
+    transforms = _transforms(snapshot) if _torch.is_intercepted() else ()
+    device, entry = inputs[0].device, _entry_for(site, is_cell, transforms, inputs)
+    (guards, translation, numbers), first_node = entry[0], is_cell and _torch.serial_number()
     with tracing_context():
-        (guards, translation, numbers), first_node = entry[0], _torch.serial_number()
-        captures = guards and _check(guards, function)
+        captures = guards and _check(guards, function, bool(transforms))
         if guards and snapshot and (captures is None or snapshot.find_leak(lambda x: x.is_meta)):
             snapshot.restore()
             captures = None
@@ -104,17 +104,25 @@ def trace(
         for each in translation.arguments
     ]
     weights = [each.apply(captures[each.capture]) for each in translation.weights]
-    if any(weight.device != device for weight in weights):  # A kernel would read a bare address.
-        raise Unsupported(f"it multiplies by a tensor that is not on {device}")
+    for weight in weights:
+        if weight.device != device:  # A kernel would read a bare address.
+            raise Unsupported(f"it multiplies by a tensor that is not on {device}")
     return TracedFunction(translation.graph, arguments, weights, *translation[3:])
 
 
-@contextlib.contextmanager
-def tracing_context() -> Iterator[None]:
+def _transforms(snapshot: Snapshot | None) -> tuple[object, ...]:
+    """Return what tells the running transforms from others, if a trace can run under them."""
+    check_not_intercepted()
+    is_forward = _torch.in_dual_level()
+    if is_forward and snapshot and snapshot.reads_grad_mode and not torch.is_grad_enabled():
+        raise Unsupported("it calls torch.is_grad_enabled(), in forward mode under torch.no_grad()")
+    return is_forward, *_torch.func_transforms()
+
+
+def tracing_context() -> contextlib.AbstractContextManager[object]:
     """Where a user's function is called other than for its result."""
-    mode = _outside_inference_mode if torch.is_inference_mode_enabled() else contextlib.nullcontext
-    with mode(), _torch.own_saved_tensors():
-        yield
+    is_inference = torch.is_inference_mode_enabled()
+    return _outside_inference_mode() if is_inference else _torch.own_saved_tensors()
 
 
 def record(
@@ -151,9 +159,9 @@ def _record_transformed(
     return recording, stand_ins.originals(recorder.captures), guards
 
 
-def _check(guards: Guards, function: _Function) -> list[Tensor] | None:
+def _check(guards: Guards, function: _Function, is_transformed: bool) -> list[Tensor] | None:
     """Return this call's captures, if it passes the guards."""
-    if _torch.is_intercepted():
+    if is_transformed:
         with _suspended() as resume:
             externals = guards.check(function, resume)
     else:
@@ -174,15 +182,14 @@ def _leaf(tensor: Tensor) -> Tensor:
     return leaf.requires_grad_(can_require_grad(leaf) and torch.is_grad_enabled())
 
 
-def _entry_for(site: object, is_cell: bool, inputs: Sequence[Tensor]) -> list[Any]:
+def _entry_for(
+    site: object, is_cell: bool, transforms: object, inputs: Sequence[Tensor]
+) -> list[Any]:
     site, role = site if type(site) is tuple else (site, None)
     code: Any = getattr(site, "__code__", None) or type(site)
     narrow = _torch.is_autocasting() and torch.get_autocast_dtype("cpu")
     modes = is_cell, torch.get_default_dtype(), torch.is_grad_enabled(), narrow
-    transforms = _torch.is_intercepted() and (_torch.in_dual_level(), *_torch.func_transforms())
-    return _cache_entry(
-        code, role, modes, transforms, *((each.shape, each.dtype) for each in inputs)
-    )
+    return _cache_entry(code, role, modes, transforms, *map(_KIND, inputs))
 
 
 @functools.lru_cache(256)
@@ -203,7 +210,12 @@ def _translated(recording: Recording) -> Translation | str:
 def _outside_inference_mode() -> Iterator[None]:
     """Keep the grad mode, on which a function may branch."""
     has_grad = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(has_grad), _WithoutInferenceTensors():
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(has_grad),
+        _WithoutInferenceTensors(),
+        _torch.own_saved_tensors(),
+    ):
         yield
 
 

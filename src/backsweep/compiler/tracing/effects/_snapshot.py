@@ -43,22 +43,29 @@ class Snapshot:
     def __init__(self, functions: Iterable[object]) -> None:
         reachable = ReachableState(functions)
         self._tables, self._names = reachable.module_tables, reachable.module_names
-        self._copies, self._locations = [each.copy() for each in self._tables], reachable.locations
+        self._keys, self._values = list(map(tuple, self._tables)), list(_values_in(self._tables))
+        self._locations = reachable.locations
         self._contents = [location.accessor.read(location.value) for location in self._locations]
         self.last_changes: list[Change] = []
         self.reads_grad_mode = reachable.reads_grad_mode
 
     def changes(self) -> list[Change]:
         found, pairs = [], list(zip(self._locations, self._contents, strict=True))
-        if not _are_identical(self._tables, self._copies):
-            for table, name, copy in zip(self._tables, self._names, self._copies, strict=True):
-                pairs.append((Location(MAPPING, table, name, True), MAPPING.read(copy)))
+        if self._tables and not self._has_same_tables():
+            values = iter(self._values)
+            for table, name, keys in zip(self._tables, self._names, self._keys, strict=True):
+                old = [*keys, *itertools.islice(values, len(keys))]
+                pairs.append((Location(MAPPING, table, name, True), old))
         for location, old in pairs:
             new = location.accessor.read(location.value)
             compare = operator.eq if location.accessor.is_copied else operator.is_
             if len(old) != len(new) or (old and not all(map(compare, old, new))):
                 found.append(Change(location, old, new))
         return found
+
+    def _has_same_tables(self) -> bool:
+        has_same_keys = self._keys == list(map(tuple, self._tables))
+        return has_same_keys and all(map(operator.is_, self._values, _values_in(self._tables)))
 
     def find_leak(self, is_traced: Callable[[Tensor], bool]) -> Change | None:
         """Update `last_changes`, and return one that has stored a traced tensor."""
@@ -74,10 +81,8 @@ class Snapshot:
             location.accessor.write(location.value, old)
 
 
-def _are_identical(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> bool:
-    values = (itertools.chain.from_iterable(map(dict.values, x)) for x in (first, second))
-    has_same_keys = list(map(tuple, first)) == list(map(tuple, second))
-    return has_same_keys and all(map(operator.is_, *values))
+def _values_in(tables: list[dict[str, Any]]) -> Iterator[Any]:
+    return itertools.chain.from_iterable(map(dict.values, tables))
 
 
 def _parts(value: Any) -> list[Any] | None:

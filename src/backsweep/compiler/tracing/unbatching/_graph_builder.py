@@ -21,6 +21,8 @@ NUMBERS = -1  # stands among the captures for the function's Python numbers
 
 def in_kernel_dtype(tensor: Tensor) -> Tensor:
     """Kernels hold what autocast has narrowed in float32, and complex numbers as pairs."""
+    if tensor.dtype in (torch.float32, torch.float64):
+        return tensor
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
@@ -37,8 +39,9 @@ class ArgumentSource(NamedTuple):
         if capture.device != device:  # The function may fetch it from a GPU.
             capture = capture.to(device)
         capture = in_kernel_dtype(capture)
-        if self.offsets is None:
-            return capture.reshape(self.rows, -1)
+        if self.offsets is None:  # Even a view of the same shape would be one more autograd node.
+            is_matrix = capture.ndim == 2 and len(capture) == self.rows
+            return capture if is_matrix else capture.reshape(self.rows, -1)
         if isinstance(self.offsets, slice):
             return capture.reshape(-1)[self.offsets].reshape(self.rows, -1)
         return capture.reshape(-1)[holding_no_data(self.offsets.to(capture.device))]
