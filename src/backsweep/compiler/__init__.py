@@ -18,6 +18,7 @@ from backsweep.compiler.autodiff._sweeps import Factors, LinearScan, adjoint_of,
 from backsweep.compiler.ir._builder import Buffer, KernelBuilder, masked_index
 from backsweep.compiler.ir._graph import RowGraph, Unsupported
 from backsweep.compiler.ir._scan import Scan, with_constant_state, with_masks
+from backsweep.compiler.tracing._backward_watch import BackwardWatch
 from backsweep.compiler.tracing._cell import TracedCell, dry_run, trace_cell
 from backsweep.compiler.tracing._purity import TraceRequest, trace_pure
 from backsweep.compiler.tracing._recorder import Uninitialised

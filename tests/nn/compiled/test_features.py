@@ -125,6 +125,104 @@ def test_a_backward_pass_that_changes_is_never_stale(x, recordings):
     assert not recordings
 
 
+SETTINGS = {"scale": 1.0, "steps": 0}
+SLOPE = 1.0
+
+
+@pytest.fixture
+def tunable():
+    """Return a cell, and ways to change what the backward pass of its Function reads."""
+
+    class Tuned(torch.autograd.Function):
+        factor, table, flips = 2.0, torch.ones(4, dtype=torch.float64), False
+
+        @staticmethod
+        def forward(ctx, x, owner):
+            ctx.owner, ctx.kept = owner, owner.kept
+            ctx.save_for_backward(x)
+            return x.round()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            numbers = Tuned.factor * SLOPE * SETTINGS["scale"] * ctx.owner.width * ctx.kept
+            slope = ctx.saved_tensors[0].cos() * numbers * Tuned.table.exp()
+            return (-gradient if Tuned.flips else gradient) * slope, None
+
+    cell = Cell(lambda self, h: h + Tuned.apply(h, self), width=1.0, kept=1.0).double()
+    return cell, {
+        "class": lambda: setattr(Tuned, "factor", Tuned.factor + 1),
+        "global": lambda: globals().update(SLOPE=-SLOPE),
+        "item": lambda: SETTINGS.update(scale=-SETTINGS["scale"]),
+        "owner": lambda: setattr(cell, "width", cell.width / 2),
+        "tensor": lambda: Tuned.table.data.mul_(0.5),
+        "branch": lambda: setattr(Tuned, "flips", not Tuned.flips),
+    }
+
+
+@pytest.mark.parametrize("options", [{}, {"checkpoint": 2}], ids=str)
+def test_a_backward_pass_that_changes_after_the_forward_pass_raises(options, tunable, x):
+    cell, changes = tunable
+    layer = bs.nn.Recurrence(cell, compile=True, **options)
+    for change in changes.values():
+        for _ in "recorded", "guarded":
+            output, _ = layer(x)
+            change()
+            with pytest.raises(RuntimeError, match=r"Tuned.backward reads has changed.*on ctx"):
+                output.sum().backward()
+            assert all(each.grad is None for each in (x, *cell.parameters()))
+            agree(cell, x)
+
+
+def test_a_changed_backward_pass_raises_in_other_modes(tunable, x):
+    cell, changes = tunable
+    layer = bs.nn.Recurrence(cell, compile=True)
+    output, pull_back = func.vjp(lambda x: layer(x)[0], x)
+    mapped = func.vmap(lambda x: layer(x)[0])(x[None])
+    [slope] = torch.autograd.grad(layer(x)[0].sum(), x, create_graph=True)
+    with bs.record(layer) as tape:
+        losses = layer(x)[0].sum((0, 2))
+    changes["class"]()
+    for differentiate in (
+        lambda: pull_back(output),
+        mapped.sum().backward,
+        slope.sum().backward,
+        lambda: tape.gradients(losses),
+    ):
+        with pytest.raises(RuntimeError, match="reads has changed"):
+            differentiate()
+
+
+def test_what_a_backward_pass_does_not_read_may_change(tunable, x):
+    cell, changes = tunable
+
+    def gradient(compile):
+        cell.kept = 1.0
+        output, _ = bs.nn.Recurrence(cell, compile=compile)(x)
+        cell.kept, SETTINGS["steps"] = 2.0, SETTINGS["steps"] + 1
+        changes["global"](), changes["global"]()
+        return torch.autograd.grad(output.sum(), x)
+
+    for _ in "recorded", "guarded":
+        assert_matches(gradient(True), gradient(False))
+
+
+@pytest.mark.parametrize("options", [{}, {"checkpoint": 2}], ids=str)
+def test_a_backward_pass_that_adds_a_term_of_its_own(options, x):
+    """Padding adds no such term, and a second derivative raises."""
+    penalised = function_of(
+        lambda ctx, g: g + ctx.saved_tensors[0], lambda ctx, h: ctx.save_for_backward(h) or h * 1
+    )
+    cell, lengths = Cell(lambda _, h: penalised(h)).double(), [5, 2, 3]
+    layer, inputs = bs.nn.Recurrence(cell, compile=True, **options), [x, *cell.parameters()]
+    found, expected = (
+        torch.autograd.grad(each[0].sum(), inputs, create_graph=True)
+        for each in (layer(x, lengths=lengths), row_by_row(cell, x, lengths))
+    )
+    assert_matches(found, expected)
+    with pytest.raises(RuntimeError, match="not zero for a gradient of zero"):
+        found[0].square().sum().backward()
+
+
 def test_first_step_with_another_backward_pass(x):
     def cell(x, h):
         scale, h = (1.0, torch.zeros_like(x)) if h is None else (2.0, h)
@@ -191,6 +289,10 @@ OBSTACLES = {
     "with the batch as its first axis": lambda h: h * torch.rand(4),
     "a backward pass draws": function_of(lambda ctx, g: g * torch.rand_like(g).round().ge(0)),
     "in the backward pass of Own": function_of(lambda ctx, g: SEEN.append(1) or g),
+    "when run again": function_of(
+        lambda ctx, g: g * ctx.saved_tensors[0].abs_(),
+        lambda ctx, x: ctx.save_for_backward(x.sin()) or x * 2,
+    ),
     "mixes the rows": function_of(lambda ctx, g: g / g.norm()),
     "custom autograd function Own": lambda h: function_of(
         lambda ctx, g: g, lambda ctx, x: ctx.mark_dirty(x) or x.mul_(2)

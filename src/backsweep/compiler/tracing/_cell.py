@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
+from backsweep.compiler.tracing._backward_watch import BackwardWatch
 from backsweep.compiler.tracing._cell_recorder import CellRecorder
+from backsweep.compiler.tracing._custom_calls import Applied
 from backsweep.compiler.tracing._initial_state import CallLog, initial_state
 from backsweep.compiler.tracing._purity import TraceRequest, trace_pure
 from backsweep.compiler.tracing._trace import (
@@ -26,6 +28,7 @@ class TracedCell(NamedTuple):
     """A step, and if it was asked for and found, the state that stands for None."""
 
     step: TracedFunction
+    watch: BackwardWatch | None  # if it has custom functions, and may be differentiated later
     initial: list[Tensor] | None = None
 
 
@@ -55,11 +58,13 @@ def trace_cell(
         starts_often: whether the initial state is to serve again, and so must not be random.
     """
     check_not_intercepted()
-    snapshot, log = Snapshot([site]), CallLog()
+    snapshot, log, applied = Snapshot([site]), CallLog(), list[Applied]()
     logged = step if start is None else functools.partial(log.run, step)
-    [function] = trace_pure([TraceRequest(logged, site, [*xs, *state], is_cell=True)], snapshot)
+    request = TraceRequest(logged, site, [*xs, *state], is_cell=True, applied=applied)
+    [function] = trace_pure([request], snapshot)
+    watch = BackwardWatch(applied) if applied and torch.is_grad_enabled() else None
     if start is None:
-        return TracedCell(function)
+        return TracedCell(function, watch)
     snapshot = Snapshot([site]) if snapshot.last_changes else snapshot
     random_state = torch.default_generator.get_state()
     with _torch.suspended_transforms() as resume:
@@ -69,5 +74,5 @@ def trace_cell(
         if initial is None or has_drawn or snapshot.changes():
             snapshot.restore()
             torch.default_generator.set_state(random_state)
-            return TracedCell(function)
-    return TracedCell(function, initial)
+            return TracedCell(function, watch)
+    return TracedCell(function, watch, initial)

@@ -16,6 +16,7 @@ from backsweep.compiler.tracing._custom_calls import (
     is_at,
     is_once_differentiable,
     may_see_none,
+    zero_cotangents,
 )
 from backsweep.compiler.tracing._recorder import Recorder, address_of
 from backsweep.compiler.tracing._recording import Draw, Marker, RecordedOp, Recording
@@ -32,7 +33,6 @@ class CellRecorder(Recorder):
 
     def __init__(self) -> None:
         super().__init__()
-        self._calls: list[tuple[Any, CustomCall]] = []  # with its node
         self._draws: list[Draw] = []
         self._is_autocast, self._in_backward = _torch.is_autocasting(), False
         self._seen: dict[int, Tensor] = {}
@@ -133,7 +133,7 @@ class CellRecorder(Recorder):
         self._explained.add(node)
         if len(by_place) > 1 and may_see_none(call.function):
             self.refuse(f"{call.function.__name__} has several outputs and set_materialize_grads")
-        self._calls.append((node, call))
+        self.applied.append((node, call))
         outputs = list(by_place.values())
         self._mark(Marker.CUSTOM, [call.function.__name__, inputs, outputs], outputs)
 
@@ -151,7 +151,7 @@ class CellRecorder(Recorder):
     def _finish(self, results: Sequence[Tensor]) -> None:
         self._settle(results)
         self._in_backward = True
-        for number, (node, call) in enumerate(self._calls):  # One of them may apply another.
+        for number, (node, call) in enumerate(self.applied):  # One of them may apply another.
             if number >= _MOST_CALLS:
                 self.stop(
                     f"it applies over {_MOST_CALLS} autograd.Functions, or one in its own backward"
@@ -160,7 +160,7 @@ class CellRecorder(Recorder):
                 self._record_backward(number, node, call)
 
     def _record_backward(self, number: int, node: Any, call: CustomCall) -> None:
-        cotangents = list(map(_zeros_like, _torch.outputs_of(node)))
+        cotangents = zero_cotangents(node)
         given = [
             torch.ones(x.shape, dtype=x.dtype, requires_grad=True) for x in call.outputs.values()
         ]
@@ -174,22 +174,9 @@ class CellRecorder(Recorder):
         is_differentiable = not is_once_differentiable(call.function)
         self._mark(Marker.GRADIENTS, [number, gradients, is_differentiable])
 
-    def function_with_jvp(self) -> str | None:
-        functions = (call.function for _, call in self._calls)
-        return next(
-            (f.__name__ for f in functions if f.jvp is not torch.autograd.Function.jvp), None
-        )
-
 
 def _is_lazy(tensor: Tensor) -> bool:
     return tensor.requires_grad and (tensor.is_conj() or tensor.is_neg())
-
-
-def _zeros_like(output: _torch.Output) -> Tensor | None:
-    try:
-        return torch.zeros(list(output.shape), dtype=output.dtype)
-    except RuntimeError:  # It was no tensor.
-        return None
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -35,6 +35,20 @@ class CustomCall(NamedTuple):
             and all(map(is_at, inputs, edges))
         )
         return node if is_same else None
+
+
+Applied: TypeAlias = tuple[Any, CustomCall]  # with its node first
+
+
+def zero_cotangents(node: Any) -> list[Tensor | None]:
+    return list(map(_zeros_like, _torch.outputs_of(node)))
+
+
+def _zeros_like(output: _torch.Output) -> Tensor | None:
+    try:
+        return torch.zeros(list(output.shape), dtype=output.dtype, device="cpu")
+    except RuntimeError:  # It was no tensor.
+        return None
 
 
 def is_at(tensor: Tensor, edge: _torch.Edge) -> bool:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from backsweep import _torch
 from backsweep.compiler.ir._operators import tensors_in
 from backsweep.compiler.tracing._captures import Recipe, UnknownOrigin
-from backsweep.compiler.tracing._custom_calls import CustomCall, run_backward
+from backsweep.compiler.tracing._custom_calls import Applied, CustomCall, run_backward
 from backsweep.compiler.tracing._recorder import Recorder, address_of
 
 _PLAIN = {type(None), type(...), bool, int, str, torch.dtype, torch.device, torch.memory_format}
@@ -73,11 +73,15 @@ class Guards(NamedTuple):
     foreign: list[bool]  # for each external, whether a stand-in took its place
 
     def check(
-        self, function: Callable[..., Sequence[Tensor]], resume: _torch.Resume | None = None
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        applied: list[Applied],
+        resume: _torch.Resume | None = None,
     ) -> list[Tensor] | None:
         """Return this call's externals, if `function` passes every guard.
 
         Args:
+            applied: is given the custom functions that it applies.
             resume: the suspended transforms, if the recording had stand-ins.
         """
         checker = _GuardChecker(self, resume)
@@ -85,7 +89,7 @@ class Guards(NamedTuple):
             with checker:
                 results = function(*self.inputs)
             for backward in self.backwards:
-                checker.check_backward(backward)
+                applied.append(checker.check_backward(backward))
             checker.check_return(results)
         except Exception:  # The recorder will meet a real fault again, and report it.
             return None
@@ -172,15 +176,16 @@ class _GuardChecker(_GuardMode):
     def check_return(self, results: Sequence[Any]) -> None:
         self.__torch_function__(None, (), results)
 
-    def check_backward(self, backward: _Backward) -> None:
+    def check_backward(self, backward: _Backward) -> Applied:
         call, renewed = backward.call, self._renewed
         inputs = [renewed.get(id(each), each) for each in call.inputs]
-        node = call.node_of(inputs, [renewed[id(each)] for each in call.outputs.values()])
-        if node is None:
+        outputs = {place: renewed[id(each)] for place, each in call.outputs.items()}
+        if (node := call.node_of(inputs, [*outputs.values()])) is None:
             raise _GuardFailure
         with self:
             gradients = run_backward(node, backward.cotangents)
         self.check_return(gradients)
+        return node, call._replace(inputs=inputs, outputs=outputs)
 
     def has_seen_writes(self) -> bool:
         return self._versions != _torch.versions(self.externals)

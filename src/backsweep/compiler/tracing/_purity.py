@@ -13,6 +13,7 @@ from torch import Tensor
 
 from backsweep import _torch
 from backsweep.compiler.ir._graph import Unsupported
+from backsweep.compiler.tracing._custom_calls import Applied
 from backsweep.compiler.tracing._trace import TracedFunction, check_not_intercepted, trace
 from backsweep.compiler.tracing.effects._snapshot import Change, Snapshot, is_same
 
@@ -28,6 +29,7 @@ class TraceRequest(NamedTuple):
     name: str = ""  # for messages
     needs_grad: bool = False  # whatever the caller's grad mode
     is_cell: bool = False
+    applied: list[Applied] | None = None
 
 
 def trace_pure(
@@ -47,7 +49,12 @@ def trace_pure(
         run = _trace_with_grad if call.needs_grad else trace
         try:
             function = run(
-                call.function, call.site, *call.inputs, snapshot=snapshots[-1], is_cell=call.is_cell
+                call.function,
+                call.site,
+                *call.inputs,
+                snapshot=snapshots[-1],
+                is_cell=call.is_cell,
+                applied=call.applied,
             )
         except Unsupported as reason:
             raise _refusal(call, reason) from None

@@ -18,7 +18,7 @@ from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.ir._operators import OperatorTraits, tensors_in, traits_of
 from backsweep.compiler.tracing import _recording
 from backsweep.compiler.tracing._captures import Provenance
-from backsweep.compiler.tracing._custom_calls import run_backward
+from backsweep.compiler.tracing._custom_calls import Applied, run_backward
 from backsweep.compiler.tracing._recording import DynamicScalar, RecordedOp, Recording, View
 from backsweep.compiler.tracing._rewrites import REWRITES
 
@@ -68,6 +68,7 @@ class Recorder(_torch.DispatchMode):
         constants: the addresses of the storages that were made from no tensor's values, in order.
         reads: counts the reads into Python of values that do not depend on the inputs.
         drawn: counts the random draws.
+        applied: the custom functions whose backward passes are recorded.
         run_backward: calls the backward pass of a custom function, which guards may watch.
     """
 
@@ -78,6 +79,7 @@ class Recorder(_torch.DispatchMode):
         super().__init__()
         self.captures: list[Tensor] = []
         self.numbers: list[float] = []
+        self.applied: list[Applied] = []
         self.constants, self.reads, self.drawn = list[int](), 0, 0
         self.run_backward = lambda node, _, cotangents: run_backward(node, cotangents)
         self._written: list[int] = []  # addresses
@@ -130,10 +132,6 @@ class Recorder(_torch.DispatchMode):
                 self._storages.get(address, -1) >= storages for address in self._written[writes:]
             )
         )
-
-    def function_with_jvp(self) -> str | None:
-        """Return the name of a recorded Function that has a forward-mode rule of its own."""
-        return None
 
     def refuse(self, reason: str) -> None:
         """Note the first reason. The call goes on, since a custom function may yet explain it."""

@@ -14,7 +14,7 @@ from backsweep import _torch
 from backsweep.compiler._threads import outside_modes
 from backsweep.compiler.ir._graph import RowGraph, Unsupported, apply_weight
 from backsweep.compiler.tracing._cell_recorder import CellRecorder
-from backsweep.compiler.tracing._custom_calls import check_linear
+from backsweep.compiler.tracing._custom_calls import Applied, check_linear
 from backsweep.compiler.tracing._guards import GuardRecorder, Guards
 from backsweep.compiler.tracing._recorder import Recorder, can_require_grad
 from backsweep.compiler.tracing._recording import Draw, Recording
@@ -65,6 +65,7 @@ def trace(
     *inputs: Tensor,
     snapshot: Snapshot | None = None,
     is_cell: bool = False,
+    applied: list[Applied] | None = None,
 ) -> TracedFunction:
     """Call `function`, whose inputs and results have the batch first.
 
@@ -75,6 +76,7 @@ def trace(
             It may be paired with a name, if several functions are made of it.
         snapshot: of the state that `site` reaches, unless the function is known to leave it alone.
         is_cell: whether it is for a scan, which can do more than a solve's kernels.
+        applied: is set to the custom functions whose backward passes are in the graph.
 
     Raises:
         Unsupported: if it is not a pure function of each row, or uses what has no kernel.
@@ -83,7 +85,8 @@ def trace(
     device, entry = inputs[0].device, _entry_for(site, is_cell, transforms, inputs)
     (guards, translation, numbers), first_node = entry[0], is_cell and _torch.serial_number()
     with tracing_context():
-        captures = guards and _check(guards, function, bool(transforms))
+        customs: list[Applied] = []
+        captures = guards and _check(guards, function, customs, bool(transforms))
         if guards and snapshot and (captures is None or snapshot.find_leak(lambda x: x.is_meta)):
             snapshot.restore()
             captures = None
@@ -94,7 +97,9 @@ def trace(
                 raise Unsupported(translation)
             with _torch.outside_func_transforms():  # It outlives them.
                 numbers = torch.tensor([recorder.numbers], dtype=torch.float64, device=device)
-            entry[0] = guards, translation, numbers
+            entry[0], customs = (guards, translation, numbers), recorder.applied
+    if applied is not None:
+        applied[:] = customs
     if is_cell:
         with _torch.outside_func_transforms():
             check_linear(list(map(_torch.untransformed, captures)), first_node)
@@ -154,18 +159,22 @@ def _record_transformed(
         guarded = functools.partial(guard_recorder.run, function)
         recording = recorder.record(functools.partial(stand_ins.run, guarded), leaves)
         guards = guard_recorder.finish()
-    if _torch.in_dual_level() and (name := recorder.function_with_jvp()):
-        raise Unsupported(f"{name} has a jvp of its own, and kernels follow its backward")
+    for _, call in recorder.applied if _torch.in_dual_level() else ():
+        if call.function.jvp is not torch.autograd.Function.jvp:
+            name = call.function.__name__
+            raise Unsupported(f"{name} has a jvp of its own, and kernels follow its backward")
     return recording, stand_ins.originals(recorder.captures), guards
 
 
-def _check(guards: Guards, function: _Function, is_transformed: bool) -> list[Tensor] | None:
+def _check(
+    guards: Guards, function: _Function, applied: list[Applied], is_transformed: bool
+) -> list[Tensor] | None:
     """Return this call's captures, if it passes the guards."""
     if is_transformed:
         with _suspended() as resume:
-            externals = guards.check(function, resume)
+            externals = guards.check(function, applied, resume)
     else:
-        externals = guards.check(function)
+        externals = guards.check(function, applied)
     return None if externals is None else guards.captures_of(externals)
 
 

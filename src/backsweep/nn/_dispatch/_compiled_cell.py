@@ -147,7 +147,8 @@ class CompiledCell:
         others += [as_rows(fresh[i], 1) for i in carried] if resets else ()
         compiler.check_device([*masks, *others])
         tensors = [*xs, *masks, *rows, *others, *step.weights]
-        results = as_one_call(_run_scan, scan, step.draws, tensors, self._layer.checkpoint)
+        every, watch = self._layer.checkpoint, traced.cell.watch
+        results = as_one_call(_run_scan, scan, step.draws, tensors, every, watch)
         ys, last, _ = scan.results(results)
         parts, like = list(state), tensors_of(traced.state)
         for i, part in zip(carried, last, strict=True):
@@ -163,12 +164,16 @@ def _scan_of(step: compiler.TracedFunction, n_x: int, n_state: int) -> Scan:
 
 
 def _run_scan(
-    scan: Scan, draws: Sequence[compiler.Draw], tensors: Sequence[Tensor], every: int | None
+    scan: Scan,
+    draws: Sequence[compiler.Draw],
+    tensors: Sequence[Tensor],
+    every: int | None,
+    watch: compiler.BackwardWatch | None,
 ) -> list[Tensor]:
     with drawn(draws, steps := len(tensors[0])) as noise:
         if every and every < steps and can_checkpoint():
-            return run_checkpointed_scan(scan, [*noise, *tensors], every)
-        return sweep_scan(scan, [*noise, *tensors])
+            return run_checkpointed_scan(scan, [*noise, *tensors], every, watch)
+        return sweep_scan(scan, [*noise, *tensors], watch=watch)
 
 
 def _first(x: Any) -> list[Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch, compiler
-from backsweep.compiler import Scan
+from backsweep.compiler import BackwardWatch, Scan
 from backsweep.kernels import prefer_huge_pages
 from backsweep.recurrence._linearization import sum_present
 from backsweep.recurrence._shared_rules import saved_for_rule, swept_together, wanted_gradients
@@ -19,15 +19,19 @@ from backsweep.recurrence.traced._rules import (
 )
 
 
-def run_checkpointed_scan(scan: Scan, tensors: Sequence[Tensor], every: int) -> list[Tensor]:
+def run_checkpointed_scan(
+    scan: Scan, tensors: Sequence[Tensor], every: int, watch: BackwardWatch | None
+) -> list[Tensor]:
     """As `sweep_scan`, forwards in time, for tensors to which no transform or tangent applies."""
-    return list(_torch.apply_untransformed(_CheckpointedScan, (scan, every), *tensors))
+    settings = ScanConfig(scan, watch=watch), every
+    return list(_torch.apply_untransformed(_CheckpointedScan, settings, *tensors))
 
 
 class _CheckpointedScan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: tuple[Scan, int], *tensors: Tensor) -> Any:
-        scan, every = ctx.settings = settings
+    def forward(ctx: Any, settings: tuple[ScanConfig, int], *tensors: Tensor) -> Any:
+        config, every = ctx.settings = settings
+        scan = config.scan
         xs, state, arguments, weights = scan.inputs(tensors)
         (steps, batch, _), kept = xs[0].shape, list[Tensor]()
         layouts = scan.results(scan.graph.outputs).ys
@@ -46,8 +50,10 @@ class _CheckpointedScan(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        (scan, every), wanted = ctx.settings, wanted_gradients(ctx, len(ctx.present))
-        config, parts = ScanConfig(scan), slice(scan.n_x, scan.n_x + scan.n_state)
+        (config, every), wanted = ctx.settings, wanted_gradients(ctx, len(ctx.present))
+        config.check(cotangents)
+        scan = config.scan
+        parts = slice(scan.n_x, scan.n_x + scan.n_state)
         of_ys, of_state, of_sums = scan.results(cotangents)
         of_xs: list[Sequence[tuple[Tensor, Tensor | None]]] = []  # with each piece of x
         totals: list[Tensor | None] = [None] * (len(wanted) - parts.stop)
@@ -64,7 +70,7 @@ class _CheckpointedScan(torch.autograd.Function):
                 span: Any = [x[time] for x in xs], starts, inputs[parts.stop :]
                 given = [*(y if y is None else y[time] for y in of_ys), *of_state, *of_sums]
                 places = [position for position, want in enumerate(own) if want]
-                primals = _sweep_again(scan, stop - start, *span)
+                primals = _sweep_again(config, stop - start, *span)
                 adjoint = Adjoint.of(scan, primals, config.with_gaps(given), places)
                 found = adjoint.gradients(own) if adjoint else [None] * len(own)
                 of_xs.append([*zip(span[0], found, strict=False)])
@@ -73,14 +79,19 @@ class _CheckpointedScan(torch.autograd.Function):
 
 
 def _sweep_again(
-    scan: Scan, count: int, xs: Sequence[Tensor], states: Sequence[Tensor], rest: Sequence[Tensor]
+    config: ScanConfig,
+    count: int,
+    xs: Sequence[Tensor],
+    states: Sequence[Tensor],
+    rest: Sequence[Tensor],
 ) -> list[Tensor | None]:
     """Return the inputs and the results of `count` segments, as if they had been one."""
+    scan = config.scan
     inputs = [*xs, *states[: scan.n_state], *rest]
     if count == 1:
-        return [*inputs, *with_saved(scan, inputs)]
+        return [*inputs, *with_saved(config, inputs)]
     starts = (torch.stack(list(states[part :: scan.n_state])) for part in range(scan.n_state))
-    results = with_saved(scan, [*(x.unflatten(0, (count, -1)) for x in xs), *starts, *rest])
+    results = with_saved(config, [*(x.unflatten(0, (count, -1)) for x in xs), *starts, *rest])
     return [*inputs, *(each.flatten(0, 1) if each.ndim == 4 else None for each in results)]
 
 

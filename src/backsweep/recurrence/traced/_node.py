@@ -28,6 +28,7 @@ class ScanNode:
         self.steps, self.batch, _ = self.inputs[0].shape[-3:]
 
     def adjoint(self, cotangents: Tensors, wanted: Collection[int]) -> Adjoint | None:
+        self._config.check(cotangents)
         return Adjoint.of(self.scan, self.primals, self._config.with_gaps(cotangents), wanted)
 
     @contextlib.contextmanager

@@ -7,14 +7,14 @@ likely to run, and a rule that finds that missing runs it again.
 
 import functools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from backsweep import _torch, compiler
-from backsweep.compiler import LinearScan, Scan
+from backsweep.compiler import BackwardWatch, LinearScan, Scan
 from backsweep.recurrence._linearization import sum_present
 from backsweep.recurrence._operators import Tensors
 from backsweep.recurrence._shared_rules import fold_into_groups, saved_for_rule, wanted_gradients
@@ -28,6 +28,7 @@ class ScanConfig:
     scan: Scan
     is_derivative: bool = False  # so that it is too late to fall back to the cell's own loop
     saves: bool = False
+    watch: BackwardWatch | None = None
 
     @property
     def as_run(self) -> Scan:
@@ -38,13 +39,23 @@ class ScanConfig:
         """The places of what is saved, among the results of a scan that saves."""
         return compiler.saving(self.scan).saved
 
+    def check(self, cotangents: Tensors) -> None:
+        """Raise if a custom function's gradient would not be the loop's."""
+        if self.watch:  # Only a derivative reads what is saved, so only a second one reaches it.
+            self.watch.check(self.saves and any(cotangents[i] is not None for i in self.saved))
+
     def with_gaps(self, results: Sequence[_T]) -> list[_T | None]:
         """Lay out `results`, or their cotangents, as those of a scan that saves."""
         gap = [None] * (0 if self.saves else len(self.saved))
         return [*results[: self.scan.n_y], *gap, *results[self.scan.n_y :]]
 
 
-def sweep_scan(scan: Scan, tensors: Sequence[Tensor], is_derivative: bool = False) -> list[Tensor]:
+def sweep_scan(
+    scan: Scan,
+    tensors: Sequence[Tensor],
+    is_derivative: bool = False,
+    watch: BackwardWatch | None = None,
+) -> list[Tensor]:
     """Return the results of `scan`, differentiable in every way.
 
     Raises:
@@ -53,13 +64,13 @@ def sweep_scan(scan: Scan, tensors: Sequence[Tensor], is_derivative: bool = Fals
     saves = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     # torch.func builds a graph of every backward pass, and seldom uses it.
     saves = _torch.in_dual_level() or (saves and not (is_derivative and _torch.in_func_transform()))
-    results = _run(config := ScanConfig(scan, is_derivative, saves), tensors)
+    results = _run(config := ScanConfig(scan, is_derivative, saves, watch), tensors)
     return [*results[: scan.n_y], *results[config.as_run.n_y :]]
 
 
-def with_saved(scan: Scan, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Run `scan` again for a derivative, and return its results with what it saves."""
-    return _run(ScanConfig(scan, is_derivative=True, saves=True), inputs)
+def with_saved(config: ScanConfig, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Run a scan again for a derivative, and return its results with what it saves."""
+    return _run(replace(config, is_derivative=True, saves=True), inputs)
 
 
 def _run(config: ScanConfig, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -154,7 +165,7 @@ def primals_in(config: ScanConfig, saved: Tensors) -> list[Tensor | None]:
     """Return the inputs and results for a derivative, given what a node has saved."""
     inputs: Any = saved[: len(config.scan.ranks)]
     if config.saved and not config.saves:
-        return [*inputs, *with_saved(config.scan, inputs)]
+        return [*inputs, *with_saved(config, inputs)]
     results = [None] * len(config.scan.graph.outputs)
     return [
         *inputs,
@@ -185,6 +196,7 @@ class ScanSweep(torch.autograd.Function):
         config, wanted = ctx.config, wanted_gradients(ctx, len(ctx.present))
         if stand_in := getattr(ctx, "stand_in", None):  # see ScanNode
             return None, *stand_in(cotangents, wanted)
+        config.check(cotangents)
         with saved_for_rule(ctx) as saved:
             places = [position for position, want in enumerate(wanted) if want]
             primals, given = primals_in(config, saved), config.with_gaps(cotangents)
