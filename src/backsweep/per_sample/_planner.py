@@ -26,6 +26,7 @@ from backsweep.per_sample._graph import LossGraph, indices_in, kind_of
 from backsweep.per_sample._readback import Array, Readback
 from backsweep.per_sample.coupling._check import Coupling
 from backsweep.per_sample.coupling._observer import ForwardObserver
+from backsweep.per_sample.coupling._provenance import Provenance
 from backsweep.per_sample.jacobian._blocks import JacobianBlock, MaskedBlock
 from backsweep.per_sample.jacobian._factored import add_blocks
 from backsweep.per_sample.jacobian._jacobian import Jacobian
@@ -34,7 +35,7 @@ from backsweep.per_sample.jacobian._views import cross_view
 from backsweep.per_sample.ownership._attention import AttentionMonitor
 from backsweep.per_sample.ownership._measure import Ownership
 from backsweep.per_sample.ownership._monitors import ElementMonitor
-from backsweep.per_sample.rules._aten import aten_rules
+from backsweep.per_sample.rules._aten import ColumnMatmulRule, MatmulRule, aten_rules
 from backsweep.per_sample.rules._base import TapeRule
 from backsweep.per_sample.rules._recurrent import RecurrentRule, SweepRule
 from backsweep.per_sample.rules._traced import TracedRule
@@ -135,6 +136,8 @@ class Planner:
         for rule in rules:
             rule.request(self.readback)
         ownership = Ownership(graph, [*rules, *self._attention()], self.readback)
+        if self._turn_products(ownership):
+            ownership = Ownership(graph, [*rules, *self._attention()])
         self._scales = ownership.scales
         for rule in rules:
             if (owners := ownership.owners(rule)) is not None or not rule.sketches:
@@ -166,6 +169,19 @@ class Planner:
         for index in graph.leaves.values():  # A hook must see each sample's gradient.
             self.remaining |= _torch.has_gradient_hooks(graph.parameters[index]) << index  # type: ignore[arg-type]
         return coupling
+
+    def _turn_products(self, ownership: Ownership) -> bool:
+        """Take the columns of each `weight @ data` for its tokens, where samples share its rows."""
+        provenance = Provenance(self.graph, self.observer.constants, rules := self._rules)
+        with self._reading:
+            turned: dict[TapeRule, TapeRule] = {
+                rule: ColumnMatmulRule(self.graph, rule.node)
+                for rule in rules
+                if isinstance(rule, MatmulRule) and rule.sketches and ownership.owners(rule) is None
+                if provenance.has_weight_on_left(rule)
+            }
+        rules[:] = [new for rule in rules if (new := turned.get(rule, rule)).slots]
+        return bool(turned)
 
     def apply_rules(self, jacobian: Jacobian) -> None:
         """Serve the parameters that the rules cover, from the cotangents that they now hold."""

@@ -169,3 +169,70 @@ def test_one_input_that_also_makes_the_initial_state(first, shift, device):
         return m.rnn(x, state.roll(shift, 1))[0].square().sum((0, 2))
 
     check_tape(m, forward, coupled=bool(shift))
+
+
+def left(weight, h):
+    return (weight @ h.T).T
+
+
+def columns(product, frozen=()):
+    """Return a model with `product(m, h)` between two layers."""
+    m = parts(first=nn.Linear(4, 4), w=torch.randn(4, 4), b=torch.randn(4, 1), head=nn.Linear(4, 2))
+    m.register_buffer("fixed", torch.randn(4, 4))
+    for name in frozen:
+        m.get_parameter(name).requires_grad_(False)
+    return m, lambda x: per_row(m.head(product(m, m.first(x).tanh()))), torch.randn(4, 4)
+
+
+@pytest.mark.parametrize("frozen", ["", "w"])
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda m, h: left(m.w, h),
+        lambda m, h: (m.w @ h.T + m.b).T,
+        lambda m, h: torch.addmm(m.b, m.w, h.T, beta=0.5, alpha=3).T,
+        lambda m, h: torch.addmm(h.T, m.w, h.T).T,
+        lambda m, h: (m.w.T @ (m.w @ h.T).tanh()).T,
+        lambda m, h: left(m.w, h @ m.w),
+        lambda m, h: left(m.fixed, h),
+        lambda m, h: left(m.w * m.fixed, h),
+        lambda m, h: left(m.w[:3], torch.cat([h, h.sin()])).view(2, 4, 3).sum(0) @ m.w[1:],
+    ],
+    ids=["plain", "bias", "addmm", "residual", "twice", "tied", "buffer", "masked", "oblong"],
+)
+def test_a_weight_on_the_left_takes_one_sweep(product, frozen, device):
+    check_tape(*build(lambda: columns(product, frozen), device))
+
+
+@pytest.mark.filterwarnings("ignore:backsweep is(?!.*coupled)")
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda m, h: left(m.w * m.b, h),
+        lambda m, h: left(m.w + m.b @ m.b.T, h),
+        lambda m, h: left(m.w, left(m.w, torch.zeros_like(h)) + h),
+        lambda m, h: left(m.w, left(m.w, m.b.T.expand(4, 4)) + h),
+        lambda m, h: left(m.w, left(m.w, h.detach()).tanh()),
+    ],
+    ids=["scaled", "low rank", "from zeros", "from a learned state", "after no rule"],
+)
+def test_a_weight_on_the_left_couples_nothing(product, device):
+    check_tape(*build(lambda: columns(product), device))
+
+
+@pytest.mark.filterwarnings("ignore:backsweep is")
+@pytest.mark.parametrize("frozen", [(), ("w",), ("first.weight",)])
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda m, h: m.w @ h,
+        lambda m, h: m.fixed @ h,
+        lambda m, h: left(m.w, h - h.mean(0)),
+        lambda m, h: left(m.w, h) - left(m.w, h).mean(0),
+        lambda m, h: left(h, h),
+        lambda m, h: left(h.detach(), h),
+    ],
+    ids=["over the batch", "fixed", "mean before", "mean after", "scores", "detached scores"],
+)
+def test_products_that_couple_are_refused(product, frozen, device):
+    check_tape(*build(lambda: columns(product, frozen), device), coupled=True)

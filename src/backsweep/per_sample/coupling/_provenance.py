@@ -50,6 +50,12 @@ class Provenance:
                 masked.add(node)
         return found
 
+    def has_weight_on_left(self, rule: TapeRule) -> bool:
+        """Whether the matrix product of `rule` has data in its right factor alone."""
+        left, right = factors = [child for child, _ in rule.node.next_functions[-2:]]
+        is_on_right = rule.x is not None and right in self.from_data and left not in self.from_data
+        return is_on_right and not self._takes_data(rule.node, factors)
+
     def _takes_data(self, node: Node, children: Sequence[Node | None]) -> bool:
         """Whether `node` may have an operand of its own that is no constant."""
         if (leaf := leaf_of(node)) is not None:

@@ -99,6 +99,29 @@ class MatmulRule(AtenRule):
         return OuterBlock.of(self.x, cotangent, owners)
 
 
+class ColumnMatmulRule(MatmulRule):
+    """The same with `weight @ x`, whose columns are tokens. The planner tries it after the rows."""
+
+    kinds: ClassVar = {}
+
+    def __init__(self, graph: LossGraph, node: Node) -> None:
+        super().__init__(node, ())
+        edges, height = graph.edges[node], outputs_of(node)[0].shape[0]
+        self.weight = len(edges) - 2  # its slot
+        slots = [slot for slot in range(self.weight + 1) if edges[slot][0] in graph.edges]
+        self.slots = [s for s in slots if s == self.weight or _shape_at(node, s) == [height, 1]]
+        self.x = saved(node, "mat2").t() if self.weight in slots else None
+
+    def tokens(self, values: Tensor) -> Tensor:
+        return values.t()
+
+    def block(self, slot: int, cotangent: Tensor, owners: SampleIndex) -> JacobianBlock:
+        if slot != self.weight:
+            return super().block(slot, cotangent, owners)
+        assert self.x is not None
+        return OuterBlock.of(self.alpha * cotangent, self.x, owners)
+
+
 class EmbeddingRule(AtenRule):
     kinds: ClassVar = {"Embedding": (0,)}
     x: Tensor  # the indices
