@@ -352,7 +352,7 @@ def assert_refused(model, x, reason):
     [
         (lambda _, h: h - h.mean(0), "mixes its rows"),
         (lambda _, h: h + h.detach().roll(1, 0), "mixes its rows"),
-        (lambda _, h: h[[0, 2, 1, 3]], "coupled"),
+        (lambda _, h: h[[0, 2, 1, 3]], "mixes its rows"),
         (lambda _, h: h / 2 if h.max() > 1 else h, "torch.where"),
         (remember, "outside its state"),
         (lambda cell, h: h + cell.total.add_(h.detach().sum(0)), "outlasts the step"),
