@@ -2,20 +2,24 @@
 
 `trace` records one call of a user's function as the graph of one row of its batch, and
 `trace_pure` also proves that it has no side effects. A kernel's body is a loop around such
-functions, written in torch against a `KernelBuilder`. `launch` lowers a `KernelSpec` to a program
-on scalars, has a back end compile that, and runs it. Only the CPU has a back end.
+functions, written in torch against a `KernelBuilder`. A `Launcher` lowers a `KernelSpec` to a
+program on scalars, differentiates that in forward mode if it is asked to, has a back end compile
+it, and runs it. Only the CPU has a back end.
 
 A cell needs no body. `trace_cell` gives the step of a `Scan`, `adjoint_of` and `tangent_of` derive
 further scans from that, and `run_scan` runs any of them.
 """
 
-from backsweep.compiler._launch import check_device, launch, precompile
+from backsweep.compiler._launch import Launcher, check_device, cpu_backend
 from backsweep.compiler._scan import run_scan
-from backsweep.compiler._spec import KernelSpec
-from backsweep.compiler.autodiff._bound_function import BoundFunction, CaptureTangents, leaf, vjp
+from backsweep.compiler._spec import Function, KernelSpec
+from backsweep.compiler.autodiff._bound_function import BoundFunction, Direction, leaf, vjp
+from backsweep.compiler.autodiff._jacobian import jacobian_of, jacobian_pattern
 from backsweep.compiler.autodiff._saving import SavingScan, saving
+from backsweep.compiler.autodiff._sparse import SparseFactors, sparse_product, take
 from backsweep.compiler.autodiff._sweeps import Factors, LinearScan, adjoint_of, reached, tangent_of
 from backsweep.compiler.ir._builder import Buffer, KernelBuilder, masked_index
+from backsweep.compiler.ir._elimination import Pattern
 from backsweep.compiler.ir._graph import RowGraph, Unsupported
 from backsweep.compiler.ir._scan import Scan, with_constant_state, with_masks
 from backsweep.compiler.tracing._backward_watch import BackwardWatch

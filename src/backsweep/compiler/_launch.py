@@ -1,26 +1,38 @@
 """Choose the back end for a kernel, and run the kernel there.
 
-A back end is a module with `kernel_for`, `launch` and `launch_scan`. Only the CPU has one.
+A back end is a module with `Launcher` and `launch_scan`. Only the CPU has one.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
-from backsweep.compiler._spec import KernelSpec
+from backsweep.compiler._spec import KernelSpec, Key
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.kernels import cpu_obstacle, refuse_if_forced, requested_backend, summary
 
 
-def precompile(spec: KernelSpec) -> None:
-    """Compile `spec`, of whose tensors only the layouts matter, or raise `Unsupported`."""
-    _backend_for(spec).kernel_for(spec)
+class Launcher:
+    """A kernel, ready to run again and again on tensors like those of `spec`.
 
+    Args:
+        constants: the keys of the tensors that it keeps. Each launch is given the others.
 
-def launch(spec: KernelSpec) -> list[Tensor]:
-    """Return the gradients that `spec` wants, in the order of its functions' `tensors`."""
-    return _backend_for(spec).launch(spec)  # type: ignore[no-any-return]
+    Raises:
+        Unsupported: if it cannot be compiled.
+    """
+
+    def __init__(self, spec: KernelSpec, constants: Container[Key] = ()) -> None:
+        check_device(spec.tensors.values())
+        self._launch = cpu_backend().Launcher(spec, constants)
+
+    def __call__(
+        self, tensors: Mapping[Any, Tensor], groups: int | None = None
+    ) -> dict[str, Tensor]:
+        """Return the wanted gradients. Lengths, strides and the use of groups may differ."""
+        return self._launch(tensors, groups)  # type: ignore[no-any-return]
 
 
 def check_device(tensors: Iterable[Tensor]) -> None:
@@ -31,11 +43,6 @@ def check_device(tensors: Iterable[Tensor]) -> None:
                 f"compile=True has kernels for the CPU only, and its tensors are on {tensor.device}"
                 " (leave compile=True out, or move a small model to the CPU)"
             )
-
-
-def _backend_for(spec: KernelSpec) -> ModuleType:
-    check_device([*spec.per_row.values(), *spec.indexed.values()])
-    return cpu_backend()
 
 
 def cpu_backend() -> ModuleType:

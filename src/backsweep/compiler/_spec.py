@@ -1,89 +1,144 @@
 """What a back end is given: a kernel's body, with the tensors and functions that it runs on."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from backsweep.compiler.autodiff._bound_function import BoundFunction
-from backsweep.compiler.ir._builder import Buffer, KernelBuilder
+from backsweep.compiler.autodiff._forward_mode import differentiate
+from backsweep.compiler.ir._builder import Buffer, KernelBuilder, Matrix
+from backsweep.compiler.ir._graph import RowGraph
 from backsweep.compiler.ir._program import ScalarProgram
-from backsweep.compiler.tracing._trace import TracedFunction
+
+Body: TypeAlias = Callable[
+    [KernelBuilder, Any, Mapping[str, Buffer], Sequence[BoundFunction]], None
+]
+Key: TypeAlias = str | tuple[str, int]  # a tensor's name; or that and a bit for each direction
 
 
-class Binder(Protocol):
-    """Meets a kernel's tensors in order. `KernelBuilder` numbers them; a runtime passes them."""
+class Function(NamedTuple):
+    """A graph, and the names of the tensors that it captures."""
 
-    def buffer(self, tensor: Tensor, is_indexed: bool) -> Any: ...
+    graph: RowGraph
+    arguments: Sequence[str]
+    weights: Sequence[str]
 
-    def gradient_buffer(self, argument: Tensor) -> Any: ...
+    @property
+    def captures(self) -> list[str]:
+        return [*self.arguments, *self.weights]
 
-    def matrix(self, weight: Tensor, is_trained: bool) -> Any: ...
+
+class Binding(NamedTuple):
+    """One buffer of a kernel, or the three of a matrix that the rows share.
+
+    Attributes:
+        shape: of one row's entry, or of a weight.
+        rank: of the tensor, without any axis of groups.
+    """
+
+    key: Key
+    role: Literal["value", "gradient", "matrix", "trained matrix"]
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    rank: int
+    index_axis: int | None
+    is_weight: bool
 
 
 class KernelSpec(NamedTuple):
     """`body(builder, settings, buffers by name, functions)` must depend on nothing else.
 
+    A kernel runs on `groups` times `batch` rows, and serves any number of either.
+
     Attributes:
         settings: with a `repr` that is the same in every process.
-        per_row: the buffers [B or 1] or [B or 1, n].
-        indexed: the buffers [B or 1, N] or [B or 1, N, n]. A kernel serves every B and N.
-        wanted: for each function, which of its `tensors` get a gradient.
-        key: stands for `signature`, for a caller that launches several specs of one form.
+        tensors: [B or 1] or [B or 1, n]. A weight is [k, m], or [B or 1, k, m] to have a gradient
+            for each row. Under a pair is a derivative of the tensor of that name, to be read or
+            written. A tensor that has any is not written itself.
+        indexed: the names of those that have an axis of any length, before the rows (0) or after.
+        grouped: the keys of those that have an axis of groups in front.
+        wanted: the captured tensors whose gradients a launch returns, with any axis of groups.
+        order: in how many directions the kernel is differentiated, in forward mode. The gradients
+            are then derivatives in all of those.
     """
 
     title: str
-    body: Callable[[KernelBuilder, Any, Mapping[str, Buffer], Sequence[BoundFunction]], None]
+    body: Body
     settings: Hashable
     batch: int
     dtype: torch.dtype  # of most of the work
-    per_row: Mapping[str, Tensor]
-    indexed: Mapping[str, Tensor]
-    functions: Sequence[TracedFunction]
-    wanted: Sequence[Sequence[bool]] | None = None
-    key: Hashable = None
+    tensors: Mapping[Any, Tensor]
+    indexed: Mapping[str, int]
+    functions: Sequence[Function]
+    groups: int | None = None
+    grouped: Container[Key] = ()
+    wanted: Container[str] = ()
+    order: int = 0
 
-    def with_buffers(self, per_row: Mapping[str, Tensor], indexed: Mapping[str, Tensor]) -> Self:
-        return self._replace(
-            per_row={**self.per_row, **per_row}, indexed={**self.indexed, **indexed}
-        )
+    def bindings(self) -> Iterator[Binding]:
+        weights = {name for each in self.functions for name in each.weights}
+        differentiated = {key[0] for key in self.tensors if isinstance(key, tuple)}
+        for key, tensor in self.tensors.items():
+            name, has_groups = key if isinstance(key, str) else key[0], key in self.grouped
+            rank, axis = tensor.ndim - has_groups, self.indexed.get(name)
+            is_weight = name in weights
+            shape = tensor.shape[-2 if is_weight else has_groups + 1 + (axis is not None) :]
+            binding = Binding(key, "value", tensor.dtype, tuple(shape), rank, axis, is_weight)
+            is_wanted = key in self.wanted
+            if is_weight and key == name and not has_groups:
+                # Unless each row needs a gradient of its own, they are summed as they are made.
+                is_summed = rank == 2 and self.groups is None and not self.order
+                yield binding._replace(
+                    role="trained matrix" if is_wanted and is_summed else "matrix"
+                )
+                if is_summed or not (is_wanted or name in differentiated):
+                    continue
+            yield binding
+            if is_wanted:
+                yield binding._replace(role="gradient")
 
     def signature(self) -> Hashable:
         """Return all that decides the code."""
-        return self.key or (
-            self.body.__module__,
-            self.body.__qualname__,
-            self.settings,
-            self.dtype,
-            *((name, each.dtype, each.shape[1:]) for name, each in self.per_row.items()),
-            *((name, each.dtype, each.shape[2:]) for name, each in self.indexed.items()),
-            *(function.graph.digest for function in self.functions),
-            *((t.dtype, t.shape[1]) for each in self.functions for t in each.arguments),
-            *((t.dtype, t.shape) for each in self.functions for t in each.weights),
-            self.wanted and tuple(map(tuple, self.wanted)),
-        )
-
-    def bind(self, binder: Binder) -> tuple[dict[str, Any], list[Any]]:
-        """Return the buffers by name, and each function's arguments for `BoundFunction`."""
-        buffers = {name: binder.buffer(each, False) for name, each in self.per_row.items()}
-        buffers |= {name: binder.buffer(each, True) for name, each in self.indexed.items()}
-        bound = []
-        for position, (graph, arguments, weights, *_) in enumerate(self.functions):
-            count = len(arguments)
-            wanted = self.wanted[position] if self.wanted else [False] * (count + len(weights))
-            read = [binder.buffer(each, False) for each in arguments]
-            gradients = {i: binder.gradient_buffer(arguments[i]) for i in range(count) if wanted[i]}
-            bound.append((graph, read, gradients, [*map(binder.matrix, weights, wanted[count:])]))
-        return buffers, bound
+        graphs = (function.graph.digest for function in self.functions)
+        buffers = (each[:4] for each in self.bindings())
+        body = self.body.__module__, self.body.__qualname__
+        return *body, self.settings, self.dtype, self.order, *graphs, *buffers
 
     def lower(self) -> ScalarProgram:
-        """Run the body on symbolic tensors. Buffers are numbered as `bind` meets them."""
-        buffers, bound = self.bind(builder := KernelBuilder())
+        """Run the body on symbolic tensors. Buffers are numbered in the order of `bindings`."""
+        builder = KernelBuilder(is_differentiable=self.order > 0)
+        buffers, gradients, matrices = dict[Any, Buffer](), dict[Any, Buffer](), dict[Any, Matrix]()
+        for key, role, dtype, shape, _, _, is_weight in self.bindings():
+            row = (shape[0] * shape[1],) if is_weight else shape
+            if role == "value":
+                buffers[key] = builder.buffer(row, dtype)
+            elif role == "gradient":
+                gradients[key] = builder.buffer(row, torch.float64)
+            else:
+                matrices[key] = builder.matrix(torch.Size(shape), key in self.wanted)
+
+        def matrix(name: str) -> Matrix:
+            shape, is_trained = self.tensors[name].shape[-2:], name in self.wanted
+            found = matrices.get(name, Matrix(builder.program, [None] * 3, shape, is_trained))
+            return found._replace(own=buffers[name].load()) if name in buffers else found
+
+        def bound(function: Function) -> BoundFunction:
+            totals = {n: gradients[x] for n, x in enumerate(function.captures) if x in gradients}
+            arguments = [buffers[x] for x in function.arguments]
+            weights = map(matrix, function.weights)
+            return BoundFunction(builder, function.graph, arguments, list(weights), totals)
+
         with torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
-            functions = [BoundFunction(builder, *each) for each in bound]
-            self.body(builder, self.settings, buffers, functions)
+            functions = list(map(bound, self.functions))
+            named = {key: each for key, each in buffers.items() if isinstance(key, str)}
+            self.body(builder, self.settings, named, functions)
             for function in functions:
                 function.store_gradients()
-        builder.program.prune()
+            tangents = {(x.number, 2**self.order - 1): x.number for x in gradients.values()}
+            for key in buffers.keys() - named.keys():
+                tangents[buffers[key[0]].number, key[1]] = buffers[key].number
+            differentiate(builder.program, self.order, tangents)
+        builder.program.finish()
         return builder.program

@@ -1,18 +1,22 @@
 """A traced function inside a kernel: its value, vjp and jvp, each as a routine.
 
 Torch's autograd runs above the symbolic tensors, so there are no derivative rules here but that of
-a shared matrix. The gradients of the captured tensors are accumulated over all calls.
+a weight's product. The gradients of the captured tensors are accumulated over all calls.
 """
 
+import copy
 import functools
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from backsweep.compiler.ir._builder import Buffer, KernelBuilder, Routine, SharedMatrix
+from backsweep.compiler.ir._builder import Buffer, KernelBuilder, Matrix, Routine
 from backsweep.compiler.ir._graph import RowGraph, SharedMatmul
+from backsweep.compiler.ir._symbolic_tensor import is_nonzero
+
+Evaluation: TypeAlias = Callable[..., Sequence[Tensor]]  # in line, and with a graph
 
 # Passed to a custom function, it makes autograd call that even if only captures want a gradient.
 _anchor = functools.partial(torch.empty, 0, requires_grad=True)
@@ -36,12 +40,27 @@ def vjp(
     return [torch.zeros_like(x) if gradient is None else gradient for x, gradient in gradients]
 
 
+def jvp(
+    function: Evaluation, primals: Sequence[Tensor], tangents: Sequence[Tensor]
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Return the results and their tangents, both with graphs.
+
+    It transposes the backward pass, which is linear in a cotangent that is never computed.
+    """
+    with torch.enable_grad(), primals[0].program.exact_zeros():  # type: ignore[attr-defined]
+        own = [each.view_as(each) if each.requires_grad else leaf(each) for each in primals]
+        results = function(*own)
+        cotangents = [leaf(torch.zeros_like(each)) for each in results]
+        gradients = vjp(zip(results, cotangents, strict=True), own, create_graph=True)
+        return results, vjp(zip(gradients, tangents, strict=True), cotangents, create_graph=True)
+
+
 def leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(tensor.is_floating_point())
+    return torch.detach(tensor).requires_grad_(tensor.is_floating_point())
 
 
-class CaptureTangents(NamedTuple):
-    """Of the tensors that a function captures, by their positions. Each is [B, n]."""
+class Direction(NamedTuple):
+    """In the tensors that a function captures, by their positions. Each is [B, n]."""
 
     arguments: Mapping[int, Tensor]
     weights: Mapping[int, tuple[Tensor, Tensor]]  # of rank one, which needs no second product
@@ -51,7 +70,8 @@ class BoundFunction:
     """Rows whose cotangent is zero add nothing to any gradient, even if their values are NaN.
 
     Args:
-        gradients: where the gradient of an argument goes, by its position, if it is wanted.
+        gradients: where a gradient goes, by the place among the arguments and then the weights.
+            A weight that is trained and has none is summed over the rows as it is computed.
     """
 
     def __init__(
@@ -59,90 +79,142 @@ class BoundFunction:
         builder: KernelBuilder,
         graph: RowGraph,
         arguments: Sequence[Buffer],
+        weights: Sequence[Matrix],
         gradients: Mapping[int, Buffer],
-        weights: Sequence[SharedMatrix],
     ) -> None:
-        self._builder, self.graph, self._weights = builder, graph, weights
-        self._arguments, self._gradients = [buffer.load() for buffer in arguments], gradients
-        self._sums = {i: builder.variable(torch.zeros_like(self._arguments[i])) for i in gradients}
+        self._builder, self.graph, self._gradients = builder, graph, gradients
+        self._arguments, count = [buffer.load() for buffer in arguments], len(arguments)
+        self._sums = {
+            place: builder.variable(torch.zeros_like(self._arguments[place]))
+            for place in gradients
+            if place < count
+        }
+        self._weights = [
+            weight._replace(total=builder.variable(torch.zeros_like(weight.own)))
+            if place in gradients and weight.own is not None
+            else weight
+            for place, weight in enumerate(weights, count)
+        ]
         self.mask = builder.variable(builder.full(True, torch.bool))  # No other row's counts.
-        self._forward = builder.routine(self.evaluate)
-        self._backward = builder.routine(self._differentiate)
+        self._define(lambda evaluate, *inputs: evaluate(*inputs))
+
+    def derived(self, transform: Evaluation) -> "BoundFunction":
+        """Return `transform(evaluate, *inputs)`, as a function of the same captures."""
+        function = copy.copy(self)
+        function._define(transform)
+        return function
+
+    def _define(self, transform: Evaluation) -> None:
+        self._transform = transform
+        self._forward = self._builder.routine(self.evaluate)
+        self._backward = self._builder.routine(self._differentiate)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Return the results, each [B, n]."""
         return _RoutineCall.apply(self._forward, self.vjp, *inputs, _anchor())  # type: ignore[no-any-return]
 
+    def evaluate(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """Return the results, in line and without a graph."""
+        return [
+            *map(torch.detach, self._evaluate(inputs, self._arguments, _Products(self._weights)))
+        ]
+
     def vjp(self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return the gradients of `inputs`, and add to those of the captures."""
-        rows = torch.cat([each != 0 for each in cotangents], 1).any(1) & self.mask.get()
+        rows = torch.cat([*map(is_nonzero, cotangents)], 1).any(1) & self.mask.get()
         gradients = self._builder.variable([torch.zeros_like(each) for each in inputs])
         self._builder.if_any(
             rows, lambda: gradients.set(list(self._backward(rows, *inputs, *cotangents)))
         )
         return gradients.get()
 
-    def make_jvp(self, tangents: CaptureTangents) -> Routine:
-        """Return the function from a tangent of the second input, and the inputs, to the first
-        result and its derivative. Neither has a graph."""
-        return self._builder.routine(functools.partial(self._jvp, tangents))
+    def make_jvp(self, directions: Sequence[Direction]) -> Routine:
+        """Return the first result and its derivatives along each set of `directions`.
+
+        The routine takes the inputs, with the second one's derivatives beside it, in the order of
+        those sets as binary numbers. Its results are in that order, and have no graph.
+        """
+
+        def along(t: Tensor, both: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+            zero = torch.zeros_like(both[:, :1])
+
+            def nested(blocks: Sequence[Tensor], *amounts: Tensor) -> list[Tensor]:
+                if not (half := len(blocks) // 2):
+                    return [self._displaced(directions, amounts, t, blocks[0], *rest)]
+                primals, tangents = [*blocks[:half], zero], [*blocks[half:], zero + 1]
+                values, changes = jvp(lambda *x: nested(x[:-1], *amounts, x[-1]), primals, tangents)
+                return [*values, *changes]
+
+            return [*map(torch.detach, nested(both.chunk(2 ** len(directions), 1)))]
+
+        return self._builder.routine(along)
+
+    def make_vjp(self, direction: Direction) -> Routine:
+        """Return the routine from a cotangent and the inputs to the second input's gradient, and
+        the captures' along `direction`. It adds to no gradient."""
+
+        def pull_back(cotangent: Tensor, t: Tensor, u: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+            u, amount = leaf(u), leaf(torch.zeros_like(u[:, :1]))
+            with torch.enable_grad(), self._builder.program.exact_zeros():
+                result = self._displaced([direction], [amount], t, u, *rest)
+                return vjp([(result, cotangent)], [u, amount])
+
+        return self._builder.routine(pull_back)
 
     def store_gradients(self) -> None:
-        for position, buffer in self._gradients.items():
-            buffer.store(self._sums[position].get().double(), add=True)
+        totals = [weight.total for weight in self._weights]
+        for place, buffer in self._gradients.items():
+            total = self._sums.get(place) or totals[place - len(self._arguments)]
+            assert total is not None
+            buffer.store(total.get().double(), add=True)
 
-    def evaluate(self, *inputs: Tensor) -> Sequence[Tensor]:
-        """Return the results, in line and without a graph."""
+    def _evaluate(
+        self, inputs: Sequence[Tensor], arguments: Sequence[Tensor], matmul: Callable[..., Tensor]
+    ) -> Sequence[Tensor]:
+        return self._transform(lambda *inputs: self.graph(inputs, arguments, matmul), *inputs)
+
+    def _displaced(
+        self, directions: Sequence[Direction], amounts: Sequence[Tensor], *inputs: Tensor
+    ) -> Tensor:
+        """Move the captures by `amounts`, [1, 1], which are zero but have derivatives."""
+        arguments, products = list(self._arguments), _Products(self._weights)
+        moves = list(zip(directions, amounts, strict=True))
+        for direction, amount in moves:
+            for place, change in direction.arguments.items():
+                arguments[place] = arguments[place] + amount.to(change.dtype) * change
 
         def matmul(x: Tensor, node: SharedMatmul) -> Tensor:
-            return self._weights[node.position].multiply(x, node.is_transposed)
-
-        return self.graph(inputs, self._arguments, matmul)
-
-    def _arguments_with_leaves(self, positions: Container[int]) -> list[Tensor]:
-        return [leaf(each) if i in positions else each for i, each in enumerate(self._arguments)]
-
-    def _jvp(self, captures: CaptureTangents, tangent: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
-        """Transpose the backward pass, which is linear in a cotangent that is never computed."""
-        t, u, *rest = inputs
-        u, arguments = leaf(u), self._arguments_with_leaves(captures.arguments)
-        pairs = [(u, tangent)]
-        pairs += [(arguments[position], each) for position, each in captures.arguments.items()]
-
-        def matmul(x: Tensor, node: SharedMatmul) -> Tensor:
-            weight = node.position
-            product: Tensor = _MatrixProduct.apply(self._weights[weight], False, None, x, _anchor())
-            if weight in captures.weights:
-                outputs, inputs = (each.unsqueeze(1) for each in captures.weights[weight])
-                pairs.append((product, (x.detach() * inputs).sum(-1, keepdim=True) * outputs))
+            product = products(x, node)
+            for direction, amount in moves:
+                if node.position in direction.weights:
+                    outputs, inputs = direction.weights[node.position]
+                    size = (x * inputs).sum(-1, keepdim=True) * amount.to(x.dtype)
+                    product = product + size * outputs
             return product
 
-        with torch.enable_grad():
-            result = self.graph([t, u, *rest], arguments, matmul)[0]
-            cotangent = leaf(torch.zeros_like(result))
-            targets, tangents = zip(*pairs, strict=True)
-            gradients = vjp([(result, cotangent)], targets, create_graph=True)
-            [change] = vjp(zip(gradients, tangents, strict=True), [cotangent])
-        return result.detach(), change
+        return self._evaluate(inputs, arguments, matmul)[0]
 
     def _differentiate(self, rows: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
-        def matmul(x: Tensor, node: SharedMatmul) -> Tensor:
-            return _MatrixProduct.apply(self._weights[node.position], False, rows, x, anchor)  # type: ignore[no-any-return]
-
-        split, anchor = len(tensors) - len(self.graph.outputs), _anchor()
-        inputs, arguments = [*map(leaf, tensors[:split])], self._arguments_with_leaves(self._sums)
+        program, products = self._builder.program, _Products(self._weights)
+        split = len(tensors) - len(self.graph.outputs)
+        inputs, cotangents = [*map(leaf, tensors[:split])], tensors[split:]
+        arguments = [leaf(x) if n in self._sums else x for n, x in enumerate(self._arguments)]
         with torch.enable_grad():
-            outputs, cotangents = self.graph(inputs, arguments, matmul), tensors[split:]
-            found = vjp(zip(outputs, cotangents, strict=True), [*inputs, *arguments, anchor])
-        for position, total in self._sums.items():
-            total.add(where_rows(rows, found[split + position]))
-        return [where_rows(rows, each) for each in found[:split]]
+            outputs = self._evaluate(inputs, arguments, products)
+            products.rows = rows  # Only now: the function may run backward passes of its own.
+            with program.exact_zeros():
+                pairs, targets = zip(outputs, cotangents, strict=True), [*inputs, *arguments]
+                # Some operations have a formula that can be differentiated only for create_graph.
+                found = vjp(pairs, [*targets, products.anchor], program.is_differentiable)
+        for place, total in self._sums.items():
+            total.add(where_rows(rows, found[split + place]))
+        return [where_rows(rows, torch.detach(each)) for each in found[:split]]
 
 
 class _RoutineCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forward: Routine, backward: Callable[..., Any], *inputs: Tensor) -> Any:
-        ctx.vjp, ctx.inputs = backward, [each.detach() for each in inputs[:-1]]
+        ctx.vjp, ctx.inputs = backward, [*map(torch.detach, inputs[:-1])]
         return tuple(each.clone() for each in forward(*ctx.inputs))
 
     @staticmethod
@@ -150,19 +222,33 @@ class _RoutineCall(torch.autograd.Function):
         return None, None, *ctx.vjp(ctx.inputs, cotangents), None
 
 
-class _MatrixProduct(torch.autograd.Function):
-    """Only the rows in `mask` add to the matrix's gradient, and none without one."""
+class _Products:
+    """The products of one evaluation. Once `rows` is set, they add to the weights' gradients."""
 
+    def __init__(self, weights: Sequence[Matrix]) -> None:
+        self._weights, self.anchor = weights, _anchor()
+        self.rows: Tensor | None = None
+
+    def __call__(self, x: Tensor, node: SharedMatmul) -> Tensor:
+        weight = self._weights[node.position]
+        if not (torch.is_grad_enabled() and (x.requires_grad or weight.is_trained)):
+            return weight.multiply(x, node.is_transposed)
+        return _MatrixProduct.apply(self, weight, node.is_transposed, x, self.anchor)  # type: ignore[no-any-return]
+
+
+class _MatrixProduct(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, weight: SharedMatrix, transposed: bool, mask: Tensor | None, x: Tensor, _: Any
+        ctx: Any, products: _Products, weight: Matrix, transposed: bool, x: Tensor, _: Tensor
     ) -> Tensor:
-        ctx.weight, ctx.transposed, ctx.mask, ctx.x = weight, transposed, mask, x.detach()
+        ctx.given, ctx.x = (products, weight, transposed), torch.detach(x)
         return weight.multiply(x, transposed)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
-        if ctx.mask is not None and ctx.weight.is_trained:
-            ctx.weight.add_gradient(where_rows(ctx.mask, cotangent), where_rows(ctx.mask, ctx.x))
-        gradient = _MatrixProduct.apply(ctx.weight, not ctx.transposed, None, cotangent, None)
-        return None, None, None, gradient, None
+        products, weight, transposed = ctx.given
+        if products.rows is not None and weight.is_trained:
+            sides = [where_rows(products.rows, torch.detach(each)) for each in (cotangent, ctx.x)]
+            weight.add_gradient(*(sides[::-1] if transposed else sides))
+        back = _MatrixProduct.apply(products, weight, not transposed, cotangent, products.anchor)
+        return None, None, None, back, None

@@ -10,13 +10,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from backsweep._torch import tree_map
 from backsweep.compiler.ir import _program
 from backsweep.compiler.ir._program import Block, ScalarProgram, Slots
-from backsweep.compiler.ir._symbolic_tensor import SymTensor, emit, lift, slots_of, symbol
+from backsweep.compiler.ir._symbolic_tensor import SymTensor, lift, slots_of, symbol
 
 _T = TypeVar("_T")
 Body: TypeAlias = Callable[[], None]
@@ -29,7 +31,7 @@ def masked_index(rows: Tensor, index: Tensor) -> Tensor:
 
 
 def _slots(program: ScalarProgram, value: Tensor, dtype: torch.dtype) -> Slots:
-    return slots_of(lift(program, value.detach(), dtype))
+    return slots_of(lift(program, torch.detach(value), dtype))
 
 
 def _index(program: ScalarProgram, value: Tensor | None) -> int | None:
@@ -37,7 +39,17 @@ def _index(program: ScalarProgram, value: Tensor | None) -> int | None:
 
 
 def _copy(program: ScalarProgram, value: Tensor) -> Tensor:
-    return emit(program, "copy", [lift(program, value, value.dtype)], value.dtype)
+    slots = slots_of(lift(program, value, value.dtype))
+    copies = program.elementwise("copy", slots[None], value.dtype) if len(slots) else slots
+    return symbol(program, copies.copy(), value.shape, value.dtype)
+
+
+def known(like: Tensor, mask: npt.NDArray[np.bool_]) -> Tensor:
+    """Return ones where `mask` is true, and elsewhere zeros that cost nothing."""
+    assert isinstance(like, SymTensor)
+    return symbol(
+        like.program, mask * like.program.constant(1.0, like.dtype), mask.shape, like.dtype
+    )
 
 
 class Buffer:
@@ -46,43 +58,74 @@ class Buffer:
     An index that is out of range reads as zero, and a write to it is dropped.
     """
 
-    def __init__(self, program: ScalarProgram, number: int, shape: torch.Size, dtype: torch.dtype):
-        self._program, self._number, self._shape, self._dtype = program, number, (1, *shape), dtype
+    def __init__(
+        self, program: ScalarProgram, number: int, shape: Sequence[int], dtype: torch.dtype
+    ):
+        self._program, self.number, self._shape, self._dtype = program, number, (1, *shape), dtype
 
     def load(self, index: Tensor | None = None) -> Tensor:
         program = self._program
         results = program.allocate(math.prod(self._shape), self._dtype)
-        program.append(_program.Load(self._number, _index(program, index), results))
+        program.append(_program.Load(self.number, _index(program, index), results))
         return symbol(program, results, self._shape, self._dtype)
 
     def store(self, value: Tensor, index: Tensor | None = None, add: bool = False) -> None:
         program = self._program
         operand = _slots(program, value.reshape(self._shape), self._dtype)
-        program.append(_program.Store(self._number, _index(program, index), operand, add))
+        program.append(_program.Store(self.number, _index(program, index), operand, add))
 
 
-class SharedMatrix(NamedTuple):
-    """A weight [k, m] that all rows share."""
+class Matrix(NamedTuple):
+    """A weight [k, m].
+
+    Attributes:
+        buffers: of its transpose, itself and its transpose's gradient, if the rows share it.
+        own: each row's copy, flat, if they do not or if it has a tangent.
+        total: each row's gradient, flat, if that is not summed over the rows at once.
+    """
 
     program: ScalarProgram
-    buffers: Sequence[int]  # of its transpose, itself and its transpose's gradient
+    buffers: Sequence[int | None]
     shape: torch.Size
     is_trained: bool
+    own: Tensor | None = None
+    total: "Variable[Tensor] | None" = None
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
         """Return `x @ weight`, or else `x @ weight.T`, for `x` [B, groups, :]."""
-        program, groups, width = self.program, x.shape[1], self.shape[not transposed]
-        results = program.allocate(groups * width, x.dtype)
-        vectors = _slots(program, x, x.dtype).reshape(groups, -1)
-        for products, vector in zip(results.reshape(groups, -1), vectors, strict=True):
-            program.append(_program.MatVec(self.buffers[transposed], products, vector))
-        return symbol(program, results, (1, groups, width), x.dtype)
+        program, width, matrix = self.program, self.shape[not transposed], np.zeros(0, np.int64)
+        if self.own is not None:
+            matrix = _slots(program, self.own, x.dtype).reshape(self.shape)
+            matrix = (matrix if transposed else matrix.T).flatten()
+        products: dict[bytes, Slots] = {}
+        lines = self._lines(x)
+        for line in lines:
+            if line is not None and line.tobytes() not in products:
+                products[line.tobytes()] = results = program.allocate(width, x.dtype)
+                program.append(_program.MatVec(self.buffers[transposed], results, line, matrix))
+        found = [np.zeros(width, np.int64) if x is None else products[x.tobytes()] for x in lines]
+        return symbol(program, np.stack(found), (*x.shape[:2], width), x.dtype)
 
     def add_gradient(self, cotangent: Tensor, x: Tensor) -> None:
         """Add up the outer products of `x` [B, groups, k] and `cotangent` [B, groups, m]."""
-        sides = (_slots(self.program, each, x.dtype) for each in (cotangent, x))
-        for left, right in zip(*(each.reshape(x.shape[1], -1) for each in sides), strict=True):
-            self.program.append(_program.AddOuter(self.buffers[2], left, right))
+        if self.total is not None:
+            self.total.add((x.unsqueeze(3) * cotangent.unsqueeze(2)).sum((0, 1)).view(1, -1))
+            return
+        buffer = self.buffers[2]
+        assert buffer is not None
+        for left, right in zip(self._lines(cotangent), self._lines(x), strict=True):
+            if left is not None and right is not None:
+                self.program.append(_program.AddOuter(buffer, left, right))
+
+    def _lines(self, x: Tensor) -> list[Slots | None]:
+        """Return the slots along the last axis, or None for zeros that may be left out."""
+        lifted = lift(self.program, torch.detach(x), x.dtype)
+        is_used = lifted.slots.flatten(0, 1).any(1).tolist()
+        lines = slots_of(lifted).reshape(len(is_used), -1)
+        return [
+            x if used or not self.program.folds else None
+            for x, used in zip(lines, is_used, strict=True)
+        ]
 
 
 class Variable(Generic[_T]):
@@ -115,19 +158,15 @@ def _map(function: Callable[..., Any], *trees: _T) -> _T:
 class KernelBuilder:
     """Appends what a kernel's body does to `program`."""
 
-    def __init__(self) -> None:
-        self.program, self._numbers = ScalarProgram(), itertools.count()
+    def __init__(self, is_differentiable: bool = False) -> None:
+        self.program, self.numbers = ScalarProgram(is_differentiable), itertools.count()
 
-    def buffer(self, tensor: Tensor, is_indexed: bool) -> Buffer:
-        shape = tensor.shape[1 + is_indexed :]
-        return Buffer(self.program, next(self._numbers), shape, tensor.dtype)
+    def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Buffer:
+        """Return the next buffer, for one row's entry of `shape`."""
+        return Buffer(self.program, next(self.numbers), shape, dtype)
 
-    def gradient_buffer(self, argument: Tensor) -> Buffer:
-        return Buffer(self.program, next(self._numbers), argument.shape[1:], torch.float64)
-
-    def matrix(self, weight: Tensor, is_trained: bool) -> SharedMatrix:
-        buffers = list(itertools.islice(self._numbers, 3))
-        return SharedMatrix(self.program, buffers, weight.shape, is_trained)
+    def matrix(self, shape: torch.Size, is_trained: bool) -> Matrix:
+        return Matrix(self.program, list(itertools.islice(self.numbers, 3)), shape, is_trained)
 
     def variable(self, initial: _T) -> Variable[_T]:
         return Variable(self.program, initial)
@@ -143,6 +182,12 @@ class KernelBuilder:
         with self.program.block() as test:
             flag = self._flag(rows())
         self.program.append(_program.While(test, flag, self._block(body)))
+
+    def repeat(self, goes_on: Callable[[_T], Tensor], body: Callable[[_T], _T], first: _T) -> _T:
+        """`while_any`, for a loop with one state."""
+        state = self.variable(first)
+        self.while_any(lambda: goes_on(state.get()), lambda: state.set(body(state.get())))
+        return state.get()
 
     def halt_if_any(self, rows: Tensor) -> None:
         """Let the groups that have not begun be left out, if any of `rows` is set."""

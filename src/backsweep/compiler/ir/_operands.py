@@ -74,7 +74,8 @@ class GraphOperand:
     def read(self, values: Sequence[Tensor]) -> Tensor:
         """Gather from `values`, each [B, n]."""
         # A kernel can differentiate slices, and not an index.
-        if any(values[node].requires_grad for node in self.nodes) and self._slices:
+        is_tracked = self._is_detached or any(values[node].requires_grad for node in self.nodes)
+        if is_tracked and self._slices:
             parts = [piece.read(values).to(self.dtype) for piece in self._slices]
             return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).reshape(-1, *self.shape)
         parts = [
@@ -85,6 +86,10 @@ class GraphOperand:
         starts[self.nodes[1:]] = np.cumsum([part.shape[1] for part in parts[:-1]])
         index = torch.from_numpy(starts[self.elements >> NODE_SHIFT] + (self.elements & COLUMN))
         return (torch.cat(parts, 1) if len(parts) > 1 else parts[0])[:, index]
+
+    @functools.cached_property
+    def _is_detached(self) -> bool:
+        return self.dtype.is_floating_point and bool((self.elements & DETACHED).any())
 
     @functools.cached_property
     def _slices(self) -> list[_Slice]:

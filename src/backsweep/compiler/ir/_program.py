@@ -5,8 +5,8 @@ can be unrolled or be a loop. A slot is written once, unless it belongs to a var
 """
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -29,11 +29,40 @@ class Elementwise(NamedTuple):
 
 
 class MatVec(NamedTuple):
-    """`results = matrix @ operand`, for a buffer that holds a contiguous matrix."""
+    """`results = matrix @ operand`.
 
-    buffer: int
+    Attributes:
+        buffer: holds the matrix, contiguous, if the rows share it.
+        matrix: each row's own, flat. Beside a buffer it is not read, and only carries a tangent.
+    """
+
+    buffer: int | None
     results: Slots
     operand: Slots
+    matrix: Slots = np.zeros(0, np.int64)
+
+
+class InPlace(NamedTuple):
+    """A step of `operation` for each row of `table`, in order. Column j indexes `arrays[j]`.
+
+    Each array is the whole result of one statement. The first one is changed.
+    """
+
+    operation: str
+    arrays: list[Slots]
+    table: Slots
+
+
+class Composite(NamedTuple):
+    """`results = function(*operands)`, on symbolic tensors, as `body` computes it.
+
+    It stands only in a program that is yet to be differentiated.
+    """
+
+    function: Callable[..., Any]
+    operands: Sequence[Any]
+    results: Sequence[Any]
+    body: "Block"
 
 
 class AddOuter(NamedTuple):
@@ -78,7 +107,17 @@ class Halt(NamedTuple):
 
 
 Statement: TypeAlias = (
-    Elementwise | MatVec | AddOuter | Load | Store | CallRoutine | If | While | Halt
+    Elementwise
+    | MatVec
+    | AddOuter
+    | InPlace
+    | Composite
+    | Load
+    | Store
+    | CallRoutine
+    | If
+    | While
+    | Halt
 )
 Block: TypeAlias = list[Statement]
 
@@ -94,8 +133,10 @@ def walk(block: Block) -> Iterator[Block]:
 
 def reads(statement: Statement) -> list[Slots]:
     match statement:
-        case Elementwise(operands=operands):
+        case Elementwise(operands=operands) | InPlace(arrays=operands):
             return operands
+        case MatVec(None, _, operand, matrix):
+            return [operand, matrix]
         case MatVec(operand=operand) | Store(operand=operand, index_slot=None):
             return [operand]
         case Store(operand=operand, index_slot=slot):
@@ -108,13 +149,20 @@ def reads(statement: Statement) -> list[Slots]:
 
 
 class ScalarProgram:
-    """Slot 0 stands for a zero of any dtype while the program is built. No statement names it."""
+    """Slot 0 stands for a zero of any dtype while the program is built. No statement names it.
 
-    def __init__(self) -> None:
+    Attributes:
+        is_differentiable: whether it keeps what forward mode needs, until `finish`: composites,
+            a "stop" for each `detach`, and "nonzero", which is true if any derivative is.
+        folds: whether a product with slot 0 is slot 0, even if the other factor is not finite.
+    """
+
+    def __init__(self, is_differentiable: bool = False) -> None:
+        self.is_differentiable, self.folds = is_differentiable, False
         self.routines: list[Block] = [[]]  # The first is the entry.
         self.dtypes = [torch.bool]  # by slot
         self.constants, self.variables = dict[int, float](), set[int]()
-        self._block, self._statements = self.routines[0], 0
+        self._block, self.statements_made = self.routines[0], 0
         self._interned: dict[tuple[str, torch.dtype], int] = {}
 
     def allocate(self, count: int, dtype: torch.dtype) -> Slots:
@@ -141,8 +189,8 @@ class ScalarProgram:
         return None
 
     def append(self, statement: Statement) -> None:
-        self._statements += 1
-        if self._statements > MOST_STATEMENTS:
+        self.statements_made += 1
+        if self.statements_made > MOST_STATEMENTS:
             raise Unsupported(f"it would take more than {MOST_STATEMENTS:,} operations")
         self._block.append(statement)
 
@@ -152,6 +200,33 @@ class ScalarProgram:
         outer, self._block = self._block, []
         yield self._block
         self._block = outer
+
+    @contextlib.contextmanager
+    def exact_zeros(self) -> Iterator[None]:
+        """Leave out the work on zeros, which most of a sparse derivative is."""
+        outer, self.folds = self.folds, True
+        yield
+        self.folds = outer
+
+    def finish(self) -> None:
+        """Leave only what a back end knows, and needs."""
+
+        def plain(block: Block) -> Iterator[Statement]:
+            for each in block:
+                match each:
+                    case Composite(body=body):
+                        yield from body
+                    case Elementwise("stop"):
+                        yield each._replace(operation="copy")
+                    case Elementwise("nonzero", results, [operand]):
+                        zero = self.constant(0.0, self.dtypes[operand[0]])
+                        yield Elementwise("ne", results, [operand, np.full_like(operand, zero)])
+                    case _:
+                        yield each
+
+        for block in self.blocks():
+            block[:] = plain(block)
+        self.prune()
 
     def blocks(self) -> list[Block]:
         return [block for routine in self.routines for block in walk(routine)]
@@ -169,6 +244,8 @@ class ScalarProgram:
 
 
 def live_part(statement: Statement, live: npt.NDArray[np.bool_]) -> Statement | None:
+    if isinstance(statement, InPlace):
+        return statement if live[statement.arrays[0]].any() else None
     if not isinstance(statement, Elementwise | MatVec | Load):
         return statement
     if not (wanted := live[statement.results]).any():

@@ -3,7 +3,8 @@
 Autograd works above them, so a backward pass is lowered as any other code is.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from backsweep import _torch
 from backsweep.compiler.ir._decompositions import DECOMPOSITIONS
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.ir._operators import tensors_in, traits_of
-from backsweep.compiler.ir._program import ScalarProgram, Slots
+from backsweep.compiler.ir._program import Composite, ScalarProgram, Slots
 
 # What a back end must provide, besides "copy", which also casts, "where", "srem" and "sdiv".
 FUNCTIONS = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "pow", "hypot"}
@@ -27,7 +28,11 @@ _ON_ANY |= {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
 _PRIMITIVES = FUNCTIONS | _ON_FLOATS | _ON_ANY
 
 _DATA_MOVEMENT = {"clone", "_unsafe_view", "flip", "repeat", "select_backward", "slice_backward"}
-_DATA_MOVEMENT |= {"index"}  # by constants
+_DATA_MOVEMENT |= {"index", "index_select"}  # by constants
+
+# Forward mode sees through these, to arithmetic. Any other float is the result of a `Composite`.
+_ARITHMETIC = {"add", "sub", "rsub", "neg", "mul", "div", "reciprocal", "addcmul", "lerp", "sum"}
+_ARITHMETIC |= {"mean", "cumsum", "constant_pad_nd", "index_add", "masked_fill", *_COMPARISONS}
 
 
 class SymTensor(Tensor):
@@ -44,6 +49,13 @@ class SymTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"SymTensor({self.slots}, {self.dtype})"
+
+    def detach(self) -> Tensor:
+        """A constant for forward mode too. `torch.detach` leaves only autograd's graph."""
+        plain = torch.detach(self)
+        if not (self.program.is_differentiable and self.is_floating_point()):
+            return plain
+        return emit(self.program, "stop", [plain], self.dtype)  # type: ignore[list-item]
 
     def reduce_lines(self, operation: str) -> Tensor | None:
         """Reduce the last axis in one statement, if the program has one for `operation`."""
@@ -95,12 +107,84 @@ def emit(
     shape = np.broadcast_shapes(*(each.shape for each in operands))
     columns = np.stack([slots_of(each, shape) for each in operands])
     slots, todo = np.zeros(columns.shape[1], np.int64), np.ones(columns.shape[1], bool)
-    if name == "add":  # Autograd adds up gradients that are mostly the zeros around a slice.
-        left, right = (each.slots.expand(shape).numpy().flatten() for each in operands)
-        slots, todo = left + right, (left != 0) & (right != 0)
+    if name in ("add", "stop") or program.folds:
+        raw = [each.slots.expand(shape).numpy().flatten() for each in operands]
+        slots, todo = _folded(program, name, raw, dtype) or (slots, todo)
+    # A batch of directions has one value.
+    count = shape[0] if program.folds and shape and len(slots) else 1
+    lines = columns.reshape(len(columns), count, -1)
+    if count > 1 and (lines == lines[:, :1]).all():
+        slots, todo, columns = slots[: lines.shape[2]], todo[: lines.shape[2]], lines[:, 0]
+    else:
+        count = 1
     if todo.any():
         slots[todo] = program.elementwise(name, columns if todo.all() else columns[:, todo], dtype)
-    return symbol(program, slots, shape, dtype)
+    return symbol(program, np.tile(slots, count), shape, dtype)
+
+
+def _folded(
+    program: ScalarProgram, name: str, operands: Sequence[Slots], dtype: torch.dtype
+) -> tuple[Slots, Any] | None:
+    """Return the results that need no statement, and where the others are."""
+    first, last, zeros = operands[0], operands[-1], np.zeros_like(operands[0])
+    if name == "add":  # Autograd adds up gradients that are mostly the zeros around a slice.
+        return first + last, (first != 0) & (last != 0)
+    if name == "sub":
+        return first.copy(), last != 0
+    if name == "mul":
+        one = program.constant(1.0, dtype) if dtype.is_floating_point else -1
+        is_needed = (first != 0) & (last != 0)
+        kept = np.where(first == one, last, first) * is_needed
+        return kept, is_needed & (first != one) & (last != one)
+    if name == "where":
+        return zeros, (operands[1] != 0) | (last != 0)
+    return (zeros, first != 0) if name in ("div", "neg", "copy", "stop") else None
+
+
+def is_nonzero(value: Any) -> Tensor:
+    if not (value.program.is_differentiable and value.is_floating_point()):
+        return value != 0  # type: ignore[no-any-return]
+    return emit(value.program, "nonzero", [value], torch.bool)
+
+
+def as_one_operation(
+    function: Callable[..., Any], operands: Sequence[Any], lower: Callable[[], Any]
+) -> Any:
+    """Return `lower()`, which forward mode is to differentiate as `function(*operands)`."""
+    program = operands[0].program
+    if not program.is_differentiable:
+        return lower()
+
+    def own(x: Any) -> SymTensor:
+        slots = lift(program, x, x.dtype).slots.numpy().flatten()
+        if (used := slots != 0).any():
+            slots[used] = program.elementwise("copy", slots[used][None], x.dtype)
+        return symbol(program, slots, x.shape, x.dtype)
+
+    def kept(x: Any) -> SymTensor:  # as it is now, whatever is written to it later
+        return SymTensor(program, x.slots.clone(), x.dtype)
+
+    program.is_differentiable = False
+    with program.block() as body:
+        result = lower()
+        results = [own(each) for each in tensors_in([result])]
+    program.is_differentiable = True
+    program.append(Composite(function, [*map(kept, operands)], [*map(kept, results)], body))
+    remaining = iter(results)
+    return _torch.tree_map(lambda x: next(remaining) if isinstance(x, Tensor) else x, result)
+
+
+def _index_add(x: Any, dim: int, index: Tensor, source: Any, alpha: float = 1) -> Tensor:
+    """For constant indices. Each line of the table has the terms of one sum, and then zeros."""
+    order = index.numpy().argsort(kind="stable")
+    places = index.numpy()[order]
+    turns = np.arange(len(order)) - np.searchsorted(places, places)
+    table = np.full((x.shape[dim], turns.max(initial=0) + 1), len(order))
+    table[places, turns] = order
+    terms = source.movedim(dim, -1)
+    padded = torch.cat([terms, terms.new_zeros(*terms.shape[:-1], 1)], -1)
+    terms = padded[..., torch.from_numpy(table)]
+    return torch.add(x, terms.sum(-1).movedim(-1, dim), alpha=alpha)
 
 
 def _stand_ins(values: Sequence[Any]) -> list[Any]:
@@ -115,6 +199,14 @@ def _divides_integers(name: str, args: Sequence[Any], kwargs: dict[str, Any]) ->
     return is_whole and has_integers and 0 < args[1] <= torch.iinfo(args[0].dtype).max
 
 
+def _with_operands(operation: Any, args: Any, kwargs: Any, *operands: Tensor) -> Any:
+    remaining = iter(operands)
+    args, kwargs = _torch.tree_map(
+        lambda x: next(remaining) if isinstance(x, SymTensor) else x, (args, kwargs)
+    )
+    return operation(*args, **kwargs)
+
+
 def _lower(
     program: ScalarProgram, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
@@ -123,7 +215,8 @@ def _lower(
     traits, first = traits_of(operation), args[0]
     name = traits.name
     if traits.writes:
-        result = args[1] if name == "copy" else getattr(torch.ops.aten, name)(*args, **kwargs)
+        is_copy = name in ("copy", "prims::copy_to")
+        result = args[1] if is_copy else getattr(torch.ops.aten, name)(*args, **kwargs)
         first.slots.copy_(lift(program, result, first.dtype).slots.clone())
         return first
     if traits.is_view or name in _DATA_MOVEMENT:
@@ -147,6 +240,18 @@ def _lower(
         dtype = torch.result_type(*_stand_ins(args[1:]))
         choices = [lift(program, each, dtype) for each in args[1:]]
         return emit(program, name, [lift(program, first, torch.bool), *choices], dtype)
+    if name == "index_add" and not isinstance(args[2], SymTensor):
+        return _index_add(*args, **kwargs)
+    is_arithmetic = name in _ARITHMETIC and not kwargs.get("rounding_mode")
+    if program.is_differentiable and not (is_arithmetic or name.startswith("prims::")):
+        symbols = [
+            each for each in tensors_in([*args, *kwargs.values()]) if isinstance(each, SymTensor)
+        ]
+        if any(each.is_floating_point() for each in symbols):
+            function = functools.partial(_with_operands, operation, args, kwargs)
+            return as_one_operation(
+                function, symbols, lambda: _lower(program, operation, args, kwargs)
+            )
     if name in ("fmod", "floor_divide", "div") and _divides_integers(name, args, kwargs):
         floors = name == "floor_divide" or kwargs.get("rounding_mode") == "floor"
         operands = first - first % args[1] if floors else first, lift(program, args[1], first.dtype)

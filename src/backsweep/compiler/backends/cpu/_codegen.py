@@ -4,16 +4,21 @@ This is the SPMD-on-SIMD model of ispc (Pharr and Mark, InPar 2012). A branch is
 takes it, so a group of rows is as slow as its slowest.
 """
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 from llvmlite import ir
 from numba.core import cgutils
 
 from backsweep.compiler.backends.cpu import _interrupts
-from backsweep.compiler.backends.cpu._frame import BYTES, ROUTINE, Frame, Header, read_words
-from backsweep.compiler.backends.cpu._matmul import Accumulator, emit_product
+from backsweep.compiler.backends.cpu._frame import (
+    BYTES,
+    ROUTINE,
+    Frame,
+    Header,
+    do_while,
+    read_words,
+)
+from backsweep.compiler.backends.cpu._in_place import emit_in_place
+from backsweep.compiler.backends.cpu._matmul import Accumulator, emit_own_product, emit_product
 from backsweep.compiler.backends.cpu._planning import FusedLoop, Item, KernelPlan, is_uniform
 from backsweep.compiler.backends.cpu._pointwise import compute, constant, scalar_type
 from backsweep.compiler.ir import _program
@@ -66,21 +71,6 @@ def _emit_entry(plan: KernelPlan, run_group: ir.Function) -> None:
     builder.ret_void()
 
 
-@contextlib.contextmanager
-def _do_while(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
-    """Loop `count` times, at least once. LLVM takes quadratic time to bring loops to this form."""
-    before, body = builder.block, builder.append_basic_block()
-    builder.branch(body)
-    builder.position_at_end(body)
-    index = builder.phi(INDEX)
-    index.add_incoming(INDEX(0), before)
-    yield index
-    following, after = builder.add(index, INDEX(1), flags=["nsw"]), builder.append_basic_block()
-    index.add_incoming(following, builder.block)
-    builder.cbranch(builder.icmp_signed("<", following, count), body, after)
-    builder.position_at_end(after)
-
-
 class _RoutineEmitter(Frame):
     def __init__(
         self, plan: KernelPlan, function: ir.Function, gradients: dict[int, Accumulator]
@@ -92,7 +82,14 @@ class _RoutineEmitter(Frame):
 
     def group(self, block: Block) -> None:
         """Emit the work on one group of rows. It returns whether to halt."""
-        program = self.plan.program
+        program, builder = self.plan.program, self.builder
+        [size] = read_words(builder, self.context, len(Header._fields), 1)
+        with do_while(builder, self.rows) as lane:  # A division is too slow for each transfer.
+            row = builder.add(self.first_row, lane)
+            for place, value in zip(
+                self._place(lane), (builder.udiv(row, size), builder.urem(row, size)), strict=True
+            ):
+                builder.store(value, place)
         for slot, value in program.constants.items():
             self._write(slot, constant(value, program.dtypes[slot], self.lanes))
         for accumulator in self._gradients.values():
@@ -115,6 +112,10 @@ class _RoutineEmitter(Frame):
                     self._write(slot, self._compute(item, list(map(self._read, operands))))
             case FusedLoop():
                 self._loop(item.statements)
+            case _program.InPlace():
+                emit_in_place(self, item)
+            case _program.MatVec(None):
+                emit_own_product(self, item)
             case _program.MatVec():
                 emit_product(self, item)
             case AddOuter():
@@ -143,6 +144,10 @@ class _RoutineEmitter(Frame):
             case _program.Halt():
                 with builder.if_then(self._any(item.rows)):
                     builder.ret(cgutils.true_bit)
+
+    def _place(self, lane: ir.Value) -> list[ir.Value]:
+        """Return where a lane's group of the spec is kept, and its row in that."""
+        return [self.lane(INDEX(start), torch.int64, lane) for start in self.plan.places]
 
     def _any(self, slot: int) -> ir.Value:
         bits = ir.IntType(self.lanes)
@@ -175,7 +180,7 @@ class _RoutineEmitter(Frame):
             for operand in statement.operands
             if is_uniform(operand)
         }
-        with _do_while(self.builder, INDEX(len(statements[0].results))) as index:
+        with do_while(self.builder, INDEX(len(statements[0].results))) as index:
             for statement in statements:
                 for operand in statement.operands:
                     if operand.tobytes() not in values:
@@ -195,19 +200,23 @@ class _RoutineEmitter(Frame):
             return
         dtype, offsets_of, count = self.dtype(slots), self.offsets_of(slots), INDEX(len(slots))
         if isinstance(statement, Load):
-            with _do_while(builder, count) as element:
+            with do_while(builder, count) as element:
                 self.store(constant(0, dtype, self.lanes), offsets_of(element), dtype)
         start = builder.inttoptr(buffer.address, scalar_type(dtype).as_pointer())
-        with _do_while(builder, self.rows) as lane:
+        with do_while(builder, self.rows) as lane:
             index = INDEX(0)
             if statement.index_slot is not None:
                 own = INDEX(int(self.plan.offsets[statement.index_slot]))
                 index = builder.load(self.lane(own, torch.int64, lane))
-            row = builder.add(self.first_row, lane)
-            terms = (self.task, buffer.task_stride), (row, buffer.row_stride)
+            group, row = map(builder.load, self._place(lane))
+            terms = (
+                (self.task, buffer.task_stride),
+                (group, buffer.group_stride),
+                (row, buffer.row_stride),
+            )
             first = self.affine(0, *terms, (index, buffer.index_stride))
             exists = builder.icmp_unsigned("<", index, buffer.length)
-            with builder.if_then(exists), _do_while(builder, count) as element:
+            with builder.if_then(exists), do_while(builder, count) as element:
                 far = builder.gep(start, [self.affine(first, (element, buffer.element_stride))])
                 near = self.lane(offsets_of(element), dtype, lane)
                 if isinstance(statement, Load):

@@ -1,6 +1,8 @@
 """The memory that a routine works in: a thread's frame of slots, and the kernel's buffers."""
 
-from collections.abc import Callable
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,7 +22,7 @@ Offsets: TypeAlias = Callable[[ir.Value], ir.Value]  # from an index to an offse
 
 
 class Header(NamedTuple):
-    """A context is these words, and then those of each buffer."""
+    """A context is these words; in a `KernelSpec`'s, the rows of a group; and each buffer's."""
 
     frames: ir.Value
     batch: ir.Value
@@ -35,6 +37,7 @@ class Descriptor(NamedTuple):
 
     address: ir.Value
     task_stride: ir.Value
+    group_stride: ir.Value
     row_stride: ir.Value
     index_stride: ir.Value
     length: ir.Value
@@ -57,6 +60,21 @@ def affine(
     return total
 
 
+@contextlib.contextmanager
+def do_while(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
+    """Loop `count` times, at least once. LLVM takes quadratic time to bring loops to this form."""
+    before, body = builder.block, builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(INDEX)
+    index.add_incoming(INDEX(0), before)
+    yield index
+    following, after = builder.add(index, INDEX(1), flags=["nsw"]), builder.append_basic_block()
+    index.add_incoming(following, builder.block)
+    builder.cbranch(builder.icmp_signed("<", following, count), body, after)
+    builder.position_at_end(after)
+
+
 class Frame:
     def __init__(self, plan: KernelPlan, function: ir.Function) -> None:
         self.plan, self.lanes = plan, plan.lanes
@@ -68,7 +86,7 @@ class Frame:
 
     def buffer(self, number: int) -> Descriptor:
         size = len(Descriptor._fields)
-        start = len(Header._fields) + number * size
+        start = len(Header._fields) + 1 + number * size
         return Descriptor(*read_words(self.builder, self.context, start, size))
 
     def affine(self, start: ir.Value | int, *terms: tuple[ir.Value, ir.Value | int]) -> ir.Value:
@@ -79,11 +97,16 @@ class Frame:
         steps = np.diff(offsets) if len(slots) > 1 else np.zeros(1, np.int64)
         if (steps == steps[0]).all():
             return lambda index: self.affine(int(offsets[0]), (index, int(steps[0])))
-        builder, content = self.builder, bytearray(offsets.astype(np.int32).tobytes())
-        kind = ir.ArrayType(ir.IntType(8), len(content))
-        table = ir.GlobalVariable(builder.module, kind, builder.module.get_unique_name("offsets"))
-        table.initializer, table.global_constant = ir.Constant(kind, content), True
-        table.linkage, table.align = "private", 4
+        return self.table(offsets)
+
+    def table(self, numbers: Slots) -> Offsets:
+        builder, content = self.builder, bytearray(numbers.astype(np.int32).tobytes())
+        name = f"table_{hashlib.sha256(content).hexdigest()}"
+        if (table := builder.module.globals.get(name)) is None:
+            kind = ir.ArrayType(ir.IntType(8), len(content))
+            table = ir.GlobalVariable(builder.module, kind, name)
+            table.initializer, table.global_constant = ir.Constant(kind, content), True
+            table.linkage, table.align = "private", 4
         words = table.bitcast(ir.IntType(32).as_pointer())
         return lambda index: builder.zext(builder.load(builder.gep(words, [index])), INDEX)
 

@@ -8,7 +8,7 @@ import contextlib
 import ctypes
 import time
 from array import array
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 
 from llvmlite import ir
 
@@ -18,6 +18,7 @@ from backsweep.kernels.cpu import INDEX
 
 _WORK = 10_000_000  # vector operations between two calls, which take some milliseconds
 _SPINS = 1_000_000
+_POLL, _IS_CANCELLED = map(Header._fields.index, ("poll", "is_cancelled"))
 _Poll = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 
 
@@ -73,12 +74,24 @@ def emit_finish(builder: ir.IRBuilder, context: ir.Value, begin: ir.Value, end: 
     builder.position_at_end(done)
 
 
-@contextlib.contextmanager
-def handling_signals(words: "array[int]") -> Iterator[None]:
-    """Fill in a header's `poll`, and afterwards raise what any handler raised."""
-    raised: list[BaseException] = []
+class _Listener:
+    """What a kernel polls. It takes longer to make than a small kernel runs, so it is reused."""
 
-    def listen() -> Generator[None, int, None]:
+    def __init__(self) -> None:
+        self.words, self.raised = array("q"), list[BaseException]()
+        next(listener := self._listen())
+        self._poll = _Poll(listener.send)
+        self.address = ctypes.cast(self._poll, ctypes.c_void_p).value or 0
+
+    def __enter__(self) -> None:
+        self.words[_POLL] = self.address
+
+    def __exit__(self, *_: object) -> None:
+        if self.raised:
+            raise self.raised[0]
+        _idle.append(self)
+
+    def _listen(self) -> Generator[None, int, None]:
         # A generator resumes inside its `try`. A function could be interrupted before its own,
         # and ctypes would swallow that.
         while True:
@@ -89,12 +102,18 @@ def handling_signals(words: "array[int]") -> Iterator[None]:
             except GeneratorExit:
                 return
             except BaseException as error:
-                words[Header._fields.index("is_cancelled")] = 1
-                raised.append(error)
+                self.words[_IS_CANCELLED] = 1
+                self.raised.append(error)
 
-    next(listener := listen())
-    poll = _Poll(listener.send)
-    words[Header._fields.index("poll")] = ctypes.cast(poll, ctypes.c_void_p).value or 0
-    yield
-    if raised:
-        raise raised[0]
+
+_idle: list[_Listener] = []
+
+
+def handling_signals(words: "array[int]") -> contextlib.AbstractContextManager[None]:
+    """Fill in a header's `poll`, and afterwards raise what any handler raised."""
+    try:
+        listener = _idle.pop()
+    except IndexError:
+        listener = _Listener()
+    listener.words = words
+    return listener

@@ -7,11 +7,11 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from backsweep.compiler.backends.cpu._frame import Frame
+from backsweep.compiler.backends.cpu._frame import Frame, do_while
 from backsweep.compiler.ir._program import AddOuter, MatVec
 from backsweep.kernels.cpu import INDEX, Vector, VectorUnit, host_target, sum_tile
 
-_PRODUCT_HEIGHT, _OUTER_HEIGHT = 12, 6
+_PRODUCT_HEIGHT, _OUTER_HEIGHT, _OWN_HEIGHT = 12, 6, 4
 
 
 def _in_tiles(frame: Frame, count: int, size: int, emit: Callable[[ir.Value, int], None]) -> None:
@@ -26,6 +26,7 @@ def _in_tiles(frame: Frame, count: int, size: int, emit: Callable[[ir.Value, int
 def emit_product(frame: Frame, statement: MatVec) -> None:
     dtype, depth = frame.dtype(statement.results), len(statement.operand)
     unit = VectorUnit(frame.builder, dtype.itemsize, frame.lanes)
+    assert statement.buffer is not None
     matrix = frame.buffer(statement.buffer).address
     factors, products = frame.offsets_of(statement.operand), frame.offsets_of(statement.results)
 
@@ -43,6 +44,29 @@ def emit_product(frame: Frame, statement: MatVec) -> None:
     count = len(statement.results)
     # Tiles of nearly equal height: a short last one would wait on its own sums.
     _in_tiles(frame, count, -(-count // -(-count // _PRODUCT_HEIGHT)), tile)
+
+
+def emit_own_product(frame: Frame, statement: MatVec) -> None:
+    """For a matrix in the frame."""
+    builder, dtype, depth = frame.builder, frame.dtype(statement.results), len(statement.operand)
+    factors, products, weights = map(
+        frame.offsets_of, (statement.operand, statement.results, statement.matrix)
+    )
+    zero = VectorUnit(builder, dtype.itemsize, frame.lanes).constant(0).value
+
+    def tile(top: ir.Value, height: int) -> None:
+        totals = [cgutils.alloca_once_value(builder, zero) for _ in range(height)]
+        with do_while(builder, INDEX(depth)) as k:
+            factor = frame.load(factors(k), dtype)
+            for row, total in enumerate(totals):
+                weight = frame.load(weights(frame.affine(row * depth, (top, depth), (k, 1))), dtype)
+                builder.store(
+                    builder.fadd(builder.load(total), builder.fmul(weight, factor)), total
+                )
+        for row, total in enumerate(totals):
+            frame.store(builder.load(total), products(builder.add(top, INDEX(row))), dtype)
+
+    _in_tiles(frame, len(statement.results), _OWN_HEIGHT, tile)
 
 
 def padded_shape(rows: int, columns: int, lanes: int) -> tuple[int, int]:

@@ -18,6 +18,7 @@ ALIGNMENT = 64
 _UNROLLED, _UNROLLED_IF_COSTLY = 15, 4
 _COSTLY = {"tanh", "sigmoid", *FUNCTIONS}
 _LONGEST_BODY = 48
+_ADDRESSING = MatVec, _program.AddOuter, _program.InPlace, Load, _program.Store
 
 
 class FusedLoop(NamedTuple):
@@ -82,6 +83,7 @@ class KernelPlan:
         self.frame_bytes = 0
         self.reserve(int(widths[order].sum()))
         self.countdown = self.reserve(8)  # of the work until the next poll for signals
+        self.places = self.reserve(8 * lanes), self.reserve(8 * lanes)
 
     def items(self, block: Block) -> list[Item]:
         return self._items[id(block)]
@@ -90,7 +92,17 @@ class KernelPlan:
     def work(self) -> int:
         """Roughly how many vector operations it takes to run each statement once."""
         products = (x for block in self.program.blocks() for x in block if isinstance(x, MatVec))
-        return len(self.program.dtypes) + sum(len(x.results) * len(x.operand) for x in products)
+        tables = (
+            x.table
+            for block in self.program.blocks()
+            for x in block
+            if isinstance(x, _program.InPlace)
+        )
+        return (
+            len(self.program.dtypes)
+            + sum(len(x.results) * len(x.operand) for x in products)
+            + sum(x.size for x in tables)
+        )
 
     def reserve(self, size: int) -> int:
         """Return the offset of `size` more bytes."""
@@ -115,7 +127,7 @@ class KernelPlan:
                 readers += [(number, operand) for operand in reads(item)]
                 if isinstance(item, Elementwise):
                     producers[item.results] = number
-                elif isinstance(item, MatVec | _program.AddOuter | Load | _program.Store):
+                elif isinstance(item, _ADDRESSING):
                     for operand in reads(item):
                         addressed[operand] = True
                 if isinstance(item, MatVec | Load):

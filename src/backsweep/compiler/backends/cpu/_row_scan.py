@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from backsweep.compiler._spec import KernelSpec
+from backsweep.compiler._spec import Function, KernelSpec
 from backsweep.compiler.autodiff._bound_function import BoundFunction
 from backsweep.compiler.ir._builder import Buffer, KernelBuilder
 from backsweep.compiler.ir._scan import Scan
-from backsweep.compiler.tracing._trace import TracedFunction
 
 
 def spec_of(scan: Scan, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> KernelSpec:
@@ -17,12 +16,16 @@ def spec_of(scan: Scan, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> 
     (xs, first, arguments, weights), (ys, last, sums) = scan.inputs(inputs), scan.results(results)
     steps, batch, _ = xs[0].shape
     dtype = torch.float32 if torch.float32 in scan.graph.dtypes else torch.float64
-    per_row = {"steps": torch.full((1,), steps, device="cpu")} | _named(
-        first=first, last=last, sum=sums
+    steps_given = {"steps": torch.full((1,), steps, device="cpu")}
+    indexed = _named(x=xs, y=ys)
+    captured = _named(argument=arguments), _named(weight=weights)
+    tensors = (
+        steps_given | _named(first=first, last=last, sum=sums) | indexed | captured[0] | captured[1]
     )
-    indexed = {name: each.transpose(0, 1) for name, each in _named(x=xs, y=ys).items()}
-    step = TracedFunction(scan.graph, arguments, weights)
-    return KernelSpec("a cell", _body, scan.reverse, batch, dtype, per_row, indexed, [step])
+    step = Function(scan.graph, *map(list, captured))
+    return KernelSpec(
+        "a cell", _body, scan.reverse, batch, dtype, tensors, dict.fromkeys(indexed, 0), [step]
+    )
 
 
 def _named(**groups: Sequence[Tensor]) -> dict[str, Tensor]:

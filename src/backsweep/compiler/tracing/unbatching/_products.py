@@ -19,6 +19,9 @@ from backsweep.compiler.tracing.unbatching._values import Operations, Value
 def multiply(ops: Operations, left: Value, right: Value, has_blocks: bool) -> Value:
     """Return `left @ right`. With `has_blocks`, a weight may be block-diagonal."""
     assert left.dtype is not None
+    if left.capture and not right.capture and (left.origins.ndim, right.origins.ndim) == (2, 1):
+        product = multiply(ops, left, right.moved(right.origins[:, None]), has_blocks)
+        return product.moved(product.origins[:, 0])
     rank = left.origins.ndim if left.origins.ndim == right.origins.ndim else 0
     if rank == 2 or (rank == 3 and has_blocks):
         if right.capture and not left.capture and _is_shared(ops, left.origins):
