@@ -154,7 +154,7 @@ SOUND = {
         [randn(5, 3, 8), nn.Transformer.generate_square_subsequent_mask(5)],
         [],
     ),
-    "neural ODE": lambda: (NeuralODE(), [randn(3, 2)], ["double"]),
+    "neural ODE": lambda: (NeuralODE(), [randn(3, 2)], []),
     "loose neural ODE": lambda: (
         NeuralODE(sensitivity=bs.ode.InterpolatingAdjoint(), rtol=1e-3, atol=1e-3),
         [randn(3, 2)],

@@ -34,9 +34,11 @@ def either_path(request, monkeypatch):
     solve = ode.solve
 
     def compiled(*arguments, **options):
-        is_stiff = isinstance(options.get("solver"), ode.Kvaerno5)
-        is_default = options.get("sensitivity", ode.DiscreteAdjoint()) == ode.DiscreteAdjoint()
-        can = is_default and not (is_stiff or _torch.is_intercepted())
+        sensitivity = options.get("sensitivity", ode.DiscreteAdjoint())
+        has_all_modes = sensitivity in (ode.DiscreteAdjoint(), ode.Backprop())
+        can = has_all_modes or not (
+            sensitivity == ode.BacksolveAdjoint() or _torch.is_intercepted()
+        )
         sol = solve(*arguments, **options, compile=can)
         assert sol.stats.compiled == can
         return sol

@@ -112,7 +112,7 @@ def test_empty_schedules_and_saves(sensitivity, tensor):
         ({"u0": torch.ones(0, 3)}, "empty"),
         ({"u0": torch.ones(2).long()}, "float32 or all float64"),
         ({"u0": torch.ones(2).half()}, "autocast"),
-        ({"u0": torch.ones(2, 5000), "solver": ode.Kvaerno5()}, "dense Jacobians"),
+        ({"u0": torch.ones(2, 5000), "solver": ode.Kvaerno5()}, "forms Jacobians"),
         ({"f": None}, "f must be a function"),
         ({"f": lambda t, u: None}, "f returned a NoneType"),
         ({"f": lambda t, u: u[:, 0]}, r"f returned shape \[2\] for a state of shape \[2, 3\]"),

@@ -56,11 +56,15 @@ class Model:
 @pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_loss_and_gradient(case, sensitivity, either_path, tensor):
-    if case["stiff"] and either_path == "compiled":
-        pytest.skip("The stiff solver has no kernel.")
     if case["stiff"] and sensitivity == ode.DiscreteAdjoint(checkpoints=3):
         sensitivity = ode.DiscreteAdjoint(checkpoints=32)  # Three would take minutes.
-    model = Model(case, tensor)
+    # Eagerly, Kvaerno5 would take a minute.
+    is_quick = either_path == "compiled" and sensitivity in (
+        ode.Backprop(),
+        ode.InterpolatingAdjoint(),
+    )
+    model, stiff = Model(case, tensor), ode.Kvaerno5() if is_quick else ode.Rodas5P()
+    solver = stiff if case["stiff"] else ode.Tsit5()
     sol = ode.solve(
         model.field,
         model.u0,
@@ -68,7 +72,7 @@ def test_loss_and_gradient(case, sensitivity, either_path, tensor):
         saveat=case["saveat"],
         save_side=case["save_side"],
         callbacks=[model.callback(spec) for spec in case["callbacks"]],
-        solver=ode.Kvaerno5() if case["stiff"] else ode.Tsit5(),
+        solver=solver,
         sensitivity=sensitivity,
         rtol=1e-9,
         atol=1e-12,

@@ -15,12 +15,18 @@ from backsweep.ode._adjoints._backprop import backprop, depending_on
 from backsweep.ode._adjoints._backward_pass import ForwardRecord, History
 from backsweep.ode._adjoints._discrete import discrete_adjoint
 from backsweep.ode._adjoints._node import Adjoint, attach, probes
+from backsweep.ode._adjoints._replay import IdlePoint
 from backsweep.ode._adjoints._scheduled import ScheduledCheckpoints, fixed_step_adjoint
-from backsweep.ode._adjoints._second_order import solved_again_for_graphs
+from backsweep.ode._adjoints._second_order import (
+    gradients_with_graph,
+    inputs_of,
+    solved_again_for_graphs,
+)
 from backsweep.ode._adjoints._selection import choose_adjoint
 from backsweep.ode._adjoints._thread_state import in_present_state, same_autocast
 from backsweep.ode._autodiff._captures import HIDDEN, Captures
 from backsweep.ode._autodiff._directions import POINTS, FieldPoint, may_hide, measure_scales
+from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER
 from backsweep.ode._autodiff._linearisation import Linearisation, NoForwardMode, transform_order
 from backsweep.ode._host_sync import largest
 from backsweep.ode._problem._analysis import inspect_field, with_switches, within_periods
@@ -33,9 +39,10 @@ from backsweep.ode._problem._tangent_control import TangentControl
 from backsweep.ode._problem._time_derivatives import with_fixed_step_limits
 from backsweep.ode._sensitivities import SENSITIVITIES, Backprop, DiscreteAdjoint, Sensitivity
 from backsweep.ode._solution import Solution, Stats
-from backsweep.ode._stepping._failures import check_status
-from backsweep.ode._stepping._loop import begin, integration_loop
-from backsweep.ode._stepping._outputs import FinalStatus, Outputs, SolutionRecorder
+from backsweep.ode._solvers._jacobians import DenseJacobian, Jacobian, TangentJacobian
+from backsweep.ode._stepping._failures import check_status, with_flat_crossings
+from backsweep.ode._stepping._loop import begin, integration_loop, with_first_tangent
+from backsweep.ode._stepping._outputs import Outputs, SolutionRecorder, Summary
 from backsweep.ode._stepping._result import to_solution, without_switches
 from backsweep.ode._stepping._scheduled._loop import run_while_finite, summarise
 from backsweep.ode._stepping._scheduled._schedule import StepSchedule, schedule_for
@@ -61,17 +68,20 @@ def integrate(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Solutio
         and outputs.u.requires_grad
         and not (is_transformed or is_recording.get())
     ):
-
-        def solve(problem: Problem, u0: Tensor) -> Outputs:
-            return _EagerSolve(problem, u0, sensitivity, 2).run().outputs
-
-        again = in_present_state(u0.device, solve)
-        outputs = solved_again_for_graphs(outputs, problem, u0, found.captured, again)
+        again = in_present_state(u0.device, functools.partial(eager_outputs, order=2))
+        outputs = solved_again_for_graphs(
+            outputs, problem, inputs_of(problem, u0, found.captured), again
+        )
     return to_solution(problem, found.end, outputs, found.stats)
 
 
+def eager_outputs(problem: Problem, u0: Tensor, order: int = 1) -> Outputs:
+    """Solve as one graph, with steps that resolve at least that `order` of derivative."""
+    return _EagerSolve(problem, u0, Backprop(), max(order, transform_order())).run().outputs
+
+
 class _EagerResult(NamedTuple):
-    end: FinalStatus
+    end: Summary
     outputs: Outputs
     stats: Stats
     captured: Sequence[Tensor]
@@ -83,6 +93,7 @@ class _EagerSolve:
 
     def __init__(self, problem: Problem, u0: Tensor, sensitivity: Sensitivity, order: int) -> None:
         self.problem, self.u0, self.sensitivity, self.order = problem, u0, sensitivity, order
+        self.as_set_up = problem
         self.is_certain = False  # that a derivative is wanted
 
     def run(self) -> _EagerResult:
@@ -132,7 +143,7 @@ class _EagerSolve:
                 tangent = self._tangent_control(observed)
                 self.problem = problem = dataclasses.replace(problem, tangent=tangent)
                 observed = dataclasses.replace(observed, tangent=tangent)
-                self.start = start = start._replace(tangent=tangent.initial)
+                self.start = start = with_first_tangent(observed, start)
             recorder = SolutionRecorder(problem, start, is_continuous)
             is_replayed = adjoint is None and problem.tangent  # which makes the saves again
             for step in integration_loop(observed, start):
@@ -145,16 +156,24 @@ class _EagerSolve:
             raise _LateCapture
         [events] = largest(recorder.end.events)
         outputs, log = recorder.read(events)
-        end = check_status(problem, FinalStatus.of(recorder.end, log), outputs, is_differentiated)
+        status = (end := Summary.of(recorder.end, log)).final
+        if is_differentiated and problem.system.monitored:
+            status = with_flat_crossings(status, log, outputs.times)
+        end = end._replace(final=check_status(problem, status, outputs.u))
         if is_differentiated and adjoint is None:
             steps = next(checkpoints.segments(problem))
-            outputs = backprop(problem, steps, self.u0, captured, events)
+            outputs = backprop(problem, steps, self._consistent_start(), captured, events)
         elif is_differentiated and adjoint is not None:
             history = History(recorder.end, log, checkpoints)
-            outputs = self._attach(functools.partial(adjoint, history), outputs)
+            outputs = self._attach(functools.partial(adjoint, history), end, outputs)
         stats = Stats(recorder.accepted, recorder.rejected, False)
-        has_kinks = problem.is_adaptive and find_switches(self.field.trace, 0).has_kinks
-        return _EagerResult(*without_switches(problem, end, outputs), stats, captured, has_kinks)
+        return _EagerResult(
+            *without_switches(problem, end, outputs), stats, captured, self._has_kinks
+        )
+
+    @property
+    def _has_kinks(self) -> bool:
+        return self.problem.is_adaptive and find_switches(self.field.trace, 0).has_kinks
 
     def _scheduled(
         self, schedule: StepSchedule, kept: ScheduledCheckpoints | None
@@ -180,7 +199,9 @@ class _EagerSolve:
         if kept is None and self._has_gradients():
             outputs = depending_on(problem, u0, captured, outputs)
         elif kept is not None and self._has_gradients():
-            outputs = self._attach(functools.partial(fixed_step_adjoint, schedule, kept), outputs)
+            outputs = self._attach(
+                functools.partial(fixed_step_adjoint, schedule, kept), end, outputs
+            )
         return _EagerResult(end, outputs, stats, captured, False)
 
     def _tangent_control(self, observed: Problem) -> TangentControl:
@@ -191,22 +212,52 @@ class _EagerSolve:
         # Transforms hide what is captured.
         if (_is_transformed() and problem.uses_time) or may_hide(problem.uses_time, captured):
             scales = measure_scales(_points_along(problem, integration_loop(observed, self.start)))
-        linearisation = Linearisation(order, self.is_transposed, self.captures, scales)
+        is_exact = problem.needs_exact_jacobian
+        linearisation = Linearisation(order, self.is_transposed, self.captures, scales, is_exact)
         field = problem.oriented(functools.partial(linearisation, problem.given.field))
+        with_graph = problem.oriented(
+            functools.partial(linearisation.with_graph, problem.given.field)
+        )
+
+        def linearise(t: Tensor, both: Tensor, *modes: Tensor) -> Jacobian:
+            u, *tangents = both.chunk(2**order, 1)
+            entries = problem.jacobian_entries(
+                lambda t, u: with_graph(t, torch.cat([u, *tangents], 1), *modes), t, u
+            )
+            return TangentJacobian([*map(DenseJacobian, entries.chunk(2**order, 1))], 2**order)
+
         moves = _is_transformed() or self.u0.requires_grad or problem.clock.start.requires_grad
-        options = float(moves), self.field.has_kinks, self.is_transposed
-        return TangentControl.of(field, order, problem.tolerance, problem.clock, *options)
+        options = float(moves), self.field.has_kinks, self.is_transposed and not is_exact
+        control = TangentControl.of(field, order, problem.tolerance, problem.clock, *options)
+        return control._replace(linearise=linearise) if is_exact else control
 
     def _has_gradients(self) -> bool:
         is_wanted = self.problem.requires_grad(self.u0, self.captures.tensors)
         return is_wanted or _is_transformed() or not self.captures.is_complete
 
-    def _attach(self, adjoint: Adjoint, outputs: Outputs) -> Outputs:
+    def _attach(self, adjoint: Adjoint, end: Summary, outputs: Outputs) -> Outputs:
         if not self.captures.is_complete:
             raise RuntimeError(HIDDEN)
         record = ForwardRecord(self.problem, self.start, outputs, self.captures.tensors)
+        u0, problem, given = self._consistent_start(), self.problem, self.as_set_up
+        again = functools.partial(eager_outputs, order=1 + self._has_kinks)
+
+        def for_graphs(inputs: Sequence[Tensor], cotangents: Outputs) -> Sequence[Tensor | None]:
+            expected, own = (without_switches(problem, end, x)[1] for x in (outputs, cotangents))
+            return gradients_with_graph(given, inputs, expected, again, own)
+
         with own_saved_tensors():
-            return attach(adjoint, record, self.u0)
+            return attach(
+                adjoint, record, u0, for_graphs if self.sensitivity == DiscreteAdjoint() else None
+            )
+
+    def _consistent_start(self) -> Tensor:
+        problem, start = self.problem, self.start
+        if not problem.has_constraints:
+            return self.u0
+        restart = IdlePoint.near(start).restart(start.active, start.t, start.u, start.modes)
+        t0 = problem.clock.start[:, 0].expand(len(self.u0))
+        return restart.of(problem, t0, self.u0, HIGHEST_ORDER)
 
 
 def _is_transformed() -> bool:

@@ -4,8 +4,8 @@ Every decision of the host is of the form "does any row need this?". Under `vmap
 the mapped axis too, and masks do the rest.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from backsweep import _torch
+
+_T = TypeVar("_T")
 
 
 class _Unmapped(torch.autograd.Function):
@@ -35,6 +37,13 @@ def largest(*columns: Tensor) -> list[Any]:
     if _torch.in_func_transform():
         return [value.item() for value in _Unmapped.apply(values)]
     return values.tolist()
+
+
+def repeat(goes_on: Callable[[_T], Tensor], body: Callable[[_T], _T], state: _T) -> _T:
+    """Apply `body` for as long as any row `goes_on`. It must leave the other rows as they are."""
+    while largest(goes_on(state))[0]:
+        state = body(state)
+    return state
 
 
 def is_mapped(tensor: Tensor) -> bool:

@@ -17,7 +17,8 @@ class Sensitivity:
 class DiscreteAdjoint(Sensitivity):
     """The exact gradient of the steps taken, each of which is repeated in the backward pass.
 
-    It is the default, and compiles. Under `torch.func`, forward mode and `record` it is `Backprop`.
+    It is the default, and has every gradient mode, to the third order. With checkpoints it has
+    first derivatives in reverse mode.
 
     Example:
         >>> u0, adjoint = torch.ones(1, requires_grad=True), bs.ode.DiscreteAdjoint(checkpoints=16)
@@ -48,8 +49,8 @@ class DiscreteAdjoint(Sensitivity):
 class InterpolatingAdjoint(Sensitivity):
     """Solve the adjoint equation `λ' = -λ ∂f/∂u` backwards, along the stored dense output.
 
-    Choose it for a gradient with its own error control. It stops at every save. With fixed steps,
-    this and `BacksolveAdjoint` give the discrete adjoint.
+    Choose it for a gradient with its own error control. It stops at every save. With fixed steps
+    or a mass matrix, this and `BacksolveAdjoint` give the discrete adjoint.
 
     Example:
         >>> u0, adjoint = torch.ones(1, requires_grad=True), bs.ode.InterpolatingAdjoint()
@@ -90,7 +91,8 @@ class BacksolveAdjoint(Sensitivity):
 class Backprop(Sensitivity):
     """Plain autograd through the steps: forward mode, and derivatives up to the third order.
 
-    It keeps the whole graph. Choose it for `create_graph=True`.
+    It keeps the whole graph, which saves a second solve under `create_graph=True`. In a compiled
+    solve it is the default's kernels.
 
     Example:
         >>> def final(k):

@@ -26,6 +26,8 @@ class Status(enum.IntEnum):
         FLAT_CROSSING: a gradient is wanted of a crossing that has no slope.
         NEVER_ENDS: `t1` is infinite, and no terminal event came.
         SLIDING: both sides of a switch in the field lead into it.
+        INCONSISTENT: the algebraic equations have no solution near the start, or after an event.
+        HIGHER_INDEX: they do not decide the algebraic states there.
     """
 
     OK = 0
@@ -37,6 +39,8 @@ class Status(enum.IntEnum):
     FLAT_CROSSING = 6
     NEVER_ENDS = 7
     SLIDING = 8
+    INCONSISTENT = 9
+    HIGHER_INDEX = 10
 
 
 class SolveError(RuntimeError):

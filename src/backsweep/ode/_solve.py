@@ -37,6 +37,7 @@ def solve(
     save_side: Literal["left", "right"] = "left",
     callbacks: Sequence[Callback] | Callback = (),
     solver: Solver = Tsit5(),  # noqa: B008
+    mass_matrix: ArrayLike | None = None,
     sensitivity: Sensitivity = DiscreteAdjoint(),  # noqa: B008
     rtol: float | Nested = 1e-5,
     atol: float | Nested = 1e-7,
@@ -72,8 +73,12 @@ def solve(
         save_side: whether a save at the time of a callback comes before it or after.
         callbacks: what may change the state or end the solve. In a tie the continuous ones go
             first, and otherwise they go in this order.
-        solver: the numerical method, such as `Kvaerno5()` for a stiff problem.
-        sensitivity: how the gradient is taken, such as `Backprop()` for second derivatives.
+        solver: the numerical method, such as `Rodas5P()` for a stiff problem.
+        mass_matrix: a constant `M`, [n, n] for the n numbers of a sample, to solve `M du/dt = f`
+            with an implicit solver. If it is singular, the index must be 1, and the algebraic
+            states of `u0` and of an affect are only guesses.
+        sensitivity: how the gradient is taken, such as `DiscreteAdjoint(checkpoints=16)` to save
+            memory.
         rtol: a step's error must be below `atol + rtol * abs(u)`, as a root mean square over each
             tensor of a sample. It is a number, or tensors that broadcast to `u0`, nested as it is.
         atol: like `rtol`. It sets what is too small to matter.
@@ -83,7 +88,7 @@ def solve(
             times, `dt` and `max_step` call for.
         max_events: the most events of a sample. By default, 10,000 more than are scheduled.
         throw: whether a sample's failure raises. If not, it shows in `status`.
-        compile: run the whole solve and its gradient as CPU kernels. On another device, or if it
+        compile: run the whole solve and its derivatives as CPU kernels. On another device, or if it
             cannot be compiled, it runs eagerly and warns why. `stats.compiled` tells which ran.
         batched: if false, `u0` is one system, and no argument or result has the axis B.
 
@@ -97,6 +102,7 @@ def solve(
         cached_set_up if compile else set_up,
         f,
         solver=solver,
+        mass_matrix=mass_matrix,
         rtol=rtol,
         atol=atol,
         save_side=save_side,
@@ -134,6 +140,7 @@ def solve(
         return run(layout, span, saveat)
     except RowsMix as mixing:
         [culprit] = mixing.args
-    shared = shared_times(culprit, layout, span, saveat, bool(list_callbacks(callbacks)))
+    own = "events" if list_callbacks(callbacks) else None if mass_matrix is None else "mass_matrix"
+    shared = shared_times(culprit, layout, span, saveat, own)
     solution = run(StateLayout(u0, False, layout.batch), shared.span, shared.saveat)
     return as_batch(solution, layout.batch, shared.slots)

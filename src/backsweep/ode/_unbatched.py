@@ -23,17 +23,21 @@ class SharedTimes(NamedTuple):
 
 
 def shared_times(
-    culprit: str, layout: StateLayout, span: Any, saveat: Any, has_callbacks: bool
+    culprit: str, layout: StateLayout, span: Any, saveat: Any, own: str | None
 ) -> SharedTimes:
-    """Return the times for one system of all the rows, or raise if they cannot be one."""
+    """Return the times for one system of all the rows, or raise if they cannot be one.
+
+    Args:
+        own: what else each row has of its own, if anything.
+    """
     t0, t1 = ends = [as_tensor(each, "span").reshape(-1) for each in span]
     is_own = any(
         len(each) > 1 and (each.requires_grad or largest(each != each[0])[0]) for each in ends
     )
-    if has_callbacks or is_own:
+    if own or is_own:
         raise ValueError(
             f"The rows of u0 are taken to be {layout.batch} independent samples, each with its own "
-            f"{'events' if has_callbacks else 'span'}, but {culprit} mixes them. If u0 is one "
+            f"{own or 'span'}, but {culprit} mixes them. If u0 is one "
             "system, pass batched=False. If it is a batch, compute each row from its own state and "
             "time alone: write u[:, 0] for u[0], t[:, None] beside a state [B, D], and torch.where "
             "for an if. An assert on a comparison counts as an if."

@@ -138,9 +138,6 @@ def test_batched_and_repeated_backward_passes(model):
         return legacy, bs.descent.jacobian(rows, inputs)
 
     torch.testing.assert_close(jacobians(True), jacobians(False))
-    outputs, inputs, _ = hybrid(*model, 3, compile=True)
-    with pytest.raises(RuntimeError, match="Backprop"):
-        torch.autograd.grad(outputs[0].sum(), inputs, create_graph=True)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -150,7 +147,9 @@ def test_without_gradients_any_sensitivity_compiles(mode, model):
         network = nn.Sequential(nn.Linear(2, 5), nn.Tanh(), nn.Linear(5, 2)).to(model[1])
         network.load_state_dict(model[0].state_dict())
         for _ in range(2):
-            found = hybrid(network, model[1], 3, compile=True, sensitivity=ode.Backprop())[0]
+            found = hybrid(network, model[1], 3, compile=True, sensitivity=ode.BacksolveAdjoint())[
+                0
+            ]
             torch.testing.assert_close(found, expected)
 
 
@@ -168,9 +167,7 @@ def test_inside_a_checkpoint(model):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"solver": ode.Kvaerno5()}, "solver=Kvaerno5"),
-        ({"sensitivity": ode.InterpolatingAdjoint()}, "sensitivity=InterpolatingAdjoint"),
-        ({"sensitivity": ode.DiscreteAdjoint(checkpoints=4)}, "checkpoints=4"),
+        ({"sensitivity": ode.BacksolveAdjoint()}, "BacksolveAdjoint.. has no kernel"),
         ({"f": lambda t, u: -u if t.max() > 0.5 else -2 * u}, "f cannot .* __bool__"),
         (
             {"callbacks": ode.PeriodicCallback(0.5, lambda t, u: u[:, None].sort().values[:, 0])},

@@ -6,9 +6,7 @@ import math
 import pytest
 import torch
 
-import backsweep as bs
 from backsweep import ode
-from backsweep.ode._solvers._esdirk import field_solver
 from backsweep.ode._solvers._interface import Method, StepResult
 
 
@@ -20,10 +18,12 @@ class Ros2Method(Method):
     def __init__(self, dtype, device):
         self.adjoint = ode.Kvaerno5()._method(dtype, device)
 
+    def __repr__(self):
+        return "Ros2"
+
     def step(self, field, interval, u, first, end_only):
-        f = field.differentiable if field.order else field.frozen
-        h = interval.h.to(u.dtype)[:, None]
-        solve = field_solver(field, interval.first, u.detach(), (1 + 0.5**0.5) * h)
+        f, h = field.function, interval.h.to(u.dtype)[:, None]
+        solve = field.stage_solver(field.frozen_jacobian(interval.first, u), (1 + 0.5**0.5) * h)
         k1 = solve(first)
         k2 = solve(f(interval.last, u + h * k1) - 2 * k1)
         mean = 1.5 * k1 + 0.5 * k2
@@ -57,10 +57,10 @@ def test_rosenbrock_method(sensitivity, tensor):
 
 
 @pytest.mark.cpu_only
-def test_rosenbrock_method_is_stiffly_stable_and_runs_eagerly(tensor):
+def test_rosenbrock_method_is_stiffly_stable_and_compiles(tensor):
     options = {"solver": Ros2(), "rtol": 1e-2, "atol": 1e-2, "compile": True}
-    with pytest.warns(bs.SlowPathWarning, match="only explicit solvers"):
-        sol = ode.solve(lambda t, u: 1e6 * (math.e - u), tensor([0.0], False), (0, 1), **options)
+    sol = ode.solve(lambda t, u: 1e6 * (math.e - u), tensor([0.0], False), (0, 1), **options)
+    assert sol.stats.compiled
     assert sol.u_final.item() == pytest.approx(math.e, rel=1e-3)
     assert sol.stats.steps < 100
 

@@ -6,7 +6,8 @@ import torch
 
 from backsweep import ode
 
-ADAPTIVE = {ode.Tsit5: 5, ode.Dopri5: 5, ode.Bosh3: 3, ode.Kvaerno5: 5}
+ADAPTIVE = {ode.Tsit5: 5, ode.Dopri5: 5, ode.Bosh3: 3, ode.Kvaerno5: 5, ode.Rodas5P: 5}
+STIFF = ode.Rodas5P(), ode.Kvaerno5()
 FIXED = {ode.Euler: 1, ode.Heun: 2, ode.RK4: 4}
 SOLVERS = [*(kind() for kind in ADAPTIVE), *(kind(0.1) for kind in FIXED)]
 
@@ -89,14 +90,15 @@ def test_a_sample_does_not_depend_on_its_batch(tensor):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_robertson(dtype, device):
+@pytest.mark.parametrize("solver", STIFF, ids=str)
+def test_robertson(solver, dtype, device):
     def kinetics(t, y):
         a, b, c = y.unbind(1)
         first, second, third = 0.04 * a, 3e7 * b * b, 1e4 * b * c
         return torch.stack([third - first, first - second - third, second], 1)
 
     y0 = torch.tensor([[1.0, 0, 0]], dtype=dtype, device=device)
-    options = {"saveat": [0.4, 40, 4e5], "solver": ode.Kvaerno5(), "rtol": 1e-5, "atol": 1e-11}
+    options = {"saveat": [0.4, 40, 4e5], "solver": solver, "rtol": 1e-5, "atol": 1e-11}
     sol = ode.solve(kinetics, y0, (0, 4e5), **options)
     # From SciPy's Radau at rtol 1e-12.
     expected = [
@@ -108,10 +110,11 @@ def test_robertson(dtype, device):
     assert sol.stats.steps < 400
 
 
-def test_stiff_saves_between_steps(tensor):
+@pytest.mark.parametrize("solver", STIFF, ids=str)
+def test_stiff_saves_between_steps(solver, tensor):
     """The steps' ends are nearly exact whatever their length, so they cannot control the saves."""
     times = torch.linspace(0, 10, 101).to(tensor(0.0))
-    options = {"saveat": times, "solver": ode.Kvaerno5(), "rtol": 1e-5, "atol": 1e-5}
+    options = {"saveat": times, "solver": solver, "rtol": 1e-5, "atol": 1e-5}
     sol = ode.solve(lambda t, y: -1e6 * (y - t.sin()) + t.cos(), tensor([0.0]), (0, 10), **options)
     torch.testing.assert_close(sol.ys[:, 0], times.sin(), rtol=0, atol=1e-4)
 
@@ -177,7 +180,7 @@ def test_one_synchronisation_a_step(device, monkeypatch):
         )
         return len(reads), sol.stats.steps.item()
 
-    for solver in ode.Tsit5(), ode.Kvaerno5():
+    for solver in ode.Tsit5(), *STIFF:
         (few_reads, few_steps), (many_reads, many_steps) = count(solver, 2.5), count(solver, 12.5)
         assert many_reads - few_reads <= many_steps - few_steps
 

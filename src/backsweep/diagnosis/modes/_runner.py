@@ -13,7 +13,7 @@ from backsweep.diagnosis.modes._definitions import GradientMode
 
 # Errors that state a known limit of a sound model.
 _LIMITS = {
-    "Adjoints give first derivatives": "an adjoint is first order; use bs.ode.Backprop()",
+    "adjoints give first derivatives": "this adjoint is first order; leave sensitivity= out",
     "Expected more than 1 value per channel": "batch norm needs more than one sample",
     "data-dependent control flow": "it branches on values, which vmap forbids; use bs.record",
     ".item() on a Tensor": "it reads values, which vmap forbids; use bs.record",

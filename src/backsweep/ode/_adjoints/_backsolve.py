@@ -44,7 +44,7 @@ class _Backsolved(StateReconstruction):
         interval = inside(problem, t, t_to)
         stages = problem.step(interval, u, problem.frozen.field(interval.first, u))
         if problem.method.is_a_stable:  # It would crawl for long before any drift showed.
-            jacobians = row_jacobians(lambda x: problem.system.field(interval.first, x), u)
+            jacobians = row_jacobians(lambda x: problem.differentiable_slope(interval.first, x), u)
             growth = -jacobians.diagonal(0, 1, 2).mean(1) * (t - target)
             self.has_drifted = self.has_drifted | (is_moving & (growth > _HOPELESS))
         self._next = select(is_moving, stages.end, u)

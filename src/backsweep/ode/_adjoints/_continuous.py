@@ -33,9 +33,9 @@ from backsweep.ode._solvers._interface import Interval
 from backsweep.ode._stepping._state import LAST_EVENT, SolverState
 from backsweep.ode._stepping._step_size_control import next_step
 
-_MORE_STEPS = 10  # The backward pass may try this many times `max_steps`, and more for the saves.
+MORE_STEPS = 10  # The backward pass may try this many times `max_steps`, and more for the saves.
 _CAUTION = 2  # One row's rejected step costs the whole batch, so aim this far below the tolerance.
-_REGROWTH = 1.05  # by which the cheap method's reach grows in each step without it
+REGROWTH = 1.05  # by which the cheap method's reach grows in each step without it
 
 
 def continuous_adjoint(
@@ -61,7 +61,7 @@ class _AdjointIntegrator:
         self.h = torch.maximum(end.h, 1e-3 * (end.t - backward.record.start.t))
         self.of_u, self.of_t = backward.cotangents.u, backward.cotangents.t
         self.changed = torch.zeros_like(end.active)
-        self.tries = _MORE_STEPS * (self.problem.max_steps + self.problem.saves.at.shape[1])
+        self.tries = MORE_STEPS * (self.problem.max_steps + self.problem.saves.at.shape[1])
         steppers = [
             AdjointStepper(backward, each) for each in self.problem.method.adjoint_methods()
         ]
@@ -147,7 +147,7 @@ class _AdjointIntegrator:
         h = next_step(stepper.method.order, _CAUTION * ratio, t - t_to, wanted)
         h = torch.where(is_kept, h, torch.minimum(h, wanted)).clamp(max=self.problem.max_step)
         self.h, self.reach = (
-            (self.h, h) if is_cheap else (h, torch.minimum(_REGROWTH * self.reach, h))
+            (self.h, h) if is_cheap else (h, torch.minimum(REGROWTH * self.reach, h))
         )
         self.here, self.is_here, self.tries = step.end, is_kept & (t_to < t), self.tries - 1
         self.t = torch.where(is_kept, t_to, t)
@@ -192,7 +192,7 @@ class _AdjointIntegrator:
             t_before, t_after = (
                 torch.where(rows, take_one(x, last), idle.t) for x in (log.t_before, log.t_after)
             )
-            slope = backward.problem.frozen.field(t_before, before).nan_to_num(0, 0, 0)
+            slope = backward.problem.slope(t_before, before).nan_to_num(0, 0, 0)
 
             def path(delay: Tensor) -> tuple[Tensor, Tensor]:
                 return time + delay, leaves[0] + delay.to(slope.dtype).unsqueeze(1) * slope
@@ -202,6 +202,9 @@ class _AdjointIntegrator:
             t, u = path(event.root_offset(system, path, leaves[1], rate, order=1))
             of_t = of_t - self._along_field(self.of_u, t_after, after)
         result = event.affect(system, t, u)
+        if self.problem.has_constraints:
+            restart = idle.restart(rows, take_one(log.t_after, last), after, self.modes)
+            result = restart.of(backward.problem, t, result, order=1)
         self.changed |= differs(result.detach(), after)
 
         of_after = self.of_u + take_one(given.after, last)
@@ -223,7 +226,7 @@ class _AdjointIntegrator:
         self.of_t = select(stop == LAST_EVENT, self.of_t, 0.0)
 
     def _along_field(self, cotangent: Tensor, t: Tensor, u: Tensor) -> Tensor:
-        slope = self.problem.frozen.holding(self.modes).field(t, u).nan_to_num(0, 0, 0)
+        slope = self.problem.holding(self.modes).slope(t, u).nan_to_num(0, 0, 0)
         return torch.einsum("bd...,bd->b...", cotangent.double(), slope.double())
 
     def _give_up(self, stuck: Tensor) -> NoReturn:

@@ -14,6 +14,7 @@ from backsweep.ode._adjoints._backward_pass import BackwardPass
 from backsweep.ode._autodiff._row_derivatives import row_jacobians
 from backsweep.ode._indexing import select
 from backsweep.ode._solvers._interface import AdjointMethod
+from backsweep.ode._solvers._jacobians import DenseJacobian, Jacobian
 
 _FEW, _ENTRY_SLACK = 32, 20  # So few numbers in a tensor also meet a looser tolerance one by one.
 
@@ -32,15 +33,31 @@ class AdjointStep(NamedTuple):
     end: FieldGraph | None  # if the last stage is there
 
 
+def adjoint_tolerances(rtol: Tensor, atol: Tensor) -> tuple[Tensor, Tensor]:
+    """From the state's smallest. The absolute one is a share of a row's largest λ."""
+    least = 2 * torch.finfo(rtol.dtype).eps
+    return (rtol := rtol.clamp(min=least)), atol.clamp(min=least).minimum(rtol)
+
+
+def error_ratio(
+    adjoint: Tensor, end: Tensor, error: Tensor, rtol: Tensor, atol: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return a step's error over the tolerance, [B], and each row's largest λ."""
+    size = torch.maximum(adjoint.abs(), end.abs())
+    peak = size.amax(1, keepdim=True)
+    scale = rtol * size + (atol * peak + torch.finfo(size.dtype).tiny)
+    ratio = (error / scale).square().mean(1).sqrt()
+    # A cotangent that is not finite, as under a gradient scaler, passes through.
+    return torch.where(adjoint.isfinite().all(1), ratio, 0).reshape(len(end), -1).amax(1), peak
+
+
 class AdjointStepper:
     """Steps by one method, to which it is the `AdjointEquation`."""
 
     def __init__(self, backward: BackwardPass, method: AdjointMethod) -> None:
         self.backward, self.method = backward, method
         (rtol, atol, _), (b, error) = backward.problem.tolerance, method.quadrature
-        least = 2 * torch.finfo(rtol.dtype).eps
-        self._rtol = rtol.amin().clamp(min=least)
-        self._atol = atol.amin().clamp(min=least).minimum(self._rtol)  # of a row's largest λ
+        self._rtol, self._atol = adjoint_tolerances(rtol.amin(), atol.amin())
         # For each integral, [2, 1 + s, 1, ...]: the weights in its new total and in its error.
         table = torch.tensor([[1, *b], [0, *error]], dtype=torch.float64, device=rtol.device)
         self._weights = [table.to(x).view(2, -1, *[1] * x.ndim) for x in backward.of_captured]
@@ -50,7 +67,9 @@ class AdjointStepper:
         if here not in self._graphs:  # Stages at the same point share the field's graph.
             leaf = u.detach().requires_grad_()
             self._graphs.clear()
-            self._graphs[here] = FieldGraph(leaf, self.backward.problem.system.field(t, leaf))
+            self._graphs[here] = FieldGraph(
+                leaf, self.backward.problem.differentiable_slope(t, leaf)
+            )
         leaf, slope = self._graphs[here]
         pair = slope, (adjoint.flatten(1) * self.h).reshape(adjoint.shape)
         keep = here == 1 or later[:1] == [here]
@@ -58,9 +77,9 @@ class AdjointStepper:
         self._integrands.append(captured)
         return change
 
-    def jacobians(self, stage: int) -> Tensor:
-        t, u = self._points[stage]
-        return row_jacobians(lambda x: self.backward.problem.system.field(t, x), u)
+    def jacobian(self, stage: int) -> Jacobian:
+        (t, u), slope = self._points[stage], self.backward.problem.differentiable_slope
+        return DenseJacobian(row_jacobians(lambda x: slope(t, x), u))
 
     def step(
         self, adjoint: Tensor, h: Tensor, times: Tensor, states: Tensor, start: FieldGraph | None
@@ -79,12 +98,7 @@ class AdjointStepper:
         stages = self.method.adjoint_step(self, adjoint)
         end, error = stages.end.reshape(adjoint.shape), stages.error.reshape(adjoint.shape)
 
-        size = torch.maximum(adjoint.abs(), end.abs())
-        peak = size.amax(1, keepdim=True)
-        scale = rtol * size + (atol * peak + torch.finfo(size.dtype).tiny)
-        ratio = (error / scale).square().mean(1).sqrt()
-        # A cotangent that is not finite, as under a gradient scaler, passes through.
-        ratio = torch.where(adjoint.isfinite().all(1), ratio, 0).reshape(len(h), -1).amax(1)
+        ratio, peak = error_ratio(adjoint, end, error, rtol, atol)
 
         integrands, self._integrands = self._integrands, []  # They are as large as the model.
         integrals, norms, entries = [], [], []

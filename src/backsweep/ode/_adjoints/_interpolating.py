@@ -22,6 +22,11 @@ from backsweep.ode._stepping._state import StepRecord
 # A backward step spans no more forward steps, so that it cannot miss what they saw.
 _FORWARD_STEPS = 3
 
+ADVICE = (
+    "The adjoint's steps became too small or too many: the field's derivative may be infinite, or "
+    "stiff. Use solver=bs.ode.Rodas5P(), or sensitivity=bs.ode.DiscreteAdjoint()."
+)
+
 
 def interpolating_adjoint(history: History, backward: BackwardPass) -> list[Tensor]:
     segments = history.checkpoints.segments(backward.problem)
@@ -31,10 +36,7 @@ def interpolating_adjoint(history: History, backward: BackwardPass) -> list[Tens
 
 
 class _Interpolated(StateReconstruction):
-    advice = (
-        "The adjoint's steps became too small or too many: the field's derivative may be infinite, "
-        "or stiff. Use solver=bs.ode.Kvaerno5(), or sensitivity=bs.ode.DiscreteAdjoint()."
-    )
+    advice = ADVICE
 
     def __init__(self, problem: Problem, steps: Sequence[StepRecord]) -> None:
         super().__init__(problem, steps[0].start, (step.start for step in steps))

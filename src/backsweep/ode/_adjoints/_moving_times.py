@@ -93,8 +93,8 @@ def _stiff_limit(
         error = torch.where(h > 0, step.error, last)
         if reads_all or some.end or some.saves or some.root:
             read = step.moved if reads_all else own.end | own.saves | own.root
-            field = problem.holding(start.modes).frozen.field
-            slope = field(start.t_slope, start.u) if start.slope is None else start.slope
+            field = problem.holding(start.modes).slope
+            slope = field(start.t_slope, start.u, start.slope)
             stiffness.observe(field, start.t_slope, start.u, slope, h, error.maximum(last) * read)
         last = error
     return stiffness.limit()

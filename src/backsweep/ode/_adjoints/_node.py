@@ -1,7 +1,7 @@
 """A finished solve as one autograd node, whose backward pass is an adjoint."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -11,6 +11,7 @@ from backsweep import _torch
 from backsweep.ode._adjoints._backward_pass import BackwardPass, ForwardRecord
 from backsweep.ode._adjoints._checkpoints import CHANGED
 from backsweep.ode._adjoints._replay import IdlePoint
+from backsweep.ode._adjoints._second_order import inputs_of
 from backsweep.ode._adjoints._thread_state import in_present_state
 from backsweep.ode._autodiff._captures import CaptureVjp
 from backsweep.ode._host_sync import joined, largest
@@ -23,8 +24,8 @@ Adjoint: TypeAlias = Callable[[BackwardPass], list[Tensor]]
 _Vjp: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 FIRST_ORDER = (
-    "Adjoints give first derivatives in reverse mode only. For {}, pass "
-    "sensitivity=bs.ode.Backprop()."
+    "Checkpoints and the continuous adjoints give first derivatives in reverse mode only. For {}, "
+    "leave sensitivity= out, or pass sensitivity=bs.ode.Backprop()."
 )
 _NAN = (
     "The solve's gradient is NaN, though its values are finite. A fractional power, a sqrt or a "
@@ -33,77 +34,79 @@ _NAN = (
 )
 
 
-def attach(adjoint: Adjoint, record: ForwardRecord, u0: Tensor) -> Outputs:
-    """Return the record's outputs, with `adjoint` as their backward pass."""
-    problem = record.problem
-    t0 = problem.clock.start[:, 0].expand(len(u0))
-    tables = [table for table in problem.tables.values() if table.requires_grad]
-    expected = _fingerprint(record)
+def attach(
+    adjoint: Adjoint,
+    record: ForwardRecord,
+    u0: Tensor,
+    for_graphs: Callable[..., Sequence[Tensor | None]] | None,
+) -> Outputs:
+    """Return the record's outputs, with `adjoint` as their backward pass.
+
+    Args:
+        for_graphs: from the inputs and the cotangents to the gradients under `create_graph=True`.
+    """
+    problem, expected = record.problem, _fingerprint(record)
+    inputs = inputs_of(problem, u0, record.captured)
+    # A loss scaler needs to see its overflows.
+    refuses_nan = problem.throw and not torch.is_autocast_enabled(u0.device.type)
+
+    def refuse_changes() -> None:
+        if not expected.matches(_fingerprint(record)):
+            raise SolveError(CHANGED)
 
     def pullback(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.enable_grad():
-            if not expected.matches(_fingerprint(record)):
-                raise SolveError(CHANGED)
-            return adjoint(BackwardPass(record, Outputs(*cotangents)))
-
-    outputs = Outputs(*(output.clone() for output in record.outputs))
-    inputs = [t0, u0, *tables, *record.captured]
-    checked = refusing_nan(problem, in_present_state(u0.device, pullback), inputs)
-    return as_node(outputs, checked, inputs, record.captured)
-
-
-def refusing_nan(problem: Problem, pullback: _Vjp, inputs: Sequence[Tensor]) -> _Vjp:
-    """Raise if the solve itself makes a gradient NaN. A loss scaler needs to see its overflows."""
-    device, wanted = problem.layout.device, [each.requires_grad for each in inputs]
-    if not problem.throw or torch.is_autocast_enabled(device.type):
-        return pullback
-
-    def checked(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
-        gradients = pullback(cotangents)
-        is_nan = largest(joined(itertools.compress(gradients, wanted), device).isnan().any(1))[0]
-        if is_nan and largest(joined(cotangents, device).isfinite().all(1))[0]:
-            raise SolveError(_NAN)
+            refuse_changes()
+            gradients = adjoint(BackwardPass(record, Outputs(*cotangents)))
+        if refuses_nan:
+            refuse_nan(itertools.compress(gradients, wanted), cotangents)
         return gradients
-
-    return checked
-
-
-def as_node(
-    outputs: Outputs, pullback: _Vjp, inputs: Sequence[Tensor], reread: Sequence[Tensor]
-) -> Outputs:
-    """Make `outputs` depend on `inputs`.
-
-    Args:
-        pullback: gets and gives a last axis more, if the cotangents come in a batch.
-        reread: what must not change before it runs.
-    """
 
     def of_any_batch(cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
         if _torch.is_intercepted() or not all(map(_torch.is_plain, cotangents)):
-            return _torch.without_legacy_vmap(_batched(pullback), cotangents, _fold)
-        return pullback(cotangents)
+            return _torch.without_legacy_vmap(_batched(in_this_state), cotangents, _fold)
+        return in_this_state(cotangents)
 
-    refusal = FIRST_ORDER.format("create_graph=True and second derivatives")
-    return Outputs(*FirstOrderNode.apply((outputs, of_any_batch, refusal, reread), *inputs))
+    def with_graph(cotangents: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        if for_graphs is None:
+            raise RuntimeError(FIRST_ORDER.format("create_graph=True and second derivatives"))
+        with _torch.outside_func_transforms():
+            refuse_changes()
+        return for_graphs(inputs, Outputs(*cotangents))
+
+    in_this_state, wanted = in_present_state(u0.device, pullback), [x.requires_grad for x in inputs]
+    outputs = [output.clone() for output in record.outputs]
+    parts = outputs, of_any_batch, in_present_state(u0.device, with_graph), record.captured
+    return Outputs(*AdjointNode.apply(parts, *inputs))
 
 
-class FirstOrderNode(torch.autograd.Function):
-    """Finished outputs with a given pullback, which it frees with the graph."""
+def refuse_nan(gradients: Iterable[Tensor], cotangents: Iterable[Tensor]) -> None:
+    """Raise if the solve itself has made a gradient NaN."""
+    device = (cotangents := list(cotangents))[0].device
+    is_nan = largest(joined(gradients, device).isnan().any(1))[0]
+    if is_nan and largest(joined(cotangents, device).isfinite().all(1))[0]:
+        raise SolveError(_NAN)
+
+
+class AdjointNode(torch.autograd.Function):
+    """Finished outputs with given pullbacks, which it frees with the graph.
+
+    `parts` has the outputs; the pullback, with a last axis more if the cotangents come in a batch;
+    that for `create_graph=True`; and what must not change before they run.
+    """
 
     @staticmethod
     def forward(ctx: Any, parts: Any, *inputs: Tensor) -> Any:
-        outputs, ctx.pullback, ctx.refusal, reread = parts
+        outputs, *ctx.pullbacks, reread = parts
         ctx.save_for_backward(inputs[0].new_empty(0), *reread)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        if torch.is_grad_enabled():
-            raise RuntimeError(ctx.refusal)
         _ = ctx.saved_tensors  # It raises if they were changed in place, or freed.
-        gradients = ctx.pullback(cotangents)
+        gradients = ctx.pullbacks[torch.is_grad_enabled()](cotangents)
         if not _torch.keeps_graph():
-            del ctx.pullback
+            del ctx.pullbacks
         return None, *gradients
 
 

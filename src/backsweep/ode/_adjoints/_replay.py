@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._adjoints._moving_times import Moving
-from backsweep.ode._autodiff._higher_orders import by_order, may_differentiate_twice
+from backsweep.ode._autodiff._higher_orders import Split, by_order, may_differentiate_twice
 from backsweep.ode._autodiff._implicit_function import straight_through
 from backsweep.ode._events._derivatives import (
     Fired,
@@ -26,8 +26,10 @@ from backsweep.ode._events._derivatives import (
 )
 from backsweep.ode._events._location import Path
 from backsweep.ode._indexing import select
+from backsweep.ode._problem._consistency import Restart
 from backsweep.ode._problem._definition import SAVES, STOPS, Problem
 from backsweep.ode._problem._time_derivatives import LocalSolution, leave, zero_step
+from backsweep.ode._solution import Status
 from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._solvers._interface import Interval
 from backsweep.ode._stepping._state import SolverState, StepRecord
@@ -67,6 +69,10 @@ class IdlePoint(NamedTuple):
         """Return `modes` in `rows`, and its own elsewhere."""
         return None if modes is None or self.modes is None else select(rows, modes, self.modes)
 
+    def restart(self, rows: Tensor, t: Tensor, u: Tensor, modes: Tensor | None) -> Restart:
+        own = torch.where(rows, t, self.t), select(rows, u, self.u), self.modes_for(rows, modes)
+        return Restart(rows, *own)
+
     @classmethod
     def near(cls, start: SolverState) -> "IdlePoint":
         own = torch.arange(len(start.t), device=start.t.device)
@@ -96,6 +102,7 @@ class Replayer(NamedTuple):
     problem: Problem
     order: int
     moving: Moving = Moving()
+    split: Split = by_order
 
     def __call__(
         self, plan: ReplayPlan, idle: IdlePoint, t: Tensor, u: Tensor, read: Mapping[int, Tensor]
@@ -141,7 +148,11 @@ class Replayer(NamedTuple):
             return Replayed(t if stop is None else straight_through(step.end.t, t), u, u), ys
         values = {priority: each.squeeze(1) for priority, each in read.items() if priority >= 0}
         recorded = RecordedEvent(plan.fired, event.priority, step.end.t, values)
-        return held.event(recorded, root, dense, t, u, path), ys
+        restart, end = None, step.end
+        if self.problem.has_constraints:
+            rows = (end.events > step.start.events) & (end.status == Status.OK)
+            restart = idle.restart(rows, end.t_slope, end.u, end.modes)
+        return held.event(recorded, root, dense, t, u, path, restart), ys
 
     def step(
         self, times: Sequence[Tensor], stop: tuple[Tensor, Tensor] | None, u: Tensor, end_only: bool
@@ -163,10 +174,10 @@ class Replayer(NamedTuple):
             u = self._zero_step(t_first, t_first.detach(), u)
             t, t_to, t_first, t_last = (each.detach() for each in (t, t_to, t_first, t_last))
         if self.moving.start and may_differentiate_twice(t):
-            t, t_first, u = leave(problem.system.field, t, t_first, u)
+            t, t_first, u = leave(problem.differentiable_slope, t, t_first, u, self.split)
         shift = None
         if self.moving.end and may_differentiate_twice(t_to):
-            t_to, shift = by_order(t_to)
+            t_to, shift = self.split(t_to)
             t_last = straight_through(t_last.detach(), t_to)
         interval = Interval(t_to - t, t_first, t_last)
         result = problem.step(interval, u, problem.system.field(t_first, u), order, end_only)
@@ -175,7 +186,7 @@ class Replayer(NamedTuple):
         if is_apart:
             end = self._zero_step(t_last, straight_through(t_last, t_end), end)
         if shift is not None:
-            end = zero_step(problem.system.field, t_last, end, shift)
+            end = zero_step(problem.differentiable_slope, t_last, end, shift)
         return t_end, end, dense, interval
 
     def event(
@@ -186,6 +197,7 @@ class Replayer(NamedTuple):
         t: Tensor,
         u: Tensor,
         path: Path | None = None,
+        restart: Restart | None = None,
     ) -> Replayed:
         """Go from the end of a step, `t` and `u`, to each row's root and through its affect.
 
@@ -200,7 +212,8 @@ class Replayer(NamedTuple):
             t_root, u_root = path(limit(offset) if limit else offset)
             t, u = torch.where(root.located, t_root, t), select(root.located, u_root, u)
         t = straight_through(event.t, t)
-        return Replayed(t, u, event.affect(system, t, u))
+        after = event.affect(system, t, u)
+        return Replayed(t, u, restart.of(self.problem, t, after, self.order) if restart else after)
 
     def _zero_step(self, t_from: Tensor, t_to: Tensor, u: Tensor) -> Tensor:
         """Give `u` the derivatives of two equal times.

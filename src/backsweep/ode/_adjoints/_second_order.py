@@ -1,17 +1,21 @@
-"""Second derivatives of a `Backprop` solve whose field has kinks.
+"""Gradients under `create_graph=True`, from a solve that is repeated as one graph.
 
-A first derivative does not notice when a kink is crossed, but a second does, so it needs an event
-at each. That is too slow to do for nothing, and only the backward pass learns of `create_graph`.
-Such a pass therefore solves again, with every kink located, and differentiates that solve.
+Only the backward pass learns of `create_graph`. The discrete adjoint has kept no graph by then. And
+`Backprop` has passed over the field's kinks, which a first derivative does not notice. A second one
+does, so it needs an event at each, and that is too slow to do for nothing.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from backsweep import _torch
+from backsweep._torch import edge_of, frontier, walk
+from backsweep.ode._autodiff._captures import HIDDEN, is_hooked
 from backsweep.ode._autodiff._row_derivatives import Substitution
 from backsweep.ode._host_sync import largest
 from backsweep.ode._indexing import RowFunction
@@ -19,49 +23,77 @@ from backsweep.ode._problem._definition import SAVES, STOPS, Problem
 from backsweep.ode._solution import SolveError
 from backsweep.ode._stepping._outputs import Outputs
 
+SolveWithGraph = Callable[[Problem, Tensor], Outputs]
+
 _CHANGED = (
-    "A second derivative through the kinks of f solves again in the backward pass, and f or a "
-    "callback has changed since the solve. Take the gradient first, or use torch.func."
+    "A second derivative solves again in the backward pass, and has found another solution: f or a "
+    "callback has changed since the solve, or the problem is chaotic. Take the gradient before any "
+    "change, or use torch.func."
 )
 
 
-def solved_again_for_graphs(
-    outputs: Outputs,
-    problem: Problem,
-    u0: Tensor,
-    captured: Sequence[Tensor],
-    solve: Callable[[Problem, Tensor], Outputs],
-) -> Outputs:
-    """Return `outputs`, for which `solve(problem, u0)` stands in under `create_graph=True`."""
-    tables = problem.tables
-    inputs = [u0, problem.clock.start, *tables.values(), *captured]
+def inputs_of(problem: Problem, u0: Tensor, captured: Sequence[Tensor]) -> list[Tensor]:
+    """Return all that a solve is differentiated in."""
+    tables = [table for table in problem.tables.values() if table.requires_grad]
+    return [problem.clock.start[:, 0].expand(len(u0)), u0, *tables, *captured]
 
-    def pull_back(cotangents: Sequence[Tensor]) -> Sequence[Tensor | None]:
-        # One input may be made of another, so each is differentiated through a view of its own.
-        u, start, *others = views = [each.view_as(each) for each in inputs]
-        own = dict(zip(tables, others, strict=False))
-        swaps = dict(zip(map(id, captured), others[len(tables) :], strict=True))
+
+def gradients_with_graph(
+    problem: Problem,
+    inputs: Sequence[Tensor],
+    expected: Outputs,
+    solve: SolveWithGraph,
+    cotangents: Sequence[Tensor],
+) -> Sequence[Tensor | None]:
+    # One input may be made of another, so each is differentiated through a view of its own.
+    with _torch.outside_func_transforms():
+        t0, u0, *others = views = [each.view_as(each) for each in inputs]
+        trained = [key for key, table in problem.tables.items() if table.requires_grad]
+        tables = problem.tables | dict(zip(trained, others, strict=False))
+        first = 2 + len(trained)
+        swaps = dict(zip(map(id, inputs[first:]), views[first:], strict=True))
 
         def call(function: RowFunction, *arguments: Tensor) -> Tensor:
             with Substitution(lambda tensor: swaps.get(id(tensor), tensor)):
-                return function(*arguments)
+                result = function(*arguments)
+            return swaps.get(id(result), result)
 
         again = dataclasses.replace(
             problem,
-            clock=problem.clock._replace(start=start),
-            stops=problem.stops._replace(given=own.pop(STOPS)),
-            saves=problem.saves._replace(given=own.pop(SAVES)),
-            values=own,
+            clock=problem.clock._replace(start=t0.unsqueeze(1))
+            if t0.requires_grad
+            else problem.clock,
+            stops=problem.stops._replace(given=tables.pop(STOPS)),
+            saves=problem.saves._replace(given=tables.pop(SAVES)),
+            values=tables,
         )
-        found = solve(again.with_functions(problem.given.through(call)), u)
+        found = solve(again.with_functions(problem.given.through(call)), u0)
         _refuse_changes(problem, expected, found)
-        wanted = [each for each in views if each.requires_grad]
-        gradients = iter(
-            torch.autograd.grad(found, wanted, cotangents, None, True, allow_unused=True)
-        )
-        return [next(gradients) if each.requires_grad else None for each in views]
+    targets = _targets(found, inputs, views)
+    wanted = [each for each in targets if each.requires_grad]
+    gradients = iter(torch.autograd.grad(found, wanted, cotangents, None, True, allow_unused=True))
+    return [next(gradients) if each.requires_grad else None for each in targets]
 
+
+def _targets(found: Outputs, inputs: Sequence[Tensor], views: Sequence[Tensor]) -> list[Tensor]:
+    """Return the views, but the input itself where that has escaped, as into a custom function."""
+    places = {edge_of(x): n for n, x in enumerate(inputs) if x.requires_grad}
+    ends = {node for node, _ in places} | {each.grad_fn for each in views}
+    root, targets = torch.stack([each.sum().double() for each in found]), list(views)
+    for edge in frontier(root, ends.__contains__) & places.keys():
+        targets[places[edge]] = own = inputs[places[edge]]
+        others = (x for x in inputs if x.requires_grad and x is not own)
+        if is_hooked(own) or any(edge[0] in walk([x.grad_fn]) for x in others if x.grad_fn):
+            raise RuntimeError(HIDDEN)
+    return targets
+
+
+def solved_again_for_graphs(
+    outputs: Outputs, problem: Problem, inputs: Sequence[Tensor], solve: SolveWithGraph
+) -> Outputs:
+    """Return `outputs`, for which `solve(problem, u0)` stands in under `create_graph=True`."""
     expected = Outputs(*(each.detach() for each in outputs))
+    pull_back = functools.partial(gradients_with_graph, problem, inputs, expected, solve)
     return Outputs(*_SolveAgainForGraphs.apply(pull_back, *outputs, *inputs))
 
 

@@ -23,6 +23,14 @@ from backsweep.ode._sensitivities import (
 _CHECKPOINTS = 16
 
 
+def checkpoint_limit(sensitivity: Sensitivity) -> int | None:
+    """Return the most states that it may keep."""
+    if isinstance(sensitivity, DiscreteAdjoint):
+        return sensitivity.checkpoints
+    keeps_all = sensitivity in (Backprop(), InterpolatingAdjoint(checkpointing=False))
+    return None if keeps_all else _CHECKPOINTS
+
+
 def choose_adjoint(
     sensitivity: Sensitivity, problem: Problem, is_transformed: bool
 ) -> tuple[Callable[[History, BackwardPass], list[Tensor]] | None, Checkpoints]:
@@ -33,10 +41,9 @@ def choose_adjoint(
         return None, Checkpoints(None, keeps_dense=False)
     if is_transformed:
         raise RuntimeError(FIRST_ORDER.format("forward mode and torch.func transforms"))
-    if isinstance(sensitivity, DiscreteAdjoint):
-        return discrete_adjoint, Checkpoints(sensitivity.checkpoints, keeps_dense=False)
-    limit = None if sensitivity == InterpolatingAdjoint(checkpointing=False) else _CHECKPOINTS
-    if not problem.is_adaptive:  # Without error control, only this one agrees with the result.
+    limit = checkpoint_limit(sensitivity)
+    # Without error control, only this one agrees with the result.
+    if isinstance(sensitivity, DiscreteAdjoint) or not problem.is_adaptive:
         return discrete_adjoint, Checkpoints(limit, keeps_dense=False)
     if isinstance(sensitivity, BacksolveAdjoint):  # Its checkpoints only show if f has changed.
         return backsolve_adjoint, Checkpoints(limit, keeps_dense=False, stride=1)

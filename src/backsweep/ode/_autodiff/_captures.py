@@ -130,7 +130,7 @@ class Captures:
         return all(tensor is not None for tensor in self._computed.values())
 
 
-def _is_hooked(tensor: Tensor) -> bool:
+def is_hooked(tensor: Tensor) -> bool:
     return _torch.has_gradient_hooks(tensor) or tensor.retains_grad
 
 
@@ -149,7 +149,7 @@ class CaptureVjp:
         self._aliases = {
             id(tensor): tensor.detach().requires_grad_()
             for tensor in captured
-            if not (tensor.is_leaf and tensor.requires_grad) or _is_hooked(tensor)
+            if not (tensor.is_leaf and tensor.requires_grad) or is_hooked(tensor)
         }
         self._targets = [self._swap(tensor) for tensor in captured]
         self._swapped = {
@@ -182,7 +182,7 @@ class CaptureVjp:
         others = {edge_of(each)[0] for each in self._targets if each is not tensor}
         others |= {each.grad_fn for each in self.captured if each.grad_fn and each is not tensor}
         others.discard(tensor.grad_fn)
-        if _is_hooked(tensor) or frontier(tensor, others.__contains__):
+        if is_hooked(tensor) or frontier(tensor, others.__contains__):
             raise RuntimeError(HIDDEN)
         self._unswappable.append(index)
 

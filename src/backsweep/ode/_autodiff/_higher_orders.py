@@ -1,5 +1,6 @@
 """Giving a tensor one path for its first derivative, and another for the higher ones."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep.ode._autodiff._implicit_function import straight_through
 from backsweep.ode._autodiff._perturbation import is_differentiated
+
+Split = Callable[[Tensor], tuple[Tensor, Tensor]]  # as `by_order`
 
 
 def may_differentiate_twice(tensor: Tensor) -> bool:
@@ -18,6 +21,15 @@ def may_differentiate_twice(tensor: Tensor) -> bool:
         return False
     _Probe.apply(tensor, levels := _Levels())
     return levels.is_reversed or levels.forward > 1
+
+
+def is_varied(tensor: Tensor) -> bool:
+    """Whether any mode follows `tensor`, and has not merely wrapped a constant."""
+    if not _torch.is_transformed(tensor):
+        is_reversed = tensor.requires_grad and torch.is_grad_enabled()
+        return is_reversed or (not tensor.requires_grad and is_differentiated(tensor))
+    _Probe.apply(tensor, levels := _Levels())
+    return levels.is_reversed or levels.forward > 0
 
 
 def by_order(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,9 +79,21 @@ class _ByOrder(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, first: Tensor, higher: Tensor) -> Tensor:
-        return straight_through(first.detach(), higher) if torch.is_grad_enabled() else first
+        if not torch.is_grad_enabled():
+            return first
+        # The older vmap cannot detach.
+        [joined] = _torch.without_legacy_vmap(_joined, [first, higher], _broadcast)
+        return joined  # type: ignore[no-any-return]
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor) -> tuple[Tensor, Tensor]:
         with _torch.forward_ad_enabled():  # An outer level must see the copy.
             return torch.zeros_like(tangent), tangent.clone()
+
+
+def _joined(pair: Sequence[Tensor]) -> list[Tensor]:
+    return [straight_through(pair[0].detach(), pair[1])]
+
+
+def _broadcast(function: Callable[..., Any], tensors: Sequence[Tensor], *_: Any) -> Any:
+    return function(tensors)

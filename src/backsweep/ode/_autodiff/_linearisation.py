@@ -38,17 +38,23 @@ class Linearisation:
         is_transposed: use backward passes, and with them the transposed Jacobian.
         captures: told of what the field captures. Without it, the state's slope keeps its graph.
         scales: of the direction in those tensors.
+        is_exact: let the backward passes give the true tangent, by differentiating `f` twice.
     """
 
     def __init__(
-        self, order: int, is_transposed: bool, captures: Captures | None, scales: Scales
+        self,
+        order: int,
+        is_transposed: bool,
+        captures: Captures | None,
+        scales: Scales,
+        is_exact: bool = False,
     ) -> None:
         self._order, self._captures, self._scales = order, captures, scales
         self._directions: dict[tuple[Any, ...], Tensor] = {}
         self._duals = list[tuple[Tensor, Tensor, Tensor]]()  # captured, its primal, its direction
         self._apply: Callable[..., list[Tensor]] = self._by_duals
         if is_transposed:
-            self._apply = self._by_backward_passes
+            self._apply = self._by_double_backward if is_exact else self._by_backward_passes
         elif order > 1 or _torch.in_func_transform():
             self._apply = self._by_transforms
 
@@ -57,6 +63,14 @@ class Linearisation:
         with force_eager():
             slope, *others = self._apply(lambda t, u: field(t, u, *rest), t, *blocks)
         return torch.cat([slope, *(each.detach().nan_to_num(0, 0, 0) for each in others)], 1)
+
+    def with_graph(self, field: RowFunction, t: Tensor, both: Tensor, *rest: Tensor) -> Tensor:
+        """The same, but differentiable in `t` and the state, for the tangents' Jacobian."""
+        blocks = [each.contiguous() for each in both.chunk(2**self._order, 1)]
+        is_forward = self._apply != self._by_double_backward
+        with force_eager():
+            along = self._nested_jvp if is_forward else self._double_backward
+            return torch.cat(along(lambda t, u: field(t, u, *rest), t, *blocks), 1)
 
     def _direction(self, tensor: Tensor, place: int, order: int = 0) -> Tensor:
         key = place, order, tensor.shape, tensor.dtype, tensor.device
@@ -118,6 +132,11 @@ class Linearisation:
         return [slope, torch.zeros_like(slope) if change is None else change]
 
     def _by_transforms(self, field: RowFunction, t: Tensor, *blocks: Tensor) -> list[Tensor]:
+        slope, *others = self._nested_jvp(field, t, *blocks)
+        self._observe(field, t, blocks[0])
+        return [slope if self._captures is None else slope.detach(), *others]
+
+    def _nested_jvp(self, field: RowFunction, t: Tensor, *blocks: Tensor) -> list[Tensor]:
         zero = blocks[0].new_zeros(())
 
         def along(blocks: Sequence[Tensor], *amounts: Tensor) -> list[Tensor]:
@@ -129,11 +148,28 @@ class Linearisation:
 
         _torch.load_forward_mode()
         try:
-            slope, *others = along(blocks)
+            return along(blocks)
         except RuntimeError as error:
             raise NoForwardMode from error
+
+    def _by_double_backward(self, field: RowFunction, t: Tensor, *blocks: Tensor) -> list[Tensor]:
         self._observe(field, t, blocks[0])
-        return [slope if self._captures is None else slope.detach(), *others]
+        return [each.detach() for each in self._double_backward(field, t, *blocks)]
+
+    def _double_backward(
+        self, field: RowFunction, t: Tensor, u: Tensor, tangent: Tensor
+    ) -> list[Tensor]:
+        """A backward pass is linear in its cotangent, and its transpose gives the tangent."""
+        if _torch.in_func_transform():
+            displaced, zero = functools.partial(self._displaced, field, t), u.new_zeros(())
+            slope, vjp = torch.func.vjp(displaced, u, zero)[:2]
+            return [slope, *torch.func.vjp(vjp, torch.zeros_like(slope))[1]((tangent, zero + 1))]
+        with torch.enable_grad():
+            slope, aliases, directions, _ = self._on_aliases(field, t, u)
+            cotangent = torch.zeros_like(slope, requires_grad=True)
+            pairs = zip(_vjp(slope, cotangent, aliases, True), [tangent, *directions], strict=True)
+            total = sum(((a * b).sum().to(u) for a, b in pairs), u.new_zeros(()))
+            return [slope, *_vjp(total, torch.ones_like(total), [cotangent], True)]
 
     def _by_backward_passes(
         self, field: RowFunction, t: Tensor, u: Tensor, tangent: Tensor
@@ -153,9 +189,26 @@ class Linearisation:
     def _plain_passes(
         self, field: RowFunction, t: Tensor, u: Tensor, tangent: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The passes end at views of their own, so they run no hook and enter no older graph."""
-        aliases, directions = list[Tensor](), list[Tensor]()
-        had_graph, was_custom = u.requires_grad or t.requires_grad, _torch.in_custom_forward()
+        had_graph = u.requires_grad or t.requires_grad
+        with torch.enable_grad():
+            slope, aliases, directions, captured = self._on_aliases(field, t, u)
+            [change] = _vjp(slope, tangent.detach(), aliases[:1])
+            of_captured = _vjp(slope, weights, aliases[1:])
+        terms = ((a * b).sum().to(u) for a, b in zip(of_captured, directions, strict=True))
+        forcing = sum(terms, u.new_zeros(()))
+        needs_graph = had_graph or any(each.requires_grad for each in captured)
+        if not (needs_graph and torch.is_grad_enabled()):
+            slope = _without_graph(slope)
+        return slope, change, forcing
+
+    def _on_aliases(
+        self, field: RowFunction, t: Tensor, u: Tensor
+    ) -> tuple[Tensor, list[Tensor], list[Tensor], list[Tensor]]:
+        """Return the slope; views of `u` and the captures; the captures' directions; and those.
+
+        Passes that end at such views run no hook and enter no older graph.
+        """
+        aliases, directions, was_custom = list[Tensor](), list[Tensor](), _torch.in_custom_forward()
 
         def alias(tensor: Tensor, place: int = 0) -> Tensor:
             directions.extend([self._direction(tensor, place)] if place else [])
@@ -166,17 +219,8 @@ class Linearisation:
                 aliases.append(tensor if is_bound else _Alias.apply(tensor, anchor))
             return aliases[-1]
 
-        with torch.enable_grad():
-            with Perturbation(alias, [t, own := alias(u)], self._is_wanted) as mode:
-                slope = field(t, own)
-            [change] = _vjp(slope, tangent.detach(), aliases[:1])
-            of_captured = _vjp(slope, weights, aliases[1:])
-        terms = ((a * b).sum().to(u) for a, b in zip(of_captured, directions, strict=True))
-        forcing = sum(terms, u.new_zeros(()))
-        needs_graph = had_graph or any(each.requires_grad for each in mode.captured)
-        if not (needs_graph and torch.is_grad_enabled()):
-            slope = _without_graph(slope)
-        return slope, change, forcing
+        with Perturbation(alias, [t, own := alias(u)], self._is_wanted) as mode:
+            return field(t, own), aliases, directions, mode.captured
 
 
 class _Alias(torch.autograd.Function):
@@ -195,18 +239,22 @@ class _Alias(torch.autograd.Function):
         return tangent.clone()
 
 
-def _vjp(slope: Tensor, cotangent: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def _vjp(
+    slope: Tensor, cotangent: Tensor, inputs: Sequence[Tensor], keeps_graph: bool = False
+) -> Sequence[Tensor]:
     if not (inputs and slope.requires_grad):
         return [torch.zeros_like(each) for each in inputs]
     try:
-        found = torch.autograd.grad(slope, inputs, cotangent, True, materialize_grads=True)
+        found = torch.autograd.grad(
+            slope, inputs, cotangent, True, keeps_graph, materialize_grads=True
+        )
     except RuntimeError as error:
         error.add_note(
             "An adaptive solver differentiates the field to choose its steps. If the field "
             "uses a checkpoint, pass use_reentrant=False; or else take fixed steps."
         )
         raise
-    return [each.detach().to_dense() for each in found]
+    return [(each if keeps_graph else each.detach()).to_dense() for each in found]
 
 
 def _without_graph(tensor: Tensor) -> Tensor:

@@ -38,20 +38,30 @@ def _recordable(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _linearised(function: RowFunction, inputs: Sequence[Tensor]) -> Iterator[tuple[Tensor, _Vjp]]:
-    if _torch.in_func_transform():
-        yield torch.func.vjp(function, *(each.detach() for each in inputs))[:2]
+def _linearised(
+    function: RowFunction, inputs: Sequence[Tensor], keeps_graph: bool = False
+) -> Iterator[tuple[Tensor, _Vjp]]:
+    inputs = inputs if keeps_graph else [each.detach() for each in inputs]
+    if _torch.in_func_transform() or (keeps_graph and _torch.in_dual_level()):
+        yield torch.func.vjp(function, *inputs)[:2]
         return
     is_inference, unchanged = torch.is_inference_mode_enabled(), contextlib.nullcontext()
     with torch.inference_mode(False) if is_inference else unchanged, torch.enable_grad():
-        leaves = [_recordable(each).detach().requires_grad_() for each in inputs]
+        if zeros := [x.flatten()[:0].sum() for x in inputs if x.requires_grad]:
+            # Autograd walks the graph back as far as its shallowest input, which would be the start
+            # of the solve. Adding a zero from each makes all as deep as the deepest.
+            leaves = [sum(zeros, x) for x in inputs]
+        else:
+            leaves = [_recordable(x).detach().requires_grad_() for x in inputs]
         with Substitution(_recordable) if is_inference else unchanged:
             value = function(*leaves)
 
         def vjp(cotangent: Tensor) -> Sequence[Tensor]:
             if not value.requires_grad:
                 return [torch.zeros_like(leaf) for leaf in leaves]
-            return torch.autograd.grad(value, leaves, cotangent, materialize_grads=True)
+            return torch.autograd.grad(
+                value, leaves, cotangent, create_graph=keeps_graph, materialize_grads=True
+            )
 
         yield value, vjp
 
@@ -62,8 +72,17 @@ def row_gradients(function: RowFunction, *inputs: Tensor) -> list[Tensor]:
         return [each.detach() for each in (value, *vjp(torch.ones_like(value)))]
 
 
-def row_jacobians(function: RowFunction, u: Tensor) -> Tensor:
-    """Return [B, D, D] for a function from [B, D] to [B, D] whose rows are independent."""
-    with _linearised(function, [u]) as (value, vjp):
-        basis = torch.eye(u.shape[1], dtype=u.dtype, device=u.device).unsqueeze(1)
-        return torch.vmap(vjp, out_dims=1)(basis.expand(-1, *value.shape))[0].detach()
+def row_jacobians(function: RowFunction, *inputs: Tensor, keeps_graph: bool = False) -> Tensor:
+    """Return [B, m, n] for a function to [B, m] whose rows are independent.
+
+    Args:
+        inputs: each [B] or [B, k], with n numbers for a row in all.
+    """
+    with _linearised(function, inputs, keeps_graph) as (value, vjp):
+        basis = torch.eye(value.shape[1], dtype=value.dtype, device=value.device).unsqueeze(1)
+        found = torch.vmap(vjp)(basis.expand(-1, *value.shape))
+        parts = [
+            each.reshape(*each.shape[:2], -1).transpose(0, 1).to(value.dtype) for each in found
+        ]
+        entries = torch.cat(parts, 2)
+        return entries if keeps_graph else entries.detach()

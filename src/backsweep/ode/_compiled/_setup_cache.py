@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
+from backsweep.ode._autodiff._perturbation import is_differentiated
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._setup import list_callbacks, set_up
@@ -19,6 +20,7 @@ from backsweep.ode._solvers._interface import Solver
 # Past these, the solve itself outlasts its set-up, and the tables are too large to keep.
 _MOST_NUMBERS, _MOST_ENTRIES = 2**14, 2**18
 _TIMES = torch.float32, torch.float64, torch.int64
+_PLAIN = {type(None), int, str, range, torch.dtype}
 _SCHEDULING = "times", "period", "direction", "terminal"
 
 
@@ -30,29 +32,32 @@ def cached_set_up(
     f: Callable[..., Any], layout: StateLayout, span: Any, *, callbacks: Any, **options: Any
 ) -> Problem:
     callbacks = list_callbacks(callbacks)
-    scheduling = [[getattr(each, name, None) for name in _SCHEDULING] for each in callbacks]
+    scheduling = [getattr(each, name, None) for each in callbacks for name in _SCHEDULING]
     try:
-        if _torch.is_intercepted() or not callable(f) or layout.device.type != "cpu":
+        if not (_torch.is_only_transformed() and callable(f) and layout.device.type == "cpu"):
             raise _Varies
         cached = _cached_problem(
-            _by_value([span, scheduling, *options.items()]),
-            tuple(map(type, callbacks)),
+            _by_value([span, *scheduling, *options.values()]),
+            (*options, *map(type, callbacks)),
             layout.signature(),
             torch.is_inference_mode_enabled(),
         )
     except _Varies:
-        cached = []
+        return set_up(f, layout, span, callbacks=callbacks, **options)
     if cached:
-        given = build_system(f, callbacks, layout)
-        values = read_values(given.callbacks, cached[0].schedules, layout)
-        return dataclasses.replace(cached[0], layout=layout, values=values).with_functions(given)
-
-    problem = set_up(f, layout, span, callbacks=callbacks, **options)
-    tables = problem.stops.at, problem.saves.at, problem.tolerance.rtol
-    if max(map(Tensor.numel, tables)) <= _MOST_ENTRIES:
-        blank = System(torch.add, [], 0)  # The user's model must not be kept alive.
-        cached.append(dataclasses.replace(problem, values={}).with_functions(blank))
-    return problem
+        [problem] = cached
+    else:  # The values are read at each call, and the user's model must not be kept alive.
+        blank = [
+            dataclasses.replace(x, values=None) if hasattr(x, "values") else x for x in callbacks
+        ]
+        with _torch.outside_func_transforms():
+            problem = set_up(f, layout, span, callbacks=blank, **options)
+        tables = problem.stops.at, problem.saves.at, problem.tolerance.rtol
+        if max(map(Tensor.numel, tables)) <= _MOST_ENTRIES:
+            cached[:] = [problem := problem.with_functions(System(torch.add, [], 0), plans={})]
+    given = build_system(f, callbacks, layout, problem.mass)
+    values = read_values(given.callbacks, problem.schedules, layout)
+    return problem.with_functions(given, layout=layout, values=values)
 
 
 @functools.lru_cache(16)
@@ -63,12 +68,14 @@ def _cached_problem(*key: Hashable) -> list[Problem]:
 def _by_value(value: Any) -> Any:
     kind = type(value)
     if kind in (list, tuple) and len(value) <= _MOST_NUMBERS:
-        return kind, *map(_by_value, value)
-    if value is None or kind in (bool, int, str, range, torch.dtype) or isinstance(value, Solver):
-        return kind, value
-    if kind is float:
-        return value.hex()
-    is_known = kind is Tensor and value.is_cpu and not value.requires_grad
-    if is_known and value.numel() <= _MOST_NUMBERS and value.dtype in _TIMES:
-        return value.dtype, value.shape, value.numpy(force=True).tobytes()
+        return kind, *[each if type(each) in _PLAIN else _by_value(each) for each in value]
+    if kind in (bool, float):  # 1.0, 1 and True are equal, and so are the two zeros.
+        return kind, repr(value)
+    if isinstance(value, Solver):
+        return value
+    if kind is Tensor and value.is_cpu and value.dtype in _TIMES and value.layout == torch.strided:
+        is_known = not (_torch.is_transformed(value) or is_differentiated(value))
+        if is_known and value.numel() <= _MOST_NUMBERS:
+            with _torch.outside_func_transforms():
+                return value.dtype, value.shape, value.numpy(force=True).tobytes()
     raise _Varies

@@ -1,36 +1,44 @@
-"""Trace the user's functions, run the two kernels on them, and join those as one autograd node."""
+"""Trace the user's functions, and solve in kernels."""
 
-import math
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from backsweep import compiler
+from backsweep import _torch, compiler
 from backsweep._tape_context import is_recording
-from backsweep._torch import own_saved_tensors
-from backsweep.compiler import KernelSpec, Unsupported
-from backsweep.ode._adjoints._node import as_node, refusing_nan
-from backsweep.ode._autodiff._directions import may_hide
-from backsweep.ode._compiled._direction_scales import scales_from_tape
-from backsweep.ode._compiled._forward import forward_kernel
-from backsweep.ode._compiled._launch import CompiledAdjoint, run_forward
-from backsweep.ode._compiled._problem import KernelSettings, directions, to_buffers
-from backsweep.ode._indexing import RowFunction
-from backsweep.ode._problem._analysis import find_field, with_switches, within_periods
-from backsweep.ode._problem._definition import Problem, UserCall
-from backsweep.ode._problem._inspection._condition_times import SAWTOOTHS
-from backsweep.ode._problem._inspection._discontinuities import JUMPS, KINKED
-from backsweep.ode._problem._inspection._switches import FEW_KINKS
-from backsweep.ode._problem._inspection._trace import trace
-from backsweep.ode._sensitivities import SENSITIVITIES, DiscreteAdjoint, Sensitivity
-from backsweep.ode._solution import Solution, Stats
-from backsweep.ode._stepping._failures import check_status
-from backsweep.ode._stepping._result import to_solution, without_switches
+from backsweep.compiler import Function, KernelSpec, Pattern, TracedFunction, Unsupported
+from backsweep.ode._adjoints._selection import checkpoint_limit
+from backsweep.ode._autodiff._higher_orders import is_varied
+from backsweep.ode._autodiff._linearisation import transform_order
+from backsweep.ode._autodiff._perturbation import has_tangent
+from backsweep.ode._compiled._directions import Directions
+from backsweep.ode._compiled._kernels import Plan, SolveKernels
+from backsweep.ode._compiled._launch import Form
+from backsweep.ode._compiled._result import status_of, to_solution
+from backsweep.ode._compiled._rules import solve_with_rules
+from backsweep.ode._compiled._solve_again import SolveAgain
+from backsweep.ode._compiled._tracing import Traced, trace_problem
+from backsweep.ode._compiled.bodies._forward import forward_kernel
+from backsweep.ode._compiled.bodies._problem import KernelSettings, to_buffers, value_tables
+from backsweep.ode._eager_solve import eager_outputs
+from backsweep.ode._host_sync import is_mapped
+from backsweep.ode._problem._definition import Problem
+from backsweep.ode._sensitivities import (
+    SENSITIVITIES,
+    Backprop,
+    BacksolveAdjoint,
+    DiscreteAdjoint,
+    InterpolatingAdjoint,
+    Sensitivity,
+)
+from backsweep.ode._solution import Solution
+from backsweep.ode._stepping._outputs import Outputs
 
 _DEFAULT = DiscreteAdjoint()
 _LARGEST_STATE = 4096
-_JUMPS = JUMPS.keys() - {"to", "div"} | {"eq", "ne"}
+_MOST_FORMS = 32  # that one problem keeps
 
 
 def integrate_compiled(
@@ -38,124 +46,186 @@ def integrate_compiled(
 ) -> Solution:
     """Raises `Unsupported` before it has done anything that shows."""
     compiler.check_device([u0])
-    _check_options(problem, u0, sensitivity)
-    layout, t0 = problem.layout, problem.clock.start[:, 0].expand(len(u0))
-    t, as_set_up = problem.clock.as_given(t0), problem
-    calls = list(problem.callback_calls(problem.given, t, u0))
-    roles = {(call.priority, call.role) for call in calls}
-    priorities = range(len(problem.given.callbacks))
-    callbacks = [((n, "condition") in roles, (n, "affect") in roles) for n in priorities]
-    requests = [_request_for(call, problem.given.monitored) for call in calls]
-    field, *functions = _trace([_call("f", f, problem.given.field, t, u0), *requests])
-    uses_time = ("input", 0) in field.graph.sources[0]
-    kinks = [each.arguments[0].shape for each in field.graph.operations if each.operation in KINKED]
-    has_kinks, has_few = bool(kinks), 0 < sum(map(math.prod, kinks)) <= FEW_KINKS
-    if any(each.operation in SAWTOOTHS for x in functions for each in x.graph.operations):
-        problem = within_periods(problem, u0)
-    order = int(problem.requires_grad(u0, (x for g in (field, *functions) for x in g.tensors)))
-    times_kinks = (has_few and order) or (kinks and uses_time)
-    if problem.is_adaptive and (times_kinks or _may_jump(field.graph)):
-        arguments = t.detach(), u0.detach()
-        found = find_field(problem, trace(problem.given.field, *arguments)[0], arguments, order)
-        problem, has_kinks = with_switches(problem, found), found.has_kinks
-        uses_time = problem.uses_time
-    if problem.given.switches is not None:
-        field, *monitors = _trace_switches(f, problem, t, u0)
-        functions += monitors
-        callbacks.insert(problem.given.crossings, (False, False))
-    functions = [field, *functions]
-    given = {key: table for key, table in problem.tables.items() if table.requires_grad}
-    captured = [tensor for function in functions for tensor in function.tensors]
-    inputs = [t0, u0, *given.values(), *(each for each in captured if each.requires_grad)]
-    has_gradients = problem.requires_grad(u0, captured)
-    if has_gradients and sensitivity != _DEFAULT:
-        raise Unsupported(f"only DiscreteAdjoint() has a kernel, not sensitivity={sensitivity}")
-
-    switches, has_tangent = problem.system.switches, has_gradients and problem.is_adaptive
-    settings = KernelSettings(
-        problem.method, tuple(layout.sizes), tuple(callbacks),
-        problem.system.monitored, problem.saves.right, problem.first_step is not None,
-        problem.clock.dtype, switches.width if switches else 0,
-        switches.dtype if switches else t.dtype, has_tangent, has_kinks and has_tangent,
-        uses_time and problem.least_steps is not None,
-    )  # fmt: skip
-    rows, tables = to_buffers(problem, u0.requires_grad or t0.requires_grad)
-    rows |= directions(field, {}) if has_tangent else {}
-    spec = KernelSpec(
-        "a solve", forward_kernel, settings, len(u0), u0.dtype, rows, tables, functions
-    )
-    spec = spec._replace(key=spec.signature())
-    outputs, end, counts, tape = run_forward(spec, u0, has_gradients)
-    if has_tangent and may_hide(uses_time, [x for x in field.tensors if x.requires_grad]):
-        scales = scales_from_tape(field, problem.clock, tape, counts.taped)
-        spec = spec._replace(per_row=rows | directions(field, scales))
-        outputs, end, counts, tape = run_forward(spec, u0, has_gradients)
-    end = check_status(problem, end, outputs, has_gradients)
-    if has_gradients:
-        pullback = CompiledAdjoint(spec, counts.taped, tape, given)
-        pullback.prepare(outputs)
-        with own_saved_tensors():
-            outputs = as_node(outputs, refusing_nan(problem, pullback, inputs), inputs, ())
-    stats = Stats(counts.accepted, counts.rejected, True)
-    return to_solution(as_set_up, *without_switches(problem, end, outputs), stats)
-
-
-def _check_options(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> None:
+    compiler.cpu_backend()
     if not isinstance(sensitivity, SENSITIVITIES):
         raise Unsupported("of its sensitivity")  # The eager path has the error for it.
-    if not problem.method.is_explicit:
-        raise Unsupported("only explicit solvers have kernels, not solver=Kvaerno5()")
-    if is_recording.get() and torch.is_grad_enabled():
-        raise Unsupported("bs.record needs its graph")
+    if _torch.is_intercepted() and sensitivity not in (_DEFAULT, Backprop()):
+        raise Unsupported(f"{sensitivity} has no kernel under a transform")
     if u0.shape[1] > _LARGEST_STATE:
         raise Unsupported(f"a sample has more than {_LARGEST_STATE:,} states")
+    return to_solution(problem, *_solve(f, problem, u0, sensitivity))
 
 
-def _call(name: str, site: object, function: RowFunction, *inputs: Tensor) -> compiler.TraceRequest:
-    return compiler.TraceRequest(lambda *inputs: [function(*inputs)], site, inputs, name)
+def _solve_again(problem: Problem, u0: Tensor, compile: bool) -> dict[str, Tensor]:
+    if compile:
+        found = _solve(None, problem, u0, _DEFAULT)[0]
+        return {name: found[name] for name in Outputs._fields}
+    outputs = eager_outputs(problem, u0)._asdict().items()
+    return {name: x if name in ("t", "u") else x.transpose(0, 1) for name, x in outputs}
 
 
-def _request_for(call: UserCall, monitored: int) -> compiler.TraceRequest:
-    request = _call(
-        call.name, getattr(call.callback.given, call.role, None), call.function, *call.inputs
+def _solve(
+    f: object, problem: Problem, u0: Tensor, sensitivity: Sensitivity
+) -> tuple[dict[str, Tensor], Tensor]:
+    is_transformed, order = _torch.is_intercepted(), 0
+    is_trained = _is_trained_under_transforms if is_transformed else _is_trained
+    given = u0, problem.clock.start, *problem.tables.values()
+
+    def order_for(functions: Sequence[TracedFunction]) -> int:
+        nonlocal order
+        if any(map(is_trained, (*given, *(x for each in functions for x in each.tensors)))):
+            order = max(1, transform_order() if is_transformed else 0)
+        return order
+
+    traced = trace_problem(f, problem, u0, order_for)
+    if order and isinstance(sensitivity, BacksolveAdjoint):
+        raise Unsupported("BacksolveAdjoint() has no kernel; InterpolatingAdjoint() has")
+    tensors = {"u0": u0, **value_tables(traced.problem)}
+    own = functions = [_named(n, each, tensors) for n, each in enumerate(traced.functions)]
+    if traced.own is not traced.functions:
+        own = [_named(-1, traced.own[0], tensors), *functions[1 : len(traced.own)]]
+    weights = {name for each in (*functions, own[0]) for name in each.weights}
+    pattern, is_recorded = _pattern(traced), is_recording.get() and order > 0
+    layouts = [
+        (x.shape, x.dtype, is_trained(x), is_transformed and is_mapped(x)) for x in tensors.values()
+    ]
+    graphs = [each.graph.digest for each in (*functions, own[0])]
+    options = sensitivity, order, is_recorded, traced.problem.max_step
+    key = *options, pattern, traced.roles, *graphs, *layouts
+    if (plan := problem.plans.get(key) if problem.plans else None) is None:
+        per_row = weights if is_recorded else ()
+        plan, times = _plan(
+            traced, functions, tensors, per_row, pattern, sensitivity, order, is_trained
+        )
+        tensors |= times
+        if problem.plans is not None and not times:
+            if len(problem.plans) >= _MOST_FORMS:
+                problem.plans.clear()
+            problem.plans[key] = plan
+    if is_recorded:
+        problem.given.field(*traced.inputs[:2])  # A tape must see whether `f` reads data.
+        # An input without a gradient shows it that there may be data in the rest.
+        tensors = _for_each_row(tensors, weights, u0.shape[0])
+        inputs = tensors = tensors | {"rtol": problem.tolerance.rtol}
+    else:
+        is_input = _is_input_under_transforms if is_transformed else _is_trained
+        inputs = {name: each for name, each in tensors.items() if is_input(each)}
+    kernels = SolveKernels(plan, tensors, SolveAgain(problem, own, traced.roles, _solve_again))
+    found = solve_with_rules(kernels, inputs)
+
+    return found, status_of(traced.problem, found, kernels.most.status > 0)
+
+
+def _plan(
+    traced: Traced,
+    functions: Sequence[Function],
+    tensors: dict[str, Tensor],
+    per_row: Collection[str],
+    pattern: Pattern | None,
+    sensitivity: Sensitivity,
+    order: int,
+    is_trained: Callable[[Tensor], bool],
+) -> tuple[Plan, dict[str, Tensor]]:
+    """Return too the problem's tensors that are no constants, as only a new problem's can be."""
+    problem, u0, field = traced.problem, tensors["u0"], functions[0]
+    is_plain = problem.plans is not None and not problem.system.switches
+    with _torch.outside_func_transforms() if is_plain else contextlib.nullcontext():
+        buffers, indexed = to_buffers(problem, is_trained, order > 0, is_trained(u0))
+    times = {name: x for name, x in buffers.items() if _is_input_under_transforms(x)}
+    constants = {name: x for name, x in buffers.items() if name not in times}
+    ranks = {name: each.ndim for name, each in (buffers | tensors).items()}
+    ranks |= {name: 3 for name in per_row if tensors[name].requires_grad}
+    axes = dict.fromkeys([*indexed, *(name for name in tensors if name.startswith("values"))], 1)
+    settings = _settings(traced, pattern, order > 0)
+    spec = KernelSpec(
+        "", forward_kernel, settings, u0.shape[0], u0.dtype, constants, axes, functions
     )
-    # The solver itself differentiates a continuous condition.
-    return request._replace(needs_grad=call.role == "condition" and call.priority < monitored)
+    trained = {name: tensors[name].shape for name in field.captures if is_trained(tensors[name])}
+    dtypes = {name: tensors[name].dtype for name in trained}
+    is_continuous = isinstance(sensitivity, InterpolatingAdjoint) and problem.is_adaptive
+    plan = Plan(
+        Form(spec, ranks),
+        Directions(field, trained, dtypes, traced.uses_time),
+        is_wanted=order > 0,
+        is_mapped=any(map(is_mapped, (*tensors.values(), *times.values()))),
+        is_interpolating=is_continuous and problem.mass is None,
+        checkpoints=checkpoint_limit(sensitivity) if order else None,
+        passes_kinks=traced.has_kinks and problem.is_adaptive and order < 2,
+        refuses_nan=problem.throw,
+    )
+    return plan, times
 
 
-def _trace(calls: Sequence[compiler.TraceRequest]) -> list[compiler.TracedFunction]:
-    try:
-        return compiler.trace_pure(calls)
-    except compiler.Uninitialised:
-        for call in calls:
-            call.function(*(each.detach().clone() for each in call.inputs))
-    return compiler.trace_pure(calls)
+def _is_trained(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _trace_again(site: object, function: RowFunction, *inputs: Tensor) -> compiler.TracedFunction:
-    """Trace a function that is made of `f`, which is known by now to have no side effects."""
-    try:
-        return compiler.trace(lambda *inputs: [function(*inputs)], site, *inputs)
-    except Unsupported as obstacle:
-        raise Unsupported(f"f cannot be compiled: {obstacle}") from None
+def _is_trained_under_transforms(tensor: Tensor) -> bool:
+    """They wrap constants too, which then only make the steps a little more careful."""
+    if not tensor.is_floating_point():
+        return False
+    if _torch.is_transformed(tensor) and transform_order():
+        return True
+    plain = _torch.untransformed(tensor)
+    with _torch.outside_func_transforms():
+        return _is_trained(plain) or (_torch.in_dual_level() and has_tangent(plain))
 
 
-def _may_jump(graph: compiler.RowGraph) -> bool:
-    for name, arguments, keywords in graph.operations:
-        is_whole = name == "to" and arguments[1] in (torch.int32, torch.int64, torch.bool)
-        if name in _JUMPS or is_whole or dict(keywords).get("rounding_mode"):
-            return True
-    return False
+def _is_input_under_transforms(tensor: Tensor) -> bool:
+    return _torch.is_transformed(tensor) or _is_trained_under_transforms(tensor)
 
 
-def _trace_switches(
-    f: object, problem: Problem, t: Tensor, u: Tensor
-) -> list[compiler.TracedFunction]:
-    """Return the field with its modes held, its margins, and the refresh of its modes."""
-    assert problem.given.switches is not None
-    margins, refresh, width, dtype = problem.given.switches
-    modes = t.new_zeros(len(t), width, dtype=torch.float64)
-    field = _trace_again((f, "field"), problem.given.field, t, u, modes)
-    with torch.enable_grad():
-        monitor = _trace_again((f, "margins"), margins, t.to(dtype), u, modes)
-    return [field, monitor, _trace_again((f, "refresh"), refresh, t.to(dtype), u, modes, modes)]
+def _named(number: int, function: TracedFunction, tensors: dict[str, Tensor]) -> Function:
+    """Add the function's captures to `tensors`."""
+    names = [f"capture {number} {place}" for place in range(len(function.tensors))]
+    tensors.update(zip(names, function.tensors, strict=True))
+    count = len(function.arguments)
+    return Function(function.graph, names[:count], names[count:])
+
+
+def _for_each_row(
+    tensors: dict[str, Tensor], weights: Collection[str], batch: int
+) -> dict[str, Tensor]:
+    """Show a tape what the rows share, as broadcasts. Each row then has a gradient of its own."""
+    return tensors | {
+        name: each.expand(batch, *each.shape[name not in weights :])
+        for name, each in tensors.items()
+        if each.requires_grad
+    }
+
+
+def _pattern(traced: Traced) -> Pattern | None:
+    field, mass = traced.functions[0], traced.problem.mass
+    if traced.problem.method.is_explicit:
+        return None
+    constants = [
+        None if is_varied(x) or is_mapped(x) else _torch.untransformed(x) for x in field.weights
+    ]
+    with _torch.outside_func_transforms():
+        return compiler.jacobian_pattern(
+            field.graph,
+            traced.inputs,
+            field.arguments,
+            field.weights,
+            constants,
+            mass and mass.columns,
+        )
+
+
+def _settings(traced: Traced, pattern: Pattern | None, is_wanted: bool) -> KernelSettings:
+    problem = traced.problem
+    switches, mass = problem.system.switches, problem.mass
+    has_tangent = is_wanted and problem.is_adaptive
+    return KernelSettings(
+        problem.method, tuple(problem.layout.sizes), traced.callbacks, problem.system.monitored,
+        problem.saves.right, problem.clock.dtype, switches.width if switches else 0,
+        switches.dtype if switches else problem.clock.dtype, pattern,
+        mass and (tuple(map(tuple, _on_host(mass.columns))), mass.is_singular),
+        problem.first_step is not None, int(has_tangent), traced.has_kinks and has_tangent,
+        traced.uses_time and problem.least_steps is not None,
+    )  # fmt: skip
+
+
+def _on_host(tensor: Tensor) -> list[list[int]]:
+    with _torch.outside_func_transforms():
+        return tensor.tolist()

@@ -27,7 +27,7 @@ from backsweep.ode._events._derivatives import RecordedEvent
 from backsweep.ode._host_sync import largest
 from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._stiffness import Stiffness
+from backsweep.ode._problem._stiffness import Stiffness, limiting_rate
 from backsweep.ode._problem._tangent_control import TangentControl, split
 from backsweep.ode._problem._time_derivatives import (
     ADAPTIVE,
@@ -173,7 +173,9 @@ class DirectSolve:
                 self._t_slope, self._slope = straight_through(stops.after[:, stop], t_end), None
                 self._leave()
             stop += to_stop
-        raise _failure(problem, Status.TOO_MANY_STEPS, t)
+        time, u, _ = self._point()
+        [rate] = largest(limiting_rate(problem, time, u, torch.full_like(time, h)))
+        raise _failure(problem, Status.TOO_MANY_STEPS, t, rate)
 
     def _moves(self, time: Tensor) -> bool:
         """Whether higher derivatives in `time` are to come from the field."""
@@ -286,7 +288,8 @@ def _frozen(dense: DenseOutput) -> tuple[DenseOutput, Interval]:
     return dense, Interval(dense.h, dense.t, dense.t + dense.h)
 
 
-def _failure(problem: Problem, status: Status, t: float) -> SolveError:
-    cause, remedy = describe(problem, status)
+def _failure(problem: Problem, status: Status, t: float, stiff_rate: float = 0) -> SolveError:
+    cause, remedy = describe(problem, status, stiff_rate)
+    remedy = "Use method='rodas5p'." if stiff_rate else remedy
     time = t if problem.clock.direction is None else -t
     return SolveError(f"The solve failed at t = {time:.9g}: {cause}. {remedy}")

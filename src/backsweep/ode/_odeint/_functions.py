@@ -25,8 +25,15 @@ from backsweep.ode._solution import SolveError
 from backsweep.ode._solvers import _tableaus
 from backsweep.ode._solvers._esdirk import Kvaerno5
 from backsweep.ode._solvers._explicit import Bosh3, Dopri5, FixedStep, Tsit5
+from backsweep.ode._solvers._rosenbrock import Rodas5P
 
-_ADAPTIVE = {"dopri5": Dopri5(), "bosh3": Bosh3(), "tsit5": Tsit5(), "kvaerno5": Kvaerno5()}
+_ADAPTIVE = {
+    "dopri5": Dopri5(),
+    "bosh3": Bosh3(),
+    "tsit5": Tsit5(),
+    "kvaerno5": Kvaerno5(),
+    "rodas5p": Rodas5P(),
+}
 
 # As there, "rk4" is the 3/8 rule, and saves between the steps lie on straight lines.
 _FIXED = {
@@ -73,7 +80,8 @@ def odeint(
         t: [T], increasing or decreasing. The first is the time of `y0`.
         rtol: the relative tolerance, or one for each tensor of `y0`.
         atol: the absolute tolerance, likewise.
-        method: "dopri5" (the default), "bosh3", "tsit5" or "kvaerno5"; or, with fixed steps,
+        method: "dopri5" (the default), "bosh3", "tsit5", "rodas5p" or "kvaerno5"; or, with fixed
+            steps,
             "euler", "midpoint", "heun2", "heun3" or "rk4", which is the 3/8 rule.
         options: "first_step", "max_step", "max_num_steps", "step_t" and "jump_t" for an adaptive
             method. A fixed one takes "step_size", and by default steps from each `t` to the next.

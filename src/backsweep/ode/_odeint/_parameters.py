@@ -1,13 +1,16 @@
 """`adjoint_params`: gradients for the listed tensors, and for no others."""
 
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from backsweep.ode._adjoints._node import FirstOrderNode
+from backsweep.ode._adjoints._node import AdjointNode
 
-_FIRST_ORDER = "odeint_adjoint gives first derivatives only. For more, use odeint."
+
+def _refuse_graph(cotangents: Sequence[Tensor]) -> NoReturn:
+    raise RuntimeError("odeint_adjoint gives first derivatives only. For more, use odeint.")
 
 
 def only_in(
@@ -28,4 +31,4 @@ def only_in(
         return [next(found) if each.requires_grad else None for each in sources]
 
     copies = [each.detach().clone() for each in outputs]
-    return FirstOrderNode.apply((copies, pullback, _FIRST_ORDER, ()), *inputs, *listed)  # type: ignore[no-any-return]
+    return AdjointNode.apply((copies, pullback, _refuse_graph, ()), *inputs, *listed)  # type: ignore[no-any-return]

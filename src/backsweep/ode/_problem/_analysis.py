@@ -19,7 +19,7 @@ from backsweep.ode._problem._inspection._condition_times import (
     shortest_period,
 )
 from backsweep.ode._problem._inspection._coupling import mixes_rows
-from backsweep.ode._problem._inspection._dataflow import TIME, dataflow
+from backsweep.ode._problem._inspection._dataflow import STATE, TIME, dataflow
 from backsweep.ode._problem._inspection._switched_field import SwitchedField
 from backsweep.ode._problem._inspection._switches import find_switches
 from backsweep.ode._problem._inspection._trace import CallTrace, trace
@@ -41,6 +41,7 @@ class FieldAnalysis(NamedTuple):
     switched: SwitchedField | None
     has_kinks: bool
     margin_dtype: torch.dtype
+    hides_state: bool = False
     has_sawtooth: bool = False  # in a callback
 
 
@@ -155,7 +156,8 @@ def inspect_field(problem: Problem, u: Tensor, order: int) -> FieldAnalysis:
             raise RowsMix(name)
     has_sawtooth = any(call.name in SAWTOOTHS for each in traces[1:] for call in each.calls)
     field = find_field(problem, traces[0], calls[0][2], order * is_wanted)
-    return field._replace(has_sawtooth=has_sawtooth)
+    hides_state = bool(dataflow(traces[0]).escapes & STATE) and not is_wanted
+    return field._replace(has_sawtooth=has_sawtooth, hides_state=hides_state)
 
 
 def within_periods(problem: Problem, u: Tensor) -> Problem:
@@ -175,10 +177,10 @@ def find_field(
     has_kinks = bool(flow.escapes) or not flow.is_plain
     if not problem.is_adaptive:  # Fixed steps are what the user asked for, whatever the field.
         return FieldAnalysis(traced, None, has_kinks, dtype)
-    found = find_switches(traced, order)
+    found = find_switches(traced, order, problem.has_constraints)
     if found.mixes_rows:
         raise RowsMix("f")
-    switched = SwitchedField(problem.given.field, traced, order)
+    switched = SwitchedField(problem.given.field, traced, order, problem.has_constraints)
     if switched.width and dtype != torch.float64:
         # In float32 a margin is a staircase in time, on which a short pulse loses its length.
         with contextlib.suppress(Exception):
@@ -192,7 +194,9 @@ def with_switches(problem: Problem, field: FieldAnalysis) -> Problem:
     """Add the callback that monitors the field's switches, after the continuous callbacks."""
     flow = dataflow(field.trace)
     hides_time = flow.escapes_time and problem.is_adaptive
-    problem = dataclasses.replace(problem, uses_time=flow.uses_time, hides_time=hides_time)
+    problem = dataclasses.replace(
+        problem, uses_time=flow.uses_time, hides_time=hides_time, hides_state=field.hides_state
+    )
     if hides_time and problem.least_steps is not None:
         problem = dataclasses.replace(problem, least_steps=BLIND_STEPS)
     if (switched := field.switched) is None:

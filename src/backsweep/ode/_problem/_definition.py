@@ -1,12 +1,15 @@
 """`Problem`: all that a solve is given, in the form that the solver works on."""
 
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from backsweep.ode._autodiff._row_derivatives import row_jacobians
+from backsweep.ode._host_sync import repeat
 from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._stops import Saves, Stops
@@ -15,6 +18,8 @@ from backsweep.ode._problem._tangent_control import TangentControl
 from backsweep.ode._problem._time_span import Clock
 from backsweep.ode._problem._tolerance import Tolerance
 from backsweep.ode._solvers._interface import Interval, Method, StepResult, VectorField
+from backsweep.ode._solvers._jacobians import DenseJacobian, Jacobian, TangentJacobian
+from backsweep.ode._solvers._mass_matrix import MassMatrix
 
 # The keys of `Problem.tables`. A callback's values have its priority.
 STOPS, SAVES = -2, -1
@@ -58,11 +63,25 @@ class Problem:
     trained: Tensor | None = None  # [M]: those that count as inside the span, if they are at t0
     uses_time: bool = False  # whether the field does
     hides_time: bool = False  # whether it does so in Python, where autograd cannot see
+    hides_state: bool = False  # the same of the state, if no derivative is wanted
     tangent: TangentControl | None = None
+    mass: MassMatrix | None = None
+    # A kernel has its own: from the problem, t, u and whether a graph is needed; and `repeat`.
+    linearise: "Callable[[Problem, Tensor, Tensor, bool], Jacobian] | None" = None
+    repeat: Callable[..., Any] = repeat
+    plans: dict[Hashable, Any] | None = None  # of compiled solves, if its set-up is cached
 
     @property
     def is_adaptive(self) -> bool:
         return self.method.is_adaptive
+
+    @property
+    def has_constraints(self) -> bool:
+        return self.mass is not None and self.mass.is_singular
+
+    @property
+    def needs_exact_jacobian(self) -> bool:
+        return self.method.needs_exact_jacobian or self.mass is not None
 
     @property
     def tables(self) -> dict[int, Tensor]:
@@ -80,9 +99,11 @@ class Problem:
         span = (self.clock.end - self.clock.start).detach()[:, 0]
         return (torch.where(span > 0, span, torch.inf) / self.least_steps).clamp(max=self.max_step)
 
-    def with_functions(self, given: System) -> "Problem":
+    def with_functions(self, given: System, **changes: Any) -> "Problem":
         system = given.oriented(self.clock.direction, self.clock.dtype)
-        return replace(self, given=given, system=system, frozen=system.through(detached_call))
+        changes |= {"given": given, "system": system, "frozen": system.through(detached_call)}
+        vars(problem := object.__new__(Problem)).update(vars(self) | changes)  # `replace` is slow.
+        return problem
 
     def through(self, call: Callable[..., Tensor]) -> "Problem":
         """Return the problem whose functions run as `call(function, *arguments)`."""
@@ -109,16 +130,63 @@ class Problem:
         self, interval: Interval, u: Tensor, first: Tensor, order: int = 0, end_only: bool = False
     ) -> StepResult:
         """As `Method.step`."""
-        field = VectorField(self.system.field, self.frozen.field, order)
-        return self.method.step(field, interval, u, first, end_only)
+        return self.method.step(self.vector_field(order), interval, u, first, end_only)
 
-    def step_with_tangent(self, interval: Interval, both: Tensor, first: Tensor) -> StepResult:
-        """Step the state and its tangents, side by side, without a graph."""
-        tangent = self.tangent
+    def vector_field(self, order: int = 0) -> VectorField:
+        linearise = functools.partial(self.linearise or Problem._dense_jacobian, self)
+        return VectorField(self.system.field, self.frozen.field, order, linearise, self.mass)
+
+    def slope(self, t: Tensor, u: Tensor, value: Tensor | None = None) -> Tensor:
+        """As `VectorField.slope`, without a graph."""
+        if self.mass is None:
+            return self.frozen.field(t, u) if value is None else value
+        return self.vector_field().slope(t, u, value)
+
+    @property
+    def differentiable_slope(self) -> RowFunction:
+        return self.system.field if self.mass is None else self.vector_field(1).slope
+
+    def tangent_field(self) -> VectorField:
+        """Return the equation of the state and its tangents, side by side. It has no graph."""
+        tangent, modes = self.tangent, self.system.modes
         assert tangent is not None
-        blocks = 2**tangent.order, tangent.is_transposed
-        field = VectorField(self.system.field, tangent.field, 0, *blocks)
-        return self.method.step(field, interval, both, first, end_only=False)
+
+        def linearise(t: Tensor, both: Tensor, _: bool) -> Jacobian:
+            if tangent.linearise is not None:
+                return tangent.linearise(t, both, *([] if modes is None else [modes]))
+            own = self.vector_field().jacobian(t, both.chunk(2**tangent.order, 1)[0])
+            return TangentJacobian([own], 2**tangent.order, tangent.is_transposed)
+
+        return VectorField(tangent.field, tangent.field, 0, linearise, self.mass)
+
+    def jacobian_entries(
+        self, field: RowFunction, t: Tensor, u: Tensor, keeps_graph: bool = False
+    ) -> Tensor:
+        """Return them as `DenseJacobian` takes them."""
+        if self.needs_exact_jacobian and not (self.hides_time or self.hides_state):
+            return row_jacobians(field, t, u, keeps_graph=keeps_graph)
+        t = t.detach()
+        if self.hides_state:
+            entries = self._differences(functools.partial(field, t), u)
+        else:
+            entries = row_jacobians(functools.partial(field, t), u, keeps_graph=keeps_graph)
+        if not self.needs_exact_jacobian:
+            return entries
+        span = (self.clock.end - self.clock.start).detach()[:, 0].clamp(max=1)
+        later = t + torch.finfo(u.dtype).eps ** 0.5 * span + 64 * self.clock.resolution(t)
+        by_time = (field(later, u) - field(t, u)) / (later - t).to(u.dtype).unsqueeze(1)
+        return torch.cat([(by_time if keeps_graph else by_time.detach())[..., None], entries], 2)
+
+    def _differences(self, field: RowFunction, u: Tensor) -> Tensor:
+        """Return the Jacobian by finite differences, [B, D, D]."""
+        value, share = field(u), torch.finfo(u.dtype).eps ** 0.5
+        moved = u + torch.maximum(share * u.abs(), self.tolerance.atol.clamp(min=share**4))
+        columns = torch.eye(u.shape[1], dtype=torch.bool, device=u.device)
+        changes = [field(torch.where(column, moved, u)) - value for column in columns]
+        return torch.stack(changes, 2) / (moved - u).unsqueeze(1)
+
+    def _dense_jacobian(self, t: Tensor, u: Tensor, keeps_graph: bool) -> Jacobian:
+        return DenseJacobian(self.jacobian_entries(self.system.field, t, u, keeps_graph))
 
     def callback_calls(self, system: System, t: Tensor, u: Tensor) -> Iterator[UserCall]:
         """Yield the conditions and affects of `system` that can run, with arguments to try."""

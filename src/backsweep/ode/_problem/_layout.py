@@ -35,7 +35,8 @@ class StateLayout:
         self.dtype, self.device = leaves[0].dtype, leaves[0].device
         self._shapes = [leaf.shape for leaf in leaves]
         self.sizes = [math.prod(shape[is_batched:]) for shape in self._shapes]
-        self._is_matrix = is_batched and isinstance(u0, Tensor) and u0.ndim == 2
+        self._is_tensor = isinstance(u0, Tensor)
+        self._is_matrix = is_batched and self._is_tensor and leaves[0].ndim == 2
         # The general walk, twice in each call of the field, would slow a small solve by 5%.
         self._is_tuple = type(u0) is tuple and all(isinstance(each, Tensor) for each in u0)
 
@@ -57,8 +58,9 @@ class StateLayout:
         """Turn [..., B, D] into the user's structure."""
         if self._is_matrix:
             return flat
-        columns = flat.split(self.sizes, -1) if len(self.sizes) > 1 else [flat]
-        parts = zip(columns, self._shapes, strict=True)
+        if self._is_tensor:
+            return flat.reshape((*flat.shape[:-2], *self._shapes[0]))
+        parts = zip(flat.split(self.sizes, -1), self._shapes, strict=True)
         # Copies, since autograd forbids changing the results of a split in place.
         leaves = [part.reshape((*flat.shape[:-2], *shape)).clone() for part, shape in parts]
         return tuple(leaves) if self._is_tuple else _torch.tree_unflatten(self._nesting, leaves)
@@ -69,13 +71,18 @@ class StateLayout:
         It is a copy, since a function may return one tensor that it fills at each call.
         """
         if self._is_matrix:
-            return self._checked(state, self._shapes[0], source).clone()
-        pairs = zip(self._leaves(state, source), self._shapes, self.sizes, strict=True)
-        parts = [
-            self._checked(leaf, shape, source).reshape(self.batch, size)
-            for leaf, shape, size in pairs
-        ]
-        return torch.cat(parts, 1)
+            flat = self._checked(state, self._shapes[0], source).clone()
+        else:
+            pairs = zip(self._leaves(state, source), self._shapes, self.sizes, strict=True)
+            parts = [
+                self._checked(leaf, shape, source).reshape(self.batch, size)
+                for leaf, shape, size in pairs
+            ]
+            flat = torch.cat(parts, 1)
+        if self.dtype != torch.float64 and _torch.in_dual_level():
+            # Torch gives a Python float times a 0-d tensor a tangent in float64. This casts it.
+            return flat.to(self.dtype, copy=True)
+        return flat
 
     def broadcast(self, value: Any, name: str) -> Tensor:
         """Return [B, D] from one value for the whole state, or one for each of its tensors."""

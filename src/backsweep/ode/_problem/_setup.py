@@ -17,6 +17,7 @@ from backsweep.ode._problem._system import build_system, detached_call
 from backsweep.ode._problem._time_span import Clock, TimeReader
 from backsweep.ode._problem._tolerance import Tolerance
 from backsweep.ode._solvers._interface import Solver
+from backsweep.ode._solvers._mass_matrix import read_mass_matrix
 
 # The default limits, on top of the steps and events that the arguments themselves call for.
 STEPS, EVENTS = 20_000, 10_000
@@ -35,6 +36,7 @@ def set_up(
     atol: Any,
     save_side: str = "left",
     callbacks: Sequence[Callback] | Callback = (),
+    mass_matrix: Any = None,
     stops: Any = None,
     time_dtype: torch.dtype | None = None,
     first_step: float | None = None,
@@ -45,6 +47,10 @@ def set_up(
 ) -> Problem:
     if not callable(f):
         raise TypeError(f"f must be a function of (t, u), but is a {type(f).__name__}.")
+    if isinstance(solver, type) and issubclass(solver, Solver):
+        raise TypeError(
+            f"solver must be an object such as bs.ode.{solver.__name__}(), not the class."
+        )
     if not isinstance(solver, Solver):
         raise TypeError(
             "solver must be an object such as bs.ode.Tsit5() or bs.ode.RK4(dt=0.1), "
@@ -52,9 +58,19 @@ def set_up(
         )
     method = solver._method(layout.dtype, layout.device)
     method.check_size(layout.batch, sum(layout.sizes))
+    mass = None
+    if mass_matrix is not None:
+        if method.is_explicit:
+            raise ValueError(
+                f"mass_matrix needs an implicit solver, and {type(solver).__name__} is explicit. "
+                "Pass solver=bs.ode.Rodas5P(). Or, if the matrix is regular, solve for u' in f."
+            )
+        mass = read_mass_matrix(
+            mass_matrix, sum(layout.sizes), layout.dtype, layout.device, layout.hint
+        )
     reader = TimeReader(span, layout, time_dtype)
     clock = reader.clock
-    given = build_system(f, list_callbacks(callbacks), layout)
+    given = build_system(f, list_callbacks(callbacks), layout, mass)
     system = given.oriented(clock.direction, clock.dtype)
     wrapped = system.callbacks
     monitored = [each.given for each in wrapped if isinstance(each.given, ContinuousCallback)]
@@ -112,6 +128,7 @@ def set_up(
         max_steps=max_steps,
         max_events=max_events,
         throw=throw,
+        mass=mass,
     )
 
 

@@ -12,6 +12,7 @@ from backsweep._tape_context import observed
 from backsweep.ode._callbacks import Callback, ContinuousCallback, DiscreteCallback
 from backsweep.ode._indexing import RowFunction, take_column
 from backsweep.ode._problem._layout import StateLayout
+from backsweep.ode._solvers._mass_matrix import MassMatrix
 
 ON_SURFACE = 1e-300  # the size of the margin of a switch whose operands are equal
 
@@ -146,13 +147,17 @@ def detached_call(function: RowFunction, *arguments: Tensor) -> Tensor:
 
 
 def build_system(
-    f: Callable[[Tensor, Any], Any], listed: Sequence[Callback], layout: StateLayout
+    f: Callable[[Tensor, Any], Any],
+    listed: Sequence[Callback],
+    layout: StateLayout,
+    mass: MassMatrix | None,
 ) -> System:
     """Wrap the user's functions. They take the user's time, in the state's dtype."""
     dtype = layout.dtype
 
     def field(t: Tensor, u: Tensor) -> Tensor:
-        return layout.flatten(observed(f, layout.time(t), layout.nest(u)), "f")
+        value = layout.flatten(observed(f, layout.time(t), layout.nest(u)), "f")
+        return value if mass is None else mass.equations(value)
 
     def wrap(index: int, given: Any) -> FlatCallback:
         name = FlatCallback(index, given, None, None).name

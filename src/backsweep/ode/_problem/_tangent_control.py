@@ -7,6 +7,7 @@ that the field captures, and tests its error too. That is CVODES's sensitivity e
 steps: no gradient is taken from it.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._time_span import Clock
 from backsweep.ode._problem._tolerance import Tolerance, smallest_step
 from backsweep.ode._solvers._interface import Interval, StepResult
+from backsweep.ode._solvers._jacobians import Jacobian
 
 _SLACK, _KINKED_SLACK = 1.5, 10  # the tangent's tolerance over the state's
 _LARGEST = 1e20
@@ -37,6 +39,7 @@ class TangentControl(NamedTuple):
         strict: the tolerance on the tangent's size, as opposed to its change over a step.
         has_kinks: whether the tangent's slope may jump, as it does with ReLU.
         is_transposed: whether `field` applies the Jacobian's transpose, which has the same rates.
+        linearise: from the arguments of `field` to its Jacobian, if the steps need that exactly.
     """
 
     field: RowFunction
@@ -48,6 +51,7 @@ class TangentControl(NamedTuple):
     strict: Tolerance
     has_kinks: bool
     is_transposed: bool
+    linearise: Callable[..., Jacobian] | None = None
 
     @classmethod
     def of(

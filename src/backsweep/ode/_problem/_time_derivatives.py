@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backsweep.ode._autodiff._higher_orders import by_order, may_differentiate_twice
+from backsweep.ode._autodiff._higher_orders import Split, by_order, may_differentiate_twice
 from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER, OrderLimit, straight_through
 from backsweep.ode._indexing import RowFunction, select
 from backsweep.ode._problem._definition import Problem
@@ -101,14 +101,14 @@ def _mean_slope(field: RowFunction, t: Tensor, u: Tensor, h: Tensor, first: Tens
 
 
 def leave(
-    field: RowFunction, t: Tensor, t_read: Tensor, u: Tensor
+    field: RowFunction, t: Tensor, t_read: Tensor, u: Tensor, split: Split = by_order
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the arguments, for a step that need give only the first derivative in its start, `t`.
 
     Args:
         t_read: when the field is read, which may be just beside `t`.
     """
-    start, shift = by_order(t)
+    start, shift = split(t)
     t_read = t_read.detach() + (start - start.detach())
     return start, t_read, zero_step(field, t_read + shift, u, -shift)
 
@@ -128,7 +128,7 @@ class LocalSolution(NamedTuple):
         cls, problem: Problem, dense: DenseOutput, interval: Interval, offsets: Tensor
     ) -> list["LocalSolution"]:
         """Return one for each column of `offsets`, [B, n], from the start of the step."""
-        field, method, offsets = problem.system.field, problem.method, offsets.detach()
+        field, method, offsets = problem.differentiable_slope, problem.method, offsets.detach()
         t, first, last = (each.detach().unsqueeze(1) for each in (dense.t, *interval[1:]))
         times = (t + offsets).minimum(last).maximum(first)  # The field may jump at either end.
         states = dense.at(method, offsets - (dense.t.unsqueeze(1) - t))

@@ -1,16 +1,15 @@
 """Singly diagonally implicit Runge-Kutta methods with an explicit first stage (ESDIRK).
 
-Each sample has a dense Jacobian. Every stage takes the same number of Newton iterations, so the
+Each sample has its own Jacobian. Every stage takes the same number of Newton iterations, so the
 host never waits for a test. What the last one still changed counts as error, and shortens the step.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from backsweep.ode._autodiff._implicit_function import differentiable_root
-from backsweep.ode._autodiff._row_derivatives import row_jacobians
 from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._solvers._interface import (
     AdaptiveSolver,
@@ -21,10 +20,8 @@ from backsweep.ode._solvers._interface import (
     StepResult,
     VectorField,
 )
+from backsweep.ode._solvers._jacobians import check_size
 from backsweep.ode._solvers._runge_kutta import Row, RungeKuttaMethod, Tableau
-
-_LARGEST_STATE = 4096  # numbers in a sample
-_LARGEST_JACOBIANS = 2**30  # numbers in all
 
 _ITERATIONS = 4
 _NEWTON_WEIGHT = 5  # Newton's last change must be this far below the tolerance.
@@ -34,8 +31,9 @@ class Kvaerno5(AdaptiveSolver):
     """Kværnø's L-stable implicit pair of order 5, with an embedded order of 4.
 
     A step has 7 stages, 6 of them implicit, and a dense output of order 4. Choose it for stiff
-    problems, on which the explicit solvers run out of steps. It forms each sample's Jacobian, of at
-    most 4,096 states, and evaluates the field up to 23% of a step beyond the step's end.
+    problems whose field has no exact or no second derivatives, as with a surrogate gradient. It
+    forms each sample's Jacobian, of at most 4,096 states, and evaluates the field up to 23% of a
+    step beyond the step's end.
 
     Example:
         >>> def stiff(t, u):
@@ -56,46 +54,49 @@ class Esdirk(RungeKuttaMethod):
     is_a_stable = True
 
     def check_size(self, batch: int, size: int) -> None:
-        if size > _LARGEST_STATE or batch * size**2 > _LARGEST_JACOBIANS:
-            raise ValueError(
-                f"Kvaerno5() forms dense Jacobians: at most {_LARGEST_STATE} states for a "
-                f"sample, and {_LARGEST_JACOBIANS:,} entries in all. u0 has {batch} samples of "
-                f"{size}. Split the batch, or use an explicit solver."
-            )
+        check_size("Kvaerno5", batch, size)
 
     def step(
         self, field: VectorField, interval: Interval, u: Tensor, first: Tensor, end_only: bool
     ) -> StepResult:
         times, t, h = interval.at(self.nodes).unbind(), interval.first, interval.h
         gamma_h = (self.tableau.diagonal * h).to(u.dtype).unsqueeze(1)
-        scale, (f, frozen, order, *_) = gamma_h.detach(), field
-        solve = field_solver(field, t, u, scale)
+        scale, (f, frozen, order, _, mass) = gamma_h.detach(), field
+        solve, first = (
+            field.stage_solver(field.frozen_jacobian(t, u), scale),
+            field.slope(t, u, first),
+        )
         slope, changes = first.detach(), []
+
+        def residual(value: Tensor, slope: Tensor) -> Tensor:
+            return field.unless_instant(value - field.mass_times(slope), scale)
 
         def stage(number: int, known: Tensor) -> Tensor:
             nonlocal slope
             time, base = times[number], known.detach()
             for _ in range(_ITERATIONS):
-                change = solve(frozen(time, torch.addcmul(base, scale, slope)) - slope)
+                change = solve(residual(frozen(time, torch.addcmul(base, scale, slope)), slope))
                 slope = slope + change
             changes.append(change)
             if not order:
                 return slope
-            exactly = field_solver(field, time, torch.addcmul(base, scale, slope), scale)
-            return differentiable_root(
-                slope, lambda k: f(time, known + gamma_h * k) - k, exactly, order
-            )
+            jacobian = field.frozen_jacobian(time, torch.addcmul(base, scale, slope))
+            root = differentiable_root(
+                slope, lambda k: residual(f(time, known + gamma_h * k), k),
+                field.stage_solver(jacobian, scale), order,
+            )  # fmt: skip
+            return root if mass is None else torch.where(scale == 0, first, root)
 
         result = self.run_stages(h, u, first, stage)
+        result = result if mass is None else result._replace(carried=None)
         if order:
             return result
         # The pair is blind to a stiff component between the ends, so test the dense output there.
         dense, near = DenseOutput.spanning(t, h, u, result), 0.3 * h
         powers = enumerate(reversed(self._dense))
         weights = torch.stack([(n + 1) * 0.3**n * row for n, row in powers]).sum(0).to(u.dtype)
-        defect = (weights[:, None] * dense.slopes).sum(1) - frozen(
-            t + near, dense.at_one(self, near)
-        )
+        rate = (weights[:, None] * dense.slopes).sum(1)
+        defect = residual(frozen(t + near, dense.at_one(self, near)), rate)
         newton = _NEWTON_WEIGHT * torch.stack(changes).abs().amax(0)
         others = scale.abs() * torch.maximum(solve(defect).abs(), newton)
         return result._replace(error=torch.maximum(result.error.abs(), others))
@@ -108,40 +109,12 @@ class Esdirk(RungeKuttaMethod):
         gamma = self.tableau.diagonal
 
         def stage(number: int, known: Tensor) -> Tensor:
-            solve = _linear_solver(equation.jacobians(number).mT, gamma * equation.h)
-            equation.vjp(number, value := solve(known.reshape(adjoint.shape)))
+            solve = equation.jacobian(number).solver(gamma * equation.h, None)
+            equation.vjp(number, value := solve(known.reshape(adjoint.shape), transposed=True))
             return (value.flatten(1) - known) / gamma
 
         ones, first = torch.ones_like(equation.h[:, 0]), equation.vjp(0, adjoint).flatten(1)
         return self.run_stages(ones, adjoint.flatten(1), first, stage)
-
-
-def _linear_solver(jacobians: Tensor, gamma_h: Tensor) -> Callable[..., Tensor]:
-    """Return the function that solves `(I - gamma_h J) x = b`, for b [B, D, ...]."""
-    identity = torch.eye(jacobians.shape[-1], dtype=jacobians.dtype, device=jacobians.device)
-    factors, pivots, _ = torch.linalg.lu_factor_ex(identity - gamma_h.unsqueeze(-1) * jacobians)
-
-    def solve(b: Tensor, adjoint: bool = False) -> Tensor:
-        columns = b.reshape(*b.shape[:2], -1)
-        return torch.linalg.lu_solve(factors, pivots, columns, adjoint=adjoint).view_as(b)  # type: ignore[no-any-return]
-
-    return solve
-
-
-def field_solver(
-    field: VectorField, t: Tensor, u: Tensor, gamma_h: Tensor
-) -> Callable[[Tensor], Tensor]:
-    """Return `_linear_solver` at a point, for the state and each of the tangents beside it."""
-    own = u.chunk(field.blocks, 1)[0]
-    solve = _linear_solver(
-        row_jacobians(lambda x: field.differentiable(t.detach(), x), own), gamma_h
-    )
-
-    def solve_blocks(b: Tensor) -> Tensor:
-        state, *tangents = b.chunk(field.blocks, 1)
-        return torch.cat([solve(state), *(solve(x, field.is_transposed) for x in tangents)], 1)
-
-    return solve if field.blocks == 1 else solve_blocks
 
 
 # fmt: off

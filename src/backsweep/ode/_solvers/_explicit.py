@@ -30,8 +30,7 @@ class ExplicitRungeKutta(RungeKuttaMethod):
     def step(
         self, field: VectorField, interval: Interval, u: Tensor, first: Tensor, end_only: bool
     ) -> StepResult:
-        f = field.differentiable if field.order else field.frozen
-        times = interval.at(self.nodes).unbind()
+        f, times = field.function, interval.at(self.nodes).unbind()
         return self.run_stages(interval.h, u, first, lambda i, state: f(times[i], state), end_only)
 
     def adjoint_methods(self) -> Sequence[AdjointMethod]:

@@ -7,7 +7,7 @@ which each row has its own step. It reads no tensor on the host.
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._indexing import RowFunction
+from backsweep.ode._solvers._jacobians import Jacobian, LinearSolve
+from backsweep.ode._solvers._mass_matrix import MassMatrix
 
 
 class Interval(NamedTuple):
@@ -31,21 +33,65 @@ class Interval(NamedTuple):
 
 
 class VectorField(NamedTuple):
-    """The right-hand side, as a step may call it.
+    """The equation `M u' = f`, as a step may use it.
 
     Attributes:
-        differentiable: of `t` and the state alone.
+        differentiable: `f`, of `t` and the state alone.
         frozen: the same without a graph, of the state and any tangents beside it.
         order: the highest derivative of the step that must be exact. With 0 it needs no graph.
-        blocks: how many states and tangents lie side by side. They share the state's Jacobian.
-        is_transposed: whether the tangents have that Jacobian's transpose.
+        linearise: from `t`, the state, and whether it needs a graph, to the Jacobian there.
     """
 
     differentiable: RowFunction
     frozen: RowFunction
     order: int
-    blocks: int = 1
-    is_transposed: bool = False
+    linearise: Callable[[Tensor, Tensor, bool], Jacobian] | None = None
+    mass: MassMatrix | None = None
+
+    @property
+    def function(self) -> RowFunction:
+        return self.differentiable if self.order else self.frozen
+
+    def jacobian(self, t: Tensor, u: Tensor) -> Jacobian:
+        assert self.linearise is not None
+        return self.linearise(t, u, self.order > 0)
+
+    def frozen_jacobian(self, t: Tensor, u: Tensor) -> Jacobian:
+        return self._replace(order=0).jacobian(t, u)
+
+    def mass_times(self, x: Tensor) -> Tensor:
+        return x if self.mass is None else self.mass.times(x)
+
+    def unless_instant(self, value: Tensor, h: Tensor, instead: float = 0) -> Tensor:
+        """Replace `value` in the algebraic equations, in rows whose step `h`, [B, 1], is zero.
+
+        There `M - γ h J` is singular. With -1 for `γ h`, those equations give way to their
+        derivatives in time, which decide the slope of the algebraic states.
+        """
+        if self.mass is None or not self.mass.is_singular:
+            return value
+        return torch.where(self.mass.algebraic(value) & (h == 0), instead, value)
+
+    def stage_solver(self, jacobian: Jacobian, gamma_h: Tensor) -> LinearSolve:
+        """Factorise `M - γ h J`, for `gamma_h` [B, 1]."""
+        if self.mass is not None and self.mass.is_singular:
+            gamma_h = self.unless_instant(gamma_h.expand(-1, len(self.mass.columns)), gamma_h, -1)
+        return jacobian.solver(gamma_h, self.mass)
+
+    def damped_slope(
+        self, solve: LinearSolve, jacobian: Jacobian, value: Tensor, gamma_h: Tensor
+    ) -> Tensor:
+        """Return the slope of a linearly implicit Euler step of `gamma_h`, where `f` is `value`."""
+        weight = self.unless_instant(gamma_h.expand_as(value), gamma_h, -1)
+        return solve(torch.addcmul(self.unless_instant(value, gamma_h), weight, jacobian.by_time))
+
+    def slope(self, t: Tensor, u: Tensor, value: Tensor | None = None) -> Tensor:
+        """Return `u'`. It is `f`, whose `value` the caller may have, unless there is a mass."""
+        value = self.function(t, u) if value is None else value
+        if self.mass is None:
+            return value
+        jacobian, zero = self.jacobian(t, u), torch.zeros_like(u[:, :1])
+        return self.damped_slope(self.stage_solver(jacobian, zero), jacobian, value, zero)
 
 
 class StepResult(NamedTuple):
@@ -55,7 +101,7 @@ class StepResult(NamedTuple):
         error: the estimate of the local error, whose signs do not matter.
         slopes: what `Method.extension` weighs: the slope at the start, and then terms that are
             zero if the field is constant. The last is a change in the slope over the step.
-        carried: the slope at the end, if the method has it, for the next step to begin with.
+        carried: `f` at the end, if the method has it, for the next step to begin with.
     """
 
     end: Tensor
@@ -72,8 +118,8 @@ class AdjointEquation(Protocol):
     def vjp(self, stage: int, adjoint: Tensor) -> Tensor:
         """Return `h λ ∂f/∂u`, and note `h λ ∂f/∂p`. Call it once for each stage, in order."""
 
-    def jacobians(self, stage: int) -> Tensor:
-        """Return `∂f/∂u`, [B, D, D]."""
+    def jacobian(self, stage: int) -> Jacobian:
+        """Return `∂f/∂u`."""
 
 
 class AdjointMethod(Protocol):
@@ -101,9 +147,10 @@ class Method(ABC):
         dense_order: that of the dense output, and with fixed steps the highest derivative in the
             time of a save.
         is_adaptive: whether it has such an estimate.
-        is_explicit: whether a step only calls the field, once for each stage. Such a method can be
-            compiled, and can serve `odeint` on a field with side effects.
+        is_explicit: whether a step only calls the field, once for each stage. Such a method can
+            serve `odeint` on a field with side effects. Any other must serve a mass matrix.
         is_a_stable: whether it damps every decaying mode, at any step.
+        needs_exact_jacobian: whether a step's value depends on it, and on `∂f/∂t`.
     """
 
     order: int
@@ -111,12 +158,13 @@ class Method(ABC):
     is_adaptive: bool
     is_explicit = False
     is_a_stable = False
+    needs_exact_jacobian = False
 
     @abstractmethod
     def step(
         self, field: VectorField, interval: Interval, u: Tensor, first: Tensor, end_only: bool
     ) -> StepResult:
-        """Take a step from `u`, where the slope is `first`.
+        """Take a step from `u`, where `f` is `first`.
 
         Autograd through it is the discrete adjoint's step. With `end_only`, only the end is read.
         """

@@ -64,9 +64,12 @@ def attempt_step(problem: Problem, state: SolverState, first: Tensor) -> StepAtt
 
     found = extrapolates = None
     if state.modes is not None:
-        extrapolates = ~ratio.isfinite() & _is_negligible(problem, state, interval.h, first) & ~held
-        slopes = dense.slopes[:, :1], select(~extrapolates, dense.slopes[:, 1:], 0.0)
-        dense = dense._replace(h=dense.h * ~extrapolates, slopes=torch.cat(slopes, 1))
+        slope = problem.slope(interval.first, u, first)
+        extrapolates = ~ratio.isfinite() & _is_negligible(problem, state, interval.h, slope) & ~held
+        line = torch.cat([slope.unsqueeze(1), torch.zeros_like(dense.slopes[:, 1:])], 1)
+        dense = dense._replace(
+            h=dense.h * ~extrapolates, slopes=select(extrapolates, line, dense.slopes)
+        )
         t_step = torch.where(extrapolates, t, t_step)
         t_last = torch.where(extrapolates, interval.first, t_last)
         to_stop = to_stop & ~extrapolates
@@ -106,7 +109,8 @@ def _step(
         own = tolerance.ratio(stages.error, u, stages.end)
         return stages, None, own, own
     both, slopes = torch.cat([u, state.tangent], 1), torch.cat([first, state.tangent_slope], 1)
-    stages, tangent = split(problem.step_with_tangent(interval, both, slopes), u.shape[1])
+    whole = problem.method.step(problem.tangent_field(), interval, both, slopes, end_only=False)
+    stages, tangent = split(whole, u.shape[1])
     of_tangent = problem.tangent.ratio(interval, state.tangent, tangent, u)
     own = tolerance.ratio(stages.error, u, stages.end)
     return stages, tangent, own, torch.maximum(own, of_tangent)

@@ -10,6 +10,7 @@ from backsweep.ode._events import _location
 from backsweep.ode._events._root_finding import Bracket
 from backsweep.ode._events._switching import leaves_rest, switch
 from backsweep.ode._indexing import least_column, select, take_column, take_one
+from backsweep.ode._problem._consistency import consistent_tangent, make_consistent
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._solution import Status
 from backsweep.ode._stepping._attempt import StepAttempt
@@ -72,6 +73,10 @@ def handle_events(
             after = select(priority == each, affect(t, before, *own), after)
 
     status = torch.where(after.isfinite().all(1), Status.OK, Status.NOT_FINITE)
+    if state.equation is not None:
+        after, found, equation = make_consistent(problem, state.t_slope, after, priority < none)
+        status = torch.where(found == Status.OK, status, found)
+        state = state._replace(equation=torch.where(found == Status.OK, state.equation, equation))
     is_switch = priority == (-1 if problem.system.switches is None else problem.system.crossings)
     has_room = is_switch | (state.events - state.switched < problem.max_events)
     status = torch.where(has_room, status, Status.TOO_MANY_EVENTS)
@@ -105,6 +110,10 @@ def handle_events(
         state = state._replace(tangent=tangent, tangent_slope=None)
     if state.monitor is not None:
         state, event = _monitor_after(problem, state, outcome, event)
+    if problem.has_constraints and state.tangent is not None:
+        held = problem.holding(state.modes)
+        tangent = consistent_tangent(held, state.t_slope, state.u, state.tangent)
+        state = state._replace(tangent=select(fired, tangent, state.tangent))
     return state, event, passed
 
 
@@ -162,7 +171,7 @@ def _monitor_after(
     waited = is_continuous & attempt.held & (take_column(old.band, priority) > 0)
     path = functools.partial(attempt.dense.point, problem.method)
     margins = values[:, system.crossings :]
-    is_switch = is_continuous & (priority == system.crossings)
+    is_switch = is_jump = is_continuous & (priority == system.crossings)
     if system.switches is not None:
         event = event._replace(slot=torch.where(is_switch, least_column(margins), event.slot))
         system = system.holding(state.modes, event.slot)
@@ -174,7 +183,7 @@ def _monitor_after(
         is_start = leaves_rest(attempt.found, system.crossings + event.slot, rate)
         assert problem.timed is not None
         is_kink = take_column(problem.timed.expand(len(priority), -1), event.slot) == 0
-        is_frozen = is_switch & (is_kink | is_start)
+        is_frozen, is_jump = is_switch & (is_kink | is_start), is_switch & ~is_kink
         rate, is_flat = rate * ~is_frozen, is_flat & ~is_frozen
         state = _switch_after(problem, state, event, margins, is_switch)
         problem = problem.holding(state.modes)
@@ -182,13 +191,28 @@ def _monitor_after(
     event = event._replace(offset=offset, located=found | waited, rate=rate, is_flat=is_flat)
 
     slope = problem.frozen.field(state.t_slope, state.u)
-    new = _location.read_sides(system, state.t, state.u, slope, old, tied)
+    heading = problem.slope(state.t_slope, state.u, slope)
+    new = _location.read_sides(system, state.t, state.u, heading, old, tied)
     # A condition without a slope, such as a sign, cannot say where it is heading.
     is_callback = torch.arange(tied.shape[1], device=tied.device) < system.crossings
     is_blind = tied & is_flat.unsqueeze(1) & is_callback
     new = _location.Sides(new.value, new.side * ~is_blind, torch.where(is_blind, 0, new.band))
     sides = new.where(priority < len(system.callbacks), old.where(found, monitor.sides))
+    if problem.has_constraints and system.switches is not None and system.crossings:
+        state = _with_crossings_due(problem, state, old, new, is_jump)
     return state._replace(slope=slope, monitor=monitor._replace(sides=sides)), event
+
+
+def _with_crossings_due(
+    problem: Problem, state: SolverState, old: _location.Sides, new: _location.Sides, rows: Tensor
+) -> SolverState:
+    """A switch in `rows` has moved algebraic states. What that carried over zero fires next."""
+    assert state.pending is not None
+    was_off_zero = (old.side != 0) & (old.band == 0)
+    fires = was_off_zero & (new.side != old.side) & (old.side != problem.directions)
+    due = fires[:, : problem.system.crossings] & rows.unsqueeze(1)
+    due = torch.nn.functional.pad(due, (0, state.pending.shape[1] - due.shape[1]))
+    return state._replace(pending=state.pending | due)
 
 
 def _switch_after(
@@ -198,11 +222,12 @@ def _switch_after(
     assert state.modes is not None
     columns = torch.arange(margins.shape[1], device=margins.device)
     chosen = is_switch.unsqueeze(1) & (columns == event.slot.unsqueeze(1))
-    modes, slides, jump = switch(
-        problem, state.t, state.t_slope, state.h, event.before, state.u, margins, chosen
-    )
     fired = event.priority < len(problem.system.callbacks)
+    modes, slides, jump, found = switch(
+        problem, state.t, state.t_slope, state.h, event.before, state.u, margins, chosen, fired
+    )
     state = state._replace(modes=select(fired, modes, state.modes))
+    state = state if found is None else state.made_consistent(found)
     if state.tangent is not None:  # The derivative in the switch's time, scaled to hide no other.
         jump = jump / jump.abs().amax(1, keepdim=True).clamp(min=1)
         jump = select(is_switch, jump, 0.0).repeat(1, state.tangent.shape[1] // jump.shape[1])

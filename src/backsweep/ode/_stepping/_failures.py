@@ -1,13 +1,16 @@
 """The failures that show only at the end, and the error for a sample that failed."""
 
 import torch
+from torch import Tensor
 
+from backsweep import _torch
 from backsweep.ode._host_sync import first_row, largest
 from backsweep.ode._indexing import take_one
 from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._stiffness import limiting_rate
 from backsweep.ode._problem._time_span import FOREVER
 from backsweep.ode._solution import SolveError, Status
-from backsweep.ode._stepping._outputs import FinalStatus, Outputs
+from backsweep.ode._stepping._outputs import EventLog, FinalStatus
 
 _CAUSES = {
     Status.STEP_UNDERFLOW: (
@@ -20,7 +23,7 @@ _CAUSES = {
     ),
     Status.TOO_MANY_STEPS: (
         "it took more than max_steps={problem.max_steps} steps",
-        "If the problem is stiff, use solver=bs.ode.Kvaerno5(). Otherwise raise max_steps.",
+        "Raise max_steps{or_loosen}.",
     ),
     Status.TOO_MANY_EVENTS: (
         "it had more than max_events={problem.max_events} events",
@@ -45,42 +48,79 @@ _CAUSES = {
         "Smooth the switch, as with torch.tanh(x / 1e-3) for torch.sign(x). Or keep the mode in "
         "the state, with one for sliding, and let a ContinuousCallback change it.",
     ),
+    Status.INCONSISTENT: (
+        "no consistent state was found, as {equation} stays away from zero",
+        "Check that equation, and give its algebraic states a nearer guess, in u0 or the affect.",
+    ),
+    Status.HIGHER_INDEX: (
+        "the algebraic equations do not decide the algebraic states, so the index is above 1",
+        "Differentiate each constraint in time until it has an algebraic state in it, and use that "
+        "equation in its place.",
+    ),
 }
 
 
-def check_status(
-    problem: Problem, end: FinalStatus, outputs: Outputs, has_gradients: bool
-) -> FinalStatus:
-    """Add the failures that show only at the end, and raise any if the user wants that."""
+def with_flat_crossings(end: FinalStatus, log: EventLog, times: Tensor) -> FinalStatus:
+    """Fail the rows in which the time of an event has no gradient."""
+    if not log.is_flat.shape[1]:
+        return end
+    is_flat, first = log.is_flat.any(1), log.is_flat.argmax(1)
+    return end._replace(
+        status=torch.where(is_flat, Status.FLAT_CROSSING, end.status),
+        culprit=torch.where(is_flat, take_one(log.priority, first), end.culprit),
+        t=torch.where(is_flat, take_one(times, first), end.t),
+    )
+
+
+def check_status(problem: Problem, end: FinalStatus, u: Tensor) -> FinalStatus:
+    """Fail the rows that never ended, and raise for any failure if the user wants that."""
     if problem.clock.is_endless:
         end = end._replace(status=torch.where(end.t >= FOREVER, Status.NEVER_ENDS, end.status))
-    if has_gradients and problem.system.monitored and end.is_flat.shape[1]:
-        is_flat, first = end.is_flat.any(1), end.is_flat.argmax(1)
-        end = end._replace(
-            status=torch.where(is_flat, Status.FLAT_CROSSING, end.status),
-            culprit=torch.where(is_flat, take_one(end.priority, first), end.culprit),
-            t=torch.where(is_flat, take_one(outputs.times, first), end.t),
-        )
     if problem.throw and largest(end.status)[0]:
-        raise _failure(problem, end)
+        raise _failure(problem, end, u.detach())
     return end
 
 
-def describe(problem: Problem, status: Status) -> tuple[str, str]:
-    """Return the cause and the remedy."""
+def describe(
+    problem: Problem, status: Status, stiff_rate: float = 0, equation: int = 0
+) -> tuple[str, str]:
+    """Return the cause and the remedy.
+
+    Args:
+        stiff_rate: from `limiting_rate`, for too many steps.
+    """
     cause, remedy = _CAUSES[status]
-    if status == Status.TOO_MANY_STEPS and problem.clock.is_endless:
+    if status == Status.TOO_MANY_STEPS and stiff_rate:
+        cause += f", because the problem is stiff: a mode at the rate {stiff_rate:.2g} limits them"
+        remedy = "Use solver=bs.ode.Rodas5P()."
+    elif status == Status.TOO_MANY_STEPS and problem.clock.is_endless:
         other, remedy = _CAUSES[Status.NEVER_ENDS]
         cause = f"{cause}; {other}"
-    return cause.format(problem=problem), remedy
+    or_loosen = ", or loosen rtol and atol" * problem.is_adaptive
+    name = _equation_name(problem, equation)
+    return cause.format(problem=problem, equation=name), remedy.format(or_loosen=or_loosen)
 
 
-def _failure(problem: Problem, end: FinalStatus) -> SolveError:
-    failed = end.status != Status.OK
-    time = problem.clock.orient(end.t.unsqueeze(1))[:, 0]
-    row, t, code, culprit = first_row(failed, time, end.status, end.culprit)
+def _equation_name(problem: Problem, row: int) -> str:
+    if problem.mass is not None and problem.mass.combination is not None:
+        with _torch.outside_func_transforms():
+            rows = problem.mass.combination[:, row].nonzero().flatten().tolist()
+        if len(rows) > 1:
+            return f"the algebraic equation that rows {rows} of f and mass_matrix combine to"
+    return f"the algebraic equation in row {row} of f"
+
+
+def _failure(problem: Problem, end: FinalStatus, u: Tensor) -> SolveError:
+    failed, zero = end.status != Status.OK, torch.zeros_like(end.t)
+    time, rates = problem.clock.orient(end.t.unsqueeze(1))[:, 0], zero
+    if end.h is not None and largest(end.status == Status.TOO_MANY_STEPS)[0]:
+        rates = limiting_rate(problem, end.t, u, end.h)
+    equations = zero if end.equation is None else end.equation
+    row, t, code, culprit, rate, equation = first_row(
+        failed, time, end.status, end.culprit, rates, equations
+    )
     [others] = largest(failed.cumsum(0) - 1)
-    cause, remedy = describe(problem, Status(int(code)))
+    cause, remedy = describe(problem, Status(int(code)), rate, int(equation))
     callbacks = problem.system.callbacks
     place = f", its last callback being {callbacks[int(culprit)].name}" if culprit >= 0 else ""
     also = f" So far {others} more failed too." if others else ""

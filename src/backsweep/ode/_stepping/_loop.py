@@ -10,6 +10,7 @@ from backsweep.ode._events._location import by_callback, first_sides
 from backsweep.ode._events._root_finding import Bracket
 from backsweep.ode._host_sync import largest
 from backsweep.ode._indexing import select, take_one
+from backsweep.ode._problem._consistency import consistent_tangent, make_consistent
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._system import System
 from backsweep.ode._problem._tolerance import smallest_step
@@ -52,27 +53,39 @@ def first_modes(problem: Problem, t: Tensor, u: Tensor) -> Tensor | None:
 def first_state(
     problem: Problem, t: Tensor, u: Tensor, slope: Tensor, modes: Tensor | None
 ) -> SolverState:
-    problem = problem.holding(modes)
-    system = problem.system
-    h = first_step(problem, problem.frozen.field, t, u, slope).clamp(max=problem.longest_step)
     zero, no = torch.zeros_like(t, dtype=torch.int64), torch.zeros_like(t, dtype=torch.bool)
+    found = None
+    if problem.has_constraints:
+        found = make_consistent(problem, t, u, ~no, lambda u: first_modes(problem, t, u))
+        modes = first_modes(problem, t, found.u)
+        u, slope = found.u, problem.frozen.holding(modes).field(t, found.u)
+    problem = problem.holding(modes)
+    system, rate = problem.system, problem.slope(t, u, slope)
+    h = first_step(problem, problem.slope, t, u, rate).clamp(max=problem.longest_step)
     pending = monitor = None
     if problem.follows_steps is not None:
         pending = no.unsqueeze(1).expand(-1, len(system.callbacks))
     if system.monitored:
         problem.frozen.conditions(t, u)  # so that what they capture is seen
         never = t.new_zeros(len(t), system.monitored) - torch.inf
-        monitor = ConditionMonitor(
-            first_sides(problem, t, u, slope), never, no, Bracket(t, t, t, t)
-        )
-    tangent = None if problem.tangent is None else problem.tangent.initial
+        monitor = ConditionMonitor(first_sides(problem, t, u, rate), never, no, Bracket(t, t, t, t))
     state = SolverState(
         steps=0, t=t, u=u, slope=slope, t_slope=t, h=h, stop=zero, anchor=zero + LAST_EVENT,
         saved=zero, events=zero, pending=pending, closing=no, active=~no, status=zero,
-        culprit=zero - 1, monitor=monitor, modes=modes, switched=zero, tangent=tangent,
+        culprit=zero - 1, monitor=monitor, modes=modes, switched=zero, tangent=None,
         tangent_slope=None,
     )  # fmt: skip
-    return state.fail(~(u.isfinite() & slope.isfinite()).all(1), Status.NOT_FINITE)
+    state = state.fail(~(u.isfinite() & slope.isfinite()).all(1), Status.NOT_FINITE)
+    if found is not None:
+        state = state._replace(equation=zero).made_consistent(found)
+    return with_first_tangent(problem, state)
+
+
+def with_first_tangent(problem: Problem, start: SolverState) -> SolverState:
+    if problem.tangent is None:
+        return start
+    held, initial = problem.holding(start.modes), problem.tangent.initial
+    return start._replace(tangent=consistent_tangent(held, start.t, start.u, initial))
 
 
 def integration_loop(problem: Problem, state: SolverState) -> Iterator[StepRecord]:

@@ -40,21 +40,28 @@ _NUMBERS = len(EventLog._fields) - 1
 
 
 class FinalStatus(NamedTuple):
-    """The rest of a solution: parts of the last `SolverState`, and of `EventLog`."""
+    """How each row ended, as in the last `SolverState`."""
 
     t: Tensor
     status: Tensor
     culprit: Tensor
+    h: Tensor | None = None
+    equation: Tensor | None = None
+
+
+class Summary(NamedTuple):
+    """The rest of a solution: parts of the last `SolverState`, and of `EventLog`."""
+
+    final: FinalStatus
     saved: Tensor
     events: Tensor
     priority: Tensor
-    is_flat: Tensor
     rate: Tensor
 
     @classmethod
-    def of(cls, end: SolverState, log: EventLog) -> "FinalStatus":
-        counts = end.status, end.culprit, end.saved, end.events
-        return cls(end.t, *counts, log.priority, log.is_flat, log.rate)
+    def of(cls, end: SolverState, log: EventLog) -> "Summary":
+        status = FinalStatus(end.t, end.status, end.culprit, end.h, end.equation)
+        return cls(status, end.saved, end.events, log.priority, log.rate)
 
 
 class OutputCollector:

@@ -9,17 +9,15 @@ from backsweep.ode._host_sync import largest
 from backsweep.ode._indexing import select, take
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._solution import Events, Solution, Stats
-from backsweep.ode._stepping._outputs import FinalStatus, Outputs
+from backsweep.ode._stepping._outputs import Outputs, Summary
 
 
-def without_switches(
-    problem: Problem, end: FinalStatus, outputs: Outputs
-) -> tuple[FinalStatus, Outputs]:
+def without_switches(problem: Problem, end: Summary, outputs: Outputs) -> tuple[Summary, Outputs]:
     """Return the log of the user's own events, numbered as they are without switches."""
     if problem.system.switches is None:
         return end, outputs
     priority = problem.system.crossings
-    slots = torch.arange(end.priority.shape[1], device=end.t.device)
+    slots = torch.arange(end.priority.shape[1], device=end.events.device)
     is_kept = (slots < end.events.unsqueeze(1)) & (end.priority != priority)
     [most] = largest(events := is_kept.sum(1))
     order = (~is_kept).int().argsort(dim=1, stable=True)[:, :most]
@@ -33,9 +31,9 @@ def without_switches(
     return end, outputs._replace(times=times, before=before, after=after)
 
 
-def to_solution(problem: Problem, end: FinalStatus, outputs: Outputs, stats: Stats) -> Solution:
+def to_solution(problem: Problem, end: Summary, outputs: Outputs, stats: Stats) -> Solution:
     """Put time first, in the user's direction, and nest the states."""
-    clock, device = problem.clock, end.t.device
+    clock, device = problem.clock, end.events.device
 
     def nest(states: Tensor) -> Any:
         return problem.layout.nest(states.transpose(0, 1).contiguous())
@@ -60,6 +58,6 @@ def to_solution(problem: Problem, end: FinalStatus, outputs: Outputs, stats: Sta
         t_final=outputs.t if clock.direction is None else outputs.t * clock.direction,
         u_final=problem.layout.nest(outputs.u),
         events=events,
-        status=end.status.clone(),
+        status=end.final.status.clone(),
         stats=stats,
     )

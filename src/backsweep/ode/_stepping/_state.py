@@ -11,6 +11,8 @@ from torch import Tensor
 
 from backsweep.ode._events._location import Sides
 from backsweep.ode._events._root_finding import Bracket
+from backsweep.ode._problem._consistency import Consistent
+from backsweep.ode._solution import Status
 from backsweep.ode._solvers._dense_output import DenseOutput
 
 LAST_EVENT, NOTHING = -1, -2  # Before any event, the first stands for t0.
@@ -31,7 +33,7 @@ class SolverState(NamedTuple):
     steps: int
     t: Tensor
     u: Tensor  # [B, D]
-    slope: Tensor | None  # [B, D], if it is known
+    slope: Tensor | None  # [B, D]: `f`, if it is known
     t_slope: Tensor  # when the field is read for it: `t`, or just to one side of a stop
     h: Tensor
     stop: Tensor  # the next one
@@ -48,6 +50,13 @@ class SolverState(NamedTuple):
     switched: Tensor  # how many of the events were theirs
     tangent: Tensor | None  # [B, (2^order - 1) D]
     tangent_slope: Tensor | None  # if it is known
+    equation: Tensor | None = None  # the algebraic one that a failure is blamed on
+
+    def made_consistent(self, found: Consistent) -> Self:
+        assert self.equation is not None
+        failed = found.status != Status.OK
+        equation = torch.where(failed, found.equation, self.equation)
+        return self._replace(u=found.u, equation=equation).fail(failed, found.status)
 
     def fail(self, rows: Tensor, status: Tensor | int, culprit: Tensor | None = None) -> Self:
         return self._replace(

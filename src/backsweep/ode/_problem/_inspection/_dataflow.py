@@ -90,6 +90,8 @@ def dataflow(trace: CallTrace) -> Dataflow:
                 branches.append(index)
             else:
                 escapes |= flow.inputs
+        if call.name in ("tensor", "as_tensor") and len(call.operands) > 1:
+            escapes |= flow.inputs  # It reads a list of tensors as numbers.
         for place, number in enumerate(call.results):
             entry = entries[number]
             # The values of a sort or a maximum do not jump. Only its indices do.

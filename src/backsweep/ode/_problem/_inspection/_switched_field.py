@@ -35,8 +35,10 @@ class SwitchedField:
         first: a trace of `field`. Other branches are traced when they are first taken.
     """
 
-    def __init__(self, field: RowFunction, first: CallTrace, order: int) -> None:
-        self._field, self._order = field, order
+    def __init__(
+        self, field: RowFunction, first: CallTrace, order: int, holds_kinks: bool = False
+    ) -> None:
+        self._field, self._order, self._holds_kinks = field, order, holds_kinks
         self._batch = first.tensors[0].shape[0]
         self._has_branches = self._batch == 1 and bool(dataflow(first).branches)
         self._switches: dict[CallSite, Switch | None] = {}
@@ -61,7 +63,7 @@ class SwitchedField:
 
     def _add_branch(self, traced: CallTrace) -> int:
         """Note the switches of one branch, and return how many modes a row has there."""
-        found = find_switches(traced, self._order)
+        found = find_switches(traced, self._order, self._holds_kinks)
         if found.obstacle:
             raise ValueError(f"{found.obstacle}.")
         # Stored modes were laid out by what was known of the calls before this branch began.

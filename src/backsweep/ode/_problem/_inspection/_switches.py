@@ -37,14 +37,18 @@ class SwitchSites(NamedTuple):
 
 
 @functools.lru_cache(256)
-def find_switches(trace: CallTrace, order: int) -> SwitchSites:
-    """`order` is that of the derivatives that the steps must resolve: 0, 1, or 2 for any higher."""
+def find_switches(trace: CallTrace, order: int, holds_kinks: bool = False) -> SwitchSites:
+    """
+    Args:
+        order: that of the derivatives that the steps must resolve: 0, 1, or 2 for any higher.
+        holds_kinks: whatever the order. In an algebraic equation, no step over one is short enough.
+    """
     flow, batch = dataflow(trace), trace.tensors[0].shape[0]
     sites = (trace.calls[index].site for index in sorted({*flow.jumps, *flow.kinks}))
     by_site: dict[CallSite, Switch | None] = dict.fromkeys(sites)
     mixes_rows, obstacle = False, _late_comparison(trace)
     with trace.replaying():
-        chosen, has_kinks = _choose(trace, order)
+        chosen, has_kinks = _choose(trace, order, holds_kinks)
         # Two masks of one comparison must agree at all times, if one indexes what the other took.
         surfaces = _surfaces(trace)
         timed = {surfaces[n]: chosen[n] for n in sorted(chosen, key=chosen.__getitem__)}
@@ -74,7 +78,7 @@ def find_switches(trace: CallTrace, order: int) -> SwitchSites:
     return SwitchSites(by_site, has_kinks, mixes_rows, obstacle)
 
 
-def _choose(trace: CallTrace, order: int) -> tuple[dict[int, bool], bool]:
+def _choose(trace: CallTrace, order: int, holds_kinks: bool) -> tuple[dict[int, bool], bool]:
     """Return the calls to hold, with whether their times need derivatives; and if kinks remain."""
     flow, last_branch = dataflow(trace), max(dataflow(trace).branches, default=-1)
     chosen, kinks, upstream = dict[int, bool](), list[int](), 0
@@ -102,7 +106,7 @@ def _choose(trace: CallTrace, order: int) -> tuple[dict[int, bool], bool]:
     # A second derivative jumps at a kink, and so does a field that differentiates one.
     is_timed = order > 1 or any(call.name == "grad" for call in trace.calls)
     are_few = sum(_width(trace, index) for index in kinks) <= FEW_KINKS and not flow.branches
-    if is_timed or (order and are_few):
+    if is_timed or holds_kinks or (order and are_few):
         chosen |= {index: is_timed for index in kinks if not trace.calls[index].is_hidden}
     return chosen, flow.has_other_kinks or not chosen.keys() >= set(kinks)
 

@@ -173,8 +173,10 @@ def _results(name: str, args: Sequence[Any], result: Any) -> list[Tensor]:
     return [each for each in listed if isinstance(each, Tensor)]
 
 
-def _is_trained(tensor: Tensor) -> bool:
+def _is_trained(tensor: Tensor, is_operator: bool) -> bool:
     if _torch.in_dual_level() and "Vmap" not in _torch.func_transforms()[-1:]:
+        if is_operator:  # It may be called below autograd, where no tangent can be asked for.
+            return tensor.is_floating_point()
         return tensor.requires_grad or _torch.unpack_dual(tensor)[1] is not None
     return tensor.requires_grad
 
@@ -248,7 +250,8 @@ class _Tracer(TorchFunctionMode):
             is_hidden |= _torch.has_saved_tensor_hooks() and not self._had_hooks
             is_custom = _torch.in_custom_forward() and not self._was_custom
             numbers = tuple(self.number(each, False) for each in results)
-            traits = is_hidden, is_custom, any(_is_trained(self.tensors[n]) for n in operands)
+            is_trained = any(_is_trained(self.tensors[n], is_operator) for n in operands)
+            traits = is_hidden, is_custom, is_trained
             call = TorchCall(function, site, packed, named, tuple(operands), numbers, *traits)
             self.calls.append(call)
         return result

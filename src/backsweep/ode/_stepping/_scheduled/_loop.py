@@ -13,7 +13,7 @@ from backsweep.ode._host_sync import joined, largest
 from backsweep.ode._indexing import SlotTable, select, take, take_one
 from backsweep.ode._problem._definition import STOPS, Problem
 from backsweep.ode._solution import Stats
-from backsweep.ode._stepping._outputs import FinalStatus, Outputs
+from backsweep.ode._stepping._outputs import FinalStatus, Outputs, Summary
 from backsweep.ode._stepping._scheduled._schedule import StepSchedule
 from backsweep.ode._stepping._scheduled._window import ScheduledStep, Sources, window, window_length
 
@@ -143,9 +143,7 @@ def times_of(problem: Problem, schedule: StepSchedule, sources: Sources) -> tupl
     return take_one(at, stops.last), select(exists, take(at, order), 0.0)
 
 
-def summarise(
-    problem: Problem, schedule: StepSchedule, outputs: Outputs
-) -> tuple[FinalStatus, Stats]:
+def summarise(problem: Problem, schedule: StepSchedule, outputs: Outputs) -> tuple[Summary, Stats]:
     """Return the rest of a solution in which no sample has failed."""
     t, (order, exists) = outputs.t.detach(), _event_stops(problem, schedule)
     counts = schedule.saved, schedule.accepted
@@ -153,5 +151,5 @@ def summarise(
     zero = torch.zeros_like(t, dtype=torch.int64)
     priority = take(problem.stops.priority, order) * exists
     rate = torch.zeros_like(outputs.times.detach())
-    end = FinalStatus(t, zero, zero - 1, saved, exists.sum(1), priority, rate.bool(), rate)
+    end = Summary(FinalStatus(t, zero, zero - 1), saved, exists.sum(1), priority, rate)
     return end, Stats(accepted.clone(), zero, False)

@@ -1,0 +1,105 @@
+"""The directions of the tangent that chooses a compiled solve's steps, and their scales."""
+
+import functools
+from collections.abc import Mapping
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backsweep.compiler import Function, KernelSpec, TracedFunction
+from backsweep.ode._autodiff._directions import POINTS, direction, factors, scale_for
+from backsweep.ode._autodiff._row_derivatives import row_gradients
+from backsweep.ode._compiled.bodies._problem import KernelSettings, TapeEntry
+from backsweep.ode._indexing import select, take
+
+_Shapes = Mapping[str, torch.Size]
+
+
+class Directions:
+    """In those of the field's captures that are `trained`, given with their shapes."""
+
+    def __init__(
+        self, field: Function, trained: _Shapes, dtypes: Mapping[str, torch.dtype], uses_time: bool
+    ):
+        self._field, self._trained = field, trained
+        self._dtypes, self._uses_time = dtypes, uses_time
+        self._is_single = sum(shape.numel() for shape in trained.values()) < 2
+        self._unscaled = functools.cache(lambda order: self._rows(order, {}))
+
+    def has_zeros(self, tensors: Mapping[str, Tensor]) -> bool:
+        arrays = (tensors[name].numpy() for name in self._trained)
+        return any(np.count_nonzero(each) < each.size for each in arrays)
+
+    def may_hide(self, tensors: Mapping[str, Tensor]) -> bool:
+        """As `_autodiff/_directions.py` has it."""
+        return not self._is_single and (self._uses_time or self.has_zeros(tensors))
+
+    def rows(self, order: int, scales: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return what `direction_in` reads. A weight has a scale for each of its inputs."""
+        return self._rows(order, scales) if scales else self._unscaled(order)
+
+    def _rows(self, order: int, scales: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        rows: dict[str, Tensor] = {}
+        for kind, names in ("argument", self._field.arguments), ("weight", self._field.weights):
+            wanted = [(place, name) for place, name in enumerate(names) if name in self._trained]
+            for level in range(order):
+                for seed, (place, name) in enumerate(wanted, 1 + 1000 * level):
+                    parts = _direction(kind, self._trained[name], seed, self._dtypes[name])
+                    if name in scales:
+                        parts = [*parts[:-1], parts[-1] * scales[name]]
+                    rows |= {f"along {level} {kind} {place} {n}": x for n, x in enumerate(parts)}
+        return rows
+
+    def scales(self, spec: KernelSpec, tape: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return _scales_from_tape(spec, self._trained, tape)
+
+
+@functools.lru_cache(64)
+def _direction(kind: str, shape: torch.Size, seed: int, dtype: torch.dtype) -> list[Tensor]:
+    like = torch.empty(0, dtype=dtype, device="cpu")
+    if kind == "argument":
+        return [direction(shape, seed, like)]
+    return [each[None] for each in factors(shape[1], shape[0], seed, like)]
+
+
+def _scales_from_tape(
+    spec: KernelSpec, trained: _Shapes, tape: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """All the points go through the field as one batch, in which groups are more rows."""
+    groups, count, settings = spec.groups or 1, POINTS + 1, cast(KernelSettings, spec.settings)
+    graph, argument_names, weight_names = spec.functions[0]
+
+    def for_each_row(name: str) -> Tensor:
+        tensor = spec.tensors[name] if name in spec.grouped else spec.tensors[name][None]
+        return tensor.expand(groups, spec.batch, *tensor.shape[2:]).flatten(0, 1)
+
+    *tables, taped = (each[None] if spec.groups is None else each for each in tape.values())
+    tables, taped = [each.transpose(1, 2).flatten(0, 1) for each in tables], taped.flatten()
+    slots = torch.arange(count, device="cpu") * (taped[:, None] - 1).clamp(min=0) // POINTS
+    steps, *rest = (select(taped > 0, take(each, slots), 0.0) for each in tables)
+    t = steps[..., TapeEntry._fields.index("t_first")] * for_each_row("direction")[:, None]
+    t, u, *modes = (x.transpose(0, 1).flatten(0, 1) for x in (t.to(settings.time_dtype), *rest))
+    tensors = {name: for_each_row(name).repeat(count, 1) for name in argument_names}
+    # Where rows have weights of their own, the first stands for all.
+    tensors |= {name: (x := spec.tensors[name])[(0,) * (x.ndim - 2)] for name in weight_names}
+
+    def projected(*copies: Tensor) -> Tensor:
+        given = tensors | dict(zip(trained, copies, strict=True))
+        field = TracedFunction(
+            graph, [given[x] for x in argument_names], [given[x] for x in weight_names]
+        )
+        return field(t, u, *modes)[0] * direction(u.shape, 0, u)
+
+    _, *gradients = row_gradients(projected, *(tensors[name] for name in trained))
+    scales = {}
+    for (name, shape), gradient in zip(trained.items(), gradients, strict=True):
+        size = gradient.abs().nan_to_num(0, 0, 0)
+        if name in weight_names:
+            size, numbers = size.amax(1).unsqueeze(0) / len(u) ** 0.5, shape.numel()
+        else:
+            size, numbers = size.view(count, groups, -1, *shape).amax((0, 2)), shape[1]
+            size = size[0] if spec.groups is None else size
+        scales[name] = scale_for(size, u, numbers)
+    return scales

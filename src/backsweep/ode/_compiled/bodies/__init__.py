@@ -1,0 +1,1 @@
+"""The bodies of a solve's kernels: torch code against a `KernelBuilder`."""
