@@ -22,6 +22,8 @@ from benchmarks import (
     layers,
     ode,
     per_sample,
+    solve_derivatives,
+    stiff,
     streaming,
 )
 from benchmarks.failures import reported_failures
@@ -70,6 +72,10 @@ def main() -> int:
     def work_precision(device: torch.device) -> Table:
         return compiled.work_precision(device, folder / "work_precision.png")
 
+    def one_system(device: torch.device) -> Table:
+        return stiff.one_system(device, folder / "stiff_work_precision.png")
+
+    one_system.__module__ = stiff.__name__
     training.__module__, work_precision.__module__ = layers.__name__, compiled.__name__
     suites: list[Suite] = [training, layers.other_uses, layers.memory, layers.scaling]
     suites += [layers.checkpoints]
@@ -82,6 +88,10 @@ def main() -> int:
     if device.type == "cpu":  # Loops are compiled for it alone.
         if importlib.util.find_spec("diffrax"):
             suites += [compiled.against_diffrax, work_precision]
+        if all(map(importlib.util.find_spec, ("casadi", "diffrax", "pydiffsol", "scipy"))):
+            suites += [one_system, stiff.parameter_sets, stiff.brusselator]
+        suites += [solve_derivatives.few_parameters, solve_derivatives.many_gradients]
+        suites += [solve_derivatives.interpolating_adjoint]
         if importlib.util.find_spec("matplotlib"):  # The example imports it.
             suites += [compiled.against_eager]
         suites += [compiled_cells.lstm_equations, compiled_cells.gradient_modes]

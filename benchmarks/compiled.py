@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import backsweep as bs
 from benchmarks import ode
 from benchmarks.cells import LayerNormGRU, PeepholeLSTM
-from benchmarks.measures import Job, milliseconds, ratio, seconds
+from benchmarks.measures import Job, milliseconds, ratio, relative_error, seconds
 from benchmarks.tables import Table
 from benchmarks.workloads import Shape
 
@@ -29,10 +29,6 @@ _ERRORS = 1e-5, 1e-7  # of the gradient, at which the work-precision curves are 
 Gradient = Callable[[float], Tensor]  # of rtol
 
 
-def _error(gradient: Tensor, exact: Tensor) -> float:
-    return float((gradient - exact).norm() / exact.norm())
-
-
 def _first_call(job: Job) -> str:
     start = time.perf_counter()
     job()
@@ -42,7 +38,7 @@ def _first_call(job: Job) -> str:
 def _beside(device: torch.device, exact: Tensor, ours: Gradient, *peers: Gradient) -> list[str]:
     """Return the cells for ours and for the fastest peer, at one tolerance."""
     jobs = [functools.partial(each, _RTOL) for each in (ours, *peers)]
-    compiling, errors = list(map(_first_call, jobs)), [_error(job(), exact) for job in jobs]
+    compiling, errors = list(map(_first_call, jobs)), [relative_error(job(), exact) for job in jobs]
     assert max(errors) < 1e-3, errors
     took = seconds(device, *jobs)
     best = min(range(1, len(took)), key=lambda place: statistics.median(took[place]))
@@ -113,14 +109,7 @@ def work_precision(device: torch.device, path: Path) -> Table:
                 "backsweep, eager": _ours(*problem, compile=False),
                 "diffrax, jitted": diffrax_solves.neural(*problem, ode.END, False, most_steps=64),
             }
-            curves = panels[f"batch {batch}, W = {width}"] = {name: [] for name in solvers}
-            for rtol in rtols:
-                jobs = [functools.partial(each, rtol) for each in solvers.values()]
-                errors = [_error(job(), exact) for job in jobs]
-                for name, error, took in zip(
-                    solvers, errors, seconds(device, *jobs, rounds=3), strict=True
-                ):
-                    curves[name].append((error, 1e3 * statistics.median(took)))
+            panels[f"batch {batch}, W = {width}"] = measure_curves(device, solvers, exact, rtols)
     plot_work_precision(panels, path)
 
     caption = (
@@ -134,6 +123,24 @@ def work_precision(device: torch.device, path: Path) -> Table:
         cells = [f"{each:.2f}" for each in (*took, took[-1] / took[0])]
         table.rows.append([title, f"{error:.0e}", *cells])
     return table
+
+
+def measure_curves(
+    device: torch.device,
+    solvers: dict[str, Gradient],
+    exact: Tensor,
+    rtols: Sequence[float],
+    enough: float = 0,
+) -> dict[str, list[tuple[float, float]]]:
+    """Return each solver's (error, milliseconds) at each `rtol`, until its error is `enough`."""
+    curves = {name: [] for name in solvers}
+    for rtol in rtols:
+        left = [name for name, points in curves.items() if not points or points[-1][0] > enough]
+        jobs = [functools.partial(solvers[name], rtol) for name in left]
+        errors = [relative_error(job(), exact) for job in jobs]
+        for name, error, took in zip(left, errors, seconds(device, *jobs, rounds=3), strict=True):
+            curves[name].append((error, 1e3 * statistics.median(took)))
+    return curves
 
 
 def time_at(error: float, points: Sequence[tuple[float, float]]) -> float:
@@ -177,7 +184,7 @@ def against_eager(device: torch.device) -> Table:
     for name, job in jobs.items():
         eager, compiled = (functools.partial(job, compile) for compile in (False, True))
         compiling = _first_call(compiled)
-        assert _error(compiled(), eager()) < 1e-3
+        assert relative_error(compiled(), eager()) < 1e-3
         took = seconds(device, eager, compiled, rounds=9)
         table.rows.append([name, *map(milliseconds, took), compiling, str(ratio(*took))])
     return table

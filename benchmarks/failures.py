@@ -82,7 +82,7 @@ def _dosed_by_hand(field: nn.Module, u: Tensor, steps: int = 50) -> Sequence[Ten
     return grad(u.square().sum(), list(field.parameters()))
 
 
-def _dosed(field: nn.Module, u: Tensor) -> Sequence[Tensor]:
+def dosed(field: nn.Module, u: Tensor, **options: object) -> Sequence[Tensor]:
     """A neural ODE with a discrete callback, under the checkpointed interpolating adjoint."""
     dose = bs.ode.DiscreteCallback(lambda t, u: t > 0, lambda t, u: u + 1, times=DOSE_TIMES)
     solution = bs.ode.solve(
@@ -90,7 +90,7 @@ def _dosed(field: nn.Module, u: Tensor) -> Sequence[Tensor]:
         u,
         (0, END),
         callbacks=[dose],
-        sensitivity=bs.ode.InterpolatingAdjoint(checkpointing=True),
+        **{"sensitivity": bs.ode.InterpolatingAdjoint(checkpointing=True)} | options,
     )
     return grad(solution.u_final.square().sum(), list(field.parameters()))
 
@@ -106,7 +106,7 @@ FAILURES = {
     "eval-mode backward (Avalanche)": Failure(_eval_mode_backward, _eval_mode_backward),
     "backward after a reset (Flux)": Failure(_reset_by_hand, _reset),
     "short last batch (Aidge)": Failure(_short_batch_by_hand, _short_batch),
-    "adjoint through a callback (SciML)": Failure(_dosed_by_hand, _dosed, ["neural ODE"]),
+    "adjoint through a callback (SciML)": Failure(_dosed_by_hand, dosed, ["neural ODE"]),
 }
 
 

@@ -41,6 +41,10 @@ def milliseconds(times: list[float]) -> str:
     return f"{1e3 * statistics.median(times):.2f}"
 
 
+def relative_error(found: torch.Tensor, exact: torch.Tensor) -> float:
+    return float((found - exact).norm() / exact.norm())
+
+
 def large_matmul(device: torch.device) -> tuple[Job, float]:
     """Return a float32 product that runs at the machine's peak, and its operations."""
     size = 1536 if device.type == "cpu" else 4096

@@ -44,10 +44,14 @@ def _gradient(ys: Tensor, field: Field) -> Tensor:
     return nn.utils.parameters_to_vector(gradients)
 
 
-def our_neural(field: Field, u0: Tensor, times: Tensor, **options: object) -> Tensor:
+def our_states(field: Field, u0: Tensor, times: Tensor, **options: object) -> Tensor:
     callbacks = [ode.PresetTimeCallback(range(1, END), _jump)]
     sol = ode.solve(field, u0, (0, END), saveat=times, callbacks=callbacks, **TOLERANCES | options)
-    return _gradient(sol.ys, field)
+    return sol.ys
+
+
+def our_neural(field: Field, u0: Tensor, times: Tensor, **options: object) -> Tensor:
+    return _gradient(our_states(field, u0, times, **options), field)
 
 
 def _theirs(odeint: Callable, field: Field, u: Tensor, times: Tensor, **options: object) -> Tensor:

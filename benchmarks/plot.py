@@ -36,7 +36,7 @@ def plot_work_precision(
         axes.set(title=title)
         axes.tick_params(which="minor", labelbottom=False)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(curves))
     figure.supxlabel("relative error of the gradient", fontsize="medium")
     figure.supylabel("ms for a loss and its gradient", fontsize="medium")
     figure.savefig(path, dpi=110)

@@ -13,6 +13,7 @@ from benchmarks import (
     layers,
     ode,
     per_sample,
+    solve_derivatives,
     streaming,
 )
 from benchmarks.failures import reported_failures
@@ -35,6 +36,7 @@ SMALL = {
     layers: {"LONG": [4, 9]},
     ode: {"SIZES": [(2, 3)], "END": 2, "SAVES": 4, "BALLS": 2},
     compiled: {"CELL_SHAPE": Shape(2, 3, 2, 4)},
+    solve_derivatives: {"BATCH": 2, "WIDTH": 3, "COTANGENTS": 2},
     compiled_cells: {"CELL_SHAPES": [Shape(2, 3, 2, 4)]},
 }
 
@@ -59,6 +61,7 @@ SMALL = {
         ode.balls,
         pytest.param(compiled.against_eager, marks=pytest.mark.cpu_only),
         pytest.param(compiled_cells.lstm_equations, marks=pytest.mark.cpu_only),
+        pytest.param(solve_derivatives.many_gradients, marks=pytest.mark.cpu_only),
     ],
 )
 def test_peers_agree(suite, monkeypatch, device):
