@@ -1,5 +1,6 @@
 """The examples run as their pages say, and learn."""
 
+import importlib
 import os
 import re
 import socket
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.ranks import LOOPBACK, needs_gloo
 
@@ -69,6 +71,76 @@ def test_phenobarbital(tmp_path):
     assert constants[:2] == pytest.approx([0.00470, 0.984], rel=0.1)  # NONMEM's
     assert network[2] < constants[2]
     assert (tmp_path / "phenobarbital.png").stat().st_size
+
+
+def test_mixed_effects_reproduces_nonmem(tmp_path):
+    pytest.importorskip("matplotlib")
+    strict = "-W", "error::UserWarning"  # which a SlowPathWarning is
+    report = run("mixed_effects.py", folder=tmp_path, launcher=strict)
+    assert last_number("Laplace", report) == pytest.approx(585.992, abs=2e-3)
+    assert last_number("FOCE-I", report) == pytest.approx(last_number("NONMEM", report), abs=2e-3)
+    for label in "estimate", "sandwich SE":
+        rows = re.findall(rf"^  {label}(.*)", report, re.MULTILINE)
+        laplace, foce, nonmem = ([*map(float, row.split())] for row in rows)
+        assert foce == pytest.approx(nonmem, rel=3e-3)
+        assert laplace == pytest.approx(nonmem, rel=0.02 if label == "estimate" else 0.08)
+
+
+def closed_form_laplace(infants, p):
+    """Each infant's objective, from a sum of exponentials and its derivatives written out."""
+    hours, dose, weight, apgar, measured = (column.T.nan_to_num() for column in infants)
+    lag = hours[:, :, None] - hours[:, None]
+    volume = p[1] * weight[:, :1] * (1 + p[2] * (apgar[:, :1] < 5))
+    rate, omega, sigma = p[0] * weight[:, :1] / volume, p[3:5], p[5]
+    seen, eta = measured > 0, p.new_zeros(len(hours), 2)
+    of_rate, of_volume = p.new_tensor([1, -1]), p.new_tensor([0, 1])  # d log / dη
+    for iteration in range(30):
+        decay = (rate * (eta @ of_rate).exp()[:, None])[..., None] * lag.clamp(min=0)
+        left = dose[:, None] * (lag > 0) * (-decay).exp()
+        amount = left.sum(2).where(seen, 1)
+        first = -(left * decay).sum(2) / amount  # derivatives of log amount in log rate
+        second = (left * decay**2).sum(2) / amount + first - first**2
+        level = amount / volume / eta[:, 1:].exp()
+        ratio, slopes = measured / level, first[..., None] * of_rate - of_volume
+        joint = (seen * ((sigma * level**2).log() + (ratio - 1) ** 2 / sigma)).sum(1)
+        joint += (omega.log() + eta**2 / omega).sum(1)
+        # Half the first and second derivatives of a row's term, in log level.
+        d1, d2 = seen * (1 - ratio * (ratio - 1) / sigma), seen * ratio * (2 * ratio - 1) / sigma
+        if iteration < 15:  # Fisher scoring at first, as the Hessian is indefinite far from a mode.
+            d2, second = seen * (1 / sigma + 2), 0
+        gradient = (d1[..., None] * slopes).sum(1) + eta / omega
+        hessian = slopes.mT @ (d2[..., None] * slopes) + (1 / omega).diag()
+        hessian += (d1 * second).sum(1)[:, None, None] * of_rate.outer(of_rate)
+        step = torch.linalg.solve(hessian, gradient)
+        eta -= step.clamp(-0.1, 0.1)
+    assert step.abs().max() < 1e-12
+    return joint + hessian.logdet()
+
+
+def test_mixed_effects_has_the_derivatives_of_the_closed_form(monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = importlib.import_module("mixed_effects")
+    infants = example.Infants(*(column.double() for column in example.read_infants()))
+    point = torch.tensor(example.NONMEM_ESTIMATES, dtype=torch.float64)  # off Laplace's minimum
+
+    def differences(f, p):
+        return torch.stack([(f(p + h) - f(p - h)) / (2 * h.sum()) for h in 1e-4 * point.diag()], -1)
+
+    def gradients(p):
+        return differences(lambda p: closed_form_laplace(infants, p), p)
+
+    values, scores = closed_form_laplace(infants, point), gradients(point) / 2
+    covariance = differences(lambda p: gradients(p).sum(0) / 2, point).inverse()
+    sandwich = covariance @ scores.T @ scores @ covariance
+
+    p = point.repeat(len(values), 1).requires_grad_()
+    found = example.objective(infants, p)
+    torch.testing.assert_close(found, values, rtol=0, atol=1e-6)
+    (gradient,) = torch.autograd.grad(found.sum(), p)
+    torch.testing.assert_close(gradient * point, 2 * scores * point, rtol=0, atol=1e-5)
+    expected = values.sum(), sandwich.diag().sqrt(), covariance.diag().sqrt()
+    torch.testing.assert_close(example.summarise(infants, point), expected, rtol=1e-5, atol=0)
 
 
 def test_bouncing_ball(tmp_path):
