@@ -11,6 +11,8 @@ from torch import Tensor
 # A number, or numbers in a tensor, an array or nested lists. Tensors keep their graphs.
 ArrayLike: TypeAlias = float | Tensor | np.ndarray | Sequence[float | Tensor | Sequence[float]]
 
+_EXACT = {float: torch.float64, complex: torch.complex128}
+
 
 def positive(value: Any, name: str) -> float:
     """Return a setting, which has no gradient, as a float."""
@@ -47,7 +49,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
             return torch.stack(torch.broadcast_tensors(*(part.to(device) for part in parts)))
         if isinstance(value, np.ndarray):  # Torch takes none that is reversed or read-only.
             value = value.copy()
-        return torch.as_tensor(value, dtype=torch.float64 if type(value) is float else None)
+        return torch.as_tensor(value, dtype=_EXACT.get(type(value)))
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             f"{name} must be a number, a tensor, or a list of them with one shape. Fill the unused "

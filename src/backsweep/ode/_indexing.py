@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from backsweep.compiler import Buffer
+from backsweep.ode._host_sync import is_mapped
 
 RowFunction: TypeAlias = Callable[..., Tensor]  # of t [B], u [B, D] and perhaps values [B, ...]
 
@@ -51,6 +52,16 @@ def least_column(table: Tensor) -> Tensor:
 def take_where(table: Tensor, slots: Tensor, mask: Tensor) -> Tensor:
     """`take`, with zeros where `mask` is false. There the slot need not exist."""
     return select(mask, take(table, slots * mask), 0.0)
+
+
+def count_below(table: Tensor, values: Tensor, right: bool = False) -> Tensor:
+    """`searchsorted`, for a sorted `table` [B, N] and `values` [B, n]."""
+    if is_mapped(values) or is_mapped(table):  # Torch warns unless both have that axis first.
+        table, values = (
+            torch.stack([x + torch.zeros_like(y[:, :1], dtype=x.dtype)])[0]
+            for x, y in ((table, values), (values, table))
+        )
+    return torch.searchsorted(table, values.contiguous(), right=right)
 
 
 def add_at(table: Tensor, slots: Tensor, values: Tensor) -> None:

@@ -32,6 +32,14 @@ def cubic(gain):
     return field
 
 
+def test_a_matrix_that_may_be_singular_is_refused():
+    stray = torch.tensor([[1e-6 + 1e-12, -1e-6], [-1e-6, 1e-6]])
+    with pytest.raises(ValueError, match="Build it in float64"):
+        ode.solve(
+            lambda t, u: -u, torch.ones(1, 2), (0, 1), mass_matrix=stray, solver=ode.Rodas5P()
+        )
+
+
 @pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("solver", SOLVERS, ids=str)
 def test_start_and_affects_are_made_consistent(solver, sensitivity, either_path, tensor):

@@ -37,7 +37,6 @@ class CellRecorder(Recorder):
         self._is_autocast, self._in_backward = _torch.is_autocasting(), False
         self._seen: dict[int, Tensor] = {}
         self._in_forward: list[Tensor] = []  # what the latest custom forward pass has computed
-        self._resolved: dict[int, Tensor] = {}
 
     def record(
         self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
@@ -58,18 +57,10 @@ class CellRecorder(Recorder):
             result = super()._dispatch(operation, args, kwargs)
         if in_forward and traits.writes and self._is_from_outside(args[0]):
             self.refuse(f"an autograd.Function changes its input in place, by {traits.name}_")
-        if traits.name == "clone" and torch.is_grad_enabled() and _is_lazy(args[0]):
-            self._resolved[id(result)] = args[0]
         results = tensors_in([result])
         self._seen |= {id(each): each for each in (*tensors_in(args), *results)}
         self._in_forward += results if in_forward else ()
         return result
-
-    def _describe(self, value: Any) -> Any:
-        # Torch resolves a lazy conjugate below autograd, in a copy that has lost its graph.
-        if id(value) in self._resolved and not value.requires_grad:
-            value = self._resolved[id(value)]
-        return super()._describe(value)
 
     def _dtype(self, dtype: torch.dtype) -> torch.dtype:
         is_narrow = dtype in (torch.bfloat16, torch.float16)
@@ -173,10 +164,6 @@ class CellRecorder(Recorder):
         self._settle(tensors_in(gradients))
         is_differentiable = not is_once_differentiable(call.function)
         self._mark(Marker.GRADIENTS, [number, gradients, is_differentiable])
-
-
-def _is_lazy(tensor: Tensor) -> bool:
-    return tensor.requires_grad and (tensor.is_conj() or tensor.is_neg())
 
 
 @contextlib.contextmanager

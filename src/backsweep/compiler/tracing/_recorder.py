@@ -91,6 +91,7 @@ class Recorder(_torch.DispatchMode):
         self._detached: set[int] = set()
         self._visited: set[object] = set()  # autograd's nodes
         self._explained: set[object] = set()  # custom ones, whose backward pass is recorded too
+        self._resolved: dict[int, Tensor] = {}  # lazy conjugates, by the ids of their copies
         self._refusal: str | None = None
 
     def record(
@@ -208,6 +209,8 @@ class Recorder(_torch.DispatchMode):
             self.refuse(f"it reads a tensor's value into Python, by {traits.name}")
         views = tuple(map(self._view if traits.writes else self._define, results))
         self._ops.append(RecordedOp(operation, arguments, keywords, views))
+        if traits.name == "clone" and torch.is_grad_enabled() and _is_lazy(args[0]):
+            self._resolved[id(result)] = args[0]
         return result
 
     def _is_input(self, tensor: object) -> bool:
@@ -274,6 +277,9 @@ class Recorder(_torch.DispatchMode):
         return _recording.StaticIndices(tuple(value.flatten().tolist()), value.shape, value.dtype)
 
     def _describe(self, value: Any) -> Any:
+        # Torch resolves a lazy conjugate below autograd, in a copy that has lost its graph.
+        if id(value) in self._resolved and not value.requires_grad:
+            value = self._resolved[id(value)]
         if isinstance(value, Tensor):
             if self.depends(value):
                 return self._view(value)
@@ -304,6 +310,10 @@ class Recorder(_torch.DispatchMode):
     def _leads_to_input(self, start: Any) -> bool:
         self._visited.update(nodes := _torch.walk([start], stop=self._visited.__contains__))
         return any(self._is_input(_torch.leaf_of(node)) for node in nodes)
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    return tensor.requires_grad and (tensor.is_conj() or tensor.is_neg())
 
 
 def _written(operation: Any, traits: OperatorTraits, args: Any, kwargs: Any) -> list[Tensor]:

@@ -168,7 +168,7 @@ class Linearisation:
             slope, aliases, directions, _ = self._on_aliases(field, t, u)
             cotangent = torch.zeros_like(slope, requires_grad=True)
             pairs = zip(_vjp(slope, cotangent, aliases, True), [tangent, *directions], strict=True)
-            total = sum(((a * b).sum().to(u) for a, b in pairs), u.new_zeros(()))
+            total = sum(((a * b).real.sum().to(u) for a, b in pairs), u.new_zeros(()))
             return [slope, *_vjp(total, torch.ones_like(total), [cotangent], True)]
 
     def _by_backward_passes(
@@ -194,7 +194,7 @@ class Linearisation:
             slope, aliases, directions, captured = self._on_aliases(field, t, u)
             [change] = _vjp(slope, tangent.detach(), aliases[:1])
             of_captured = _vjp(slope, weights, aliases[1:])
-        terms = ((a * b).sum().to(u) for a, b in zip(of_captured, directions, strict=True))
+        terms = ((a * b).real.sum().to(u) for a, b in zip(of_captured, directions, strict=True))
         forcing = sum(terms, u.new_zeros(()))
         needs_graph = had_graph or any(each.requires_grad for each in captured)
         if not (needs_graph and torch.is_grad_enabled()):

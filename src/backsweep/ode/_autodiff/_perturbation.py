@@ -113,7 +113,7 @@ def has_tangent(value: Any) -> bool:
 
 
 def is_differentiated(tensor: Tensor) -> bool:
-    if not (tensor.is_floating_point() and tensor.layout == torch.strided):
+    if not (tensor.dtype.to_real().is_floating_point and tensor.layout == torch.strided):
         return False
     if _torch.is_transformed(tensor):
         return True

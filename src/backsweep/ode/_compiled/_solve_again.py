@@ -101,9 +101,7 @@ class SolveAgain:
         plain["saves"] = plain["saves"]._replace(
             given=torch.where(x["saves"] < torch.inf, x["saves"], 0)
         )
-        values = {
-            n: x[f"values{n + shift}"].reshape(each.shape) for n, each in problem.values.items()
-        }
+        values = {n: x[f"values{n + shift}"] for n in problem.values}
         system = with_functions(
             problem.given, self.roles, [_in_torch(each, x) for each in self.functions]
         )

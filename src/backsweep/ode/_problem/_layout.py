@@ -14,7 +14,7 @@ ONE_SYSTEM = " If u0 is one system, with no batch axis, pass batched=False."
 
 
 class StateLayout:
-    """The nesting, shapes, dtype and device of `u0`.
+    """The nesting, shapes, dtype and device of `u0`. A complex number takes two real columns.
 
     Args:
         is_batched: if not, all of `u0` is the solver's one row.
@@ -32,10 +32,11 @@ class StateLayout:
         _check_leaves(leaves, is_batched)
         self.is_batched, self._samples = is_batched, samples
         self.batch = len(leaves[0]) if is_batched else 1
-        self.dtype, self.device = leaves[0].dtype, leaves[0].device
+        self.dtype, self.device = leaves[0].dtype.to_real(), leaves[0].device
         self._shapes = [leaf.shape for leaf in leaves]
-        self.sizes = [math.prod(shape[is_batched:]) for shape in self._shapes]
-        self._is_tensor = isinstance(u0, Tensor)
+        self.are_complex = [leaf.is_complex() for leaf in leaves]
+        self.sizes = [math.prod(x.shape[is_batched:]) * (1 + x.is_complex()) for x in leaves]
+        self._is_tensor = isinstance(u0, Tensor) and not u0.is_complex()
         self._is_matrix = is_batched and self._is_tensor and leaves[0].ndim == 2
         # The general walk, twice in each call of the field, would slow a small solve by 5%.
         self._is_tuple = type(u0) is tuple and all(isinstance(each, Tensor) for each in u0)
@@ -46,7 +47,8 @@ class StateLayout:
         return ONE_SYSTEM if self.is_batched and any(len(x) == 1 for x in self._shapes) else ""
 
     def signature(self) -> tuple[object, ...]:
-        return type(self._nesting), tuple(self._shapes), self.dtype, self.device, self.is_batched
+        kinds = type(self._nesting), self.dtype, self.device, self.is_batched
+        return *kinds, *self._shapes, *self.are_complex
 
     def time(self, t: Tensor) -> Tensor:
         """Turn the solver's times, [B], into what the user's functions get."""
@@ -60,9 +62,13 @@ class StateLayout:
             return flat
         if self._is_tensor:
             return flat.reshape((*flat.shape[:-2], *self._shapes[0]))
-        parts = zip(flat.split(self.sizes, -1), self._shapes, strict=True)
-        # Copies, since autograd forbids changing the results of a split in place.
-        leaves = [part.reshape((*flat.shape[:-2], *shape)).clone() for part, shape in parts]
+        leaves = []
+        for part, shape, is_complex in zip(
+            flat.split(self.sizes, -1), self._shapes, self.are_complex, strict=True
+        ):
+            # A copy, since autograd forbids changing the results of a split in place.
+            own = torch.complex(part[..., ::2], part[..., 1::2]) if is_complex else part.clone()
+            leaves.append(own.reshape((*flat.shape[:-2], *shape)))
         return tuple(leaves) if self._is_tuple else _torch.tree_unflatten(self._nesting, leaves)
 
     def flatten(self, state: Nested, source: str) -> Tensor:
@@ -71,12 +77,11 @@ class StateLayout:
         It is a copy, since a function may return one tensor that it fills at each call.
         """
         if self._is_matrix:
-            flat = self._checked(state, self._shapes[0], source).clone()
+            flat = self._checked(state, 0, source).clone()
         else:
-            pairs = zip(self._leaves(state, source), self._shapes, self.sizes, strict=True)
             parts = [
-                self._checked(leaf, shape, source).reshape(self.batch, size)
-                for leaf, shape, size in pairs
+                self._checked(leaf, place, source).reshape(self.batch, self.sizes[place])
+                for place, leaf in enumerate(self._leaves(state, source))
             ]
             flat = torch.cat(parts, 1)
         if self.dtype != torch.float64 and _torch.in_dual_level():
@@ -95,7 +100,10 @@ class StateLayout:
             ]
         except (RuntimeError, TypeError) as error:
             raise ValueError(f"{name} must be a number, or broadcast to u0. ({error})") from None
-        return torch.cat([part.reshape(self.batch, -1) for part in parts], 1)
+        pairs = zip(parts, self.are_complex, strict=True)
+        return torch.cat(
+            [x.reshape(self.batch, -1).repeat_interleave(1 + n, 1) for x, n in pairs], 1
+        )
 
     def _leaves(self, state: Nested, source: str) -> list[Any]:
         if self._is_tuple and type(state) is tuple and len(state) == len(self.sizes):
@@ -105,15 +113,22 @@ class StateLayout:
         except ValueError as error:
             raise ValueError(f"What {source} gives must be nested as u0 is. ({error})") from None
 
-    def _checked(self, leaf: Any, shape: torch.Size, source: str) -> Tensor:
-        if isinstance(leaf, Tensor) and leaf.dtype == self.dtype and leaf.shape == shape:
-            return leaf if leaf.device == self.device else leaf.to(self.device)
-        if not isinstance(leaf, Tensor) or leaf.is_complex():
-            kind = "complex tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
+    def _checked(self, leaf: Any, place: int, source: str) -> Tensor:
+        """Return the real numbers of the tensor that stands for leaf number `place`."""
+        shape, is_complex = self._shapes[place], self.are_complex[place]
+        is_ready = isinstance(leaf, Tensor) and leaf.dtype == self.dtype and leaf.shape == shape
+        if is_ready and not is_complex:
+            return leaf if leaf.device == self.device else leaf.to(self.device)  # type: ignore[no-any-return]
+        if not isinstance(leaf, Tensor):
             raise TypeError(
-                f"{source} returned a {kind} where a real tensor of shape {list(shape)} is needed. "
-                "It must return its result, nested as u0 is. To make one tensor of several, use "
-                "torch.stack."
+                f"{source} returned a {type(leaf).__name__} where a tensor of shape {list(shape)} "
+                "is needed. It must return its result, nested as u0 is. To make one tensor of "
+                "several, use torch.stack."
+            )
+        if leaf.is_complex() and not is_complex:
+            raise TypeError(
+                f"{source} returned a complex tensor for a real state. Make that state complex, "
+                f"as by u0.to({self.dtype.to_complex()}), or return the real part."
             )
         if leaf.shape != shape:
             advice = (
@@ -124,6 +139,9 @@ class StateLayout:
                 f"{source} returned shape {list(leaf.shape)} for a state of shape {list(shape)}. "
                 f"They must be equal.{advice * self.is_batched}{self.hint}"
             )
+        if is_complex:
+            leaf = leaf.to(self.device, self.dtype.to_complex())
+            return torch.stack([leaf.real, leaf.imag], -1)
         return leaf.to(self.device, self.dtype)
 
 
@@ -153,10 +171,10 @@ def _check_leaves(leaves: list[Any], is_batched: bool) -> None:
         )
     if not any(leaf.numel() for leaf in leaves):
         raise ValueError(f"u0 is empty: its shapes are {shapes}. There is nothing to solve.")
-    kinds = {(leaf.dtype, leaf.device) for leaf in leaves}
-    if len(kinds) > 1 or leaves[0].dtype not in (torch.float32, torch.float64):
-        found = ", ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
+    kinds = {(leaf.dtype.to_real(), leaf.device) for leaf in leaves}
+    if len(kinds) > 1 or leaves[0].dtype.to_real() not in (torch.float32, torch.float64):
+        found = ", ".join(sorted({f"{leaf.dtype} on {leaf.device}" for leaf in leaves}))
         raise TypeError(
-            f"u0 must be all float32 or all float64, on one device, but has {found}. Convert it "
-            "with .float() or torch.view_as_real. For 16-bit speed, use torch.autocast."
+            "u0 must be all float32 or all float64, real or complex, on one device, but has "
+            f"{found}. Convert it, as with .float(). For 16-bit speed, use torch.autocast."
         )

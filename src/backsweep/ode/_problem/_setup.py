@@ -65,9 +65,10 @@ def set_up(
                 f"mass_matrix needs an implicit solver, and {type(solver).__name__} is explicit. "
                 "Pass solver=bs.ode.Rodas5P(). Or, if the matrix is regular, solve for u' in f."
             )
-        mass = read_mass_matrix(
-            mass_matrix, sum(layout.sizes), layout.dtype, layout.device, layout.hint
-        )
+        if len(set(layout.are_complex)) > 1:
+            raise ValueError("With mass_matrix, u0 must be all real or all complex. Convert it.")
+        state = sum(layout.sizes), layout.are_complex[0], layout.dtype, layout.device
+        mass = read_mass_matrix(mass_matrix, *state, layout.hint)
     reader = TimeReader(span, layout, time_dtype)
     clock = reader.clock
     given = build_system(f, list_callbacks(callbacks), layout, mass)

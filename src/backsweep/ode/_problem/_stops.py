@@ -10,7 +10,7 @@ from torch import Tensor
 from backsweep.ode._arguments import as_tensor
 from backsweep.ode._callbacks import PeriodicCallback
 from backsweep.ode._host_sync import first_row, largest
-from backsweep.ode._indexing import select, take
+from backsweep.ode._indexing import count_below, select, take
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._system import FlatCallback
 from backsweep.ode._problem._time_span import FOREVER, Clock, TimeReader
@@ -40,7 +40,7 @@ class Saves(NamedTuple):
 
     def count_until(self, horizon: Tensor, least: Tensor) -> Tensor:
         """Return how many of each row's times are at most `horizon`, or `least` if that is more."""
-        count = torch.searchsorted(self.at, horizon.unsqueeze(1), right=True)
+        count = count_below(self.at, horizon.unsqueeze(1), right=True)
         return torch.maximum(count.squeeze(1), least)
 
 
@@ -98,7 +98,8 @@ def _read_values(callback: FlatCallback, times: Tensor, layout: StateLayout) -> 
             f"{name} have shape {list(values.shape)}, which must begin with that of its times, "
             f"{list(slots)}. For a value for each sample, give the times as [K, B] too."
         )
-    values = values.to(layout.dtype) if values.is_floating_point() else values
+    if values.is_floating_point() or values.is_complex():
+        values = values.to(layout.dtype.to_complex() if values.is_complex() else layout.dtype)
     values = values.reshape(times.shape[1], math.prod(slots[1:]), *values.shape[len(slots) :])
     values = values.transpose(0, 1).expand(layout.batch, -1, *values.shape[2:])
     return select(~times.isnan().expand(layout.batch, -1), values, values.new_zeros(()))

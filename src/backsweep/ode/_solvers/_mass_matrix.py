@@ -48,18 +48,19 @@ class MassMatrix(NamedTuple):
 
 
 def read_mass_matrix(
-    given: Any, size: int, dtype: torch.dtype, device: torch.device, hint: str
+    given: Any, size: int, is_complex: bool, dtype: torch.dtype, device: torch.device, hint: str
 ) -> MassMatrix:
-    """`hint` is added to the error for a wrong shape."""
+    """`size` counts real numbers. `hint` is added to the error for a wrong shape."""
     if callable(given):
         raise TypeError(
             "mass_matrix must be a constant matrix, but is a function. For one that varies, solve "
             "for du/dt in f, or make du/dt an algebraic state."
         )
     matrix = as_tensor(given, "mass_matrix")
-    if matrix.shape != (size, size) or matrix.is_complex():
+    count, kind = size // (1 + is_complex), "" if is_complex else "real and "
+    if matrix.shape != (count, count) or matrix.is_complex() > is_complex:
         raise ValueError(
-            f"mass_matrix must be real and [{size}, {size}], as a sample has {size} states, but is "
+            f"mass_matrix must be {kind}[{count}, {count}], as a sample has {count} states, but is "
             f"{matrix.dtype} of shape {list(matrix.shape)}. For a diagonal, pass torch.diag(m). "
             f"The samples share it: divide an equation in f by any factor of a sample's own.{hint}"
         )
@@ -69,10 +70,15 @@ def read_mass_matrix(
             "it. To fit a mass or a capacitance, divide its equation by it in f."
         )
     with _torch.outside_func_transforms():
-        plain = _torch.untransformed(matrix).detach().to_dense()
-        content = plain.cpu().double().numpy().tobytes()
-    eps = torch.finfo(matrix.dtype if matrix.is_floating_point() else torch.float64).eps
-    return _reduced(content, size, eps, dtype, device)
+        plain = (
+            _torch.untransformed(matrix).to_dense().to("cpu", torch.complex128).numpy(force=True)
+        )
+    real, imaginary = plain.real, plain.imag
+    if is_complex:
+        real = np.kron(real, np.eye(2)) + np.kron(imaginary, [[0, -1], [1, 0]])
+    precision = matrix.dtype.to_real()
+    eps = torch.finfo(precision if precision.is_floating_point else torch.float64).eps
+    return _reduced(real.tobytes(), size, eps, dtype, device)
 
 
 @functools.lru_cache(4)
@@ -114,6 +120,11 @@ def _dependencies(matrix: _Array, eps: float) -> tuple[NDArray[np.int64], _Array
     part = part / (of_columns := np.abs(part).max(0))
     left, singular, right = np.linalg.svd(part)
     rank = int((singular > 8 * eps * singular[0]).sum())
+    if eps > 1e-10 and singular[rank:].max(initial=0) > eps * singular[0]:
+        raise ValueError(
+            "mass_matrix is singular to within a few roundings of its dtype, so it may or may not "
+            "be meant as singular. Build it in float64."
+        )
     if len(null := right[rank:]):
         vector = np.cos(np.arange(len(null))) @ null / of_columns
         free[columns] = vector / np.abs(vector).max()

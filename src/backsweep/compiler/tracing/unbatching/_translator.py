@@ -26,7 +26,7 @@ from backsweep.compiler.tracing.unbatching._indexing import INDEXING, Indexing, 
 from backsweep.compiler.tracing.unbatching._values import ALONG_AXIS, Operations, Value
 
 _DTYPES = {torch.float32, torch.float64, torch.int64, torch.int32, torch.bool}
-_CELL_DTYPES = _DTYPES | {torch.complex64, torch.complex128}
+_DTYPES |= {torch.complex64, torch.complex128}
 
 _DATA_MOVEMENT = {"cat", "stack", "clone", "_unsafe_view", "flip", "roll", "repeat", "tril", "triu"}
 _DATA_MOVEMENT |= {"index", "index_select", "gather", "index_put", "constant_pad_nd", "diag_embed"}
@@ -91,7 +91,6 @@ def _is_pointwise(name: str, operation: Any) -> bool:
 class Translator:
     def __init__(self, recording: Recording) -> None:
         self._is_cell = recording.is_cell
-        self._dtypes = _CELL_DTYPES if recording.is_cell else _DTYPES
         self._ops = Operations(recording.inputs[0].shape[0])
         self._builder = builder = self._ops.builder
         self._indexing, self._custom = Indexing(self._ops), CustomFunctions(builder)
@@ -99,7 +98,7 @@ class Translator:
         numbers = len(_leaves(_recording.DynamicScalar, *(op.arguments for op in recording.ops)))
         self._numbers = builder.capture(NUMBERS, numbers, torch.float64) | DETACHED
         for position, view in enumerate(recording.inputs, len(recording.draws)):
-            if view.dtype not in self._dtypes:
+            if view.dtype not in _DTYPES:
                 raise Unsupported(f"it is given {view.dtype}")
             self._add_input(position, view)
         subject = "it"
@@ -142,7 +141,7 @@ class Translator:
         return [self._builder.operand(fault.origins.unsqueeze(1), torch.int64)]
 
     def _read(self, value: Any) -> Any:
-        if isinstance(value, View | Capture) and value.dtype not in self._dtypes:
+        if isinstance(value, View | Capture) and value.dtype not in _DTYPES:
             raise Unsupported(f"works in {value.dtype}")
         match value:
             case View(shape=shape, dtype=dtype) if not math.prod(shape):
@@ -190,7 +189,7 @@ class Translator:
         ]
 
     def _write(self, view: View, value: Value | Complex) -> None:
-        if view.dtype not in self._dtypes or view.is_negated:
+        if view.dtype not in _DTYPES or view.is_negated:
             raise Unsupported(
                 "writes to a conjugate" if view.is_negated else f"works in {view.dtype}"
             )
@@ -225,7 +224,7 @@ class Translator:
         real, dtype = functools.partial(self._compute, name, op), result.dtype.to_real()
         if not (result.dtype.is_complex or is_complex(given)):
             value: Any = real(given)
-        elif not self._is_cell or not dtype.is_floating_point:
+        elif not dtype.is_floating_point:
             raise Unsupported("has no kernel for complex numbers")
         else:
             moves = name in _DATA_MOVEMENT | _COPIES | INDEXING | {"where", "masked_fill"}

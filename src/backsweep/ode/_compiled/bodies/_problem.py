@@ -129,7 +129,11 @@ def to_buffers(
 
 
 def value_tables(problem: Problem) -> dict[str, Tensor]:
-    return {f"values{n}": x.flatten(2) if x.ndim > 3 else x for n, x in problem.values.items()}
+    def table(x: Tensor) -> Tensor:
+        x = torch.stack([x.real, x.imag], 2) if x.is_complex() else x  # as a graph's input is
+        return x.flatten(2) if x.ndim > 3 else x
+
+    return {f"values{n}": table(each) for n, each in problem.values.items()}
 
 
 def _key(name: str) -> str:

@@ -87,11 +87,13 @@ def _nan_reach(trace: CallTrace, rows: Tensor) -> NanReach:
             call.run(values)
         # Keep all else finite and in the domain of the usual functions.
         for number in call.results:
-            if trace.tensors[number].storage == number and values[number].is_floating_point():
+            value = values[number]
+            if trace.tensors[number].storage == number and value.dtype.to_real().is_floating_point:
+                value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
                 if is_dependent:
-                    values[number].nan_to_num_(math.nan, 1, 1).abs_().fmod_(0.5).add_(0.5)
+                    value.nan_to_num_(math.nan, 1, 1).abs_().fmod_(0.5).add_(0.5)
                 else:
-                    values[number].nan_to_num_(1, 1, 1)
+                    value.nan_to_num_(1, 1, 1)
     return NanReach(rows, values[trace.result].isnan().reshape(len(rows), -1).any(1), margins)
 
 
@@ -120,9 +122,10 @@ def _propagate(trace: CallTrace, call: TorchCall, values: dict[int, Tensor]) -> 
     args, kwargs = call.arguments(index if call.name in _INDEXING else values.__getitem__)
     if call.name in _ELEMENTWISE:
         shape, dtype, device, *_ = entries[number := call.results[0]]
-        floats = (values[each] for each in sources(call) if values[each].is_floating_point())
+        read = (values[each] for each in sources(call))
+        floats = (x.real for x in read if x.dtype.to_real().is_floating_point)
         total = sum(floats, torch.ones(shape, device=device))
-        total = total.to(dtype if dtype.is_floating_point else entries[1].dtype)
+        total = total.to(dtype if dtype.to_real().is_floating_point else entries[1].dtype)
         is_in_place = number in values and values[number].is_floating_point()
         values[number] = values[number].copy_(total) if is_in_place else total
     elif call.name in _ALONG_AXIS:

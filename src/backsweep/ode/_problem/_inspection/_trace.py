@@ -148,7 +148,7 @@ class CallTrace:
             value = torch.zeros(shape, dtype=dtype, device="cpu")
             if content:
                 value = torch.frombuffer(bytearray(content), dtype=dtype).view(shape)
-            elif dtype.is_floating_point:
+            elif dtype.is_floating_point or dtype.is_complex:
                 value.uniform_(0.5, 1, generator=generator)
                 value /= 1 if number < self.inputs else max(value.shape[1:].numel(), 1)
             values[number] = value.to(device)
@@ -176,7 +176,7 @@ def _results(name: str, args: Sequence[Any], result: Any) -> list[Tensor]:
 def _is_trained(tensor: Tensor, is_operator: bool) -> bool:
     if _torch.in_dual_level() and "Vmap" not in _torch.func_transforms()[-1:]:
         if is_operator:  # It may be called below autograd, where no tangent can be asked for.
-            return tensor.is_floating_point()
+            return tensor.dtype.to_real().is_floating_point
         return tensor.requires_grad or _torch.unpack_dual(tensor)[1] is not None
     return tensor.requires_grad
 
