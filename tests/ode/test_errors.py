@@ -144,7 +144,7 @@ def test_empty_schedules_and_saves(sensitivity, tensor):
         ({"callbacks": [ode.PeriodicCallback(1e-12, same)]}, "limit is 10,000,000"),
         ({"callbacks": [ode.PresetTimeCallback([1], same, [1, 2])]}, r"values of callbacks\[0\]"),
         ({"callbacks": [ode.PresetTimeCallback([9], lambda t, u: t)]}, r"affect of callbacks\[0\]"),
-        ({"callbacks": [ode.ContinuousCallback(same)]}, "several callbacks"),
+        ({"callbacks": [ode.DiscreteCallback(same, same)]}, "several callbacks"),
         ({"callbacks": [ode.ContinuousCallback(lambda t, u: t > 1)]}, "u - level"),
         ({"callbacks": [ode.DiscreteCallback(lambda t, u: t, same)]}, "must return booleans"),
     ],

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from backsweep.compiler.autodiff._bound_function import BoundFunction
 from backsweep.compiler.autodiff._forward_mode import differentiate
+from backsweep.compiler.autodiff._tables import KernelTable
 from backsweep.compiler.ir._builder import Buffer, KernelBuilder, Matrix
 from backsweep.compiler.ir._graph import RowGraph
 from backsweep.compiler.ir._program import ScalarProgram
@@ -58,6 +59,7 @@ class KernelSpec(NamedTuple):
             for each row. Under a pair is a derivative of the tensor of that name, to be read or
             written. A tensor that has any is not written itself.
         indexed: the names of those that have an axis of any length, before the rows (0) or after.
+            A function's tables are among them.
         grouped: the keys of those that have an axis of groups in front.
         wanted: the captured tensors whose gradients a launch returns, with any axis of groups.
         order: in how many directions the kernel is differentiated, in forward mode. The gradients
@@ -126,7 +128,12 @@ class KernelSpec(NamedTuple):
 
         def bound(function: Function) -> BoundFunction:
             totals = {n: gradients[x] for n, x in enumerate(function.captures) if x in gradients}
-            arguments = [buffers[x] for x in function.arguments]
+            arguments = [
+                KernelTable(buffers[x], totals.pop(n, None))
+                if x in self.indexed
+                else buffers[x].load()
+                for n, x in enumerate(function.arguments)
+            ]
             weights = map(matrix, function.weights)
             return BoundFunction(builder, function.graph, arguments, list(weights), totals)
 

@@ -8,6 +8,7 @@ from backsweep.ode._callbacks import (
     PeriodicCallback,
     PresetTimeCallback,
 )
+from backsweep.ode._inputs._interpolation import Interpolation
 from backsweep.ode._odeint import odeint, odeint_adjoint, odeint_event
 from backsweep.ode._sensitivities import (
     Backprop,
@@ -24,8 +25,10 @@ from backsweep.ode._solvers import (
     Dopri5,
     Dopri8,
     Euler,
+    EulerMaruyama,
     Heun,
     Kvaerno5,
+    Milstein,
     Rodas5P,
     RungeKutta,
     Solver,
@@ -44,10 +47,13 @@ __all__ = [
     "Dopri5",
     "Dopri8",
     "Euler",
+    "EulerMaruyama",
     "Events",
     "Heun",
     "InterpolatingAdjoint",
+    "Interpolation",
     "Kvaerno5",
+    "Milstein",
     "PeriodicCallback",
     "PresetTimeCallback",
     "Rodas5P",

@@ -116,9 +116,19 @@ class ContinuousCallback(Callback):
         >>> round(sol.t_final.item(), 3)  # log(2)
         0.693
 
+        Two neurons that each reset at a threshold:
+
+        >>> spike = bs.ode.ContinuousCallback(lambda t, v: v - 1, lambda t, v, fired: v * ~fired)
+        >>> drive = torch.tensor([[1.0, 0.8]])
+        >>> sol = bs.ode.solve(lambda t, v: drive, torch.zeros(1, 2), (0, 1.5), callbacks=spike)
+        >>> sol.events.fired[:, 0].tolist()
+        [[True, False], [False, True]]
+
     Args:
-        condition: returns floats, [B].
-        affect: returns the new state, nested as `u` is. With None the crossing is only logged.
+        condition: returns floats, [B], or [B, K] for K conditions.
+        affect: returns the new state, nested as `u` is. With None the crossing is only logged. With
+            K conditions it gets a third argument, `fired`: booleans [B, K], true for those that
+            crossed. Conditions that cross together fire together.
         direction: 1 for upward crossings only, -1 for downward, 0 for both, as the solve proceeds.
         terminal: whether the sample's solve ends there.
 
@@ -128,7 +138,7 @@ class ContinuousCallback(Callback):
     """
 
     condition: Condition
-    affect: Affect | None = None
+    affect: Affect | Callable[[Tensor, Nested, Tensor], Nested] | None = None
     direction: int = 0
     terminal: bool = False
 

@@ -43,7 +43,7 @@ from backsweep.ode._solvers._jacobians import DenseJacobian, Jacobian, TangentJa
 from backsweep.ode._stepping._failures import check_status, with_flat_crossings
 from backsweep.ode._stepping._loop import begin, integration_loop, with_first_tangent
 from backsweep.ode._stepping._outputs import Outputs, SolutionRecorder, Summary
-from backsweep.ode._stepping._result import to_solution, without_switches
+from backsweep.ode._stepping._result import as_logged, to_solution
 from backsweep.ode._stepping._scheduled._loop import run_while_finite, summarise
 from backsweep.ode._stepping._scheduled._schedule import StepSchedule, schedule_for
 from backsweep.ode._stepping._state import SolverState, StepRecord
@@ -54,7 +54,7 @@ class _LateCapture(Exception):
 
 
 def integrate(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Solution:
-    """Raises `RowsMix` before it has done anything that shows."""
+    """Raises `RowsMix` and `NewKnots` before it has done anything that shows."""
     if not isinstance(sensitivity, SENSITIVITIES):
         raise TypeError(
             "sensitivity must be an object such as bs.ode.DiscreteAdjoint() or "
@@ -100,6 +100,8 @@ class _EagerSolve:
         """Start again whenever the field turns out to do more than its inspection showed."""
         problem, u0 = self.problem, self.u0
         follows_steps = isinstance(self.sensitivity, DiscreteAdjoint | Backprop)
+        if problem.knots is not None and not follows_steps:
+            problem.knots.are_events = True
         with same_autocast(u0.device)():
             with own_saved_tensors():
                 self.field = inspect_field(problem, u0, self.order * follows_steps)
@@ -130,7 +132,7 @@ class _EagerSolve:
 
         # A replay is what refuses a random field, and Backprop needs none over a schedule.
         may_schedule = adjoint is not None or not self.field.trace.has_effects
-        if may_schedule and (schedule := schedule_for(problem)):
+        if may_schedule and not problem.needs_general_loop and (schedule := schedule_for(problem)):
             kept = ScheduledCheckpoints(0, schedule.length, checkpoints.limit) if adjoint else None
             if found := self._scheduled(schedule, kept):
                 return found
@@ -167,9 +169,7 @@ class _EagerSolve:
             history = History(recorder.end, log, checkpoints)
             outputs = self._attach(functools.partial(adjoint, history), end, outputs)
         stats = Stats(recorder.accepted, recorder.rejected, False)
-        return _EagerResult(
-            *without_switches(problem, end, outputs), stats, captured, self._has_kinks
-        )
+        return _EagerResult(*as_logged(problem, end, outputs), stats, captured, self._has_kinks)
 
     @property
     def _has_kinks(self) -> bool:
@@ -243,7 +243,7 @@ class _EagerSolve:
         again = functools.partial(eager_outputs, order=1 + self._has_kinks)
 
         def for_graphs(inputs: Sequence[Tensor], cotangents: Outputs) -> Sequence[Tensor | None]:
-            expected, own = (without_switches(problem, end, x)[1] for x in (outputs, cotangents))
+            expected, own = (as_logged(problem, end, x)[1] for x in (outputs, cotangents))
             return gradients_with_graph(given, inputs, expected, again, own)
 
         with own_saved_tensors():

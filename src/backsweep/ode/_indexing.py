@@ -55,10 +55,11 @@ def take_where(table: Tensor, slots: Tensor, mask: Tensor) -> Tensor:
 
 
 def count_below(table: Tensor, values: Tensor, right: bool = False) -> Tensor:
-    """`searchsorted`, for a sorted `table` [B, N] and `values` [B, n]."""
-    if is_mapped(values) or is_mapped(table):  # Torch warns unless both have that axis first.
+    """`searchsorted`, for a sorted `table` [B, N] and `values` [B, n], or [N] and any shape."""
+    # Torch warns of a copy unless both have the mapped axis first.
+    if is_mapped(table) or (table.ndim > 1 and is_mapped(values)):
         table, values = (
-            torch.stack([x + torch.zeros_like(y[:, :1], dtype=x.dtype)])[0]
+            torch.stack([x + torch.zeros_like(y.sum(), dtype=x.dtype)])[0]
             for x, y in ((table, values), (values, table))
         )
     return torch.searchsorted(table, values.contiguous(), right=right)

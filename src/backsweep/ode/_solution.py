@@ -1,11 +1,13 @@
 """What `solve` returns."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from backsweep._torch import Nested
+from backsweep.ode._arguments import ArrayLike
 
 
 class Status(enum.IntEnum):
@@ -71,6 +73,8 @@ class Events:
         valid: [E, B], false for padding.
         rate: [E, B], how fast a continuous callback's condition crossed zero. Gradients grow as
             its inverse. It has no gradient itself.
+        fired: [E, B, K], which of a callback's K conditions crossed; false for any other event.
+            K is the most that any callback has. None if each has only one.
     """
 
     times: Tensor
@@ -79,6 +83,7 @@ class Events:
     callback: Tensor
     valid: Tensor
     rate: Tensor
+    fired: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +127,7 @@ class Solution:
         events: the callbacks that fired.
         status: a `Status` for each sample, [B].
         stats: the counts of steps.
+        ts: the save times, [T, B], in float64, with NaN in the unused slots.
     """
 
     ys: Nested
@@ -131,3 +137,33 @@ class Solution:
     events: Events
     status: Tensor
     stats: Stats
+    ts: Tensor
+
+    def __call__(self, t: ArrayLike) -> Nested:
+        """Return the states at `t`, [T, B, ...], as `saveat=t` would have. It needs `dense=True`.
+
+        Example:
+            >>> sol = bs.ode.solve(lambda t, u: -u, torch.ones(1), (0, 1), dense=True)
+            >>> sol([0.5, 0.1])
+            tensor([[0.6065],
+                    [0.9048]])
+
+        Args:
+            t: [T] or [T, B], in any order, or a number for a result without the axis T. NaN is an
+                unused slot, whose state is zero.
+
+        Raises:
+            ValueError: if a time is outside the span, or past a sample's `t_final`.
+        """
+        if (dense := vars(self).get("_dense")) is None:
+            raise ValueError(
+                "sol(t) needs the steps' dense output, which this solution does not have. Pass "
+                "dense=True to solve, or give the times as saveat."
+            )
+        return dense(t)
+
+
+def with_dense_output(solution: Solution, dense: Callable[[ArrayLike], Nested]) -> Solution:
+    """It is no field, so that a solution's fields stay tensors."""
+    vars(solution)["_dense"] = dense
+    return solution

@@ -61,10 +61,13 @@ def _with_rows(solution: Solution, change: Callable[[Tensor], Tensor]) -> Soluti
     def changed(record: Any, *names: str) -> Any:
         return dataclasses.replace(record, **{n: change(getattr(record, n)) for n in names})
 
-    whole: Solution = changed(solution, "valid", "t_final", "status")
+    whole: Solution = changed(solution, "valid", "t_final", "status", "ts")
+    events = changed(solution.events, "times", "callback", "valid", "rate")
+    if events.fired is not None:
+        events = dataclasses.replace(events, fired=change(events.fired.mT))
     return dataclasses.replace(
         whole,
-        events=changed(solution.events, "times", "callback", "valid", "rate"),
+        events=events,
         stats=changed(solution.stats, "accepted", "rejected"),
     )
 
@@ -78,5 +81,5 @@ def as_batch(solution: Solution, batch: int, slots: Tensor | None) -> Solution:
     if slots is None:
         return solution
     rows = torch.arange(batch, device=slots.device)
-    ys, valid = tree_map(lambda each: each[slots, rows], (solution.ys, solution.valid))
-    return dataclasses.replace(solution, ys=ys, valid=valid)
+    ys, valid, ts = tree_map(lambda x: x[slots, rows], (solution.ys, solution.valid, solution.ts))
+    return dataclasses.replace(solution, ys=ys, valid=valid, ts=ts)

@@ -55,7 +55,9 @@ def swallowed(x):
 
 
 def masked_write(x):
-    return x.clone().index_put_((x > 0,), x.new_zeros(()))
+    y = x.clone()
+    y[x > 0] = x[x > 0]
+    return y
 
 
 OBSTACLES = {
@@ -83,7 +85,7 @@ OBSTACLES = {
     "native_batch_norm": lambda x: F.batch_norm(x, None, None, training=True),
     "float16": lambda x: x.half().sin().double(),
     "sparse": lambda x: (torch.eye(3).to(x).to_sparse() @ x.T).T,
-    "indices": lambda x: x * x.max(1, keepdim=True).indices,
+    "cummax": lambda x: x * x.cummax(1).indices,
 }
 
 

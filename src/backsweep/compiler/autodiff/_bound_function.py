@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from backsweep.compiler.autodiff._tables import KernelTable
 from backsweep.compiler.ir._builder import Buffer, KernelBuilder, Matrix, Routine
 from backsweep.compiler.ir._graph import RowGraph, SharedMatmul
 from backsweep.compiler.ir._symbolic_tensor import is_nonzero
@@ -60,7 +61,10 @@ def leaf(tensor: Tensor) -> Tensor:
 
 
 class Direction(NamedTuple):
-    """In the tensors that a function captures, by their positions. Each is [B, n]."""
+    """In the tensors that a function captures, by their positions. Each is [B, n].
+
+    All the entries of a table move alike.
+    """
 
     arguments: Mapping[int, Tensor]
     weights: Mapping[int, tuple[Tensor, Tensor]]  # of rank one, which needs no second product
@@ -78,12 +82,12 @@ class BoundFunction:
         self,
         builder: KernelBuilder,
         graph: RowGraph,
-        arguments: Sequence[Buffer],
+        arguments: Sequence[Tensor | KernelTable],
         weights: Sequence[Matrix],
         gradients: Mapping[int, Buffer],
     ) -> None:
         self._builder, self.graph, self._gradients = builder, graph, gradients
-        self._arguments, count = [buffer.load() for buffer in arguments], len(arguments)
+        self._arguments, count = list[Any](arguments), len(arguments)
         self._sums = {
             place: builder.variable(torch.zeros_like(self._arguments[place]))
             for place in gradients
@@ -169,7 +173,7 @@ class BoundFunction:
             buffer.store(total.get().double(), add=True)
 
     def _evaluate(
-        self, inputs: Sequence[Tensor], arguments: Sequence[Tensor], matmul: Callable[..., Tensor]
+        self, inputs: Sequence[Tensor], arguments: Sequence[Any], matmul: Callable[..., Tensor]
     ) -> Sequence[Tensor]:
         return self._transform(lambda *inputs: self.graph(inputs, arguments, matmul), *inputs)
 
@@ -181,7 +185,13 @@ class BoundFunction:
         moves = list(zip(directions, amounts, strict=True))
         for direction, amount in moves:
             for place, change in direction.arguments.items():
-                arguments[place] = arguments[place] + amount.to(change.dtype) * change
+                own, shift = arguments[place], amount.to(change.dtype) * change
+                if isinstance(own, KernelTable):
+                    arguments[place] = own._replace(
+                        shift=shift if own.shift is None else own.shift + shift
+                    )
+                else:
+                    arguments[place] = own + shift
 
         def matmul(x: Tensor, node: SharedMatmul) -> Tensor:
             product = products(x, node)
@@ -198,16 +208,22 @@ class BoundFunction:
         program, products = self._builder.program, _Products(self._weights)
         split = len(tensors) - len(self.graph.outputs)
         inputs, cotangents = [*map(leaf, tensors[:split])], tensors[split:]
-        arguments = [leaf(x) if n in self._sums else x for n, x in enumerate(self._arguments)]
+        leaves = {place: leaf(self._arguments[place]) for place in self._sums}
+        arguments = [
+            x._replace(rows=lambda: products.rows, anchor=products.anchor)
+            if isinstance(x, KernelTable)
+            else leaves.get(place, x)
+            for place, x in enumerate(self._arguments)
+        ]
         with torch.enable_grad():
             outputs = self._evaluate(inputs, arguments, products)
             products.rows = rows  # Only now: the function may run backward passes of its own.
             with program.exact_zeros():
-                pairs, targets = zip(outputs, cotangents, strict=True), [*inputs, *arguments]
+                pairs, targets = zip(outputs, cotangents, strict=True), [*inputs, *leaves.values()]
                 # Some operations have a formula that can be differentiated only for create_graph.
                 found = vjp(pairs, [*targets, products.anchor], program.is_differentiable)
-        for place, total in self._sums.items():
-            total.add(where_rows(rows, found[split + place]))
+        for total, gradient in zip(self._sums.values(), found[split:], strict=False):
+            total.add(where_rows(rows, gradient))
         return [where_rows(rows, torch.detach(each)) for each in found[:split]]
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from backsweep.compiler._threads import outside_modes
 from backsweep.compiler.autodiff._bound_function import BoundFunction, Evaluation, jvp
 from backsweep.compiler.autodiff._sparse import take
+from backsweep.compiler.autodiff._tables import KernelTable
 from backsweep.compiler.ir._builder import KernelBuilder, known
 from backsweep.compiler.ir._elimination import Pattern, plan_elimination
 from backsweep.compiler.ir._graph import RowGraph
@@ -77,7 +78,12 @@ def _dependencies(
     """Lower the graph, and follow each number of the state through its statements, as a bit."""
     builder = KernelBuilder()
     t, u, *rest = (builder.buffer(shape, dtype).load() for shape, dtype in inputs)
-    captured = [builder.buffer(shape, dtype).load() for shape, dtype in arguments]
+    captured = [
+        KernelTable(builder.buffer(shape[1:], dtype))
+        if shape[1:]
+        else builder.buffer(shape, dtype).load()
+        for shape, dtype in arguments
+    ]
     matrices = [builder.matrix(shape, False) for shape, _ in weights]
     masks = {
         matrix.buffers[0]: np.unpackbits(

@@ -69,6 +69,14 @@ class Buffer:
         program.append(_program.Load(self.number, _index(program, index), results))
         return symbol(program, results, self._shape, self._dtype)
 
+    def search(self, values: Tensor, right: bool) -> Tensor:
+        """`searchsorted`, if each entry is one number."""
+        program = self._program
+        operand, places = np.unique(_slots(program, values, self._dtype), return_inverse=True)
+        results = program.allocate(len(operand), torch.int64)
+        program.append(_program.Search(self.number, operand, results, right))
+        return symbol(program, results[places], values.shape, torch.int64)
+
     def store(self, value: Tensor, index: Tensor | None = None, add: bool = False) -> None:
         program = self._program
         operand = _slots(program, value.reshape(self._shape), self._dtype)

@@ -114,8 +114,8 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
 
 def _pad(x: Tensor, widths: Sequence[int], value: float = 0) -> Tensor:
     for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
-        x = x.movedim(-axis, 0)
-        ends = (x.new_full((count, *x.shape[1:]), value) for count in (before, after))
+        x = x.movedim(-axis, 0)[max(-before, 0) : x.shape[-axis] + min(after, 0)]
+        ends = (x.new_full((max(count, 0), *x.shape[1:]), value) for count in (before, after))
         x = torch.cat([next(ends), x, next(ends)]).movedim(0, -axis)
     return x
 

@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -68,6 +68,46 @@ class Lookup(NamedTuple):
     position: int
 
 
+class TableRead(NamedTuple):
+    """The entries [n, m] at an index [n] that is in range, of an argument that is a `Table`."""
+
+    operand: GraphOperand
+    position: int
+
+
+class TableSearch(NamedTuple):
+    """`searchsorted` for values [n], in such an argument that has one column."""
+
+    operand: GraphOperand
+    position: int
+    right: bool
+
+
+class Table(Protocol):
+    """An argument [B or 1, N, m]."""
+
+    def read(self, index: Tensor) -> Tensor: ...
+
+    def search(self, values: Tensor, right: bool) -> Tensor: ...
+
+
+class _PlainTable(NamedTuple):
+    entries: Tensor
+
+    def read(self, index: Tensor) -> Tensor:
+        if len(self.entries) == 1:
+            return torch.nn.functional.embedding(index, self.entries[0])
+        return self.entries.gather(1, index.unsqueeze(2).expand(-1, -1, self.entries.shape[2]))
+
+    def search(self, values: Tensor, right: bool) -> Tensor:
+        knots = self.entries[..., 0].squeeze(0).contiguous()
+        return torch.searchsorted(knots, values.contiguous(), right=right)
+
+
+def _as_table(argument: Tensor | Table) -> Table:
+    return _PlainTable(argument) if isinstance(argument, Tensor) else argument
+
+
 class CustomGradient(NamedTuple):
     """`value`, with the backward pass that a user wrote for it.
 
@@ -85,10 +125,10 @@ class CustomGradient(NamedTuple):
 
 
 Weighted: TypeAlias = SharedMatmul | Lookup
-Node: TypeAlias = (
-    Zero | Positions | Input | Argument | Apply | Derivative | Weighted | CustomGradient
-)
+_Leaf: TypeAlias = Zero | Positions | Input | Argument
+Node: TypeAlias = _Leaf | Apply | Derivative | Weighted | TableRead | TableSearch | CustomGradient
 _SOURCES = {Input: "input", Argument: "argument", SharedMatmul: "weight", Lookup: "weight"}
+_SOURCES[TableRead] = "argument"
 
 
 def map_operands(node: Any, function: Callable[[GraphOperand], Any]) -> Any:
@@ -151,6 +191,10 @@ class RowGraph:
     def operations(self) -> list[Apply]:
         return [node for node in self.nodes if isinstance(node, Apply)]
 
+    @property
+    def searches(self) -> bool:
+        return any(isinstance(node, TableSearch) for node in self.nodes)
+
     @functools.cached_property
     def node_sources(self) -> list[set[tuple[str, int]]]:
         """What the gradient of each node reaches: a kind of tensor, and its position."""
@@ -171,10 +215,10 @@ class RowGraph:
     def __call__(
         self,
         inputs: Sequence[Tensor],
-        arguments: Sequence[Tensor],
+        arguments: Sequence[Any],
         apply_weight: Callable[[Tensor, Any], Tensor],
     ) -> list[Tensor]:
-        """Evaluate on `inputs` [B, ...] and `arguments` [B or 1, n].
+        """Evaluate on `inputs` [B, ...] and `arguments`, which are [B or 1, n] or tables.
 
         Args:
             apply_weight: computes a `Weighted` node, given its operand and itself.
@@ -193,6 +237,10 @@ class RowGraph:
                     value = arguments[position].expand(batch, -1)
                 case SharedMatmul(operand) | Lookup(operand):
                     value = apply_weight(operand.read(values), node)
+                case TableRead(operand, position):
+                    value = _as_table(arguments[position]).read(operand.read(values))
+                case TableSearch(operand, position, right):
+                    value = _as_table(arguments[position]).search(operand.read(values), right)
                 case CustomGradient(value=operand):
                     value = operand.read(values)
                 case Apply() | Derivative():

@@ -79,6 +79,15 @@ class Load(NamedTuple):
     results: Slots
 
 
+class Search(NamedTuple):
+    """Count a sorted buffer's entries that are below each operand, or with `right` not above."""
+
+    buffer: int
+    operand: Slots
+    results: Slots
+    right: bool
+
+
 class Store(NamedTuple):
     buffer: int
     index_slot: int | None
@@ -113,6 +122,7 @@ Statement: TypeAlias = (
     | InPlace
     | Composite
     | Load
+    | Search
     | Store
     | CallRoutine
     | If
@@ -137,7 +147,9 @@ def reads(statement: Statement) -> list[Slots]:
             return operands
         case MatVec(None, _, operand, matrix):
             return [operand, matrix]
-        case MatVec(operand=operand) | Store(operand=operand, index_slot=None):
+        case MatVec(operand=operand) | Search(operand=operand):
+            return [operand]
+        case Store(operand=operand, index_slot=None):
             return [operand]
         case Store(operand=operand, index_slot=slot):
             return [operand, np.array([slot])]
@@ -246,7 +258,7 @@ class ScalarProgram:
 def live_part(statement: Statement, live: npt.NDArray[np.bool_]) -> Statement | None:
     if isinstance(statement, InPlace):
         return statement if live[statement.arrays[0]].any() else None
-    if not isinstance(statement, Elementwise | MatVec | Load):
+    if not isinstance(statement, Elementwise | MatVec | Load | Search):
         return statement
     if not (wanted := live[statement.results]).any():
         return None

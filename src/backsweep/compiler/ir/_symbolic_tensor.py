@@ -24,7 +24,7 @@ FUNCTIONS |= {"sinh", "cosh", "asinh", "acosh", "atanh"}
 _ON_FLOATS = {"tanh", "sigmoid", "sqrt", "div", "floor", "ceil", "trunc", "round", "copysign"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _ON_ANY = {"add", "sub", "mul", "neg", "abs", "maximum", "minimum", *_COMPARISONS}
-_ON_ANY |= {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
+_ON_ANY |= {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "bitwise_right_shift"}
 _PRIMITIVES = FUNCTIONS | _ON_FLOATS | _ON_ANY
 
 _DATA_MOVEMENT = {"clone", "_unsafe_view", "flip", "repeat", "select_backward", "slice_backward"}

@@ -36,7 +36,7 @@ class TracedFunction(NamedTuple):
     """
 
     graph: RowGraph
-    arguments: Sequence[Tensor]  # [B or 1, n]
+    arguments: Sequence[Tensor]  # [B or 1, n], or in a solve tables [B or 1, N, m]
     weights: Sequence[Tensor]  # [k, m], or in a cell [blocks, k, m]
     draws: Sequence[Draw] = ()
     checks_indices: bool = False
@@ -73,7 +73,7 @@ def trace(
 
     Args:
         site: the user's own function or module behind it, as a hint to where it was seen before.
-            It may be paired with a name, if several functions are made of it.
+            It may be paired with a name, if several functions are made of it, or be a list.
         snapshot: of the state that `site` reaches, unless the function is known to leave it alone.
         is_cell: whether it is for a scan, which can do more than a solve's kernels.
         applied: is set to the custom functions whose backward passes are in the graph.
@@ -195,7 +195,8 @@ def _entry_for(
     site: object, is_cell: bool, transforms: object, inputs: Sequence[Tensor]
 ) -> list[Any]:
     site, role = site if type(site) is tuple else (site, None)
-    code: Any = getattr(site, "__code__", None) or type(site)
+    parts = site if type(site) is list else [site]
+    code: Any = tuple(getattr(each, "__code__", None) or type(each) for each in parts)
     narrow = _torch.is_autocasting() and torch.get_autocast_dtype("cpu")
     modes = is_cell, torch.get_default_dtype(), torch.is_grad_enabled(), narrow
     return _cache_entry(code, role, modes, transforms, *map(_KIND, inputs))

@@ -185,7 +185,8 @@ class _AdjointIntegrator:
         backward.hold(idle.modes_for(rows, earlier), slot)
         system, slots = backward.problem.system, value_slots(self.problem, fired, priority, slot)
         read = backward.read(slots)
-        event = RecordedEvent(fired, priority, time, {n: x.squeeze(1) for n, x in read.items()})
+        values = {each: entries.squeeze(1) for each, entries in read.items()}
+        event = RecordedEvent(fired, priority, time, values, take_one(log.crossed, last))
         leaves = [before.detach().requires_grad_(), torch.zeros_like(time, requires_grad=True)]
         t, u, of_t = time, leaves[0], self.of_t + take_one(given.times, last)
         if backward.is_timed:

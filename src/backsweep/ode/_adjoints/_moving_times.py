@@ -43,6 +43,8 @@ class _Rows(NamedTuple):
 
 def plan_times(problem: Problem, steps: Sequence[StepRecord]) -> tuple[Problem, list[Moving]]:
     """Return the problem with limits on its given times, and what moves in each step."""
+    if problem.path is not None:  # There the steps are the model, and have every derivative.
+        return problem, [Moving()] * len(steps)
     if not problem.is_adaptive:
         fixed = Moving(root_limit=dense_limit(problem))
         return with_fixed_step_limits(problem), [fixed] * len(steps)

@@ -134,7 +134,7 @@ class Replayer(NamedTuple):
                 ys = torch.stack([each.at(x) for each, x in zip(local, at, strict=True)], 1)
             else:
                 ys = dense.at(self.problem.method, offsets)
-            if self.order > 1 and step.instant_saves and not self.problem.is_adaptive:
+            if self.order > 1 and step.instant_saves and not self.problem.has_free_steps:
                 ys = held._curved(dense._replace(t=interval.first), offsets, ys, step.instant_saves)
 
         path = None
@@ -147,7 +147,7 @@ class Replayer(NamedTuple):
         if event is None:
             return Replayed(t if stop is None else straight_through(step.end.t, t), u, u), ys
         values = {priority: each.squeeze(1) for priority, each in read.items() if priority >= 0}
-        recorded = RecordedEvent(plan.fired, event.priority, step.end.t, values)
+        recorded = RecordedEvent(plan.fired, event.priority, step.end.t, values, event.crossed)
         restart, end = None, step.end
         if self.problem.has_constraints:
             rows = (end.events > step.start.events) & (end.status == Status.OK)
@@ -165,7 +165,7 @@ class Replayer(NamedTuple):
         """
         problem, order, (t, t_to, t_first, t_last) = self.problem, self.order, times
         if stop is not None:
-            source = torch.where(t_to == t, t, 0) if problem.is_adaptive else t
+            source = torch.where(t_to == t, t, 0) if problem.has_free_steps else t
             source = torch.where(*stop, source)
             t_to, t_last = straight_through(t_to, source), straight_through(t_last, source)
             t_first = straight_through(t_first, t)
@@ -179,8 +179,9 @@ class Replayer(NamedTuple):
         if self.moving.end and may_differentiate_twice(t_to):
             t_to, shift = self.split(t_to)
             t_last = straight_through(t_last.detach(), t_to)
-        interval = Interval(t_to - t, t_first, t_last)
-        result = problem.step(interval, u, problem.system.field(t_first, u), order, end_only)
+        interval = Interval(t_to - t, t_first, t_last, t)
+        first = problem.system.field(t_first, u) if problem.path is None else u
+        result = problem.step(interval, u, first, order, end_only)
         end = result.end
         dense = None if end_only else DenseOutput.spanning(t, interval.h, u, result)
         if is_apart:

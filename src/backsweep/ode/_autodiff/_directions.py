@@ -36,8 +36,8 @@ def direction(shape: Sequence[int], seed: int, like: Tensor) -> Tensor:
     """Return entries of either sign and of size 1/2 to 1, in the dtype and device of `like`."""
     places = torch.arange(math.prod(shape), dtype=torch.float64, device=like.device)
     draws = (places.mul(math.pi**2).add(1 + seed * math.e**4).sin() * 10_007).frac()
-    halves = 1.2 + 1.6j if like.is_complex() else 2
-    return (draws + draws.sign()).div(halves).to(like.dtype).view(tuple(shape))
+    scale = 0.3 + 0.4j if like.is_complex() else 0.5
+    return ((draws + draws.sign()) * scale).to(like.dtype).view(tuple(shape))
 
 
 def factors(outputs: int, inputs: int, seed: int, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -53,14 +53,15 @@ class Directions:
         return rows
 
     def scales(self, spec: KernelSpec, tape: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return _scales_from_tape(spec, self._trained, tape)
+        scaled = {name: x for name, x in self._trained.items() if name not in spec.indexed}
+        return _scales_from_tape(spec, scaled, tape) if scaled else {}
 
 
 @functools.lru_cache(64)
 def _direction(kind: str, shape: torch.Size, seed: int, dtype: torch.dtype) -> list[Tensor]:
     like = torch.empty(0, dtype=dtype, device="cpu")
     if kind == "argument":
-        return [direction(shape, seed, like)]
+        return [direction((shape[0], shape[-1]), seed, like)]
     return [each[None] for each in factors(shape[1], shape[0], seed, like)]
 
 
@@ -75,14 +76,21 @@ def _scales_from_tape(
         tensor = spec.tensors[name] if name in spec.grouped else spec.tensors[name][None]
         return tensor.expand(groups, spec.batch, *tensor.shape[2:]).flatten(0, 1)
 
-    *tables, taped = (each[None] if spec.groups is None else each for each in tape.values())
+    def for_each_point(name: str) -> Tensor:
+        if name not in spec.indexed:
+            return for_each_row(name).repeat(count, 1)
+        table = spec.tensors[name][0] if name in spec.grouped else spec.tensors[name]
+        return table if len(table) == 1 else table.repeat(count * groups, 1, 1)
+
+    read = (tape[name] for name in ("steps", "states", "modes", "taped") if name in tape)
+    *tables, taped = (each[None] if spec.groups is None else each for each in read)
     tables, taped = [each.transpose(1, 2).flatten(0, 1) for each in tables], taped.flatten()
     slots = torch.arange(count, device="cpu") * (taped[:, None] - 1).clamp(min=0) // POINTS
     steps, *rest = (select(taped > 0, take(each, slots), 0.0) for each in tables)
     t = steps[..., TapeEntry._fields.index("t_first")] * for_each_row("direction")[:, None]
     t, u, *modes = (x.transpose(0, 1).flatten(0, 1) for x in (t.to(settings.time_dtype), *rest))
-    tensors = {name: for_each_row(name).repeat(count, 1) for name in argument_names}
-    # Where rows have weights of their own, the first stands for all.
+    tensors = {name: for_each_point(name) for name in argument_names}
+    # Where rows have weights of their own, or groups have tables, the first stands for all.
     tensors |= {name: (x := spec.tensors[name])[(0,) * (x.ndim - 2)] for name in weight_names}
 
     def projected(*copies: Tensor) -> Tensor:

@@ -42,13 +42,12 @@ from backsweep.ode._stepping._outputs import Outputs
 GROUP, COTANGENT, POINT = -2, -1, 0
 Operands: TypeAlias = Mapping[int, Mapping[str, Tensor]]  # by role and name
 
-CONSTANT_RESULTS = "valid", "callback", "rate", "counts", "totals", "group"
 OTHER_EVENTS = (
     "A second derivative solves again with more care, and has met other events, or a crossing "
     "without a slope. One must be about to appear, so there is no such derivative. Move the "
     "parameters or the span a little, or tighten rtol and atol."
 )
-_LOG = "times", "before", "after", "callback", "rate"
+_LOG = {"times", "before", "after", "callback", "rate", "fired"}
 _TIMES = {"start", "at", "saves"}
 
 
@@ -69,6 +68,13 @@ class Plan(NamedTuple):
     checkpoints: int | None
     passes_kinks: bool
     refuses_nan: bool
+    keeps_step_times: bool
+
+    @property
+    def constant_results(self) -> list[str]:
+        """The names of those that have no derivative, in the order of a mapped solve's."""
+        optional = ["fired"] * bool(self.form.widest) + ["step_times"] * self.keeps_step_times
+        return ["valid", "callback", "rate", "counts", "totals", *optional, "group"]
 
 
 class SolveKernels:
@@ -79,7 +85,7 @@ class SolveKernels:
             derivative of a new solve.
 
     Attributes:
-        constants: `CONSTANT_RESULTS`, unless they are mapped.
+        constants: the results without derivatives, unless they are mapped.
         most: the largest of each count.
     """
 
@@ -94,7 +100,7 @@ class SolveKernels:
         return 0 if role == GROUP else self.plan.form.ranks[name]
 
     def solve(self, inputs: Tensors) -> tuple[Tensor, ...]:
-        """Return the `Outputs`, and then any `CONSTANT_RESULTS` that are mapped."""
+        """Return the `Outputs`, and then any constant results that are mapped."""
         plan, tensors = self.plan, {**self._launches.tensors, **inputs}
         for name, each in tensors.items():
             # The copies keep a derivative right, whatever happens to the weights before it.
@@ -112,12 +118,16 @@ class SolveKernels:
         if results["times"].shape[-2] > self.most.events:
             # Autograd forbids changing in place a view that a custom function returned.
             axis = int(groups is not None)
-            results |= {x: results[x].narrow(axis, 0, self.most.events).detach() for x in _LOG}
+            for name in _LOG & results.keys():
+                results[name] = results[name].narrow(axis, 0, self.most.events).detach()
+        if plan.keeps_step_times:
+            results["step_times"] = _step_times(self._forward)
         outputs = tuple(results.pop(name) for name in Outputs._fields)
         if groups is None:
             self.constants = results
             return outputs
-        return *outputs, *results.values(), torch.arange(groups, device="cpu")
+        results["group"] = torch.arange(groups, device="cpu")
+        return *outputs, *(results[name] for name in plan.constant_results)
 
     def _groups(self, operands: Operands) -> int | None:
         for role, own in operands.items():
@@ -136,7 +146,9 @@ class SolveKernels:
         if order != settings.tangent_order:
             settings = settings._replace(tangent_order=order)
         if checkpoints is None:
-            return run_forward(launches, settings, self.plan.is_wanted)
+            return run_forward(
+                launches, settings, self.plan.is_wanted or self.plan.keeps_step_times
+            )
         self._checkpointed = Checkpointed(launches, settings, checkpoints)
         return self._checkpointed.run()
 
@@ -268,12 +280,20 @@ class SolveKernels:
 _FLAGS = [torch.tensor([flag], device="cpu") for flag in (False, True)]
 
 
+def _step_times(run: Forward) -> Tensor:
+    """Return when each row's steps begin, [B, N], and then infinity."""
+    times = run.tape["steps"][..., : run.most.taped + 1, :, 0].mT
+    slots = torch.arange(times.shape[-1], device=times.device)
+    return torch.where(slots < run.tape["taped"].unsqueeze(-1), times, torch.inf)
+
+
 def _moves(
     taped: Launches, settings: ReplaySettings, varied: Sequence[Collection[str]], has_roots: bool
 ) -> bool:
     """Whether a derivative is above the first in a time. Raise if it would be wrong."""
     times, method = [_TIMES.intersection(each) for each in varied], settings.solve.method
-    if (order := len(varied) if has_roots else sum(map(bool, times))) < 2:
+    order = len(varied) if has_roots else sum(map(bool, times))
+    if order < 2 or settings.solve.motions:
         return False
     if not method.is_adaptive:
         if any(times) or order > method.dense_order:

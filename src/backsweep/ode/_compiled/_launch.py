@@ -26,7 +26,7 @@ _ROWS = dict.fromkeys(["t", "taped", "is_first", "budget", "failed_at"], 1)
 _ROWS |= dict.fromkeys(["u", "counts", "totals", "resume", "paused", "reads", "rates"], 2)
 # These have their slots before their rows, as a solution has. Unused pages then stay untouched.
 _TABLES = dict.fromkeys(["times", "valid", "callback", "rate", "starts"], 2)
-_TABLES |= dict.fromkeys(["ys", "before", "after", "start_states", *TAPE], 3)
+_TABLES |= dict.fromkeys(["ys", "before", "after", "fired", "start_states", *TAPE], 3)
 _DOUBLE, _CPU = torch.float64, torch.device("cpu")
 _NO_CALLBACK = functools.partial(torch.full, fill_value=-1)
 
@@ -51,6 +51,7 @@ class Form:
         self.settings: KernelSettings = spec.settings  # type: ignore[assignment]
         self.size, self.launchers = sum(self.settings.sizes), dict[Hashable, compiler.Launcher]()
         self.absent, self.for_replay = _absent(self.size, spec.dtype), self.settings.for_replay()
+        self.widest = self.settings.widest
         self.captures = {name for each in spec.functions for name in each.captures}
 
     def rank(self, key: Any) -> int:
@@ -112,7 +113,10 @@ class Launches:
 
     def new_results(self, saves: int, events: int) -> dict[str, Tensor]:
         """Return what the forward kernel fills, other than its tape."""
-        return self.new_outputs(saves, events) | {
+        results = self.new_outputs(saves, events)
+        if widest := self.form.widest:
+            results["fired"] = self.table(torch.bool, events, widest, make=torch.zeros)
+        return results | {
             "valid": self.table(torch.bool, saves, make=torch.zeros),
             "callback": self.table(torch.int64, events, make=_NO_CALLBACK),
             "rate": self.table(_DOUBLE, events, make=torch.zeros),
@@ -125,6 +129,8 @@ class Launches:
         tape["states"] = self.table(self.form.spec.dtype, steps, self.form.size)
         if modes := self.form.settings.modes:
             tape["modes"] = self.table(_DOUBLE, steps, modes)
+        if widest := self.form.widest:
+            tape["crossed"] = self.table(torch.bool, steps, widest)
         return tape
 
     def new_gradients(self, wanted: Collection[str]) -> dict[str, Tensor]:
@@ -182,6 +188,7 @@ def capacities(launches: Launches) -> tuple[list[int], int]:
     a guess of the events."""
     spec, scheduled = launches.form.spec, launches["at"].shape[-1] - 1
     needed = _capacities(spec.functions[0].graph.digest, spec.batch)
+    scheduled *= bool(launches.form.settings.callbacks)
     is_open = "follows_steps" in spec.tensors or "follows_steps" in launches.tensors
     return needed, max(scheduled, 8, needed[1] * 5 // 4) if is_open else scheduled
 
@@ -195,7 +202,7 @@ def run_forward(
 ) -> tuple[dict[str, Tensor], Forward]:
     """Guess the sizes of the tape and the event log. If they were too small, solve again."""
     needed, events = capacities(launches)
-    steps = max(256 + events, needed[0] * 3 // 2)
+    steps = max(256 + max(events, launches["at"].shape[-1]), needed[0] * 3 // 2)
     while True:
         tape = launches.new_tape((steps + 1) * keeps_tape)  # It ends with the last state.
         results = launches.new_results(launches["saves"].shape[-1], events)

@@ -35,6 +35,11 @@ def to_solution(problem: Problem, found: Mapping[str, Tensor], status: Tensor) -
     if direction is not None:
         t, times = t * direction, times * direction
     callback, sides = found["callback"], (nest(found["before"]), nest(found["after"]))
-    events = Events(times, *sides, callback, torch.ge(callback, 0), found["rate"])
+    events = Events(
+        times, *sides, callback, torch.ge(callback, 0), found["rate"], found.get("fired")
+    )
     stats = Stats(counts.select(1, COUNTS["accepted"]), counts.select(1, COUNTS["rejected"]), True)
-    return Solution(nest(ys), valid, t, nest(found["u"]), events, status, stats)
+    if problem.step_times is not None:
+        problem.step_times[:] = [found["step_times"]]
+    final, ts = nest(found["u"]), problem.saves.ts.clone()
+    return Solution(nest(ys), valid, t, final, events, status, stats, ts)

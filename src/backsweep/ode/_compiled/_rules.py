@@ -18,7 +18,6 @@ from torch.autograd import forward_ad
 from backsweep import _torch
 from backsweep.ode._adjoints._node import FIRST_ORDER
 from backsweep.ode._compiled._kernels import (
-    CONSTANT_RESULTS,
     COTANGENT,
     GROUP,
     POINT,
@@ -47,7 +46,7 @@ class _Call:
     @property
     def results(self) -> Sequence[str]:
         if self.is_solve and self.kernels.plan.is_mapped:
-            return *Outputs._fields, *CONSTANT_RESULTS
+            return *Outputs._fields, *self.kernels.plan.constant_results
         return self.wanted or Outputs._fields
 
 

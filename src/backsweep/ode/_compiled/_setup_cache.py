@@ -11,10 +11,11 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep.ode._autodiff._perturbation import is_differentiated
 from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._functions import Drivers, build_system
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._setup import list_callbacks, set_up
 from backsweep.ode._problem._stops import read_values
-from backsweep.ode._problem._system import System, build_system
+from backsweep.ode._problem._system import System
 from backsweep.ode._solvers._interface import Solver
 
 # Past these, the solve itself outlasts its set-up, and the tables are too large to keep.
@@ -29,7 +30,13 @@ class _Varies(Exception):
 
 
 def cached_set_up(
-    f: Callable[..., Any], layout: StateLayout, span: Any, *, callbacks: Any, **options: Any
+    f: Callable[..., Any],
+    layout: StateLayout,
+    span: Any,
+    *,
+    callbacks: Any,
+    drivers: Drivers,
+    **options: Any,
 ) -> Problem:
     callbacks = list_callbacks(callbacks)
     scheduling = [getattr(each, name, None) for each in callbacks for name in _SCHEDULING]
@@ -43,7 +50,7 @@ def cached_set_up(
             torch.is_inference_mode_enabled(),
         )
     except _Varies:
-        return set_up(f, layout, span, callbacks=callbacks, **options)
+        return set_up(f, layout, span, callbacks=callbacks, drivers=drivers, **options)
     if cached:
         [problem] = cached
     else:  # The values are read at each call, and the user's model must not be kept alive.
@@ -51,13 +58,15 @@ def cached_set_up(
             dataclasses.replace(x, values=None) if hasattr(x, "values") else x for x in callbacks
         ]
         with _torch.outside_func_transforms():
-            problem = set_up(f, layout, span, callbacks=blank, **options)
+            problem = set_up(f, layout, span, callbacks=blank, drivers=drivers, **options)
         tables = problem.stops.at, problem.saves.at, problem.tolerance.rtol
         if max(map(Tensor.numel, tables)) <= _MOST_ENTRIES:
-            cached[:] = [problem := problem.with_functions(System(torch.add, [], 0), plans={})]
-    given = build_system(f, callbacks, layout, problem.mass)
+            cached[:] = [
+                problem := problem.with_functions(System(torch.add, [], 0), plans={}, knots=None)
+            ]
+    given = build_system(f, callbacks, layout, problem.mass, drivers, options.get("widths", ()))
     values = read_values(given.callbacks, problem.schedules, layout)
-    return problem.with_functions(given, layout=layout, values=values)
+    return problem.with_functions(given, layout=layout, values=values, knots=drivers.knots)
 
 
 @functools.lru_cache(16)

@@ -44,7 +44,7 @@ _MOST_FORMS = 32  # that one problem keeps
 def integrate_compiled(
     f: object, problem: Problem, u0: Tensor, sensitivity: Sensitivity
 ) -> Solution:
-    """Raises `Unsupported` before it has done anything that shows."""
+    """Raises `Unsupported` and `NewKnots` before it has done anything that shows."""
     compiler.check_device([u0])
     compiler.cpu_backend()
     if not isinstance(sensitivity, SENSITIVITIES):
@@ -81,6 +81,8 @@ def _solve(
     if order and isinstance(sensitivity, BacksolveAdjoint):
         raise Unsupported("BacksolveAdjoint() has no kernel; InterpolatingAdjoint() has")
     tensors = {"u0": u0, **value_tables(traced.problem)}
+    if problem.path is not None:
+        tensors["keys"] = problem.path.keys
     own = functions = [_named(n, each, tensors) for n, each in enumerate(traced.functions)]
     if traced.own is not traced.functions:
         own = [_named(-1, traced.own[0], tensors), *functions[1 : len(traced.own)]]
@@ -90,7 +92,7 @@ def _solve(
         (x.shape, x.dtype, is_trained(x), is_transformed and is_mapped(x)) for x in tensors.values()
     ]
     graphs = [each.graph.digest for each in (*functions, own[0])]
-    options = sensitivity, order, is_recorded, traced.problem.max_step
+    options = sensitivity, order, is_recorded, traced.problem.max_step, problem.step_times is None
     key = *options, pattern, traced.roles, *graphs, *layouts
     if (plan := problem.plans.get(key) if problem.plans else None) is None:
         per_row = weights if is_recorded else ()
@@ -135,7 +137,9 @@ def _plan(
     constants = {name: x for name, x in buffers.items() if name not in times}
     ranks = {name: each.ndim for name, each in (buffers | tensors).items()}
     ranks |= {name: 3 for name in per_row if tensors[name].requires_grad}
-    axes = dict.fromkeys([*indexed, *(name for name in tensors if name.startswith("values"))], 1)
+    indexed |= {name for name in tensors if name.startswith("values")}
+    indexed |= {x for each in functions for x in each.arguments if tensors[x].ndim == 3}
+    axes = dict.fromkeys(indexed, 1)
     settings = _settings(traced, pattern, order > 0)
     spec = KernelSpec(
         "", forward_kernel, settings, u0.shape[0], u0.dtype, constants, axes, functions
@@ -149,9 +153,10 @@ def _plan(
         is_wanted=order > 0,
         is_mapped=any(map(is_mapped, (*tensors.values(), *times.values()))),
         is_interpolating=is_continuous and problem.mass is None,
-        checkpoints=checkpoint_limit(sensitivity) if order else None,
+        checkpoints=checkpoint_limit(sensitivity) if order and problem.step_times is None else None,
         passes_kinks=traced.has_kinks and problem.is_adaptive and order < 2,
         refuses_nan=problem.throw,
+        keeps_step_times=problem.step_times is not None,
     )
     return plan, times
 
@@ -217,10 +222,11 @@ def _settings(traced: Traced, pattern: Pattern | None, is_wanted: bool) -> Kerne
     switches, mass = problem.system.switches, problem.mass
     has_tangent = is_wanted and problem.is_adaptive
     return KernelSettings(
-        problem.method, tuple(problem.layout.sizes), traced.callbacks, problem.system.monitored,
+        problem.method, tuple(problem.tolerance.sizes), traced.callbacks, problem.system.monitored,
         problem.saves.right, problem.clock.dtype, switches.width if switches else 0,
         switches.dtype if switches else problem.clock.dtype, pattern,
         mass and (tuple(map(tuple, _on_host(mass.columns))), mass.is_singular),
+        problem.path.width if problem.path else 0,
         problem.first_step is not None, int(has_tangent), traced.has_kinks and has_tangent,
         traced.uses_time and problem.least_steps is not None,
     )  # fmt: skip

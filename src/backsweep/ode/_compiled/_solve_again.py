@@ -101,13 +101,15 @@ class SolveAgain:
         plain["saves"] = plain["saves"]._replace(
             given=torch.where(x["saves"] < torch.inf, x["saves"], 0)
         )
+        if problem.path is not None:
+            plain["path"] = _torch.tree_map(_constant, problem.path)._replace(keys=x["keys"])
         values = {n: x[f"values{n + shift}"] for n in problem.values}
         system = with_functions(
             problem.given, self.roles, [_in_torch(each, x) for each in self.functions]
         )
-        return dataclasses.replace(problem, values=values, plans=None, **plain).with_functions(
-            system
-        )
+        return dataclasses.replace(
+            problem, values=values, plans=None, step_times=None, **plain
+        ).with_functions(system)
 
 
 def _constant(value: Any) -> Any:

@@ -20,7 +20,8 @@ from backsweep.ode._problem._inspection._trace import trace
 
 _JUMPS = JUMPS.keys() - {"to", "div"} | {"eq", "ne"}
 
-Roles = tuple[tuple[bool, bool], ...]  # whether each callback has a condition, and an affect
+# Whether each callback has a condition, and an affect; and the length of any vector of conditions.
+Roles = tuple[tuple[bool, bool, int | None], ...]
 
 
 class Traced(NamedTuple):
@@ -46,7 +47,7 @@ class Traced(NamedTuple):
         """The roles, with the switches' callback."""
         if (given := self.problem.given).switches is None:
             return self.roles
-        return *self.roles[: given.crossings], (False, False), *self.roles[given.crossings :]
+        return *self.roles[: given.crossings], (False, False, None), *self.roles[given.crossings :]
 
 
 def trace_problem(
@@ -54,17 +55,22 @@ def trace_problem(
 ) -> Traced:
     """
     Args:
-        f: the user's field, or None if the functions are known to have no side effects.
+        f: the user's field, in a list with any noise. None if the functions are known to have no
+            side effects.
         order_for: that of the derivatives that the steps must resolve, given what is captured.
     """
     t = _first_time(problem, u0)
     calls = list(problem.callback_calls(problem.given, t, u0))
     found = {(call.priority, call.role) for call in calls}
-    priorities = range(len(problem.given.callbacks))
-    roles = tuple(((n, "condition") in found, (n, "affect") in found) for n in priorities)
+    roles = tuple(
+        ((n, "condition") in found, (n, "affect") in found, each.width)
+        for n, each in enumerate(problem.given.callbacks)
+    )
     requests = [_request_for(call, problem.given.monitored) for call in calls]
     requests.insert(0, _request("f", f, problem.given.field, t, u0))
     own = _trace_pure(requests) if f is not None else [_trace_again(x.name, x) for x in requests]
+    if problem.knots is not None:
+        problem.knots.settle()
 
     field, order = _traits(own[0].graph), order_for(own)
     uses_time, has_kinks = field.uses_time, field.kinks > 0
@@ -95,7 +101,7 @@ def trace_problem(
 
 def _first_time(problem: Problem, u0: Tensor) -> Tensor:
     def t() -> Tensor:
-        return problem.clock.as_given(problem.clock.start[:, 0].expand(len(u0)))
+        return problem.clock.as_given(problem.clock.start[:, 0].expand(len(u0))).contiguous()
 
     if problem.plans is None:
         return t()
@@ -114,7 +120,7 @@ class _Traits(NamedTuple):
 
 @functools.lru_cache(256)
 def _traits(graph: compiler.RowGraph) -> _Traits:
-    kinks, may_jump = 0, False
+    kinks, may_jump = 0, graph.searches
     for name, arguments, keywords in graph.operations:
         is_whole = name == "to" and arguments[1] in (torch.int32, torch.int64, torch.bool)
         may_jump |= bool(name in _JUMPS or is_whole or dict(keywords).get("rounding_mode"))

@@ -34,6 +34,7 @@ class RecordedEvent(NamedTuple):
     priority: Tensor  # [B]
     t: Tensor  # [B], in solver time
     values: Mapping[int, Tensor]  # [B, ...], by priority
+    crossed: Tensor | None = None  # [B, K]: what the affect of a vector of conditions is given
 
     def root_offset(
         self, system: System, path: Path, offset: Tensor, rate: Tensor, order: int
@@ -45,10 +46,8 @@ class RecordedEvent(NamedTuple):
         """
         conditions = {}
         for each, everywhere in self.fired.items():
-            if (
-                each < system.monitored
-                and (condition := system.callbacks[each].condition) is not None
-            ):
+            if each < system.monitored:
+                condition = system.crossing(each)
                 if not (everywhere or system.skips_idle_rows):
                     condition = _only_for(condition, self.priority == each, *path(offset))
                 conditions[each] = condition
@@ -69,6 +68,8 @@ class RecordedEvent(NamedTuple):
         for each, everywhere in self.fired.items():
             if (affect := system.callbacks[each].affect) is not None:
                 inputs = [t, u, self.values[each]] if each in self.values else [t, u]
+                if self.crossed is not None and (width := system.callbacks[each].width):
+                    inputs.append(self.crossed[:, :width])
                 if everywhere:
                     return affect(*inputs)
                 rows = self.priority == each

@@ -14,10 +14,12 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from backsweep.ode._autodiff._directions import direction
 from backsweep.ode._autodiff._row_derivatives import row_gradients
 from backsweep.ode._events._root_finding import Bracket, tighten
-from backsweep.ode._indexing import least_column, select, take_column, take_one
+from backsweep.ode._indexing import RowFunction, least_column, select, take_column, take_one
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._system import System
 from backsweep.ode._solvers._dense_output import DenseOutput
@@ -163,17 +165,17 @@ def sides_at_root(found: Crossings, values: Tensor) -> Sides:
 def first_sides(problem: Problem, t: Tensor, u: Tensor, slope: Tensor) -> Sides:
     blank = t.new_zeros(len(t), len(problem.directions))
     unknown = Sides(blank + torch.nan, blank, blank)
-    return read_sides(problem.system, t, u, slope, unknown, blank > 0)
+    return read_sides(problem, t, u, slope, unknown, blank > 0)
 
 
 def read_sides(
-    system: System, t: Tensor, u: Tensor, slope: Tensor, old: Sides, tied: Tensor
+    problem: Problem, t: Tensor, u: Tensor, slope: Tensor, old: Sides, tied: Tensor
 ) -> Sides:
     """Return the sides after a jump from `old`, at which the `tied` conditions had their root."""
-    parts = []
-    if count := system.crossings:
+    parts, system = [], problem.system
+    if count := system.columns:
         own = Sides(*(each[:, :count] for each in old))
-        parts.append(_callback_sides(system, t, u, slope, own, tied[:, :count]))
+        parts.append(_callback_sides(problem, t, u, slope, own, tied[:, :count]))
     if system.switches is not None:  # A mode is its own record of the side.
         margins = system.margins(t.detach(), u.detach()).detach()
         parts.append(Sides(margins, torch.ones_like(margins), torch.zeros_like(margins)))
@@ -182,28 +184,66 @@ def read_sides(
 
 def by_callback(system: System, columns: Tensor) -> Tensor:
     """Turn booleans for each condition and margin, [B, C], into those for each callback."""
-    if system.switches is None:
+    if not system.widest and system.switches is None:
         return columns
-    count = system.crossings
-    return torch.cat([columns[:, :count], columns[:, count:].any(1, keepdim=True)], 1)
+    *parts, margins = columns.split([*system.widths, columns.shape[1] - system.columns], 1)
+    parts += [margins] * (system.switches is not None)
+    return torch.stack([each.any(1) for each in parts], 1)
+
+
+def _rates(
+    condition: RowFunction, t: Tensor, u: Tensor, slope: Tensor, spread: Tensor | None
+) -> Tensor:
+    """Return [B, 4]: the value, its rate along `slope` and along `spread`, and its terms' size."""
+    value, by_t, by_u = row_gradients(condition, t, u)
+    size = (by_u * u).abs().sum(1) + (by_t * t).abs()
+    scatter = torch.zeros_like(size) if spread is None else (by_u * spread).sum(1).double()
+    return torch.stack([value.double(), by_t + (by_u * slope).sum(1), scatter, size], 1)
+
+
+def _vector_rates(
+    problem: Problem,
+    condition: RowFunction,
+    point: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    was_at_zero: Tensor,
+) -> Tensor:
+    """Return `_rates` for each condition, [B, K, 4]. One far from zero gets only its value."""
+    t, u, *_ = point
+    change = torch.finfo(u.dtype).eps ** 0.5
+    nudged = torch.addcmul(u, u, direction(u.shape[1:], 0, u), value=change)
+    value, beside = (condition(*x).detach().double() for x in ((t, u), (t + change * t, nudged)))
+    columns = torch.arange(value.shape[1], device=u.device)
+
+    def read_one(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        left, found = state
+        column = least_column((~left).long())
+        own = _rates(lambda t, u: take_column(condition(t, u), column), *point)
+        is_read = left & (columns == column.unsqueeze(1))
+        return left & ~is_read, torch.where(is_read.unsqueeze(2), own.unsqueeze(1), found)
+
+    first = was_at_zero | ~(value.abs() > (beside - value).abs()), pad(value.unsqueeze(2), (0, 3))
+    return problem.repeat(lambda state: state[0].any(1), read_one, first)[1]  # type: ignore[no-any-return]
 
 
 def _callback_sides(
-    system: System, t: Tensor, u: Tensor, slope: Tensor, old: Sides, tied: Tensor
+    problem: Problem, t: Tensor, u: Tensor, slope: Tensor, old: Sides, tied: Tensor
 ) -> Sides:
-    columns = []
-    for callback in system.callbacks[: system.crossings]:
+    system, was_at_zero, parts = problem.system, tied | (old.band > 0), []
+    point = t, u, slope, problem.spread(t, u)
+    for callback, own in zip(system.callbacks, was_at_zero.split(system.widths, 1), strict=False):
         assert callback.condition is not None
-        value, by_t, by_u = row_gradients(callback.condition, t, u)
-        size = (by_u * u).abs().sum(1) + (by_t * t).abs()
-        columns.append(torch.stack([value.double(), by_t + (by_u * slope).sum(1), size]))
-    value, rate, size = torch.stack(columns, 2).unbind()
+        if callback.width:
+            parts.append(_vector_rates(problem, callback.condition, point, own))
+        else:
+            parts.append(_rates(callback.condition, *point).unsqueeze(1))
+    value, rate, scatter, size = torch.cat(parts, 1).unbind(2)
     noise = 4 * torch.finfo(u.dtype).eps * size.nan_to_num(0, 0) + 1e-300
     band = torch.maximum(noise + torch.where(tied, 2 * old.value.abs(), 0), old.band)
 
-    was_at_zero = tied | (old.band > 0)
     is_at_zero = (value.abs() <= band) & (was_at_zero | (value != old.value))
     heading = torch.where(rate.abs() > 0, rate.sign(), old.side * was_at_zero)
+    if problem.path is not None:  # Noise may take it to either side.
+        heading = heading * (scatter == 0)
     side = torch.where(value == old.value, old.side, value.sign())
     return Sides(value, torch.where(is_at_zero, heading, side), torch.where(is_at_zero, band, 0))
 
@@ -214,8 +254,8 @@ def crossing_rates(
     """Return how fast the condition of each row's callback changes along `path`, or 0."""
     rates = torch.zeros_like(offset)
     for each in priorities:
-        condition = system.callbacks[each].condition
-        if each < system.monitored and condition is not None:
+        if each < system.monitored:
+            condition = system.crossing(each)
             _, rate = row_gradients(lambda x, g=condition: g(*path(x)), offset)
             rates = torch.where(priority == each, rate, rates)
     return rates.nan_to_num(0, 0, 0)

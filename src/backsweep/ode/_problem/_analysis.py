@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from backsweep.ode._arguments import as_tensor
 from backsweep.ode._host_sync import largest
 from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._functions import condition_widths
 from backsweep.ode._problem._inspection._condition_times import (
     SAWTOOTHS,
     instants_tested,
@@ -54,8 +56,13 @@ def first_calls(problem: Problem, u: Tensor) -> list[tuple[str, RowFunction, lis
 
 
 def prepare(set_up: Callable[..., Problem], u: Tensor, coarsest: float = 1e-5) -> Problem:
-    """Return `set_up()`, or set up again if `t` needs float64 or a condition needs stops."""
+    """Return `set_up()`, or set up again for what a first look at the functions shows: vectors of
+    conditions, a `t` that needs float64, or a condition that needs stops."""
     problem = set_up()
+    if problem.given.crossings:
+        t = problem.clock.as_given(problem.clock.start.detach()[:, 0].expand(len(u)))
+        if any(widths := condition_widths(problem.given, problem.layout, t, u)):
+            problem = (set_up := functools.partial(set_up, widths=widths))()
     if problem.clock.coarseness > coarsest:
         problem = _with_wider_time(problem, set_up(time_dtype=torch.float64), u)
     stops = _tested_times(problem, u)
@@ -130,7 +137,7 @@ def _tested_times(problem: Problem, u: Tensor) -> Tensor | None:
 
 
 def inspect_field(problem: Problem, u: Tensor, order: int) -> FieldAnalysis:
-    """Raises `RowsMix`, for the callbacks too.
+    """Raises `RowsMix` and `NewKnots`, for the callbacks too.
 
     Args:
         order: as for `find_switches`, should anything turn out to need a gradient.
@@ -154,6 +161,8 @@ def inspect_field(problem: Problem, u: Tensor, order: int) -> FieldAnalysis:
             )
         if mixes_rows(traced, function, arguments):
             raise RowsMix(name)
+    if problem.knots is not None:
+        problem.knots.settle()
     has_sawtooth = any(call.name in SAWTOOTHS for each in traces[1:] for call in each.calls)
     field = find_field(problem, traces[0], calls[0][2], order * is_wanted)
     hides_state = bool(dataflow(traces[0]).escapes & STATE) and not is_wanted

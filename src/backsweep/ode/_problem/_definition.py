@@ -7,16 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from backsweep.ode._autodiff._directions import direction
 from backsweep.ode._autodiff._row_derivatives import row_jacobians
 from backsweep.ode._host_sync import repeat
 from backsweep.ode._indexing import RowFunction
+from backsweep.ode._inputs._knots import Knots
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._stops import Saves, Stops
 from backsweep.ode._problem._system import FlatCallback, System, detached_call, hold
 from backsweep.ode._problem._tangent_control import TangentControl
 from backsweep.ode._problem._time_span import Clock
 from backsweep.ode._problem._tolerance import Tolerance
+from backsweep.ode._solvers._brownian import COUNTERS, BrownianPath
 from backsweep.ode._solvers._interface import Interval, Method, StepResult, VectorField
 from backsweep.ode._solvers._jacobians import DenseJacobian, Jacobian, TangentJacobian
 from backsweep.ode._solvers._mass_matrix import MassMatrix
@@ -66,6 +70,9 @@ class Problem:
     hides_state: bool = False  # the same of the state, if no derivative is wanted
     tangent: TangentControl | None = None
     mass: MassMatrix | None = None
+    path: BrownianPath | None = None
+    knots: Knots | None = None
+    step_times: list[Tensor] | None = None  # is given those at which the steps begin, [B, N]
     # A kernel has its own: from the problem, t, u and whether a graph is needed; and `repeat`.
     linearise: "Callable[[Problem, Tensor, Tensor, bool], Jacobian] | None" = None
     repeat: Callable[..., Any] = repeat
@@ -74,6 +81,15 @@ class Problem:
     @property
     def is_adaptive(self) -> bool:
         return self.method.is_adaptive
+
+    @property
+    def has_free_steps(self) -> bool:
+        """Whether a step ends at a time of its own. If not, it keeps its length."""
+        return self.method.is_adaptive or self.path is not None
+
+    @property
+    def needs_general_loop(self) -> bool:
+        return self.path is not None or self.step_times is not None or not self.saves.has_ties
 
     @property
     def has_constraints(self) -> bool:
@@ -120,10 +136,11 @@ class Problem:
 
     def holding(self, modes: Tensor | None, column: Tensor | None = None) -> "Problem":
         """As `System.holding`."""
-        if modes is None:
+        if modes is None and (column is None or not self.system.widest):
             return self
         system, frozen = (each.holding(modes, column) for each in (self.system, self.frozen))
-        tangent = self.tangent and self.tangent._replace(field=hold(self.tangent.field, modes))
+        if (tangent := self.tangent) is not None and modes is not None:
+            tangent = tangent._replace(field=hold(tangent.field, modes))
         return replace(self, system=system, frozen=frozen, tangent=tangent)
 
     def step(
@@ -134,13 +151,24 @@ class Problem:
 
     def vector_field(self, order: int = 0) -> VectorField:
         linearise = functools.partial(self.linearise or Problem._dense_jacobian, self)
-        return VectorField(self.system.field, self.frozen.field, order, linearise, self.mass)
+        return VectorField(
+            self.system.field, self.frozen.field, order, linearise, self.mass, self.path
+        )
 
     def slope(self, t: Tensor, u: Tensor, value: Tensor | None = None) -> Tensor:
         """As `VectorField.slope`, without a graph."""
         if self.mass is None:
             return self.frozen.field(t, u) if value is None else value
         return self.vector_field().slope(t, u, value)
+
+    def spread(self, t: Tensor, u: Tensor) -> Tensor | None:
+        """Return what some noise would add to the slope, if the problem has any."""
+        if self.path is None:
+            return None
+        extra = self.path.width + COUNTERS
+        state, rate = u[:, :-extra], pad(direction([self.path.width], 0, u), (0, COUNTERS))
+        sides = (torch.cat([state, x.expand(len(u), -1)], 1) for x in (rate, 0 * rate))
+        return torch.sub(*(self.frozen.field(t, each) for each in sides))
 
     @property
     def differentiable_slope(self) -> RowFunction:
@@ -196,6 +224,8 @@ class Problem:
             values = [self.values[priority]] if priority in self.values else []
             if callback.affect is not None and all(table.shape[1] for table in values):
                 inputs = [t, u, *(table[:, 0] for table in values)]
+                if callback.width:
+                    inputs.append(u.new_ones(len(u), callback.width, dtype=torch.bool))
                 yield UserCall(priority, "affect", callback, callback.affect, inputs)
 
     def slack(self, t: Tensor) -> Tensor:

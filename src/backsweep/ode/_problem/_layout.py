@@ -1,5 +1,6 @@
 """A user's nested state, and the matrix [B, D] that the solver works on."""
 
+import copy
 import dataclasses
 import math
 from typing import Any
@@ -19,7 +20,12 @@ class StateLayout:
     Args:
         is_batched: if not, all of `u0` is the solver's one row.
         samples: the batch of a `u0` that is one row because its samples are coupled.
+
+    Attributes:
+        hidden: how many more columns the solver's state ends in. `nest` drops them.
     """
+
+    hidden = 0
 
     def __init__(self, u0: Nested, is_batched: bool = True, samples: int | None = None) -> None:
         if _torch.is_exported():
@@ -30,10 +36,10 @@ class StateLayout:
         _check_nesting(u0, "u0")
         leaves, self._nesting = _torch.tree_leaves(u0), _torch.tree_map(lambda _: 0, u0)
         _check_leaves(leaves, is_batched)
-        self.is_batched, self._samples = is_batched, samples
+        self.is_batched, self.samples = is_batched, samples
         self.batch = len(leaves[0]) if is_batched else 1
         self.dtype, self.device = leaves[0].dtype.to_real(), leaves[0].device
-        self._shapes = [leaf.shape for leaf in leaves]
+        self.shapes = [leaf.shape for leaf in leaves]
         self.are_complex = [leaf.is_complex() for leaf in leaves]
         self.sizes = [math.prod(x.shape[is_batched:]) * (1 + x.is_complex()) for x in leaves]
         self._is_tensor = isinstance(u0, Tensor) and not u0.is_complex()
@@ -44,32 +50,41 @@ class StateLayout:
     @property
     def hint(self) -> str:
         """A sentence for errors that a missing batch axis may explain."""
-        return ONE_SYSTEM if self.is_batched and any(len(x) == 1 for x in self._shapes) else ""
+        return ONE_SYSTEM if self.is_batched and any(len(x) == 1 for x in self.shapes) else ""
 
     def signature(self) -> tuple[object, ...]:
         kinds = type(self._nesting), self.dtype, self.device, self.is_batched
-        return *kinds, *self._shapes, *self.are_complex
+        return *kinds, self.hidden, *self.shapes, *self.are_complex
+
+    def with_hidden(self, columns: int) -> "StateLayout":
+        layout = copy.copy(self)
+        layout.hidden = columns
+        return layout
+
+    def like_state(self, leaves: list[Tensor]) -> Nested:
+        return tuple(leaves) if self._is_tuple else _torch.tree_unflatten(self._nesting, leaves)
 
     def time(self, t: Tensor) -> Tensor:
         """Turn the solver's times, [B], into what the user's functions get."""
         if self.is_batched:
             return t
-        return t[0] if self._samples is None else t.repeat(self._samples)
+        return t[0] if self.samples is None else t.repeat(self.samples)
 
     def nest(self, flat: Tensor) -> Nested:
         """Turn [..., B, D] into the user's structure."""
+        flat = flat[..., : -self.hidden].contiguous() if self.hidden else flat
         if self._is_matrix:
             return flat
         if self._is_tensor:
-            return flat.reshape((*flat.shape[:-2], *self._shapes[0]))
+            return flat.reshape((*flat.shape[:-2], *self.shapes[0]))
         leaves = []
         for part, shape, is_complex in zip(
-            flat.split(self.sizes, -1), self._shapes, self.are_complex, strict=True
+            flat.split(self.sizes, -1), self.shapes, self.are_complex, strict=True
         ):
             # A copy, since autograd forbids changing the results of a split in place.
             own = torch.complex(part[..., ::2], part[..., 1::2]) if is_complex else part.clone()
             leaves.append(own.reshape((*flat.shape[:-2], *shape)))
-        return tuple(leaves) if self._is_tuple else _torch.tree_unflatten(self._nesting, leaves)
+        return self.like_state(leaves)
 
     def flatten(self, state: Nested, source: str) -> Tensor:
         """Return `state`, which `source` gave, as [B, D] in the dtype and device of `u0`.
@@ -81,7 +96,7 @@ class StateLayout:
         else:
             parts = [
                 self._checked(leaf, place, source).reshape(self.batch, self.sizes[place])
-                for place, leaf in enumerate(self._leaves(state, source))
+                for place, leaf in enumerate(self.leaves(state, source))
             ]
             flat = torch.cat(parts, 1)
         if self.dtype != torch.float64 and _torch.in_dual_level():
@@ -92,11 +107,11 @@ class StateLayout:
     def broadcast(self, value: Any, name: str) -> Tensor:
         """Return [B, D] from one value for the whole state, or one for each of its tensors."""
         nested = is_container(value) and is_container(self._nesting)
-        leaves = self._leaves(value, name) if nested else [value] * len(self._shapes)
+        leaves = self.leaves(value, name) if nested else [value] * len(self.shapes)
         try:
             parts = [
                 torch.as_tensor(leaf, dtype=self.dtype, device=self.device).expand(shape)
-                for leaf, shape in zip(leaves, self._shapes, strict=True)
+                for leaf, shape in zip(leaves, self.shapes, strict=True)
             ]
         except (RuntimeError, TypeError) as error:
             raise ValueError(f"{name} must be a number, or broadcast to u0. ({error})") from None
@@ -105,7 +120,7 @@ class StateLayout:
             [x.reshape(self.batch, -1).repeat_interleave(1 + n, 1) for x, n in pairs], 1
         )
 
-    def _leaves(self, state: Nested, source: str) -> list[Any]:
+    def leaves(self, state: Nested, source: str) -> list[Any]:
         if self._is_tuple and type(state) is tuple and len(state) == len(self.sizes):
             return list(state)
         try:
@@ -115,7 +130,7 @@ class StateLayout:
 
     def _checked(self, leaf: Any, place: int, source: str) -> Tensor:
         """Return the real numbers of the tensor that stands for leaf number `place`."""
-        shape, is_complex = self._shapes[place], self.are_complex[place]
+        shape, is_complex = self.shapes[place], self.are_complex[place]
         is_ready = isinstance(leaf, Tensor) and leaf.dtype == self.dtype and leaf.shape == shape
         if is_ready and not is_complex:
             return leaf if leaf.device == self.device else leaf.to(self.device)  # type: ignore[no-any-return]

@@ -6,18 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from backsweep.ode._arguments import count, positive
 from backsweep.ode._callbacks import CALLBACKS, Callback, ContinuousCallback, PeriodicCallback
 from backsweep.ode._host_sync import largest
 from backsweep.ode._problem import _stops
 from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._functions import Drivers, build_system
 from backsweep.ode._problem._layout import StateLayout
-from backsweep.ode._problem._system import build_system, detached_call
+from backsweep.ode._problem._noise import refuse_singular_times
+from backsweep.ode._problem._system import detached_call
 from backsweep.ode._problem._time_span import Clock, TimeReader
 from backsweep.ode._problem._tolerance import Tolerance
+from backsweep.ode._solvers._brownian import MOST_CELLS, BrownianPath
 from backsweep.ode._solvers._interface import Solver
 from backsweep.ode._solvers._mass_matrix import read_mass_matrix
+from backsweep.ode._solvers._stochastic import on_path
 
 # The default limits, on top of the steps and events that the arguments themselves call for.
 STEPS, EVENTS = 20_000, 10_000
@@ -37,7 +42,10 @@ def set_up(
     save_side: str = "left",
     callbacks: Sequence[Callback] | Callback = (),
     mass_matrix: Any = None,
+    drivers: Drivers = Drivers(),  # noqa: B008
+    widths: Sequence[int | None] = (),
     stops: Any = None,
+    knots: Sequence[Tensor] = (),
     time_dtype: torch.dtype | None = None,
     first_step: float | None = None,
     max_step: float | None = None,
@@ -57,6 +65,7 @@ def set_up(
             f"not {solver!r}."
         )
     method = solver._method(layout.dtype, layout.device)
+    method = method if drivers.noise is None else on_path(method)
     method.check_size(layout.batch, sum(layout.sizes))
     mass = None
     if mass_matrix is not None:
@@ -71,7 +80,7 @@ def set_up(
         mass = read_mass_matrix(mass_matrix, *state, layout.hint)
     reader = TimeReader(span, layout, time_dtype)
     clock = reader.clock
-    given = build_system(f, list_callbacks(callbacks), layout, mass)
+    given = build_system(f, list_callbacks(callbacks), layout, mass, drivers, widths)
     system = given.oriented(clock.direction, clock.dtype)
     wrapped = system.callbacks
     monitored = [each.given for each in wrapped if isinstance(each.given, ContinuousCallback)]
@@ -88,8 +97,13 @@ def set_up(
     # An endless schedule needs just enough periods to meet that limit.
     schedules = _stops.read_schedules(reader, wrapped, endless_periods=max_events or 0)
     values = _stops.read_values(wrapped, schedules, layout)
-    if stops is not None:
-        schedules[len(wrapped)] = reader.read_many(stops, "The times to step to")
+    others = [] if stops is None else [reader.read_many(stops, "The times to step to")]
+    for each in knots:
+        own = each if layout.is_batched else each.flatten()
+        others.append(reader.read_many(own, "The times of an Interpolation"))
+    if others:
+        rows = max(map(len, others))
+        schedules[len(wrapped)] = torch.cat([each.expand(rows, -1) for each in others], 1)
     save_times = clock.end if saveat is None else reader.read_many(saveat, "saveat")
     clock = reader.clock
     merged = _stops.merge_stops(clock, schedules, len(wrapped), layout.batch)
@@ -107,7 +121,17 @@ def set_up(
     if max_events is None:
         max_events = max_steps if any(follows) else EVENTS + scheduled
 
-    device = layout.device
+    device, path = layout.device, None
+    if drivers.noise is not None:  # Its keys are drawn once all is known to be in order.
+        grid = clock.start.detach()[:, 0], longest, clock.direction, clock.eps
+        path = BrownianPath(merged.last, drivers.noise.width(layout), *grid)
+        refuse_singular_times(path, clock, schedules, merged)
+        max_steps = min(max_steps, MOST_CELLS)
+    directions = [
+        each.direction or 2
+        for each, width in zip(monitored, system.widths, strict=True)
+        for _ in range(width)
+    ]
     return Problem(
         given=given,
         system=system,
@@ -120,7 +144,7 @@ def set_up(
         saves=_stops.order_saves(clock, save_times, save_side, layout.batch),
         schedules=schedules,
         values=values,
-        directions=torch.tensor([each.direction or 2 for each in monitored], device=device),
+        directions=torch.tensor(directions, device=device),
         terminal=torch.tensor(terminal, dtype=torch.bool, device=device),
         follows_steps=torch.tensor(follows, device=device) if monitored or any(follows) else None,
         first_step=None if first_step is None else positive(first_step, "first_step"),
@@ -130,6 +154,8 @@ def set_up(
         max_events=max_events,
         throw=throw,
         mass=mass,
+        path=path,
+        knots=drivers.knots,
     )
 
 
@@ -163,4 +189,8 @@ def _tolerance(rtol: Any, atol: Any, layout: StateLayout) -> Tolerance:
     is_sound = (relative >= 0) & (absolute >= 0) & (relative + absolute > 0) & relative.isfinite()
     if largest((~is_sound).any(1))[0]:
         raise ValueError(f"rtol={rtol} and atol={atol} must not be negative, nor both zero.")
-    return Tolerance(relative, absolute.clamp(min=torch.finfo(layout.dtype).tiny), layout.sizes)
+    absolute, sizes = absolute.clamp(min=torch.finfo(layout.dtype).tiny), layout.sizes
+    if layout.hidden:
+        relative, absolute = (pad(x, (0, layout.hidden), value=1) for x in (relative, absolute))
+        sizes = [*sizes, layout.hidden]
+    return Tolerance(relative, absolute, sizes)

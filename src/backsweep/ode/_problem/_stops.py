@@ -37,6 +37,11 @@ class Saves(NamedTuple):
     at: Tensor  # the same, but infinite where unused
     places: Tensor | None  # where each of the user's slots went, if any moved
     right: bool
+    ts: Tensor  # [T, B], as the user gave them
+    has_ties: bool = True  # whether a save within rounding of an event counts as at its time
+
+    def slack(self, slack: Tensor) -> Tensor:
+        return slack if self.has_ties else 0 * slack
 
     def count_until(self, horizon: Tensor, least: Tensor) -> Tensor:
         """Return how many of each row's times are at most `horizon`, or `least` if that is more."""
@@ -161,10 +166,12 @@ def order_saves(clock: Clock, times: Tensor, side: str, batch: int) -> Saves:
             f"saveat[{index:.0f}] = {time:.9g} {fault} for sample {row}. Save times must run in "
             "order from t0 to t1. Mark the slots that a sample does not use with NaN."
         )
-    places = None
+    places, ts = None, times
+    if clock.is_endless:
+        ts = torch.where(ts >= FOREVER, torch.inf, ts)
     if has_gaps:
         order = unused.int().argsort(dim=1, stable=True)
         times, places = take(times, order), order.argsort(1).expand(batch, -1)
     at = times.detach().nan_to_num(torch.inf, torch.inf).expand(batch, -1).contiguous()
     given = torch.where(times.isfinite(), times, 0).expand(batch, -1)
-    return Saves(given, at, places, side == "right")
+    return Saves(given, at, places, side == "right", clock.orient(ts).T.expand(-1, batch))

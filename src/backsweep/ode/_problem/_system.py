@@ -3,16 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from backsweep._tape_context import observed
-from backsweep.ode._callbacks import Callback, ContinuousCallback, DiscreteCallback
+from backsweep.ode._callbacks import Callback, DiscreteCallback
 from backsweep.ode._indexing import RowFunction, take_column
-from backsweep.ode._problem._layout import StateLayout
-from backsweep.ode._solvers._mass_matrix import MassMatrix
 
 ON_SURFACE = 1e-300  # the size of the margin of a switch whose operands are equal
 
@@ -24,6 +21,7 @@ class FlatCallback(NamedTuple):
     given: Callback | None
     condition: RowFunction | None
     affect: RowFunction | None
+    width: int | None = None  # of a vector of conditions
 
     @property
     def name(self) -> str:
@@ -75,24 +73,43 @@ class System:
     skips_idle_rows: bool = False  # whether a zero cotangent gives zero gradients, even with NaN
     switches: Switches | None = None
     modes: Tensor | None = None
+    column: Tensor | None = None  # [B]: each row's own, of the margins or a vector of conditions
 
     @property
     def crossings(self) -> int:
         """The number of the user's continuous callbacks, and so the priority of any switches."""
         return self.monitored - (self.switches is not None)
 
+    @property
+    def widths(self) -> list[int]:
+        """How many conditions each of the user's continuous callbacks has."""
+        return [each.width or 1 for each in self.callbacks[: self.crossings]]
+
+    @property
+    def columns(self) -> int:
+        """How many they have in all, and so the first column of the margins."""
+        return sum(self.widths)
+
+    @property
+    def widest(self) -> int:
+        """The longest vector of conditions, or 0."""
+        return max((each.width or 0 for each in self.callbacks), default=0)
+
     def holding(self, modes: Tensor | None, column: Tensor | None = None) -> "System":
-        """Return the system in `modes`. The switches' condition is each row's margin `column`."""
+        """Return the system in `modes`, and with `column` if one is given."""
+        system = self if column is None else dataclasses.replace(self, column=column)
         if modes is None or self.switches is None:
-            return self
-        callbacks, margins = list(self.callbacks), self.switches.margins
-        if column is not None:
-            callbacks[self.crossings] = callbacks[self.crossings]._replace(
-                condition=lambda t, u: take_column(margins(t, u, modes), column)
-            )
-        return dataclasses.replace(
-            self, field=hold(self.field, modes), callbacks=callbacks, modes=modes
-        )
+            return system
+        return dataclasses.replace(system, field=hold(self.field, modes), modes=modes)
+
+    def crossing(self, priority: int) -> RowFunction:
+        """Return the one condition, [B], of a continuous callback that each row's event is of."""
+        callback, column = self.callbacks[priority], self.column
+        function = callback.condition or self.margins
+        if callback.condition is not None and callback.width is None:
+            return function
+        assert column is not None
+        return lambda t, u: take_column(function(t, u), column)
 
     def margins(self, t: Tensor, u: Tensor) -> Tensor:
         assert self.switches is not None
@@ -103,7 +120,7 @@ class System:
         functions = filter(
             None, (callback.condition for callback in self.callbacks[: self.crossings])
         )
-        columns = [function(t, u).double().unsqueeze(1) for function in functions]
+        columns = [function(t, u).double().view(len(t), -1) for function in functions]
         if self.switches is not None:
             columns.append(self.margins(t if t_margins is None else t_margins, u))
         return torch.cat(columns, 1)
@@ -114,7 +131,9 @@ class System:
         def wrap(function: RowFunction | None) -> RowFunction | None:
             return function and functools.partial(call, function)
 
-        wrapped = [FlatCallback(*x[:2], wrap(x.condition), wrap(x.affect)) for x in self.callbacks]
+        wrapped = [
+            x._replace(condition=wrap(x.condition), affect=wrap(x.affect)) for x in self.callbacks
+        ]
         switches = self.switches
         if switches is not None:
             margins, refresh = (functools.partial(call, each) for each in switches[:2])
@@ -144,65 +163,3 @@ class System:
 def detached_call(function: RowFunction, *arguments: Tensor) -> Tensor:
     """Call for the value alone. Grad mode stays as it is, since a field may use autograd itself."""
     return function(*[argument.detach() for argument in arguments]).detach()
-
-
-def build_system(
-    f: Callable[[Tensor, Any], Any],
-    listed: Sequence[Callback],
-    layout: StateLayout,
-    mass: MassMatrix | None,
-) -> System:
-    """Wrap the user's functions. They take the user's time, in the state's dtype."""
-    dtype = layout.dtype
-
-    def field(t: Tensor, u: Tensor) -> Tensor:
-        value = layout.flatten(observed(f, layout.time(t), layout.nest(u)), "f")
-        return value if mass is None else mass.equations(value)
-
-    def wrap(index: int, given: Any) -> FlatCallback:
-        name = FlatCallback(index, given, None, None).name
-        is_continuous = isinstance(given, ContinuousCallback)
-
-        def condition(t: Tensor, u: Tensor) -> Tensor:
-            value = given.condition(layout.time(t), layout.nest(u))
-            _check_condition(value, name, layout, is_continuous)
-            return value.reshape(-1).to(u.device, dtype if is_continuous else torch.bool)  # type: ignore[no-any-return]
-
-        def affect(t: Tensor, u: Tensor, *values: Tensor) -> Tensor:
-            # It gets a copy, which it is free to change in place.
-            own = values if layout.is_batched else [each[0] for each in values]
-            result = given.affect(layout.time(t), layout.nest(u.clone()), *own)
-            return layout.flatten(result, f"The affect of {name}")
-
-        has_condition = hasattr(given, "condition")
-        has_affect = given.affect is not None
-        return FlatCallback(
-            index, given, condition if has_condition else None, affect if has_affect else None
-        )
-
-    callbacks = [wrap(index, given) for index, given in enumerate(listed)]
-    continuous = [each for each in callbacks if isinstance(each.given, ContinuousCallback)]
-    others = [each for each in callbacks if not isinstance(each.given, ContinuousCallback)]
-    return System(field, [*continuous, *others], len(continuous))
-
-
-def _check_condition(value: Any, name: str, layout: StateLayout, is_continuous: bool) -> None:
-    shapes = [(layout.batch,), (layout.batch, 1)] if layout.is_batched else [(), (1,)]
-    if not isinstance(value, Tensor) or value.shape not in shapes:
-        found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
-        wanted = f"a value for each sample, of shape [{layout.batch}]"
-        raise ValueError(
-            f"The condition of {name} must return a tensor with "
-            f"{wanted if layout.is_batched else 'one value'}, but returned {found}. For several "
-            f"conditions, use several callbacks.{layout.hint}"
-        )
-    if is_continuous and not value.is_floating_point():
-        raise TypeError(
-            f"The condition of {name} returned {value.dtype}, but must return floats that cross "
-            "zero at the event: write u - level for u > level, or use DiscreteCallback."
-        )
-    if not is_continuous and value.dtype != torch.bool:
-        raise TypeError(
-            f"The condition of {name} returned {value.dtype}, but must return booleans. To find "
-            "where a value crosses zero, use ContinuousCallback."
-        )

@@ -129,7 +129,7 @@ class LocalSolution(NamedTuple):
     ) -> list["LocalSolution"]:
         """Return one for each column of `offsets`, [B, n], from the start of the step."""
         field, method, offsets = problem.differentiable_slope, problem.method, offsets.detach()
-        t, first, last = (each.detach().unsqueeze(1) for each in (dense.t, *interval[1:]))
+        t, first, last = (each.detach().unsqueeze(1) for each in (dense.t, *interval[1:3]))
         times = (t + offsets).minimum(last).maximum(first)  # The field may jump at either end.
         states = dense.at(method, offsets - (dense.t.unsqueeze(1) - t))
         # A step of length zero may reach past a switch, where the field has no value.

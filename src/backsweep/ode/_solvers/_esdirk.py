@@ -61,7 +61,7 @@ class Esdirk(RungeKuttaMethod):
     ) -> StepResult:
         times, t, h = interval.at(self.nodes).unbind(), interval.first, interval.h
         gamma_h = (self.tableau.diagonal * h).to(u.dtype).unsqueeze(1)
-        scale, (f, frozen, order, _, mass) = gamma_h.detach(), field
+        scale, (f, frozen, order, _, mass, _) = gamma_h.detach(), field
         solve, first = (
             field.stage_solver(field.frozen_jacobian(t, u), scale),
             field.slope(t, u, first),

@@ -188,6 +188,9 @@ class Euler(FixedStep):
 class Heun(FixedStep):
     """Heun's method, the explicit trapezoidal rule: 2 stages, of order 2, as is its dense output.
 
+    With `noise=` it solves Stratonovich's equation, with a strong order of 1 if the noise is
+    commutative, as scalar and additive noise are, and otherwise of 1/2.
+
     Example:
         >>> bs.ode.solve(lambda t, u: -u, torch.ones(1), (0, 1), solver=bs.ode.Heun(0.5)).u_final
         tensor([0.3906])

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from backsweep.ode._indexing import RowFunction
+from backsweep.ode._solvers._brownian import BrownianPath
 from backsweep.ode._solvers._jacobians import Jacobian, LinearSolve
 from backsweep.ode._solvers._mass_matrix import MassMatrix
 
@@ -26,6 +27,7 @@ class Interval(NamedTuple):
     h: Tensor
     first: Tensor
     last: Tensor
+    start: Tensor | None = None  # the step's own, by which a stochastic method finds its noise
 
     def at(self, nodes: Tensor) -> Tensor:
         """Return times [s, B] for fractions [s, 1] of the step. 0 and 1 give the ends exactly."""
@@ -47,6 +49,7 @@ class VectorField(NamedTuple):
     order: int
     linearise: Callable[[Tensor, Tensor, bool], Jacobian] | None = None
     mass: MassMatrix | None = None
+    path: BrownianPath | None = None
 
     @property
     def function(self) -> RowFunction:

@@ -9,6 +9,7 @@ from backsweep.ode._events._location import Crossings, find_crossings
 from backsweep.ode._indexing import select, take_one
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._tangent_control import split
+from backsweep.ode._problem._tolerance import smallest_step
 from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._solvers._interface import Interval, StepResult
 from backsweep.ode._stepping._state import SolverState
@@ -54,11 +55,14 @@ def attempt_step(problem: Problem, state: SolverState, first: Tensor) -> StepAtt
         held = held | (state.pending & (torch.arange(callbacks, device=t.device) < turn)).any(1)
     # The stretch leaves no sliver to a step that divides the span but for rounding.
     stretch = torch.minimum(next_stop.slack, 0.05 * state.h)  # It must not undo a rejection.
-    to_stop = (torch.add(t + stretch, state.h, alpha=1 + 1e-6) >= at) & ~held
-    t_step = torch.where(held, t, torch.where(to_stop, at, t + state.h))
+    h = state.h
+    if problem.path is not None:  # Even after a root at its very end, a cell has one more step.
+        h = torch.minimum(problem.path.cell_end(u) - t, 2 * h).maximum(smallest_step(t))
+    to_stop = (torch.add(t + stretch, h, alpha=1 + 1e-6) >= at) & ~held
+    t_step = torch.where(held, t, torch.where(to_stop, at, t + h))
     t_last = torch.minimum(t_step, take_one(problem.stops.before, state.stop))
     t_last = torch.where(held, state.t_slope, torch.maximum(t_last, state.t_slope))
-    interval = Interval(t_step - t, state.t_slope, t_last)
+    interval = Interval(t_step - t, state.t_slope, t_last, t)
     stages, tangent, error, ratio = _step(problem, state, interval, first)
     dense = DenseOutput.spanning(t, interval.h, u, stages)
 

@@ -5,13 +5,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from backsweep.ode._events import _location
 from backsweep.ode._events._root_finding import Bracket
 from backsweep.ode._events._switching import leaves_rest, switch
+from backsweep.ode._events._vectors import fire
 from backsweep.ode._indexing import least_column, select, take_column, take_one
 from backsweep.ode._problem._consistency import consistent_tangent, make_consistent
 from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._system import System
 from backsweep.ode._solution import Status
 from backsweep.ode._stepping._attempt import StepAttempt
 from backsweep.ode._stepping._state import LAST_EVENT, ConditionMonitor, EventRecord, SolverState
@@ -65,9 +68,12 @@ def handle_events(
     passed = outcome.arrived & (priority >= outcome.attempt.next_stop.priority)
     slot = take_one(problem.stops.slot, state.stop)
 
-    after = before
+    after, crossed = before, None
+    if problem.system.widest:
+        state, after, slot, crossed = _fire_vectors(problem, state, priority, slot, candidates)
     for each in candidates:
-        if (affect := problem.frozen.callbacks[each].affect) is not None:
+        callback = problem.frozen.callbacks[each]
+        if (affect := callback.affect) is not None and not callback.width:
             values = [problem.values[each]] if each in problem.values else []
             own = [take_one(table, torch.where(priority == each, slot, 0)) for table in values]
             after = select(priority == each, affect(t, before, *own), after)
@@ -78,7 +84,7 @@ def handle_events(
         status = torch.where(found == Status.OK, status, found)
         state = state._replace(equation=torch.where(found == Status.OK, state.equation, equation))
     is_switch = priority == (-1 if problem.system.switches is None else problem.system.crossings)
-    has_room = is_switch | (state.events - state.switched < problem.max_events)
+    has_room = is_switch | (state.events - state.unlogged < problem.max_events)
     status = torch.where(has_room, status, Status.TOO_MANY_EVENTS)
     if outcome.roots is not None and problem.system.crossings:
         state, piles_up = _note_gaps(problem, state, outcome.roots)
@@ -91,13 +97,16 @@ def handle_events(
     after = select(fired, after, before)
 
     unlocated = (zero := torch.zeros_like(t)).bool(), zero, zero.bool()
-    event = EventRecord(candidates, priority, slot, state.anchor, before, *unlocated)
+    event = EventRecord(candidates, priority, slot, state.anchor, before, *unlocated, None, crossed)
+    is_unlogged = is_switch
+    if state.monitor is not None and crossed is not None:
+        is_unlogged = is_switch | (fired & state.monitor.goes_on)
     state = state._replace(
         u=after,
         slope=None,
         anchor=torch.where(fired, LAST_EVENT, state.anchor),
         events=state.events + fired,
-        switched=state.switched + is_switch,
+        unlogged=state.unlogged + is_unlogged,
         closing=state.closing | take_one(problem.terminal.expand(len(priority), -1), priority),
         culprit=torch.where(is_callback, priority, state.culprit),
     )
@@ -115,6 +124,31 @@ def handle_events(
         tangent = consistent_tangent(held, state.t_slope, state.u, state.tangent)
         state = state._replace(tangent=select(fired, tangent, state.tangent))
     return state, event, passed
+
+
+def _fire_vectors(
+    problem: Problem, state: SolverState, priority: Tensor, slot: Tensor, candidates: list[int]
+) -> tuple[SolverState, Tensor, Tensor, Tensor]:
+    """Return too the state after those affects, each row's slot, and the conditions that fired."""
+    system, monitor, after = problem.frozen, state.monitor, state.u
+    assert monitor is not None
+    assert monitor.waiting is not None
+    assert state.pending is not None
+    waiting = list(monitor.waiting.split(system.widths, 1))
+    crossed = monitor.waiting.new_zeros(len(after), system.widest)
+    goes_on = torch.zeros_like(monitor.goes_on)
+    for each in candidates:
+        if width := system.callbacks[each].width:
+            rows, affect = priority == each, system.callbacks[each].affect
+            firing = fire(affect, state.t, state.u, waiting[each], problem.terminal[each])
+            after, slot = select(rows, firing.after, after), torch.where(rows, firing.column, slot)
+            crossed = select(rows, pad(firing.crossed, (0, system.widest - width)), crossed)
+            waiting[each] = select(rows, waiting[each] & ~firing.crossed, waiting[each])
+            goes_on = goes_on | (rows & waiting[each].any(1))
+    priorities = torch.arange(state.pending.shape[1], device=priority.device)
+    pending = state.pending | (goes_on.unsqueeze(1) & (priorities == priority.unsqueeze(1)))
+    monitor = monitor._replace(waiting=torch.cat(waiting, 1), goes_on=goes_on)
+    return state._replace(monitor=monitor, pending=pending), after, slot, crossed
 
 
 def _choose(
@@ -143,11 +177,11 @@ def _note_gaps(problem: Problem, state: SolverState, roots: Roots) -> tuple[Solv
     """Keep the steps as short as the time between roots, and return where that has collapsed."""
     assert state.monitor is not None
     t, fired_at = state.t.unsqueeze(1), state.monitor.fired_at
-    gap = torch.where(roots.due, t - fired_at, torch.inf)[:, : problem.system.crossings].amin(1)
-    is_due = roots.due[:, : problem.system.crossings].any(1)
+    tied = roots.tied[:, : problem.system.columns]
+    gap, is_due = torch.where(tied, t - fired_at, torch.inf).amin(1), tied.any(1)
     least = _COLLAPSED * (t - problem.clock.start.detach()) + 1e-15 * t.abs()
     piles_up = is_due & ((gap <= least.squeeze(1)) | roots.bracket.near_value.isnan())
-    monitor = state.monitor._replace(fired_at=torch.where(roots.due, t, fired_at))
+    monitor = state.monitor._replace(fired_at=torch.where(tied, t, fired_at))
     h = torch.minimum(state.h, 3 * gap) if problem.is_adaptive else state.h
     return state._replace(monitor=monitor, h=h), piles_up
 
@@ -168,19 +202,19 @@ def _monitor_after(
 
     # A condition that waited decides its own time only if the affects before it left it at zero.
     is_continuous = priority < system.monitored
-    waited = is_continuous & attempt.held & (take_column(old.band, priority) > 0)
+    waited = is_continuous & attempt.held & (take_column(old.band, _column(system, event)) > 0)
     path = functools.partial(attempt.dense.point, problem.method)
-    margins = values[:, system.crossings :]
+    margins = values[:, system.columns :]
     is_switch = is_jump = is_continuous & (priority == system.crossings)
     if system.switches is not None:
         event = event._replace(slot=torch.where(is_switch, least_column(margins), event.slot))
-        system = system.holding(state.modes, event.slot)
+    system = system.holding(state.modes, event.slot)
     rate = _location.crossing_rates(system, event.candidates, priority, path, offset) * (
         found | waited
     )
     is_flat = found & is_continuous & (rate == 0)
     if system.switches is not None and attempt.found is not None:
-        is_start = leaves_rest(attempt.found, system.crossings + event.slot, rate)
+        is_start = leaves_rest(attempt.found, system.columns + event.slot, rate)
         assert problem.timed is not None
         is_kink = take_column(problem.timed.expand(len(priority), -1), event.slot) == 0
         is_frozen, is_jump = is_switch & (is_kink | is_start), is_switch & ~is_kink
@@ -192,15 +226,27 @@ def _monitor_after(
 
     slope = problem.frozen.field(state.t_slope, state.u)
     heading = problem.slope(state.t_slope, state.u, slope)
-    new = _location.read_sides(system, state.t, state.u, heading, old, tied)
+    new = _location.read_sides(problem, state.t, state.u, heading, old, tied)
     # A condition without a slope, such as a sign, cannot say where it is heading.
-    is_callback = torch.arange(tied.shape[1], device=tied.device) < system.crossings
+    is_callback = torch.arange(tied.shape[1], device=tied.device) < system.columns
     is_blind = tied & is_flat.unsqueeze(1) & is_callback
     new = _location.Sides(new.value, new.side * ~is_blind, torch.where(is_blind, 0, new.band))
     sides = new.where(priority < len(system.callbacks), old.where(found, monitor.sides))
+    state = state._replace(slope=slope, monitor=monitor._replace(sides=sides))
     if problem.has_constraints and system.switches is not None and system.crossings:
         state = _with_crossings_due(problem, state, old, new, is_jump)
-    return state._replace(slope=slope, monitor=monitor._replace(sides=sides)), event
+    return state, event
+
+
+def _column(system: System, event: EventRecord) -> Tensor:
+    """Return the condition of each row's event, among all the user's. A switch has the next."""
+    if not system.widest:
+        return event.priority
+    column = torch.full_like(event.priority, system.columns)
+    for each, callback in enumerate(system.callbacks[: system.crossings]):
+        own = sum(system.widths[:each]) + event.slot * bool(callback.width)
+        column = torch.where(event.priority == each, own, column)
+    return column
 
 
 def _with_crossings_due(
@@ -208,11 +254,13 @@ def _with_crossings_due(
 ) -> SolverState:
     """A switch in `rows` has moved algebraic states. What that carried over zero fires next."""
     assert state.pending is not None
+    assert state.monitor is not None
     was_off_zero = (old.side != 0) & (old.band == 0)
     fires = was_off_zero & (new.side != old.side) & (old.side != problem.directions)
-    due = fires[:, : problem.system.crossings] & rows.unsqueeze(1)
-    due = torch.nn.functional.pad(due, (0, state.pending.shape[1] - due.shape[1]))
-    return state._replace(pending=state.pending | due)
+    crossed = fires[:, : problem.system.columns] & rows.unsqueeze(1)
+    due = torch.stack([each.any(1) for each in crossed.split(problem.system.widths, 1)], 1)
+    due = pad(due, (0, state.pending.shape[1] - due.shape[1]))
+    return state._replace(pending=state.pending | due, monitor=state.monitor.with_waiting(crossed))
 
 
 def _switch_after(

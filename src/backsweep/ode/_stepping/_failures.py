@@ -19,7 +19,8 @@ _CAUSES = {
     ),
     Status.NOT_FINITE: (
         "the state, the field or a callback is not finite",
-        "Check u0, the parameters, and the domain of each function. With a fixed step, shorten dt.",
+        "Check u0, the parameters, the domain of each function and the range of each index. With a "
+        "fixed step, shorten dt.",
     ),
     Status.TOO_MANY_STEPS: (
         "it took more than max_steps={problem.max_steps} steps",

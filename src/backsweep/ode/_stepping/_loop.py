@@ -67,12 +67,13 @@ def first_state(
         pending = no.unsqueeze(1).expand(-1, len(system.callbacks))
     if system.monitored:
         problem.frozen.conditions(t, u)  # so that what they capture is seen
-        never = t.new_zeros(len(t), system.monitored) - torch.inf
-        monitor = ConditionMonitor(first_sides(problem, t, u, rate), never, no, Bracket(t, t, t, t))
+        never = t.new_zeros(len(t), system.columns) - torch.inf
+        sides, waiting = first_sides(problem, t, u, rate), never > 0 if system.widest else None
+        monitor = ConditionMonitor(sides, never, no, Bracket(t, t, t, t), waiting, no)
     state = SolverState(
         steps=0, t=t, u=u, slope=slope, t_slope=t, h=h, stop=zero, anchor=zero + LAST_EVENT,
         saved=zero, events=zero, pending=pending, closing=no, active=~no, status=zero,
-        culprit=zero - 1, monitor=monitor, modes=modes, switched=zero, tangent=None,
+        culprit=zero - 1, monitor=monitor, modes=modes, unlogged=zero, tangent=None,
         tangent_slope=None,
     )  # fmt: skip
     state = state.fail(~(u.isfinite() & slope.isfinite()).all(1), Status.NOT_FINITE)
@@ -198,7 +199,7 @@ def _saved_after(problem: Problem, start: SolverState, attempt: StepAttempt) -> 
     if problem.saves.right:
         is_over = start.closing if start.pending is None else start.closing & ~start.pending.any(1)
         slack = torch.where(is_over, slack, -slack)
-    horizon = torch.where(attempt.accepted, t + slack, -torch.inf)
+    horizon = torch.where(attempt.accepted, t + problem.saves.slack(slack), -torch.inf)
     return problem.saves.count_until(horizon, start.saved)
 
 
@@ -238,7 +239,7 @@ def _advance_state(
         h = torch.where(roots.unsettled, start.h, h)
         side = -1 if problem.saves.right else 1
         slack = (problem.slack(t) + problem.root_slack(dense.h)) * side
-        until_root = problem.saves.count_until(t + slack, start.saved)
+        until_root = problem.saves.count_until(t + problem.saves.slack(slack), start.saved)
         saved = torch.where(roots.found, until_root.minimum(saved), saved)
         saved = torch.where(moved, saved, start.saved)
 
@@ -254,6 +255,8 @@ def _advance_state(
                 resumes=roots.unsettled if roots else torch.zeros_like(moved),
                 bracket=roots.bracket if roots else monitor.bracket,
             )
+            if roots is not None:
+                monitor = monitor.with_waiting(roots.tied[:, : problem.system.columns])
     return _advance_tangent(problem, start, outcome)._replace(
         steps=start.steps + 1,
         t=torch.where(moved, t, start.t),

@@ -30,13 +30,15 @@ class EventLog(NamedTuple):
     anchor: Tensor
     is_flat: Tensor
     saved: Tensor  # how many saves came before
+    goes_on: Tensor  # whether the next is a part of the same event of the user's
     rate: Tensor
     t_before: Tensor  # when the field was last read before it
     t_after: Tensor  # and first after it
     modes: Tensor  # [B, E, M], before it, if they are kept
+    crossed: Tensor  # [B, E, K]
 
 
-_NUMBERS = len(EventLog._fields) - 1
+_NUMBERS = len(EventLog._fields) - 2
 
 
 class FinalStatus(NamedTuple):
@@ -57,11 +59,13 @@ class Summary(NamedTuple):
     events: Tensor
     priority: Tensor
     rate: Tensor
+    goes_on: Tensor | None = None
+    crossed: Tensor | None = None
 
     @classmethod
     def of(cls, end: SolverState, log: EventLog) -> "Summary":
         status = FinalStatus(end.t, end.status, end.culprit, end.h, end.equation)
-        return cls(status, end.saved, end.events, log.priority, log.rate)
+        return cls(status, end.saved, end.events, log.priority, log.rate, log.goes_on, log.crossed)
 
 
 class OutputCollector:
@@ -95,27 +99,37 @@ class SolutionRecorder:
         deferred = _torch.in_func_transform()
         self._problem, self._collector = problem, OutputCollector(problem, start, deferred)
         self._modes = start.modes.shape[1] if keeps_modes and start.modes is not None else 0
-        self._log = SlotTable(start.t, _NUMBERS + self._modes, deferred)
+        self._widths = [_NUMBERS, self._modes, problem.system.widest]
+        self._log = SlotTable(start.t, sum(self._widths), deferred)
+        self._starts: list[Tensor] = []
 
     def add(self, step: StepRecord) -> None:
         self.end, saves, event = step.end, self._problem.saves.at, step.event
         self.accepted = self.accepted + (step.end.t > step.start.t)
         self.rejected = self.rejected + (step.start.active > step.moved)
+        if self._problem.step_times is not None:
+            self._starts.append(step.start.t)
         if step.saves and step.dense is not None:
             slots, mask = step.save_slots(saves.shape[1])
             offsets = take(saves, slots) - step.start.t.unsqueeze(1)
             self._collector.add_saves(slots, mask, step.dense.at(self._problem.method, offsets))
         if event is not None:
             self._collector.add_event(step, step.end.t, event.before, step.end.u)
-            log = event.priority, event.slot, event.anchor, event.is_flat, step.end.saved
+            goes_on = step.end.monitor.goes_on if step.end.monitor else event.is_flat
+            log = event.priority, event.slot, event.anchor, event.is_flat, step.end.saved, goes_on
             t_before = torch.minimum(step.t_last, step.end.t_slope)
             row = torch.stack([*log, event.rate, t_before, step.end.t_slope], 1)
             if self._modes and step.start.modes is not None:
                 row = torch.cat([row, step.start.modes], 1)
+            row = row if event.crossed is None else torch.cat([row, event.crossed], 1)
             self._log.write(*step.event_slots(), row.unsqueeze(1), step.most_events)
 
     def read(self, events: int) -> tuple[Outputs, EventLog]:
-        numbers, modes = self._log.read(events).split([_NUMBERS, self._modes], 2)
+        numbers, modes, crossed = self._log.read(events).split(self._widths, 2)
         *whole, rate, t_before, t_after = numbers.unbind(2)
-        log = EventLog._make([*(column.long() for column in whole), rate, t_before, t_after, modes])
+        log = EventLog._make(
+            [*(x.long() for x in whole), rate, t_before, t_after, modes, crossed > 0]
+        )
+        if self._problem.step_times is not None:
+            self._problem.step_times[:] = [torch.stack(self._starts, 1)]
         return self._collector.outputs(self.end.t, self.end.u, events), log

@@ -22,9 +22,14 @@ class ConditionMonitor(NamedTuple):
     """What the continuous callbacks remember."""
 
     sides: Sides
-    fired_at: Tensor  # [B, monitored]
+    fired_at: Tensor  # [B, columns], for the user's conditions
     resumes: Tensor  # [B]: the rows that repeat their step, to go on tightening `bracket`
     bracket: Bracket
+    waiting: Tensor | None  # [B, columns]: crossed and not yet fired, if any callback has a vector
+    goes_on: Tensor  # [B]: the rows in which only a part of such a vector has fired
+
+    def with_waiting(self, crossed: Tensor) -> Self:
+        return self if self.waiting is None else self._replace(waiting=self.waiting | crossed)
 
 
 class SolverState(NamedTuple):
@@ -47,7 +52,7 @@ class SolverState(NamedTuple):
     culprit: Tensor  # the callback behind a failure, or the last to fire; else -1
     monitor: ConditionMonitor | None
     modes: Tensor | None  # [B, M], of the field's switches
-    switched: Tensor  # how many of the events were theirs
+    unlogged: Tensor  # how many of the events were theirs, or only a part of a vector's
     tangent: Tensor | None  # [B, (2^order - 1) D]
     tangent_slope: Tensor | None  # if it is known
     equation: Tensor | None = None  # the algebraic one that a failure is blamed on
@@ -71,13 +76,14 @@ class EventRecord(NamedTuple):
 
     candidates: list[int]  # the priorities that may have fired
     priority: Tensor  # the number of callbacks in rows where none did
-    slot: Tensor  # in the callback's values; for a switch, its column
+    slot: Tensor  # in the callback's values; for a switch or a vector, its column
     anchor: Tensor
     before: Tensor  # [B, D]
     located: Tensor  # the rows that ended at a root
     rate: Tensor  # of the condition, in the rows whose time it decides; else 0
     is_flat: Tensor  # the rows that crossed at a rate of zero
     offset: Tensor | None = None  # from the start of the step, in the `located` rows
+    crossed: Tensor | None = None  # [B, K], as in `RecordedEvent`
 
 
 class StepRecord(NamedTuple):

@@ -12,6 +12,7 @@ from backsweep.compiler.backends.cpu import _interrupts
 from backsweep.compiler.backends.cpu._frame import (
     BYTES,
     ROUTINE,
+    Descriptor,
     Frame,
     Header,
     do_while,
@@ -124,6 +125,8 @@ class _RoutineEmitter(Frame):
                 self._gradients[item.buffer].add_outer(self, item)
             case Load() | Store():
                 self._transfer(item)
+            case _program.Search():
+                self._search(item)
             case _program.CallRoutine():
                 callee = builder.module.get_global(f"routine{item.routine}")
                 builder.call(callee, builder.function.args)
@@ -208,13 +211,7 @@ class _RoutineEmitter(Frame):
             if statement.index_slot is not None:
                 own = INDEX(int(self.plan.offsets[statement.index_slot]))
                 index = builder.load(self.lane(own, torch.int64, lane))
-            group, row = map(builder.load, self._place(lane))
-            terms = (
-                (self.task, buffer.task_stride),
-                (group, buffer.group_stride),
-                (row, buffer.row_stride),
-            )
-            first = self.affine(0, *terms, (index, buffer.index_stride))
+            first = self.affine(self._row_start(buffer, lane), (index, buffer.index_stride))
             exists = builder.icmp_unsigned("<", index, buffer.length)
             with builder.if_then(exists), do_while(builder, count) as element:
                 far = builder.gep(start, [self.affine(first, (element, buffer.element_stride))])
@@ -225,3 +222,40 @@ class _RoutineEmitter(Frame):
                     builder.store(builder.fadd(builder.load(far), builder.load(near)), far)
                 else:
                     builder.store(builder.load(near), far)
+
+    def _search(self, statement: _program.Search) -> None:
+        """Bisect, a row at a time. As in torch, NaN comes after everything."""
+        builder, buffer = self.builder, self.buffer(statement.buffer)
+        dtype, relation = self.dtype(statement.operand), "gt" if statement.right else "ge"
+        start = builder.inttoptr(buffer.address, scalar_type(dtype).as_pointer())
+        low, high = (cgutils.alloca_once(builder, INDEX) for _ in range(2))
+        with (
+            do_while(builder, INDEX(len(statement.operand))) as element,
+            do_while(builder, self.rows) as lane,
+        ):
+            value = builder.load(
+                self.lane(self.offsets_of(statement.operand)(element), dtype, lane)
+            )
+            first, test = self._row_start(buffer, lane), builder.append_basic_block()
+            builder.store(INDEX(0), low)
+            builder.store(buffer.length, high)
+            builder.branch(test)
+            builder.position_at_end(test)
+            left, right = builder.load(low), builder.load(high)
+            with builder.if_then(builder.icmp_signed("<", left, right)):
+                middle = builder.lshr(builder.add(left, right), INDEX(1))
+                place = builder.gep(start, [self.affine(first, (middle, buffer.index_stride))])
+                is_past = compute(
+                    builder, relation, [builder.load(place), value], dtype, torch.bool
+                )
+                builder.store(builder.select(is_past, left, builder.add(middle, INDEX(1))), low)
+                builder.store(builder.select(is_past, middle, right), high)
+                builder.branch(test)
+            builder.store(
+                left, self.lane(self.offsets_of(statement.results)(element), torch.int64, lane)
+            )
+
+    def _row_start(self, buffer: Descriptor, lane: ir.Value) -> ir.Value:
+        group, row = map(self.builder.load, self._place(lane))
+        strides = buffer.task_stride, buffer.group_stride, buffer.row_stride
+        return self.affine(0, *zip((self.task, group, row), strides, strict=True))

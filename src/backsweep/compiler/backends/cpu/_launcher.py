@@ -98,7 +98,7 @@ class _Sums:
         for place, each in gradients:
             like = tensors[each.key]
             rows = like.shape[-each.rank] if each.rank > len(each.shape) else 1
-            width = math.prod(each.shape)
+            width = math.prod(each.shape if each.index_axis is None else like.shape[-2:])
             if each.role == "trained matrix":
                 width = math.prod(padded_shape(each.shape[0], each.shape[1], lanes))
             self._parts.append((place, each, like, rows, width, sizes[rows > 1]))
@@ -109,18 +109,21 @@ class _Sums:
         ]
 
     def describe(self, words: list[int]) -> None:
-        for place, _, _, rows, width, start in self._parts:
+        for place, each, _, rows, width, start in self._parts:
             total: Any = self._totals[rows > 1]
             by_task, by_row = (0, width) if rows > 1 else (total.shape[1], 0)
             address = total.data_ptr() + 8 * start
-            words[place : place + _WORDS] = address, by_task, rows * width, by_row, 0, 1, 1
+            index = (0, 1) if each.index_axis is None else (each.shape[0], width // each.shape[0])
+            words[place : place + _WORDS] = address, by_task, rows * width, by_row, *index, 1
 
     def read(self) -> dict[Key, Tensor]:
         """Each has its tensor's dtype and layout."""
         found, totals = {}, [x if x is None or x.shape[0] == 1 else x.sum(0) for x in self._totals]
         for _, each, like, rows, width, start in self._parts:
             shape, total = like.shape[-each.rank :], totals[rows > 1]
-            strides = (width, each.shape[-1], 1)[-each.rank :] if each.is_weight else (width, 1)
+            strides = (width, each.shape[-1], 1)[-each.rank :]
+            if not each.is_weight and each.index_axis is None:
+                strides = width, 1
             if each.role == "trained matrix":
                 padded = padded_shape(shape[0], shape[1], self._lanes)[1]
                 strides = (padded, 1) if shape[0] < shape[1] else (1, padded)

@@ -18,7 +18,7 @@ ALIGNMENT = 64
 _UNROLLED, _UNROLLED_IF_COSTLY = 15, 4
 _COSTLY = {"tanh", "sigmoid", *FUNCTIONS}
 _LONGEST_BODY = 48
-_ADDRESSING = MatVec, _program.AddOuter, _program.InPlace, Load, _program.Store
+_ADDRESSING = MatVec, _program.AddOuter, _program.InPlace, Load, _program.Search, _program.Store
 
 
 class FusedLoop(NamedTuple):
@@ -130,7 +130,7 @@ class KernelPlan:
                 elif isinstance(item, _ADDRESSING):
                     for operand in reads(item):
                         addressed[operand] = True
-                if isinstance(item, MatVec | Load):
+                if isinstance(item, MatVec | Load | _program.Search):
                     addressed[item.results] = True
         for number, operand in readers:
             is_spilled[operand] |= producers[operand] != number

@@ -18,6 +18,7 @@ from backsweep.kernels.cpu import TORCH_CPU, Vector, VectorUnit, host_target
 _I32 = ir.IntType(32)
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _BITWISE = {"bitwise_and": "and_", "bitwise_or": "or_", "bitwise_xor": "xor", "bitwise_not": "not_"}
+_BITWISE["bitwise_right_shift"] = "ashr"
 _ON_BOOLEANS = {"add": "or_", "maximum": "or_", "mul": "and_", "minimum": "and_"}
 _ON_FLOATS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
 _INTRINSICS = {"abs": "fabs", "round": "nearbyint"}

@@ -5,7 +5,7 @@ that only move elements are run by torch on tensors of origins, so they need no 
 """
 
 from array import array
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -64,6 +64,42 @@ class WeightSource(NamedTuple):
         return weight.t() if weight.ndim == 2 else weight.mT
 
 
+class TableSource(NamedTuple):
+    """How to make a table, [rows, N, m], of a capture."""
+
+    whole: WeightSource
+    axis: int  # which is indexed
+    rows: int
+    offsets: Tensor | slice | None  # of the columns, among all that the other axes have
+    dtype: torch.dtype
+
+    @property
+    def capture(self) -> int:
+        return self.whole.capture
+
+    def apply(self, capture: Tensor, device: torch.device) -> Tensor:
+        lines = self.whole.apply(capture.to(device)).movedim(self.axis, 0)
+        lines = lines.reshape(len(lines), -1).to(self.dtype)
+        if isinstance(self.offsets, Tensor):
+            lines = lines[:, holding_no_data(self.offsets.flatten().to(device))]
+        elif self.offsets is not None:
+            lines = lines[:, self.offsets]
+        return torch.unflatten(lines, 1, (self.rows, -1)).transpose(0, 1)
+
+
+class LengthSource(NamedTuple):
+    """The length of a capture's axis, as an argument, so that another needs no new kernel."""
+
+    capture: int
+    axis: int
+
+    def apply(self, capture: Tensor, device: torch.device) -> Tensor:
+        return holding_no_data(torch.full((1, 1), capture.shape[self.axis], device=device))
+
+
+AnyArgument: TypeAlias = ArgumentSource | TableSource | LengthSource
+
+
 class _Source(NamedTuple):
     node: int | None
     capture: int | None
@@ -90,7 +126,7 @@ class GraphBuilder:
 
     def __init__(self, batch: int) -> None:
         self.batch, self.editor = batch, GraphEditor()
-        self.arguments: list[ArgumentSource] = []
+        self.arguments: list[AnyArgument] = []
         self.weights: list[WeightSource] = []
         self._sources = [_Source(None, None, 1, torch.bool)]
         self._widths = array("q", [0])  # of the sources that are nodes
@@ -108,6 +144,20 @@ class GraphBuilder:
         if source not in self.weights:
             self.weights.append(source)
         return self.weights.index(source)
+
+    def table(
+        self, whole: WeightSource, shape: torch.Size, axis: int, columns: Tensor, dtype: torch.dtype
+    ) -> tuple[int, Tensor, int]:
+        """Return the position of a table with `columns` [B, n], their places, and its width."""
+        compact, places = _compact(columns)
+        offsets = _simplified(compact, shape.numel() // shape[axis])
+        source = TableSource(whole, axis, len(compact), offsets, dtype)
+        return self._position(source), places, compact.shape[1]
+
+    def length(self, whole: WeightSource, axis: int) -> Tensor:
+        """Return its origins, [B, 1]."""
+        position = self._position(LengthSource(whole.capture, axis))
+        return self.add(_graph.Argument(position), 1, torch.int64)
 
     def _origins(self, source: _Source, size: int) -> Tensor:
         self._sources.append(source)
@@ -155,21 +205,31 @@ class GraphBuilder:
         if source.capture == NUMBERS:
             return self._argument(ArgumentSource(NUMBERS, 1, None), source), offsets[0]
 
-        offsets = offsets[:1] if (offsets == offsets[0]).all() else offsets
-        distinct, columns = offsets[0].unique(return_inverse=True)
-        compact = offsets.new_empty(len(offsets), len(distinct))
-        compact[:, columns] = offsets
-        if not torch.equal(compact[:, columns], offsets):
-            compact, columns = offsets, torch.arange(offsets.shape[1])
+        compact, columns = _compact(offsets)
         argument = ArgumentSource(source.capture, len(compact), _simplified(compact, source.size))
         return self._argument(argument, source._replace(size=compact.shape[1])), columns
 
     def _argument(self, argument: ArgumentSource, row: _Source) -> int:
-        known = [i for i, each in enumerate(self.arguments) if _are_equal(each, argument)]
-        if not known:
-            known = [len(self.arguments)]
-            self.arguments.append(argument)
-        return int(self.editor.add(_graph.Argument(known[0]), row.size, row.dtype)[0]) >> NODE_SHIFT
+        node = _graph.Argument(self._position(argument))
+        return int(self.editor.add(node, row.size, row.dtype)[0]) >> NODE_SHIFT
+
+    def _position(self, argument: AnyArgument) -> int:
+        for position, each in enumerate(self.arguments):
+            if _are_equal(each, argument):
+                return position
+        self.arguments.append(argument)
+        return len(self.arguments) - 1
+
+
+def _compact(offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the distinct ones of `offsets` [B, n], as [B or 1, k], and where each is in those."""
+    offsets = offsets[:1] if (offsets == offsets[0]).all() else offsets
+    distinct, columns = offsets[0].unique(return_inverse=True)
+    compact = offsets.new_empty(len(offsets), len(distinct))
+    compact[:, columns] = offsets
+    if torch.equal(compact[:, columns], offsets):
+        return compact, columns
+    return offsets, torch.arange(offsets.shape[1])
 
 
 def _simplified(offsets: Tensor, size: int) -> Tensor | slice | None:
@@ -180,7 +240,8 @@ def _simplified(offsets: Tensor, size: int) -> Tensor | slice | None:
     return None if len(flat) == size else slice(int(flat[0]), int(flat[-1]) + 1, step)
 
 
-def _are_equal(first: ArgumentSource, second: ArgumentSource) -> bool:
-    if isinstance(first.offsets, Tensor) and isinstance(second.offsets, Tensor):
-        return first.capture == second.capture and torch.equal(first.offsets, second.offsets)
-    return type(first.offsets) is type(second.offsets) and first == second
+def _are_equal(first: AnyArgument, second: AnyArgument) -> bool:
+    return type(first) is type(second) and all(
+        type(a) is type(b) and (torch.equal(a, b) if isinstance(a, Tensor) else a == b)  # type: ignore[arg-type]
+        for a, b in zip(first, second, strict=True)
+    )

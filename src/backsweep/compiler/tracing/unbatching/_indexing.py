@@ -1,9 +1,11 @@
-"""Indices that a cell's inputs decide.
+"""Indices that a function's inputs decide.
 
-Rows of a captured table are looked up. Any other read compares its index with every place along
-the axis, and selects; so does a write. That costs what autograd's dense gradient does.
+A solve reads any captured tensor as a table, and a cell looks up a captured matrix's rows. Any
+other read compares its index with every place along the axis, and selects; so does a write. That
+costs what autograd's dense gradient does.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from torch import Tensor
 from backsweep.compiler.ir import _graph
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.ir._operands import DETACHED, GraphOperand
+from backsweep.compiler.tracing.unbatching._tables import Tables
 from backsweep.compiler.tracing.unbatching._values import Operations, Value
 
 INDEXING = {"embedding", "index", "index_select", "gather", "index_put", "scatter", "scatter_add"}
@@ -38,8 +41,23 @@ def has_computed_index(given: dict[str, Any]) -> bool:
 class Indexing:
     """`faults` collects, for each operation, the indices that are out of range."""
 
-    def __init__(self, ops: Operations) -> None:
+    def __init__(self, ops: Operations, is_cell: bool) -> None:
         self._ops, self.faults = ops, list[Value]()
+        self._tables = None if is_cell else Tables(ops)
+
+    def search(self, given: dict[str, Any]) -> Value:
+        """`searchsorted` or `bucketize`."""
+        knots, values = given.get("sorted_sequence") or given["boundaries"], given["self"]
+        right = bool(given.get("right")) or given.get("side") == "right"
+        if given.get("sorter") is not None or not isinstance(values, Value):
+            raise Unsupported("has no kernel with sorter=, or for a Python number")
+        if self._tables and knots.capture:
+            return self._tables.search(knots, values, right)
+        lines = knots.origins.unsqueeze(-2) if knots.origins.ndim > 1 else knots.origins
+        pair = knots.moved(lines), values.moved(values.origins.unsqueeze(-1))
+        is_past = self._ops.pointwise("gt" if right else "ge", torch.bool, *pair)
+        is_below = self._ops.pointwise("bitwise_not", torch.bool, is_past)
+        return self._ops.sum(self._ops.cast(is_below, torch.int64), -1)
 
     def translate(self, name: str, given: dict[str, Any]) -> Value:
         if name == "embedding":
@@ -48,9 +66,12 @@ class Indexing:
         source = given.get("values", given.get("src", given.get("value")))
         if access.chosen.dtype == torch.bool:
             return self._masked_write(given, source, access)
+        is_write = name in ("index_put", "scatter", "scatter_add")
+        if self._tables and x.capture and not is_write:
+            return self._read_table(self._tables, x, access)
         index = self._in_range(access.chosen, x.origins.shape[access.axis], access.wraps)
         access = access._replace(chosen=index)
-        if name in ("index_put", "scatter", "scatter_add"):
+        if is_write:
             if given.get("reduce"):
                 raise Unsupported("has no kernel with reduce=")
             if isinstance(source, Value) and name != "index_put" and source.origins.ndim:
@@ -69,13 +90,25 @@ class Indexing:
         table, padding = given["weight"], given.get("padding_idx", -1)
         if given.get("scale_grad_by_freq") or given.get("sparse") or not table.capture:
             raise Unsupported("has no kernel with these options")
-        index = self._in_range(given["indices"], len(table.origins), wraps=False)
-        rows = self._look_up(table, index)
+        if self._tables:
+            index = given["indices"]
+            rows = self._read_table(self._tables, table, _Access(0, index, lambda x, i: x[i]))
+        else:
+            index = self._in_range(given["indices"], len(table.origins), wraps=False)
+            rows = self._look_up(table, index)
         if padding < 0:
             return rows
         is_real = self._ops.pointwise("ne", torch.bool, index, padding)
         is_real = is_real.moved(is_real.origins.unsqueeze(-1))
         return self._where(is_real, rows, rows.moved(rows.origins | DETACHED))
+
+    def _read_table(self, tables: Tables, x: Value, access: _Access) -> Value:
+        others = x.origins.select(access.axis, 0)
+        columns = torch.arange(others.numel()).view(others.shape).unsqueeze(access.axis)
+        columns = access.pick(columns, torch.zeros_like(access.chosen.origins))
+        indices = access.chosen.moved(_index_of_each(x, access))
+        in_range = functools.partial(self._in_range, wraps=access.wraps)
+        return tables.read(x, access.axis, indices, columns, in_range)
 
     def _look_up(self, table: Value, index: Value) -> Value:
         assert table.capture is not None
@@ -92,7 +125,7 @@ class Indexing:
         rows = self._ops.along(lines, [-1], node, width, table.dtype)
         return rows.moved(rows.origins.reshape(*index.origins.shape, *shape))
 
-    def _in_range(self, index: Value, size: int, wraps: bool) -> Value:
+    def _in_range(self, index: Value, size: int | Value, wraps: bool) -> Value:
         """Return `index` from zero. One out of range is noted, and meanwhile reads the first."""
         apply, index = self._ops.pointwise, self._ops.cast(index, torch.int64)
         if wraps:
@@ -115,9 +148,7 @@ class Indexing:
         first = pick(places, torch.zeros_like(index.origins))
         if first.numel() * size > _MOST_CANDIDATES * builder.batch:
             raise Unsupported(f"chooses among more than {_MOST_CANDIDATES:,} values for a row")
-        listed = index.origins.reshape(-1, *[1] * (len(shape) - axis - 1))
-        listed = listed.expand(*shape[:axis], -1, *shape[axis + 1 :])
-        own = pick(listed, torch.arange(index.origins.numel()).view(index.origins.shape))
+        own = _index_of_each(x, access)
         # Each row has its own positions, which its index is compared with.
         layout = builder.layout(own.reshape(-1, 1))
         positions = builder.add(_graph.Positions(size), size, torch.int64)
@@ -156,6 +187,14 @@ class Indexing:
             mask.origins.shape + (1,) * (x.origins.ndim - mask.origins.ndim)
         )
         return self._where(mask.moved(origins), x.moved(source.origins.reshape(())), x)
+
+
+def _index_of_each(x: Value, access: _Access) -> Tensor:
+    """Return for each element that is touched the origin of its index."""
+    (axis, index, pick, _), shape = access, x.origins.shape
+    listed = index.origins.reshape(-1, *[1] * (len(shape) - axis - 1))
+    listed = listed.expand(*shape[:axis], -1, *shape[axis + 1 :])
+    return pick(listed, torch.arange(index.origins.numel()).view(index.origins.shape))
 
 
 def _access(name: str, given: dict[str, Any]) -> _Access:

@@ -19,7 +19,7 @@ from backsweep.compiler.tracing.unbatching._complex import Complex, ComplexArith
 from backsweep.compiler.tracing.unbatching._custom import CustomFunctions
 from backsweep.compiler.tracing.unbatching._graph_builder import (
     NUMBERS,
-    ArgumentSource,
+    AnyArgument,
     WeightSource,
 )
 from backsweep.compiler.tracing.unbatching._indexing import INDEXING, Indexing, has_computed_index
@@ -45,7 +45,7 @@ class Translation(NamedTuple):
     """A complex input or output is its real parts, followed by its imaginary ones."""
 
     graph: RowGraph
-    arguments: Sequence[ArgumentSource]
+    arguments: Sequence[AnyArgument]
     weights: Sequence[WeightSource]
     draws: Sequence[_recording.Draw]
     checks_indices: bool
@@ -93,7 +93,10 @@ class Translator:
         self._is_cell = recording.is_cell
         self._ops = Operations(recording.inputs[0].shape[0])
         self._builder = builder = self._ops.builder
-        self._indexing, self._custom = Indexing(self._ops), CustomFunctions(builder)
+        self._indexing, self._custom = (
+            Indexing(self._ops, recording.is_cell),
+            CustomFunctions(builder),
+        )
         self._storages: dict[int, tuple[Tensor, torch.dtype]] = {}  # of real numbers
         numbers = len(_leaves(_recording.DynamicScalar, *(op.arguments for op in recording.ops)))
         self._numbers = builder.capture(NUMBERS, numbers, torch.float64) | DETACHED
@@ -112,12 +115,14 @@ class Translator:
             except Unsupported as fault:
                 raise Unsupported(f"{subject} uses {name}, which {fault}") from None
         try:
-            outputs = [*map(self._output, recording.outputs), *self._index_fault()]
+            fault_flag = self._index_fault()
+            outputs = [self._output(each, fault_flag) for each in recording.outputs]
+            if checks := fault_flag is not None and self._is_cell:
+                outputs.append(builder.operand(fault_flag.origins, torch.int64))
         except Unsupported as fault:
             raise Unsupported(f"its result {fault}") from None
         self._custom.finish()
-        graph, checks = builder.editor.finish(outputs), bool(self._indexing.faults)
-        sources = builder.arguments, builder.weights
+        graph, sources = builder.editor.finish(outputs), (builder.arguments, builder.weights)
         self.translation = Translation(graph, *sources, recording.draws, checks)
 
     def _add_input(self, position: int, view: View) -> None:
@@ -126,19 +131,26 @@ class Translator:
             values = [Value(each.reshape(view.shape), dtype) for each in origins.chunk(parts, 1)]
             self._write(view, Complex(*values) if view.dtype.is_complex else values[0])
 
-    def _output(self, result: View | Capture) -> GraphOperand:
+    def _output(self, result: View | Capture, fault: Value | None) -> GraphOperand:
+        """A solve cannot raise for an index out of range, so there the row's result is NaN."""
         value, batch = self._read(result), self._builder.batch
         zeros = torch.zeros(result.shape, dtype=torch.int64)
         parts = value if isinstance(value, Complex) else [value]
         rows = [(zeros if each is None else each.origins).reshape(batch, -1) for each in parts]
-        return self._builder.operand(torch.cat(rows, 1), result.dtype.to_real())
+        whole = Value(torch.cat(rows, 1), dtype := result.dtype.to_real())
+        if fault is not None and not self._is_cell:
+            if not dtype.is_floating_point:
+                raise Unsupported("is no float, and so cannot show an index that is out of range")
+            whole = self._ops.pointwise("masked_fill", dtype, whole, fault, math.nan)
+        return self._builder.operand(whole.origins, dtype)
 
-    def _index_fault(self) -> list[GraphOperand]:
+    def _index_fault(self) -> Value | None:
+        """Return for each row, [B, 1], whether it has an index that is out of range."""
         if not (flags := [each.origins.reshape(-1, 1) for each in self._indexing.faults]):
-            return []
+            return None
         rows = torch.cat([self._builder.layout(each).by_row(each) for each in flags], 1)
         fault = self._ops.sum(Value(rows[..., 0], torch.bool), 1, "any")
-        return [self._builder.operand(fault.origins.unsqueeze(1), torch.int64)]
+        return fault.moved(fault.origins.unsqueeze(1))
 
     def _read(self, value: Any) -> Any:
         if isinstance(value, View | Capture) and value.dtype not in _DTYPES:
@@ -233,18 +245,16 @@ class Translator:
         if traits_of(op.operation).writes and isinstance(value, Value):
             value = self._ops.cast(Value(value.origins, None), dtype)  # It may have been wider.
         self._write(result, value)
-        if self._is_cell and name in ("max", "min") and len(op.results) > 1:
+        if name in ("max", "min") and len(op.results) > 1:
             self._write(op.results[1], self._ops.reduce(f"arg{name}", torch.int64, given))
 
     def _compute(self, name: str, op: RecordedOp, given: dict[str, Any]) -> Value:
         ops, first, dtype = self._ops, next(iter(given.values())), op.results[0].dtype.to_real()
         is_binary = name in ("max", "min") and "other" in given
         if name in INDEXING and has_computed_index(given):
-            if not self._is_cell:
-                raise Unsupported(
-                    "has an index or a mask that the inputs decide; write torch.where"
-                )
             return self._indexing.translate(name, given)
+        if name in ("searchsorted", "bucketize"):
+            return ops.cast(self._indexing.search(given), dtype)
         if name in _DATA_MOVEMENT or (name == "scatter" and "src" in given and len(given) == 4):
             return Value(_move(op.operation, given), dtype)
         if name in _COPIES:

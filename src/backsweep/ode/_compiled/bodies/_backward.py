@@ -89,9 +89,7 @@ class BackwardSweep:
 
         def pull_back() -> None:
             leaves, values = tree_leaves(own := tree_map(leaf, reached)), step.values()
-            logged = [
-                buffers[name].load(step.log_slot) for name in ("of_times", "of_before", "of_after")
-            ]
+            logged = [buffers[f"of_{name}"].load(slot) for name, slot in step.log_slots.items()]
             found = vjp(event(own, values).pairs(*after, logged), [*leaves, *values.values()])
             for each, gradient in zip(values, found[len(leaves) :], strict=True):
                 if gradient.is_floating_point():

@@ -18,7 +18,7 @@ from backsweep.ode._stepping._state import EventRecord, SolverState
 
 _T = TypeVar("_T")
 
-TAPE = "steps", "states", "modes"
+TAPE = "steps", "states", "modes", "crossed"
 
 
 class Counts(NamedTuple):
@@ -49,7 +49,8 @@ class _Tally(NamedTuple):
 def paused_width(settings: KernelSettings) -> int:
     """Return room for a flag, a `SolverState` and a `_Tally`."""
     states = 2 * sum(settings.sizes) << settings.tangent_order
-    return 32 + states + 5 * (len(settings.callbacks) + settings.modes)
+    conditions = sum(width or 1 for _, _, width in settings.callbacks)
+    return 33 + states + 6 * (conditions + settings.modes)
 
 
 def forward_kernel(
@@ -80,9 +81,11 @@ def forward_kernel(
         end = end.fail(end.active & (end.steps >= problem.max_steps), Status.TOO_MANY_STEPS)
         state.set(_loop.with_slope(problem, end))
         tally.set(_counted(tally.get(), start, end, moved, event))
-        if event is not None:
-            _log_event(buffers, entry.event, end, event)
         slot = masked_index(moved, taped.get())
+        if event is not None:
+            _log_event(buffers, entry, start, end, event)
+            if event.crossed is not None:
+                buffers["crossed"].store(event.crossed, slot)
         buffers["steps"].store(torch.stack([each.double() for each in entry], 1), slot)
         keep_state(start, slot)
         taped.add(moved)
@@ -133,7 +136,7 @@ def forward_kernel(
     is_flat = (flat_priority >= 0) & (Scalars(*buffers["numbers"].load().unbind(1)).is_wanted != 0)
     counts = Counts(
         torch.where(is_flat, Status.FLAT_CROSSING, end.status),
-        torch.where(is_flat, flat_priority, end.culprit), end.events - end.switched,
+        torch.where(is_flat, flat_priority, end.culprit), end.events - end.unlogged,
         accepted, rejected, taped.get(), zero if end.equation is None else end.equation, roots,
         is_at_rest, end.active, must_throw(end),
     )  # fmt: skip
@@ -161,29 +164,38 @@ def _counted(
 def _tape_entry(
     start: SolverState, step: StepAttempt, end: SolverState, event: EventRecord | None, none: int
 ) -> TapeEntry:
-    zero, logged = torch.zeros_like(start.t), start.events - start.switched
+    zero, logged = torch.zeros_like(start.t), start.events - start.unlogged
     times = start.t, step.t_step, start.t_slope, step.t_last, end.t, end.t_slope
     slots = step.to_stop, start.stop, start.saved, end.saved
     fired = (zero + none, zero) if event is None else (event.priority, event.slot)
     root = zero, zero, zero
     if event is not None and event.offset is not None:
         root = event.offset, event.rate, event.located
-    in_log = masked_index(end.events - end.switched > logged, logged)
+    begins = ends = end.events - end.unlogged > logged
+    if event is not None and event.crossed is not None and start.monitor and end.monitor:
+        is_part = (end.events > start.events) & end.monitor.goes_on
+        begins = (ends | is_part) & ~start.monitor.goes_on
+    in_log = masked_index(begins, logged), masked_index(ends, logged)
     restarts = (end.events > start.events) & (end.status == Status.OK)
-    return TapeEntry(*times, *slots, in_log, *fired, *root, restarts, step.error)
+    return TapeEntry(*times, *slots, *in_log, *fired, *root, restarts, step.error)
 
 
 def _log_event(
     buffers: Mapping[str, Buffer],
-    slot: Tensor,
+    entry: TapeEntry,
+    start: SolverState,
     end: SolverState,
     event: EventRecord,
 ) -> None:
-    """The log is the user's, in which switches have no place."""
+    """The log is the user's, in which switches have no place, and a vector's parts are one."""
     callback = take_column(buffers["places"].load(), event.priority)
-    entry = {"times": end.t, "before": event.before, "after": end.u, "callback": callback}
-    for name, value in (entry | {"rate": event.rate.abs()}).items():
-        buffers[name].store(value, slot)
+    first = {"times": end.t, "before": event.before, "callback": callback, "rate": event.rate.abs()}
+    for name, value in first.items():
+        buffers[name].store(value, entry.event)
+    buffers["after"].store(end.u, entry.event_end)
+    if event.crossed is not None:
+        slot = masked_index(end.events > start.events, start.events - start.unlogged)
+        buffers["fired"].store(buffers["fired"].load(slot) | event.crossed, slot)
 
 
 def _flattened(state: object, width: int) -> Tensor:

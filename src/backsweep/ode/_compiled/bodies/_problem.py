@@ -21,6 +21,7 @@ from backsweep.ode._problem._system import FlatCallback, Switches, System, detac
 from backsweep.ode._problem._tangent_control import TangentControl
 from backsweep.ode._problem._time_span import Clock
 from backsweep.ode._problem._tolerance import Tolerance
+from backsweep.ode._solvers._brownian import BrownianPath
 from backsweep.ode._solvers._interface import Method
 from backsweep.ode._solvers._jacobians import Jacobian, TangentJacobian
 from backsweep.ode._solvers._mass_matrix import MassMatrix
@@ -42,12 +43,17 @@ class KernelSettings(NamedTuple):
     margin_dtype: torch.dtype
     pattern: Pattern | None  # of the Jacobian and the mass matrix, for an implicit method
     mass: tuple[tuple[tuple[int, ...], ...], bool] | None  # its columns, and if it is singular
+    motions: int  # Brownian ones
     # The rest concerns only the choice of steps.
     has_first_step: bool = False
     tangent_order: int = 0
     has_kinks: bool = False
     uses_time: bool = False
     pauses: bool = False
+
+    @property
+    def widest(self) -> int:
+        return max((width or 0 for _, _, width in self.callbacks), default=0)
 
     def for_replay(self) -> "KernelSettings":
         return self._replace(**self._field_defaults)
@@ -64,6 +70,7 @@ class Scalars(NamedTuple):
     max_events: Any
     throw: Any
     saves: Any
+    save_ties: Any
     least_steps: Any
     moves: Any  # whether the initial state has a derivative
     is_wanted: Any  # whether anything has
@@ -82,7 +89,8 @@ class TapeEntry(NamedTuple):
     stop: Tensor
     saved: Tensor
     saved_after: Tensor
-    event: Tensor  # its slot in the log, or -1
+    event: Tensor  # the slot in the log of the event that it begins, or -1
+    event_end: Tensor  # and of the one that it ends
     priority: Tensor
     slot: Tensor
     offset: Tensor
@@ -100,7 +108,8 @@ def to_buffers(
     numbers = Scalars(
         clock.eps, clock.period_eps or 0, problem.first_step or 0, problem.max_step,
         problem.max_steps, problem.max_events, bool(problem.throw), saves.at.shape[1],
-        problem.least_steps or 0, is_u0_trained or is_trained(clock.start), is_wanted,
+        saves.has_ties, problem.least_steps or 0, is_u0_trained or is_trained(clock.start),
+        is_wanted,
     )  # fmt: skip
     rows = {
         "numbers": _row(numbers),
@@ -171,6 +180,10 @@ class _Saves(NamedTuple):
     at: Buffer
     size: Tensor
     right: bool
+    ties: Tensor
+
+    def slack(self, slack: Tensor) -> Tensor:
+        return slack * self.ties
 
     def count_until(self, horizon: Tensor, least: Tensor) -> Tensor:
         """A scan, since a step has few saves, and each of them costs more than this."""
@@ -238,7 +251,13 @@ def from_buffers(
     # The loop reads a table only by `take_one` and `count_until`, which buffers serve too.
     stops: Any = {name: buffers[_key(name)] for name in _STOP_TABLES}
     values: Any = {int(name[6:]): each for name, each in buffers.items() if name[:6] == "values"}
-    saves: Any = _Saves(builder, buffers["saves"], numbers.saves, settings.saves_right)
+    saves: Any = _Saves(
+        builder, buffers["saves"], numbers.saves, settings.saves_right, numbers.save_ties
+    )
+    path = None
+    if settings.motions:
+        grid = start[:, 0].detach(), numbers.max_step, signs, numbers.eps
+        path = BrownianPath(buffers["keys"].load(), settings.motions, *grid)
     shared: Any = {name: buffers[name].load()[0] if name in buffers else None for name in _SHARED}
     return Problem(
         given=given,
@@ -261,6 +280,7 @@ def from_buffers(
         max_events=numbers.max_events,
         throw=numbers.throw != 0,
         mass=mass,
+        path=path,
         linearise=linearise,
         repeat=builder.repeat,
         **shared,
@@ -269,7 +289,7 @@ def from_buffers(
 
 def _system(settings: KernelSettings, functions: Sequence[BoundFunction]) -> System:
     calls = [lambda *inputs, own=each: own(*inputs)[0] for each in functions]
-    blank = [FlatCallback(n, None, None, None) for n in range(len(settings.callbacks))]
+    blank = [FlatCallback(n, None, None, None, x[2]) for n, x in enumerate(settings.callbacks)]
     system = System(calls[0], blank, settings.monitored, skips_idle_rows=True)
     if settings.modes:
         switches = Switches(calls[-2], calls[-1], settings.modes, settings.margin_dtype)
@@ -281,13 +301,14 @@ def with_functions(system: System, roles: Roles, functions: Sequence[RowFunction
     """Give `system` the field and the callbacks' functions, each of which returns [B, n]."""
     remaining = iter(functions[1:])
 
-    def column(function: RowFunction) -> RowFunction:
-        return lambda *inputs: function(*inputs)[:, 0]
+    def condition(function: RowFunction, width: int | None) -> RowFunction:
+        return function if width else lambda *inputs: function(*inputs)[:, 0]
 
     callbacks = [
-        FlatCallback(
-            *each[:2], column(next(remaining)) if tests else None, next(remaining) if acts else None
+        each._replace(
+            condition=condition(next(remaining), width) if tests else None,
+            affect=next(remaining) if acts else None,
         )
-        for each, (tests, acts) in zip(system.callbacks, roles, strict=True)
+        for each, (tests, acts, width) in zip(system.callbacks, roles, strict=True)
     ]
     return dataclasses.replace(system, field=functions[0], callbacks=callbacks)

@@ -43,8 +43,8 @@ def replay_kernel(
 
     def event(step: TapedStep, reached: Reached) -> None:
         replayed, (t, u) = step.event(reached, step.values()), point.get()
-        for name, value in zip(("times", "before", "after"), replayed, strict=True):
-            buffers[name].store(value, step.log_slot)
+        for (name, slot), value in zip(step.log_slots.items(), replayed, strict=True):
+            buffers[name].store(value, slot)
         point.set(
             (torch.where(step.is_active, replayed.t, t), select(step.is_active, replayed.u, u))
         )

@@ -85,8 +85,13 @@ class TapedStep:
         return self.is_active & ((self.entry.priority < self.callbacks) | (self.entry.located != 0))
 
     @property
-    def log_slot(self) -> Tensor:
-        return masked_index(self.is_active, self.entry.event.long())
+    def log_slots(self) -> dict[str, Tensor]:
+        """Where its time and its states before and after an event are in the log."""
+        entry = self.entry
+        first, last = (
+            masked_index(self.is_active, x.long()) for x in (entry.event, entry.event_end)
+        )
+        return {"times": first, "before": first, "after": last}
 
     def take(self, t: Tensor, u: Tensor, stop: Tensor) -> Reached:
         """Step from `t` and `u`, which have the tape's values, to `stop` if it ends on one."""
@@ -122,7 +127,8 @@ class TapedStep:
             rows = self.is_active & (entry.restarts != 0)
             restart = Restart(rows, entry.t_after, after, self._modes(self._index + 1))
         fired = dict.fromkeys(range(self.callbacks), False)
-        event = RecordedEvent(fired, entry.priority.long(), entry.t_end, values)
+        crossed = self._buffers["crossed"].load(self._index) if self.problem.system.widest else None
+        event = RecordedEvent(fired, entry.priority.long(), entry.t_end, values, crossed)
         return self._replayer.event(event, root, reached.dense, reached.t, reached.u, path, restart)
 
     def save(self, dense: DenseOutput, slot: Tensor, time: Tensor) -> Tensor:

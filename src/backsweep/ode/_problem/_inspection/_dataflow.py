@@ -57,6 +57,8 @@ def sources(call: TorchCall) -> tuple[int, ...]:
 
 
 def _can_jump(trace: CallTrace, call: TorchCall) -> bool:
+    if call.is_at_stops:
+        return False
     if call.name in rules.CASTS:
         dtypes = [trace.tensors[each].dtype for each in call.results]
         return any(str(dtype).startswith(("torch.int", "torch.uint")) for dtype in dtypes)

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from backsweep import _torch
 from backsweep._devices import fork_rng
 from backsweep._dynamo import force_eager
+from backsweep.ode._inputs._knots import is_at_stops
 
 # These take a tensor's values into Python.
 READS = {"item", "tolist", "numpy", "array", "dlpack", "data_ptr", "float_of", "int_of", "bool_of"}
@@ -98,6 +99,7 @@ class TorchCall(NamedTuple):
     is_hidden: bool  # in TorchScript, a transform or a checkpoint, where no mode can change it
     is_custom: bool  # in the forward pass of a custom autograd function
     is_trained: bool  # An operand is being differentiated.
+    is_at_stops: bool  # It is a search whose result changes only where a step ends.
 
     @property
     def name(self) -> str:
@@ -251,7 +253,7 @@ class _Tracer(TorchFunctionMode):
             is_custom = _torch.in_custom_forward() and not self._was_custom
             numbers = tuple(self.number(each, False) for each in results)
             is_trained = any(_is_trained(self.tensors[n], is_operator) for n in operands)
-            traits = is_hidden, is_custom, is_trained
+            traits = is_hidden, is_custom, is_trained, is_at_stops.get()
             call = TorchCall(function, site, packed, named, tuple(operands), numbers, *traits)
             self.calls.append(call)
         return result

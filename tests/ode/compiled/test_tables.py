@@ -1,0 +1,83 @@
+"""Searching and indexing by data in a compiled solve, against the eager one."""
+
+import logging
+
+import pytest
+import torch
+from torch.nn import functional
+
+import backsweep as bs
+from backsweep import ode
+
+pytestmark = pytest.mark.cpu_only
+
+BATCH = 19
+KNOTS = torch.linspace(0.1, 0.9, 6, dtype=torch.float64)
+OWN_KNOTS = KNOTS + torch.linspace(0, 0.05, BATCH)[:, None]
+
+
+def slot(t):
+    return torch.searchsorted(KNOTS, t, right=True)
+
+
+# Each reads [B, 2] from a table [7, B, 2].
+READS = {
+    "shared rows": lambda table, t, u: table[:, 0][slot(t)],
+    "own rows": lambda table, t, u: table[slot(t) - 1, torch.arange(BATCH)],
+    "gather": lambda table, t, u: table.permute(1, 2, 0).gather(
+        2, torch.searchsorted(OWN_KNOTS, torch.stack([t, t / 2], 1))[..., None]
+    )[..., 0],
+    "index_select": lambda table, t, u: table[:, 0].T.index_select(1, (5 * t).long()).T,
+    "embedding": lambda table, t, u: functional.embedding(
+        torch.bucketize(t, KNOTS), table[:, 1], 2
+    ),
+    "by the state": lambda table, t, u: table[:, 0, 0][torch.searchsorted(KNOTS, u)].abs(),
+    "integers": lambda table, t, u: table[:, 0][torch.tensor([3, 1, 4, 1, 5, 2, 6])[slot(t)]],
+    "the state": lambda table, t, u: u.gather(1, slot(t)[:, None] % 2) * table[0],
+    "its own knots": lambda table, t, u: table[0] * torch.searchsorted(u.exp().cumsum(1), 3 * u),
+}
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize("name", READS)
+def test_values_and_gradients(name, threads):
+    threads(2)
+    table = torch.randn(7, BATCH, 2, dtype=torch.float64, requires_grad=True)
+    u0 = torch.rand(BATCH, 2, dtype=torch.float64, requires_grad=True)
+    solver = ode.Tsit5() if name in ("shared rows", "own rows") else ode.Heun(0.0313)
+
+    def results(compile):
+        def field(t, u):
+            return READS[name](table, t, u) * u.cos()
+
+        sol = ode.solve(field, u0, (0, 1), solver=solver, rtol=1e-9, atol=1e-11, compile=compile)
+        assert sol.stats.compiled == compile
+        return sol.u_final, *torch.autograd.grad(sol.u_final.sin().sum(), (table, u0))
+
+    torch.testing.assert_close(results(True), results(False))
+
+
+@pytest.mark.slow
+def test_another_length_compiles_nothing(caplog):
+    def final(count):
+        x = ode.Interpolation(torch.linspace(0, 1, count), torch.ones(count, requires_grad=True))
+        sol = ode.solve(lambda t, u: x(t), torch.zeros(2), (0, 1), compile=True)
+        sol.u_final.sum().backward()
+        return sol.u_final
+
+    final(5)
+    with caplog.at_level(logging.INFO, "backsweep"):
+        caplog.clear()
+        torch.testing.assert_close(final(500), torch.ones(2), rtol=1e-4, atol=0)
+    assert not caplog.records
+
+
+@pytest.mark.slow
+def test_an_index_out_of_range_fails_the_sample():
+    table, options = torch.ones(3), {"solver": ode.Euler(0.5), "compile": True}
+    with pytest.raises(ode.SolveError, match=r"Sample 1 failed at t = 3.*range of each index"):
+        ode.solve(lambda t, u: table[t.long()], torch.zeros(2), (0, [2, 5]), **options)
+
+    tested = ode.DiscreteCallback(lambda t, u: table[t.long()] > 0, lambda t, u: u, [1])
+    with pytest.warns(bs.SlowPathWarning, match="out of range"):
+        ode.solve(lambda t, u: u, torch.zeros(2), (0, 2), callbacks=tested, **options)
