@@ -19,6 +19,7 @@ from benchmarks import (
     continual,
     counts,
     descent,
+    driven,
     layers,
     ode,
     per_sample,
@@ -90,6 +91,9 @@ def main() -> int:
             suites += [compiled.against_diffrax, work_precision]
         if all(map(importlib.util.find_spec, ("casadi", "diffrax", "pydiffsol", "scipy"))):
             suites += [one_system, stiff.parameter_sets, stiff.brusselator]
+        if all(map(importlib.util.find_spec, ("diffrax", "torchcde", "torchsde"))):
+            suites += [driven.neural_cde, driven.neural_sde]
+        suites += [driven.more_knots, driven.sde_memory, driven.many_conditions]
         suites += [solve_derivatives.few_parameters, solve_derivatives.many_gradients]
         suites += [solve_derivatives.interpolating_adjoint]
         if importlib.util.find_spec("matplotlib"):  # The example imports it.

@@ -20,7 +20,7 @@ def _solve(field: Any, t0: Any, t1: Any, u: Any, rtol: Any, most_steps: int, **o
     )  # fmt: skip
 
 
-def _gradient_of(loss: Any, *tensors: Tensor) -> Callable[[float], Tensor]:
+def gradient_of(loss: Any, *tensors: Tensor) -> Callable[[float], Tensor]:
     arrays = [jnp.asarray(each.detach().numpy()) for each in tensors]
 
     @jax.jit
@@ -60,7 +60,7 @@ def neural(
 
         return (jax.vmap(total) if is_mapped else total)(starts).sum() / (len(times) * starts.size)
 
-    return _gradient_of(loss, *network.parameters())
+    return gradient_of(loss, *network.parameters())
 
 
 def balls(
@@ -84,4 +84,4 @@ def balls(
     def loss(given: list[Any], rtol: Any) -> Any:
         return jnp.square(jax.vmap(final_height, (0, None, None))(*given, rtol)).sum()
 
-    return _gradient_of(loss, heights, restitution)
+    return gradient_of(loss, heights, restitution)

@@ -160,19 +160,20 @@ def solve(
         )
         if noise is not None:
             diffusion, layout = read_noise(noise, solver, layout, span, u)
-            u, drivers = pad(u, (0, layout.hidden)), Drivers(knots, diffusion)
-        integrator = _Integrator(site, u, sensitivity, compile)
+            drivers = Drivers(knots, diffusion)
         with_times = functools.partial(setting, layout, span, saveat=saveat, drivers=drivers)
         while True:
             problem = prepare(functools.partial(with_times, knots=knots.times), u)
+            integrator = _Integrator(site, u, sensitivity, compile)
             if problem.path is not None:
+                integrator.u0 = pad(u, (0, problem.path.columns))
                 keys = draw_keys(generator, layout) if keys is None else keys
                 problem = dataclasses.replace(problem, path=problem.path._replace(keys=keys))
             problem = dataclasses.replace(problem, step_times=[]) if dense else problem
             with contextlib.suppress(NewKnots):
                 solution = integrator.solve(problem)
                 return solution, DenseSolution(
-                    integrator.solve, problem, u, solution
+                    integrator.solve, problem, integrator.u0, solution
                 ) if dense else None
 
     layout = StateLayout(u0, batched)

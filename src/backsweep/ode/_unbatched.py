@@ -45,7 +45,7 @@ def shared_times(
     times = None if saveat is None else as_tensor(saveat, "saveat")
     if times is None or times.ndim < 2 or times.shape[1] == 1:
         return SharedTimes((t0[0], t1[0]), saveat, None)
-    if times.numel() * layout.batch * sum(layout.sizes) > _MOST_SAVED:
+    if times.numel() * layout.batch * layout.width > _MOST_SAVED:
         raise ValueError(
             f"{culprit} mixes the rows of u0, so each is saved at all {times.numel():,} times of "
             f"saveat, which takes more than {_MOST_SAVED:,} numbers. Give saveat as [T]."

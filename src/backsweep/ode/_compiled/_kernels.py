@@ -48,6 +48,7 @@ OTHER_EVENTS = (
     "parameters or the span a little, or tighten rtol and atol."
 )
 _LOG = {"times", "before", "after", "callback", "rate", "fired"}
+_ROUGH = 1e-3  # the tolerance of a solve that only finds points to measure scales at
 _TIMES = {"start", "at", "saves"}
 
 
@@ -111,7 +112,8 @@ class SolveKernels:
 
         order = plan.form.settings.tangent_order
         if order and plan.directions.may_hide(tensors):
-            tape = self._run(1, plan.checkpoints)[1].tape or self._checkpointed.sample()
+            rough = self._launches["rtol"].clamp(min=_ROUGH)
+            tape = self._run(1, plan.checkpoints, rtol=rough)[1].tape or self._checkpointed.sample()
             self._scales = plan.directions.scales(plan.form.complete(tensors, groups), tape)
         results, self._forward = self._run(order, plan.checkpoints)
         self.most = self._forward.most
@@ -293,7 +295,7 @@ def _moves(
     """Whether a derivative is above the first in a time. Raise if it would be wrong."""
     times, method = [_TIMES.intersection(each) for each in varied], settings.solve.method
     order = len(varied) if has_roots else sum(map(bool, times))
-    if order < 2 or settings.solve.motions:
+    if order < 2 or settings.solve.noise:
         return False
     if not method.is_adaptive:
         if any(times) or order > method.dense_order:

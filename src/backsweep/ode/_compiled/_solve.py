@@ -226,7 +226,7 @@ def _settings(traced: Traced, pattern: Pattern | None, is_wanted: bool) -> Kerne
         problem.saves.right, problem.clock.dtype, switches.width if switches else 0,
         switches.dtype if switches else problem.clock.dtype, pattern,
         mass and (tuple(map(tuple, _on_host(mass.columns))), mass.is_singular),
-        problem.path.width if problem.path else 0,
+        problem.path and (problem.path.width, problem.path.is_refined),
         problem.first_step is not None, int(has_tangent), traced.has_kinks and has_tangent,
         traced.uses_time and problem.least_steps is not None,
     )  # fmt: skip

@@ -88,7 +88,7 @@ class SolveAgain:
         return [found[name].clone() for name in wanted or Outputs._fields]
 
     def _problem(self, spec: KernelSpec, x: _Named) -> Problem:
-        problem, shift = self.problem, bool(cast(KernelSettings, spec.settings).modes)
+        problem, settings = self.problem, cast(KernelSettings, spec.settings)
         parts = {name: getattr(problem, name) for name in _HOLDING_TENSORS}
         if any(isinstance(each, Tensor) and is_mapped(each) for each in _torch.tree_leaves(parts)):
             raise RuntimeError(
@@ -103,9 +103,9 @@ class SolveAgain:
         )
         if problem.path is not None:
             plain["path"] = _torch.tree_map(_constant, problem.path)._replace(keys=x["keys"])
-        values = {n: x[f"values{n + shift}"] for n in problem.values}
+        values = {n: x[f"values{n + bool(settings.modes)}"] for n in problem.values}
         system = with_functions(
-            problem.given, self.roles, [_in_torch(each, x) for each in self.functions]
+            problem.given, settings, self.roles, [_in_torch(each, x) for each in self.functions]
         )
         return dataclasses.replace(
             problem, values=values, plans=None, step_times=None, **plain

@@ -67,7 +67,9 @@ def trace_problem(
         for n, each in enumerate(problem.given.callbacks)
     )
     requests = [_request_for(call, problem.given.monitored) for call in calls]
-    requests.insert(0, _request("f", f, problem.given.field, t, u0))
+    drive = [] if problem.path is None else [u0.new_zeros(len(u0), problem.path.width + 2)]
+    name = "f or noise" if drive else "f"
+    requests.insert(0, _request(name, f, problem.given.field, t, u0, *drive))
     own = _trace_pure(requests) if f is not None else [_trace_again(x.name, x) for x in requests]
     if problem.knots is not None:
         problem.knots.settle()

@@ -20,7 +20,7 @@ from backsweep.ode._problem._system import FlatCallback, System, detached_call, 
 from backsweep.ode._problem._tangent_control import TangentControl
 from backsweep.ode._problem._time_span import Clock
 from backsweep.ode._problem._tolerance import Tolerance
-from backsweep.ode._solvers._brownian import COUNTERS, BrownianPath
+from backsweep.ode._solvers._brownian import BrownianPath
 from backsweep.ode._solvers._interface import Interval, Method, StepResult, VectorField
 from backsweep.ode._solvers._jacobians import DenseJacobian, Jacobian, TangentJacobian
 from backsweep.ode._solvers._mass_matrix import MassMatrix
@@ -165,10 +165,8 @@ class Problem:
         """Return what some noise would add to the slope, if the problem has any."""
         if self.path is None:
             return None
-        extra = self.path.width + COUNTERS
-        state, rate = u[:, :-extra], pad(direction([self.path.width], 0, u), (0, COUNTERS))
-        sides = (torch.cat([state, x.expand(len(u), -1)], 1) for x in (rate, 0 * rate))
-        return torch.sub(*(self.frozen.field(t, each) for each in sides))
+        rate = direction([self.path.width], 0, u).expand(len(u), -1)
+        return self.frozen.field(t, u, pad(rate, (0, 2))) - self.frozen.field(t, u)
 
     @property
     def differentiable_slope(self) -> RowFunction:

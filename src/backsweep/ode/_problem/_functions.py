@@ -49,12 +49,15 @@ def build_system(
         return call(lambda *arguments: observed(function, *arguments), t, u)
 
     def field(t: Tensor, u: Tensor) -> Tensor:
-        # Either may change its time in place.
-        value = layout.flatten(observed_call(f, t if noise is None else t.clone(), u), "f")
-        if noise is not None:
-            value = value + noise.term(lambda g, x: observed_call(g, t.clone(), x), layout, u)
-            return nn.functional.pad(value, (0, layout.hidden))
+        value = layout.flatten(observed_call(f, t, u), "f")
         return value if mass is None else mass.equations(value)
+
+    def noisy_field(t: Tensor, u: Tensor, drive: Tensor | None = None) -> Tensor:
+        assert noise is not None
+        drive = u.new_zeros(len(u), noise.width(layout) + 2) if drive is None else drive
+        # Either function may change its time in place.
+        term = noise.term(lambda g, x: observed_call(g, t.clone(), x), layout, u, drive)
+        return nn.functional.pad(field(t.clone(), u) + term, (0, u.shape[1] - layout.width))
 
     def wrap(index: int, given: Any, width: int | None = None) -> FlatCallback:
         name = FlatCallback(index, given, None, None).name
@@ -71,7 +74,7 @@ def build_system(
             own = values if layout.is_batched else [each[0] for each in values]
             result = given.affect(layout.time(t), layout.nest(u.clone()), *own)
             flat = layout.flatten(result, f"The affect of {name}")
-            return torch.cat([flat, u[:, -layout.hidden :]], 1) if layout.hidden else flat
+            return torch.cat([flat, u[:, layout.width :]], 1) if layout.hides_columns else flat
 
         tests, acts = hasattr(given, "condition"), given.affect is not None
         return FlatCallback(
@@ -81,7 +84,8 @@ def build_system(
     continuous = [x for x in enumerate(listed) if isinstance(x[1], ContinuousCallback)]
     others = [wrap(*x) for x in enumerate(listed) if not isinstance(x[1], ContinuousCallback)]
     pairs = zip(continuous, widths or [None] * len(continuous), strict=True)
-    return System(field, [*(wrap(*x, width) for x, width in pairs), *others], len(continuous))
+    callbacks = [*(wrap(*each, width) for each, width in pairs), *others]
+    return System(field if noise is None else noisy_field, callbacks, len(continuous))
 
 
 def condition_widths(

@@ -22,10 +22,11 @@ class StateLayout:
         samples: the batch of a `u0` that is one row because its samples are coupled.
 
     Attributes:
-        hidden: how many more columns the solver's state ends in. `nest` drops them.
+        width: the number of a row's columns.
+        hides_columns: whether the solver's state may end in more, which `nest` drops.
     """
 
-    hidden = 0
+    hides_columns = False
 
     def __init__(self, u0: Nested, is_batched: bool = True, samples: int | None = None) -> None:
         if _torch.is_exported():
@@ -42,6 +43,7 @@ class StateLayout:
         self.shapes = [leaf.shape for leaf in leaves]
         self.are_complex = [leaf.is_complex() for leaf in leaves]
         self.sizes = [math.prod(x.shape[is_batched:]) * (1 + x.is_complex()) for x in leaves]
+        self.width = sum(self.sizes)
         self._is_tensor = isinstance(u0, Tensor) and not u0.is_complex()
         self._is_matrix = is_batched and self._is_tensor and leaves[0].ndim == 2
         # The general walk, twice in each call of the field, would slow a small solve by 5%.
@@ -54,11 +56,11 @@ class StateLayout:
 
     def signature(self) -> tuple[object, ...]:
         kinds = type(self._nesting), self.dtype, self.device, self.is_batched
-        return *kinds, self.hidden, *self.shapes, *self.are_complex
+        return *kinds, self.hides_columns, *self.shapes, *self.are_complex
 
-    def with_hidden(self, columns: int) -> "StateLayout":
+    def hiding_columns(self) -> "StateLayout":
         layout = copy.copy(self)
-        layout.hidden = columns
+        layout.hides_columns = True
         return layout
 
     def like_state(self, leaves: list[Tensor]) -> Nested:
@@ -72,7 +74,7 @@ class StateLayout:
 
     def nest(self, flat: Tensor) -> Nested:
         """Turn [..., B, D] into the user's structure."""
-        flat = flat[..., : -self.hidden].contiguous() if self.hidden else flat
+        flat = flat[..., : self.width].contiguous() if self.hides_columns else flat
         if self._is_matrix:
             return flat
         if self._is_tensor:

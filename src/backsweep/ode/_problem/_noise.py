@@ -14,8 +14,8 @@ from backsweep.ode._host_sync import largest
 from backsweep.ode._indexing import count_below
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._stops import Stops
-from backsweep.ode._problem._time_span import Clock, TimeReader
-from backsweep.ode._solvers._brownian import COUNTERS, BrownianPath
+from backsweep.ode._problem._time_span import FOREVER, Clock, TimeReader
+from backsweep.ode._solvers._brownian import BrownianPath
 from backsweep.ode._solvers._explicit import Heun
 from backsweep.ode._solvers._stochastic import EulerMaruyama, Milstein
 
@@ -40,18 +40,20 @@ class Noise(NamedTuple):
         return self.motions * (layout.samples or 1)
 
     def term(
-        self, call: Callable[[_Function, Tensor], Any], layout: StateLayout, u: Tensor
+        self,
+        call: Callable[[_Function, Tensor], Any],
+        layout: StateLayout,
+        u: Tensor,
+        drive: Tensor,
     ) -> Tensor:
-        """Return what the noise adds to the slope, from a state that ends in the path's slope."""
-        rate, h, sign = u[:, -layout.hidden :].split([layout.hidden - COUNTERS, 1, 1], 1)
+        """Return what the noise adds to the slope. `drive` is as from `BrownianPath.drive`."""
+        rate, h, sign = drive.split([drive.shape[1] - 2, 1, 1], 1)
         g = self._leaves(call(self.g, u), layout)
         term = self._applied(g, rate, layout)
         if self.support is None:
             return term
-        moved = torch.add(
-            u[:, : -layout.hidden], self._applied(g, None, layout), alpha=self.support
-        )
-        again = self._leaves(call(self.g, torch.cat([moved, u[:, -layout.hidden :]], 1)), layout)
+        moved = torch.add(u[:, : layout.width], self._applied(g, None, layout), alpha=self.support)
+        again = self._leaves(call(self.g, moved), layout)
         changes = [later - earlier for later, earlier in zip(again, g, strict=True)]
         weights = (h * rate.square() - sign) / (2 * self.support)
         return term + self._applied(changes, weights, layout)
@@ -79,7 +81,7 @@ class Noise(NamedTuple):
 def read_noise(
     g: Any, solver: object, layout: StateLayout, span: Any, u: Tensor
 ) -> tuple[Noise, StateLayout]:
-    """Call `g` once, for its shape. Return too the layout that has the path's columns."""
+    """Call `g` once, for its shape. Return too a layout with room for the path's columns."""
     if not callable(g):
         raise TypeError(
             f"noise must be a function of (t, u), but is a {type(g).__name__}. For a constant, "
@@ -100,7 +102,7 @@ def read_noise(
             "for each state. Pass solver=bs.ode.EulerMaruyama(dt)."
         )
     noise = Noise(g, motions, math.sqrt(solver.dt) if isinstance(solver, Milstein) else None)
-    return noise, layout.with_hidden(noise.width(layout) + COUNTERS)
+    return noise, layout.hiding_columns()
 
 
 def _read_shapes(result: Any, layout: StateLayout) -> tuple[list[Tensor], int | None]:
@@ -146,7 +148,18 @@ def draw_keys(generator: Any, layout: StateLayout) -> Tensor:
         return draw()
 
 
-def refuse_singular_times(
+def brownian_path(
+    width: int, dt: float, clock: Clock, schedules: Mapping[int, Tensor], stops: Stops
+) -> BrownianPath:
+    """Return it without keys, which are drawn once all else is known to be in order."""
+    start = clock.start.detach()[:, 0]
+    path = BrownianPath(stops.last, width, True, start, dt, clock.direction, clock.eps)
+    _refuse_singular_times(path, clock, schedules, stops)
+    is_off_grid = ~path.is_on_grid(stops.at.T) & (stops.at.T < FOREVER)
+    return path._replace(is_refined=largest(is_off_grid.any(0))[0])
+
+
+def _refuse_singular_times(
     path: BrownianPath, clock: Clock, schedules: Mapping[int, Tensor], stops: Stops
 ) -> None:
     """Beside a point that is fixed, the path moves as the square root of the time."""
@@ -156,8 +169,7 @@ def refuse_singular_times(
             "With noise=, t0 has no derivative, as the Brownian path begins there. Detach it."
         )
     for times in (each.detach().expand(len(stops.at), -1) for each in trained):
-        cells, tie = (times - clock.start.detach()) / path.dt, path.tie(times.T).T
-        is_on_grid = (cells - cells.round()).abs() * path.dt <= tie
+        is_on_grid, tie = path.is_on_grid(times.T).T, path.tie(times.T).T
         earlier, until = (count_below(stops.at.contiguous(), times + each) for each in (-tie, tie))
         is_tied = until.minimum(stops.last.unsqueeze(1) + 1) - earlier > 1
         if largest((clock.covers(times) & (is_on_grid | is_tied)).any(1))[0]:

@@ -15,11 +15,11 @@ from backsweep.ode._problem import _stops
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._functions import Drivers, build_system
 from backsweep.ode._problem._layout import StateLayout
-from backsweep.ode._problem._noise import refuse_singular_times
+from backsweep.ode._problem._noise import brownian_path
 from backsweep.ode._problem._system import detached_call
 from backsweep.ode._problem._time_span import Clock, TimeReader
 from backsweep.ode._problem._tolerance import Tolerance
-from backsweep.ode._solvers._brownian import MOST_CELLS, BrownianPath
+from backsweep.ode._solvers._brownian import MOST_CELLS
 from backsweep.ode._solvers._interface import Solver
 from backsweep.ode._solvers._mass_matrix import read_mass_matrix
 from backsweep.ode._solvers._stochastic import on_path
@@ -66,7 +66,7 @@ def set_up(
         )
     method = solver._method(layout.dtype, layout.device)
     method = method if drivers.noise is None else on_path(method)
-    method.check_size(layout.batch, sum(layout.sizes))
+    method.check_size(layout.batch, layout.width)
     mass = None
     if mass_matrix is not None:
         if method.is_explicit:
@@ -76,7 +76,7 @@ def set_up(
             )
         if len(set(layout.are_complex)) > 1:
             raise ValueError("With mass_matrix, u0 must be all real or all complex. Convert it.")
-        state = sum(layout.sizes), layout.are_complex[0], layout.dtype, layout.device
+        state = layout.width, layout.are_complex[0], layout.dtype, layout.device
         mass = read_mass_matrix(mass_matrix, *state, layout.hint)
     reader = TimeReader(span, layout, time_dtype)
     clock = reader.clock
@@ -122,10 +122,8 @@ def set_up(
         max_events = max_steps if any(follows) else EVENTS + scheduled
 
     device, path = layout.device, None
-    if drivers.noise is not None:  # Its keys are drawn once all is known to be in order.
-        grid = clock.start.detach()[:, 0], longest, clock.direction, clock.eps
-        path = BrownianPath(merged.last, drivers.noise.width(layout), *grid)
-        refuse_singular_times(path, clock, schedules, merged)
+    if drivers.noise is not None:
+        path = brownian_path(drivers.noise.width(layout), longest, clock, schedules, merged)
         max_steps = min(max_steps, MOST_CELLS)
     directions = [
         each.direction or 2
@@ -138,7 +136,7 @@ def set_up(
         frozen=system.through(detached_call),
         layout=layout,
         method=method,
-        tolerance=_tolerance(rtol, atol, layout),
+        tolerance=_tolerance(rtol, atol, layout, path.columns if path else 0),
         clock=clock,
         stops=merged,
         saves=_stops.order_saves(clock, save_times, save_side, layout.batch),
@@ -183,14 +181,14 @@ def _steps_of(longest: float, clock: Clock, can_end_early: bool) -> int:
     return math.ceil(steps) if steps <= _stops.MOST_STOPS else 0
 
 
-def _tolerance(rtol: Any, atol: Any, layout: StateLayout) -> Tolerance:
+def _tolerance(rtol: Any, atol: Any, layout: StateLayout, hidden: int) -> Tolerance:
     relative = layout.broadcast(rtol, "rtol").detach()
     absolute = layout.broadcast(atol, "atol").detach()
     is_sound = (relative >= 0) & (absolute >= 0) & (relative + absolute > 0) & relative.isfinite()
     if largest((~is_sound).any(1))[0]:
         raise ValueError(f"rtol={rtol} and atol={atol} must not be negative, nor both zero.")
     absolute, sizes = absolute.clamp(min=torch.finfo(layout.dtype).tiny), layout.sizes
-    if layout.hidden:
-        relative, absolute = (pad(x, (0, layout.hidden), value=1) for x in (relative, absolute))
-        sizes = [*sizes, layout.hidden]
+    if hidden:
+        relative, absolute = (pad(x, (0, hidden), value=1) for x in (relative, absolute))
+        sizes = [*sizes, hidden]
     return Tolerance(relative, absolute, sizes)

@@ -2,7 +2,7 @@
 
 Over a step the path is straight, with a slope `ξ`. So each method is an ordinary one on the field
 `f + g ξ`, to which Milstein's adds its correction: Euler's gives Itô's integral, and Heun's
-Stratonovich's. The field reads `ξ` where the state has its place on the path.
+Stratonovich's. The field takes `ξ` in a third argument, `BrownianPath.drive`.
 
 References:
     Kloeden and Platen, Numerical Solution of Stochastic Differential Equations, chapters 10 and 11,
@@ -14,7 +14,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from backsweep.ode._solvers import _tableaus
 from backsweep.ode._solvers._explicit import FixedStep
@@ -72,18 +71,18 @@ class Milstein(FixedStep):
     _tableau = _tableaus.EULER
 
 
-class _OnPath(Method):
+class OnPath(Method):
     is_adaptive, is_explicit = False, True
 
     def __init__(self, ordinary: Method) -> None:
-        self._ordinary, self.order, self.dense_order = (
+        self.ordinary, self.order, self.dense_order = (
             ordinary,
             ordinary.order,
             ordinary.dense_order,
         )
 
     def __repr__(self) -> str:
-        return f"OnPath({self._ordinary})"
+        return f"OnPath({self.ordinary})"
 
     def step(
         self, field: VectorField, interval: Interval, u: Tensor, first: Tensor, end_only: bool
@@ -93,25 +92,22 @@ class _OnPath(Method):
         assert path is not None
         assert interval.start is not None
         rate, drift, place = path.step(interval.start, h, u)
-        sign = torch.ones_like(h) if path.direction is None else path.direction + 0 * h.detach()
-        inputs = torch.cat([rate, torch.stack([sign * h, sign], 1).to(u.dtype)], 1)
-        extra = inputs.shape[1]
+        drive, own = path.drive(rate, h), slice(-path.columns)
 
-        def f(t: Tensor, state: Tensor) -> Tensor:
-            return field.function(t, torch.cat([state, inputs], 1))[:, :-extra]
+        def f(t: Tensor, u: Tensor) -> Tensor:
+            return field.function(t, u, drive)
 
-        state, own = u[:, :-extra], VectorField(f, f, field.order)
-        end, _, (slope, *changes), _ = self._ordinary.step(
-            own, interval, state, f(interval.first, state), end_only
+        end, error, (slope, *changes), _ = self.ordinary.step(
+            VectorField(f, f, field.order), interval, u, f(interval.first, u), end_only
         )
-        slopes = [torch.cat([slope, drift], 1), *(pad(each, (0, extra)) for each in changes)]
-        return StepResult(torch.cat([end, place], 1), torch.zeros_like(u), slopes, first)
+        end, slope = torch.cat([end[:, own], place], 1), torch.cat([slope[:, own], drift], 1)
+        return StepResult(end, error, [slope, *changes], first)
 
     def extension(self, theta: Tensor) -> Tensor:
-        return self._ordinary.extension(theta)
+        return self.ordinary.extension(theta)
 
     def adjoint_methods(self) -> Sequence[AdjointMethod]:
         return []
 
 
-on_path = functools.lru_cache(16)(_OnPath)
+on_path = functools.lru_cache(16)(OnPath)

@@ -43,7 +43,7 @@ class KernelSettings(NamedTuple):
     margin_dtype: torch.dtype
     pattern: Pattern | None  # of the Jacobian and the mass matrix, for an implicit method
     mass: tuple[tuple[tuple[int, ...], ...], bool] | None  # its columns, and if it is singular
-    motions: int  # Brownian ones
+    noise: tuple[int, bool] | None  # its path's width, and whether that is refined
     # The rest concerns only the choice of steps.
     has_first_step: bool = False
     tangent_order: int = 0
@@ -255,9 +255,9 @@ def from_buffers(
         builder, buffers["saves"], numbers.saves, settings.saves_right, numbers.save_ties
     )
     path = None
-    if settings.motions:
+    if settings.noise:
         grid = start[:, 0].detach(), numbers.max_step, signs, numbers.eps
-        path = BrownianPath(buffers["keys"].load(), settings.motions, *grid)
+        path = BrownianPath(buffers["keys"].load(), *settings.noise, *grid)
     shared: Any = {name: buffers[name].load()[0] if name in buffers else None for name in _SHARED}
     return Problem(
         given=given,
@@ -294,10 +294,12 @@ def _system(settings: KernelSettings, functions: Sequence[BoundFunction]) -> Sys
     if settings.modes:
         switches = Switches(calls[-2], calls[-1], settings.modes, settings.margin_dtype)
         system = dataclasses.replace(system, switches=switches)
-    return with_functions(system, settings.callbacks, calls)
+    return with_functions(system, settings, settings.callbacks, calls)
 
 
-def with_functions(system: System, roles: Roles, functions: Sequence[RowFunction]) -> System:
+def with_functions(
+    system: System, settings: KernelSettings, roles: Roles, functions: Sequence[RowFunction]
+) -> System:
     """Give `system` the field and the callbacks' functions, each of which returns [B, n]."""
     remaining = iter(functions[1:])
 
@@ -311,4 +313,12 @@ def with_functions(system: System, roles: Roles, functions: Sequence[RowFunction
         )
         for each, (tests, acts, width) in zip(system.callbacks, roles, strict=True)
     ]
-    return dataclasses.replace(system, field=functions[0], callbacks=callbacks)
+
+    def noisy_field(t: Tensor, u: Tensor, drive: Tensor | None = None) -> Tensor:
+        assert settings.noise is not None
+        return functions[0](
+            t, u, u.new_zeros(len(u), settings.noise[0] + 2) if drive is None else drive
+        )
+
+    field = functions[0] if settings.noise is None else noisy_field
+    return dataclasses.replace(system, field=field, callbacks=callbacks)
