@@ -108,7 +108,7 @@ class ContinuousCallback(Callback):
     """Set `u = affect(t, u)` where `condition(t, u)` crosses zero.
 
     The crossing is located on the solver's dense output, and its time is differentiated by the
-    implicit function theorem. A start at zero is no crossing, and nor is a jump over zero.
+    implicit function theorem. A start at zero is no crossing, and nor is an affect's jump over it.
 
     Example:
         >>> half = bs.ode.ContinuousCallback(lambda t, u: u - 0.5, terminal=True)

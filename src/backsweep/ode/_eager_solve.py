@@ -106,6 +106,7 @@ class _EagerSolve:
             with own_saved_tensors():
                 self.field = inspect_field(problem, u0, self.order * follows_steps)
                 problem = within_periods(problem, u0) if self.field.has_sawtooth else problem
+            problem = dataclasses.replace(problem, condition_jumps=self.field.condition_jumps)
             self.is_transposed = not dataflow(self.field.trace).is_plain
             while True:
                 self.problem, self.captures = with_switches(problem, self.field), Captures()

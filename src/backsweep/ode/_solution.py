@@ -25,7 +25,7 @@ class Status(enum.IntEnum):
         TOO_MANY_STEPS: it passed `max_steps`.
         TOO_MANY_EVENTS: it passed `max_events`.
         EVENTS_PILE_UP: endless events in a finite time.
-        FLAT_CROSSING: a gradient is wanted of a crossing that has no slope.
+        FLAT_CROSSING: a gradient is wanted of a crossing that has no slope, or is a moving jump.
         NEVER_ENDS: `t1` is infinite, and no terminal event came.
         SLIDING: both sides of a switch in the field lead into it.
         INCONSISTENT: the algebraic equations have no solution near the start, or after an event.
@@ -72,7 +72,7 @@ class Events:
         callback: [E, B], the index in `callbacks`, or -1 for padding.
         valid: [E, B], false for padding.
         rate: [E, B], how fast a continuous callback's condition crossed zero. Gradients grow as
-            its inverse. It has no gradient itself.
+            its inverse. It has no gradient itself, and is infinite for a jump at a fixed time.
         fired: [E, B, K], which of a callback's K conditions crossed; false for any other event.
             K is the most that any callback has. None if each has only one.
     """

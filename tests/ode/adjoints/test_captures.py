@@ -261,3 +261,25 @@ def test_a_lazy_module_is_built_by_the_first_call(entry, device):
     expected = u0 @ linear.weight.t().matrix_exp()
     results = ([y, *torch.autograd.grad(y.sum(), linear.weight)] for y in (end, expected))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
+@pytest.mark.parametrize("where", ["state", "matrix", "affect"])
+def test_a_graph_that_torch_tensor_cuts_is_refused(where):
+    rate = torch.tensor(1.0, requires_grad=True)
+    fields = {
+        "state": lambda t, u: rate * torch.tensor([-u[0]]),
+        "matrix": lambda t, u: torch.tensor([[-rate]]) @ u,
+        "affect": lambda t, u: -rate * u,
+    }
+    copy = ode.PresetTimeCallback(
+        [0.5], lambda t, u: u.new_tensor([u[0]]) if where == "affect" else u
+    )
+    arguments, options = (
+        (fields[where], torch.ones(1), (0, 1)),
+        {"callbacks": copy, "batched": False},
+    )
+    with pytest.raises(ValueError, match=r"Use torch\.stack"):
+        ode.solve(*arguments, **options)
+    with torch.no_grad():
+        assert ode.solve(*arguments, **options).u_final.item() == pytest.approx(0.36788, rel=1e-4)

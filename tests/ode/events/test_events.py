@@ -297,3 +297,28 @@ def test_periodic_doses_until_a_threshold(tensor):
     assert sol.t_final.item() == approx(3.5)
     with pytest.raises(ode.SolveError, match="max_events=5"):
         ode.solve(lambda t, u: 0 * u, tensor([0.0]), (0, math.inf), max_events=5, **options)
+
+
+@pytest.mark.quick_cases(2)
+def test_a_condition_that_jumps_over_zero_at_a_fixed_time(sensitivity, tensor, either_path):
+    """It then crosses back smoothly. The dose before it moves the start of its step."""
+    inputs = rate, dose_time = tensor(0.3), tensor(0.99)
+    level = ode.Interpolation([0, 1], tensor([2, 0], False), "hold")
+    callbacks = [
+        ode.ContinuousCallback(lambda t, u: u - level(t) - (t > 1) * (t - 1)),
+        ode.PresetTimeCallback(dose_time[None], lambda t, u: u),
+    ]
+    options = {"callbacks": callbacks, "sensitivity": sensitivity}
+    events = ode.solve(lambda t, u: rate + 0 * u, tensor([0], False), (0, 2), **options).events
+    assert events.rate[1].isinf()
+    found = torch.cat([events.times[1:, 0], events.before[1]])
+    exact = torch.stack([1 + 0 * dose_time, 1 / (1 - rate), rate])
+    pairs = ((x, torch.autograd.grad(x.cumsum(0).sum(), inputs)) for x in (found, exact))
+    torch.testing.assert_close(*pairs)
+
+
+def test_a_condition_whose_jump_moves_has_no_gradient(tensor, either_path):
+    time = tensor(1.0)
+    drop = ode.ContinuousCallback(lambda t, u: u - 2 * (t < time) * time, terminal=True)
+    with pytest.raises(ode.SolveError, match="by a jump that moves"):
+        ode.solve(lambda t, u: 0.3 + 0 * u, tensor([0], False), (0, 2), callbacks=drop)

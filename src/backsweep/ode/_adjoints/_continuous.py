@@ -199,7 +199,8 @@ class _AdjointIntegrator:
                 return time + delay, leaves[0] + delay.to(slope.dtype).unsqueeze(1) * slope
 
             rate = crossing_rates(system, fired, priority, path, torch.zeros_like(time))
-            rate = rate * (take_one(log.rate, last) != 0)
+            logged = take_one(log.rate, last)
+            rate = torch.where((logged == 0) | logged.isinf(), logged, rate)
             t, u = path(event.root_offset(system, path, leaves[1], rate, order=1))
             of_t = of_t - self._along_field(self.of_u, t_after, after)
         result = event.affect(system, t, u)

@@ -93,7 +93,7 @@ def _solve(
     ]
     graphs = [each.graph.digest for each in (*functions, own[0])]
     options = sensitivity, order, is_recorded, traced.problem.max_step, problem.step_times is None
-    key = *options, pattern, traced.roles, *graphs, *layouts
+    key = *options, traced.problem.condition_jumps, pattern, traced.roles, *graphs, *layouts
     if (plan := problem.plans.get(key) if problem.plans else None) is None:
         per_row = weights if is_recorded else ()
         plan, times = _plan(
@@ -228,7 +228,7 @@ def _settings(traced: Traced, pattern: Pattern | None, is_wanted: bool) -> Kerne
         mass and (tuple(map(tuple, _on_host(mass.columns))), mass.is_singular),
         problem.path and (problem.path.width, problem.path.is_refined),
         problem.first_step is not None, int(has_tangent), traced.has_kinks and has_tangent,
-        traced.uses_time and problem.least_steps is not None,
+        traced.uses_time and problem.least_steps is not None, problem.condition_jumps,
     )  # fmt: skip
 
 

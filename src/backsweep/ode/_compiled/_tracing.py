@@ -1,5 +1,6 @@
 """A problem's functions as graphs, with the field's switches held."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from backsweep.compiler import TracedFunction, Unsupported
 from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._analysis import find_field, with_switches, within_periods
 from backsweep.ode._problem._definition import Problem, UserCall
-from backsweep.ode._problem._inspection._condition_times import SAWTOOTHS
+from backsweep.ode._problem._inspection._condition_times import SAWTOOTHS, condition_jumps
 from backsweep.ode._problem._inspection._discontinuities import JUMPS, KINKED
 from backsweep.ode._problem._inspection._switches import FEW_KINKS
 from backsweep.ode._problem._inspection._trace import trace
@@ -78,6 +79,15 @@ def trace_problem(
     uses_time, has_kinks = field.uses_time, field.kinks > 0
     if any(_traits(each.graph).has_sawtooth for each in own[1:]):
         problem = within_periods(problem, u0)
+    jumping = [
+        call
+        for call, function in zip(calls, own[1:], strict=True)
+        if call.role == "condition" and call.priority < problem.given.crossings
+        if _traits(function.graph).may_jump
+    ]
+    if jumping:
+        traces = (trace(call.function, t.detach().clone(), u0.detach())[0] for call in jumping)
+        problem = dataclasses.replace(problem, condition_jumps=condition_jumps(traces))
     is_few = order and field.kinks <= FEW_KINKS
     holds_kinks = has_kinks and (uses_time or order > 1 or is_few or problem.has_constraints)
     if problem.is_adaptive and (holds_kinks or field.may_jump):

@@ -43,6 +43,7 @@ class RecordedEvent(NamedTuple):
 
         Args:
             rate: of the condition along the path, or 0 in rows whose offset is to stay as it is.
+                It is infinite for a jump at a fixed time.
         """
         conditions = {}
         for each, everywhere in self.fired.items():
@@ -54,13 +55,15 @@ class RecordedEvent(NamedTuple):
         if not conditions:
             return offset
 
+        is_fixed = rate == torch.inf
+
         def residual(offset: Tensor) -> Tensor:
             point, values = path(offset), torch.zeros_like(offset)
             for each, condition in conditions.items():
                 values = torch.where(self.priority == each, condition(*point), values)
-            return values
+            return torch.where(is_fixed, point[0], values)
 
-        step = torch.where(rate == 0, 0, -1 / rate)
+        step = torch.where(is_fixed, -1, torch.where(rate == 0, 0, -1 / rate))
         return differentiable_root(offset, residual, step.mul, order)
 
     def affect(self, system: System, t: Tensor, u: Tensor) -> Tensor:

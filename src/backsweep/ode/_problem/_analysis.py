@@ -17,6 +17,7 @@ from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._functions import condition_widths
 from backsweep.ode._problem._inspection._condition_times import (
     SAWTOOTHS,
+    condition_jumps,
     instants_tested,
     shortest_period,
 )
@@ -26,7 +27,7 @@ from backsweep.ode._problem._inspection._switched_field import SwitchedField
 from backsweep.ode._problem._inspection._switches import find_switches
 from backsweep.ode._problem._inspection._trace import CallTrace, trace
 from backsweep.ode._problem._setup import LEAST_STEPS
-from backsweep.ode._problem._system import FlatCallback, Switches, System
+from backsweep.ode._problem._system import FlatCallback, Jumps, Switches, System
 
 # What Python does with a number is out of sight, so only many steps can find a pulse there.
 BLIND_STEPS = 100
@@ -45,6 +46,7 @@ class FieldAnalysis(NamedTuple):
     margin_dtype: torch.dtype
     hides_state: bool = False
     has_sawtooth: bool = False  # in a callback
+    condition_jumps: Jumps = Jumps.NONE
 
 
 def first_calls(problem: Problem, u: Tensor) -> list[tuple[str, RowFunction, list[Tensor]]]:
@@ -163,10 +165,20 @@ def inspect_field(problem: Problem, u: Tensor, order: int) -> FieldAnalysis:
             raise RowsMix(name)
     if problem.knots is not None:
         problem.knots.settle()
+    for (name, _, _), traced in zip(calls, traces, strict=True):
+        if is_wanted and dataflow(traced).result.is_cut:
+            raise ValueError(
+                f"{name} builds a tensor by torch.tensor([...]), which reads the tensors in the "
+                "list as numbers and so loses their gradients. Use torch.stack, or solve under "
+                "torch.no_grad()."
+            )
     has_sawtooth = any(call.name in SAWTOOTHS for each in traces[1:] for call in each.calls)
     field = find_field(problem, traces[0], calls[0][2], order * is_wanted)
     hides_state = bool(dataflow(traces[0]).escapes & STATE) and not is_wanted
-    return field._replace(has_sawtooth=has_sawtooth, hides_state=hides_state)
+    conditions = [each.condition for each in problem.given.callbacks[: problem.given.crossings]]
+    of_conditions = (x for x, call in zip(traces, calls, strict=True) if call[1] in conditions)
+    jumps = condition_jumps(of_conditions)
+    return field._replace(has_sawtooth=has_sawtooth, hides_state=hides_state, condition_jumps=jumps)
 
 
 def within_periods(problem: Problem, u: Tensor) -> Problem:

@@ -16,7 +16,7 @@ from backsweep.ode._indexing import RowFunction
 from backsweep.ode._inputs._knots import Knots
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._stops import Saves, Stops
-from backsweep.ode._problem._system import FlatCallback, System, detached_call, hold
+from backsweep.ode._problem._system import FlatCallback, Jumps, System, detached_call, hold
 from backsweep.ode._problem._tangent_control import TangentControl
 from backsweep.ode._problem._time_span import Clock
 from backsweep.ode._problem._tolerance import Tolerance
@@ -68,6 +68,7 @@ class Problem:
     uses_time: bool = False  # whether the field does
     hides_time: bool = False  # whether it does so in Python, where autograd cannot see
     hides_state: bool = False  # the same of the state, if no derivative is wanted
+    condition_jumps: Jumps = Jumps.NONE
     tangent: TangentControl | None = None
     mass: MassMatrix | None = None
     path: BrownianPath | None = None

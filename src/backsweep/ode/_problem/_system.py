@@ -1,6 +1,7 @@
 """The user's field, conditions and affects, as functions of flat states and of solver time."""
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,6 +13,14 @@ from backsweep.ode._callbacks import Callback, DiscreteCallback
 from backsweep.ode._indexing import RowFunction, take_column
 
 ON_SURFACE = 1e-300  # the size of the margin of a switch whose operands are equal
+
+
+class Jumps(enum.IntEnum):
+    """Where a continuous condition may jump over zero."""
+
+    NONE = 0
+    AT_FIXED_TIMES = 1
+    ANYWHERE = 2
 
 
 class FlatCallback(NamedTuple):

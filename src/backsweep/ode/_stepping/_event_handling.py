@@ -14,7 +14,7 @@ from backsweep.ode._events._vectors import fire
 from backsweep.ode._indexing import least_column, select, take_column, take_one
 from backsweep.ode._problem._consistency import consistent_tangent, make_consistent
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._system import System
+from backsweep.ode._problem._system import Jumps, System
 from backsweep.ode._solution import Status
 from backsweep.ode._stepping._attempt import StepAttempt
 from backsweep.ode._stepping._state import LAST_EVENT, ConditionMonitor, EventRecord, SolverState
@@ -212,7 +212,13 @@ def _monitor_after(
     rate = _location.crossing_rates(system, event.candidates, priority, path, offset) * (
         found | waited
     )
-    is_flat = found & is_continuous & (rate == 0)
+    is_flat = is_sudden = found & is_continuous & (rate == 0)
+    if problem.condition_jumps and roots is not None and attempt.found is not None:
+        is_past = _has_jumped(problem, state.t, attempt.found.bracket, roots.bracket, rate)
+        is_past = is_past & found & (priority < system.crossings)
+        is_flat = is_sudden = is_flat | is_past
+        if problem.condition_jumps == Jumps.AT_FIXED_TIMES:
+            rate, is_flat = torch.where(is_past, torch.inf, rate), is_flat & ~is_past
     if system.switches is not None and attempt.found is not None:
         is_start = leaves_rest(attempt.found, system.columns + event.slot, rate)
         assert problem.timed is not None
@@ -229,13 +235,24 @@ def _monitor_after(
     new = _location.read_sides(problem, state.t, state.u, heading, old, tied)
     # A condition without a slope, such as a sign, cannot say where it is heading.
     is_callback = torch.arange(tied.shape[1], device=tied.device) < system.columns
-    is_blind = tied & is_flat.unsqueeze(1) & is_callback
+    is_blind = tied & is_sudden.unsqueeze(1) & is_callback
     new = _location.Sides(new.value, new.side * ~is_blind, torch.where(is_blind, 0, new.band))
     sides = new.where(priority < len(system.callbacks), old.where(found, monitor.sides))
     state = state._replace(slope=slope, monitor=monitor._replace(sides=sides))
     if problem.has_constraints and system.switches is not None and system.crossings:
         state = _with_crossings_due(problem, state, old, new, is_jump)
     return state, event
+
+
+def _has_jumped(problem: Problem, t: Tensor, first: Bracket, last: Bracket, rate: Tensor) -> Tensor:
+    """Return the rows whose condition did not come to zero as the bracket closed."""
+    gap, length = last.near_value - last.far_value, last.far - last.near
+    slope = rate.abs() * (length + problem.clock.resolution(t))
+    return (
+        (gap > 100 * slope)
+        & (gap > 1e-3 * (first.near_value - first.far_value))
+        & (last.far_value != 0)
+    )
 
 
 def _column(system: System, event: EventRecord) -> Tensor:

@@ -35,7 +35,8 @@ _CAUSES = {
         "Let the affect switch to a resting mode below some speed, or end the solve earlier.",
     ),
     Status.FLAT_CROSSING: (
-        "a condition crossed zero with a slope of zero, so that the event's time has no gradient",
+        "a condition crossed zero with a slope of zero, or by a jump that moves, so that the "
+        "event's time has no gradient",
         "Make the condition smooth and do not detach it, use DiscreteCallback, or solve under "
         "torch.no_grad().",
     ),

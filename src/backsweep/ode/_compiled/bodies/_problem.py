@@ -17,7 +17,7 @@ from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._stops import Stops
-from backsweep.ode._problem._system import FlatCallback, Switches, System, detached_call
+from backsweep.ode._problem._system import FlatCallback, Jumps, Switches, System, detached_call
 from backsweep.ode._problem._tangent_control import TangentControl
 from backsweep.ode._problem._time_span import Clock
 from backsweep.ode._problem._tolerance import Tolerance
@@ -49,6 +49,7 @@ class KernelSettings(NamedTuple):
     tangent_order: int = 0
     has_kinks: bool = False
     uses_time: bool = False
+    condition_jumps: Jumps = Jumps.NONE
     pauses: bool = False
 
     @property
@@ -276,6 +277,7 @@ def from_buffers(
         least_steps=numbers.least_steps,
         tangent=tangent,
         uses_time=settings.uses_time,
+        condition_jumps=settings.condition_jumps,
         max_steps=numbers.max_steps,
         max_events=numbers.max_events,
         throw=numbers.throw != 0,

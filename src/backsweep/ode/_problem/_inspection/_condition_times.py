@@ -1,6 +1,7 @@
 """The times that a condition picks out, and that steps would otherwise pass over."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,7 +10,8 @@ from backsweep.ode._host_sync import largest
 from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._inspection._dataflow import TIME, dataflow
 from backsweep.ode._problem._inspection._discontinuities import COMPARISONS
-from backsweep.ode._problem._inspection._trace import TensorRef, trace
+from backsweep.ode._problem._inspection._trace import CallTrace, TensorRef, trace
+from backsweep.ode._problem._system import Jumps
 
 SAWTOOTHS = {"remainder", "fmod", "frac"}
 _EQUALITIES = {"eq", "ne", "isclose", "isin"}
@@ -63,6 +65,17 @@ def instants_tested(condition: RowFunction, t: Tensor, u: Tensor, name: str) -> 
             call.name in COMPARISONS and operands.smooth and is_rounded
         ):
             raise refuse("picks out times by a formula", ", or use PeriodicCallback")
+    return found
+
+
+def condition_jumps(traces: Iterable[CallTrace]) -> Jumps:
+    found = Jumps.NONE
+    for traced in traces:
+        flow = dataflow(traced)
+        for index, (call, operands) in enumerate(zip(traced.calls, flow.operands, strict=True)):
+            if call.is_at_stops or index in flow.jumps:
+                moves = call.is_trained or operands.inputs != TIME
+                found = max(found, Jumps.ANYWHERE if moves else Jumps.AT_FIXED_TIMES)
     return found
 
 

@@ -4,10 +4,11 @@ Dependence is followed by storage, so views and writes through them need no rule
 """
 
 import functools
+import operator
 from typing import NamedTuple
 
 from backsweep.ode._problem._inspection import _discontinuities as rules
-from backsweep.ode._problem._inspection._trace import READS, CallTrace, TorchCall
+from backsweep.ode._problem._inspection._trace import READS, CallTrace, TensorRef, TorchCall
 
 TIME, STATE = 1, 2
 
@@ -21,11 +22,10 @@ class Flow(NamedTuple):
     inputs: int = 0  # `TIME` and `STATE`, in any way
     smooth: int = 0  # those that it varies with between jumps
     calls: int = 0  # a bit for each call that jumps or has a kink
+    is_cut: bool = False  # off from the state or a trained tensor, by `torch.tensor([...])`
 
     def joined(self, other: "Flow") -> "Flow":
-        return Flow(
-            self.inputs | other.inputs, self.smooth | other.smooth, self.calls | other.calls
-        )
+        return Flow._make(map(operator.or_, self, other))
 
 
 class Dataflow(NamedTuple):
@@ -54,6 +54,12 @@ def sources(call: TorchCall) -> tuple[int, ...]:
     if call.name.endswith("_like") or call.name.startswith("new_"):
         return call.operands[1:]
     return call.operands[:1] if call.name in _TEMPLATES else call.operands
+
+
+def _has_list(call: TorchCall) -> bool:
+    """Whether any of its tensors is in a list."""
+    args, kwargs = call.arguments(TensorRef)
+    return len(call.operands) > sum(isinstance(x, TensorRef) for x in (*args, *kwargs.values()))
 
 
 def _can_jump(trace: CallTrace, call: TorchCall) -> bool:
@@ -92,8 +98,10 @@ def dataflow(trace: CallTrace) -> Dataflow:
                 branches.append(index)
             else:
                 escapes |= flow.inputs
-        if call.name in ("tensor", "as_tensor") and len(call.operands) > 1:
-            escapes |= flow.inputs  # It reads a list of tensors as numbers.
+        if call.name in ("tensor", "as_tensor", "new_tensor") and _has_list(call):
+            escapes |= flow.inputs  # It reads the tensors as numbers.
+            is_cut = (flow.smooth & STATE or call.is_trained) and not call.is_custom
+            flow = flow._replace(is_cut=flow.is_cut or bool(is_cut))
         for place, number in enumerate(call.results):
             entry = entries[number]
             # The values of a sort or a maximum do not jump. Only its indices do.
