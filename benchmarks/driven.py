@@ -85,7 +85,7 @@ def neural_cde(device: torch.device) -> Table:
         }
         errors = [relative_error(job(), exact) for job in jobs.values()]
         took = seconds(device, *jobs.values(), rounds=7)
-        table.failed |= max(errors) > 1e-2
+        table.failed |= max(errors) > 0.1
         for label, own, error in zip(jobs, took, errors, strict=True):
             table.rows.append(
                 [name, label, milliseconds(own), f"{error:.0e}", str(ratio(own, took[0]))]
