@@ -64,6 +64,12 @@ def test_japanese_vowels(tmp_path):
     assert "no epsilon is claimed" in report or 0 < last_number("epsilon", report) < 5
 
 
+def test_neural_cde(tmp_path):
+    strict = "-W", "error::UserWarning"  # which a SlowPathWarning is
+    report = run("neural_cde.py", "--epochs=5", folder=tmp_path, launcher=strict)
+    assert last_number("test accuracy", report) > 0.75  # The commonest speaker has 0.24.
+
+
 def test_phenobarbital(tmp_path):
     pytest.importorskip("matplotlib")
     report = run("phenobarbital.py", "--steps=10", folder=tmp_path)
