@@ -70,6 +70,15 @@ def test_neural_cde(tmp_path):
     assert last_number("test accuracy", report) > 0.75  # The commonest speaker has 0.24.
 
 
+def test_spiking_network(tmp_path):
+    pytest.importorskip("matplotlib")
+    strict = "-W", "error::UserWarning"  # which a SlowPathWarning is
+    report = run("spiking_network.py", "--steps=70", folder=tmp_path, launcher=strict)
+    assert last_number("before training", report) < 0.5  # Chance has 0.33.
+    assert last_number("after training", report) > 0.6
+    assert (tmp_path / "spiking_network.png").stat().st_size
+
+
 def test_phenobarbital(tmp_path):
     pytest.importorskip("matplotlib")
     report = run("phenobarbital.py", "--steps=10", folder=tmp_path)
