@@ -62,6 +62,7 @@ nav:
       - descent.md
       - continual.md
       - ode.md
+      - pharmacometrics.md
       - compile.md
       - distributed.md
       - export.md
