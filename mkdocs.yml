@@ -62,6 +62,7 @@ nav:
       - descent.md
       - continual.md
       - ode.md
+      - driven.md
       - pharmacometrics.md
       - compile.md
       - distributed.md

@@ -56,13 +56,11 @@ class Network(nn.Module):
             sent = fired[:, :HIDDEN].to(current.dtype) @ self.to_output
             return voltage * ~fired, current + F.pad(sent, (HIDDEN, 0))
 
-        count = inputs.shape[1]
-        weights = self.to_hidden[:, None].expand(-1, count, -1)
         callbacks = [
-            bs.ode.PresetTimeCallback(inputs, receive, values=weights),
+            bs.ode.PresetTimeCallback(inputs, receive, values=self.to_hidden[:, None]),
             bs.ode.ContinuousCallback(lambda t, neurons: neurons[0] - 1, fire, direction=1),
         ]
-        rest = torch.zeros(count, HIDDEN + CLASSES)
+        rest = torch.zeros(inputs.shape[1], HIDDEN + CLASSES)
         return bs.ode.solve(
             leak, (rest, rest), (0, END), callbacks=callbacks, rtol=1e-4, atol=1e-4, compile=True
         ).events

@@ -45,8 +45,8 @@ class PresetTimeCallback(Callback):
     Args:
         times: [K], or [K, B] for a schedule for each sample, in any order. NaN is an unused slot.
         affect: returns the new state, nested as `u` is.
-        values: [K, ...] or [K, B, ...], as `times` is. The affect then gets a third argument,
-            [B, ...], with each row's value.
+        values: [K, ...] or [K, B, ...], as `times` is, where B may be 1. The affect then gets a
+            third argument, [B, ...], with each row's value.
     """
 
     times: ArrayLike

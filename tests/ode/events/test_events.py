@@ -322,3 +322,11 @@ def test_a_condition_whose_jump_moves_has_no_gradient(tensor, either_path):
     drop = ode.ContinuousCallback(lambda t, u: u - 2 * (t < time) * time, terminal=True)
     with pytest.raises(ode.SolveError, match="by a jump that moves"):
         ode.solve(lambda t, u: 0.3 + 0 * u, tensor([0], False), (0, 2), callbacks=drop)
+
+
+def test_values_that_the_samples_share_at_times_of_their_own(tensor, either_path):
+    amounts, times = tensor([[1], [10]]), tensor([[0.1, 0.2], [0.3, 7]], False)
+    doses = ode.PresetTimeCallback(times, lambda t, u, dose: u + dose, amounts)
+    final = ode.solve(lambda t, u: 0 * u, 0 * times[0], (0, 1), callbacks=doses).u_final
+    assert final.tolist() == [11, 1]
+    assert torch.autograd.grad(final.sum(), amounts)[0].tolist() == [[2], [1]]

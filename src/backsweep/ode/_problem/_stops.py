@@ -98,14 +98,20 @@ def _read_values(callback: FlatCallback, times: Tensor, layout: StateLayout) -> 
         )
     values = as_tensor(given, name).to(layout.device)
     slots = as_tensor(getattr(source, "times", None), name).shape
-    if values.shape[: len(slots)] != slots:
+    is_shared = len(slots) == 2 and values.shape[:2] == (slots[0], 1)
+    if values.shape[: len(slots)] != slots and not is_shared:
+        remedy = "For a value for each sample, give the times as [K, B] too."
+        if len(slots) == 2:
+            remedy = "For values that the samples share, pass values[:, None]."
         raise ValueError(
             f"{name} have shape {list(values.shape)}, which must begin with that of its times, "
-            f"{list(slots)}. For a value for each sample, give the times as [K, B] too."
+            f"{list(slots)}. {remedy}"
         )
     if values.is_floating_point() or values.is_complex():
         values = values.to(layout.dtype.to_complex() if values.is_complex() else layout.dtype)
-    values = values.reshape(times.shape[1], math.prod(slots[1:]), *values.shape[len(slots) :])
+    values = values.reshape(
+        times.shape[1], math.prod(values.shape[1 : len(slots)]), *values.shape[len(slots) :]
+    )
     values = values.transpose(0, 1).expand(layout.batch, -1, *values.shape[2:])
     return select(~times.isnan().expand(layout.batch, -1), values, values.new_zeros(()))
 
