@@ -9,7 +9,7 @@ from backsweep.ode._callbacks import (
     PresetTimeCallback,
 )
 from backsweep.ode._inputs._interpolation import Interpolation
-from backsweep.ode._odeint import odeint, odeint_adjoint, odeint_event
+from backsweep.ode._odeint import odeint, odeint_adjoint, odeint_dense, odeint_event
 from backsweep.ode._sensitivities import (
     Backprop,
     BacksolveAdjoint,
@@ -67,6 +67,7 @@ __all__ = [
     "Tsit5",
     "odeint",
     "odeint_adjoint",
+    "odeint_dense",
     "odeint_event",
     "solve",
 ]

@@ -47,6 +47,7 @@ from backsweep.ode._stepping._result import as_logged, to_solution
 from backsweep.ode._stepping._scheduled._loop import run_while_finite, summarise
 from backsweep.ode._stepping._scheduled._schedule import StepSchedule, schedule_for
 from backsweep.ode._stepping._state import SolverState, StepRecord
+from backsweep.ode._stepping._step_size_control import for_method
 
 
 class _LateCapture(Exception):
@@ -212,7 +213,8 @@ class _EagerSolve:
         order, scales = 1 if self.is_transposed else order, {}
         # Transforms hide what is captured.
         if (_is_transformed() and problem.uses_time) or may_hide(problem.uses_time, captured):
-            scales = measure_scales(_points_along(problem, integration_loop(observed, self.start)))
+            quiet = dataclasses.replace(observed, options=observed.options._replace(hooks=None))
+            scales = measure_scales(_points_along(problem, integration_loop(quiet, self.start)))
         is_exact = problem.needs_exact_jacobian
         linearisation = Linearisation(order, self.is_transposed, self.captures, scales, is_exact)
         field = problem.oriented(functools.partial(linearisation, problem.given.field))
@@ -230,6 +232,7 @@ class _EagerSolve:
         moves = _is_transformed() or self.u0.requires_grad or problem.clock.start.requires_grad
         options = float(moves), self.field.has_kinks, self.is_transposed and not is_exact
         control = TangentControl.of(field, order, problem.tolerance, problem.clock, *options)
+        control = for_method(control, problem.method)
         return control._replace(linearise=linearise) if is_exact else control
 
     def _has_gradients(self) -> bool:

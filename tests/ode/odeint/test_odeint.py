@@ -1,5 +1,8 @@
 """The same calls to torchdiffeq and to us."""
 
+import functools
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -47,8 +50,84 @@ def test_adaptive(name, method, times, tensor, device):
     beside(name, run, 2e-4 if method else 2e-5)
 
 
+@pytest.mark.parametrize("name", ["odeint", "odeint_adjoint"])
+@pytest.mark.parametrize(
+    ("method", "rtol", "error"),
+    [("dopri8", 1e-11, 1e-9), ("adaptive_heun", 1e-4, 1e-3), ("fehlberg2", 1e-6, 1e-3)],
+)
+def test_other_pairs_against_a_closed_form(name, method, rtol, error, tensor):
+    k, y0, t = tensor(0.8), tensor(1.5), tensor([1.0, 0.7, 0.2])
+    options = {"method": method, "rtol": rtol, "atol": rtol / 100}
+    found = getattr(ode, name)(lambda t, y: -k * y * t.cos(), y0, t, **options)
+    exact = y0 * (-k * (t.sin() - t[0].sin())).exp()
+    results = [[x, *torch.autograd.grad(x.square().sum(), [k, y0, t])] for x in (found, exact)]
+    torch.testing.assert_close(*results, rtol=error, atol=0)
+
+
+@pytest.mark.parametrize("method", ["adaptive_heun", "fehlberg2", "dopri8"])
+def test_one_step_of_a_pair_is_torchdiffeqs(method, tensor, device):
+    field, y0, t = Field().to(device), tensor(torch.randn(4, 3).tolist()), tensor([0, 0.5], False)
+    options = {"method": method, "rtol": 1e3, "options": {"first_step": 0.5}}
+    beside("odeint", lambda _, odeint: ([odeint(field, y0, t, **options)], [y0]), 1e-11)
+
+
+@pytest.mark.parametrize("name", ["odeint", "odeint_adjoint"])
+@pytest.mark.parametrize("options", [{}, {"method": "rk4", "options": {"step_size": 0.02}}])
+def test_complex_state_beside_a_real_one(name, options, tensor, device):
+    k, z0 = (torch.tensor(x, dtype=torch.complex128, device=device) for x in (-0.3 + 2j, 1 - 1j))
+    inputs = k.requires_grad_(), z0.requires_grad_(), (t := tensor([0.0, 0.4, 1.0]))
+    field = lambda t, y: (k * y[0], y[0].real ** 2 + y[0].imag ** 2)  # noqa: E731
+    found = getattr(ode, name)(field, (z0, tensor(0.0)), t, **options)
+    z = z0 * (k * (t - t[0])).exp()
+    results = [
+        [z, energy, *torch.autograd.grad((z[-1] * (2 + 1j)).real + energy[-1], inputs)]
+        for z, energy in (found, (z, (z.abs() ** 2 - z0.abs() ** 2) / (2 * k.real)))
+    ]
+    torch.testing.assert_close(*results, rtol=2e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("interface", ["odeint", "odeint_adjoint"])
+def test_event_of_a_complex_state_through_a_partial(interface, tensor, device):
+    w, z0 = tensor(2.0), torch.ones((), dtype=torch.complex128, device=device)
+    tight = functools.partial(getattr(ode, interface), rtol=1e-10, atol=1e-12)
+    time, states = ode.odeint_event(
+        lambda t, z: 1j * w * z, z0, 0.0, event_fn=lambda t, z: z.real, odeint_interface=tight
+    )
+    found = [time.item(), states[-1].imag.item(), *grad(time, w)]
+    assert found == approx([math.pi / 4, 1, -math.pi / 8], 1e-9)
+
+
+def test_another_librarys_interface_is_refused(tensor):
+    theirs = functools.partial(torchdiffeq.odeint)
+    with pytest.raises(ValueError, match="odeint_interface must be"):
+        ode.odeint_event(lambda t, y: y, tensor(1.0), 0, event_fn=max, odeint_interface=theirs)
+
+
+def test_a_modules_unused_parameters_get_zeros(tensor, device):
+    field = Field().to(device)
+    field.unused, field.frozen = nn.Linear(2, 2).to(device), nn.Linear(2, 2).requires_grad_(False)
+    ys = ode.odeint_adjoint(field, tensor(torch.randn(4, 3).tolist()), tensor([0.0, 1.0]))
+    ys.sum().backward()
+    assert field.unused.weight.grad.tolist() == [[0, 0], [0, 0]]
+    assert field.frozen.weight.grad is None
+    assert field.layer.weight.grad.any()
+
+
+def squares(func, y0, t):
+    return torch.lerp(t[0], t[-1], torch.linspace(0, 1, 7, dtype=t.dtype, device=t.device) ** 2)
+
+
 @pytest.mark.parametrize("method", ["euler", "midpoint", "heun2", "heun3", "rk4"])
-@pytest.mark.parametrize("options", [None, {"step_size": 0.13}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        None,
+        {"step_size": 0.13},
+        {"step_size": 0.13, "interp": "cubic"},
+        {"grid_constructor": squares, "perturb": True},
+        {"grid_constructor": squares, "interp": "cubic"},
+    ],
+)
 def test_fixed_grids_agree_to_rounding(method, options, tensor, device):
     field, y0 = Field().to(device), tensor(torch.randn(4, 3).tolist())
     t = tensor([0.0, 0.3, 0.35, 1.0])
@@ -128,9 +207,11 @@ def test_default_tolerances_in_float32(device):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"method": "dopri8"}, "method='dopri8' is not supported. Choose one of dopri5"),
-        ({"options": {"norm": abs}}, r"options\['norm'\] is not supported"),
-        ({"method": "rk4", "options": {"perturb": True}}, r"options\['perturb'\]"),
+        ({"method": "dopri9"}, "method='dopri9' is not supported. Choose one of dopri5"),
+        ({"method": "explicit_adams"}, "method='explicit_adams' is not supported. .* 'rk4'"),
+        ({"method": "scipy_solver"}, "method='scipy_solver' is not supported. .* 'rodas5p'"),
+        ({"method": "rk4", "options": {"norm": abs}}, r"options\['norm'\] is not supported"),
+        ({"options": {"perturb": True}}, r"options\['perturb'\]"),
         ({"func": lambda t, y: y.repeat(2)}, r"y0's shape, \[1\], but gave .* \[2\]"),
         ({"adjoint_method": "rk4"}, "adjoint_method='rk4'"),
         ({"adjoint_options": {"step_size": 1}}, r"adjoint_options\['step_size'\]"),

@@ -142,6 +142,20 @@ def test_loose_slopes_16_bits_and_nan(name, device):
 
 
 @pytest.mark.parametrize("name", ["odeint", "odeint_adjoint"])
+def test_event_that_jumps_over_zero(name, tensor):
+    a, options = tensor(0.3), {"odeint_interface": getattr(ode, name)}
+
+    def run(time):
+        options["event_fn"] = lambda t, y: y - 2 * (t < time)
+        return ode.odeint_event(lambda t, y: a, tensor([0.0], False), 0, **options)
+
+    t, ys = run(1)
+    assert [t.item(), *grad(t, a), *grad(ys[-1], a)] == approx([1, 0, 1], 1e-5)
+    with pytest.raises(ode.SolveError, match="a jump that moves"):
+        run(3 * a)
+
+
+@pytest.mark.parametrize("name", ["odeint", "odeint_adjoint"])
 def test_event_that_ends_by_a_constant(name, tensor):
     a, options = tensor(1.0), {"odeint_interface": getattr(ode, name)}
 
@@ -163,7 +177,7 @@ def test_event_that_ends_by_a_constant(name, tensor):
         ({"func": lambda t, y: (y[0], y[0])}, r"y0\[1\]'s shape, \[3\], but gave .* \[2\]"),
         ({"func": lambda t, y: y[:1]}, "a tuple of 2 tensors"),
         ({"t": torch.tensor([0.0, 2.0, 1.0])}, "t must be increasing or decreasing"),
-        ({"y0": torch.ones(2).long()}, "y0 must have one real floating-point dtype"),
+        ({"y0": torch.ones(2).long()}, "y0 must be floating-point, complex64 or complex128"),
         ({"func": lambda t, y: (y[0] / 0, y[1])}, "The solve failed at t = 0: .*not finite"),
     ],
 )

@@ -20,7 +20,12 @@ from torch import Tensor
 
 from backsweep.ode._adjoints._backward_pass import BackwardPass, History
 from backsweep.ode._adjoints._checkpoints import CHANGED, differs
-from backsweep.ode._adjoints._continuous_step import AdjointStepper, FieldGraph
+from backsweep.ode._adjoints._continuous_step import (
+    AdjointStepper,
+    FieldGraph,
+    end_of_step_back,
+    first_step_back,
+)
 from backsweep.ode._adjoints._state_reconstruction import StateReconstruction, inside
 from backsweep.ode._events._derivatives import Fired, RecordedEvent, value_slots
 from backsweep.ode._events._location import crossing_rates
@@ -62,9 +67,13 @@ class _AdjointIntegrator:
         self.of_u, self.of_t = backward.cotangents.u, backward.cotangents.t
         self.changed = torch.zeros_like(end.active)
         self.tries = MORE_STEPS * (self.problem.max_steps + self.problem.saves.at.shape[1])
+        self.options = options = self.problem.adjoint_options
+        self.h, self.tries = first_step_back(options, self.h), options.max_steps or self.tries
         steppers = [
             AdjointStepper(backward, each) for each in self.problem.method.adjoint_methods()
         ]
+        if options.controller.min_step:  # A step that cannot be rejected needs the better method.
+            del steppers[1:]
         self.stepper, self.cheap_stepper = steppers[0], steppers[-1]
         self.reach = self.h * (len(steppers) > 1)  # the step that the cheap method could take
         self.here: FieldGraph | None = None
@@ -134,22 +143,28 @@ class _AdjointIntegrator:
         is_skipped = ~self.of_u.flatten(1).any(1) & (self.t > target)
         t = torch.where(is_skipped, target, self.t)
         self.states.skip(is_skipped)
-        t_to = torch.maximum(t - self.h, self.states.horizon(t))
-        t_to = torch.where(t_to - target < 0.01 * self.h, target, t_to).minimum(t)
+        options, controller = self.options, self.options.controller
+        t_to, goes_on = end_of_step_back(options, t, self.h, self.states.horizon(t), target)
         backward.hold(backward.idle.modes_for(t_to < t, self.modes))
         times = Interval(t_to - t, t, t_to).at(stepper.method.nodes).T.contiguous()
         states, state_ratio = self.states.states(t, t_to, target, times)
         times = inside(self.problem, t, t_to).at(stepper.method.nodes).T
+        if options.hooks is not None:
+            options.hooks.before(t, t_to, states[:, 0], self.of_u, backward)
         step = stepper.step(self.of_u, t - t_to, times, states, self.here)
         ratio = step.ratio if state_ratio is None else torch.maximum(step.ratio, state_ratio)
+        ratio = controller.excused(ratio, t - t_to, self.h)
         is_kept = (ratio <= 1).all()
+        if options.hooks is not None:
+            options.hooks.after(is_kept)
         wanted = self.reach if is_cheap else self.h
-        h = next_step(stepper.method.order, _CAUTION * ratio, t - t_to, wanted)
-        h = torch.where(is_kept, h, torch.minimum(h, wanted)).clamp(max=self.problem.max_step)
+        h = next_step(stepper.method.order, _CAUTION * ratio, t - t_to, wanted, controller)
+        h = controller.floored(torch.where(is_kept, h, torch.minimum(h, wanted)), ratio)
+        h = h.clamp(max=options.max_step or self.problem.max_step)
         self.h, self.reach = (
             (self.h, h) if is_cheap else (h, torch.minimum(REGROWTH * self.reach, h))
         )
-        self.here, self.is_here, self.tries = step.end, is_kept & (t_to < t), self.tries - 1
+        self.here, self.is_here, self.tries = step.end, is_kept & goes_on, self.tries - 1
         self.t = torch.where(is_kept, t_to, t)
         self.of_u = torch.where(is_kept, step.adjoint, self.of_u)
         totals = zip(step.integrals, backward.of_captured, strict=True)

@@ -17,6 +17,8 @@ def discrete_adjoint(history: History, backward: BackwardPass) -> list[Tensor]:
     for segment in history.checkpoints.segments(problem):
         for plan in reversed(plan_replays(problem, segment)):
             step, slots = plan.step, plan.slots
+            if hooks := problem.adjoint_options.hooks:
+                hooks.before(step.end.t, step.start.t, step.end.u, of_u, backward)
             t = step.start.t.detach().requires_grad_(backward.is_timed)
             u = step.start.u.detach().requires_grad_()
             read = backward.read(

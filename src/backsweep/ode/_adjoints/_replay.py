@@ -123,8 +123,11 @@ class Replayer(NamedTuple):
         root = ys = None
         if event is not None and event.offset is not None:
             root = RecordedRoot(event.offset, event.rate, event.located)
-        end_only = plan.saving is None and root is None
+        keep = self.problem.options.keep_dense
+        end_only = plan.saving is None and root is None and keep is None
         t_to, u_to, dense, interval = held.step(times, stop, u_from, end_only)
+        if keep is not None and dense is not None:
+            keep(step.start.steps, step.start.t, step.end.t, dense)
 
         if plan.saving is not None and dense is not None:
             offsets = torch.where(plan.saving, read[SAVES] - dense.t[:, None], 0)

@@ -99,7 +99,10 @@ class _ScheduledAdjoint:
         part = window(self._problem, self._schedule, self._sources, segment.first, stop)
         of_saves, of_events = self._cotangents(part)
         ends, of_steps = [], list[tuple[Tensor, Tensor]]()
-        for step, start in zip(reversed(part.steps), reversed(starts), strict=True):
+        steps = zip(part.steps, starts, segment.states[1:], strict=True)
+        for step, start, end in reversed(list(steps)):
+            if hooks := self._problem.adjoint_options.hooks:
+                hooks.before(step.span[1], step.span[0], end, self._of_u, self._backward)
             u, read = start.detach().requires_grad_(), step.differentiable()
             stepped = self._stepper(step, u)
             ends.append(stepped.u.detach())

@@ -155,6 +155,14 @@ def refine_root(
     return bracket, bracket.is_tight(tolerance), found.armed & (here | beyond)
 
 
+def has_jumped(problem: Problem, t: Tensor, first: Bracket, last: Bracket, rate: Tensor) -> Tensor:
+    """Return the rows whose condition did not come to zero as the bracket closed."""
+    gap, length = last.near_value - last.far_value, last.far - last.near
+    is_steep = gap > 100 * rate.abs() * (length + problem.clock.resolution(t))
+    has_stayed = gap > 1e-3 * (first.near_value - first.far_value)
+    return is_steep & has_stayed & (last.far_value < _REACHED)
+
+
 def sides_at_root(found: Crossings, values: Tensor) -> Sides:
     """Return the sides at the root, but with the armed conditions still on their old ones."""
     has_left = (values.abs() > found.near.band) | (found.near.band == 0)

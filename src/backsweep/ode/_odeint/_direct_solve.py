@@ -27,7 +27,10 @@ from backsweep.ode._events._derivatives import RecordedEvent
 from backsweep.ode._host_sync import largest
 from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._inspection._condition_times import condition_jumps
+from backsweep.ode._problem._inspection._trace import trace
 from backsweep.ode._problem._stiffness import Stiffness, limiting_rate
+from backsweep.ode._problem._system import Jumps
 from backsweep.ode._problem._tangent_control import TangentControl, split
 from backsweep.ode._problem._time_derivatives import (
     ADAPTIVE,
@@ -37,12 +40,18 @@ from backsweep.ode._problem._time_derivatives import (
     zero_step,
 )
 from backsweep.ode._problem._time_span import FOREVER
-from backsweep.ode._problem._tolerance import smallest_step
+from backsweep.ode._problem._tolerance import Controller, smallest_step
 from backsweep.ode._solution import SolveError, Status
 from backsweep.ode._solvers._dense_output import DenseOutput
 from backsweep.ode._solvers._interface import Interval, StepResult, VectorField
 from backsweep.ode._stepping._failures import describe
-from backsweep.ode._stepping._step_size_control import first_step, next_step, within_quiet_limit
+from backsweep.ode._stepping._scheduled._window import next_number
+from backsweep.ode._stepping._step_size_control import (
+    first_step,
+    for_method,
+    next_step,
+    within_quiet_limit,
+)
 
 
 class Integrated(NamedTuple):
@@ -109,29 +118,31 @@ class DirectSolve:
             self._t = self._t_slope = self.problem.clock.start[:, 0]
         problem = dataclasses.replace(self.problem, uses_time=uses_time)
         stops, width = problem.stops, self._width
-        self._control = self._control and self._control._replace(has_kinks=has_kinks)
+        if self._control is not None:
+            self._control = for_method(self._control._replace(has_kinks=has_kinks), problem.method)
         at, save_times = _on_host(stops.at), _on_host(problem.saves.at)
         [t], [[last]] = _on_host(problem.clock.start), [_on_host(stops.last[None])]
+        controller, hooks, _, keep_dense = problem.options
+        longest = max(longest, controller.min_step)
         ys, stop, h = [self._state[:, None, :width]], 0, min(self._first_step(), longest)
         saved = 1
         sides = _location.first_sides(problem, *self._point()) if problem.system.monitored else None
         t_start, moves_saves = self._leave(), self._moves(problem.saves.given)
-        for _ in range(problem.max_steps):
+        for number in range(problem.max_steps):
             to_stop = t + h * (1 + 1e-6) >= at[stop]
-            t_to = at[stop] if to_stop else t + h
+            t_to = at[stop] if to_stop else _end_of(controller, t, h)
             t_end, interval, shift = self._interval(t_to, stop if to_stop else None)
+            if hooks is not None:
+                hooks.before(t, t_to, self._u)
             stages, ratio, end = self._step(interval)
             if problem.is_adaptive:
-                h_next = next_step(problem.method.order, ratio, interval.h.detach(), h)
-                h_next = within_quiet_limit(problem, h_next, self._u, stages)
-                is_rejected, is_nan, shortest = largest(~(ratio <= 1), ratio.isnan(), -h_next)
-                h = min(-shortest, longest)
-                if h < smallest_step(t):
-                    raise _failure(
-                        problem, Status.NOT_FINITE if is_nan else Status.STEP_UNDERFLOW, t
-                    )
-                if is_rejected:
+                is_accepted, h = self._judge(problem, stages, ratio, interval.h.detach(), t, h)
+                h = min(h, longest)
+                if not is_accepted:
                     continue
+            if keep_dense is not None:
+                dense = DenseOutput.spanning(self._t, interval.h, self._u, stages)
+                keep_dense(number, self._t.detach(), t_end.detach(), dense)
 
             is_last = to_stop and stop == last
             reached = len(save_times) if is_last else bisect.bisect(save_times, t_to)
@@ -163,6 +174,8 @@ class DirectSolve:
                 jitter = self._control.jitter(interval, end.end.detach()[:, width:])
                 self._state = end.end + pad(jitter, (width, 0))
             self._slope, self._errors, t_start = end.carried, self._errors[-1:] * 2, t_end
+            if problem.options.perturb is not None:  # That slope is from the other side of `t`.
+                self._slope = None
             if shift is not None:
                 self._replace_u(zero_step(problem.system.field, interval.last, self._u, shift))
             if is_last:
@@ -176,6 +189,21 @@ class DirectSolve:
         time, u, _ = self._point()
         [rate] = largest(limiting_rate(problem, time, u, torch.full_like(time, h)))
         raise _failure(problem, Status.TOO_MANY_STEPS, t, rate)
+
+    def _judge(
+        self, problem: Problem, stages: StepResult, ratio: Tensor, taken: Tensor, t: float, h: float
+    ) -> tuple[bool, float]:
+        """Return whether a step from `t` is accepted, and the next length after `h`."""
+        controller, hooks = problem.options.controller, problem.options.hooks
+        ratio = controller.excused(ratio, taken, h)
+        h_next = next_step(problem.method.order, ratio, taken, h, controller)
+        h_next = controller.floored(within_quiet_limit(problem, h_next, self._u, stages), ratio)
+        is_rejected, is_nan, shortest = largest(~(ratio <= 1), ratio.isnan(), -h_next)
+        if hooks is not None:
+            hooks.after(not is_rejected)
+        if -shortest < smallest_step(t):
+            raise _failure(problem, Status.NOT_FINITE if is_nan else Status.STEP_UNDERFLOW, t)
+        return not is_rejected, -shortest
 
     def _moves(self, time: Tensor) -> bool:
         """Whether higher derivatives in `time` are to come from the field."""
@@ -215,8 +243,13 @@ class DirectSolve:
     def _point(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the time, the state and its slope, without a graph."""
         if self._slope is None:
-            self._slope = self._call(self._t, self._state)
+            self._slope = self._call(self._inside(self._t_slope, 1), self._state)
         return self._t.detach(), self._u.detach(), self._slope[:, : self._width].detach()
+
+    def _inside(self, t: Tensor, side: int) -> Tensor:
+        """Return when the field is read for a step's start, with `side` 1, or for its end."""
+        dtype = self.problem.options.perturb
+        return t if dtype is None else next_number(t, dtype, side)
 
     def _interval(self, t_to: float, stop: int | None) -> tuple[Tensor, Interval, Tensor | None]:
         """An adaptive step ends at a frozen time, and a fixed one keeps its length.
@@ -233,13 +266,14 @@ class DirectSolve:
         if stop is not None and problem.is_adaptive:
             before = problem.stops.before[:, stop].maximum(self._t_slope.detach())
             t_last = straight_through(before, end)
-        return t_end, Interval(end - self._t, self._t_slope, t_last), shift
+        reads = self._inside(self._t_slope, 1), self._inside(t_last, -1)
+        return t_end, Interval(end - self._t, *reads), shift
 
     def _step(self, interval: Interval) -> tuple[StepResult, Tensor, StepResult]:
         """Return the state's stages, their error ratio, and the stages with the tangents."""
         problem, width = self.problem, self._width
         if self._slope is None:
-            self._slope = self._call(self._t_slope, self._state)
+            self._slope = self._call(interval.first, self._state)
         field = VectorField(self._call, self._call, HIGHEST_ORDER)
         stages = whole = problem.method.step(field, interval, self._state, self._slope, False)
         if not problem.is_adaptive:
@@ -264,6 +298,11 @@ class DirectSolve:
         path, priority = functools.partial(frozen.point, problem.method), tied.int().argmax(1)
         fired = dict.fromkeys(range(problem.system.monitored), False)
         rate = _location.crossing_rates(problem.system, fired, priority, path, bracket.far)
+        if largest(_location.has_jumped(problem, frozen.t, found.bracket, bracket, rate))[0]:
+            point = path(bracket.far)
+            conditions = (problem.system.crossing(each) for each in fired)
+            if jumps := condition_jumps(trace(each, *point)[0] for each in conditions):
+                rate = torch.full_like(rate, math.inf if jumps == Jumps.AT_FIXED_TIMES else 0)
         event = RecordedEvent(fired, priority, dense.t, {})
         path = functools.partial(dense.point, problem.method)
         find, limit = functools.partial(event.root_offset, problem.system), self._limit
@@ -281,6 +320,13 @@ class DirectSolve:
     def _result(self, ys: list[Tensor], t: Tensor, u: Tensor) -> Integrated:
         time = self.problem.clock.orient(t.unsqueeze(1))[:, 0]
         return Integrated(torch.cat(ys, 1).transpose(0, 1), time, u)
+
+
+def _end_of(controller: Controller, t: float, h: float) -> float:
+    if controller.dtype == torch.float64:
+        return t + h
+    with _torch.outside_func_transforms():
+        return float(controller.end_of(*torch.tensor([t, h], dtype=torch.float64, device="cpu")))
 
 
 def _frozen(dense: DenseOutput) -> tuple[DenseOutput, Interval]:

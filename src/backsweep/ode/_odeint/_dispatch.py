@@ -1,10 +1,11 @@
 """Which solver serves a call: the direct one, or that of `solve`, which repeats calls."""
 
 import contextlib
-import math
+import dataclasses
 import warnings
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from backsweep.ode._autodiff._linearisation import NoForwardMode, transform_orde
 from backsweep.ode._eager_solve import integrate
 from backsweep.ode._host_sync import largest
 from backsweep.ode._odeint._direct_solve import DirectSolve, Integrated
+from backsweep.ode._odeint._hooks import ForwardHooks
 from backsweep.ode._problem._analysis import BLIND_STEPS, first_calls
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._inspection._dataflow import STATE, dataflow
@@ -39,6 +41,7 @@ from backsweep.ode._sensitivities import (
 from backsweep.ode._solution import SolveError
 from backsweep.ode._stepping._scheduled._loop import run_schedule
 from backsweep.ode._stepping._scheduled._schedule import schedule_for
+from backsweep.ode._stepping._scheduled._window import next_number
 
 _LARGE = 4  # a state that may make one parameter's sensitivity hide another's
 _IMPURE = "it draws random numbers, updates buffers or keeps tensors. Make it free of those"
@@ -50,47 +53,102 @@ _CALLED_ONCE = TimeLimit.because(
 )
 
 
+class Request(NamedTuple):
+    """What the choice depends on, besides the problem.
+
+    Attributes:
+        lists_jumps: whether `jump_t` was given.
+        saves_are_stops: whether fixed steps go from each of the times `t` to the next.
+        for_adjoint: names the arguments that only an adjoint's backward pass can honour.
+    """
+
+    lists_jumps: bool
+    saves_are_stops: bool
+    for_adjoint: Sequence[str]
+
+
 def _repeating(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Integrated:
     solution, layout = integrate(problem, u0, sensitivity), problem.layout
-    saves = _torch.tree_leaves(solution.ys)
+    saves = [torch.view_as_real(x) if x.is_complex() else x for x in solution.ys]
     ys = torch.cat([each.reshape(len(each), 1, -1) for each in saves], 2)
     return Integrated(ys, solution.t_final, layout.flatten(solution.u_final, "y0"))
 
 
-def by_adjoint(problem: Problem, u0: Tensor, lists_jumps: bool) -> Integrated:
-    _, field, arguments = first_calls(problem, u0)[0]
+def _replayed(problem: Problem, u0: Tensor) -> Integrated:
+    """Decide the steps without a graph, and repeat them with one."""
+    if isinstance(hooks := problem.options.hooks, ForwardHooks):
+        if _torch.in_func_transform() or _torch.in_dual_level():
+            raise ValueError(
+                "func's callbacks are not supported in forward mode or under torch.func with an "
+                "implicit method, a func that jumps, or mapped times or events. Remove them there."
+            )
+        hooks.refuse_derivatives(u0 + problem.system.field(problem.clock.start[:, 0], u0))
+    return _repeating(problem, u0, Backprop())
+
+
+def by_adjoint(problem: Problem, u0: Tensor, request: Request) -> Integrated:
+    probed = problem
+    if problem.options.perturb is not None:
+        if schedule_for(problem) is None:
+            cause = "options['perturb'] is given with event_fn, or with steps too short for t"
+            return _keeping_graph(problem, u0, request, cause)
+        probed = _never_at_start(problem, problem.options.perturb)
+    _, field, arguments = first_calls(probed, u0)[0]
     # A field may set itself up in its first call, as by drawing the noise that it then keeps.
     if all(trace(field, *arguments)[0].has_effects for _ in range(2)):
-        if torch.is_grad_enabled():
-            warnings.warn(
-                "func draws random numbers or updates its buffers, so the adjoint could not repeat "
-                "it. odeint_adjoint keeps the whole graph instead, as odeint does.",
-                SlowPathWarning,
-                stacklevel=2,
-            )
-        return by_backprop(problem, u0, lists_jumps)
+        cause = "func draws random numbers or updates its buffers, so it cannot be repeated"
+        return _keeping_graph(problem, u0, request, cause)
     sensitivity: Sensitivity = InterpolatingAdjoint(checkpointing=True)
     if not (problem.is_adaptive or problem.system.monitored):
         sensitivity = DiscreteAdjoint(checkpoints=32)  # Up to 1,024 steps are solved again once.
     try:
-        return _repeating(problem, u0, sensitivity)
+        return _repeating(probed, u0, sensitivity)
     except SolveError:
-        if problem.is_adaptive:
+        if problem.is_adaptive or request.for_adjoint:
             raise
-    return by_backprop(problem, u0, lists_jumps)  # Fixed steps carry NaN along, as a batch may.
+    return by_backprop(problem, u0, request)  # Fixed steps carry NaN along, as a batch may.
 
 
-def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Integrated:
+def _keeping_graph(problem: Problem, u0: Tensor, request: Request, cause: str) -> Integrated:
+    if torch.is_grad_enabled():
+        if request.for_adjoint:
+            raise ValueError(
+                f"{cause}. So odeint_adjoint keeps the whole graph, and solves no adjoint "
+                f"equation. Leave out {' and '.join(request.for_adjoint)}."
+            )
+        message = f"{cause}. So odeint_adjoint keeps the whole graph, as odeint does."
+        warnings.warn(message, SlowPathWarning, stacklevel=2)
+    return by_backprop(problem, u0, request)
+
+
+def _never_at_start(problem: Problem, dtype: torch.dtype) -> Problem:
+    """Perturb the calls that inspect the field at `t0`, as its steps are."""
+    clock, given, start = problem.clock, problem.given, problem.clock.start.detach()[:, 0]
+    t0, inside = clock.as_given(start), clock.as_given(next_number(start, dtype, 1))
+
+    def field(t: Tensor, u: Tensor) -> Tensor:
+        return given.field(torch.where(t == t0, inside, t), u)
+
+    return problem.with_functions(dataclasses.replace(given, field=field))
+
+
+def by_backprop(problem: Problem, u0: Tensor, request: Request) -> Integrated:
+    times = problem.saves.at, problem.stops.at
     is_mapped = "Vmap" in _torch.func_transforms() and (
-        problem.system.monitored or _torch.untransformed(problem.saves.at).ndim > 2
+        problem.system.monitored or any(_torch.untransformed(each).ndim > 2 for each in times)
     )
+    if is_mapped and problem.options.perturb is not None:
+        raise ValueError(
+            "options['perturb'] is not supported under vmap with event_fn or mapped times. Loop "
+            "over the samples instead."
+        )
     if is_mapped or not problem.method.is_explicit:
-        return _repeating(problem, u0, Backprop())
+        return _replayed(problem, u0)
 
     if not problem.is_adaptive:
-        saves_are_stops = problem.max_step == math.inf or problem.saves.at.shape[1] <= 2
+        saves_are_stops = request.saves_are_stops or problem.saves.at.shape[1] <= 2
         problem = with_fixed_step_limits(problem, saves_are_stops)
-    if schedule := schedule_for(problem, is_exact=True):
+    if problem.options.keep_dense is None and (schedule := schedule_for(problem)):
         outputs = run_schedule(problem, schedule, u0)
         ys = torch.cat([u0.unsqueeze(0), outputs.ys.transpose(0, 1)[1:]])  # y0, whatever its slope
         return Integrated(ys, problem.clock.orient(outputs.t.unsqueeze(1))[:, 0], outputs.u)
@@ -100,8 +158,8 @@ def by_backprop(problem: Problem, u0: Tensor, lists_jumps: bool) -> Integrated:
     # Forward mode has one level, which the user may have taken.
     if _torch.in_func_transform() or not _torch.in_dual_level():
         with contextlib.suppress(NoForwardMode):
-            return _adaptive(problem, u0, lists_jumps, is_transposed=False)
-    return _adaptive(problem, u0, lists_jumps, is_transposed=True)
+            return _adaptive(problem, u0, request.lists_jumps, is_transposed=False)
+    return _adaptive(problem, u0, request.lists_jumps, is_transposed=True)
 
 
 def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bool) -> Integrated:
@@ -129,7 +187,7 @@ def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bo
         del direct  # With its graph gone, only what func keeps is still alive.
         is_pure = not traced.has_effects and all(each() is None for each in made)
         if is_pure and (has_switches or hides_times):
-            return _repeating(problem, u0, Backprop())
+            return _replayed(problem, u0)
         if has_switches and made and moves and any(n in flow.jumps for n in held):
             raise ValueError(
                 "func jumps at a time that moves with y or a parameter. To find that time it must "

@@ -1,4 +1,4 @@
-"""`adjoint_params`: gradients for the listed tensors, and for no others."""
+"""The adjoint's parameters: each gets a gradient, and with `adjoint_params` nothing else does."""
 
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -11,6 +11,17 @@ from backsweep.ode._adjoints._node import AdjointNode
 
 def _refuse_graph(cotangents: Sequence[Tensor]) -> NoReturn:
     raise RuntimeError("odeint_adjoint gives first derivatives only. For more, use odeint.")
+
+
+def with_zero_gradients(
+    outputs: Sequence[Tensor], parameters: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """Return `outputs`, which give even an unused parameter a gradient, as DDP needs."""
+    if not (parameters and torch.is_grad_enabled()):
+        return outputs
+    zeros = [each.unsqueeze(0)[:0].real.sum().to(outputs[-1]) for each in parameters]
+    nothing = torch.stack(zeros).sum().real
+    return [each + nothing.to(each) for each in outputs]
 
 
 def only_in(

@@ -15,6 +15,7 @@ from backsweep.ode._host_sync import repeat
 from backsweep.ode._indexing import RowFunction
 from backsweep.ode._inputs._knots import Knots
 from backsweep.ode._problem._layout import StateLayout
+from backsweep.ode._problem._step_options import AdjointOptions, StepOptions
 from backsweep.ode._problem._stops import Saves, Stops
 from backsweep.ode._problem._system import FlatCallback, Jumps, System, detached_call, hold
 from backsweep.ode._problem._tangent_control import TangentControl
@@ -74,6 +75,8 @@ class Problem:
     path: BrownianPath | None = None
     knots: Knots | None = None
     step_times: list[Tensor] | None = None  # is given those at which the steps begin, [B, N]
+    options: StepOptions = StepOptions()  # noqa: RUF009
+    adjoint_options: AdjointOptions = AdjointOptions()  # noqa: RUF009
     # A kernel has its own: from the problem, t, u and whether a graph is needed; and `repeat`.
     linearise: "Callable[[Problem, Tensor, Tensor, bool], Jacobian] | None" = None
     repeat: Callable[..., Any] = repeat

@@ -33,5 +33,44 @@ class Tolerance(NamedTuple):
         return self.norm(error.add(end, alpha=0) / self.scale(u, end))
 
 
+class Controller(NamedTuple):
+    """The settings of step-size control.
+
+    Attributes:
+        safety: the share that is taken of the step that would just meet the tolerance.
+        shrink, grow: the least and the largest factor from one step to the next.
+        min_step: a step this short is accepted, whatever its error, if it is finite.
+        dtype: to which the ends of the steps are rounded.
+    """
+
+    safety: float = 0.9
+    shrink: float = 0.2
+    grow: float = 10.0
+    min_step: float = 0.0
+    dtype: torch.dtype = torch.float64
+
+    def excused(self, ratio: Tensor, taken: Tensor, wanted: Tensor | float) -> Tensor:
+        """Return the error ratio that counts. Rounding may make a step longer than was `wanted`."""
+        if not self.min_step:
+            return ratio
+        is_shortest = (taken <= self.min_step) | (wanted <= self.min_step)
+        return torch.where(is_shortest & ratio.isfinite(), ratio.clamp(max=1), ratio)
+
+    def floored(self, h: Tensor, ratio: Tensor) -> Tensor:
+        """Return the next step. One that was not finite may shrink further, or it would recur."""
+        return torch.where(ratio.isfinite(), h.clamp(min=self.min_step), h) if self.min_step else h
+
+    def end_of(self, t: Tensor, h: Tensor) -> Tensor:
+        """Return `t + h`, rounded towards `t` so that a rejected step cannot come back."""
+        end = t + h
+        if self.dtype == torch.float64:
+            return end
+        near = end.to(self.dtype)
+        near = torch.where(
+            (near - end) * h > 0, near.nextafter(-h.sign().to(near) * math.inf), near
+        )
+        return torch.where((near - t) * h > 0, near, end)
+
+
 def smallest_step(t: _Time) -> _Time:
     return abs(t) * (4 * torch.finfo(torch.float64).eps) + 1e-40

@@ -14,7 +14,12 @@ def linear(order: int, a: Sequence[Row], b: Row) -> Tableau:
     return Tableau(order, a, b, [b])
 
 
-def _hermite(order: int, a: Sequence[Row], error: Row, bubble: Row) -> Tableau:
+def cubic(tableau: Tableau) -> Tableau:
+    """Return a fixed-step method with Hermite's cubic between its steps, from one more stage."""
+    return _hermite(tableau.order, [*tableau.a, tableau.b], None, [0] * (len(tableau.b) + 1))
+
+
+def _hermite(order: int, a: Sequence[Row], error: Row | None, bubble: Row) -> Tableau:
     """Extend by the cubic through both ends' values and slopes, plus `θ²(1 - θ)² bubble`."""
     b = [*a[-1], 0]
     first, last = [1, *[0] * len(a)], [*[0] * len(a), 1]
@@ -28,6 +33,17 @@ def _hermite(order: int, a: Sequence[Row], error: Row, bubble: Row) -> Tableau:
 EULER = linear(1, [], [1])
 
 HEUN = Tableau(2, [[1]], [1 / 2, 1 / 2], [[1, 0], [-1 / 2, 1 / 2]])
+
+HEUN_EULER = Tableau(2, HEUN.a, HEUN.b, HEUN.dense, error=[-1 / 2, 1 / 2])
+
+# Fehlberg's RK1(2), advanced by its formula of order 2.
+FEHLBERG2 = Tableau(
+    2,
+    [[1 / 2], [1 / 256, 255 / 256]],
+    [1 / 512, 255 / 256, 1 / 512],
+    [[1, 0, 0], [-511 / 512, 255 / 256, 1 / 512]],
+    error=[-1 / 512, 0, 1 / 512],
+)
 
 RK4 = Tableau(
     4,

@@ -59,11 +59,15 @@ def attempt_step(problem: Problem, state: SolverState, first: Tensor) -> StepAtt
     if problem.path is not None:  # Even after a root at its very end, a cell has one more step.
         h = torch.minimum(problem.path.cell_end(u) - t, 2 * h).maximum(smallest_step(t))
     to_stop = (torch.add(t + stretch, h, alpha=1 + 1e-6) >= at) & ~held
-    t_step = torch.where(held, t, torch.where(to_stop, at, t + h))
+    controller, hooks = problem.options.controller, problem.options.hooks
+    t_step = torch.where(held, t, torch.where(to_stop, at, controller.end_of(t, h)))
     t_last = torch.minimum(t_step, take_one(problem.stops.before, state.stop))
     t_last = torch.where(held, state.t_slope, torch.maximum(t_last, state.t_slope))
     interval = Interval(t_step - t, state.t_slope, t_last, t)
+    if hooks is not None:
+        hooks.before(t, t_step, u)
     stages, tangent, error, ratio = _step(problem, state, interval, first)
+    ratio = controller.excused(ratio, interval.h, state.h)
     dense = DenseOutput.spanning(t, interval.h, u, stages)
 
     found = extrapolates = None
@@ -89,10 +93,13 @@ def attempt_step(problem: Problem, state: SolverState, first: Tensor) -> StepAtt
         accepted = accepted | (extrapolates & found.armed.any(1))
 
     if problem.is_adaptive:
-        h = next_step(problem.method.order, ratio, interval.h, state.h)
+        h = next_step(problem.method.order, ratio, interval.h, state.h, controller)
         if found is not None:
             h = torch.minimum(h, torch.fmax(found.growth * interval.h, state.h))
         h = within_quiet_limit(problem, h.clamp(max=problem.longest_step), u, stages)
+        h = controller.floored(h, ratio)
+        if hooks is not None:
+            hooks.after(accepted)
     else:
         h = torch.where(accepted, state.h, 0)
     if found is not None:

@@ -214,7 +214,7 @@ def _monitor_after(
     )
     is_flat = is_sudden = found & is_continuous & (rate == 0)
     if problem.condition_jumps and roots is not None and attempt.found is not None:
-        is_past = _has_jumped(problem, state.t, attempt.found.bracket, roots.bracket, rate)
+        is_past = _location.has_jumped(problem, state.t, attempt.found.bracket, roots.bracket, rate)
         is_past = is_past & found & (priority < system.crossings)
         is_flat = is_sudden = is_flat | is_past
         if problem.condition_jumps == Jumps.AT_FIXED_TIMES:
@@ -242,17 +242,6 @@ def _monitor_after(
     if problem.has_constraints and system.switches is not None and system.crossings:
         state = _with_crossings_due(problem, state, old, new, is_jump)
     return state, event
-
-
-def _has_jumped(problem: Problem, t: Tensor, first: Bracket, last: Bracket, rate: Tensor) -> Tensor:
-    """Return the rows whose condition did not come to zero as the bracket closed."""
-    gap, length = last.near_value - last.far_value, last.far - last.near
-    slope = rate.abs() * (length + problem.clock.resolution(t))
-    return (
-        (gap > 100 * slope)
-        & (gap > 1e-3 * (first.near_value - first.far_value))
-        & (last.far_value != 0)
-    )
 
 
 def _column(system: System, event: EventRecord) -> Tensor:

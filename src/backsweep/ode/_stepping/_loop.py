@@ -134,6 +134,8 @@ def take_step(problem: Problem, start: SolverState) -> StepRecord:
     candidates = [priority for priority, is_due in enumerate(are_due) if is_due]
     needs = BatchNeeds(has_roots, some_arrived, is_stuck, candidates)
     end, moved, event = finish_step(problem, start, proposal, needs)
+    if keep := problem.options.keep_dense:
+        keep(start.steps, start.t, end.t, attempt.dense)
     is_last = not (more or candidates) or bool(problem.throw and (is_stuck or has_failed))
     if end.steps >= problem.max_steps:
         end, is_last = end.fail(end.active, Status.TOO_MANY_STEPS), True

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._tolerance import smallest_step
-from backsweep.ode._solvers._interface import StepResult
+from backsweep.ode._problem._tangent_control import TangentControl
+from backsweep.ode._problem._tolerance import Controller, smallest_step
+from backsweep.ode._solvers._interface import Method, StepResult
+from backsweep.ode._solvers._runge_kutta import RungeKuttaMethod
+from backsweep.ode._solvers._tableaus import HEUN_EULER
 
-_SAFETY, _SHRINK, _GROW = 0.9, 0.2, 10.0
+_DEFAULT = Controller()
 _QUIET_STEPS = 20
 
 
@@ -31,13 +34,34 @@ def first_step(problem: Problem, field: RowFunction, t: Tensor, u: Tensor, slope
     turn = field(t + trial, torch.addcmul(u, trial.to(u.dtype)[:, None], slope)) - slope
     pace = torch.maximum(speed, tolerance.norm(turn / scale) / trial)
     guess = torch.minimum(100 * trial, (0.01 / pace) ** (1 / order))
-    return guess.nan_to_num(1e-6, 1e-6).maximum(1e3 * smallest_step(t))
+    guess = guess.nan_to_num(1e-6, 1e-6).maximum(1e3 * smallest_step(t))
+    return problem.options.controller.floored(guess, guess)
 
 
-def next_step(order: int, ratio: Tensor, taken: Tensor, wanted: Tensor | float) -> Tensor:
+def next_step(
+    order: int,
+    ratio: Tensor,
+    taken: Tensor,
+    wanted: Tensor | float,
+    controller: Controller = _DEFAULT,
+) -> Tensor:
     """Return the step after one of length `taken`. One cut short of `wanted` is no guide down."""
-    factor = (_SAFETY * ratio ** (-1 / order)).nan_to_num(_SHRINK, _GROW).clamp(_SHRINK, _GROW)
+    limits = controller.shrink, controller.grow
+    factor = (controller.safety * ratio ** (-1 / order)).nan_to_num(*limits).clamp(*limits)
     return torch.maximum(factor * taken, wanted * (factor >= 1))
+
+
+def for_method(control: TangentControl, method: Method) -> TangentControl:
+    """Fit the share of its change over a step that a smooth tangent's error may be.
+
+    For Euler's estimate that share is of order h, and the error of Heun's step is its square. With
+    `rtol` itself, a solve would take 1 / rtol steps.
+    """
+    is_heun = isinstance(method, RungeKuttaMethod) and method.tableau is HEUN_EULER
+    if control.has_kinks or not is_heun:
+        return control
+    tolerance = control.tolerance
+    return control._replace(tolerance=tolerance._replace(rtol=tolerance.rtol.sqrt() / 2))
 
 
 def within_quiet_limit(problem: Problem, h: Tensor, u: Tensor, stages: StepResult) -> Tensor:

@@ -75,6 +75,8 @@ def run_schedule(
         part = window(problem, schedule, sources, first, min(first + length, schedule.length))
         saved, fired = [], []
         for number, step in enumerate(part.steps, first + 1):
+            if hooks := problem.options.hooks:
+                hooks.before(step.span[0], step.span[1], u)
             stepped = stepper(step, u)
             u = stepped.u
             if stepped.ys is not None:

@@ -38,15 +38,12 @@ class Grid(NamedTuple):
 class StepSchedule:
     """The steps of `problem`, in memory that does not grow with their number.
 
-    Args:
-        is_exact: tie no times, and read the field right at a stop, as torchdiffeq does.
-
     Attributes:
         length: the most steps of any row.
         is_timed: whether any of the times may have a derivative.
     """
 
-    def __init__(self, problem: Problem, method: ExplicitRungeKutta, is_exact: bool) -> None:
+    def __init__(self, problem: Problem, method: ExplicitRungeKutta) -> None:
         self.method = method
         stops, saves, clock = problem.stops, problem.saves, problem.clock
         given = clock.start, stops.given, saves.given
@@ -57,8 +54,6 @@ class StepSchedule:
         at, slack, before, after, priority, slot, last, start, self._saves = to_numpy(
             rows, *tables, stops.last.unsqueeze(1), clock.start, saves.at
         )
-        if is_exact:
-            slack, before, after = 0 * slack, at, at
         self._dt, self._callbacks = problem.max_step, len(problem.given.callbacks)
         rounding = slack.max() + smallest_step(float(abs(at).max()))
         self.is_resolved = bool(self._dt > _LEAST_STEP * rounding)
@@ -123,7 +118,7 @@ class StepSchedule:
         return _take(self._saves, slots)
 
 
-def schedule_for(problem: Problem, is_exact: bool = False) -> StepSchedule | None:
+def schedule_for(problem: Problem) -> StepSchedule | None:
     """Return None if the steps may depend on the state, or are too many or too short."""
     if (method := problem.method).is_adaptive or not isinstance(method, ExplicitRungeKutta):
         return None
@@ -131,7 +126,7 @@ def schedule_for(problem: Problem, is_exact: bool = False) -> StepSchedule | Non
         return None
     if is_mapped(problem.stops.at) or is_mapped(problem.saves.at):
         return None
-    schedule = StepSchedule(problem, method, is_exact)
+    schedule = StepSchedule(problem, method)
     fits = schedule.length <= problem.max_steps and schedule.most_events <= problem.max_events
     return schedule if fits and schedule.is_resolved else None
 

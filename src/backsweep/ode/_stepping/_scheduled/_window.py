@@ -32,6 +32,7 @@ class Sources(NamedTuple):
 class ScheduledStep(NamedTuple):
     """Its times are the user's, so `h` is negative in a row that runs backwards."""
 
+    span: Sequence[float]  # the first row's start and end, in solver time
     h: Tensor | float  # [B, 1], unless the rows share one that has no derivative
     times: Sequence[Tensor]  # [B] for each stage, which the field is free to change
     moves: Tensor | None  # [B, 1], if some rows have ended
@@ -62,6 +63,12 @@ def window_length(u: Tensor) -> int:
     return min(max(_NUMBERS // u.numel(), _LEAST_STEPS), _MOST_STEPS)
 
 
+def next_number(t: Tensor, dtype: torch.dtype, side: int) -> Tensor:
+    """Return the neighbour of `t` in `dtype`, above it or below, with the derivatives of `t`."""
+    rounded = t.detach().to(dtype)
+    return straight_through(rounded.nextafter(torch.full_like(rounded, side * np.inf)).to(t), t)
+
+
 def window(
     problem: Problem, schedule: StepSchedule, sources: Sources, first: int, stop: int
 ) -> Window:
@@ -83,6 +90,8 @@ def window(
         lengths = clock.orient(t_to - t_from).to(problem.layout.dtype).split(1, 1)
 
     stages = len(schedule.method.nodes)
+    if (dtype := problem.options.perturb) is not None:
+        t_first, t_last = next_number(t_first, dtype, 1), next_number(t_last, dtype, -1)
     nodes = torch.lerp(t_first.T.unsqueeze(1), t_last.T.unsqueeze(1), schedule.method.nodes)
     nodes = clock.as_given(nodes).expand(-1, -1, batch).contiguous().view(-1)
     # Unsafely, so that a change to one of these does not count as a change to the others.
@@ -91,7 +100,8 @@ def window(
 
     counts, weights, saves = _saves(problem, schedule, grid, sources, times)
     fired, events = _events(problem, grid, sources, t_to)
-    parts = zip(lengths, by_step, moves, counts, weights, fired, strict=True)
+    spans = grid.times[:2, 0].T.tolist()
+    parts = zip(spans, lengths, by_step, moves, counts, weights, fired, strict=True)
     return Window(list(itertools.starmap(ScheduledStep, parts)), saves, events)
 
 
