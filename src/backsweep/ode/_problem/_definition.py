@@ -93,7 +93,7 @@ class Problem:
 
     @property
     def needs_general_loop(self) -> bool:
-        return self.path is not None or self.step_times is not None or not self.saves.has_ties
+        return self.step_times is not None or not self.saves.has_ties
 
     @property
     def has_constraints(self) -> bool:

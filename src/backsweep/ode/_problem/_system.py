@@ -68,7 +68,7 @@ class _Held:
 
 
 def hold(field: RowFunction, modes: Tensor) -> RowFunction:
-    """Return a field of `t` and `u` alone, from one that takes modes or holds others."""
+    """Return a field of `t` and `u` alone, from one that takes a third argument or holds one."""
     return _Held(field.field if isinstance(field, _Held) else field, modes)
 
 

@@ -12,6 +12,7 @@ from backsweep.ode._autodiff._implicit_function import straight_through
 from backsweep.ode._host_sync import joined, largest
 from backsweep.ode._indexing import SlotTable, select, take, take_one
 from backsweep.ode._problem._definition import STOPS, Problem
+from backsweep.ode._problem._system import hold
 from backsweep.ode._solution import Stats
 from backsweep.ode._stepping._outputs import FinalStatus, Outputs, Summary
 from backsweep.ode._stepping._scheduled._schedule import StepSchedule
@@ -39,6 +40,7 @@ class Stepper(NamedTuple):
         # The field may change its time in place, which must spare one with a derivative.
         times = [t.clone() for t in step.times] if self.schedule.is_timed else step.times
         f, end_only = self.problem.given.field, step.weights is None
+        f = f if step.drive is None else hold(f, step.drive)
         state, slopes = self.schedule.method.scheduled_step(f, times, step.h, start, end_only)
         ys = state.unsqueeze(1) if step.saves else None
         if step.weights is not None:

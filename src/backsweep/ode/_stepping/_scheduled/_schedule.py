@@ -17,6 +17,7 @@ from backsweep.ode._host_sync import is_mapped, to_numpy
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._tolerance import smallest_step
 from backsweep.ode._solvers._explicit import ExplicitRungeKutta
+from backsweep.ode._solvers._stochastic import OnPath
 
 Array: TypeAlias = NDArray[Any]
 
@@ -120,7 +121,10 @@ class StepSchedule:
 
 def schedule_for(problem: Problem) -> StepSchedule | None:
     """Return None if the steps may depend on the state, or are too many or too short."""
-    if (method := problem.method).is_adaptive or not isinstance(method, ExplicitRungeKutta):
+    method = problem.method.ordinary if isinstance(problem.method, OnPath) else problem.method
+    if method.is_adaptive or not isinstance(method, ExplicitRungeKutta):
+        return None
+    if problem.path is not None and problem.path.is_refined:  # Its steps keep to another grid.
         return None
     if any(callback.condition for callback in problem.given.callbacks):
         return None

@@ -39,6 +39,7 @@ class ScheduledStep(NamedTuple):
     saves: int  # the most that any row makes
     weights: Tensor | None  # [B, saves, s, 1], of the slopes; None if the one save is at the end
     event: RecordedEvent | None
+    drive: Tensor | None  # the field's third argument, if there is noise
 
     def differentiable(self) -> list[Tensor]:
         of_event = [self.event.t, *self.event.values.values()] if self.event else []
@@ -101,8 +102,17 @@ def window(
     counts, weights, saves = _saves(problem, schedule, grid, sources, times)
     fired, events = _events(problem, grid, sources, t_to)
     spans = grid.times[:2, 0].T.tolist()
-    parts = zip(spans, lengths, by_step, moves, counts, weights, fired, strict=True)
+    drives = _drives(problem, *(each.detach().T.expand(-1, batch) for each in (t_from, t_to)))
+    parts = zip(spans, lengths, by_step, moves, counts, weights, fired, drives, strict=True)
     return Window(list(itertools.starmap(ScheduledStep, parts)), saves, events)
+
+
+def _drives(problem: Problem, start: Tensor, end: Tensor) -> Sequence[Tensor | None]:
+    """Return the noise of the steps from `start` to `end`, [n, B], each one whole cell."""
+    if (path := problem.path) is None:
+        return [None] * len(start)
+    cells = ((start - path.start) / path.dt).round().long()
+    return path.drive(path.chords(cells, problem.layout.dtype), end - start).unbind()
 
 
 def _rows(table: Array, sources: Sources) -> Tensor:
