@@ -4,7 +4,6 @@ This is the SPMD-on-SIMD model of ispc (Pharr and Mark, InPar 2012). A branch is
 takes it, so a group of rows is as slow as its slowest.
 """
 
-import torch
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -12,16 +11,18 @@ from backsweep.compiler.backends.cpu import _interrupts
 from backsweep.compiler.backends.cpu._frame import (
     BYTES,
     ROUTINE,
-    Descriptor,
     Frame,
     Header,
     do_while,
+    internal_function,
     read_words,
 )
 from backsweep.compiler.backends.cpu._in_place import emit_in_place
+from backsweep.compiler.backends.cpu._loops import emit_loop
 from backsweep.compiler.backends.cpu._matmul import Accumulator, emit_own_product, emit_product
-from backsweep.compiler.backends.cpu._planning import FusedLoop, Item, KernelPlan, is_uniform
-from backsweep.compiler.backends.cpu._pointwise import compute, constant, scalar_type
+from backsweep.compiler.backends.cpu._planning import FusedLoop, Item, KernelPlan
+from backsweep.compiler.backends.cpu._pointwise import compute, constant
+from backsweep.compiler.backends.cpu._transfers import emit_search, emit_transfer
 from backsweep.compiler.ir import _program
 from backsweep.compiler.ir._program import AddOuter, Block, Elementwise, Load, Store
 from backsweep.kernels.cpu import INDEX, VectorUnit
@@ -32,13 +33,14 @@ ENTRY = "run_tasks"
 def emit_module(plan: KernelPlan) -> ir.Module:
     """Its `ENTRY` is a routine for PyTorch's thread pool. `plan.frame_bytes` is final after it."""
     module, program = ir.Module(), plan.program
-    functions = [ir.Function(module, ROUTINE, f"routine{n}") for n in range(len(program.routines))]
-    functions[0] = ir.Function(module, ir.FunctionType(cgutils.bool_t, ROUTINE.args), "run_group")
+    functions = [
+        internal_function(module, ir.FunctionType(cgutils.bool_t, ROUTINE.args), "run_group"),
+        *(
+            internal_function(module, ROUTINE, f"routine{n}")
+            for n in range(1, len(program.routines))
+        ),
+    ]
     gradients: dict[int, Accumulator] = {}  # by buffer
-    for function in functions:
-        function.linkage = "internal"
-        function.args[0].add_attribute("noalias")
-        function.attributes.add("noinline")
     for function, routine in zip(functions[1:], program.routines[1:], strict=True):
         emitter = _RoutineEmitter(plan, function, gradients)
         emitter.block(routine)
@@ -88,7 +90,7 @@ class _RoutineEmitter(Frame):
         with do_while(builder, self.rows) as lane:  # A division is too slow for each transfer.
             row = builder.add(self.first_row, lane)
             for place, value in zip(
-                self._place(lane), (builder.udiv(row, size), builder.urem(row, size)), strict=True
+                self.place(lane), (builder.udiv(row, size), builder.urem(row, size)), strict=True
             ):
                 builder.store(value, place)
         for slot, value in program.constants.items():
@@ -112,7 +114,7 @@ class _RoutineEmitter(Frame):
                 for slot, operands in zip(item.results.tolist(), columns, strict=True):
                     self._write(slot, self._compute(item, list(map(self._read, operands))))
             case FusedLoop():
-                self._loop(item.statements)
+                emit_loop(self, item, self._read)
             case _program.InPlace():
                 emit_in_place(self, item)
             case _program.MatVec(None):
@@ -124,9 +126,9 @@ class _RoutineEmitter(Frame):
                     self._gradients[item.buffer] = Accumulator(self, item)
                 self._gradients[item.buffer].add_outer(self, item)
             case Load() | Store():
-                self._transfer(item)
+                emit_transfer(self, item)
             case _program.Search():
-                self._search(item)
+                emit_search(self, item)
             case _program.CallRoutine():
                 callee = builder.module.get_global(f"routine{item.routine}")
                 builder.call(callee, builder.function.args)
@@ -147,10 +149,6 @@ class _RoutineEmitter(Frame):
             case _program.Halt():
                 with builder.if_then(self._any(item.rows)):
                     builder.ret(cgutils.true_bit)
-
-    def _place(self, lane: ir.Value) -> list[ir.Value]:
-        """Return where a lane's group of the spec is kept, and its row in that."""
-        return [self.lane(INDEX(start), torch.int64, lane) for start in self.plan.places]
 
     def _any(self, slot: int) -> ir.Value:
         bits = ir.IntType(self.lanes)
@@ -175,87 +173,3 @@ class _RoutineEmitter(Frame):
     def _compute(self, statement: Elementwise, operands: list[ir.Value]) -> ir.Value:
         dtypes = self.dtype(statement.operands[-1]), self.dtype(statement.results)
         return compute(self.builder, statement.operation, operands, *dtypes)
-
-    def _loop(self, statements: list[Elementwise]) -> None:
-        values = {
-            operand.tobytes(): self._read(int(operand[0]))
-            for statement in statements
-            for operand in statement.operands
-            if is_uniform(operand)
-        }
-        with do_while(self.builder, INDEX(len(statements[0].results))) as index:
-            for statement in statements:
-                for operand in statement.operands:
-                    if operand.tobytes() not in values:
-                        offset = self.offsets_of(operand)(index)
-                        values[operand.tobytes()] = self.load(offset, self.dtype(operand))
-                operands = [values[operand.tobytes()] for operand in statement.operands]
-                results = statement.results
-                values[results.tobytes()] = value = self._compute(statement, operands)
-                if self.plan.offsets[results[0]] >= 0:
-                    self.store(value, self.offsets_of(results)(index), self.dtype(results))
-
-    def _transfer(self, statement: Load | Store) -> None:
-        """Copy between a buffer and the frame, a row at a time, since each has its own index."""
-        builder, buffer = self.builder, self.buffer(statement.buffer)
-        slots = statement.results if isinstance(statement, Load) else statement.operand
-        if not len(slots):
-            return
-        dtype, offsets_of, count = self.dtype(slots), self.offsets_of(slots), INDEX(len(slots))
-        if isinstance(statement, Load):
-            with do_while(builder, count) as element:
-                self.store(constant(0, dtype, self.lanes), offsets_of(element), dtype)
-        start = builder.inttoptr(buffer.address, scalar_type(dtype).as_pointer())
-        with do_while(builder, self.rows) as lane:
-            index = INDEX(0)
-            if statement.index_slot is not None:
-                own = INDEX(int(self.plan.offsets[statement.index_slot]))
-                index = builder.load(self.lane(own, torch.int64, lane))
-            first = self.affine(self._row_start(buffer, lane), (index, buffer.index_stride))
-            exists = builder.icmp_unsigned("<", index, buffer.length)
-            with builder.if_then(exists), do_while(builder, count) as element:
-                far = builder.gep(start, [self.affine(first, (element, buffer.element_stride))])
-                near = self.lane(offsets_of(element), dtype, lane)
-                if isinstance(statement, Load):
-                    builder.store(builder.load(far), near)
-                elif statement.add:
-                    builder.store(builder.fadd(builder.load(far), builder.load(near)), far)
-                else:
-                    builder.store(builder.load(near), far)
-
-    def _search(self, statement: _program.Search) -> None:
-        """Bisect, a row at a time. As in torch, NaN comes after everything."""
-        builder, buffer = self.builder, self.buffer(statement.buffer)
-        dtype, relation = self.dtype(statement.operand), "gt" if statement.right else "ge"
-        start = builder.inttoptr(buffer.address, scalar_type(dtype).as_pointer())
-        low, high = (cgutils.alloca_once(builder, INDEX) for _ in range(2))
-        with (
-            do_while(builder, INDEX(len(statement.operand))) as element,
-            do_while(builder, self.rows) as lane,
-        ):
-            value = builder.load(
-                self.lane(self.offsets_of(statement.operand)(element), dtype, lane)
-            )
-            first, test = self._row_start(buffer, lane), builder.append_basic_block()
-            builder.store(INDEX(0), low)
-            builder.store(buffer.length, high)
-            builder.branch(test)
-            builder.position_at_end(test)
-            left, right = builder.load(low), builder.load(high)
-            with builder.if_then(builder.icmp_signed("<", left, right)):
-                middle = builder.lshr(builder.add(left, right), INDEX(1))
-                place = builder.gep(start, [self.affine(first, (middle, buffer.index_stride))])
-                is_past = compute(
-                    builder, relation, [builder.load(place), value], dtype, torch.bool
-                )
-                builder.store(builder.select(is_past, left, builder.add(middle, INDEX(1))), low)
-                builder.store(builder.select(is_past, middle, right), high)
-                builder.branch(test)
-            builder.store(
-                left, self.lane(self.offsets_of(statement.results)(element), torch.int64, lane)
-            )
-
-    def _row_start(self, buffer: Descriptor, lane: ir.Value) -> ir.Value:
-        group, row = map(self.builder.load, self._place(lane))
-        strides = buffer.task_stride, buffer.group_stride, buffer.row_stride
-        return self.affine(0, *zip((self.task, group, row), strides, strict=True))

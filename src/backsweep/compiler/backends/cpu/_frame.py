@@ -19,6 +19,7 @@ BYTES = ir.IntType(8).as_pointer()
 ROUTINE = ir.FunctionType(ir.VoidType(), [BYTES, BYTES, INDEX, INDEX, INDEX])
 
 Offsets: TypeAlias = Callable[[ir.Value], ir.Value]  # from an index to an offset in the frame
+Pattern: TypeAlias = int | list[int]  # of slots: their stride, or how far each is from a start
 
 
 class Header(NamedTuple):
@@ -44,9 +45,11 @@ class Descriptor(NamedTuple):
     element_stride: ir.Value
 
 
-def read_words(builder: ir.IRBuilder, context: ir.Value, start: int, count: int) -> list[ir.Value]:
-    words = builder.bitcast(context, INDEX.as_pointer())
-    return [builder.load(builder.gep(words, [INDEX(start + i)])) for i in range(count)]
+def read_words(
+    builder: ir.IRBuilder, context: ir.Value, start: ir.Value | int, count: int
+) -> list[ir.Value]:
+    words = builder.gep(builder.bitcast(context, INDEX.as_pointer()), [affine(builder, start)])
+    return [builder.load(builder.gep(words, [INDEX(i)])) for i in range(count)]
 
 
 def affine(
@@ -75,29 +78,63 @@ def do_while(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
     builder.position_at_end(after)
 
 
+def internal_function(module: ir.Module, kind: ir.FunctionType, name: str) -> ir.Function:
+    """Its first argument is the frame."""
+    function = ir.Function(module, kind, name)
+    function.linkage = "internal"
+    function.args[0].add_attribute("noalias")
+    function.attributes.add("noinline")
+    return function
+
+
 class Frame:
     def __init__(self, plan: KernelPlan, function: ir.Function) -> None:
         self.plan, self.lanes = plan, plan.lanes
         self.builder = ir.IRBuilder(function.append_basic_block())
-        self.base, self.context, self.task, self.first_row, self.rows = function.args
+        self.base, self.context, self.task, self.first_row, self.rows = function.args[:5]
+
+    def call_shared(self, form: object, define: Callable[..., None], *arguments: ir.Value) -> None:
+        """Call the function that `form` describes, which `define(frame, *arguments)` emits once.
+
+        LLVM's time grows faster than the number of loops in a function, and a wide state has
+        hundreds that differ only in their length and their place.
+        """
+        module = self.builder.module
+        name = f"shared_{hashlib.sha256(repr(form).encode()).hexdigest()}"
+        passed = [*self.builder.function.args[:5], *arguments]
+        if (function := module.globals.get(name)) is None:
+            kind = ir.FunctionType(ir.VoidType(), [each.type for each in passed])
+            function = internal_function(module, kind, name)
+            define(inner := Frame(self.plan, function), *function.args[5:])
+            inner.builder.ret_void()
+        self.builder.call(function, passed)
 
     def dtype(self, slots: Slots) -> torch.dtype:
         return self.plan.program.dtypes[int(slots[0])]
 
-    def buffer(self, number: int) -> Descriptor:
+    def buffer(self, number: ir.Value | int) -> Descriptor:
         size = len(Descriptor._fields)
-        start = len(Header._fields) + 1 + number * size
+        start = self.affine(len(Header._fields) + 1, (self.affine(number), size))
         return Descriptor(*read_words(self.builder, self.context, start, size))
 
     def affine(self, start: ir.Value | int, *terms: tuple[ir.Value, ir.Value | int]) -> ir.Value:
         return affine(self.builder, start, *terms)
 
     def offsets_of(self, slots: Slots) -> Offsets:
+        return self.offsets_from(*self.locate(slots))
+
+    def locate(self, slots: Slots) -> tuple[ir.Value, Pattern]:
         offsets = self.plan.offsets[slots]
         steps = np.diff(offsets) if len(slots) > 1 else np.zeros(1, np.int64)
         if (steps == steps[0]).all():
-            return lambda index: self.affine(int(offsets[0]), (index, int(steps[0])))
-        return self.table(offsets)
+            return INDEX(int(offsets[0])), int(steps[0])
+        return INDEX(int(offsets.min())), (offsets - offsets.min()).tolist()
+
+    def offsets_from(self, start: ir.Value, pattern: Pattern) -> Offsets:
+        if isinstance(pattern, int):
+            return lambda index: self.affine(start, (index, pattern))
+        read = self.table(np.array(pattern))
+        return lambda index: self.builder.add(start, read(index))
 
     def table(self, numbers: Slots) -> Offsets:
         builder, content = self.builder, bytearray(numbers.astype(np.int32).tobytes())
@@ -116,6 +153,10 @@ class Frame:
     def lane(self, offset: ir.Value, dtype: torch.dtype, lane: ir.Value) -> ir.Value:
         """Return a pointer to one row's scalar."""
         return self.builder.gep(self.pointer(offset, scalar_type(dtype)), [lane])
+
+    def place(self, lane: ir.Value) -> list[ir.Value]:
+        """Return where a lane's group of the spec is kept, and its row in that."""
+        return [self.lane(INDEX(start), torch.int64, lane) for start in self.plan.places]
 
     def load(self, offset: ir.Value, dtype: torch.dtype) -> ir.Value:
         kind = ir.VectorType(scalar_type(dtype), self.lanes)

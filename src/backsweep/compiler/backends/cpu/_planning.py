@@ -15,7 +15,7 @@ from backsweep.compiler.ir._program import Block, Elementwise, Load, MatVec, Slo
 from backsweep.compiler.ir._symbolic_tensor import FUNCTIONS
 
 ALIGNMENT = 64
-_UNROLLED, _UNROLLED_IF_COSTLY = 15, 4
+_UNROLLED, _UNROLLED_IF_RARE, _UNROLLED_IF_COSTLY = 15, 5, 4
 _COSTLY = {"tanh", "sigmoid", *FUNCTIONS}
 _LONGEST_BODY = 48
 _ADDRESSING = MatVec, _program.AddOuter, _program.InPlace, Load, _program.Search, _program.Store
@@ -34,8 +34,16 @@ def is_uniform(slots: Slots) -> bool:
     return bool((slots == slots[0]).all())
 
 
-def _is_long(statement: Elementwise) -> bool:
-    limit = _UNROLLED_IF_COSTLY if statement.operation in _COSTLY else _UNROLLED
+def _longest_unrolled(program: _program.ScalarProgram) -> int:
+    """Where loops do most of the work anyway, unrolling the rest only takes time to compile."""
+    statements = (x for block in program.blocks() for x in block if isinstance(x, Elementwise))
+    lengths = np.array([len(each.results) for each in statements])
+    in_loops = lengths[lengths > _UNROLLED].sum()
+    return _UNROLLED_IF_RARE if in_loops > 0.75 * lengths.sum() else _UNROLLED
+
+
+def _is_long(statement: Elementwise, unrolled: int) -> bool:
+    limit = _UNROLLED_IF_COSTLY if statement.operation in _COSTLY else unrolled
     return len(statement.results) > limit
 
 
@@ -55,10 +63,10 @@ def _cross(written: Slots, other: Slots) -> bool:
     return bool(np.isin(other, written).any())
 
 
-def _fuse(block: Block) -> Iterator[Item]:
+def _fuse(block: Block, unrolled: int) -> Iterator[Item]:
     loop: FusedLoop | None = None
     for statement in block:
-        if not (isinstance(statement, Elementwise) and _is_long(statement)):
+        if not (isinstance(statement, Elementwise) and _is_long(statement, unrolled)):
             loop = None
             yield statement
         elif loop is not None and _can_join(loop, statement):
@@ -73,7 +81,8 @@ class KernelPlan:
 
     def __init__(self, program: _program.ScalarProgram, lanes: int) -> None:
         self.program, self.lanes = program, lanes
-        self._items = {id(block): list(_fuse(block)) for block in program.blocks()}
+        unrolled = _longest_unrolled(program)
+        self._items = {id(block): list(_fuse(block, unrolled)) for block in program.blocks()}
         widths = np.array([dtype.itemsize * lanes for dtype in program.dtypes])
         stored = self._stored()
         # Placing the widest first keeps every vector aligned, and neighbours next to each other.
