@@ -1,6 +1,9 @@
 """`sol(t)` and `sol.ts`, against closed forms and `saveat`."""
 
+import copy
+import dataclasses
 import math
+import pickle
 
 import pytest
 import torch
@@ -123,3 +126,25 @@ def test_bad_times():
         sol([0.1, 0.9])
     with pytest.raises(ValueError, match="Time comes first"):
         sol(torch.zeros(2, 3))
+
+
+def test_a_time_with_a_gradient_needs_the_graph_of_the_solve(tensor):
+    rates, u0 = [tensor(0.5)], tensor([1.0], False)
+    sol = ode.solve(lambda t, u: -rates[0] * u, u0, (0, 1), dense=True)
+    with torch.no_grad():
+        plain = ode.solve(lambda t, u: -rates[0] * u, u0, (0, 1), dense=True)
+    with pytest.raises(ValueError, match="no_grad"):
+        plain(tensor(0.3))
+    with pytest.raises(ValueError, match="inside another solve"):
+        ode.solve(lambda t, u: sol(t[None])[0], u0, (0, tensor(1.0)))
+    rates.insert(0, tensor(0.5))  # Its gradient would go to this one.
+    with pytest.raises(ode.SolveError, match="has changed"):
+        sol(tensor(0.3))
+
+
+def test_pickling_names_what_can_be_saved(tensor):
+    sol = ode.solve(lambda t, u: -u, tensor([1.0], False), (0, 1), dense=True)
+    assert torch.equal(copy.deepcopy(sol)(0.5), sol(0.5))
+    with pytest.raises(TypeError, match=r"dataclasses\.replace"):
+        pickle.dumps(sol)
+    assert torch.equal(pickle.loads(pickle.dumps(dataclasses.replace(sol))).u_final, sol.u_final)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
 from torch import Tensor
 
 from backsweep._torch import Nested
@@ -149,6 +150,11 @@ class ContinuousCallback(Callback):
         if isinstance(self.direction, bool) or self.direction not in (-1, 0, 1):
             raise ValueError(
                 f"direction must be 1 (upward), -1 (downward) or 0 (both), not {self.direction!r}."
+            )
+        if np.ndim(self.terminal):
+            raise TypeError(
+                "terminal is one boolean, for all of a callback's conditions. Put those that end "
+                "the solve in a callback of their own."
             )
 
 

@@ -7,8 +7,9 @@ same steps, saves at those times, and every sensitivity and gradient mode serves
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,8 +19,10 @@ from backsweep.ode._arguments import as_tensor
 from backsweep.ode._autodiff._higher_orders import is_varied
 from backsweep.ode._host_sync import first_row, largest
 from backsweep.ode._indexing import count_below, select, take
+from backsweep.ode._inputs._knots import is_in_solve
 from backsweep.ode._problem._analysis import first_calls
 from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._inspection._trace import trace
 from backsweep.ode._problem._stops import order_saves
 from backsweep.ode._solution import Solution, SolveError
 
@@ -81,7 +84,18 @@ class DenseSolution:
         saves = order_saves(clock, times, "left", layout.batch)._replace(has_ties=False)
         self._saved = self._with_rows(self._solve_for(saves).ys)
         self._final = self._with_rows(tree_map(lambda x: x[None].clone(), solution.u_final))
-        self._first_results = self._results_at_start()
+        self._has_graph = torch.is_grad_enabled()
+        self._first_results, leaves = self._calls_at_start()
+        self._leaves = [weakref.ref(each) for each in leaves]
+
+    def __deepcopy__(self, memo: object) -> "DenseSolution":
+        return self  # Nothing changes it.
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A solution with dense=True holds f and the callbacks, and cannot be pickled. Save "
+            "sol(times), or dataclasses.replace(sol), which has all but the dense output."
+        )
 
     def __call__(self, given: Any) -> Nested:
         layout, t = self._problem.layout, as_tensor(given, "t")
@@ -115,6 +129,16 @@ class DenseSolution:
         found = self._interpolated(t, slack)
         if not (t.numel() and is_varied(times)):
             return found
+        if is_in_solve():
+            raise ValueError(
+                "sol(t) cannot be differentiated inside another solve. Read it at many times "
+                "beforehand, and call bs.ode.Interpolation(times, sol(times), 'cubic') there."
+            )
+        if times.requires_grad and not self._has_graph:
+            raise ValueError(
+                "t needs a gradient, but this solve ran under torch.no_grad(), and has no graph. "
+                "Solve with gradients enabled, or pass t.detach()."
+            )
 
         order = t.argsort(dim=1)
         saves = order_saves(clock, take(times, order), self._side, len(t))
@@ -161,13 +185,26 @@ class DenseSolution:
             return states
         return tree_map(lambda each: each.unsqueeze(1), states)
 
-    def _results_at_start(self) -> list[Tensor]:
+    def _calls_at_start(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Return each function's result, and the trained tensors that they read."""
         calls = first_calls(self._problem, self._u0)
-        return [function(*arguments).detach().double() for _, function, arguments in calls]
+        traces = [trace(function, *arguments) for _, function, arguments in calls]
+        results = [tensors[traced.result].detach().double() for traced, tensors in traces]
+        leaves = [
+            tensor
+            for traced, tensors in traces
+            for tensor, entry in zip(tensors, traced.tensors, strict=True)
+            if entry.is_given and tensor.requires_grad and tensor.is_leaf
+        ]
+        return results, leaves
 
     def _refuse_changes(self, expected: Nested, found: Nested) -> None:
         """The start shows the smallest change, and the states one that acts only later."""
-        pairs = zip(self._first_results, self._results_at_start(), strict=True)
+        results, leaves = self._calls_at_start()
+        earlier = {id(leaf) for each in self._leaves if (leaf := each()) is not None}
+        if not earlier <= set(map(id, leaves)):
+            raise SolveError(_CHANGED)
+        pairs = zip(self._first_results, results, strict=True)
         changed = [((a - b).abs() > 0).any() for a, b in pairs]
         rtol, atol = (each.amax() for each in self._problem.tolerance[:2])
         for a, b in zip(tree_leaves(expected), tree_leaves(found), strict=True):

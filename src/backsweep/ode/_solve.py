@@ -37,7 +37,7 @@ from backsweep.ode._sensitivities import (
 )
 from backsweep.ode._solution import Solution, with_dense_output
 from backsweep.ode._solvers._explicit import Tsit5
-from backsweep.ode._solvers._interface import Solver
+from backsweep.ode._solvers._interface import AdaptiveSolver, Solver
 from backsweep.ode._unbatched import as_batch, shared_times, without_batch
 
 
@@ -155,7 +155,7 @@ def solve(
     ) -> tuple[Solution, DenseSolution | None]:
         u, drivers, keys = (
             layout.flatten(u0, "u0"),
-            Drivers(knots := Knots(mass_matrix is not None)),
+            Drivers(knots := Knots(mass_matrix is not None, isinstance(solver, AdaptiveSolver))),
             None,
         )
         if noise is not None:
@@ -172,9 +172,9 @@ def solve(
             problem = dataclasses.replace(problem, step_times=[]) if dense else problem
             with contextlib.suppress(NewKnots):
                 solution = integrator.solve(problem)
-                return solution, DenseSolution(
-                    integrator.solve, problem, integrator.u0, solution
-                ) if dense else None
+                if not dense:
+                    return solution, None
+                return solution, DenseSolution(integrator.solve, problem, integrator.u0, solution)
 
     layout = StateLayout(u0, batched)
     try:

@@ -153,3 +153,14 @@ def test_bad_conditions(condition, affect, message):
     callback = ode.ContinuousCallback(condition, affect)
     with pytest.raises((TypeError, ValueError), match=message):
         ode.solve(lambda t, u: u, torch.ones(2, 3), (0, 1), callbacks=callback)
+
+
+def test_fired_does_not_replace_a_default(tensor):
+    spike = ode.ContinuousCallback(lambda t, v: v - 1, lambda t, v, reset=0.2: 0 * v + reset)
+    with pytest.raises(TypeError, match="replace the default of 'reset'"):
+        ode.solve(lambda t, v: 2 - v, tensor([[0.0, 0.5]], False), (0, 1), callbacks=spike)
+
+
+def test_terminal_is_one_boolean():
+    with pytest.raises(TypeError, match="a callback of their own"):
+        ode.ContinuousCallback(lambda t, v: v - 1, terminal=[True, False])

@@ -168,3 +168,50 @@ def test_per_sample_gradients_of_a_neural_cde(compile):
     rows = [torch.autograd.grad(model(x[None]).square().sum(), model.parameters()) for x in series]
     rows = torch.stack([torch.cat([each.flatten() for each in row]) for row in rows])
     torch.testing.assert_close(tape.gramian(losses), rows @ rows.T)
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.cpu_only)])
+@pytest.mark.parametrize(
+    "copy", [lambda t: t[:, None], lambda t: t.clone().view(-1, 1), lambda t: t.double()[..., None]]
+)
+def test_fixed_steps_stop_for_a_copy_of_t(copy, compile, tensor):
+    for start in 1.0, 2.05:  # The second solve finds the first one's set-up.
+        times = tensor([0, start, start + 0.01])
+        pulse = ode.Interpolation(times, tensor([0.0, 100.0, 0.0], False), "hold")
+        options = {"solver": ode.RK4(0.3), "compile": compile}
+        u0 = tensor([[0.0], [0.0]], False)
+        end = ode.solve(lambda t, u, x=pulse: x(copy(t)), u0, (0, 4), **options).u_final
+        torch.testing.assert_close(end, u0 + 1)
+        [slopes] = torch.autograd.grad(end[0, 0], times)
+        torch.testing.assert_close(slopes[1:], tensor([-100.0, 100.0], False))
+
+
+@pytest.mark.parametrize("kind", ["hold", "linear"])
+def test_fixed_steps_refuse_jumps_at_which_they_cannot_stop(kind, tensor):
+    x = ode.Interpolation([0, 1, 2], tensor([0.0, 1.0, 0.0], False), kind)
+    read, u0 = x if kind == "hold" else x.derivative, tensor([0.0], False)
+    with pytest.raises(ValueError, match="move a lag into its times"):
+        ode.solve(lambda t, u: read(t - 0.1), u0, (0, 3), solver=ode.RK4(0.3))
+    with pytest.raises(ValueError, match="adaptive method"):
+        ode.odeint(lambda t, u: read(t) + 0 * u, u0, tensor([0.0, 3.0], False), method="rk4")
+
+
+def test_fixed_steps_go_across_a_continuous_read(tensor):
+    x, u0 = ode.Interpolation([0, 1, 2], tensor([0.0, 1.0, 0.0], False)), tensor([0.0], False)
+    lagged = ode.solve(lambda t, u: x(t - 0.5), u0, (0, 3), solver=ode.RK4(0.5)).u_final
+    grid = tensor([0.0, 1.0, 2.0], False)
+    on_grid = ode.odeint(lambda t, u: x(t) + 0 * u, u0, grid, method="rk4")[-1]
+    torch.testing.assert_close((lagged, on_grid), (u0 + 1, u0 + 1))
+
+
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.cpu_only)])
+@pytest.mark.parametrize("kind", ["hold", "linear"])
+def test_an_update_that_keeps_the_version_is_refused(kind, compile, tensor):
+    values = tensor([0.0, 4.0, 0.0])
+    x = ode.Interpolation([0, 1, 3], values, kind)
+    values.data.add_(1)  # as a fused optimiser does
+    sol = ode.solve(lambda t, u: x(t), tensor([0.0], False), (0, 4), compile=compile)
+    with pytest.raises(RuntimeError, match="Make it again"):
+        sol.u_final.sum().backward()
+    assert values.grad is None

@@ -132,3 +132,9 @@ def test_values_that_an_optimiser_has_changed_are_not_read_stale():
     torch.optim.SGD([values], 0.1).step()
     with pytest.raises(RuntimeError, match="Make it again"):
         x(0.5)
+
+
+@pytest.mark.parametrize("kind", ["hold", "linear", "cubic"])
+def test_infinite_times_hold_the_ends(kind, tensor):
+    x = ode.Interpolation([0, 1, 2], tensor([1.0, 5.0, 2.0], False), kind)
+    assert x(tensor([-torch.inf, torch.inf], False)).tolist() == [1, 2]

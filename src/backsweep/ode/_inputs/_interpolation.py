@@ -9,8 +9,13 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep.ode._arguments import ArrayLike, as_tensor
 from backsweep.ode._host_sync import first_row, largest
-from backsweep.ode._inputs._knots import search
+from backsweep.ode._inputs._knots import is_in_solve, search
 from backsweep.ode._inputs._splines import DEGREES, pieces
+
+_OUTDATED = (
+    "The times or values of this Interpolation have changed in place since it was made, as by an "
+    "optimiser. Make it again, in each forward pass."
+)
 
 
 class Interpolation:
@@ -74,6 +79,8 @@ class Interpolation:
             dtype: _search_table(times.to(dtype), closes_last=kind != "hold")
             for dtype in (torch.float32, torch.float64)
         }
+        if trained and not _torch.in_func_transform():
+            _check_in_backward(trained, self._terms, self._origins, self._times)
 
     def __call__(self, t: Tensor | float) -> Tensor:
         """Return the values at `t`, [B, ...], or [T, B, ...] for T times.
@@ -81,7 +88,7 @@ class Interpolation:
         Args:
             t: a number, [B] or [T, B]. Where the values have B = 1, any shape takes that place.
         """
-        offset, terms = self._piece(t)
+        offset, terms = self._piece(t, jumps=self.kind == "hold")
         return self._polynomial(offset, terms)
 
     def derivative(self, t: Tensor | float) -> Tensor:
@@ -90,7 +97,7 @@ class Interpolation:
         Args:
             t: as for a call.
         """
-        offset, terms = self._piece(t)
+        offset, terms = self._piece(t, jumps=self.kind == "linear")
         slopes = [power * term if power > 1 else term for power, term in enumerate(terms)][1:]
         return self._polynomial(offset, slopes or [torch.zeros_like(terms[0])])
 
@@ -98,20 +105,21 @@ class Interpolation:
         shape = [len(self._times), self._batch, *self._shape]
         return f"Interpolation(kind={self.kind!r}, shape={shape})"
 
-    def _piece(self, given: Tensor | float) -> tuple[Tensor | None, list[Tensor]]:
+    def _piece(self, given: Tensor | float, jumps: bool) -> tuple[Tensor | None, list[Tensor]]:
         """Return the time since the last knot, [..., 1], and each power's coefficients there."""
         t = self._time(given)
         if (knots := self._knots[t.dtype]).ndim == 1:
-            index = search(self._times, given, knots, t)
+            index = search(self._times, given, knots, t, jumps)
         else:
             t = t.expand(*t.shape[:-1], self._batch)
-            index = search(self._times, given, knots, t.reshape(-1, self._batch).T)
+            index = search(self._times, given, knots, t.reshape(-1, self._batch).T, jumps)
             index = index.T.reshape(t.shape)
         terms = list(_entries(self._terms, index).chunk(1 + DEGREES[self.kind], -1))
         if len(terms) == 1:
             return None, terms
         offset = t.double().unsqueeze(-1) - _entries(self._origins, index)
-        return offset.to(terms[0].dtype), terms
+        offset = offset.to(terms[0].dtype)
+        return offset if is_in_solve() else offset.nan_to_num(math.nan), terms  # t may be infinite.
 
     def _polynomial(self, offset: Tensor | None, terms: list[Tensor]) -> Tensor:
         *lower, value = terms
@@ -124,10 +132,7 @@ class Interpolation:
     def _time(self, given: Tensor | float) -> Tensor:
         with _torch.without_function_modes():
             if _torch.versions(self._trained) != self._versions:
-                raise RuntimeError(
-                    "The times or values of this Interpolation have changed in place since it was "
-                    "made, as by an optimiser. Make it again, in each forward pass."
-                )
+                raise RuntimeError(_OUTDATED)
         device, t = self._terms.device, given
         if not isinstance(t, Tensor):  # It must equal a knot that was typed as the same number.
             t = as_tensor(t, "t").to(device, self._times.dtype)
@@ -143,6 +148,22 @@ class Interpolation:
             )
         t = t if t.device == device else t.to(device)
         return t if t.dtype in self._knots else t.double()
+
+
+def _check_in_backward(sources: list[Tensor], *results: Tensor) -> None:
+    """Fused optimisers and `.data` leave a tensor's version as it was, so compare the values."""
+    pairs = [(each.detach(), each.detach().clone()) for each in sources]
+
+    def check(_: Tensor) -> None:
+        changes = [
+            ((now != then) & ~then.isnan()).any().to(results[0].device) for now, then in pairs
+        ]
+        if largest(torch.stack(changes))[0]:
+            raise RuntimeError(_OUTDATED)
+
+    for each in results:
+        if each.requires_grad:
+            each.register_hook(check)
 
 
 def _read(given_times: ArrayLike, given_values: ArrayLike) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from backsweep._tape_context import unobserved
 from backsweep.ode._host_sync import largest
+from backsweep.ode._inputs._knots import without_stops
 from backsweep.ode._odeint._dense import DenseRecorder, DenseSolution
 from backsweep.ode._odeint._direct_solve import Integrated
 from backsweep.ode._odeint._dispatch import Request, by_adjoint, by_backprop
@@ -137,7 +138,8 @@ class Call:
             settings |= {"saveat": times[:1], "callbacks": callbacks}
             span = times[0], math.inf * (times[1] - times[0]).detach().sign()
         field, u0 = functools.partial(state.slopes, self._func), layout.flatten(y0, "y0")
-        problem = prepare(functools.partial(set_up, field, layout, span, **settings), u0, 1e-3)
+        function = field if self._method in ADAPTIVE else without_stops(field)
+        problem = prepare(functools.partial(set_up, function, layout, span, **settings), u0, 1e-3)
         problem = self._with_options(problem, t, recorder)
         return self._with_adjoint_options(problem), u0
 

@@ -99,7 +99,8 @@ def condition_widths(
         with contextlib.suppress(Exception):  # Inspection will meet it again, and explain it.
             value = given.condition(layout.time(t.clone()), layout.nest(u.detach().clone()))
         if not isinstance(value, Tensor) or value.ndim != 1 + layout.is_batched:
-            if given.affect is not None and value is not None and not _takes(given.affect, 2):
+            is_single = isinstance(value, Tensor) and value.ndim <= layout.is_batched
+            if given.affect is not None and is_single and not _takes(given.affect, 2):
                 raise TypeError(
                     f"The affect of {callback.name} must take (t, u). It gets a third argument, "
                     f"fired, only if the condition returns a vector, {_vector_shape(layout)}."
@@ -113,6 +114,11 @@ def condition_widths(
                 f"The condition of {callback.name} returned shape {list(value.shape)}, which is "
                 f"{value.shape[-1]} conditions, so its affect must take (t, u, fired). For one "
                 f"condition, return {one}."
+            )
+        if given.affect is not None and (name := _third_with_default(given.affect)):
+            raise TypeError(
+                f"The affect of {callback.name} gets fired as its third argument, which would "
+                f"replace the default of {name!r}. Make it take (t, u, fired, {name}=...)."
             )
         return value.shape[-1]
 
@@ -129,6 +135,16 @@ def _takes(function: Any, count: int) -> bool:
     except ValueError:  # It has no signature.
         pass
     return True
+
+
+def _third_with_default(function: Any) -> str | None:
+    if type(function) is type(_takes) and not function.__defaults__:
+        return None
+    with contextlib.suppress(ValueError, IndexError):
+        third = [*inspect.signature(getattr(function, "forward", function)).parameters.values()][2]
+        if third.default is not None and third.default is not third.empty:
+            return third.name
+    return None
 
 
 def _vector_shape(layout: StateLayout) -> str:
