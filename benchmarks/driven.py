@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import backsweep as bs
-from benchmarks.measures import live_bytes, milliseconds, ratio, relative_error, seconds
+from benchmarks.measures import milliseconds, peak_bytes, ratio, relative_error, seconds
 from benchmarks.tables import Table
 
 WIDTH = 32
@@ -68,7 +68,8 @@ def neural_cde(device: torch.device) -> Table:
     caption = (
         f"A loss and its gradient in float32: batch {CDE_BATCH}, {KNOTS} knots of a natural cubic "
         f"spline with {CHANNELS} channels, and {WIDTH} states and hidden units. Fixed steps are of "
-        "fourth order, one for each knot. Adaptive ones are at rtol 1e-5, and end at each knot."
+        "fourth order, one for each knot. Adaptive ones are at rtol 1e-5, and end at each knot. "
+        "The error is the gradient's, against float64 at rtol 1e-9."
     )
     table = Table("A neural CDE", caption, ["steps", "solver", "ms", "error", "over compiled"])
     network, series, u0 = problem = _controlled_problem(KNOTS)
@@ -166,14 +167,14 @@ def neural_sde(device: torch.device) -> Table:
 
 
 def sde_memory(device: torch.device) -> Table:
-    caption = f"Peak megabytes of tensors, for the compiled neural SDE with {STATES} states."
+    caption = f"Peak megabytes that the compiled neural SDE with {STATES} states adds."
     counts, problem = (STEPS, 10 * STEPS, 100 * STEPS), _stochastic_problem(STATES)
     table = Table("Memory with noise", caption, ["checkpoints", *(f"{n:,} steps" for n in counts)])
     for checkpoints in None, 16:
         options = {"sensitivity": bs.ode.DiscreteAdjoint(checkpoints), "compile": True}
         jobs = (functools.partial(_our_sde, *problem, steps, **options) for steps in counts)
         table.rows.append(
-            [str(checkpoints), *(f"{live_bytes(device, job) / 1e6:.1f}" for job in jobs)]
+            [str(checkpoints), *(f"{peak_bytes(device, job) / 1e6:.1f}" for job in jobs)]
         )
     return table
 
