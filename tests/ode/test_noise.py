@@ -290,3 +290,22 @@ def test_bad_arguments_draw_nothing(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ode.solve(lambda t, u: u, torch.ones(2, 3), **defaults | options)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.cpu_only)])
+def test_a_trained_jump_needs_a_stop(compile, tensor):
+    time, u0 = tensor(0.43), tensor([0.0, 0.0], False)
+    held = ode.Interpolation(torch.stack([0 * time, time]), tensor([2.0, 0.0], False), "hold")
+
+    def slope(f, **options):
+        options |= {"solver": ode.EulerMaruyama(0.1), "compile": compile}
+        sol = seeded(f, lambda t, u: 0 * u + 0.3, u0, (0, 1), **options)
+        return torch.autograd.grad(sol.u_final.mean(), time)[0].item()
+
+    def compared(t, u):
+        return 2 * (t < time) + 0 * u
+
+    with pytest.raises(ValueError, match="PresetTimeCallback"):
+        slope(compared)
+    assert slope(compared, callbacks=stop_at(time)) == pytest.approx(2)
+    assert slope(lambda t, u: held(t)) == pytest.approx(2)

@@ -90,7 +90,8 @@ def trace_problem(
         problem = dataclasses.replace(problem, condition_jumps=condition_jumps(traces))
     is_few = order and field.kinks <= FEW_KINKS
     holds_kinks = has_kinks and (uses_time or order > 1 or is_few or problem.has_constraints)
-    if problem.is_adaptive and (holds_kinks or field.may_jump):
+    is_checked = order and problem.path is not None and field.may_jump
+    if is_checked or (problem.is_adaptive and (holds_kinks or field.may_jump)):
         arguments = t.detach(), u0.detach()
         analysis = find_field(problem, trace(problem.given.field, *arguments)[0], arguments, order)
         problem, has_kinks = with_switches(problem, analysis), analysis.has_kinks

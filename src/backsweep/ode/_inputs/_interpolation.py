@@ -70,6 +70,8 @@ class Interpolation:
             is_known = is_known.repeat_interleave(2, 2)
 
         self._times, origins = times, times.double().nan_to_num(0)
+        # A held value also reaches back from the first knot, so nothing happens there.
+        self._stops = times[1:] if kind == "hold" and len(times) > 1 else times
         table = pieces(
             origins.unsqueeze(2), values.double(), DEGREES[kind], is_known if has_gaps else None
         )
@@ -80,7 +82,7 @@ class Interpolation:
             for dtype in (torch.float32, torch.float64)
         }
         if trained and not _torch.in_func_transform():
-            _check_in_backward(trained, self._terms, self._origins, self._times)
+            _check_in_backward(trained, self._terms, self._origins, times)
 
     def __call__(self, t: Tensor | float) -> Tensor:
         """Return the values at `t`, [B, ...], or [T, B, ...] for T times.
@@ -109,10 +111,10 @@ class Interpolation:
         """Return the time since the last knot, [..., 1], and each power's coefficients there."""
         t = self._time(given)
         if (knots := self._knots[t.dtype]).ndim == 1:
-            index = search(self._times, given, knots, t, jumps)
+            index = search(self._stops, given, knots, t, jumps)
         else:
             t = t.expand(*t.shape[:-1], self._batch)
-            index = search(self._times, given, knots, t.reshape(-1, self._batch).T, jumps)
+            index = search(self._stops, given, knots, t.reshape(-1, self._batch).T, jumps)
             index = index.T.reshape(t.shape)
         terms = list(_entries(self._terms, index).chunk(1 + DEGREES[self.kind], -1))
         if len(terms) == 1:
