@@ -84,7 +84,7 @@ def test_steps_end_at_the_knots_and_nowhere_else(tensor, either_path):
     times = tensor([[0.3, 0.2], [0.301, math.nan], [0.9, 5]], False)
     pulse = ode.Interpolation(times, tensor([0, 1000, 0], False)[:, None].expand(3, 2), "hold")
     sol = ode.solve(lambda t, u: pulse(t), 0 * times[0], (0, 1), solver=ode.Euler(1))
-    assert sol.stats.accepted.tolist() == [4, 2]
+    assert sol.stats.accepted.tolist() == [3, 1]  # A held value does not change at its first knot.
     assert sol.events.valid.shape == (0, 2)
     torch.testing.assert_close(sol.u_final, tensor([599, 0], False))
 
