@@ -57,6 +57,42 @@ def test_values_and_gradients(name, threads):
     torch.testing.assert_close(results(True), results(False))
 
 
+def changed_after_the_read(table, i):
+    read = (copy := table * i)[i]
+    copy.mul_(2)
+    return read[0]
+
+
+# Each reads [2] from a table [7, 3, 2], by an index without axes. The last two do not compile.
+SINGLE_READS = {
+    "first axis": lambda table, i: table[i][0],
+    "last axis": lambda table, i: table.permute(2, 1, 0)[..., 1, None, i][:, 0],
+    "a computed table": lambda table, i: (table * i)[i, :2, 1],
+    "beside a list": lambda table, i: table[i, :, [0, 1]][1],
+    "changed in place": changed_after_the_read,
+}
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.filterwarnings("ignore::backsweep.SlowPathWarning")
+@pytest.mark.parametrize("name", SINGLE_READS)
+def test_an_unbatched_solve_reads_by_one_index(name):
+    widths = torch.diff(KNOTS, prepend=KNOTS.new_zeros(1), append=KNOTS.new_ones(1))
+
+    def field(t, u):
+        return SINGLE_READS[name](table, slot(t))
+
+    for _ in range(2):  # The second time under guards.
+        table = torch.randn(7, 3, 2, dtype=torch.float64, requires_grad=True)
+        sol = ode.solve(field, KNOTS.new_zeros(2), (0, 1), batched=False, compile=True)
+        assert sol.stats.compiled == (name in list(SINGLE_READS)[:3])
+        exact = sum(width * SINGLE_READS[name](table, i) for i, width in enumerate(widths))
+        found, expected = (
+            (x, *torch.autograd.grad(x.sin().sum(), table)) for x in (sol.u_final, exact)
+        )
+        torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.slow
 def test_another_length_compiles_nothing(caplog):
     def final(count):

@@ -89,6 +89,7 @@ class Recorder(_torch.DispatchMode):
         self._made: dict[int, Tensor] = {}  # kept alive, so that no address is used twice
         self._captured: set[int] = set()
         self._detached: set[int] = set()
+        self._aliased: set[int] = set()  # copies here, which share their memory in an eager call
         self._visited: set[object] = set()  # autograd's nodes
         self._explained: set[object] = set()  # custom ones, whose backward pass is recorded too
         self._resolved: dict[int, Tensor] = {}  # lazy conjugates, by the ids of their copies
@@ -158,6 +159,16 @@ class Recorder(_torch.DispatchMode):
         if self.depends(tensor):
             self._detached.add(address_of(tensor))
 
+    def subscript(self, tensor: Tensor, subscript: Any) -> Any:
+        """`x[i]` for an `i` without axes, which torch would read into Python to make a view."""
+        parts = subscript if type(subscript) is tuple else (subscript,)
+        if not (all(map(_makes_view, parts)) and any(map(self.depends, tensors_in(parts)))):
+            return NotImplemented
+        shape = tensor[tuple(0 if isinstance(x, Tensor) else x for x in parts)].shape
+        result = tensor[tuple(x.view(1) if isinstance(x, Tensor) else x for x in parts)]
+        self._aliased |= {address_of(tensor), address_of(result)}
+        return result.view(shape)
+
     def __torch_dispatch__(
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -222,6 +233,8 @@ class Recorder(_torch.DispatchMode):
             self.refuse(f"it passes out= to {name}")
         elif address in self._captured or self._storages.get(address, 2**31) < len(self._inputs):
             self.refuse(f"it changes an input or a captured tensor in place, by {name}_")
+        elif address in self._aliased:
+            self.refuse(f"it changes x or x[i] in place, by {name}_, where it computes i")
         elif not is_dependent or not target.numel():
             return
         elif address in self._detached or (target.requires_grad and not torch.is_grad_enabled()):
@@ -312,6 +325,12 @@ class Recorder(_torch.DispatchMode):
         return any(self._is_input(_torch.leaf_of(node)) for node in nodes)
 
 
+def _makes_view(index: object) -> bool:
+    if isinstance(index, Tensor):
+        return not index.ndim and index.dtype in (torch.int32, torch.int64)
+    return type(index) in (int, slice) or index is None or index is Ellipsis
+
+
 def _is_lazy(tensor: Tensor) -> bool:
     return tensor.requires_grad and (tensor.is_conj() or tensor.is_neg())
 
@@ -354,6 +373,9 @@ class _FunctionWatcher(TorchFunctionMode):
                 read = [each for each in read if isinstance(each, list | tuple)]
             if any(map(self._recorder.depends, tensors_in(read))):
                 self._recorder.stop(f"it calls {function.__name__} on what its inputs decide")
-        rewrite = self._recorder.rewrites.get(function)
+        is_subscript = function is Tensor.__getitem__
+        rewrite = (
+            self._recorder.subscript if is_subscript else self._recorder.rewrites.get(function)
+        )
         result = rewrite(*args, **kwargs) if rewrite else NotImplemented
         return function(*args, **kwargs) if result is NotImplemented else result
