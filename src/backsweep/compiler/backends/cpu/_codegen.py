@@ -85,7 +85,7 @@ class _RoutineEmitter(Frame):
 
     def group(self, block: Block) -> None:
         """Emit the work on one group of rows. It returns whether to halt."""
-        program, builder = self.plan.program, self.builder
+        builder = self.builder
         [size] = read_words(builder, self.context, len(Header._fields), 1)
         with do_while(builder, self.rows) as lane:  # A division is too slow for each transfer.
             row = builder.add(self.first_row, lane)
@@ -93,8 +93,7 @@ class _RoutineEmitter(Frame):
                 self.place(lane), (builder.udiv(row, size), builder.urem(row, size)), strict=True
             ):
                 builder.store(value, place)
-        for slot, value in program.constants.items():
-            self._write(slot, constant(value, program.dtypes[slot], self.lanes))
+        self.store_constants()
         for accumulator in self._gradients.values():
             accumulator.clear(self)
         self.block(block)

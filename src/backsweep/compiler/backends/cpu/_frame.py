@@ -137,15 +137,35 @@ class Frame:
         return lambda index: self.builder.add(start, read(index))
 
     def table(self, numbers: Slots) -> Offsets:
-        builder, content = self.builder, bytearray(numbers.astype(np.int32).tobytes())
+        read = self._array(numbers.astype(np.int32), torch.int32)
+        return lambda index: self.builder.zext(read(index), INDEX)
+
+    def store_constants(self) -> None:
+        """Fill their slots in loops. LLVM takes quadratic time to schedule a long row of stores."""
+        builder, program = self.builder, self.plan.program
+        stored = [slot for slot in program.constants if self.plan.offsets[slot] >= 0]
+        first_lane = ir.Constant(ir.VectorType(ir.IntType(32), self.lanes), None)
+        for dtype in dict.fromkeys(program.dtypes[slot] for slot in stored):
+            slots = [slot for slot in stored if program.dtypes[slot] == dtype]
+            name = str(dtype).removeprefix("torch.")
+            values = np.array([program.constants[slot] for slot in slots], name)
+            read, offsets = self._array(values, dtype), self.offsets_of(np.array(slots))
+            kind = ir.VectorType(scalar_type(dtype), self.lanes)
+            with do_while(builder, INDEX(len(slots))) as index:
+                value = builder.insert_element(ir.Constant(kind, None), read(index), INDEX(0))
+                value = builder.shuffle_vector(value, value, first_lane)
+                builder.store(value, self.pointer(offsets(index), kind), align=dtype.itemsize)
+
+    def _array(self, values: np.ndarray, dtype: torch.dtype) -> Callable[[ir.Value], ir.Value]:
+        builder, content = self.builder, bytearray(values.tobytes())
         name = f"table_{hashlib.sha256(content).hexdigest()}"
         if (table := builder.module.globals.get(name)) is None:
             kind = ir.ArrayType(ir.IntType(8), len(content))
             table = ir.GlobalVariable(builder.module, kind, name)
             table.initializer, table.global_constant = ir.Constant(kind, content), True
-            table.linkage, table.align = "private", 4
-        words = table.bitcast(ir.IntType(32).as_pointer())
-        return lambda index: builder.zext(builder.load(builder.gep(words, [index])), INDEX)
+            table.linkage, table.align = "private", 8
+        start = table.bitcast(scalar_type(dtype).as_pointer())
+        return lambda index: builder.load(builder.gep(start, [index]))
 
     def pointer(self, offset: ir.Value, kind: ir.Type) -> ir.Value:
         return self.builder.bitcast(self.builder.gep(self.base, [offset]), kind.as_pointer())
