@@ -1,7 +1,7 @@
 """Solves that data or noise drive, beside torchcde, torchsde and jitted diffrax."""
 
 import functools
-import time
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -179,9 +179,12 @@ def sde_memory(device: torch.device) -> Table:
     return table
 
 
-def _neurons(count: int) -> None:
+def _neurons(count: int, spiking: int) -> None:
+    def reset(t: Tensor, v: Tensor, fired: Tensor) -> Tensor:
+        return v * ~nn.functional.pad(fired, (0, count - spiking))
+
     drive = torch.linspace(1.5, 2.5, count, requires_grad=True)
-    spike = bs.ode.ContinuousCallback(lambda t, v: v - 1, lambda t, v, fired: v * ~fired, 1)
+    spike = bs.ode.ContinuousCallback(lambda t, v: v[:, :spiking] - 1, reset, 1)
     sol = bs.ode.solve(
         lambda t, v: drive - v, torch.zeros(4, count), (0, 2), callbacks=spike, compile=True
     )
@@ -189,12 +192,15 @@ def _neurons(count: int) -> None:
 
 
 def many_conditions(device: torch.device) -> Table:
-    caption = "Seconds for the first loss and gradient of leaky neurons, with one callback for all."
-    table, took = Table("Compiling many conditions", caption, ["conditions", "s", "ratio"]), []
-    _neurons(3)  # The first compilation of a process also loads the compiler.
-    for count in 2, 50, 200:
-        start = time.perf_counter()
-        _neurons(count)
-        took.append(time.perf_counter() - start)
-        table.rows.append([str(count), f"{took[-1]:.1f}", f"{took[-1] / took[0]:.2f}"])
+    caption = (
+        "Seconds for the first loss and gradient of leaky neurons. One callback has a condition "
+        "for two of them, or for each."
+    )
+    table = Table("Compiling many conditions", caption, ["neurons", "two", "each", "ratio"])
+    _neurons(2, 2)  # The first compilation of a process also loads the compiler.
+    for count in 3, 15, 50, 200:
+        two, each = (
+            timeit.timeit(functools.partial(_neurons, count, n), number=1) for n in (2, count)
+        )
+        table.rows.append([str(count), f"{two:.1f}", f"{each:.1f}", f"{each / two:.2f}"])
     return table

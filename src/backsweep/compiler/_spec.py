@@ -10,6 +10,7 @@ from backsweep.compiler.autodiff._bound_function import BoundFunction
 from backsweep.compiler.autodiff._forward_mode import differentiate
 from backsweep.compiler.autodiff._tables import KernelTable
 from backsweep.compiler.ir._builder import Buffer, KernelBuilder, Matrix
+from backsweep.compiler.ir._dead_code import eliminate_dead_code
 from backsweep.compiler.ir._graph import RowGraph
 from backsweep.compiler.ir._program import ScalarProgram
 
@@ -148,4 +149,5 @@ class KernelSpec(NamedTuple):
                 tangents[buffers[key[0]].number, key[1]] = buffers[key].number
             differentiate(builder.program, self.order, tangents)
         builder.program.finish()
+        eliminate_dead_code(builder.program)
         return builder.program

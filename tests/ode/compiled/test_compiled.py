@@ -228,3 +228,21 @@ def test_function_past_the_limit_is_refused_before_its_end(monkeypatch, tensor, 
         sol = ode.solve(field, tensor([1.0]), (0, 1), solver=ode.Euler(1), compile=True)
     assert capsys.readouterr().out.split("call")[1].count(".") <= 10
     assert sol.u_final.item() == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpoints", [None, 2])
+@pytest.mark.parametrize("trains_times", [False, True])
+def test_a_gradient_with_and_without_that_of_the_times(trains_times, checkpoints):
+    """Without it the last stage is dead code, and Euler's method has no other."""
+    rate = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
+    save, end = (rate.new_tensor(x, requires_grad=trains_times) for x in ([0.25], 1.05))
+    options = {"solver": ode.Euler(0.1), "sensitivity": ode.DiscreteAdjoint(checkpoints)}
+    sol = ode.solve(
+        lambda t, u: -rate * u, rate.new_ones(1), (0, end), saveat=save, compile=True, **options
+    )
+    factor = 1 - 0.1 * rate
+    exact = factor**2 * (1 - (save - 0.2) * rate) + factor**10 * (1 - (end - 1) * rate)
+    inputs = [rate, *[save, end] * trains_times]
+    found = torch.autograd.grad(sol.ys.sum() + sol.u_final.sum(), inputs)
+    torch.testing.assert_close(found, torch.autograd.grad(exact, inputs))

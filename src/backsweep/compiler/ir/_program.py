@@ -221,7 +221,7 @@ class ScalarProgram:
         self.folds = outer
 
     def finish(self) -> None:
-        """Leave only what a back end knows, and needs."""
+        """Leave only what a back end knows."""
 
         def plain(block: Block) -> Iterator[Statement]:
             for each in block:
@@ -238,31 +238,6 @@ class ScalarProgram:
 
         for block in self.blocks():
             block[:] = plain(block)
-        self.prune()
 
     def blocks(self) -> list[Block]:
         return [block for routine in self.routines for block in walk(routine)]
-
-    def prune(self) -> None:
-        """Eliminate dead code: each element that no store, gradient or branch depends on."""
-        blocks, live, count = self.blocks(), np.zeros(len(self.dtypes), bool), -1
-        while count != (count := int(live.sum())):
-            for statement in (each for block in blocks[::-1] for each in block[::-1]):
-                if (part := live_part(statement, live)) is not None:
-                    for operand in reads(part):
-                        live[operand] = True
-        for block in blocks:
-            block[:] = [part for each in block if (part := live_part(each, live)) is not None]
-
-
-def live_part(statement: Statement, live: npt.NDArray[np.bool_]) -> Statement | None:
-    if isinstance(statement, InPlace):
-        return statement if live[statement.arrays[0]].any() else None
-    if not isinstance(statement, Elementwise | MatVec | Load | Search):
-        return statement
-    if not (wanted := live[statement.results]).any():
-        return None
-    if not isinstance(statement, Elementwise) or wanted.all():
-        return statement
-    operands = [operand[wanted] for operand in statement.operands]
-    return Elementwise(statement.operation, statement.results[wanted], operands)

@@ -195,6 +195,8 @@ class SolveKernels:
         tape = self._in_groups(whole, index)
         settings = ReplaySettings(self.plan.form.for_replay, total)
         if not order:
+            has_times = settings.solve.monitored or _TIMES.intersection(wanted)
+            settings = settings._replace(has_times=bool(has_times))
             return self._adjoint(launches, settings, tape, operands[COTANGENT], {}, wanted)
 
         taped, directions = launches.with_tensors(tape), [operands[n + 1] for n in range(order)]

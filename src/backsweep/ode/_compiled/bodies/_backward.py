@@ -49,7 +49,8 @@ class BackwardSweep:
             step, after = self._step(index := left.get() - 1), cotangents.get()
             t, u, stop = map(leaf, (buffers["starts"].load(index), step.state, step.stop_time))
             of_t, of_u, of_stop = self.through_step(step, t, u, stop, after)
-            buffers["of_at"].store(of_stop, step.stop_slot, add=True)
+            if self.settings.has_times:
+                buffers["of_at"].store(of_stop, step.stop_slot, add=True)
             is_active = step.is_active
             cotangents.set((select(is_active, of_t, after[0]), select(is_active, of_u, after[1])))
             left.set(index)
@@ -61,7 +62,8 @@ class BackwardSweep:
             t0, u0 = leaf(self.problem.clock.start[:, 0]), leaf(buffers["u0"].load())
             more, of_u = vjp([(first.consistent_start(t0, u0), of_u)], [t0, u0])
             of_t = of_t + more
-        buffers["of_start"].store(of_t)
+        if self.settings.has_times:  # Otherwise all that leads to it is dead code.
+            buffers["of_start"].store(of_t)
         buffers["of_u0"].store(of_u)
 
     def _step(self, index: Tensor) -> TapedStep:
@@ -115,7 +117,8 @@ class BackwardSweep:
             pair = step.save(own, slot, time), buffers["of_ys"].load(slot)
             *more, of_time = vjp([pair], [*own, time])
             total.add(DenseOutput(*(select(slot >= 0, each, 0.0) for each in more)))
-            buffers["of_saves"].store(of_time, slot)
+            if self.settings.has_times:
+                buffers["of_saves"].store(of_time, slot)
             next_slot.set(next_slot.get() + 1)
 
         builder.while_any(lambda: next_slot.get() < stop, save)

@@ -27,11 +27,13 @@ class ReplaySettings(NamedTuple):
     Attributes:
         order: of the derivative.
         moves: whether its order in time is above 1, so that the field must give that part.
+        has_times: whether any time has a derivative. If not, the last stage's value is not needed.
     """
 
     solve: KernelSettings
     order: int = 1
     moves: bool = False
+    has_times: bool = True
 
 
 class Reached(NamedTuple):

@@ -10,7 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from backsweep.compiler.ir._program import Elementwise, Slots, live_part
+from backsweep.compiler.ir._dead_code import live_part
+from backsweep.compiler.ir._program import Elementwise, Slots
 from backsweep.compiler.ir._straight_line import Product, Reduce, StraightLine, TableRows
 from backsweep.kernels.cpu import host_target, panel_width
 
