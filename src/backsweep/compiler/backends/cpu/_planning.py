@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 
 from backsweep.compiler.ir import _program
 from backsweep.compiler.ir._program import Block, Elementwise, Load, MatVec, Slots, Statement, reads
@@ -17,7 +18,7 @@ from backsweep.compiler.ir._symbolic_tensor import FUNCTIONS
 ALIGNMENT = 64
 _UNROLLED, _UNROLLED_IF_RARE, _UNROLLED_IF_COSTLY = 15, 5, 4
 _COSTLY = {"tanh", "sigmoid", *FUNCTIONS}
-_LONGEST_BODY = 48
+_LONGEST_BODY, _MOST_BOOLEANS = 48, 1000
 _ADDRESSING = MatVec, _program.AddOuter, _program.InPlace, Load, _program.Search, _program.Store
 
 
@@ -35,11 +36,15 @@ def is_uniform(slots: Slots) -> bool:
 
 
 def _longest_unrolled(program: _program.ScalarProgram) -> int:
-    """Where loops do most of the work anyway, unrolling the rest only takes time to compile."""
-    statements = (x for block in program.blocks() for x in block if isinstance(x, Elementwise))
-    lengths = np.array([len(each.results) for each in statements])
+    """Unrolling only takes time to compile where loops do most of the work anyway, and where
+    there are many booleans, as with a vector of conditions."""
+    results = [x.results for block in program.blocks() for x in block if isinstance(x, Elementwise)]
+    lengths = np.array([*map(len, results)])
     in_loops = lengths[lengths > _UNROLLED].sum()
-    return _UNROLLED_IF_RARE if in_loops > 0.75 * lengths.sum() else _UNROLLED
+    optional = (x for x in results if _UNROLLED_IF_RARE < len(x) <= _UNROLLED)
+    booleans = sum(len(x) for x in optional if program.dtypes[x[0]] == torch.bool)
+    is_wasted = in_loops > 0.75 * lengths.sum() or booleans > _MOST_BOOLEANS
+    return _UNROLLED_IF_RARE if is_wasted else _UNROLLED
 
 
 def _is_long(statement: Elementwise, unrolled: int) -> bool:
