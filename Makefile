@@ -21,8 +21,8 @@ TORCH_oldest := torch==$(OLDEST_TORCH)
 TORCH_newest := torch
 TEST_PACKAGES := hypothesis pytest pytest-xdist torchdiffeq "torchjd[quadprog-projector]"
 
-.PHONY: demo test test-all device-test torch-matrix integration-test avalanche-test \
-	triton-check triton-matrix lint docs bench wheel-check
+.PHONY: demo test test-more test-all device-test torch-matrix integration-test \
+	avalanche-test triton-check triton-matrix lint docs bench wheel-check
 
 demo: $(VENV)/has-package
 	$(BIN)/backsweep demo
@@ -30,6 +30,10 @@ demo: $(VENV)/has-package
 # Each value of each parameter, but not each mix, and no slow test: see tests/sampling.py.
 test: $(VENV)/has-dev
 	$(PYTEST) $(SKIP_TRITON) --quick
+
+# As much more as CI has time for.
+test-more: test
+	$(PYTEST) $(SKIP_TRITON) --more
 
 test-all: test
 	$(PYTEST) $(SKIP_TRITON) --rest

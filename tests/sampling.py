@@ -1,4 +1,4 @@
-"""A pytest plug-in that runs some of each test function's cases: `--quick`, `--rest`, `--sample`.
+"""A pytest plug-in that runs some of each test function's cases, by one of `OPTIONS`.
 
 The choice depends on nothing but that function's parameters and markers, so it is the same on every
 worker, and whichever files are named. Without one of those options, every case runs.
@@ -13,6 +13,7 @@ from hypothesis import is_hypothesis_test
 
 OPTIONS = {
     "--quick": "run each value of each parameter, but not each mix, and no slow test",
+    "--more": "run each value again, in the cases that --quick leaves out, slow ones included",
     "--rest": "run what --quick leaves out",
     "--sample": "run one case of each test function",
 }
@@ -57,6 +58,11 @@ def quick(cases):
     return next(rounds, [])
 
 
+def more(cases):
+    first = quick(cases)
+    return next(rotation(case for case in cases if case not in first), [])
+
+
 def sample(cases):
     """Return all cases that are about accelerators, and one other, unless it would take long."""
     kept = [case for case in cases if has_marker(case, "strict_only", "accelerator_only")]
@@ -71,7 +77,7 @@ def select(items, option):
     for item in items:
         if not has_marker(item, "interpreted", "compiled"):
             functions[item.nodeid.partition("[")[0]].append(item)
-    choose = sample if option == "--sample" else quick
+    choose = {"--sample": sample, "--more": more}.get(option, quick)
     chosen = {case for cases in functions.values() for case in choose(cases)}
     return set(items) - chosen if option == "--rest" else chosen
 
@@ -102,8 +108,8 @@ def pytest_testnodedown(node):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if (count := config.stash.get(LEFT_OUT, 0)) and config.getoption("sampling") != "--rest":
-        option = config.getoption("sampling")
+    option = config.getoption("sampling")
+    if (count := config.stash.get(LEFT_OUT, 0)) and option != "--rest":
         terminalreporter.line(
             f"{option} left out {count:,} cases. Without it they run, as in `make test-all`."
         )

@@ -1,4 +1,4 @@
-"""What `--quick`, `--rest` and `--sample` select, in a small project that uses the plug-in."""
+"""What each option selects, in a small project that uses the plug-in."""
 
 import itertools
 import re
@@ -65,6 +65,17 @@ def test_markers_and_rotated_parameters_change_what_is_quick(selected):
 def test_quick_and_the_rest_are_every_case_once(selected):
     quick, rest, everything = selected("--quick"), selected("--rest"), selected()
     assert (quick | rest, quick & rest, len(everything)) == (everything, set(), 36 + 9 + 4 + 3 + 2)
+
+
+def test_more_has_each_value_in_other_mixes_and_the_slow_cases(selected):
+    more = selected("--more")
+    table = cases(more, "table")
+    assert set(itertools.chain(*(case.split("-") for case in table))) == set("012345abxyz")
+    assert (len(table), cases(more, "partly_slow"), more & selected("--quick")) == (
+        6,
+        ["a2"],
+        set(),
+    )
 
 
 def test_sample_has_one_case_of_each_function(selected):
