@@ -54,10 +54,10 @@ class VectorUnit:
     def first_lanes(self, count: ir.Value) -> ir.Value:
         """Return a mask of the first `count` lanes."""
         lanes = ir.Constant(ir.VectorType(_I32, self.lanes), list(range(self.lanes)))
-        return self.builder.icmp_signed("<", lanes, self._splat(self.builder.trunc(count, _I32)))
+        return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, _I32)))
 
     def broadcast(self, pointer: ir.Value) -> "Vector":
-        return Vector(self, self._splat(self.builder.load(pointer)))
+        return Vector(self, self.splat(self.builder.load(pointer)))
 
     def load(self, pointer: ir.Value, mask: ir.Value | None = None) -> "Vector":
         pointer = self.builder.bitcast(pointer, self.type.as_pointer())
@@ -84,7 +84,7 @@ class VectorUnit:
         function = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.{intrinsic}")
         return self.builder.call(function, arguments)
 
-    def _splat(self, scalar: ir.Value) -> ir.Value:
+    def splat(self, scalar: ir.Value) -> ir.Value:
         empty = ir.Constant(ir.VectorType(scalar.type, self.lanes), ir.Undefined)
         first = self.builder.insert_element(empty, scalar, _I32(0))
         zeros = ir.Constant(ir.VectorType(_I32, self.lanes), [0] * self.lanes)

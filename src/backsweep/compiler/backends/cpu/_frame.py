@@ -12,14 +12,14 @@ from llvmlite import ir
 from backsweep.compiler.backends.cpu._planning import KernelPlan
 from backsweep.compiler.backends.cpu._pointwise import scalar_type
 from backsweep.compiler.ir._program import Slots
-from backsweep.kernels.cpu import INDEX
+from backsweep.kernels.cpu import INDEX, VectorUnit
 
 BYTES = ir.IntType(8).as_pointer()
 # The frame, the context, the task, its group's first row, and how many rows that has.
 ROUTINE = ir.FunctionType(ir.VoidType(), [BYTES, BYTES, INDEX, INDEX, INDEX])
 
 Offsets: TypeAlias = Callable[[ir.Value], ir.Value]  # from an index to an offset in the frame
-Pattern: TypeAlias = int | list[int]  # of slots: their stride, or how far each is from a start
+Spacing: TypeAlias = int | list[int]  # of slots: their stride, or how far each is from a start
 
 
 class Header(NamedTuple):
@@ -123,17 +123,17 @@ class Frame:
     def offsets_of(self, slots: Slots) -> Offsets:
         return self.offsets_from(*self.locate(slots))
 
-    def locate(self, slots: Slots) -> tuple[ir.Value, Pattern]:
+    def locate(self, slots: Slots) -> tuple[ir.Value, Spacing]:
         offsets = self.plan.offsets[slots]
         steps = np.diff(offsets) if len(slots) > 1 else np.zeros(1, np.int64)
         if (steps == steps[0]).all():
             return INDEX(int(offsets[0])), int(steps[0])
         return INDEX(int(offsets.min())), (offsets - offsets.min()).tolist()
 
-    def offsets_from(self, start: ir.Value, pattern: Pattern) -> Offsets:
-        if isinstance(pattern, int):
-            return lambda index: self.affine(start, (index, pattern))
-        read = self.table(np.array(pattern))
+    def offsets_from(self, start: ir.Value, spacing: Spacing) -> Offsets:
+        if isinstance(spacing, int):
+            return lambda index: self.affine(start, (index, spacing))
+        read = self.table(np.array(spacing))
         return lambda index: self.builder.add(start, read(index))
 
     def table(self, numbers: Slots) -> Offsets:
@@ -144,17 +144,15 @@ class Frame:
         """Fill their slots in loops. LLVM takes quadratic time to schedule a long row of stores."""
         builder, program = self.builder, self.plan.program
         stored = [slot for slot in program.constants if self.plan.offsets[slot] >= 0]
-        first_lane = ir.Constant(ir.VectorType(ir.IntType(32), self.lanes), None)
+        splat = VectorUnit(builder, 4, self.lanes).splat
         for dtype in dict.fromkeys(program.dtypes[slot] for slot in stored):
             slots = [slot for slot in stored if program.dtypes[slot] == dtype]
             name = str(dtype).removeprefix("torch.")
             values = np.array([program.constants[slot] for slot in slots], name)
             read, offsets = self._array(values, dtype), self.offsets_of(np.array(slots))
-            kind = ir.VectorType(scalar_type(dtype), self.lanes)
             with do_while(builder, INDEX(len(slots))) as index:
-                value = builder.insert_element(ir.Constant(kind, None), read(index), INDEX(0))
-                value = builder.shuffle_vector(value, value, first_lane)
-                builder.store(value, self.pointer(offsets(index), kind), align=dtype.itemsize)
+                value = splat(read(index))
+                builder.store(value, self.pointer(offsets(index), value.type), align=dtype.itemsize)
 
     def _array(self, values: np.ndarray, dtype: torch.dtype) -> Callable[[ir.Value], ir.Value]:
         builder, content = self.builder, bytearray(values.tobytes())

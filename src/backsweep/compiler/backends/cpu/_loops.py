@@ -19,11 +19,11 @@ def emit_loop(frame: Frame, loop: FusedLoop, read: Callable[[int], ir.Value]) ->
         for each in loop.statements
     ]
     dtypes = [*map(frame.dtype, arrays.values())]
-    constants, given, patterns = {}, {}, {}
+    constants, given, spacings = {}, {}, {}
     for n, slots in enumerate(arrays.values()):
         if not is_uniform(slots):
             if frame.plan.offsets[slots[0]] >= 0:
-                given[n], patterns[n] = frame.locate(slots)
+                given[n], spacings[n] = frame.locate(slots)
         elif int(slots[0]) in frame.plan.program.constants:
             constants[n] = read(int(slots[0]))
         else:
@@ -31,7 +31,7 @@ def emit_loop(frame: Frame, loop: FusedLoop, read: Callable[[int], ir.Value]) ->
 
     def define(inner: Frame, count: ir.Value, *arguments: ir.Value) -> None:
         values = constants | dict(zip(given, arguments, strict=True))
-        offsets = {n: inner.offsets_from(values.pop(n), each) for n, each in patterns.items()}
+        offsets = {n: inner.offsets_from(values.pop(n), each) for n, each in spacings.items()}
         with do_while(inner.builder, count) as index:
             for operation, (*operands, result) in body:
                 for n in operands:
@@ -44,5 +44,5 @@ def emit_loop(frame: Frame, loop: FusedLoop, read: Callable[[int], ir.Value]) ->
                 if result in offsets:
                     inner.store(values[result], offsets[result](index), dtypes[result])
 
-    form = "loop", body, dtypes, patterns, {n: str(value) for n, value in constants.items()}
+    form = "loop", body, dtypes, spacings, {n: str(value) for n, value in constants.items()}
     frame.call_shared(form, define, INDEX(len(loop.statements[0].results)), *given.values())

@@ -15,14 +15,14 @@ def emit_transfer(frame: Frame, statement: Load | Store) -> None:
     if not len(slots):
         return
     action = "load" if isinstance(statement, Load) else "add" if statement.add else "store"
-    dtype, (start, pattern) = frame.dtype(slots), frame.locate(slots)
+    dtype, (start, spacing) = frame.dtype(slots), frame.locate(slots)
     indices = [] if statement.index_slot is None else [frame.plan.offsets[statement.index_slot]]
 
     def define(
         inner: Frame, number: ir.Value, start: ir.Value, count: ir.Value, *index_at: ir.Value
     ) -> None:
         builder, buffer = inner.builder, inner.buffer(number)
-        offsets = inner.offsets_from(start, pattern)
+        offsets = inner.offsets_from(start, spacing)
         if action == "load":
             with do_while(builder, count) as element:
                 inner.store(constant(0, dtype, inner.lanes), offsets(element), dtype)
@@ -44,7 +44,7 @@ def emit_transfer(frame: Frame, statement: Load | Store) -> None:
                     builder.store(builder.load(near), far)
 
     arguments = INDEX(statement.buffer), start, INDEX(len(slots)), *(INDEX(int(x)) for x in indices)
-    frame.call_shared((action, dtype, pattern, len(indices)), define, *arguments)
+    frame.call_shared((action, dtype, spacing, len(indices)), define, *arguments)
 
 
 def emit_search(frame: Frame, statement: Search) -> None:
