@@ -210,8 +210,33 @@ def test_fixed_steps_go_across_a_continuous_read(tensor):
 def test_an_update_that_keeps_the_version_is_refused(kind, compile, tensor):
     values = tensor([0.0, 4.0, 0.0])
     x = ode.Interpolation([0, 1, 3], values, kind)
-    values.data.add_(1)  # as a fused optimiser does
     sol = ode.solve(lambda t, u: x(t), tensor([0.0], False), (0, 4), compile=compile)
+    values.data.add_(1)  # as a fused optimiser does
+    with pytest.raises(RuntimeError, match="Make it again"):
+        ode.solve(lambda t, u: x(t), tensor([0.0], False), (0, 4), compile=compile)
     with pytest.raises(RuntimeError, match="Make it again"):
         sol.u_final.sum().backward()
     assert values.grad is None
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, u0: x(0.5),
+        lambda x, u0: ode.solve(lambda t, u: x(t), u0, (0, 1)),
+        lambda x, u0: ode.solve(lambda t, u: x(t / 2), u0, (0, 1), solver=ode.RK4(0.5)),
+        lambda x, u0: ode.odeint(lambda t, y: x(t) + 0 * y, u0, u0.new_tensor([0, 1])),
+        lambda x, u0: ode.odeint(
+            lambda t, y: x(t) + 0 * y, u0, u0.new_tensor([0, 1]), method="rk4"
+        ),
+    ],
+    ids=["alone", "solve", "lagged", "odeint", "odeint's fixed steps"],
+)
+@torch.no_grad()
+def test_a_read_without_gradients_sees_a_change_that_keeps_the_version(tensor, either_path, read):
+    values, u0 = tensor([0.0, 1.0]), tensor([0.0], False)
+    x = ode.Interpolation([0, 1], values)
+    read(x, u0)
+    values.data += 1
+    with pytest.raises(RuntimeError, match="changed in place"):
+        read(x, u0)

@@ -9,7 +9,7 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep.ode._arguments import ArrayLike, as_tensor
 from backsweep.ode._host_sync import first_row, largest
-from backsweep.ode._inputs._knots import is_in_solve, search
+from backsweep.ode._inputs._knots import check_once_a_solve, is_in_solve, search
 from backsweep.ode._inputs._splines import DEGREES, pieces
 
 _OUTDATED = (
@@ -81,8 +81,12 @@ class Interpolation:
             dtype: _search_table(times.to(dtype), closes_last=kind != "hold")
             for dtype in (torch.float32, torch.float64)
         }
+        self._check: _ValueCheck | None = None
         if trained and not _torch.in_func_transform():
-            _check_in_backward(trained, self._terms, self._origins, times)
+            self._check = _ValueCheck(trained, values.device)
+            for each in self._terms, self._origins, times:
+                if each.requires_grad:
+                    each.register_hook(self._check)
 
     def __call__(self, t: Tensor | float) -> Tensor:
         """Return the values at `t`, [B, ...], or [T, B, ...] for T times.
@@ -135,6 +139,8 @@ class Interpolation:
         with _torch.without_function_modes():
             if _torch.versions(self._trained) != self._versions:
                 raise RuntimeError(_OUTDATED)
+            if self._check is not None:
+                check_once_a_solve(self._check)
         device, t = self._terms.device, given
         if not isinstance(t, Tensor):  # It must equal a knot that was typed as the same number.
             t = as_tensor(t, "t").to(device, self._times.dtype)
@@ -152,20 +158,16 @@ class Interpolation:
         return t if t.dtype in self._knots else t.double()
 
 
-def _check_in_backward(sources: list[Tensor], *results: Tensor) -> None:
+class _ValueCheck:
     """Fused optimisers and `.data` leave a tensor's version as it was, so compare the values."""
-    pairs = [(each.detach(), each.detach().clone()) for each in sources]
 
-    def check(_: Tensor) -> None:
-        changes = [
-            ((now != then) & ~then.isnan()).any().to(results[0].device) for now, then in pairs
-        ]
-        if largest(torch.stack(changes))[0]:
+    def __init__(self, sources: list[Tensor], device: torch.device) -> None:
+        self._pairs, self._device = [(x.detach(), x.detach().clone()) for x in sources], device
+
+    def __call__(self, _: Tensor | None = None) -> None:
+        changes = [((now != then) & ~then.isnan()).any() for now, then in self._pairs]
+        if largest(torch.stack([each.to(self._device) for each in changes]))[0]:
             raise RuntimeError(_OUTDATED)
-
-    for each in results:
-        if each.requires_grad:
-            each.register_hook(check)
 
 
 def _read(given_times: ArrayLike, given_values: ArrayLike) -> tuple[Tensor, Tensor]:

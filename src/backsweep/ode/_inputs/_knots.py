@@ -60,7 +60,7 @@ class Knots:
     def __init__(self, are_events: bool, is_adaptive: bool) -> None:
         self.are_events, self._is_adaptive = are_events, is_adaptive
         self._times: dict[int, Tensor] = {}  # by their ids
-        self._is_settled = False
+        self._is_settled, self._checks = False, set[Callable[[], None]]()
         # Following copies slows every call, so it starts only after a read that may be of one.
         self._needs_copies = self._follows_copies = False
 
@@ -76,11 +76,19 @@ class Knots:
         finally:
             _running.reset(token)
 
+    def add_check(self, check: Callable[[], None]) -> None:
+        """Run it once. The first calls are traced, and must read no value, so there it waits."""
+        if self._is_settled and check not in self._checks:
+            check()
+        self._checks.add(check)
+
     def settle(self) -> None:
         if self._needs_copies and not self._follows_copies:
             self._follows_copies = True
             raise NewKnots
         was_settled, self._is_settled = self._is_settled, True
+        for check in () if was_settled else self._checks:
+            check()
         if self._times and not was_settled:
             raise NewKnots
 
@@ -107,6 +115,13 @@ def without_stops(function: Callable[[Tensor, Any], _T]) -> Callable[[Tensor, An
     """Return `function` for fixed steps whose grid no knot can change."""
     (knots := Knots(False, False)).settle()
     return lambda t, u: knots.call(function, t, u)
+
+
+def check_once_a_solve(check: Callable[[], None]) -> None:
+    if (running := _running.get()) is None:
+        check()
+    else:
+        running[0].add_check(check)
 
 
 def is_in_solve() -> bool:
