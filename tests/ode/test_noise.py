@@ -305,7 +305,10 @@ def test_a_trained_jump_needs_a_stop(compile, tensor):
     def compared(t, u):
         return 2 * (t < time) + 0 * u
 
-    with pytest.raises(ValueError, match="PresetTimeCallback"):
-        slope(compared)
+    for stops in [], [tensor(0.27)], [tensor(0.43)], [time / 2]:
+        with pytest.raises(ValueError, match="PresetTimeCallback"):
+            slope(compared, callbacks=stop_at(*stops) if stops else ())
+    lagged = stop_at(tensor(0.11), time + 0.2)
+    assert slope(lambda t, u: compared(t - 0.2, u), callbacks=lagged) == pytest.approx(2)
     assert slope(compared, callbacks=stop_at(time)) == pytest.approx(2)
     assert slope(lambda t, u: held(t)) == pytest.approx(2)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from backsweep import _torch
 from backsweep.ode._arguments import as_tensor
-from backsweep.ode._autodiff._higher_orders import is_varied
 from backsweep.ode._host_sync import largest
 from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._definition import Problem
@@ -24,12 +23,12 @@ from backsweep.ode._problem._inspection._condition_times import (
 )
 from backsweep.ode._problem._inspection._coupling import mixes_rows
 from backsweep.ode._problem._inspection._dataflow import STATE, TIME, dataflow
-from backsweep.ode._problem._inspection._discontinuities import COMPARISONS
 from backsweep.ode._problem._inspection._switched_field import SwitchedField
 from backsweep.ode._problem._inspection._switches import find_switches
 from backsweep.ode._problem._inspection._trace import CallTrace, trace
 from backsweep.ode._problem._setup import LEAST_STEPS
 from backsweep.ode._problem._system import FlatCallback, Jumps, Switches, System
+from backsweep.ode._problem._trained_switches import refuse_trained_switch
 
 # What Python does with a number is out of sight, so only many steps can find a pulse there.
 BLIND_STEPS = 100
@@ -200,7 +199,7 @@ def find_field(
     has_kinks = bool(flow.escapes) or not flow.is_plain
     if not problem.is_adaptive:  # Fixed steps are what the user asked for, whatever the field.
         if order and problem.path is not None:
-            _refuse_trained_switch(problem, traced)
+            refuse_trained_switch(problem, traced, t, u)
         return FieldAnalysis(traced, None, has_kinks, dtype)
     found = find_switches(traced, order, problem.has_constraints)
     if found.mixes_rows:
@@ -213,18 +212,6 @@ def find_field(
             dtype = torch.float64
     has_kinks |= found.has_kinks
     return FieldAnalysis(traced, switched if switched.width else None, has_kinks, dtype)
-
-
-def _refuse_trained_switch(problem: Problem, traced: CallTrace) -> None:
-    """Noise has no adaptive solver, so only a stop can give such a time its gradient."""
-    flow = dataflow(traced)
-    in_time = (traced.calls[n] for n in flow.jumps if flow.operands[n].smooth == TIME)
-    is_trained = any(call.is_trained and call.name in COMPARISONS for call in in_time)
-    if is_trained and not any(map(is_varied, problem.schedules.values())):
-        raise ValueError(
-            "f or noise compares t with a time that needs a gradient, and steps with noise= do not "
-            "look for that switch. List the time in a PresetTimeCallback whose affect returns u."
-        )
 
 
 def with_switches(problem: Problem, field: FieldAnalysis) -> Problem:
