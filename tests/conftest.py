@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -56,8 +57,8 @@ def pytest_collection_modifyitems(items):
                 return False
             item.add_marker("interpreted")
         path, sensitivity = map(item.callspec.params.get, ("either_path", "sensitivity"))
-        if path == "compiled" and device != "cpu":  # Other devices run eagerly.
-            return False
+        if path == "compiled" or item.get_closest_marker("on_default_device"):
+            item.add_marker("generates_kernels")
         if path == "compiled" and isinstance(sensitivity, str) and sensitivity != "discrete":
             return False
         if device == "cpu" and item.get_closest_marker("accelerator_only"):
@@ -101,6 +102,13 @@ def device(request):
     """Run every test on each device, unless it is marked `<kind>_only`."""
     torch.manual_seed(0)
     return torch.device("cpu") if request.param == "cpu" else torch.device(request.param, 0)
+
+
+@pytest.fixture(autouse=True)
+def default_device(request, device):
+    is_moved = device.type != "cpu" and request.node.get_closest_marker("on_default_device")
+    with device if is_moved else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(params=["reference", "cpu", "triton", "vendor"])

@@ -4,7 +4,7 @@ The tests run the CUDA branches on a device of their own, which they declare wit
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ class Emulation(NamedTuple):
 
     cudnn_version: int
     sweeps: Any  # the `Kernels` that stand in for Triton's
+    driver: Any  # for libcuda
+    machine_code: Callable[[str, tuple[int, int]], bytes]  # from LLVM IR to what that loads
 
 
 _emulations: dict[str, Emulation] = {}
@@ -92,6 +94,18 @@ def as_current(device: torch.device) -> contextlib.AbstractContextManager[object
     return torch.get_device_module(device).device(device)  # type: ignore[no-any-return]
 
 
+def stream(device: torch.device) -> int:
+    """Return the driver's handle of the stream that a CUDA device's work goes to."""
+    return int(torch.get_device_module(device).current_stream(device).cuda_stream)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    """Return what the CPU or a CUDA device draws from, unless it is given a generator."""
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index]  # type: ignore[no-any-return]
+
+
 def multiplies_in_tf32() -> bool:
     """Whether the user lets CUDA round the operands of float32 products to TF32."""
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
@@ -107,6 +121,30 @@ def fork_rng(devices: Iterable[torch.device]) -> Iterator[None]:
                 module = torch.get_device_module(device)
                 stack.callback(module.set_rng_state, module.get_rng_state(device), device)
         yield
+
+
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """Turn it off for the CPU and for CUDA."""
+    with contextlib.ExitStack() as stack:
+        for each in filter(torch.is_autocast_enabled, ("cpu", CUDA, *_emulations)):
+            stack.enter_context(torch.autocast(each, enabled=False))
+        yield
+
+
+class RandomState:
+    """That of the default generators of the CPU and of `device`, at one moment."""
+
+    def __init__(self, device: torch.device) -> None:
+        generators = torch.default_generator, default_generator(device)
+        self._states = {each: each.get_state() for each in generators}
+
+    def has_changed(self) -> bool:
+        return not all(each.get_state().equal(state) for each, state in self._states.items())
+
+    def restore(self) -> None:
+        for generator, state in self._states.items():
+            generator.set_state(state)
 
 
 def seed_cuda(seed: int) -> None:

@@ -10,6 +10,7 @@ from numba.core.ccallback import CFunc
 
 import backsweep as bs
 from backsweep.cli import _info
+from backsweep.compiler.backends import _cache
 from backsweep.compiler.backends.cpu import _jit
 from backsweep.compiler.backends.cpu.wide import _launch as wide
 from backsweep.kernels import _availability, cpu
@@ -46,7 +47,7 @@ def cause(request, tmp_path):
         patch.setattr(bs.kernels, "cpu", cpu)  # A new import replaces it.
         for name in [name for name in sys.modules if name.startswith(cpu.__name__)]:
             patch.delitem(sys.modules, name)
-        patch.setattr(_jit, "_kernels", {})
+        patch.setattr(_cache, "_kernels", {})
         patch.setenv("BACKSWEEP_CACHE_DIR", str(tmp_path))
         FAULTS[request.param](patch)
         for cache in caches:

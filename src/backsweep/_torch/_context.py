@@ -59,11 +59,15 @@ def are_bare(tensors: Iterable[Tensor | None]) -> bool:
 
     Only then may a kernel read them without the dispatcher, which also resolves lazy negation.
     """
-    return not is_intercepted() and are_in_memory(tensors)
+    return not is_intercepted() and _have_only(_bare_keys(), tensors)
 
 
 def are_in_memory(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether `tensors` are plain, on the CPU, and not lazily zero, negated or conjugated."""
+    """Whether `tensors` are plain, on any device, and not lazily zero, negated or conjugated."""
+    return _have_only(_bare_keys("CPU", "CUDA", "PrivateUse1"), tensors)
+
+
+def _have_only(allowed: int, tensors: Iterable[Tensor | None]) -> bool:
     if not check_shortcut(_KEYS):
         return False
     keys, found = torch._C._dispatch_keys, 0
@@ -72,12 +76,13 @@ def are_in_memory(tensors: Iterable[Tensor | None]) -> bool:
             if type(tensor) not in _PLAIN:
                 return False
             found |= keys(tensor).raw_repr()
-    return not found & ~_bare_keys()
+    return not found & ~allowed
 
 
 @functools.cache
-def _bare_keys() -> int:
-    names = "CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU"
+def _bare_keys(*backends: str) -> int:
+    names = [kind + each for kind in ("", "Autograd", "Autocast") for each in backends or ["CPU"]]
+    names.append("ADInplaceOrView")
     sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
     return functools.reduce(operator.or_, (each.raw_repr() for each in sets))
 

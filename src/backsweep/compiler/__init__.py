@@ -4,13 +4,13 @@
 `trace_pure` also proves that it has no side effects. A kernel's body is a loop around such
 functions, written in torch against a `KernelBuilder`. A `Launcher` lowers a `KernelSpec` to a
 program on scalars, differentiates that in forward mode if it is asked to, has a back end compile
-it, and runs it. Only the CPU has a back end.
+it, and runs it. The CPU has a back end, and so have NVIDIA's GPUs.
 
 A cell needs no body. `trace_cell` gives the step of a `Scan`, `adjoint_of` and `tangent_of` derive
 further scans from that, and `run_scan` runs any of them.
 """
 
-from backsweep.compiler._launch import Launcher, check_device, cpu_backend
+from backsweep.compiler._launch import Launcher, backend_for, check_device
 from backsweep.compiler._scan import run_scan
 from backsweep.compiler._spec import Function, KernelSpec
 from backsweep.compiler.autodiff._bound_function import BoundFunction, Direction, leaf, vjp
@@ -26,6 +26,6 @@ from backsweep.compiler.tracing._backward_watch import BackwardWatch
 from backsweep.compiler.tracing._cell import TracedCell, dry_run, trace_cell
 from backsweep.compiler.tracing._purity import TraceRequest, trace_pure
 from backsweep.compiler.tracing._recorder import Uninitialised
-from backsweep.compiler.tracing._recording import Draw
+from backsweep.compiler.tracing._recording import DROPOUT, Draw
 from backsweep.compiler.tracing._trace import TracedFunction, trace
 from backsweep.compiler.tracing.effects._snapshot import Snapshot

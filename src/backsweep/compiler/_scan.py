@@ -10,7 +10,8 @@ from torch import Tensor
 
 from backsweep import _torch
 from backsweep._warnings import SlowPathWarning
-from backsweep.compiler._launch import cpu_backend
+from backsweep.compiler._launch import Launcher, backend_for, check_device
+from backsweep.compiler._row_scan import spec_of
 from backsweep.compiler.backends import _eager
 from backsweep.compiler.ir._graph import Lookup, Unsupported
 from backsweep.compiler.ir._scan import Scan
@@ -40,20 +41,25 @@ def run_scan(
     for position, output in enumerate(scan.graph.outputs[len(ys) :], len(ys)):
         shape = *groups, *[steps] * (position < scan.n_y), batch, output.elements.size
         make = torch.empty if position < scan.n_y + scan.n_state else torch.zeros
-        results.append(make(shape, dtype=output.dtype, device="cpu"))
+        results.append(make(shape, dtype=output.dtype, device=inputs[0].device))
         prefer_huge_pages(results[-1])
     if 0 in groups:
         return results
     try:
-        inputs = inputs if _torch.are_bare(inputs) else _in_memory(inputs)
-        in_rows = not groups and _is_tiny(scan, batch)
-        cpu_backend().launch_scan(scan, inputs, results, groups[0] if groups else 1, in_rows)
+        inputs = _in_memory(inputs)
+        if not groups and _is_tiny(scan, batch):
+            Launcher(spec := spec_of(scan, inputs, results))(spec.tensors)
+        else:
+            backend = backend_for(check_device(inputs))
+            backend.launch_wide(scan, inputs, results, groups[0] if groups else 1)
     except Unsupported as reason:
         if not may_loop:
             raise
         message = f"A derivative of this cell ran as a Python loop, because {reason}."
         warnings.warn(message, SlowPathWarning, stacklevel=1)
         with _torch.own_saved_tensors():
+            for total in scan.results(results).sums:  # A launch may have failed after others.
+                total.zero_()
             _eager.launch(scan, inputs, results, groups[0] if groups else 1)
     if scan.checks_indices and results[-1].any():
         row = int(results[-1].flatten().nonzero()[0]) % batch
@@ -71,8 +77,10 @@ def _exact_sums(scan: Scan) -> Scan:
     return replace(scan, graph=replace(scan.graph, outputs=(*ys, *state, *wide)))
 
 
-def _in_memory(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _in_memory(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Write out lazy values, such as forward mode's zeros, since a kernel reads bare addresses."""
+    if not _torch.is_intercepted() and _torch.are_in_memory(tensors):
+        return tensors
     if not (_torch.is_only_transformed() and all(map(_torch.is_plain, tensors))):
         raise Unsupported("it runs under a tracer, or is given a tensor subclass")
     return [x if _torch.are_in_memory([x]) else x.to_dense().clone() for x in tensors]

@@ -80,6 +80,10 @@ class KernelSpec(NamedTuple):
     wanted: Container[str] = ()
     order: int = 0
 
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.tensors.values())).device
+
     def bindings(self) -> Iterator[Binding]:
         weights = {name for each in self.functions for name in each.weights}
         differentiated = {key[0] for key in self.tensors if isinstance(key, tuple)}

@@ -9,7 +9,7 @@ from backsweep.compiler import Function, KernelSpec, Launcher, Pattern
 from backsweep.compiler.ir._elimination import plan_elimination
 from tests.compiler.ir.test_operations import BINARY, FINITE_ONLY, SHAPING, UNARY, together
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 
 def launch(body, settings, tensors, traced=None, order=0):

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import backsweep as bs
-from backsweep.compiler.backends.cpu import _jit, _pointwise
+from backsweep.compiler.backends import _cache
+from backsweep.compiler.backends.cpu import _jit
+from backsweep.compiler.backends.rows import _pointwise
 from backsweep.kernels import cache_folder, source_digest
 
 pytestmark = pytest.mark.cpu_only
@@ -21,7 +23,7 @@ def run(compiled, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("BACKSWEEP_CACHE_DIR", str(tmp_path / "cache"))
 
     def run_afresh():
-        monkeypatch.setattr(_jit, "_kernels", {})
+        monkeypatch.setattr(_cache, "_kernels", {})
         caplog.clear()
         x = torch.randn(3, 2)
         torch.testing.assert_close(compiled(torch.sin, x), x.sin())
@@ -45,7 +47,7 @@ def test_damaged_file_is_replaced(damage, run, tmp_path):
 
 def test_key_covers_all_of_the_package():
     """A kernel's body may run code from anywhere in it, such as a solver's step."""
-    assert source_digest(Path(bs.__file__).parent) in _jit._environment_key()
+    assert source_digest(Path(bs.__file__).parent) in _cache._environment_key()
 
 
 def test_full_folder_stays_within_its_limit(run, tmp_path, monkeypatch):
@@ -55,15 +57,15 @@ def test_full_folder_stays_within_its_limit(run, tmp_path, monkeypatch):
 
 
 def test_least_recently_used_kernel_is_unloaded(compiled, monkeypatch):
-    monkeypatch.setattr(_jit, "_kernels", {})
-    monkeypatch.setattr(_jit, "_LOADED_KERNELS", 2)
+    monkeypatch.setattr(_cache, "_kernels", {})
+    monkeypatch.setattr(_cache, "_LOADED_KERNELS", 2)
     loads, load = [], _jit._load
     monkeypatch.setattr(_jit, "_load", lambda *call: loads.append(name) or load(*call))
     x = torch.randn(3, 2)
     for name in "sin", "cos", "sin", "exp", "sin", "cos":
         function = getattr(torch, name)
         torch.testing.assert_close(compiled(function, x), function(x))
-    assert (loads, len(_jit._kernels)) == (["sin", "cos", "exp", "cos"], 2)
+    assert (loads, len(_cache._kernels)) == (["sin", "cos", "exp", "cos"], 2)
 
 
 def test_folder_that_cannot_be_written(run, tmp_path):

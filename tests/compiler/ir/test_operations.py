@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 30.0, -30.0]
 

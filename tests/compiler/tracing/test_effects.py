@@ -19,7 +19,7 @@ from backsweep import _torch
 from backsweep.compiler import Snapshot
 from backsweep.compiler.tracing.effects import _reachability
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 EFFECTS = {}
 COUNT = 0

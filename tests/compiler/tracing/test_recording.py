@@ -9,7 +9,7 @@ from backsweep import compiler
 from backsweep.compiler.tracing import _trace
 from tests.torchscript import HAS_TORCHSCRIPT, needs_torchscript
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 
 @pytest.fixture

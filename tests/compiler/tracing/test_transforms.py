@@ -14,7 +14,7 @@ from backsweep.ode._problem._inspection._switched_field import SwitchedField
 from backsweep.ode._problem._inspection._trace import trace
 from tests.oracle import assert_matches
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 
 @pytest.fixture

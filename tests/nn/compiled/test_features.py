@@ -13,7 +13,7 @@ from tests.models.cells import leaves, row_by_row
 from tests.models.own_cells import CELLS, Cell, Reversal, in_float64
 from tests.oracle import assert_matches
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 
 @pytest.fixture

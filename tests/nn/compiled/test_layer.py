@@ -13,7 +13,7 @@ from benchmarks.cells import LayerNormGRU, LSTMEquations, PeepholeLSTM
 from tests.models.cells import Averaging, leaves, row_by_row
 from tests.oracle import assert_matches
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 CELLS = {
     "gru": lambda: LayerNormGRU(2, 7),

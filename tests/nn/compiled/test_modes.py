@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import backsweep as bs
-from backsweep.compiler import Unsupported
-from backsweep.compiler.backends.cpu.wide import _launch
+from backsweep.compiler import Unsupported, backend_for
 from backsweep.recurrence.traced._rules import ScanSweep
 from tests.models.cells import row_by_row
 from tests.models.own_cells import CELLS, in_float64
@@ -19,7 +18,7 @@ from tests.per_sample.quantities import check_tape
 from tests.problems import cell_problem, compare
 from tests.schedules import force_schedule
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 # The loop cannot take their custom functions through torch.func.
 REVERSE_ONLY = "LIF", "custom"
@@ -57,12 +56,14 @@ def test_options(mode, name, options, device):
 
 
 def test_a_derivative_without_a_kernel_is_right_and_says_so(device, monkeypatch):
-    def refuse_adjoints(scan, *rest, launch=_launch.launch):
+    backend = backend_for(device)
+
+    def refuse_adjoints(scan, *rest, launch=backend.launch_wide):
         if scan.reverse:
             raise Unsupported("it needs this, which has no kernel")
         launch(scan, *rest)
 
-    monkeypatch.setattr(_launch, "launch", refuse_adjoints)
+    monkeypatch.setattr(backend, "launch_wide", refuse_adjoints)
     with pytest.warns(bs.SlowPathWarning, match="derivative .* Python loop, because it needs this"):
         compare("backward_of_is_grads_batched", cell_problem(CELLS["indexed"](), is_ragged=True))
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from tests.modes import MODES
 from tests.problems import cell_problem, compare
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 WIDTH = 6
 

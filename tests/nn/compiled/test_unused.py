@@ -5,7 +5,7 @@ import torch
 
 import backsweep as bs
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 
 def root(value):

@@ -6,7 +6,7 @@ import torch
 from backsweep import ode
 from backsweep.ode._compiled._launch import Launches
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 
 def gradients(sensitivity, steps, tensor, **options):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import backsweep as bs
 from backsweep import compiler, ode
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 
 def decay(t, u):

@@ -13,7 +13,7 @@ from backsweep.ode._compiled import _kernels
 from tests.modes import MODES
 from tests.per_sample.quantities import check_tape
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 TIGHT = {"rtol": 1e-11, "atol": 1e-13}
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 import backsweep as bs
 from backsweep import ode
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = pytest.mark.on_default_device
 
 BATCH = 19
 KNOTS = torch.linspace(0.1, 0.9, 6, dtype=torch.float64)

@@ -51,7 +51,7 @@ def jacobian_pattern(
         (weight.shape, None if x is None else np.packbits(x.numpy(force=True) != 0).tobytes())
         for weight, x in zip(weights, constants, strict=True)
     )
-    more = b"" if also is None else also.numpy().tobytes()
+    more = b"" if also is None else also.numpy(force=True).tobytes()
     return _pattern(graph, layouts(inputs), layouts(arguments), masks, more)
 
 

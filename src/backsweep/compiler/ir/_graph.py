@@ -191,6 +191,11 @@ class RowGraph:
     def operations(self) -> list[Apply]:
         return [node for node in self.nodes if isinstance(node, Apply)]
 
+    def multiplications(self, weights: Sequence[Tensor]) -> int:
+        """Count those by the entries of `weights`, for one row."""
+        products = (node for node in self.nodes if isinstance(node, SharedMatmul))
+        return sum(x.operand.shape[-2] * weights[x.position].numel() for x in products)
+
     @property
     def searches(self) -> bool:
         return any(isinstance(node, TableSearch) for node in self.nodes)
@@ -230,7 +235,8 @@ class RowGraph:
                 case Zero():
                     value = inputs[0].new_zeros(batch, 1)
                 case Positions(length):
-                    value = inputs[0].new_zeros(batch, 1, dtype=torch.int64) + torch.arange(length)
+                    value = inputs[0].new_zeros(batch, 1, dtype=torch.int64)
+                    value = value + torch.arange(length, device=value.device)
                 case Input(position):
                     value = inputs[position]
                 case Argument(position):

@@ -26,12 +26,12 @@ _PROBES = 8
 class BackwardWatch:
     """What the backward passes of a step's Functions do at this moment."""
 
-    def __init__(self, applied: Sequence[Applied]) -> None:
+    def __init__(self, applied: Sequence[Applied], device: torch.device) -> None:
         with _torch.outside_func_transforms(), without_observers():
             # A node lives only as long as a tensor leads to it.
             self._owners = [x.clone() for _, call in applied for x in call.outputs.values()]
         try:
-            self._logs = [(node, _Log(node, _with_data)) for node, _ in applied]
+            self._logs = [(node, _Log(node, device)) for node, _ in applied]
         except Exception as error:  # It may have changed a saved tensor in place.
             raise Unsupported(f"a backward pass raised {error!r} when run again") from error
 
@@ -45,7 +45,7 @@ class BackwardWatch:
                     "which compile=True traced it. Change it before the forward pass or after the "
                     "backward pass, store its value on ctx in forward, or pass compile=False."
                 )
-            if is_second_order and not _keeps_zero(node):
+            if is_second_order and not _keeps_zero(node, before.device):
                 raise RuntimeError(
                     f"{name}.backward is not zero for a gradient of zero, so a compiled cell has "
                     "no second derivative through it. Add that term to the loss instead, or pass "
@@ -55,29 +55,25 @@ class BackwardWatch:
 
 def _repeats(node: Any, before: "_Log") -> bool:
     try:
-        now = _Log(node, _with_data)
+        now = _Log(node, before.device)
     except Unsupported:  # It has a side effect now.
         return False
     return now.functions == before.functions and is_same(before.arguments, now.arguments)
 
 
-def _keeps_zero(node: Any) -> bool:
+def _keeps_zero(node: Any, device: torch.device) -> bool:
     """A kernel's second pass gives zeros to the steps that autograd's would not visit."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(device).manual_seed(0)
 
-    def generic(tensor: Tensor) -> Tensor:
-        values = _with_data(tensor)
+    def generic(values: Tensor) -> Tensor:
+        if values.device != device:
+            return values
         if values.is_floating_point():
             return torch.empty_like(values).cauchy_(generator=generator)
         return values if values.dtype != torch.bool else values.clone().random_(generator=generator)
 
-    logs = (_Log(node, generic) for _ in range(_PROBES))
+    logs = (_Log(node, device, generic) for _ in range(_PROBES))
     return not any(x.nan_to_num().any() for log in logs for x in tensors_in(log.gradients))
-
-
-def _with_data(tensor: Tensor) -> Tensor:
-    """After a check of guards, a node holds placeholders."""
-    return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor
 
 
 class _Log(TorchFunctionMode):
@@ -90,12 +86,15 @@ class _Log(TorchFunctionMode):
         arguments: of all calls and of the return. Tensors from outside are there by value.
     """
 
-    def __init__(self, node: Any, replace: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, node: Any, device: torch.device, replace: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> None:
+        self.device = device
         self.functions, self.arguments, self._replace = list[Any](), list[Any](), replace
         self._numbers: dict[int, int] = {}  # of the tensors that the pass has made
         self._made: list[Tensor] = []  # kept alive, so that no id is used twice
         with _torch.outside_vmaps(), without_observers(), torch.no_grad():
-            self._number(cotangents := zero_cotangents(node))
+            self._number(cotangents := zero_cotangents(node, device))
             with self:
                 gradients = run_backward(node, cotangents)
             self.gradients = self._note(gradients)
@@ -104,11 +103,15 @@ class _Log(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function in QUERIES:
-            return function(_with_data(args[0]), *args[1:], **kwargs or {})
+            return function(self._with_data(args[0]), *args[1:], **kwargs or {})
         self.functions.append((function, *(kwargs or ())))
         named = {name: self._note(value) for name, value in (kwargs or {}).items()}
         self._number(result := function(*self._note(args), **named))
         return result
+
+    def _with_data(self, tensor: Tensor) -> Tensor:
+        """After a check of guards, a node holds placeholders."""
+        return torch.zeros_like(tensor, device=self.device) if tensor.is_meta else tensor
 
     def _number(self, result: Any) -> None:
         for tensor in tensors_in([result]):
@@ -124,6 +127,6 @@ class _Log(TorchFunctionMode):
         elif id(value) in self._numbers:
             self.arguments.append([self._numbers[id(value)]])
         else:
-            self.arguments.append(kept := self._replace(value).detach().clone())
+            self.arguments.append(kept := self._replace(self._with_data(value)).detach().clone())
             return kept.clone()  # The pass may write to it.
         return value

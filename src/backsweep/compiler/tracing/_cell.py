@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
+from backsweep._devices import RandomState
 from backsweep.compiler.tracing._backward_watch import BackwardWatch
 from backsweep.compiler.tracing._cell_recorder import CellRecorder
 from backsweep.compiler.tracing._custom_calls import Applied
@@ -62,17 +63,17 @@ def trace_cell(
     logged = step if start is None else functools.partial(log.run, step)
     request = TraceRequest(logged, site, [*xs, *state], is_cell=True, applied=applied)
     [function] = trace_pure([request], snapshot)
-    watch = BackwardWatch(applied) if applied and torch.is_grad_enabled() else None
+    watch = BackwardWatch(applied, xs[0].device) if applied and torch.is_grad_enabled() else None
     if start is None:
         return TracedCell(function, watch)
     snapshot = Snapshot([site]) if snapshot.last_changes else snapshot
-    random_state = torch.default_generator.get_state()
+    random_state = RandomState(xs[0].device)
     with _torch.suspended_transforms() as resume:
         with tracing_context():
             initial = initial_state(log, start, xs, resume)
-        has_drawn = starts_often and not torch.default_generator.get_state().equal(random_state)
+        has_drawn = starts_often and random_state.has_changed()
         if initial is None or has_drawn or snapshot.changes():
             snapshot.restore()
-            torch.default_generator.set_state(random_state)
+            random_state.restore()
             return TracedCell(function, watch)
     return TracedCell(function, watch, initial)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
+from backsweep._devices import default_generator
 from backsweep.compiler.ir._operators import tensors_in, traits_of
 from backsweep.compiler.tracing._custom_calls import (
     CustomCall,
@@ -19,7 +20,7 @@ from backsweep.compiler.tracing._custom_calls import (
     zero_cotangents,
 )
 from backsweep.compiler.tracing._recorder import Recorder, address_of
-from backsweep.compiler.tracing._recording import Draw, Marker, RecordedOp, Recording
+from backsweep.compiler.tracing._recording import DROPOUT, Draw, Marker, RecordedOp, Recording
 from backsweep.compiler.tracing._rewrites import CELL_REWRITES
 
 _FILLS = {"bernoulli", "normal", "uniform", "exponential", "random", "log_normal", "cauchy"}
@@ -48,7 +49,9 @@ class CellRecorder(Recorder):
         traits = traits_of(operation)
         self._note_custom_call()
         in_forward = self._differentiates and _torch.in_custom_forward()
-        if traits.is_random:
+        if traits.name == "native_dropout":
+            result: Any = self._dropout(*args)
+        elif traits.is_random:
             result = self._draw(operation, args, kwargs)
         elif in_forward and traits.is_view and self._is_from_outside(args[0]):
             # The Function may return this view, whose gradient is then not that of its base.
@@ -66,6 +69,20 @@ class CellRecorder(Recorder):
         is_narrow = dtype in (torch.bfloat16, torch.float16)
         return torch.float32 if is_narrow and self._is_autocast else dtype
 
+    def _argument(self, name: str, args: Sequence[Any], position: int) -> Any:
+        if name in ("_softmax", "_log_softmax") and position == 2:
+            return False  # CUDA's `half_to_float`. The operand is held in float32 already.
+        return super()._argument(name, args, position)
+
+    def _dropout(self, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+        """CUDA's fused form, as a product with what it makes of ones."""
+        if train is False:
+            self.stop("it calls native_dropout with train=False")
+        with _undrawn(default_generator(x.device)):
+            factor, mask = torch.native_dropout(x.new_ones(x.shape), p, True)
+        self._note_draw(Draw(DROPOUT, (p,), None, tuple(x.shape), x.dtype), factor, "dropout")
+        return super()._dispatch(torch.ops.aten.mul.Tensor, (x, factor), {}), mask
+
     def _draw(self, operation: Any, args: Any, kwargs: Any) -> Tensor:
         traits, generator = traits_of(operation), kwargs.get("generator")
         factory = _FACTORIES.get(traits.name.removesuffix("_like"))
@@ -73,25 +90,32 @@ class CellRecorder(Recorder):
         is_fill = traits.name in _FILLS and (traits.writes or not tensors_in(args))
         if not (factory or is_fill) or tensors_in(args[1:]) or "out" in kwargs:
             self.stop(f"it draws random numbers that depend on a tensor's values, in {traits.name}")
-        if self._in_backward:
-            self.stop(f"a backward pass draws random numbers, in {traits.name}")
         if traits.writes and self.outlives(args[0]):
             self.stop(f"it writes to a tensor that outlives the call, by {traits.name}_")
-        with _undrawn(generator or torch.default_generator):
+        own = [generator] if generator else []
+        with _undrawn(torch.default_generator, default_generator(self._inputs[0].device), *own):
             result: Tensor = operation(*args, **kwargs)
-        is_whole = result.untyped_storage().nbytes() == result.nbytes
-        if not is_whole or result.shape[:1] != self._inputs[0].shape[:1] or result.is_complex():
-            self.stop(
-                f"it draws random numbers, in {traits.name}, that are not a new real tensor with "
-                "the batch as its first axis"
-            )
-        self.drawn += 1
         if traits.writes:
             self._prepare_write(traits.name, result, is_dependent=False, has_out=False)
         method = f"{factory or traits.name}_"
-        self._draws.append(Draw(method, numbers, generator, tuple(result.shape), result.dtype))
-        self._mark(Marker.DRAW, [len(self._draws) - 1], [result])
+        draw = Draw(method, numbers, generator, tuple(result.shape), result.dtype)
+        self._note_draw(draw, result, traits.name)
         return result
+
+    def _note_draw(self, draw: Draw, result: Tensor, name: str) -> None:
+        if self._in_backward:
+            self.stop(f"a backward pass draws random numbers, in {name}")
+        if result.device != (device := self._inputs[0].device):
+            self.stop(f"it draws random numbers on {result.device}, in {name}, and not on {device}")
+        is_whole = result.untyped_storage().nbytes() == result.nbytes
+        if not is_whole or result.shape[:1] != self._inputs[0].shape[:1] or result.is_complex():
+            self.stop(
+                f"it draws random numbers, in {name}, that are not a new real tensor with "
+                "the batch as its first axis"
+            )
+        self.drawn += 1
+        self._draws.append(draw)
+        self._mark(Marker.DRAW, [len(self._draws) - 1], [result])
 
     def _mark(self, marker: Marker, arguments: list[Any], results: Sequence[Tensor] = ()) -> None:
         views = tuple(map(self._define, results))
@@ -151,9 +175,10 @@ class CellRecorder(Recorder):
                 self._record_backward(number, node, call)
 
     def _record_backward(self, number: int, node: Any, call: CustomCall) -> None:
-        cotangents = zero_cotangents(node)
+        cotangents = zero_cotangents(node, device := self._inputs[0].device)
         given = [
-            torch.ones(x.shape, dtype=x.dtype, requires_grad=True) for x in call.outputs.values()
+            torch.ones(x.shape, dtype=x.dtype, device=device, requires_grad=True)
+            for x in call.outputs.values()
         ]
         for place, cotangent in zip(call.outputs, given, strict=True):
             cotangents[place] = cotangent
@@ -167,9 +192,8 @@ class CellRecorder(Recorder):
 
 
 @contextlib.contextmanager
-def _undrawn(generator: torch.Generator) -> Iterator[None]:
-    state = generator.get_state()
-    try:
+def _undrawn(*generators: torch.Generator) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for generator in set(generators):
+            stack.callback(generator.set_state, generator.get_state())
         yield
-    finally:
-        generator.set_state(state)

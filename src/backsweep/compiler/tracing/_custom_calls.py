@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
+from backsweep._devices import fork_rng, without_autocast
 from backsweep._tape_context import without_observers
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.ir._operators import tensors_in
@@ -40,13 +41,13 @@ class CustomCall(NamedTuple):
 Applied: TypeAlias = tuple[Any, CustomCall]  # with its node first
 
 
-def zero_cotangents(node: Any) -> list[Tensor | None]:
-    return list(map(_zeros_like, _torch.outputs_of(node)))
+def zero_cotangents(node: Any, device: torch.device) -> list[Tensor | None]:
+    return [_zeros_like(each, device) for each in _torch.outputs_of(node)]
 
 
-def _zeros_like(output: _torch.Output) -> Tensor | None:
+def _zeros_like(output: _torch.Output, device: torch.device) -> Tensor | None:
     try:
-        return torch.zeros(list(output.shape), dtype=output.dtype, device="cpu")
+        return torch.zeros(list(output.shape), dtype=output.dtype, device=device)
     except RuntimeError:  # It was no tensor.
         return None
 
@@ -88,13 +89,13 @@ def _is_linear(node: Any) -> bool:
     def backward(cotangents: Iterable[Tensor]) -> list[Tensor]:
         return tensors_in(run_backward(node, list(cotangents)))
 
+    def draw(like: _torch.Output) -> Tensor:
+        return torch.randn(list(like.shape), dtype=like.dtype, generator=generator).to(like.device)
+
     generator, outputs = torch.Generator().manual_seed(0), _torch.outputs_of(node)
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), without_observers():
-            a, b = (
-                [torch.randn(list(x.shape), dtype=x.dtype, generator=generator) for x in outputs]
-                for _ in "ab"
-            )
+        with torch.no_grad(), fork_rng(x.device for x in outputs), without_observers():
+            a, b = ([*map(draw, outputs)] for _ in "ab")
             of_both = backward(_LARGE * (x + y) for x, y in zip(a, b, strict=True))
             parts = zip(of_both, backward(a), backward(-y / _LARGE for y in b), strict=True)
             for both, first, second in parts:
@@ -112,7 +113,7 @@ def run_backward(node: Any, cotangents: Sequence[Tensor | None]) -> list[Any]:
     snapshot = Snapshot([function.backward])
     try:
         builds_graph = torch.is_grad_enabled() and not is_once_differentiable(function)
-        with torch.autocast("cpu", enabled=False), torch.set_grad_enabled(builds_graph):
+        with without_autocast(), torch.set_grad_enabled(builds_graph):
             returned = node.apply(*cotangents)
     finally:
         if changes := snapshot.changes():

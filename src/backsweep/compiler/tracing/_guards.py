@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch
+from backsweep._devices import without_autocast
 from backsweep.compiler.ir._operators import tensors_in
 from backsweep.compiler.tracing._captures import Recipe, UnknownOrigin
 from backsweep.compiler.tracing._custom_calls import Applied, CustomCall, run_backward
@@ -26,7 +27,7 @@ _WRITERS = {
     for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
 }
 _WRITERS |= {"__setitem__", "__set__", "batch_norm", "instance_norm"}
-DEVICE_QUERIES = {getattr(Tensor, name).__get__ for name in ("device", "is_cpu")}
+DEVICE_QUERIES = {getattr(Tensor, name).__get__ for name in ("device", "is_cpu", "is_cuda")}
 QUERIES = DEVICE_QUERIES | {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim")}
 QUERIES |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__}
 QUERIES |= {Tensor.is_complex, Tensor.is_floating_point}
@@ -101,7 +102,7 @@ class Guards(NamedTuple):
     def captures_of(self, externals: Sequence[Tensor]) -> list[Tensor]:
         if not _torch.is_autocasting():
             return [recipe(externals) for recipe in self.captures]
-        with torch.autocast("cpu", enabled=False):  # The recipes are from below it.
+        with without_autocast():  # The recipes are from below it.
             return [recipe(externals) for recipe in self.captures]
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
-from backsweep._torch import Resume
+from backsweep._torch import Resume, is_autocasting
 from backsweep.compiler.ir._operators import tensors_in
 from backsweep.compiler.tracing._guards import DEVICE_QUERIES, QUERIES, is_torchs, writes_in_place
 from backsweep.compiler.tracing.effects._snapshot import is_same
@@ -36,7 +36,7 @@ class _Mismatch(BaseException):
 
 
 def _modes() -> tuple[bool, bool]:
-    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+    return torch.is_grad_enabled(), is_autocasting()
 
 
 class CallLog(TorchFunctionMode):
@@ -79,14 +79,14 @@ def initial_state(
         return None
     if not is_complete or not all(_is_same_call(x.grad_fn, node) for x, node in custom):
         return None
-    return [
-        replay.bound[id(part)] if id(part) in replay.bound else _zeros_like(part)  # It is not read.
+    return [  # A part that is not bound is not read.
+        replay.bound[id(part)] if id(part) in replay.bound else _zeros_like(part, xs[0])
         for part in log.inputs[len(xs) :]
     ]
 
 
-def _zeros_like(tensor: Tensor) -> Tensor:
-    return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+def _zeros_like(tensor: Tensor, beside: Tensor) -> Tensor:
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device=beside.device)
 
 
 def _is_same_call(new: Any, old: Any) -> bool:
@@ -119,7 +119,7 @@ class _Replay(TorchFunctionMode):
                     return function(*args, **kwargs)
                 return list(result) if type(result) is list else result
         if function in _FACTORIES and args and is_traced(id(args[0])):
-            args = _zeros_like(args[0]), *args[1:]
+            args = _zeros_like(args[0], self._like), *args[1:]
         uses_step = any(map(is_traced, map(id, tensors_in([*args, *kwargs.values()]))))
         if uses_step or writes_in_place(function, kwargs) or not is_torchs(function):
             raise _Mismatch

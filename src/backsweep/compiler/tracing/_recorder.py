@@ -116,6 +116,8 @@ class Recorder(_torch.DispatchMode):
                 )
             raise Unsupported(self._refusal or f"it raised {error!r} when recorded") from error
         outputs = tuple(map(self._describe, results))
+        if moved := {x.device for x in results if self.depends(x)} - {inputs[0].device}:
+            self.refuse(f"it moves its result to {moved.pop()}")
         if self._refusal:
             raise Unsupported(self._refusal)
         return Recording(given, tuple(self._ops), outputs)

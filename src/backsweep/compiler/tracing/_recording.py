@@ -49,8 +49,12 @@ class StaticIndices(NamedTuple):
     dtype: torch.dtype
 
 
+DROPOUT = "dropout"
+
+
 class Draw(NamedTuple):
-    """Random numbers for one step: a tensor [B, ...], filled by one of its in-place methods."""
+    """Random numbers for one step: a tensor [B, ...], filled by one of its in-place methods, or
+    by `DROPOUT` with what that makes of ones."""
 
     method: str
     arguments: tuple[Any, ...]

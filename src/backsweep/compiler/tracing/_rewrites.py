@@ -67,7 +67,45 @@ def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) 
     return (first * second).sum(dim)
 
 
-REWRITES: dict[Callable[..., Tensor], Callable[..., Tensor]] = {
+def _rms_norm(
+    input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    square = x.square().mean([*range(-len(normalized_shape), 0)], keepdim=True)
+    x = x * (square + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    return (x if weight is None else x * weight).to(input.dtype)
+
+
+def _lstm_cell(
+    input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> Any:
+    gates = functional.linear(input, w_ih, b_ih) + functional.linear(hx[0], w_hh, b_hh)
+    i, f, g, o = gates.chunk(4, 1)
+    c = f.sigmoid() * hx[1] + i.sigmoid() * g.tanh()
+    return o.sigmoid() * c.tanh(), c
+
+
+def _gru_cell(
+    input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> Tensor:
+    xr, xz, xn = functional.linear(input, w_ih, b_ih).chunk(3, 1)
+    hr, hz, hn = functional.linear(hx, w_hh, b_hh).chunk(3, 1)
+    new = (xn + (xr + hr).sigmoid() * hn).tanh()
+    return new + (xz + hz).sigmoid() * (hx - new)
+
+
+def _if_fused(rewrite: Callable[..., Any]) -> Callable[..., Any]:
+    """For what a CPU computes in plain operations, and CUDA in a kernel of its own."""
+    return lambda input, *rest, **named: (
+        NotImplemented if input.is_cpu else rewrite(input, *rest, **named)
+    )
+
+
+REWRITES: dict[Callable[..., Any], Callable[..., Tensor]] = {
+    functional.rms_norm: _if_fused(_rms_norm),
+    torch.rms_norm: _if_fused(_rms_norm),
+    torch.lstm_cell: _if_fused(_lstm_cell),
+    torch.gru_cell: _if_fused(_gru_cell),
     functional.cosine_similarity: _cosine_similarity,
     functional.glu: _glu,
     functional.batch_norm: _batch_norm,

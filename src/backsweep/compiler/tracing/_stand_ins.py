@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from backsweep import _torch
+from backsweep._devices import RandomState, without_autocast
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.ir._operators import tensors_in
 from backsweep.compiler.tracing._captures import UnknownOrigin
@@ -34,12 +35,12 @@ class StandIns(TorchFunctionMode):
         self.by_original: dict[int, Tensor] = {}  # by the id of the original
 
     def run(self, function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Sequence[Tensor]:
-        state = torch.get_rng_state()
+        state = RandomState(inputs[0].device)
         with self:
             results = function(*inputs)
         with _torch.unrecorded():
-            if not torch.equal(state, torch.get_rng_state()):
-                torch.set_rng_state(state)
+            if state.has_changed():
+                state.restore()
                 raise Unsupported("it draws random numbers for a tensor of a torch.func transform")
         return list(map(self._stand_in, results))
 
@@ -54,7 +55,7 @@ class StandIns(TorchFunctionMode):
             except UnknownOrigin:
                 return capture
 
-        with torch.autocast("cpu", enabled=False):
+        with without_autocast():
             return list(map(original, captures))
 
     def __torch_function__(

@@ -24,7 +24,7 @@ from backsweep.compiler.tracing.unbatching._graph_builder import NUMBERS
 from backsweep.compiler.tracing.unbatching._translator import Translation, Translator
 
 _Function: TypeAlias = Callable[..., Sequence[Tensor]]
-_KIND = operator.attrgetter("shape", "dtype")
+_KIND = operator.attrgetter("shape", "dtype", "device")
 
 
 class TracedFunction(NamedTuple):
@@ -197,7 +197,7 @@ def _entry_for(
     site, role = site if type(site) is tuple else (site, None)
     parts = site if type(site) is list else [site]
     code: Any = tuple(getattr(each, "__code__", None) or type(each) for each in parts)
-    narrow = _torch.is_autocasting() and torch.get_autocast_dtype("cpu")
+    narrow = _torch.is_autocasting() and torch.get_autocast_dtype(inputs[0].device.type)
     modes = is_cell, torch.get_default_dtype(), torch.is_grad_enabled(), narrow
     return _cache_entry(code, role, modes, transforms, *map(_KIND, inputs))
 

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import inspect
-import linecache
 import operator
 import sys
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from typing import Any
 import triton.language as tl
 
 from backsweep.kernels._cells import Cell
-from backsweep.kernels.triton._runtime import device_function
+from backsweep.kernels.triton._runtime import device_function, from_source
 
 
 @device_function
@@ -148,11 +147,7 @@ def cell_code(cell: Cell) -> CellCode:
     activations = inspect.getsource(sys.modules[__name__])
     digest = hashlib.sha256((source + activations).encode()).hexdigest()
     code = CellCode(f"{cell.name}_{digest[:16]}")
-    # Triton reads a function's source through `inspect`, which looks here.
-    filename = f"<backsweep {code}>"
-    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
-    functions: dict[str, Any] = {}
-    exec(compile(source, filename, "exec"), globals(), functions)
+    functions = from_source(source, globals())
     vars(code).update({name: device_function(each) for name, each in functions.items()})
     vars(code).update(gates=cell.gates, blocks=cell.blocks)
     return code

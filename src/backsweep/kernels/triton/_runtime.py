@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import hashlib
+import linecache
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,6 +43,16 @@ def device_function(function: Function) -> Function:
     """Mark a function that kernels call."""
     # The interpreter would spend milliseconds on each call, patching what it has patched already.
     return function if INTERPRETED else triton.jit(function)
+
+
+def from_source(source: str, names: dict[str, Any]) -> dict[str, Any]:
+    """Return the functions that generated code defines, with `names` as their globals."""
+    # Triton reads a function's source through `inspect`, which looks here.
+    filename = f"<backsweep {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    functions: dict[str, Any] = {}
+    exec(compile(source, filename, "exec"), names, functions)
+    return functions
 
 
 class KernelLaunch(NamedTuple):

@@ -54,7 +54,7 @@ class CompiledCell:
         xs, resets = _first(steps.x), steps.reset is not None
         compiler.check_device(xs)
         forms = _state_forms.setdefault(self._layer, {})
-        kind = _torch.is_autocasting(), resets, *((x.shape[1:], x.dtype) for x in xs)
+        kind = _torch.is_autocasting(), resets, *((x.shape[1:], x.dtype, x.device) for x in xs)
         traced = None
         if (form := forms.get(kind)) is not None:
             state = map_tensors(lambda row: row.expand(len(xs[0]), *row.shape[1:]), form[0])
@@ -145,7 +145,7 @@ class CompiledCell:
         rows = [as_rows(state[i], 1) for i in carried]
         others = [*step.arguments, *(as_rows(state[i], 1) for i in constant)]
         others += [as_rows(fresh[i], 1) for i in carried] if resets else ()
-        compiler.check_device([*masks, *others])
+        compiler.check_device([*xs, *masks, *others])
         tensors = [*xs, *masks, *rows, *others, *step.weights]
         every, watch = self._layer.checkpoint, traced.cell.watch
         results = as_one_call(_run_scan, scan, step.draws, tensors, every, watch)
@@ -170,7 +170,7 @@ def _run_scan(
     every: int | None,
     watch: compiler.BackwardWatch | None,
 ) -> list[Tensor]:
-    with drawn(draws, steps := len(tensors[0])) as noise:
+    with drawn(draws, steps := len(tensors[0]), tensors[0].device) as noise:
         if every and every < steps and can_checkpoint():
             return run_checkpointed_scan(scan, [*noise, *tensors], every, watch)
         return sweep_scan(scan, [*noise, *tensors], watch=watch)
@@ -182,7 +182,7 @@ def _first(x: Any) -> list[Tensor]:
 
 def _zero_row(part: Tensor) -> Tensor:
     with _torch.outside_func_transforms():
-        return torch.zeros(1, *part.shape[1:], dtype=part.dtype, device="cpu")
+        return torch.zeros(1, *part.shape[1:], dtype=part.dtype, device=part.device)
 
 
 def _check_rows(tensors: Sequence[Tensor], batch: int) -> None:

@@ -1,13 +1,15 @@
 """A cell's tensors as a scan holds them: real, flat, and in at least float32."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep.compiler import Draw
+from backsweep._devices import default_generator
+from backsweep.compiler import DROPOUT, Draw
 
 
 def as_rows(tensor: Tensor, axes: int) -> Tensor:
@@ -27,25 +29,31 @@ def from_rows(rows: Tensor, like: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def drawn(draws: Sequence[Draw], steps: int) -> Iterator[list[Tensor]]:
+def drawn(draws: Sequence[Draw], steps: int, device: torch.device) -> Iterator[list[Tensor]]:
     """Yield a cell's random numbers, [T, B, n], drawn as its loop would draw them.
 
     They are put back if the block raises, for that loop to draw.
     """
-    states = {g: g.get_state() for g in (x.generator or torch.default_generator for x in draws)}
+    states = {g: g.get_state() for g in (x.generator or default_generator(device) for x in draws)}
     try:
-        yield _draw(draws, steps) if draws else []
+        yield _draw(draws, steps, device) if draws else []
     except Exception:
         for generator, state in states.items():
             generator.set_state(state)
         raise
 
 
-def _draw(draws: Sequence[Draw], steps: int) -> list[Tensor]:
+def _draw(draws: Sequence[Draw], steps: int, device: torch.device) -> list[Tensor]:
+    ones = functools.cache(lambda shape, dtype: torch.ones(shape, dtype=dtype, device=device))
     # Under vmap, a random tensor has the axis that its `randomness` asks for.
     make = torch.rand if "Vmap" in _torch.func_transforms() else torch.empty
-    tensors = [make(steps, *each.shape, device="cpu").to(each.dtype) for each in draws]
+    tensors = [make(steps, *each.shape, device=device).to(each.dtype) for each in draws]
     for step in range(steps):
         for tensor, (method, arguments, generator, *_) in zip(tensors, draws, strict=True):
-            getattr(tensor[step], method)(*arguments, generator=generator)
+            if method == DROPOUT:
+                tensor[step] = torch.dropout(
+                    ones(tensor.shape[1:], tensor.dtype), arguments[0], True
+                )
+            else:
+                getattr(tensor[step], method)(*arguments, generator=generator)
     return [as_rows(tensor, 2) for tensor in tensors]

@@ -29,7 +29,9 @@ class Checkpointed:
     def __init__(self, launches: Launches, settings: KernelSettings, limit: int) -> None:
         self._launches, self._kernel = launches, forward(settings._replace(pauses=True))
         self._limit, self._length = max(limit, 2), max(limit, _SHORTEST_SEGMENT)
-        self._kept = [_Checkpoint(0, nothing(torch.float64, 1, paused_width(settings)))]
+        self._kept = [
+            _Checkpoint(0, nothing(launches.form.device, torch.float64, 1, paused_width(settings)))
+        ]
 
     def run(self) -> tuple[_Named, Forward]:
         """There is a tape only if the solve was a single segment."""
@@ -75,7 +77,7 @@ class Checkpointed:
             tries = last.tries + stride - (last.tries - first.tries) % stride
             tries = min(tries, stop or tries)
             paused = self._launches.rows(torch.float64, last.state.shape[1])
-            budget = torch.full((1,), tries - last.tries, device="cpu")
+            budget = torch.full((1,), tries - last.tries, device=paused.device)
             buffers = {"resume": last.state, "paused": paused, "budget": budget}
             self._launches(self._kernel, results | tape | buffers)
             last, run = _Checkpoint(tries, paused), Forward.of(results, tape)

@@ -18,23 +18,43 @@ _Shapes = Mapping[str, torch.Size]
 
 
 class Directions:
-    """In those of the field's captures that are `trained`, given with their shapes."""
+    """In those of the field's captures that are `trained`.
+
+    Attributes:
+        expects_zeros: whether to look for zeros before a solve. On a GPU that is a wait, so there
+            the solve reports them with its status, and is repeated if that comes as a surprise.
+    """
 
     def __init__(
-        self, field: Function, trained: _Shapes, dtypes: Mapping[str, torch.dtype], uses_time: bool
+        self, field: Function, trained: Mapping[str, Tensor], uses_time: bool, device: torch.device
     ):
-        self._field, self._trained = field, trained
-        self._dtypes, self._uses_time = dtypes, uses_time
-        self._is_single = sum(shape.numel() for shape in trained.values()) < 2
+        self._field, self._uses_time, self._device = field, uses_time, device
+        self._trained = {name: each.shape for name, each in trained.items()}
+        self._dtypes = {name: each.dtype for name, each in trained.items()}
+        self._is_single = sum(each.numel() for each in trained.values()) < 2
+        self.expects_zeros = device.type == "cpu"
         self._unscaled = functools.cache(lambda order: self._rows(order, {}))
 
     def has_zeros(self, tensors: Mapping[str, Tensor]) -> bool:
+        if self._device.type != "cpu":
+            return bool(self._trained) and bool(self._any_zero(tensors))
         arrays = (tensors[name].numpy() for name in self._trained)
         return any(np.count_nonzero(each) < each.size for each in arrays)
 
+    def zeros_to_report(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the buffer that the forward kernel is to pass on, if there is one."""
+        if self._device.type == "cpu" or self._is_single or self._uses_time:
+            return {}
+        return {"has_zeros": self._any_zero(tensors)}
+
+    def _any_zero(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        return ~torch.cat([tensors[name].flatten() for name in self._trained]).all(0, True)
+
     def may_hide(self, tensors: Mapping[str, Tensor]) -> bool:
         """As `_autodiff/_directions.py` has it."""
-        return not self._is_single and (self._uses_time or self.has_zeros(tensors))
+        if self._is_single or self._uses_time:
+            return not self._is_single
+        return self.expects_zeros and self.has_zeros(tensors)
 
     def rows(self, order: int, scales: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return what `direction_in` reads. A weight has a scale for each of its inputs."""
@@ -46,7 +66,8 @@ class Directions:
             wanted = [(place, name) for place, name in enumerate(names) if name in self._trained]
             for level in range(order):
                 for seed, (place, name) in enumerate(wanted, 1 + 1000 * level):
-                    parts = _direction(kind, self._trained[name], seed, self._dtypes[name])
+                    form = self._trained[name], seed, self._dtypes[name]
+                    parts = _direction(kind, *form, self._device)
                     if name in scales:
                         parts = [*parts[:-1], parts[-1] * scales[name]]
                     rows |= {f"along {level} {kind} {place} {n}": x for n, x in enumerate(parts)}
@@ -58,8 +79,10 @@ class Directions:
 
 
 @functools.lru_cache(64)
-def _direction(kind: str, shape: torch.Size, seed: int, dtype: torch.dtype) -> list[Tensor]:
-    like = torch.empty(0, dtype=dtype, device="cpu")
+def _direction(
+    kind: str, shape: torch.Size, seed: int, dtype: torch.dtype, device: torch.device
+) -> list[Tensor]:
+    like = torch.empty(0, dtype=dtype, device=device)
     if kind == "argument":
         return [direction((shape[0], shape[-1]), seed, like)]
     return [each[None] for each in factors(shape[1], shape[0], seed, like)]
@@ -85,7 +108,7 @@ def _scales_from_tape(
     read = (tape[name] for name in ("steps", "states", "modes", "taped") if name in tape)
     *tables, taped = (each[None] if spec.groups is None else each for each in read)
     tables, taped = [each.transpose(1, 2).flatten(0, 1) for each in tables], taped.flatten()
-    slots = torch.arange(count, device="cpu") * (taped[:, None] - 1).clamp(min=0) // POINTS
+    slots = torch.arange(count, device=taped.device) * (taped[:, None] - 1).clamp(min=0) // POINTS
     steps, *rest = (select(taped > 0, take(each, slots), 0.0) for each in tables)
     t = steps[..., TapeEntry._fields.index("t_first")] * for_each_row("direction")[:, None]
     t, u, *modes = (x.transpose(0, 1).flatten(0, 1) for x in (t.to(settings.time_dtype), *rest))

@@ -3,6 +3,7 @@
 Its tensors are plain, and may have an axis of groups in front. `_rules.py` joins it to autograd.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -111,12 +112,17 @@ class SolveKernels:
         self._launches = Launches(plan.form, _in_memory(tensors), groups)
 
         order = plan.form.settings.tangent_order
-        if order and plan.directions.may_hide(tensors):
+        self._zeros = plan.directions.zeros_to_report(tensors) if order else {}
+        if may_hide := order and plan.directions.may_hide(tensors):
             rough = self._launches["rtol"].clamp(min=_ROUGH)
             tape = self._run(1, plan.checkpoints, rtol=rough)[1].tape or self._checkpointed.sample()
             self._scales = plan.directions.scales(plan.form.complete(tensors, groups), tape)
         results, self._forward = self._run(order, plan.checkpoints)
         self.most = self._forward.most
+        if self._zeros:
+            plan.directions.expects_zeros = bool(self.most.has_zeros)
+            if self.most.has_zeros and not may_hide:
+                return self.solve(inputs)
         if results["times"].shape[-2] > self.most.events:
             # Autograd forbids changing in place a view that a custom function returned.
             axis = int(groups is not None)
@@ -128,7 +134,7 @@ class SolveKernels:
         if groups is None:
             self.constants = results
             return outputs
-        results["group"] = torch.arange(groups, device="cpu")
+        results["group"] = torch.arange(groups, device=plan.form.device)
         return *outputs, *(results[name] for name in plan.constant_results)
 
     def _groups(self, operands: Operands) -> int | None:
@@ -142,7 +148,7 @@ class SolveKernels:
         self, order: int, checkpoints: int | None = None, **changed: Tensor
     ) -> tuple[dict[str, Tensor], Forward]:
         launches = self._launches.with_tensors(
-            self.plan.directions.rows(order, self._scales) | changed
+            self.plan.directions.rows(order, self._scales) | self._zeros | changed
         )
         settings = self.plan.form.settings
         if order != settings.tangent_order:
@@ -240,9 +246,9 @@ class SolveKernels:
             title, body, settings, tuple(x for x in wanted if x in plan.form.captures), order
         )
 
-        found: dict[str, Tensor] = {}
+        found, device = dict[str, Tensor](), plan.form.device
         for segment, is_first in [(tape, True)] if tape else self._checkpointed.segments():
-            own = {"starts": segment["steps"].select(-1, 0), "is_first": _FLAGS[is_first]}
+            own = {"starts": segment["steps"].select(-1, 0), "is_first": _flag(is_first, device)}
             more = launches(kernel, {**buffers, **segment, **own})
             found = {name: found[name] + each for name, each in more.items()} if found else more
             if plan.is_interpolating:
@@ -260,7 +266,10 @@ class SolveKernels:
             return launches[name].new_zeros(shape)
 
         results = tuple(found[name] if name in found else gradient(name) for name in wanted)
-        if plan.refuses_nan and not all(map(torch.equal, results, results)):
+        # Each `equal` is quicker on a CPU, and would be a wait on a GPU.
+        if plan.refuses_nan and not (
+            device.type == "cpu" and all(map(torch.equal, results, results))
+        ):
             refuse_nan(results, cotangents.values())
         return results
 
@@ -281,7 +290,10 @@ class SolveKernels:
         return self._second
 
 
-_FLAGS = [torch.tensor([flag], device="cpu") for flag in (False, True)]
+@functools.cache
+def _flag(value: bool, device: torch.device) -> Tensor:
+    with torch.inference_mode(False), _torch.outside_func_transforms():
+        return torch.tensor([value], device=device)
 
 
 def _step_times(run: Forward) -> Tensor:

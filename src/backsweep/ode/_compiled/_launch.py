@@ -8,11 +8,13 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from backsweep import _torch, compiler
 from backsweep.compiler import KernelSpec
+from backsweep.kernels import send
 from backsweep.ode._compiled.bodies._forward import COUNTS, TAPE, Counts, forward_kernel
 from backsweep.ode._compiled.bodies._problem import KernelSettings, TapeEntry
 from backsweep.ode._compiled.bodies._replay import replay_kernel
@@ -22,12 +24,13 @@ from backsweep.ode._stepping._outputs import Outputs
 
 Tensors = Mapping[Any, Tensor]
 
-_ROWS = dict.fromkeys(["t", "taped", "is_first", "budget", "failed_at"], 1)
+_ROWS = dict.fromkeys(["t", "taped", "is_first", "budget", "failed_at", "has_zeros"], 1)
 _ROWS |= dict.fromkeys(["u", "counts", "totals", "resume", "paused", "reads", "rates"], 2)
 # These have their slots before their rows, as a solution has. Unused pages then stay untouched.
 _TABLES = dict.fromkeys(["times", "valid", "callback", "rate", "starts"], 2)
 _TABLES |= dict.fromkeys(["ys", "before", "after", "fired", "start_states", *TAPE], 3)
-_DOUBLE, _CPU = torch.float64, torch.device("cpu")
+_DOUBLE = torch.float64
+_FIRST_STEPS, _FIRST_TAPE_BYTES = 256, 1 << 28
 _NO_CALLBACK = functools.partial(torch.full, fill_value=-1)
 
 
@@ -50,7 +53,8 @@ class Form:
         self.spec, self.ranks = spec, {**ranks, **_ROWS, **_TABLES}
         self.settings: KernelSettings = spec.settings  # type: ignore[assignment]
         self.size, self.launchers = sum(self.settings.sizes), dict[Hashable, compiler.Launcher]()
-        self.absent, self.for_replay = _absent(self.size, spec.dtype), self.settings.for_replay()
+        self.device, self.for_replay = spec.device, self.settings.for_replay()
+        self.absent = _absent(self.size, spec.dtype, self.device)
         self.widest = self.settings.widest
         self.captures = {name for each in spec.functions for name in each.captures}
 
@@ -92,10 +96,13 @@ class Launches:
         return Launches(self.form, {**self.tensors, **more}, self.groups)
 
     def rows(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return torch.zeros(self._shape(self.form.spec.batch, *shape), dtype=dtype, device=_CPU)
+        return torch.zeros(
+            self._shape(self.form.spec.batch, *shape), dtype=dtype, device=self.form.device
+        )
 
     def table(self, dtype: torch.dtype, slots: int, *width: int, make: Any = torch.empty) -> Tensor:
-        return make(self._shape(slots, self.form.spec.batch, *width), dtype=dtype, device=_CPU)  # type: ignore[no-any-return]
+        shape = self._shape(slots, self.form.spec.batch, *width)
+        return make(shape, dtype=dtype, device=self.form.device)  # type: ignore[no-any-return]
 
     def _shape(self, *shape: int) -> tuple[int, ...]:
         return shape if self.groups is None else (self.groups, *shape)
@@ -146,21 +153,22 @@ class Launches:
             found[f"of_{name}"] = (
                 self.rows(like.dtype, slots, *shape)
                 if is_wanted
-                else nothing(like.dtype, 1, 0, *shape)
+                else nothing(self.form.device, like.dtype, 1, 0, *shape)
             )
         return found
 
 
 @functools.cache
-def nothing(dtype: torch.dtype, *shape: int) -> Tensor:
+def nothing(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
     """Return zeros that no kernel writes: a row, or a table without slots."""
     with torch.inference_mode(False), _torch.outside_func_transforms():
-        return torch.zeros(shape, dtype=dtype, device=_CPU)
+        return torch.zeros(shape, dtype=dtype, device=device)
 
 
-def _absent(size: int, dtype: torch.dtype) -> Outputs:
-    states, times = nothing(dtype, 0, 1, size), nothing(_DOUBLE, 0, 1)
-    return Outputs(states, nothing(_DOUBLE, 1), nothing(dtype, 1, size), times, states, states)
+def _absent(size: int, dtype: torch.dtype, device: torch.device) -> Outputs:
+    zeros = functools.partial(nothing, device)
+    states, times = zeros(dtype, 0, 1, size), zeros(_DOUBLE, 0, 1)
+    return Outputs(states, zeros(_DOUBLE, 1), zeros(dtype, 1, size), times, states, states)
 
 
 class Forward(NamedTuple):
@@ -202,7 +210,14 @@ def run_forward(
 ) -> tuple[dict[str, Tensor], Forward]:
     """Guess the sizes of the tape and the event log. If they were too small, solve again."""
     needed, events = capacities(launches)
-    steps = max(256 + max(events, launches["at"].shape[-1]), needed[0] * 3 // 2)
+    steps = _FIRST_STEPS + max(events, launches["at"].shape[-1])
+    if launches.form.device.type != "cpu":  # There, memory that is never touched is still taken.
+        rows = launches.form.spec.batch * (launches.groups or 1)
+        step_bytes = (
+            8 * len(TapeEntry._fields) + launches.form.spec.dtype.itemsize * launches.form.size
+        )
+        steps = min(steps, _FIRST_TAPE_BYTES // (rows * step_bytes))
+    steps = max(steps, needed[0] * 3 // 2)
     while True:
         tape = launches.new_tape((steps + 1) * keeps_tape)  # It ends with the last state.
         results = launches.new_results(launches["saves"].shape[-1], events)
@@ -241,7 +256,7 @@ def stiff_rates(
 ) -> list[float]:
     """Return the rates at which the second and the third derivative in time fail, or zeros."""
     buffers = {
-        "reads": torch.tensor([[stops, saves]], device="cpu"),
+        "reads": send(np.array([[stops, saves]]), launches.form.device),
         "rates": launches.rows(_DOUBLE, 2),
     }
     launches(Kernel("a solve's test of stiffness", stiffness_kernel, settings), buffers)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backsweep import _torch
+from backsweep import _devices, _torch
 from backsweep.ode._autodiff._perturbation import is_differentiated
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._functions import Drivers, build_system
@@ -41,7 +41,7 @@ def cached_set_up(
     callbacks = list_callbacks(callbacks)
     scheduling = [getattr(each, name, None) for each in callbacks for name in _SCHEDULING]
     try:
-        if not (_torch.is_only_transformed() and callable(f) and layout.device.type == "cpu"):
+        if not (_torch.is_only_transformed() and callable(f) and _is_known(layout.device)):
             raise _Varies
         cached = _cached_problem(
             _by_value([span, *scheduling, *options.values()]),
@@ -74,6 +74,10 @@ def _cached_problem(*key: Hashable) -> list[Problem]:
     return []
 
 
+def _is_known(device: torch.device) -> bool:
+    return device.type == "cpu" or (_devices.is_cuda(device) and not _devices.is_capturing(device))
+
+
 def _by_value(value: Any) -> Any:
     kind = type(value)
     if kind in (list, tuple) and len(value) <= _MOST_NUMBERS:
@@ -82,9 +86,14 @@ def _by_value(value: Any) -> Any:
         return kind, repr(value)
     if isinstance(value, Solver):
         return value
-    if kind is Tensor and value.is_cpu and value.dtype in _TIMES and value.layout == torch.strided:
+    if (
+        kind is Tensor
+        and _is_known(value.device)
+        and value.dtype in _TIMES
+        and value.layout == torch.strided
+    ):
         is_known = not (_torch.is_transformed(value) or is_differentiated(value))
         if is_known and value.numel() <= _MOST_NUMBERS:
             with _torch.outside_func_transforms():
-                return value.dtype, value.shape, value.numpy(force=True).tobytes()
+                return value.dtype, value.shape, value.device, value.numpy(force=True).tobytes()
     raise _Varies

@@ -38,6 +38,7 @@ from backsweep.ode._stepping._outputs import Outputs
 
 _DEFAULT = DiscreteAdjoint()
 _LARGEST_STATE = 4096
+_LARGEST_GPU_STATE, _MOST_GPU_PRODUCTS = 256, 32_768
 _MOST_FORMS = 32  # that one problem keeps
 
 
@@ -45,8 +46,7 @@ def integrate_compiled(
     f: object, problem: Problem, u0: Tensor, sensitivity: Sensitivity
 ) -> Solution:
     """Raises `Unsupported` and `NewKnots` before it has done anything that shows."""
-    compiler.check_device([u0])
-    compiler.cpu_backend()
+    compiler.backend_for(compiler.check_device([u0]))
     if not isinstance(sensitivity, SENSITIVITIES):
         raise Unsupported("of its sensitivity")  # The eager path has the error for it.
     if _torch.is_intercepted() and sensitivity not in (_DEFAULT, Backprop()):
@@ -78,6 +78,8 @@ def _solve(
         return order
 
     traced = trace_problem(f, problem, u0, order_for)
+    if not u0.is_cpu:
+        _check_width(traced.functions[0], u0)
     if order and isinstance(sensitivity, BacksolveAdjoint):
         raise Unsupported("BacksolveAdjoint() has no kernel; InterpolatingAdjoint() has")
     tensors = {"u0": u0, **value_tables(traced.problem)}
@@ -118,6 +120,17 @@ def _solve(
     return found, status_of(traced.problem, found, kernels.most.status > 0)
 
 
+def _check_width(field: TracedFunction, u0: Tensor) -> None:
+    """A thread multiplies alone, so a wide field is quicker in the library's products."""
+    states, products = u0.shape[1], field.graph.multiplications(field.weights)
+    if states > _LARGEST_GPU_STATE or products > _MOST_GPU_PRODUCTS:
+        raise Unsupported(
+            f"it is too wide for a GPU's thread: a sample has {states:,} states and f multiplies "
+            f"by {products:,} weights, where the limits are {_LARGEST_GPU_STATE} and "
+            f"{_MOST_GPU_PRODUCTS:,} (leave compile=True out, to use the library's products)"
+        )
+
+
 def _plan(
     traced: Traced,
     functions: Sequence[Function],
@@ -144,12 +157,11 @@ def _plan(
     spec = KernelSpec(
         "", forward_kernel, settings, u0.shape[0], u0.dtype, constants, axes, functions
     )
-    trained = {name: tensors[name].shape for name in field.captures if is_trained(tensors[name])}
-    dtypes = {name: tensors[name].dtype for name in trained}
+    trained = {name: tensors[name] for name in field.captures if is_trained(tensors[name])}
     is_continuous = isinstance(sensitivity, InterpolatingAdjoint) and problem.is_adaptive
     plan = Plan(
         Form(spec, ranks),
-        Directions(field, trained, dtypes, traced.uses_time),
+        Directions(field, trained, traced.uses_time, u0.device),
         is_wanted=order > 0,
         is_mapped=any(map(is_mapped, (*tensors.values(), *times.values()))),
         is_interpolating=is_continuous and problem.mass is None,

@@ -10,11 +10,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from backsweep import _torch, compiler
 from backsweep.compiler import BackwardWatch, LinearScan, Scan
+from backsweep.kernels import send
 from backsweep.recurrence._linearization import sum_present
 from backsweep.recurrence._operators import Tensors
 from backsweep.recurrence._shared_rules import fold_into_groups, saved_for_rule, wanted_gradients
@@ -90,13 +92,16 @@ def _sweep_linear(linear: LinearScan, pool: Tensors) -> list[Tensor]:
     """Run an adjoint or a tangent. A part of its state that `pool` lacks starts as zero."""
     scan, tensors = linear.scan, [pool[place] for place in linear.inputs]
     state = slice(scan.n_x, scan.n_x + scan.n_state - linear.has_flags)
+    device = tensors[0].device  # type: ignore[union-attr]
     flags = [part is not None for part in tensors[state]]
     tensors[state] = [
-        torch.zeros(1, like.elements.size, dtype=like.dtype, device="cpu") if part is None else part
+        torch.zeros(1, like.elements.size, dtype=like.dtype, device=device)
+        if part is None
+        else part
         for part, like in zip(tensors[state], scan.graph.outputs[scan.n_y :], strict=False)
     ]
     if linear.has_flags:
-        tensors.insert(state.stop, torch.tensor([flags], device="cpu"))
+        tensors.insert(state.stop, send(np.array([flags]), device))
     return sweep_scan(scan, tensors, is_derivative=True)  # type: ignore[arg-type]
 
 
@@ -217,7 +222,7 @@ class ScanSweep(torch.autograd.Function):
                 return (
                     found[i].expand(shape)
                     if is_found
-                    else torch.zeros(shape, dtype=dtype, device="cpu")
+                    else torch.zeros(shape, dtype=dtype, device=results[0].device)
                 )
 
             return tuple(

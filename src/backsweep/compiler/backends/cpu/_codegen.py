@@ -1,36 +1,28 @@
-"""A scalar program as LLVM IR, with a row of the batch in each vector lane.
-
-This is the SPMD-on-SIMD model of ispc (Pharr and Mark, InPar 2012). A branch is taken if any lane
-takes it, so a group of rows is as slow as its slowest.
-"""
+"""A kernel for a CPU: a row in each vector lane, and groups of rows on threads."""
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from backsweep.compiler.backends.cpu import _interrupts
-from backsweep.compiler.backends.cpu._frame import (
+from backsweep.compiler.backends.cpu._outer_products import Accumulator
+from backsweep.compiler.backends.cpu._planning import VectorPlan
+from backsweep.compiler.backends.cpu._transfers import emit_search, emit_transfer, place_of
+from backsweep.compiler.backends.rows._emitter import ENTRY, Emitter
+from backsweep.compiler.backends.rows._frame import (
     BYTES,
     ROUTINE,
-    Frame,
     Header,
     do_while,
     internal_function,
     read_words,
 )
-from backsweep.compiler.backends.cpu._in_place import emit_in_place
-from backsweep.compiler.backends.cpu._loops import emit_loop
-from backsweep.compiler.backends.cpu._matmul import Accumulator, emit_own_product, emit_product
-from backsweep.compiler.backends.cpu._planning import FusedLoop, Item, KernelPlan
-from backsweep.compiler.backends.cpu._pointwise import compute, constant
-from backsweep.compiler.backends.cpu._transfers import emit_search, emit_transfer
+from backsweep.compiler.backends.rows._planning import Item
 from backsweep.compiler.ir import _program
-from backsweep.compiler.ir._program import AddOuter, Block, Elementwise, Load, Store
+from backsweep.compiler.ir._program import AddOuter, Block, Load, Store
 from backsweep.kernels.cpu import INDEX, VectorUnit
 
-ENTRY = "run_tasks"
 
-
-def emit_module(plan: KernelPlan) -> ir.Module:
+def emit_module(plan: VectorPlan) -> ir.Module:
     """Its `ENTRY` is a routine for PyTorch's thread pool. `plan.frame_bytes` is final after it."""
     module, program = ir.Module(), plan.program
     functions = [
@@ -50,7 +42,7 @@ def emit_module(plan: KernelPlan) -> ir.Module:
     return module
 
 
-def _emit_entry(plan: KernelPlan, run_group: ir.Function) -> None:
+def _emit_entry(plan: VectorPlan, run_group: ir.Function) -> None:
     """Tasks take the groups in turn, so that a hard part of the batch is shared."""
     kind = ir.FunctionType(ir.VoidType(), [INDEX, INDEX, BYTES])
     function = ir.Function(run_group.module, kind, ENTRY)
@@ -74,13 +66,14 @@ def _emit_entry(plan: KernelPlan, run_group: ir.Function) -> None:
     builder.ret_void()
 
 
-class _RoutineEmitter(Frame):
+class _RoutineEmitter(Emitter):
+    plan: VectorPlan
+
     def __init__(
-        self, plan: KernelPlan, function: ir.Function, gradients: dict[int, Accumulator]
+        self, plan: VectorPlan, function: ir.Function, gradients: dict[int, Accumulator]
     ) -> None:
         super().__init__(plan, function)
         self._gradients = gradients
-        self._registers: dict[int, ir.Value] = {}
         self._lane_mask = VectorUnit(self.builder, 4, self.lanes).first_lanes(self.rows)
 
     def group(self, block: Block) -> None:
@@ -90,7 +83,9 @@ class _RoutineEmitter(Frame):
         with do_while(builder, self.rows) as lane:  # A division is too slow for each transfer.
             row = builder.add(self.first_row, lane)
             for place, value in zip(
-                self.place(lane), (builder.udiv(row, size), builder.urem(row, size)), strict=True
+                place_of(self, lane),
+                (builder.udiv(row, size), builder.urem(row, size)),
+                strict=True,
             ):
                 builder.store(value, place)
         self.store_constants()
@@ -99,27 +94,10 @@ class _RoutineEmitter(Frame):
         self.block(block)
         for accumulator in self._gradients.values():
             accumulator.flush(self)
-        self.builder.ret(self.builder.not_(_interrupts.emit_check(self)))
+        self.builder.ret(self.builder.not_(_interrupts.emit_check(self, self.plan)))
 
-    def block(self, block: Block) -> None:
-        for item in self.plan.items(block):
-            self._item(item)
-
-    def _item(self, item: Item) -> None:
-        builder = self.builder
+    def item(self, item: Item) -> None:
         match item:
-            case Elementwise():
-                columns = zip(*(each.tolist() for each in item.operands), strict=True)
-                for slot, operands in zip(item.results.tolist(), columns, strict=True):
-                    self._write(slot, self._compute(item, list(map(self._read, operands))))
-            case FusedLoop():
-                emit_loop(self, item, self._read)
-            case _program.InPlace():
-                emit_in_place(self, item)
-            case _program.MatVec(None):
-                emit_own_product(self, item)
-            case _program.MatVec():
-                emit_product(self, item)
             case AddOuter():
                 if item.buffer not in self._gradients:
                     self._gradients[item.buffer] = Accumulator(self, item)
@@ -129,46 +107,16 @@ class _RoutineEmitter(Frame):
             case _program.Search():
                 emit_search(self, item)
             case _program.CallRoutine():
-                callee = builder.module.get_global(f"routine{item.routine}")
-                builder.call(callee, builder.function.args)
-            case _program.If():
-                with builder.if_else(self._any(item.rows)) as branches:
-                    for branch, block in zip(branches, (item.body, item.otherwise), strict=True):
-                        with branch:
-                            self.block(block)
-            case _program.While():
-                test = builder.append_basic_block()
-                builder.branch(test)
-                builder.position_at_end(test)
-                self.block(item.test)
-                goes_on = _interrupts.emit_check(self)
-                with builder.if_then(builder.and_(self._any(item.rows), goes_on)):
-                    self.block(item.body)
-                    builder.branch(test)
-            case _program.Halt():
-                with builder.if_then(self._any(item.rows)):
-                    builder.ret(cgutils.true_bit)
+                callee = self.builder.module.get_global(f"routine{item.routine}")
+                self.builder.call(callee, self.builder.function.args)
+            case _:
+                super().item(item)
 
-    def _any(self, slot: int) -> ir.Value:
+    def any(self, flags: ir.Value) -> ir.Value:
         bits = ir.IntType(self.lanes)
-        flags = self.builder.bitcast(self.builder.and_(self._read(slot), self._lane_mask), bits)
-        return self.builder.icmp_unsigned("!=", flags, bits(0))
+        in_use = self.builder.bitcast(self.builder.and_(flags, self._lane_mask), bits)
+        return self.builder.icmp_unsigned("!=", in_use, bits(0))
 
-    def _read(self, slot: int) -> ir.Value:
-        program = self.plan.program
-        if slot in self._registers:
-            return self._registers[slot]
-        if slot in program.constants:
-            return constant(program.constants[slot], program.dtypes[slot], self.lanes)
-        assert self.plan.offsets[slot] >= 0
-        return self.load(INDEX(int(self.plan.offsets[slot])), program.dtypes[slot])
-
-    def _write(self, slot: int, value: ir.Value) -> None:
-        if slot not in self.plan.program.variables:
-            self._registers[slot] = value
-        if (offset := int(self.plan.offsets[slot])) >= 0:
-            self.store(value, INDEX(offset), self.plan.program.dtypes[slot])
-
-    def _compute(self, statement: Elementwise, operands: list[ir.Value]) -> ir.Value:
-        dtypes = self.dtype(statement.operands[-1]), self.dtype(statement.results)
-        return compute(self.builder, statement.operation, operands, *dtypes)
+    def goes_on(self, flags: ir.Value) -> ir.Value:
+        is_wanted = _interrupts.emit_check(self, self.plan)
+        return self.builder.and_(self.any(flags), is_wanted)

@@ -12,8 +12,8 @@ from collections.abc import Generator
 
 from llvmlite import ir
 
-from backsweep.compiler.backends.cpu._frame import Frame, Header
-from backsweep.compiler.backends.cpu._planning import KernelPlan
+from backsweep.compiler.backends.cpu._planning import VectorPlan
+from backsweep.compiler.backends.rows._frame import Frame, Header
 from backsweep.kernels.cpu import INDEX
 
 _WORK = 10_000_000  # vector operations between two calls, which take some milliseconds
@@ -38,17 +38,17 @@ def _poll(builder: ir.IRBuilder, context: ir.Value, is_waiting: bool) -> None:
     builder.call(function, [INDEX(int(is_waiting))])
 
 
-def _countdown(builder: ir.IRBuilder, frame: ir.Value, plan: KernelPlan) -> ir.Value:
+def _countdown(builder: ir.IRBuilder, frame: ir.Value, plan: VectorPlan) -> ir.Value:
     return builder.bitcast(builder.gep(frame, [INDEX(plan.countdown)]), INDEX.as_pointer())
 
 
-def emit_start(builder: ir.IRBuilder, frame: ir.Value, plan: KernelPlan) -> None:
+def emit_start(builder: ir.IRBuilder, frame: ir.Value, plan: VectorPlan) -> None:
     builder.store(INDEX(_WORK), _countdown(builder, frame, plan))
 
 
-def emit_check(frame: Frame) -> ir.Value:
+def emit_check(frame: Frame, plan: VectorPlan) -> ir.Value:
     """Return whether to go on."""
-    builder, plan, context, task = frame.builder, frame.plan, frame.context, frame.task
+    builder, context, task = frame.builder, frame.context, frame.task
     countdown = _countdown(builder, frame.base, plan)
     builder.store(left := builder.sub(builder.load(countdown), INDEX(plan.work)), countdown)
     is_due = builder.icmp_signed("<", left, INDEX(0))

@@ -1,32 +1,25 @@
-"""A kernel's machine code: compiled by Numba's LLVM, cached on disk, and loaded by its JIT."""
+"""A kernel's machine code: compiled by Numba's LLVM, and loaded by its JIT."""
 
-import contextlib
 import functools
-import logging
 import struct
-from collections.abc import Callable, Hashable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
-import llvmlite
-import torch
 from llvmlite import binding as llvm
 from llvmlite import ir
-from numba.core.compiler_lock import global_compiler_lock
 
 from backsweep.compiler._spec import KernelSpec
 from backsweep.compiler._threads import outside_modes
-from backsweep.compiler.backends.cpu._codegen import ENTRY, emit_module
-from backsweep.compiler.backends.cpu._planning import KernelPlan
-from backsweep.compiler.backends.cpu._pointwise import sleef_functions
-from backsweep.compiler.ir._graph import Unsupported
-from backsweep.kernels import DiskCache, refuse_if_forced, requested_backend, source_digest, summary
+from backsweep.compiler.backends import _cache
+from backsweep.compiler.backends.cpu._codegen import emit_module
+from backsweep.compiler.backends.cpu._planning import VectorPlan
+from backsweep.compiler.backends.rows._emitter import ENTRY
+from backsweep.compiler.backends.rows._pointwise import sleef_functions
+from backsweep.kernels import refuse_if_forced, requested_backend
 from backsweep.kernels.cpu import describe_cpu, host_target
 
-_log = logging.getLogger("backsweep")
 _Emit: TypeAlias = Callable[[], tuple[ir.Module, int]]
 _FRAME_BYTES = struct.Struct("<q")
-_LOADED_KERNELS = 256  # at most; the others are read from disk again
 
 
 class LoadedKernel(NamedTuple):
@@ -36,74 +29,38 @@ class LoadedKernel(NamedTuple):
     engine: Any  # It owns the code.
 
 
-class CompilerFailure(Unsupported):
-    """The reason is in LLVM, and not in the kernel."""
-
-
-_kernels: dict[Hashable, LoadedKernel | Unsupported] = {}  # the most recently used last
-
-
-def announce(title: str) -> None:
-    _log.warning("backsweep is compiling %s, to keep in %s.", title, DiskCache().folder)
-
-
 def kernel_for(spec: KernelSpec) -> LoadedKernel:
     lanes = host_target().vector_bytes // spec.dtype.itemsize
 
     def emit() -> tuple[ir.Module, int]:
-        announce(spec.title)
-        plan = KernelPlan(outside_modes(spec.lower), lanes)
-        with _in_llvm():
+        _cache.announce(spec.title)
+        plan = VectorPlan(outside_modes(spec.lower), lanes)
+        with _cache.in_compiler():
             return emit_module(plan), plan.frame_bytes
 
     return compiled(spec.signature(), lanes, emit)
 
 
 def compiled(signature: Hashable, lanes: int, emit: _Emit) -> LoadedKernel:
-    """Return the code that `signature` names. It stays loaded for as long as the caller holds it.
+    """Return the code that `signature` names.
 
     Args:
         emit: returns a module that defines `ENTRY`, and the size of its frame.
     """
-    if (kernel := _kernels.pop(signature, None)) is None:
-        with global_compiler_lock:
-            kernel = _kernels[signature] = _kernels.get(signature) or _build(signature, lanes, emit)
-            for stale in list(_kernels)[:-_LOADED_KERNELS]:
-                _kernels.pop(stale, None)
-    else:
-        _kernels[signature] = kernel
-    if isinstance(kernel, LoadedKernel):
-        return kernel
-    if isinstance(kernel, CompilerFailure):
-        refuse_if_forced(requested_backend(), str(kernel))
-    raise type(kernel)(str(kernel))
 
+    def build() -> bytes:
+        module, frame_bytes = emit()
+        with _cache.in_compiler():  # On another thread, so that this one can handle Ctrl-C.
+            return _FRAME_BYTES.pack(frame_bytes) + outside_modes(_compile, str(module))
 
-def _build(signature: Hashable, lanes: int, emit: _Emit) -> LoadedKernel | Unsupported:
-    cache, key = DiskCache(), f"{signature!r}{_environment_key()}"
     try:
-        if (content := cache.read(key)) is None:
-            module, frame_bytes = emit()
-            with _in_llvm():  # On another thread, so that this one can handle Ctrl-C.
-                code = outside_modes(_compile, str(module))
-            cache.write(key, content := _FRAME_BYTES.pack(frame_bytes) + code)
-        with _in_llvm():
-            return _load(content, lanes)
-    except Unsupported as reason:
-        return type(reason)(str(reason))  # without the traceback, which holds tensors
-
-
-@contextlib.contextmanager
-def _in_llvm() -> Iterator[None]:
-    try:
-        yield
-    except (Unsupported, Warning):
+        return _cache.cached((signature, _processor()), build, lambda code: _load(code, lanes))
+    except _cache.CompilerFailure as failure:
+        refuse_if_forced(requested_backend(), str(failure))
         raise
-    except Exception as error:
-        reason = f"llvmlite {llvmlite.__version__} fails to compile it ({summary(error)})"
-        raise CompilerFailure(reason) from error
 
 
+@_cache.in_compiler()
 def _load(content: bytes, lanes: int) -> LoadedKernel:
     for symbol, address in sleef_functions().items():
         llvm.add_symbol(symbol, address)
@@ -121,18 +78,10 @@ def _target_machine() -> Any:
 
 def _compile(source: str) -> bytes:
     machine, module = _target_machine(), llvm.parse_assembly(source)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    _cache.optimise(module, machine)
     return bytes(machine.emit_object(module))
 
 
 @functools.cache
-def _environment_key() -> str:
-    """Return all that a kernel depends on, besides its spec."""
-    sources = source_digest(Path(__file__).parents[3])  # Any of backsweep may be in its body.
-    versions = torch.__version__, llvmlite.__version__
-    return repr((sources, versions, describe_cpu(), list(sleef_functions())))
+def _processor() -> str:
+    return repr((describe_cpu(), list(sleef_functions())))

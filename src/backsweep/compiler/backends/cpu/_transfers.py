@@ -1,11 +1,14 @@
 """Loads, stores and searches in a buffer. They go a row at a time, since each has its own index."""
 
+from typing import cast
+
 import torch
 from llvmlite import ir
-from numba.core import cgutils
 
-from backsweep.compiler.backends.cpu._frame import Descriptor, Frame, do_while
-from backsweep.compiler.backends.cpu._pointwise import compute, constant, scalar_type
+from backsweep.compiler.backends.cpu._planning import VectorPlan
+from backsweep.compiler.backends.rows._frame import Descriptor, Frame, do_while
+from backsweep.compiler.backends.rows._pointwise import constant, scalar_type
+from backsweep.compiler.backends.rows._search import bisect
 from backsweep.compiler.ir._program import Load, Search, Store
 from backsweep.kernels.cpu import INDEX
 
@@ -48,35 +51,31 @@ def emit_transfer(frame: Frame, statement: Load | Store) -> None:
 
 
 def emit_search(frame: Frame, statement: Search) -> None:
-    """Bisect. As in torch, NaN comes after everything."""
     builder, buffer = frame.builder, frame.buffer(statement.buffer)
-    dtype, relation = frame.dtype(statement.operand), "gt" if statement.right else "ge"
+    dtype = frame.dtype(statement.operand)
     start = builder.inttoptr(buffer.address, scalar_type(dtype).as_pointer())
-    low, high = (cgutils.alloca_once(builder, INDEX) for _ in range(2))
+
+    def entry(index: ir.Value) -> ir.Value:
+        return builder.load(builder.gep(start, [frame.affine(first, (index, buffer.index_stride))]))
+
     with (
         do_while(builder, INDEX(len(statement.operand))) as element,
         do_while(builder, frame.rows) as lane,
     ):
         value = builder.load(frame.lane(frame.offsets_of(statement.operand)(element), dtype, lane))
-        first, test = _row_start(frame, buffer, lane), builder.append_basic_block()
-        builder.store(INDEX(0), low)
-        builder.store(buffer.length, high)
-        builder.branch(test)
-        builder.position_at_end(test)
-        left, right = builder.load(low), builder.load(high)
-        with builder.if_then(builder.icmp_signed("<", left, right)):
-            middle = builder.lshr(builder.add(left, right), INDEX(1))
-            place = builder.gep(start, [frame.affine(first, (middle, buffer.index_stride))])
-            is_past = compute(builder, relation, [builder.load(place), value], dtype, torch.bool)
-            builder.store(builder.select(is_past, left, builder.add(middle, INDEX(1))), low)
-            builder.store(builder.select(is_past, middle, right), high)
-            builder.branch(test)
-        builder.store(
-            left, frame.lane(frame.offsets_of(statement.results)(element), torch.int64, lane)
-        )
+        first = _row_start(frame, buffer, lane)
+        count = bisect(builder, entry, buffer.length, value, dtype, statement.right)
+        result = frame.offsets_of(statement.results)(element)
+        builder.store(count, frame.lane(result, torch.int64, lane))
+
+
+def place_of(frame: Frame, lane: ir.Value) -> list[ir.Value]:
+    """Return where a lane's group of the spec is kept, and its row in that."""
+    starts = cast(VectorPlan, frame.plan).places
+    return [frame.lane(INDEX(start), torch.int64, lane) for start in starts]
 
 
 def _row_start(frame: Frame, buffer: Descriptor, lane: ir.Value) -> ir.Value:
-    group, row = map(frame.builder.load, frame.place(lane))
+    group, row = map(frame.builder.load, place_of(frame, lane))
     strides = buffer.task_stride, buffer.group_stride, buffer.row_stride
     return frame.affine(0, *zip((frame.task, group, row), strides, strict=True))

@@ -33,6 +33,7 @@ class Counts(NamedTuple):
     is_at_rest: Tensor  # at the start
     is_active: Tensor
     has_thrown: Tensor
+    has_zeros: Tensor  # among the trained numbers; the host's own flag, to read with the rest
 
 
 COUNTS = {name: place for place, name in enumerate(Counts._fields)}
@@ -139,6 +140,7 @@ def forward_kernel(
         torch.where(is_flat, flat_priority, end.culprit), end.events - end.unlogged,
         accepted, rejected, taped.get(), zero if end.equation is None else end.equation, roots,
         is_at_rest, end.active, must_throw(end),
+        buffers["has_zeros"].load() if "has_zeros" in buffers else zero,
     )  # fmt: skip
     totals = torch.where(is_flat, flat_time, end.t), end.h  # when it failed, and the next step
     for name, value in ("counts", counts), ("totals", totals):

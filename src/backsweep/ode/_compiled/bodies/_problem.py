@@ -112,12 +112,13 @@ def to_buffers(
         saves.has_ties, problem.least_steps or 0, is_u0_trained or is_trained(clock.start),
         is_wanted,
     )  # fmt: skip
+    device = clock.start.device
     rows = {
-        "numbers": _row(numbers),
+        "numbers": _row(numbers, device),
         "start": clock.start,
         "end": clock.end.detach() if is_trained(clock.end) else clock.end,
-        "direction": _row((1,))[0] if clock.direction is None else clock.direction,
-        "places": _row((*(each.place for each in problem.given.callbacks), -1)),
+        "direction": _row((1,), device)[0] if clock.direction is None else clock.direction,
+        "places": _row((*(each.place for each in problem.given.callbacks), -1), device),
         "last": stops.last,
         "rtol": problem.tolerance.rtol,
         "atol": problem.tolerance.atol,
@@ -151,9 +152,9 @@ def _key(name: str) -> str:
 
 
 @functools.lru_cache(64)
-def _row(numbers: tuple[float, ...]) -> Tensor:
+def _row(numbers: tuple[float, ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False), _torch.outside_func_transforms():
-        return torch.tensor([numbers], dtype=torch.float64, device="cpu")
+        return torch.tensor([numbers], dtype=torch.float64, device=device)
 
 
 def direction_in(buffers: Mapping[str, Buffer], level: int) -> Direction:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from backsweep.compiler._threads import outside_modes
+from backsweep.compiler.backends._cache import CompilerFailure
 from backsweep.compiler.backends.cpu._interrupts import handling_signals
-from backsweep.compiler.backends.cpu._jit import CompilerFailure
 from backsweep.compiler.backends.cpu.wide import _records
-from backsweep.compiler.backends.cpu.wide._arrays import ArrayProgram
 from backsweep.compiler.backends.cpu.wide._layout import Layout
-from backsweep.compiler.backends.cpu.wide._schedule import Stage
 from backsweep.compiler.backends.cpu.wide._time_loop import time_loop
+from backsweep.compiler.backends.features._arrays import ArrayProgram
+from backsweep.compiler.backends.features._schedule import Stage
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.ir._scan import Scan
 from backsweep.compiler.ir._straight_line import StraightLine
@@ -42,8 +42,9 @@ class _Kernel(NamedTuple):
 
 @functools.lru_cache(256)
 def _kernel_or_reason(scan: Scan) -> _Kernel | str:
+    panel = functools.partial(cpu.panel_width, cpu.host_target())
     try:
-        layout = Layout(ArrayProgram(outside_modes(StraightLine, scan)))
+        layout = Layout(ArrayProgram(outside_modes(StraightLine, scan), panel))
     except CompilerFailure:  # What it leads to depends on the back end that is asked for.
         raise
     except Unsupported as reason:

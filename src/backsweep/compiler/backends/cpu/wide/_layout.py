@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from backsweep.compiler.backends.cpu._jit import LoadedKernel, announce, compiled
+from backsweep.compiler.backends._cache import announce
+from backsweep.compiler.backends.cpu._jit import LoadedKernel, compiled
 from backsweep.compiler.backends.cpu.wide import _records, _routines
-from backsweep.compiler.backends.cpu.wide._arrays import (
+from backsweep.compiler.backends.cpu.wide._routines import Pattern
+from backsweep.compiler.backends.features._arrays import (
     Access,
     Array,
     ArrayProgram,
@@ -25,11 +27,11 @@ from backsweep.compiler.backends.cpu.wide._arrays import (
     Window,
     run_length,
 )
-from backsweep.compiler.backends.cpu.wide._routines import Pattern
-from backsweep.compiler.backends.cpu.wide._schedule import (
+from backsweep.compiler.backends.features._schedule import (
     Item,
     Loop,
     Stage,
+    is_product,
     operations_in,
     schedule,
 )
@@ -41,10 +43,6 @@ _LINE = cpu.records.CACHE_LINE
 
 def _lines(size: int) -> int:
     return cpu.records.round_up(size, _LINE)
-
-
-def _is_product(item: Item) -> bool:
-    return isinstance(item, Operation) and item.kind is Kind.PRODUCT
 
 
 class Layout:
@@ -70,8 +68,8 @@ class Layout:
         segments = [
             (stage, [*group])
             for stage, items in enumerate(stages)
-            for is_product, same in itertools.groupby(items, _is_product)
-            for group in ([[each] for each in same] if is_product else [same])
+            for multiplies, same in itertools.groupby(items, is_product)
+            for group in ([[each] for each in same] if multiplies else [same])
         ]
         self._place_constants([each for each in program.arrays if each.constants])
         self._place([items for _, items in segments])
@@ -102,7 +100,7 @@ class Layout:
                 self._places[each] = _records.FIRST_TENSOR + each.tensor, 0
             elif each.constants is not None:
                 continue
-            elif first[0] != last[0] or _is_product(segments[first[0]][0]):
+            elif first[0] != last[0] or is_product(segments[first[0]][0]):
                 self._places[each] = _records.FRAME, self.frame_bytes
                 self.frame_bytes += _lines(each.size * each.dtype.itemsize)
             elif first != last or each in shared:
@@ -154,25 +152,10 @@ class Layout:
         return kernel.address
 
     def _loop(self, loop: Loop) -> tuple[int, list[Any]]:
-        def key(access: Access) -> tuple[Array, bytes]:
-            return access.array, access.places.tobytes()
-
-        loads, computed = dict[tuple[Array, bytes], Access](), set[tuple[Array, bytes]]()
-        for operation in loop.operations:
-            loads |= {key(each): each for each in operation.reads if key(each) not in computed}
-            computed.add(key(operation.write))
-        numbers, body = {name: number for number, name in enumerate(loads)}, []
-        for number, operation in enumerate(loop.operations, len(loads)):
-            read = tuple(numbers[key(each)] for each in operation.reads)
-            body.append((operation.name, read, operation.write.array.dtype))
-            numbers[key(operation.write)] = number
-            self.pointwise_bytes += (
-                operation.write.places.size * operation.write.array.dtype.itemsize
-            )
-        stores = [each.write for each in loop.operations if each.write.array in self._places]
-
-        operands, patterns = [*loads.values(), *stores], []
-        runs = stores[0].places.size // loop.run
+        loads, body, stores = loop.numbered(self._places)
+        self.pointwise_bytes += loop.size * sum(dtype.itemsize for _, _, dtype in body)
+        operands, patterns = [*loads, *(each for each, _ in stores)], []
+        runs = loop.size // loop.run
         table, lists = np.empty((runs, len(operands)), np.int64), list[Slots]()
         for column, access in enumerate(operands):
             patterns.append(_pattern(access.places, loop.run))
@@ -181,11 +164,9 @@ class Layout:
                 start = 2 + len(operands) + table.size + sum(map(len, lists))
                 table[:, column] = start + loop.run * np.arange(runs)
                 lists.append(np.pad(offsets, (0, _LINE // 4), "edge"))  # for a last, short vector
-        kinds = tuple(
-            (int(p), x.array.dtype) for p, x in zip(patterns, loads.values(), strict=False)
-        )
+        kinds = tuple((int(p), x.array.dtype) for p, x in zip(patterns, loads, strict=False))
         dtypes = {dtype for _, dtype in kinds} | {dtype for _, _, dtype in body}
-        written = tuple(numbers[key(each)] for each in stores)
+        written = tuple(number for _, number in stores)
         routine = self._compile(_routines.LoopCode, dtypes, kinds, tuple(body), written)
         return routine, [runs, loop.run, [*map(self._region, operands)], table, *lists]
 

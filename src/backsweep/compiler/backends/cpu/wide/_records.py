@@ -1,6 +1,6 @@
 """The records that Python and the time loop share. Offsets and strides are in bytes."""
 
-from backsweep.compiler.backends.cpu._frame import Header
+from backsweep.compiler.backends.rows._frame import Header
 from backsweep.kernels.cpu import records
 
 # The regions of memory in which a token has an address. The scan's inputs and results follow.

@@ -13,9 +13,9 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from backsweep.compiler.backends.cpu._codegen import ENTRY
-from backsweep.compiler.backends.cpu._frame import affine
-from backsweep.compiler.backends.cpu._pointwise import compute, constant, scalar_type
+from backsweep.compiler.backends.rows._emitter import ENTRY
+from backsweep.compiler.backends.rows._frame import affine
+from backsweep.compiler.backends.rows._pointwise import compute, constant, scalar_type
 from backsweep.kernels.cpu import INDEX, Vector, VectorUnit
 
 _I32 = ir.IntType(32)

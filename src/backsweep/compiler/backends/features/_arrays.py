@@ -3,6 +3,7 @@
 import enum
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -13,7 +14,6 @@ import torch
 from backsweep.compiler.ir._dead_code import live_part
 from backsweep.compiler.ir._program import Elementwise, Slots
 from backsweep.compiler.ir._straight_line import Product, Reduce, StraightLine, TableRows
-from backsweep.kernels.cpu import host_target, panel_width
 
 SHORTEST_RUN = 4  # that is worth a vector of its own
 _MOST_PIECES = 12  # into which a statement on a concatenation is split
@@ -36,7 +36,7 @@ class Kind(enum.Enum):
     POINTWISE = enum.auto()
     ALONG = enum.auto()  # reduces lines [n, terms], each of which is contiguous
     ACROSS = enum.auto()  # reduces lines whose terms are a fixed distance from the next line's
-    PRODUCT = enum.auto()  # of contiguous lines [n, k]
+    PRODUCT = enum.auto()  # of contiguous lines [n, k], evenly spaced
     LOOKUP = enum.auto()
 
 
@@ -74,9 +74,14 @@ def _runs(labels: npt.NDArray[np.generic]) -> list[slice]:
 
 
 class ArrayProgram:
-    """`operations` computes all that the step's results need, and stores those."""
+    """`operations` computes all that the step's results need, and stores those.
 
-    def __init__(self, step: StraightLine) -> None:
+    Args:
+        panel: from an itemsize to the multiple to which each line of a product is padded.
+    """
+
+    def __init__(self, step: StraightLine, panel: Callable[[int], int] = lambda _: 1) -> None:
+        self._panel = panel
         self.scan = scan = step.scan
         self.operations: list[Operation] = []
         self.arrays: list[Array] = []
@@ -227,9 +232,9 @@ class ArrayProgram:
         operands = []
         for depth in depths:
             access = self._access(lines[:, depth])
-            is_ready = access and (np.diff(access.places) == 1).all() and not is_stored
+            is_ready = access and _is_matrix(access.places) and not is_stored
             operands.append(access if access and is_ready else self._contiguous(lines[:, depth]))
-        panel = panel_width(host_target(), dtype.itemsize)
+        panel = self._panel(dtype.itemsize)
         for band in (each for each in bands if needs[each].any()):
             width, terms = band.stop - band.start, []
             padded = -(-width // panel) * panel
@@ -252,6 +257,11 @@ def _whole(array: Array, shape: tuple[int, ...] = (-1,)) -> Access:
 
 def _few_runs(labels: Any) -> list[slice]:
     return runs if len(runs := _runs(labels)) <= 3 else [slice(0, len(labels))]
+
+
+def _is_matrix(index: Slots) -> bool:
+    apart = np.diff(index[:, 0])
+    return bool((np.diff(index) == 1).all() and (apart == apart[:1]).all() and (apart >= 0).all())
 
 
 def _is_across(index: Slots) -> bool:

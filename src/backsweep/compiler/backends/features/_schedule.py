@@ -9,12 +9,13 @@ unless a product needs it, since it would otherwise have to be stored.
 import enum
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 
-from backsweep.compiler.backends.cpu.wide._arrays import (
+from backsweep.compiler.backends.features._arrays import (
     SHORTEST_RUN,
     Access,
     Array,
@@ -25,6 +26,8 @@ from backsweep.compiler.backends.cpu.wide._arrays import (
 )
 
 _LONGEST_BODY = 96
+
+Computed: TypeAlias = tuple[str, tuple[int, ...], torch.dtype]  # an operation, operands and a dtype
 
 
 class Stage(enum.IntEnum):
@@ -37,12 +40,40 @@ class Loop(NamedTuple):
     operations: list[Operation]
     run: int
 
+    @property
+    def size(self) -> int:
+        return self.operations[0].write.places.size
+
+    def numbered(
+        self, in_memory: Container[Array]
+    ) -> tuple[list[Access], list[Computed], list[tuple[Access, int]]]:
+        """Return what it loads, computes and stores. Values are numbered in that order."""
+
+        def key(access: Access) -> tuple[Array, bytes]:
+            return access.array, access.places.tobytes()
+
+        loads, computed = dict[tuple[Array, bytes], Access](), set[tuple[Array, bytes]]()
+        for operation in self.operations:
+            loads |= {key(each): each for each in operation.reads if key(each) not in computed}
+            computed.add(key(operation.write))
+        numbers, body = {name: number for number, name in enumerate(loads)}, []
+        for number, operation in enumerate(self.operations, len(loads)):
+            read = tuple(numbers[key(each)] for each in operation.reads)
+            body.append((operation.name, read, operation.write.array.dtype))
+            numbers[key(operation.write)] = number
+        stores = (each.write for each in self.operations if each.write.array in in_memory)
+        return [*loads.values()], body, [(each, numbers[key(each)]) for each in stores]
+
 
 Item: TypeAlias = Loop | Operation
 
 
 def operations_in(item: Item) -> list[Operation]:
     return item.operations if isinstance(item, Loop) else [item]
+
+
+def is_product(item: Item) -> bool:
+    return isinstance(item, Operation) and item.kind is Kind.PRODUCT
 
 
 def schedule(program: ArrayProgram) -> list[list[Item]]:

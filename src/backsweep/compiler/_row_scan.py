@@ -1,4 +1,4 @@
-"""The schedule for tiny cells: a row in each vector lane, as solves have."""
+"""The schedule for tiny cells: a row in each lane, as solves have."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,7 +16,7 @@ def spec_of(scan: Scan, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> 
     (xs, first, arguments, weights), (ys, last, sums) = scan.inputs(inputs), scan.results(results)
     steps, batch, _ = xs[0].shape
     dtype = torch.float32 if torch.float32 in scan.graph.dtypes else torch.float64
-    steps_given = {"steps": torch.full((1,), steps, device="cpu")}
+    steps_given = {"steps": torch.full((1,), steps, device=xs[0].device)}
     indexed = _named(x=xs, y=ys)
     captured = _named(argument=arguments), _named(weight=weights)
     tensors = (

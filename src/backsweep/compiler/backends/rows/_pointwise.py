@@ -1,7 +1,8 @@
 """A program's pointwise operations, on vectors. Nothing is contracted or reordered.
 
-Elementary functions come from the SLEEF (Shibata and Petrogalli, IEEE TPDS 2020) inside PyTorch, as
-its own kernels' do. Where that has none for this processor, libm computes a lane at a time.
+Elementary functions come from where those of PyTorch's own kernels do: NVIDIA's libdevice on a GPU,
+and on a CPU the SLEEF (Shibata and Petrogalli, IEEE TPDS 2020) inside PyTorch. Where that has none
+for this processor, libm computes a lane at a time.
 """
 
 import ctypes
@@ -15,6 +16,7 @@ from numba.core import cgutils
 from backsweep.compiler.ir._symbolic_tensor import FUNCTIONS
 from backsweep.kernels.cpu import TORCH_CPU, Vector, VectorUnit, host_target
 
+NVPTX = "nvptx64-nvidia-cuda"
 _I32 = ir.IntType(32)
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _BITWISE = {"bitwise_and": "and_", "bitwise_or": "or_", "bitwise_xor": "xor", "bitwise_not": "not_"}
@@ -32,13 +34,13 @@ def scalar_type(dtype: torch.dtype) -> ir.Type:
     return ir.IntType(8 * dtype.itemsize)
 
 
-def _vector_type(dtype: torch.dtype, lanes: int) -> ir.VectorType:
+def vector_type(dtype: torch.dtype, lanes: int) -> ir.VectorType:
     return ir.VectorType(ir.IntType(1) if dtype == torch.bool else scalar_type(dtype), lanes)
 
 
 def constant(value: float, dtype: torch.dtype, lanes: int) -> ir.Constant:
     number = float(value) if dtype.is_floating_point else int(value)
-    return ir.Constant(_vector_type(dtype, lanes), [number] * lanes)
+    return ir.Constant(vector_type(dtype, lanes), [number] * lanes)
 
 
 def _sleef_name(name: str, itemsize: int) -> str:
@@ -105,7 +107,7 @@ def _compare(
 def _cast(
     builder: ir.IRBuilder, value: ir.Value, source: torch.dtype, target: torch.dtype
 ) -> ir.Value:
-    kind = _vector_type(target, value.type.count)
+    kind = vector_type(target, value.type.count)
     if source == target:
         return value
     if target == torch.bool:
@@ -132,9 +134,12 @@ def _on_floats(unit: VectorUnit, name: str, operands: Sequence[ir.Value]) -> ir.
         return getattr(Vector(unit, operands[0]), name)().value
     if name not in FUNCTIONS:
         return unit.call(f"{_INTRINSICS.get(name, name)}.{unit.suffix}", unit.type, *operands)
+    in_c = name + "f" * (unit.itemsize == 4)
+    if unit.builder.module.triple == NVPTX:
+        return _by_lanes(unit, f"__nv_{in_c}", operands)
     if (vectorised := _sleef_name(name, unit.itemsize)) in sleef_functions():
         return _by_registers(unit, vectorised, operands)
-    return _by_lanes(unit, name + "f" * (unit.itemsize == 4), operands)
+    return _by_lanes(unit, in_c, operands)
 
 
 def _call(builder: ir.IRBuilder, name: str, operands: Sequence[ir.Value]) -> ir.Value:

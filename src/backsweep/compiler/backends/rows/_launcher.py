@@ -1,5 +1,6 @@
-"""Running a kernel on PyTorch's threads: its context of descriptors, and its gradients."""
+"""Running a kernel: its context of descriptors, and its gradients."""
 
+import abc
 import math
 from array import array
 from collections.abc import Container, Mapping
@@ -9,21 +10,33 @@ import torch
 from torch import Tensor
 
 from backsweep.compiler._spec import Binding, KernelSpec, Key
-from backsweep.compiler.backends.cpu._frame import Descriptor, Header
-from backsweep.compiler.backends.cpu._interrupts import handling_signals
-from backsweep.compiler.backends.cpu._jit import kernel_for
-from backsweep.compiler.backends.cpu._matmul import padded_shape
-from backsweep.kernels import thread_count
-from backsweep.kernels.cpu import run_on_threads
+from backsweep.compiler.backends.rows._frame import Descriptor, Header
+from backsweep.compiler.backends.rows._products import padded_shape
 
 _HEADER, _WORDS = len(Header._fields) + 1, len(Descriptor._fields)
 
 
-class Launcher:
-    """A small solve is mostly the cost of its launches, so all that can be is done beforehand."""
+def context_words(spec: KernelSpec) -> int:
+    return _HEADER + sum(map(_words_of, spec.bindings()))
 
-    def __init__(self, spec: KernelSpec, constants: Container[Key]) -> None:
-        self._kernel, self._batch, self._words = kernel_for(spec), spec.batch, [0] * _HEADER
+
+def _words_of(binding: Binding) -> int:
+    return _WORDS * (3 if "matrix" in binding.role else 1)
+
+
+class RowLauncher(abc.ABC):
+    """A small solve is mostly the cost of its launches, so all that can be is done beforehand.
+
+    Args:
+        frame_bytes: of one task.
+        padding: the multiple to which the kernel pads a weight's gradient.
+    """
+
+    def __init__(
+        self, spec: KernelSpec, constants: Container[Key], frame_bytes: int, padding: int
+    ) -> None:
+        self._device, self._frame_bytes, self._padding = spec.device, frame_bytes, padding
+        self._batch, self._words = spec.batch, [0] * _HEADER
         self._constants = [each for key, each in spec.tensors.items() if key in constants]
         # Each with the place of its descriptor.
         self._values, self._matrices, self._gradients = (
@@ -31,7 +44,7 @@ class Launcher:
         )
         for each in spec.bindings():
             place = len(self._words)
-            self._words += [0] * _WORDS * (3 if "matrix" in each.role else 1)
+            self._words += [0] * _words_of(each)
             if each.role == "value" and each.key in constants:
                 self._words[place:] = _described(spec.tensors[each.key], each.rank, each.index_axis)
             elif each.role == "value":
@@ -42,10 +55,18 @@ class Launcher:
                 self._matrices.append((place, each))
                 self._gradients += [(place + 2 * _WORDS, each)] * (each.role == "trained matrix")
 
+    @abc.abstractmethod
+    def tasks(self, rows: int, task_bytes: int) -> int:
+        """Return how many share the rows, if each needs so much memory of its own."""
+
+    @abc.abstractmethod
+    def run(self, context: "array[int]", tasks: int) -> None: ...
+
     def __call__(self, tensors: Mapping[Any, Tensor], groups: int | None) -> dict[Key, Tensor]:
-        kernel, rows, words = self._kernel, self._batch * (groups or 1), self._words.copy()
-        tasks = 1 if rows <= kernel.lanes else min(thread_count(), -(-rows // kernel.lanes))
-        alive = [torch.empty(tasks * kernel.frame_bytes, dtype=torch.uint8, device="cpu")]
+        rows, words = self._batch * (groups or 1), self._words.copy()
+        sums = _Sums(self._gradients, tensors, groups, self._padding) if self._gradients else None
+        tasks = self.tasks(rows, self._frame_bytes + (sums.task_bytes if sums else 0))
+        alive = [torch.empty(tasks * self._frame_bytes, dtype=torch.uint8, device=self._device)]
         words[:_HEADER] = alive[0].data_ptr(), rows, tasks, 0, 0, tasks, self._batch
         for place, (key, _, _, _, rank, index_axis, is_weight) in self._values:
             tensor = tensors[key]
@@ -58,15 +79,9 @@ class Launcher:
             is_transposed = weight.stride() == (1, each.shape[0])
             alive += weight if is_transposed else weight.T.contiguous(), weight.contiguous()
             words[place], words[place + _WORDS] = alive[-2].data_ptr(), alive[-1].data_ptr()
-        sums = (
-            _Sums(self._gradients, tensors, groups, tasks, kernel.lanes)
-            if self._gradients
-            else None
-        )
         if sums is not None:
-            sums.describe(words)
-        with handling_signals(context := array("q", words)):
-            run_on_threads(kernel.address, tasks, context.buffer_info()[0])
+            sums.allocate(words, tasks, self._device)
+        self.run(array("q", words), tasks)
         return {} if sums is None else sums.read()
 
 
@@ -90,7 +105,6 @@ class _Sums:
         gradients: list[tuple[int, Binding]],
         tensors: Mapping[Any, Tensor],
         groups: int | None,
-        tasks: int,
         lanes: int,
     ) -> None:
         self._groups, self._lanes, self._parts = groups, lanes, list[Any]()
@@ -103,12 +117,14 @@ class _Sums:
                 width = math.prod(padded_shape(each.shape[0], each.shape[1], lanes))
             self._parts.append((place, each, like, rows, width, sizes[rows > 1]))
             sizes[rows > 1] += (groups or 1) * rows * width
-        self._totals = [
-            torch.zeros(count, size, dtype=torch.float64, device="cpu") if size else None
-            for count, size in zip((tasks, 1), sizes, strict=True)
-        ]
+        self._sizes, self.task_bytes = sizes, 8 * sizes[0]
 
-    def describe(self, words: list[int]) -> None:
+    def allocate(self, words: list[int], tasks: int, device: torch.device) -> None:
+        """Make the sums, and describe them in `words`."""
+        self._totals = [
+            torch.zeros(count, size, dtype=torch.float64, device=device) if size else None
+            for count, size in zip((tasks, 1), self._sizes, strict=True)
+        ]
         for place, each, _, rows, width, start in self._parts:
             total: Any = self._totals[rows > 1]
             by_task, by_row = (0, width) if rows > 1 else (total.shape[1], 0)

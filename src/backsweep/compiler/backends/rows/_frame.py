@@ -1,4 +1,4 @@
-"""The memory that a routine works in: a thread's frame of slots, and the kernel's buffers."""
+"""The memory that a routine works in: a task's frame of slots, and the kernel's buffers."""
 
 import contextlib
 import hashlib
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from llvmlite import ir
 
-from backsweep.compiler.backends.cpu._planning import KernelPlan
-from backsweep.compiler.backends.cpu._pointwise import scalar_type
+from backsweep.compiler.backends.rows._planning import KernelPlan
+from backsweep.compiler.backends.rows._pointwise import constant, scalar_type
 from backsweep.compiler.ir._program import Slots
 from backsweep.kernels.cpu import INDEX, VectorUnit
 
@@ -88,8 +88,11 @@ def internal_function(module: ir.Module, kind: ir.FunctionType, name: str) -> ir
 
 
 class Frame:
+    """`lanes` counts the rows in one of LLVM's values."""
+
     def __init__(self, plan: KernelPlan, function: ir.Function) -> None:
         self.plan, self.lanes = plan, plan.lanes
+        self._registers: dict[int, ir.Value] = {}
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.base, self.context, self.task, self.first_row, self.rows = function.args[:5]
 
@@ -108,6 +111,21 @@ class Frame:
             define(inner := Frame(self.plan, function), *function.args[5:])
             inner.builder.ret_void()
         self.builder.call(function, passed)
+
+    def read(self, slot: int) -> ir.Value:
+        program = self.plan.program
+        if slot in self._registers:
+            return self._registers[slot]
+        if slot in program.constants:
+            return constant(program.constants[slot], program.dtypes[slot], self.lanes)
+        assert self.plan.offsets[slot] >= 0
+        return self.load(INDEX(int(self.plan.offsets[slot])), program.dtypes[slot])
+
+    def write(self, slot: int, value: ir.Value) -> None:
+        if slot not in self.plan.program.variables:
+            self._registers[slot] = value
+        if (offset := int(self.plan.offsets[slot])) >= 0:
+            self.store(value, INDEX(offset), self.plan.program.dtypes[slot])
 
     def dtype(self, slots: Slots) -> torch.dtype:
         return self.plan.program.dtypes[int(slots[0])]
@@ -171,10 +189,6 @@ class Frame:
     def lane(self, offset: ir.Value, dtype: torch.dtype, lane: ir.Value) -> ir.Value:
         """Return a pointer to one row's scalar."""
         return self.builder.gep(self.pointer(offset, scalar_type(dtype)), [lane])
-
-    def place(self, lane: ir.Value) -> list[ir.Value]:
-        """Return where a lane's group of the spec is kept, and its row in that."""
-        return [self.lane(INDEX(start), torch.int64, lane) for start in self.plan.places]
 
     def load(self, offset: ir.Value, dtype: torch.dtype) -> ir.Value:
         kind = ir.VectorType(scalar_type(dtype), self.lanes)

@@ -5,30 +5,33 @@ from collections.abc import Callable
 import torch
 from llvmlite import ir
 
-from backsweep.compiler.backends.cpu._frame import Frame, do_while
-from backsweep.compiler.backends.cpu._pointwise import compute, constant
+from backsweep.compiler.backends.rows._frame import Frame, do_while
+from backsweep.compiler.backends.rows._pointwise import compute, constant
 from backsweep.compiler.ir._program import InPlace
 from backsweep.kernels.cpu import INDEX
 
-_UNROLLED = 48  # rows of a table. With constant addresses, LLVM keeps the values in registers.
+UNROLLED_ROWS = 48  # of a table
 
 
 def emit_in_place(frame: Frame, statement: InPlace) -> None:
     builder, (rows, width) = frame.builder, statement.table.shape
     dtypes = [*map(frame.dtype, statement.arrays)]
-    if rows <= _UNROLLED:
+    if rows <= UNROLLED_ROWS:
         for line in statement.table:
-            slots = (array[place] for array, place in zip(statement.arrays, line, strict=True))
+            slots = [int(x[place]) for x, place in zip(statement.arrays, line, strict=True)]
             chooses = statement.operation == "factorise" and line[1] == line[2]
             step = _choose if chooses else _STEPS[statement.operation]
-            _run(frame, step, [INDEX(int(frame.plan.offsets[x])) for x in slots], dtypes)
+            for column, value in step(
+                _arithmetic(frame, dtypes[0]), *map(frame.read, slots)
+            ).items():
+                frame.write(slots[column], value)
         return
     read = frame.table(statement.table.ravel())
     with do_while(builder, INDEX(rows)) as row:
         offsets = [  # An array's slots are neighbours in the frame.
             frame.affine(
                 int(frame.plan.offsets[array[0]]),
-                (read(frame.affine(column, (row, width))), dtype.itemsize * frame.lanes),
+                (read(frame.affine(column, (row, width))), dtype.itemsize * frame.plan.lanes),
             )
             for column, (array, dtype) in enumerate(zip(statement.arrays, dtypes, strict=True))
         ]
@@ -46,12 +49,17 @@ _Apply = Callable[..., ir.Value]
 _Step = Callable[..., dict[int, ir.Value]]  # from `_Apply` and the values to the new ones
 
 
-def _run(frame: Frame, step: _Step, offsets: list[ir.Value], dtypes: list[torch.dtype]) -> None:
+def _arithmetic(frame: Frame, dtype: torch.dtype) -> _Apply:
     def apply(name: str, *operands: ir.Value | int) -> ir.Value:
-        values = [constant(x, dtypes[0], frame.lanes) if type(x) is int else x for x in operands]
-        return compute(frame.builder, name, values, dtypes[0], dtypes[0])
+        values = [constant(x, dtype, frame.lanes) if type(x) is int else x for x in operands]
+        return compute(frame.builder, name, values, dtype, dtype)
 
-    for column, value in step(apply, *map(frame.load, offsets, dtypes)).items():
+    return apply
+
+
+def _run(frame: Frame, step: _Step, offsets: list[ir.Value], dtypes: list[torch.dtype]) -> None:
+    values = map(frame.load, offsets, dtypes)
+    for column, value in step(_arithmetic(frame, dtypes[0]), *values).items():
         frame.store(value, offsets[column], dtypes[column])
 
 

@@ -1,17 +1,14 @@
 """A fused loop, as a call of the function that all loops of its form share."""
 
-from collections.abc import Callable
-
 from llvmlite import ir
 
-from backsweep.compiler.backends.cpu._frame import Frame, do_while
-from backsweep.compiler.backends.cpu._planning import FusedLoop, is_uniform
-from backsweep.compiler.backends.cpu._pointwise import compute
+from backsweep.compiler.backends.rows._frame import Frame, do_while
+from backsweep.compiler.backends.rows._planning import FusedLoop, is_uniform
+from backsweep.compiler.backends.rows._pointwise import compute
 from backsweep.kernels.cpu import INDEX
 
 
-def emit_loop(frame: Frame, loop: FusedLoop, read: Callable[[int], ir.Value]) -> None:
-    """`read` returns the value of a slot."""
+def emit_loop(frame: Frame, loop: FusedLoop) -> None:
     arrays = {x.tobytes(): x for each in loop.statements for x in (*each.operands, each.results)}
     number = {key: n for n, key in enumerate(arrays)}
     body = [
@@ -25,9 +22,9 @@ def emit_loop(frame: Frame, loop: FusedLoop, read: Callable[[int], ir.Value]) ->
             if frame.plan.offsets[slots[0]] >= 0:
                 given[n], spacings[n] = frame.locate(slots)
         elif int(slots[0]) in frame.plan.program.constants:
-            constants[n] = read(int(slots[0]))
+            constants[n] = frame.read(int(slots[0]))
         else:
-            given[n] = read(int(slots[0]))
+            given[n] = frame.read(int(slots[0]))
 
     def define(inner: Frame, count: ir.Value, *arguments: ir.Value) -> None:
         values = constants | dict(zip(given, arguments, strict=True))

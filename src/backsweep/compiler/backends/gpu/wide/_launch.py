@@ -1,0 +1,209 @@
+"""The host's side of a wide cell: hoisted products for all steps at once, and the recurrence."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backsweep import _devices
+from backsweep.compiler._threads import outside_modes
+from backsweep.compiler.backends._cache import in_compiler
+from backsweep.compiler.backends.features._arrays import Array, ArrayProgram, Operation
+from backsweep.compiler.backends.features._schedule import Stage
+from backsweep.compiler.backends.gpu.wide._codegen import kernel_of
+from backsweep.compiler.backends.gpu.wide._layout import Layout, Lifetime, Part, Segment
+from backsweep.compiler.backends.gpu.wide._routines import TILE, WARPS
+from backsweep.compiler.ir._graph import Unsupported
+from backsweep.compiler.ir._scan import Scan
+from backsweep.compiler.ir._straight_line import StraightLine
+from backsweep.kernels import send
+from backsweep.kernels.triton import _runtime, _variants
+
+_BLOCK_BYTES = 1 << 28  # of the values between the stages. A longer sequence goes in blocks.
+# A fused product and sum would round differently from the cell's own loop.
+OPTIONS = _runtime.COMPILER_OPTIONS | {"enable_fp_fusion": False, "num_warps": WARPS}
+
+
+@functools.lru_cache(256)
+def layout_of(scan: Scan) -> Layout | str:
+    """Return its layout, or why it has none."""
+    try:
+        return Layout(ArrayProgram(outside_modes(StraightLine, scan)))
+    except Unsupported as reason:
+        return str(reason)
+
+
+def launch(scan: Scan, inputs: Sequence[Tensor], results: Sequence[Tensor], groups: int) -> None:
+    """Fill `results`, whose sums are zero. They have an axis of `groups` if any input has."""
+    (steps, batch, _), device = inputs[0].shape[-3:], inputs[0].device
+    if _runtime.INTERPRETED and not _devices.emulation_of(device):
+        raise Unsupported(
+            "TRITON_INTERPRET is set, and the interpreter cannot reach a GPU's memory"
+        )
+    if isinstance(layout := layout_of(scan), str):
+        raise Unsupported(layout)
+    ranks = *scan.ranks, *(2 + (n < scan.n_y) for n in range(len(results)))
+    tensors = [x.detach() for x in (*inputs, *results)]
+    tensors = [x if x.ndim > rank else x[None] for x, rank in zip(tensors, ranks, strict=True)]
+    length = max(_BLOCK_BYTES // (groups * batch * layout.token_bytes + 1), 1)
+    starts, first_result = range(0, steps, length), len(inputs)
+    timed = [*range(scan.n_x), *range(first_result, first_result + scan.n_y)]
+    with _runtime.launching_on(device), _devices.without_autocast():
+        for start in reversed(starts) if scan.reverse else starts:
+            own = [x[:, start : start + length] if n in timed else x for n, x in enumerate(tensors)]
+            _Block(layout, own, groups).run()
+            tensors[scan.n_x : scan.n_x + scan.n_state] = scan.results(tensors[first_result:]).state
+
+
+class _Block:
+    """Consecutive steps. Each array is a tensor [tiles, steps, groups, rows, n], which may be
+    expanded along any axis but the last. A state has its two copies in the place of the steps."""
+
+    def __init__(self, layout: Layout, tensors: Sequence[Tensor], groups: int) -> None:
+        self._layout, self._tensors, self._device = layout, tensors, tensors[0].device
+        _, self._steps, self._batch, _ = tensors[0].shape
+        self._groups, self._rows, scan = groups, groups * self._batch, layout.scan
+        self._arrays, self._alive = dict[Array, Tensor](), list[Tensor]()
+        self._states = []
+        for initial in tensors[scan.n_x : scan.n_x + scan.n_state]:
+            self._states.append(state := self._new(2, initial.shape[-1], initial.dtype, True))
+            state[:, 0] = initial
+
+    def run(self) -> None:
+        layout, scan = self._layout, self._layout.scan
+        self._hoisted(Stage.BEFORE)
+        if self._is_stepwise():
+            step = [self._one_step(part) for part in layout.parts(Stage.RECURRENCE)]
+            for done in range(self._steps):
+                for launch in step:
+                    launch(done)
+        else:
+            for product, packed in layout.weights.items():
+                self._arrays[packed] = (
+                    self._weight(product).flatten(1)[None, None, :, None].contiguous()
+                )
+            for part in layout.parts(Stage.RECURRENCE, True):
+                assert isinstance(part, Segment)
+                self._kernel(part, (self._rows, layout.tiles, 1), self._steps)(0)
+        self._hoisted(Stage.AFTER)
+        finals = scan.results(self._tensors[len(scan.ranks) :]).state
+        for final, state in zip(finals, self._states, strict=True):
+            final.copy_(state[0, self._steps & 1])
+
+    def _is_stepwise(self) -> bool:
+        """As for a layer: a persistent program reads all the weights at each step, for one row."""
+        if not (products := self._layout.weights):
+            return False
+        weights = sum(len(x.write.places) * packed.size for x, packed in products.items())
+        waves = math.ceil(self._rows / _runtime.gpu_of(self._device).multiprocessors)
+        name = str(next(iter(products.values())).dtype).removeprefix("torch.")
+        return waves * weights > len(products) * _variants.ARITHMETICS[name].streamed_weights
+
+    def _hoisted(self, stage: Stage) -> None:
+        for part in self._layout.parts(stage):
+            if isinstance(part, Operation):
+                _multiply(self._lines(part), self._weight(part), self._array(part.write.array)[0])
+            elif part.has_sums:
+                self._kernel(part, (self._rows, 1, 1), self._steps)(0)
+            else:
+                self._kernel(part, (self._rows * self._steps, 1, 1), 1)(0)
+
+    def _one_step(self, part: Part) -> Callable[[int], None]:
+        if isinstance(part, Segment):
+            return self._kernel(part, (self._rows, 1, 1), 1)
+        weight, is_reversed = self._weight(part), self._layout.scan.reverse
+
+        def by_step(array: Array, tensor: Tensor) -> Sequence[Tensor]:
+            """Return what each step uses, or a few that the steps use in turn."""
+            parts: Sequence[Tensor] = tensor.split(1)
+            is_token = self._layout.lifetimes[array] is Lifetime.TOKEN
+            return parts[::-1] if is_token and is_reversed else parts
+
+        sources = by_step(part.reads[0].array, self._lines(part))
+        targets = by_step(part.write.array, self._array(part.write.array)[0])
+        return lambda done: _multiply(
+            sources[done % len(sources)], weight, targets[done % len(targets)]
+        )
+
+    def _kernel(
+        self, part: Segment, grid: tuple[int, int, int], steps: int
+    ) -> Callable[[int], None]:
+        code = part.code
+        regions = send(np.array([*map(self._region, code.regions)], np.int64), self._device)
+        self._alive.append(regions)  # Later launches know it by its address alone.
+        arguments = self._layout.constant(id(code), code.words, None, self._device), regions
+        scalars = self._batch, self._rows, steps
+        kernel = kernel_of(code.source)
+        call = _runtime.KernelLaunch(kernel, grid, self._device, arguments, scalars, OPTIONS)
+        return in_compiler("Triton")(_runtime.repeated(call))
+
+    def _region(self, array: Array) -> list[int]:
+        tensor, lifetime = self._array(array), self._layout.lifetimes[array]
+        sizes = zip(tensor.shape[:4], tensor.stride(), strict=False)
+        tile, step, group, row = (tensor.itemsize * apart * (n > 1) for n, apart in sizes)
+        address = tensor.data_ptr()
+        # A kernel counts the steps that it has done.
+        is_next = lifetime is Lifetime.STATE and self._layout.is_next(array)
+        if is_next or (lifetime is Lifetime.TOKEN and self._layout.scan.reverse):
+            address, step = address + (tensor.shape[1] - 1) * step, -step
+        return [address, tile, group, row, step]
+
+    def _array(self, array: Array) -> Tensor:
+        if array not in self._arrays:
+            self._arrays[array] = self._place(array)
+        return self._arrays[array]
+
+    def _place(self, array: Array) -> Tensor:
+        layout, lifetime = self._layout, self._layout.lifetimes[array]
+        if lifetime is Lifetime.STATE:
+            return self._states[layout.state_part(array)]
+        if array.constants is not None:
+            return layout.constant(array, array.constants, array.dtype, self._device).view(
+                1, 1, 1, 1, -1
+            )
+        if array.tensor is None:
+            is_token = lifetime is Lifetime.TOKEN
+            return self._new(self._steps if is_token else 1, array.size, array.dtype, not is_token)
+        tensor = self._tensors[array.tensor]
+        if layout.scan.offsets["weight"] <= array.tensor < len(layout.scan.ranks):  # a table
+            return tensor.contiguous().flatten(1)[None, None, :, None]
+        if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
+            # The cotangent of a sum is one number, expanded: copy a row of it, not all.
+            distinct = tensor[tuple(slice(None if x else 1) for x in tensor.stride()[:-1])]
+            tensor = distinct.clone(memory_format=torch.contiguous_format).expand(tensor.shape)
+        return tensor.transpose(0, 1)[None] if lifetime is Lifetime.TOKEN else tensor[None, None]
+
+    def _new(self, steps: int, size: int, dtype: torch.dtype, is_reused: bool) -> Tensor:
+        copies = self._layout.tiles if is_reused and size <= TILE.value else 1
+        shape = copies, steps, self._groups, self._batch, size
+        return torch.empty(shape, dtype=dtype, device=self._device)
+
+    def _lines(self, product: Operation) -> Tensor:
+        """Return its left operand, [steps, groups, rows, lines, k]."""
+        [(array, places)] = product.reads
+        tensor = self._array(array)[0]
+        steps = len(tensor) if product in self._layout.weights else self._steps
+        tensor = tensor.expand(steps, self._groups, self._batch, -1)
+        apart = int(places[-1, 0] - places[0, 0]) // max(len(places) - 1, 1)
+        shape, strides = (*tensor.shape[:3], *places.shape), (*tensor.stride()[:3], apart, 1)
+        return tensor.as_strided(shape, strides, tensor.storage_offset() + int(places[0, 0]))
+
+    def _weight(self, product: Operation) -> Tensor:
+        """Return its right operand, [groups or 1, k, m]."""
+        assert product.window is not None
+        position, block, is_transposed, top, depth, left, width = product.window
+        weight = self._tensors[self._layout.scan.offsets["weight"] + position]
+        weight = weight[:, block] if weight.ndim == 4 else weight
+        return (weight.mT if is_transposed else weight)[:, top : top + depth, left : left + width]
+
+
+def _multiply(lines: Tensor, weight: Tensor, target: Tensor) -> None:
+    (copies, depth, width), (steps, groups, *_) = weight.shape, target.shape
+    if copies == 1:
+        torch.mm(lines.reshape(-1, depth), weight[0], out=target.view(-1, width))
+    else:
+        product = torch.bmm(lines.transpose(0, 1).reshape(groups, -1, depth), weight)
+        target.copy_(product.view(groups, steps, *target.shape[2:]).transpose(0, 1))
