@@ -22,7 +22,7 @@ TORCH_newest := torch
 TEST_PACKAGES := hypothesis pytest pytest-xdist torchdiffeq "torchjd[quadprog-projector]"
 
 .PHONY: demo test test-more test-all device-test torch-matrix integration-test \
-	avalanche-test triton-check triton-matrix lint docs bench wheel-check
+	avalanche-test triton-check triton-matrix gpu-kernel-check gpu-kernel-matrix lint docs bench wheel-check
 
 demo: $(VENV)/has-package
 	$(BIN)/backsweep demo
@@ -73,6 +73,16 @@ triton-check: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
 		-k "sm_80 and (not every_variant or lstm-float32 or gru-bfloat16 or relu-float16)"
 	PYTHONPATH=$(OLDEST_TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled \
 		-k "sm_90 and (not every_variant or projected or tanh-float32)"
+
+# Compiled solves and cells without a GPU: each kernel runs on the strict device, and is assembled
+# for sm_80 and sm_90. Only the newer Triton can interpret them, so the older one compiles them.
+ON_STRICT := $(PYTEST) --device=strict -m generates_kernels --assemble=$(OLDEST_TRITON)
+gpu-kernel-check: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
+	PYTHONPATH=$(TRITON) $(ON_STRICT) tests/ode/test_reference_cases.py tests/compiler/backends
+	PYTHONPATH=$(TRITON) $(BIN)/python -m benchmarks --only gpu_kernels.registers
+
+gpu-kernel-matrix: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
+	PYTHONPATH=$(TRITON) $(ON_STRICT)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

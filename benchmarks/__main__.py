@@ -20,6 +20,7 @@ from benchmarks import (
     counts,
     descent,
     driven,
+    gpu_kernels,
     layers,
     ode,
     per_sample,
@@ -86,7 +87,7 @@ def main() -> int:
     if importlib.util.find_spec("torchdiffeq"):
         suites += [ode.neural, ode.fixed_steps, ode.balls]
     suites += [ode.memory]
-    if device.type == "cpu":  # Loops are compiled for it alone.
+    if device.type == "cpu":  # Most of their peers run on it alone.
         if importlib.util.find_spec("diffrax"):
             suites += [compiled.against_diffrax, work_precision]
         if all(map(importlib.util.find_spec, ("casadi", "diffrax", "pydiffsol", "scipy"))):
@@ -104,8 +105,10 @@ def main() -> int:
         if all(map(importlib.util.find_spec, ("mambapy", "snntorch"))):
             suites += [compiled_cells.specialists]
         suites += [compiled.scaling, counts.launches_and_waits]
+        if importlib.util.find_spec("triton"):
+            suites += [gpu_kernels.registers]
     on_request = [reported_failures, accelerator.training_by_size, accelerator.other_modes]
-    on_request += [accelerator.wide_layers]
+    on_request += [accelerator.wide_layers, gpu_kernels.speed]
     if options.only:
         suites = [*on_request, *suites]
         if unknown := set(options.only) - {name for suite in suites for name in names(suite)}:

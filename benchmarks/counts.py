@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import backsweep as bs
+from benchmarks import gpu_kernels
 from benchmarks.measures import Job
 from benchmarks.per_sample import Problem, problem
 from benchmarks.tables import Table
@@ -43,8 +44,8 @@ class Row(NamedTuple):
         if self.theirs is None:
             return [self.job, *ours, "", "", "", ""]
         theirs = [f"{self.theirs.launches:.0f}", f"{round(self.theirs.waits, 1):g}"]
-        ratio = f"{self.ours.launches / self.theirs.launches:.1f}"
-        return [self.job, *ours, self.peer, *theirs, ratio]
+        ratio = self.ours.launches / self.theirs.launches
+        return [self.job, *ours, self.peer, *theirs, f"{ratio:.{1 if ratio >= 0.1 else 3}f}"]
 
 
 def launches_and_waits(device: torch.device) -> Table:
@@ -64,7 +65,7 @@ def launches_and_waits(device: torch.device) -> Table:
 
 
 def rows(device: torch.device) -> Iterator[Row]:
-    for section in _layers, _tape, _descent, _weightings, _solves:
+    for section in _layers, _tape, _descent, _weightings, _solves, _compiled_solves:
         torch.manual_seed(0)
         yield from section(device)
 
@@ -178,6 +179,12 @@ def _solves(device: torch.device) -> Iterator[Row]:
         label = f"torchdiffeq's {peer.keywords['method']}" if has_peer else ""
         for direction, cost, other in zip(("forward", "backward"), costs, peers, strict=True):
             yield Row(f"{name}, {direction}", cost, label, other)
+
+
+def _compiled_solves(device: torch.device) -> Iterator[Row]:
+    for contest in gpu_kernels.neural(SHAPE.batch, device), gpu_kernels.balls(SHAPE.batch, device):
+        name, eager = f"{contest.name}, compiled: a loss and its gradient", contest.peers["eager"]
+        yield Row(name, _cost(contest.ours), "eager", _cost(eager.make()))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ import optimistix
 import torch
 from torch import Tensor, nn
 
+from benchmarks.stiff_problems import Fit
+
 
 def _solve(field: Any, t0: Any, t1: Any, u: Any, rtol: Any, most_steps: int, **options: Any) -> Any:
     """A small `most_steps`, with a checkpoint for each, is diffrax's fastest setting."""
@@ -21,7 +23,7 @@ def _solve(field: Any, t0: Any, t1: Any, u: Any, rtol: Any, most_steps: int, **o
 
 
 def gradient_of(loss: Any, *tensors: Tensor) -> Callable[[float], Tensor]:
-    arrays = [jnp.asarray(each.detach().numpy()) for each in tensors]
+    arrays = [jnp.asarray(each.numpy(force=True)) for each in tensors]
 
     @jax.jit
     def gradient(given: list[Any], rtol: Any) -> Any:
@@ -85,3 +87,36 @@ def balls(
         return jnp.square(jax.vmap(final_height, (0, None, None))(*given, rtol)).sum()
 
     return gradient_of(loss, heights, restitution)
+
+
+def stiff_gradient(fit: Fit) -> Any:
+    """Return the function from one set of factors and `rtol` to the gradient, by `Kvaerno5`.
+
+    Forward mode halves the default's time, and for one error PI control gains some more.
+    """
+    problem = fit.problem
+
+    def loss(given: Any, rtol: Any) -> Any:
+        constants = given * jnp.array(problem.constants)
+        controller = diffrax.PIDController(*fit.tolerances(rtol), pcoeff=0.3, icoeff=0.4)
+        sol = diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda t, y, _: jnp.stack(problem.equations(t, y, constants))),
+            diffrax.Kvaerno5(), 0, fit.times[-1], None, jnp.array(problem.u0, float),
+            saveat=diffrax.SaveAt(ts=fit.times), adjoint=diffrax.ForwardMode(), max_steps=10**5,
+            stepsize_controller=controller,
+        )  # fmt: skip
+        return jnp.square(jnp.array(fit.weights) * sol.ys).sum()
+
+    return jax.jacfwd(loss)
+
+
+def parameter_sets(fit: Fit, factors: Tensor) -> Callable[[float], Tensor]:
+    gradient = jax.jit(jax.vmap(stiff_gradient(fit), (0, None)))
+    with jax.enable_x64(True):
+        sets = jnp.asarray(factors.numpy(force=True))
+
+    def job(rtol: float) -> Tensor:
+        with jax.enable_x64(True):
+            return torch.from_dlpack(jax.block_until_ready(gradient(sets, rtol)))
+
+    return job

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import casadi
-import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +19,7 @@ import torch
 from scipy import integrate, sparse
 from torch import Tensor
 
+from benchmarks.diffrax_solves import stiff_gradient
 from benchmarks.stiff_problems import Brusselator, Fit
 
 Peer = Callable[[float], Tensor]
@@ -99,24 +99,9 @@ def diffsol(fit: Fit, factors: Tensor) -> Peer:
 
 
 def kvaerno5(fit: Fit, factors: Tensor) -> Peer:
-    """diffrax's, jitted. It needs `jax.enable_x64`.
-
-    Forward mode halves the default's time, and for one error PI control gains some more.
-    """
-    problem, rows = fit.problem, list(jnp.asarray(factors.numpy()))
-
-    def loss(given: Any, rtol: Any) -> Any:
-        constants = given * jnp.array(problem.constants)
-        controller = diffrax.PIDController(*fit.tolerances(rtol), pcoeff=0.3, icoeff=0.4)
-        sol = diffrax.diffeqsolve(
-            diffrax.ODETerm(lambda t, y, _: jnp.stack(problem.equations(t, y, constants))),
-            diffrax.Kvaerno5(), 0, fit.times[-1], None, jnp.array(problem.u0, float),
-            saveat=diffrax.SaveAt(ts=fit.times), adjoint=diffrax.ForwardMode(), max_steps=10**5,
-            stepsize_controller=controller,
-        )  # fmt: skip
-        return jnp.square(jnp.array(fit.weights) * sol.ys).sum()
-
-    gradient = jax.jit(jax.jacfwd(loss))
+    """diffrax's, jitted. It needs `jax.enable_x64`."""
+    rows = list(jnp.asarray(factors.numpy()))
+    gradient = jax.jit(stiff_gradient(fit))
     return lambda rtol: torch.from_numpy(np.stack([gradient(row, rtol) for row in rows]))
 
 

@@ -127,10 +127,13 @@ class Fit(NamedTuple):
         """Return `rtol` and `atol`. The latter is one number, since diffsol takes no more."""
         return rtol, 1e-4 * rtol
 
-    def loss(self, solver: ode.Solver) -> Callable[[Tensor, float], Tensor]:
+    def loss(
+        self, solver: ode.Solver, device: torch.device | str = "cpu"
+    ) -> Callable[[Tensor, float], Tensor]:
         """Return our compiled loss, of factors [P] or [B, P] and `rtol`."""
         given = self.problem.u0, self.problem.constants, self.times, self.weights
         u0, constants, times, weights = (torch.tensor(x, dtype=torch.float64) for x in given)
+        u0, constants, weights = (each.to(device) for each in (u0, constants, weights))
 
         def loss(factors: Tensor, rtol: float) -> Tensor:
             rtol, atol = self.tolerances(rtol)

@@ -35,6 +35,8 @@ STAGES = {
     "reported": Stage("the five reported failures", 1, ["failures"]),
     "vendor": Stage("the vendor route, descent and the tape", 2),
     "benchmarks": Stage("the headline benchmarks", 3, HEADLINES),
+    "compiled": Stage("compiled solves and cells", 2),
+    "compiled_speed": Stage("their speed goals", 2, ["gpu_kernels.speed"]),
     "triton": Stage("the Triton kernels", 2),
     "rest": Stage("the other tests, shuffled", 2),
 }

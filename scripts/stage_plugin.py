@@ -21,13 +21,15 @@ _TRITON = "tests/kernels/"
 
 def stage_of(item: pytest.Item) -> str:
     backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    if item.get_closest_marker("generates_kernels"):
+        return "compiled"
     if backend == "triton" or item.nodeid.startswith(_TRITON):
         return "triton"
     return "vendor" if backend == "vendor" or item.nodeid.startswith(_VENDOR) else "rest"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--stage", choices=["vendor", "triton", "rest"])
+    parser.addoption("--stage", choices=["vendor", "compiled", "triton", "rest"])
     parser.addoption("--summary", type=Path, help="a Markdown file, written after every test")
 
 

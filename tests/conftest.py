@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import importlib.util
 import os
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import backsweep as bs
 from backsweep.kernels import triton_obstacle
+from tests.strict_device.assembly import assembled
 
 pytest_plugins = ["pytester", "tests.sampling"]
 
@@ -22,6 +24,7 @@ settings.load_profile("seeded")
 
 KINDS = "cpu", "cuda", "strict"
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 # Triton reads this on import: a process either interprets its kernels or compiles them.
 if "cuda" not in DEVICES:
@@ -30,6 +33,8 @@ if "cuda" not in DEVICES:
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=[*DEVICES, "strict"], help="run on this device only")
+    assemble = "compile each kernel that the strict device runs for real GPUs, with this Triton"
+    parser.addoption("--assemble", metavar="FOLDER", help=assemble)
 
 
 def pytest_configure(config):
@@ -59,6 +64,8 @@ def pytest_collection_modifyitems(items):
         path, sensitivity = map(item.callspec.params.get, ("either_path", "sensitivity"))
         if path == "compiled" or item.get_closest_marker("on_default_device"):
             item.add_marker("generates_kernels")
+        if device == "strict" and item.get_closest_marker("generates_kernels") and not HAS_TRITON:
+            return False
         if path == "compiled" and isinstance(sensitivity, str) and sensitivity != "discrete":
             return False
         if device == "cpu" and item.get_closest_marker("accelerator_only"):
@@ -91,8 +98,13 @@ def pytest_runtest_call():
 def kernel_folder(pytestconfig, tmp_path_factory):
     """Keep compiled kernels in pytest's cache, not the user's. `--cache-clear` empties it."""
     cache = getattr(pytestconfig, "cache", None)  # missing under `-p no:cacheprovider`
-    folder = cache.mkdir("kernels") if cache else tmp_path_factory.mktemp("kernels")
-    with pytest.MonkeyPatch.context() as patch:
+    assembles = pytestconfig.getoption("--assemble")  # A kernel from the cache would escape that.
+    make = cache.mkdir if cache and not assembles else tmp_path_factory.mktemp
+    folder = make("kernels")
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        assembled(assembles) if assembles else contextlib.nullcontext(),
+    ):
         patch.setenv("BACKSWEEP_CACHE_DIR", str(folder))
         yield folder
 

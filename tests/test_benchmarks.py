@@ -10,6 +10,7 @@ from benchmarks import (
     compiled_cells,
     continual,
     descent,
+    gpu_kernels,
     layers,
     ode,
     per_sample,
@@ -37,6 +38,7 @@ SMALL = {
     ode: {"SIZES": [(2, 3)], "END": 2, "SAVES": 4, "BALLS": 2},
     compiled: {"CELL_SHAPE": Shape(2, 3, 2, 4)},
     solve_derivatives: {"BATCH": 2, "WIDTH": 3, "COTANGENTS": 2},
+    gpu_kernels: {"BATCHES": [2], "SETS": 2, "CELL_SHAPE": Shape(2, 3, 2, 4)},
     compiled_cells: {"CELL_SHAPES": [Shape(2, 3, 2, 4)]},
 }
 
@@ -59,6 +61,7 @@ SMALL = {
         layers.checkpoints,
         ode.neural,
         ode.balls,
+        pytest.param(gpu_kernels.speed, marks=pytest.mark.generates_kernels),
         pytest.param(compiled.against_eager, marks=pytest.mark.cpu_only),
         pytest.param(compiled_cells.lstm_equations, marks=pytest.mark.cpu_only),
         pytest.param(solve_derivatives.many_gradients, marks=pytest.mark.cpu_only),

@@ -22,6 +22,10 @@ import pytest
 @pytest.mark.parametrize("backend", ["vendor", "triton", "reference"])
 def test_it(backend):
     assert backend != "vendor"
+
+@pytest.mark.generates_kernels
+def test_compiled():
+    pass
 """
 
 
@@ -54,6 +58,8 @@ def test_stages_run_in_order_whatever_earlier_ones_say(check, tmp_path):
         ("reported", "passed", "### Table of failures"),
         ("vendor", "failed", "Tests: 1 failed."),
         ("benchmarks", "passed", "### Table of accelerator"),
+        ("compiled", "passed", "Tests: 1 passed."),
+        ("compiled_speed", "passed", "### Table of gpu_kernels.speed"),
         ("triton", "passed", "Tests: 1 passed."),
         ("rest", "passed", "Tests: 1 passed."),
     ]

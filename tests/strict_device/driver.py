@@ -1,7 +1,8 @@
 """A stand-in for CUDA's driver, which runs a GPU kernel's own LLVM IR on the host.
 
-Only names change: NVIDIA's intrinsics become those of `warp.cpp`, and libdevice's functions libm's.
-The calls have the C signatures of cuda.h, so the real launcher passes its arguments as it would.
+It is optimised for the GPU, and then only names change: NVIDIA's intrinsics become those of
+`warp.cpp`, and libdevice's functions libm's. The calls have the C signatures of cuda.h, so the real
+launcher passes its arguments as it would.
 """
 
 import ctypes
@@ -41,8 +42,15 @@ def _machine():
 
 def machine_code(source, capability):
     """Return an object file for the host, after its length."""
+    from backsweep.compiler.backends._cache import optimise
+    from backsweep.compiler.backends.gpu import _assembler
+
     for watcher in watchers:
         watcher(source)
+    optimise(module := llvm.parse_assembly(source), _assembler.target_machine())
+    source = re.sub(
+        r'"target-(cpu|features)"=".*?"|target (datalayout|triple) = .*', "", str(module)
+    )
     source = re.sub(r"llvm\.nvvm\.([\w.]+)", lambda x: "strict_" + x[1].replace(".", "_"), source)
     source = re.sub(r"__nv_|ptx_kernel| byval(\(.*?\))?| addrspace\(\d\)", "", source)
     module, machine = llvm.parse_assembly(source.replace("addrspacecast", "bitcast")), _machine()

@@ -68,7 +68,7 @@ def ewc(trained: SpeakerModel, data: Utterances, test: Utterances) -> Showcase:
 def dosed_ode() -> Showcase:
     """Three made-up patients, who clear a drug at different, saturable rates.
 
-    It runs on the CPU, which alone has compiled solves. A GPU would take minutes over these steps.
+    It runs on the CPU, since three rows would leave a GPU idle.
     """
     device = torch.device("cpu")
     rates = torch.tensor([0.4, 0.8, 1.6], device=device)

@@ -37,7 +37,7 @@ class Recurrence(nn.Module):
             may be tensors nested in tuples, lists, dicts and dataclasses. An `RNNCell`, `GRUCell`
             or `LSTMCell` is taken as it is, and runs as fast as the layer of its kind.
         batch_first: whether the input and the output are [B, T, ...], not [T, B, ...].
-        compile: run the loop and all its derivatives as CPU kernels. On another device, or if the
+        compile: run the loop and all its derivatives as kernels, on a CPU or an NVIDIA GPU. If the
             cell cannot be compiled, it runs as a Python loop, with a warning that says why.
         reverse: run each row backwards, from its own last step. The output keeps the input's order.
         checkpoint: keep only one state every so many steps for the backward pass, which computes

@@ -111,8 +111,8 @@ def solve(
             times, `dt` and `max_step` call for.
         max_events: the most events of a sample. By default, 10,000 more than are scheduled.
         throw: whether a sample's failure raises. If not, it shows in `status`.
-        compile: run the whole solve and its derivatives as CPU kernels. On another device, or if it
-            cannot be compiled, it runs eagerly and warns why. `stats.compiled` tells which ran.
+        compile: run the whole solve and its derivatives as kernels, on a CPU or an NVIDIA GPU. If
+            it cannot be compiled, it runs eagerly and warns why. `stats.compiled` tells which ran.
         batched: if false, `u0` is one system, and no argument or result has the axis B.
 
     Returns:

@@ -90,7 +90,7 @@ def test_sparse_jacobian():
     traced = compiler.trace(lambda *given: [function(*given)], function, t, x)
     pattern = compiler.jacobian_pattern(traced.graph, (t, x), *traced[1:3], traced.weights, None)
     by_t, by_x = (each.sum(2) for each in torch.func.jacrev(function, (0, 1))(t, x))
-    assert pattern == Pattern.of(by_x[0].numpy() != 0)
+    assert pattern == Pattern.of(by_x[0].numpy(force=True) != 0)
     found = x.new_zeros(3, 7 + len(pattern.rows))
     launch(jacobian_entries, pattern, {"t": t, "x": x, "y": found}, traced)
     torch.testing.assert_close(found, torch.cat([by_t, by_x[:, pattern.rows, pattern.columns]], 1))
@@ -109,7 +109,7 @@ def test_sparse_solves_and_their_tangents(seed):
     random, size = np.random.default_rng(seed), 1 + 3 * seed
     strong = np.eye(size, dtype=bool)[random.permutation(size)]
     mask = strong | (random.random((size, size)) < 2 / size)
-    pattern, places = Pattern.of(mask), torch.from_numpy
+    pattern, places = Pattern.of(mask), torch.as_tensor
     matrices, changes = torch.randn(2, 11, size, size, dtype=torch.float64) * places(mask)
     matrices, b = matrices + 9 * places(strong), torch.randn(11, size, dtype=torch.float64)
 

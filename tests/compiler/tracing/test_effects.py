@@ -151,8 +151,8 @@ def large_array():
 
 @effect("changes")
 def stateful_layer():
-    layer = bs.nn.Stateful(bs.nn.GRU(2, 2))
-    return lambda u: layer(torch.ones(1, 1, 2)).ndim, lambda: layer.state
+    layer = bs.nn.Stateful(bs.nn.GRU(2, 2, device="cpu"))
+    return lambda u: layer(torch.ones(1, 1, 2, device="cpu")).ndim, lambda: layer.state
 
 
 @effect("random numbers from")
@@ -207,7 +207,7 @@ def generator_made_in_each_call():
 
 @effect("random numbers, in rand")
 def torchs_generators():
-    own = torch.Generator().manual_seed(0)
+    own = torch.Generator(torch.get_default_device()).manual_seed(0)
     return lambda u: torch.rand((), generator=own).item() + torch.rand(()).item(), own.get_state
 
 

@@ -74,7 +74,7 @@ def test_dropout_follows_its_rate_and_mode(x, recordings):
 
 
 def test_own_generator_and_a_mask_drawn_once(x):
-    generator = torch.Generator()
+    generator = torch.Generator(torch.get_default_device())
 
     def cell(x, state):
         h, mask = state or (torch.zeros_like(x), torch.rand_like(x))
@@ -394,7 +394,7 @@ def test_attention_over_another_length_compiles_nothing(is_in_state, x, caplog):
 def test_autocast_gives_the_loops_dtypes_and_is_as_accurate(name, dtype, device):
     cell = (LSTMEquations if name == "LSTM" else manual()[name])(2, 4)
     x = torch.randn(9, 3, 2).to(dtype).requires_grad_()
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device.type, torch.bfloat16):
         found, expected = (results(cell, x, compile) for compile in (True, False))
     assert [each.dtype for each in found] == [each.dtype for each in expected]
     exact = results(cell.double(), x.double(), False)

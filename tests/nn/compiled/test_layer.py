@@ -263,6 +263,7 @@ class Starting(torch.nn.Module):
         return h, h
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("threads_used", [1, 2])
 @pytest.mark.parametrize(("batch", "hidden"), [(1, 400), (7, 70), (210, 17)])
 def test_blocks_of_rows_and_steps(batch, hidden, threads_used, threads, device):

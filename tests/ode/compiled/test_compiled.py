@@ -21,7 +21,7 @@ def decay(t, u):
 
 def hybrid(network, level, batch, **options):
     """Return all that is differentiable in a solve with each kind of callback, and its inputs."""
-    generator = torch.Generator().manual_seed(batch)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(batch)
     u0, t1, times, doses = inputs = [
         (torch.rand(shape, generator=generator, dtype=torch.float64) + 0.1)
         .to(level)
@@ -196,6 +196,7 @@ def test_model_is_not_kept_alive(device):
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="It needs a timer's signal.")
 @pytest.mark.parametrize("endless", [slice(None), slice(-1, None)], ids=["all", "another thread's"])
+@pytest.mark.cpu_only
 def test_signal_stops_a_kernel(endless, threads):
     """Unless it does, this takes hours."""
     threads(2)

@@ -220,6 +220,7 @@ def test_tape(sensitivity):
 
 
 @pytest.mark.parametrize("source", ["u0", "f", "saveat", None])
+@pytest.mark.cpu_only
 def test_clipping_sees_data_in_a_solve_that_the_samples_share(source):
     model, x = nn.Linear(2, 2), torch.rand(4, 2)
     model.register_buffer("start", torch.ones(1, 2))

@@ -16,6 +16,12 @@ KNOTS = torch.linspace(0.1, 0.9, 6, dtype=torch.float64)
 OWN_KNOTS = KNOTS + torch.linspace(0, 0.05, BATCH)[:, None]
 
 
+@pytest.fixture(autouse=True)
+def knots_on(device, monkeypatch):
+    for name in "KNOTS", "OWN_KNOTS":
+        monkeypatch.setitem(globals(), name, globals()[name].to(device))
+
+
 def slot(t):
     return torch.searchsorted(KNOTS, t, right=True)
 

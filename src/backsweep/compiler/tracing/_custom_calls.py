@@ -90,7 +90,8 @@ def _is_linear(node: Any) -> bool:
         return tensors_in(run_backward(node, list(cotangents)))
 
     def draw(like: _torch.Output) -> Tensor:
-        return torch.randn(list(like.shape), dtype=like.dtype, generator=generator).to(like.device)
+        values = torch.randn(list(like.shape), dtype=like.dtype, generator=generator, device="cpu")
+        return values.to(like.device)
 
     generator, outputs = torch.Generator().manual_seed(0), _torch.outputs_of(node)
     try:

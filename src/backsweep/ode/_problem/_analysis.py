@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
+from backsweep.kernels import send
 from backsweep.ode._arguments import as_tensor
 from backsweep.ode._host_sync import largest
 from backsweep.ode._indexing import RowFunction
@@ -231,6 +232,9 @@ def with_switches(problem: Problem, field: FieldAnalysis) -> Problem:
     switches = Switches(switched.margins, switched.refresh, width, field.margin_dtype)
     given = System(switched.field, callbacks, priority + 1, given.skips_idle_rows, switches)
 
+    def flags(values: Sequence[bool]) -> Tensor:
+        return send(torch.tensor(values, device="cpu"), problem.terminal.device)
+
     def with_callback(flags: Tensor) -> Tensor:
         return torch.cat([flags[:priority], flags.new_zeros(1), flags[priority:]])
 
@@ -242,9 +246,8 @@ def with_switches(problem: Problem, field: FieldAnalysis) -> Problem:
         schedules={each + 1: times for each, times in problem.schedules.items()},
         values={each + 1: values for each, values in problem.values.items()},
         directions=torch.nn.functional.pad(problem.directions.long(), (0, width), value=-1),
-        timed=torch.tensor(switched.timed_columns(), device=problem.terminal.device),
-        trained=torch.tensor(switched.trained_columns(), device=problem.terminal.device)
-        & (not problem.clock.start.requires_grad),
+        timed=flags(switched.timed_columns()),
+        trained=flags(switched.trained_columns()) & (not problem.clock.start.requires_grad),
         terminal=with_callback(problem.terminal),
         follows_steps=with_callback(follows),
         least_steps=None if problem.least_steps is None else max(problem.least_steps, LEAST_STEPS),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
+from backsweep.kernels import to_device
 from backsweep.ode._autodiff._higher_orders import is_varied
 from backsweep.ode._host_sync import largest
 from backsweep.ode._indexing import count_below
@@ -138,7 +139,7 @@ def draw_keys(generator: Any, layout: StateLayout) -> Tensor:
         keys = torch.randint(
             -(2**63), 2**63 - 1, [layout.batch], generator=generator, device=device
         )
-        return keys.to(layout.device)
+        return to_device(keys, layout.device)
 
     # `jacfwd` and `hessian` map over tangents alone, which must all see one path.
     pairs = itertools.pairwise([*_torch.func_transforms(), None])

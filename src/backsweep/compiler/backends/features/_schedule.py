@@ -2,14 +2,16 @@
 
 Time goes in blocks of steps. Products that do not depend on the state run first, once for all the
 block's tokens, and those that the state does not depend on run last. Only the rest goes a step at
-a time, which for a linear recurrence is no product at all. Pointwise work stays in the recurrence
-unless a product needs it, since it would otherwise have to be stored.
+a time, which for a linear recurrence is no product at all. On a CPU, pointwise work stays in the
+recurrence unless a product needs it, since it would otherwise have to be stored. A GPU has threads
+to spare for whatever can be hoisted.
 """
 
 import enum
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -44,6 +46,19 @@ class Loop(NamedTuple):
     def size(self) -> int:
         return self.operations[0].write.places.size
 
+    def split(self, length: int) -> Iterator["Loop"]:
+        """Yield it in consecutive pieces."""
+
+        def piece(access: Access) -> Access:
+            return access._replace(places=access.places[first : first + length])
+
+        for first in range(0, self.size, length):  # noqa: B007
+            own = [
+                replace(x, reads=[*map(piece, x.reads)], write=piece(x.write))
+                for x in self.operations
+            ]
+            yield Loop(own, math.gcd(self.run, length))
+
     def numbered(
         self, in_memory: Container[Array]
     ) -> tuple[list[Access], list[Computed], list[tuple[Access, int]]]:
@@ -76,17 +91,20 @@ def is_product(item: Item) -> bool:
     return isinstance(item, Operation) and item.kind is Kind.PRODUCT
 
 
-def schedule(program: ArrayProgram) -> list[list[Item]]:
+def schedule(program: ArrayProgram, hoists_all: bool = False) -> list[list[Item]]:
     """Return the items of each `Stage`, in order."""
     scan, operations = program.scan, program.operations
     state = range(scan.n_x, scan.n_x + scan.n_state)
     next_state = range(len(scan.ranks) + scan.n_y, len(scan.ranks) + scan.n_y + scan.n_state)
     needs = _dependencies(operations)
     from_state = _downstream(needs, [x for x in operations if _reads_any(x, state)])
-    feeds_state = _upstream(needs, [x for x in operations if x.write.array.tensor in next_state])
-    products = [each for each in operations if each.kind is Kind.PRODUCT]
-    before = _upstream(needs, [each for each in products if each not in from_state])
-    after = _downstream(needs, [x for x in products if x not in before and x not in feeds_state])
+    to_state = [x for x in operations if x.write.array.tensor in next_state]
+    feeds_state = _upstream(needs, to_state)
+    hoisted = [
+        x for x in operations if x.kind is Kind.PRODUCT or (hoists_all and x not in to_state)
+    ]
+    before = _upstream(needs, [each for each in hoisted if each not in from_state])
+    after = _downstream(needs, [x for x in hoisted if x not in before and x not in feeds_state])
     stages = [
         [x for x in operations if x in before],
         [x for x in operations if x not in before and x not in after],

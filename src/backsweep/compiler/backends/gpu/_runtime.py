@@ -49,7 +49,7 @@ def _kernel_for(spec: KernelSpec) -> tuple[c_void_p, int]:
     if 8 * words > _PARAMETER_BYTES:
         raise Unsupported("it reads more tensors than a GPU's kernel can be given")
     emulation = _devices.emulation_of(device)
-    machine_code = emulation.machine_code if emulation else _machine_code
+    machine_code = emulation.machine_code if emulation else _assembler.machine_code
 
     def build() -> bytes:
         _cache.announce(spec.title)
@@ -65,10 +65,6 @@ def _kernel_for(spec: KernelSpec) -> tuple[c_void_p, int]:
 
     processor = device.type, _devices.capability(device), emulation is None and _assembler.version()
     return _cache.cached((spec.signature(), processor), build, load, device)
-
-
-def _machine_code(source: str, capability: tuple[int, int]) -> bytes:
-    return _assembler.assemble(_assembler.to_ptx(source), capability).image
 
 
 def launch_wide(

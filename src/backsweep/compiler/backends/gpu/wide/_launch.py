@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,8 +14,8 @@ from backsweep.compiler._threads import outside_modes
 from backsweep.compiler.backends._cache import in_compiler
 from backsweep.compiler.backends.features._arrays import Array, ArrayProgram, Operation
 from backsweep.compiler.backends.features._schedule import Stage
-from backsweep.compiler.backends.gpu.wide._codegen import kernel_of
-from backsweep.compiler.backends.gpu.wide._layout import Layout, Lifetime, Part, Segment
+from backsweep.compiler.backends.gpu.wide._codegen import KernelCode, kernel_of
+from backsweep.compiler.backends.gpu.wide._layout import Layout, Lifetime, Part
 from backsweep.compiler.backends.gpu.wide._routines import TILE, WARPS
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.ir._scan import Scan
@@ -30,6 +31,9 @@ OPTIONS = _runtime.COMPILER_OPTIONS | {"enable_fp_fusion": False, "num_warps": W
 @functools.lru_cache(256)
 def layout_of(scan: Scan) -> Layout | str:
     """Return its layout, or why it has none."""
+    ys, state, terms = scan.results(scan.graph.outputs)
+    # The terms of a sum are kept as further outputs, so that their steps need not go in order.
+    scan = replace(scan, graph=replace(scan.graph, outputs=(*ys, *terms, *state)), n_sums=0)
     try:
         return Layout(ArrayProgram(outside_modes(StraightLine, scan)))
     except Unsupported as reason:
@@ -45,17 +49,29 @@ def launch(scan: Scan, inputs: Sequence[Tensor], results: Sequence[Tensor], grou
         )
     if isinstance(layout := layout_of(scan), str):
         raise Unsupported(layout)
-    ranks = *scan.ranks, *(2 + (n < scan.n_y) for n in range(len(results)))
-    tensors = [x.detach() for x in (*inputs, *results)]
-    tensors = [x if x.ndim > rank else x[None] for x, rank in zip(tensors, ranks, strict=True)]
-    length = max(_BLOCK_BYTES // (groups * batch * layout.token_bytes + 1), 1)
-    starts, first_result = range(0, steps, length), len(inputs)
-    timed = [*range(scan.n_x), *range(first_result, first_result + scan.n_y)]
+
+    def grouped(tensors: Sequence[Tensor], ranks: Sequence[int]) -> list[Tensor]:
+        return [
+            x.detach() if x.ndim > n else x.detach()[None]
+            for x, n in zip(tensors, ranks, strict=True)
+        ]
+
+    xs, state, arguments, weights = scan.inputs(grouped(inputs, scan.ranks))
+    ys, last, sums = scan.results(
+        grouped(results, [2 + (n < scan.n_y) for n in range(len(results))])
+    )
+    step_bytes = groups * batch * layout.token_bytes + sum(each.nbytes for each in sums)
+    starts = range(0, steps, length := max(_BLOCK_BYTES // (step_bytes + 1), 1))
     with _runtime.launching_on(device), _devices.without_autocast():
         for start in reversed(starts) if scan.reverse else starts:
-            own = [x[:, start : start + length] if n in timed else x for n, x in enumerate(tensors)]
-            _Block(layout, own, groups).run()
-            tensors[scan.n_x : scan.n_x + scan.n_state] = scan.results(tensors[first_result:]).state
+            given, found = ([x[:, start : start + length] for x in each] for each in (xs, ys))
+            terms = [x.new_empty(groups, given[0].shape[1], *x.shape[1:]) for x in sums]
+            _Block(
+                layout, [*given, *state, *arguments, *weights, *found, *terms, *last], groups
+            ).run()
+            for total, own in zip(sums, terms, strict=True):
+                total += own.sum(1, dtype=total.dtype)
+            state = last
 
 
 class _Block:
@@ -86,7 +102,7 @@ class _Block:
                     self._weight(product).flatten(1)[None, None, :, None].contiguous()
                 )
             for part in layout.parts(Stage.RECURRENCE, True):
-                assert isinstance(part, Segment)
+                assert isinstance(part, KernelCode)
                 self._kernel(part, (self._rows, layout.tiles, 1), self._steps)(0)
         self._hoisted(Stage.AFTER)
         finals = scan.results(self._tensors[len(scan.ranks) :]).state
@@ -106,13 +122,11 @@ class _Block:
         for part in self._layout.parts(stage):
             if isinstance(part, Operation):
                 _multiply(self._lines(part), self._weight(part), self._array(part.write.array)[0])
-            elif part.has_sums:
-                self._kernel(part, (self._rows, 1, 1), self._steps)(0)
             else:
                 self._kernel(part, (self._rows * self._steps, 1, 1), 1)(0)
 
     def _one_step(self, part: Part) -> Callable[[int], None]:
-        if isinstance(part, Segment):
+        if isinstance(part, KernelCode):
             return self._kernel(part, (self._rows, 1, 1), 1)
         weight, is_reversed = self._weight(part), self._layout.scan.reverse
 
@@ -129,9 +143,8 @@ class _Block:
         )
 
     def _kernel(
-        self, part: Segment, grid: tuple[int, int, int], steps: int
+        self, code: KernelCode, grid: tuple[int, int, int], steps: int
     ) -> Callable[[int], None]:
-        code = part.code
         regions = send(np.array([*map(self._region, code.regions)], np.int64), self._device)
         self._alive.append(regions)  # Later launches know it by its address alone.
         arguments = self._layout.constant(id(code), code.words, None, self._device), regions

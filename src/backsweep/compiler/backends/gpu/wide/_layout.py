@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -33,25 +33,31 @@ class Lifetime(enum.Enum):
     TOKEN = enum.auto()  # Each step has its own.
     STEP = enum.auto()  # Each step writes it anew.
     STATE = enum.auto()  # Steps take turns with two copies.
-    SUM = enum.auto()
 
 
 _STEPS = {Lifetime.TOKEN: "step", Lifetime.STATE: "step & 1"}
 _EVERY_TILE, _NO_TILE = -1, -2
+_MOST_PIECES = 4
 
 
-class Segment(NamedTuple):
-    """Items that run as one kernel."""
-
-    code: KernelCode
-    has_sums: bool  # so that a row's steps must go in order
+Part: TypeAlias = KernelCode | Operation
 
 
-Part: TypeAlias = Segment | Operation
+def _of_one_length(items: Sequence[Item]) -> list[Loop]:
+    """Split the long loops, as one on a complex state is into its halves. Return none if there is
+    anything else among `items`."""
+    loops = [each for each in items if isinstance(each, Loop)]
+    sizes = [each.size for each in loops if each.size > TILE.value]
+    if len(loops) < len(items) or not sizes:
+        return []
+    length = math.gcd(*sizes)
+    if length <= TILE.value or max(sizes) > _MOST_PIECES * length:
+        return loops
+    return [piece for each in loops for piece in each.split(length)]
 
 
 class Layout:
-    """All that a launch needs of a scan, whatever its batch and steps.
+    """All that a launch needs of a scan without sums, whatever its batch and steps.
 
     Attributes:
         lifetimes: of the arrays in memory. The others stay in the registers of their one loop.
@@ -60,7 +66,7 @@ class Layout:
     """
 
     def __init__(self, program: ArrayProgram) -> None:
-        self.scan, self._stages = program.scan, schedule(program)
+        self.scan, self._stages = program.scan, schedule(program, hoists_all=True)
         self._first_state = self.scan.n_x
         self._first_next = len(self.scan.ranks) + self.scan.n_y
         products = (x for x in self._stages[Stage.RECURRENCE] if isinstance(x, Operation))
@@ -70,7 +76,10 @@ class Layout:
             if x.window
         }
         self.lifetimes = self._lifetimes() | dict.fromkeys(self.weights.values(), Lifetime.FIXED)
-        self.tiles = self._tiles()
+        loops = _of_one_length(self._stages[Stage.RECURRENCE])
+        self.tiles = self._tiles(loops)
+        if self.tiles > 1:
+            self._stages[Stage.RECURRENCE] = [*loops]
         self.token_bytes = sum(
             each.size * each.dtype.itemsize
             for each, lifetime in self.lifetimes.items()
@@ -104,7 +113,6 @@ class Layout:
         of_tensors = [Lifetime.TOKEN] * scan.n_x + [Lifetime.STATE] * scan.n_state
         of_tensors += [Lifetime.FIXED] * (len(scan.ranks) - len(of_tensors))
         of_tensors += [Lifetime.TOKEN] * scan.n_y + [Lifetime.STATE] * scan.n_state
-        of_tensors += [Lifetime.SUM] * scan.n_sums
         for array, uses in users.items():
             stages, items = zip(*uses.values(), strict=True)
             if array.tensor is not None:
@@ -116,14 +124,11 @@ class Layout:
                 found[array] = Lifetime.TOKEN if is_hoisted else Lifetime.STEP
         return found
 
-    def _tiles(self) -> int:
+    def _tiles(self, loops: Sequence[Loop]) -> int:
         """Programs cannot wait for each other, so each must compute all that it reads.
 
         All of them run a short loop, such as one on an adjoint's flags, on copies of their own.
         """
-        loops = [each for each in self._stages[Stage.RECURRENCE] if isinstance(each, Loop)]
-        if len(loops) < len(self._stages[Stage.RECURRENCE]):
-            return 1
         writers: dict[object, np.ndarray] = {}
 
         def writer_of(array: Array) -> np.ndarray:
@@ -137,9 +142,8 @@ class Layout:
         for loop in loops:
             for array, places in (each.write for each in loop.operations):
                 writer_of(array)[places], lifetime = tiles_of(loop), self.lifetimes.get(array)
-                is_shared = lifetime is Lifetime.SUM or array.size > TILE.value
-                if loop.size <= TILE.value and is_shared and lifetime is not Lifetime.TOKEN:
-                    return 1
+                if loop.size <= TILE.value < array.size and lifetime is not Lifetime.TOKEN:
+                    return 1  # A long array has no copies.
         for loop in loops:
             for array, places in (read for each in loop.operations for read in each.reads):
                 found = writer_of(array)[places]
@@ -149,15 +153,11 @@ class Layout:
 
     def _parts(self, stage: Stage, is_persistent: bool = False) -> list[Part]:
         """Return a stage as kernels, with products between them unless it is persistent."""
+        steps = {array: _STEPS.get(lifetime) for array, lifetime in self.lifetimes.items()}
         parts = list[Part]()
         for splits, items in itertools.groupby(
             self._stages[stage], lambda x: is_product(x) and not is_persistent
         ):
             run = list(items)
-            parts += run if splits else [self._segment(run)]  # type: ignore[arg-type]
+            parts += run if splits else [print_kernel(run, steps, self.weights)]  # type: ignore[arg-type]
         return parts
-
-    def _segment(self, items: Sequence[Item]) -> Segment:
-        steps = {array: _STEPS.get(lifetime) for array, lifetime in self.lifetimes.items()}
-        written = (self.lifetimes.get(op.write.array) for x in items for op in operations_in(x))
-        return Segment(print_kernel(items, steps, self.weights), Lifetime.SUM in written)
