@@ -65,6 +65,9 @@ class Thread(Frame):
     def scalar(self, value: ir.Value) -> ir.Value:
         return self.builder.extract_element(value, _I32(0))
 
+    def vector(self, value: ir.Value) -> ir.Value:
+        return VectorUnit(self.builder, 4, 1).splat(value)
+
     def each(
         self,
         slots: Slots,

@@ -12,7 +12,7 @@ from backsweep.compiler.backends.rows._frame import Descriptor, do_while
 from backsweep.compiler.backends.rows._pointwise import scalar_type
 from backsweep.compiler.backends.rows._search import bisect
 from backsweep.compiler.ir._program import Load, Search, Store
-from backsweep.kernels.cpu import INDEX, VectorUnit
+from backsweep.kernels.cpu import INDEX
 
 _Read: TypeAlias = Callable[[], ir.Value]
 _Write: TypeAlias = Callable[[ir.Value], None]
@@ -41,14 +41,11 @@ def _walk(builder: ir.IRBuilder, first: ir.Value, stride: ir.Value) -> Callable[
 
 
 def _zero(module: ir.Module, dtype: torch.dtype) -> ir.Value:
+    """Return the pointer that a load reads in place of an entry that is not there."""
     if (zero := module.globals.get("zero")) is None:
         zero = ir.GlobalVariable(module, INDEX, "zero", GLOBAL)
-        zero.initializer, zero.linkage, zero.global_constant, zero.align = (
-            INDEX(0),
-            "private",
-            True,
-            8,
-        )
+        zero.initializer, zero.global_constant = INDEX(0), True
+        zero.linkage, zero.align = "private", 8
     return zero.bitcast(scalar_type(dtype).as_pointer(GLOBAL))
 
 
@@ -63,7 +60,7 @@ def emit_load(thread: Thread, statement: Load) -> None:
     def load(_: ir.Value, __: _Read, write: _Write) -> None:
         value = builder.load(following())
         value = builder.icmp_signed("!=", value, value.type(0)) if dtype == torch.bool else value
-        write(VectorUnit(builder, 4, 1).splat(value))
+        write(thread.vector(value))
 
     thread.each(slots, thread.plan.is_short(statement), load)
 
@@ -101,32 +98,21 @@ def emit_store(thread: Thread, statement: Store) -> None:
 
 
 def emit_search(thread: Thread, statement: Search) -> None:
+    builder, buffer = thread.builder, thread.buffer(statement.buffer)
+    _, operand, results, right = statement
+    dtype, length = thread.dtype(operand), builder.select(thread.has_row, buffer.length, INDEX(0))
 
-    builder, buffer, dtype = (
-        thread.builder,
-        thread.buffer(statement.buffer),
-        thread.dtype(statement.operand),
-    )
-    length, splat = (
-        builder.select(thread.has_row, buffer.length, INDEX(0)),
-        VectorUnit(builder, 4, 1).splat,
-    )
+    def entry(index: ir.Value) -> ir.Value:
+        return builder.load(thread.address(buffer, index, dtype))
 
     def count(value: ir.Value) -> ir.Value:
-        def entry(index: ir.Value) -> ir.Value:
-            return builder.load(thread.address(buffer, index, dtype))
-
-        return splat(bisect(builder, entry, length, thread.scalar(value), dtype, statement.right))
+        return thread.vector(bisect(builder, entry, length, thread.scalar(value), dtype, right))
 
     if thread.plan.is_short(statement):
-        for slot, result in zip(
-            statement.operand.tolist(), statement.results.tolist(), strict=True
-        ):
+        for slot, result in zip(operand.tolist(), results.tolist(), strict=True):
             thread.write(result, count(thread.read(slot)))
-        return
-    results = thread.offsets_of(statement.results)
-    thread.each(
-        statement.operand,
-        False,
-        lambda n, read, _: thread.store(count(read()), results(n), torch.int64),
-    )
+    else:
+        at = thread.offsets_of(results)
+        thread.each(
+            operand, False, lambda n, read, _: thread.store(count(read()), at(n), torch.int64)
+        )

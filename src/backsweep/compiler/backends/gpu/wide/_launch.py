@@ -16,7 +16,8 @@ from backsweep.compiler.backends.features._arrays import Array, ArrayProgram, Op
 from backsweep.compiler.backends.features._schedule import Stage
 from backsweep.compiler.backends.gpu.wide._codegen import KernelCode, kernel_of
 from backsweep.compiler.backends.gpu.wide._layout import Layout, Lifetime, Part
-from backsweep.compiler.backends.gpu.wide._routines import TILE, WARPS
+from backsweep.compiler.backends.gpu.wide._memory import BlockMemory
+from backsweep.compiler.backends.gpu.wide._routines import WARPS
 from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.ir._scan import Scan
 from backsweep.compiler.ir._straight_line import StraightLine
@@ -57,39 +58,31 @@ def launch(scan: Scan, inputs: Sequence[Tensor], results: Sequence[Tensor], grou
         ]
 
     xs, state, arguments, weights = scan.inputs(grouped(inputs, scan.ranks))
-    ys, last, sums = scan.results(
-        grouped(results, [2 + (n < scan.n_y) for n in range(len(results))])
-    )
+    ranks = [3 if position < scan.n_y else 2 for position in range(len(results))]
+    ys, last, sums = scan.results(grouped(results, ranks))
     step_bytes = groups * batch * layout.token_bytes + sum(each.nbytes for each in sums)
     starts = range(0, steps, length := max(_BLOCK_BYTES // (step_bytes + 1), 1))
     with _runtime.launching_on(device), _devices.without_autocast():
         for start in reversed(starts) if scan.reverse else starts:
             given, found = ([x[:, start : start + length] for x in each] for each in (xs, ys))
             terms = [x.new_empty(groups, given[0].shape[1], *x.shape[1:]) for x in sums]
-            _Block(
-                layout, [*given, *state, *arguments, *weights, *found, *terms, *last], groups
-            ).run()
+            tensors = [*given, *state, *arguments, *weights, *found, *terms, *last]
+            _Block(layout, BlockMemory(layout, tensors, groups)).run()
             for total, own in zip(sums, terms, strict=True):
                 total += own.sum(1, dtype=total.dtype)
             state = last
 
 
 class _Block:
-    """Consecutive steps. Each array is a tensor [tiles, steps, groups, rows, n], which may be
-    expanded along any axis but the last. A state has its two copies in the place of the steps."""
+    """The launches of consecutive steps."""
 
-    def __init__(self, layout: Layout, tensors: Sequence[Tensor], groups: int) -> None:
-        self._layout, self._tensors, self._device = layout, tensors, tensors[0].device
-        _, self._steps, self._batch, _ = tensors[0].shape
-        self._groups, self._rows, scan = groups, groups * self._batch, layout.scan
-        self._arrays, self._alive = dict[Array, Tensor](), list[Tensor]()
-        self._states = []
-        for initial in tensors[scan.n_x : scan.n_x + scan.n_state]:
-            self._states.append(state := self._new(2, initial.shape[-1], initial.dtype, True))
-            state[:, 0] = initial
+    def __init__(self, layout: Layout, memory: BlockMemory) -> None:
+        self._layout, self._memory, self._device = layout, memory, memory.device
+        self._steps, self._rows = memory.steps, memory.groups * memory.batch
+        self._alive: list[Tensor] = []
 
     def run(self) -> None:
-        layout, scan = self._layout, self._layout.scan
+        layout = self._layout
         self._hoisted(Stage.BEFORE)
         if self._is_stepwise():
             step = [self._one_step(part) for part in layout.parts(Stage.RECURRENCE)]
@@ -97,17 +90,12 @@ class _Block:
                 for launch in step:
                     launch(done)
         else:
-            for product, packed in layout.weights.items():
-                self._arrays[packed] = (
-                    self._weight(product).flatten(1)[None, None, :, None].contiguous()
-                )
+            self._memory.pack_weights()
             for part in layout.parts(Stage.RECURRENCE, True):
                 assert isinstance(part, KernelCode)
                 self._kernel(part, (self._rows, layout.tiles, 1), self._steps)(0)
         self._hoisted(Stage.AFTER)
-        finals = scan.results(self._tensors[len(scan.ranks) :]).state
-        for final, state in zip(finals, self._states, strict=True):
-            final.copy_(state[0, self._steps & 1])
+        self._memory.store_last_state()
 
     def _is_stepwise(self) -> bool:
         """As for a layer: a persistent program reads all the weights at each step, for one row."""
@@ -121,14 +109,17 @@ class _Block:
     def _hoisted(self, stage: Stage) -> None:
         for part in self._layout.parts(stage):
             if isinstance(part, Operation):
-                _multiply(self._lines(part), self._weight(part), self._array(part.write.array)[0])
+                memory = self._memory
+                _multiply(
+                    memory.lines(part), memory.weight(part), memory.array(part.write.array)[0]
+                )
             else:
                 self._kernel(part, (self._rows * self._steps, 1, 1), 1)(0)
 
     def _one_step(self, part: Part) -> Callable[[int], None]:
         if isinstance(part, KernelCode):
             return self._kernel(part, (self._rows, 1, 1), 1)
-        weight, is_reversed = self._weight(part), self._layout.scan.reverse
+        weight, is_reversed = self._memory.weight(part), self._layout.scan.reverse
 
         def by_step(array: Array, tensor: Tensor) -> Sequence[Tensor]:
             """Return what each step uses, or a few that the steps use in turn."""
@@ -136,8 +127,8 @@ class _Block:
             is_token = self._layout.lifetimes[array] is Lifetime.TOKEN
             return parts[::-1] if is_token and is_reversed else parts
 
-        sources = by_step(part.reads[0].array, self._lines(part))
-        targets = by_step(part.write.array, self._array(part.write.array)[0])
+        sources = by_step(part.reads[0].array, self._memory.lines(part))
+        targets = by_step(part.write.array, self._memory.array(part.write.array)[0])
         return lambda done: _multiply(
             sources[done % len(sources)], weight, targets[done % len(targets)]
         )
@@ -145,72 +136,13 @@ class _Block:
     def _kernel(
         self, code: KernelCode, grid: tuple[int, int, int], steps: int
     ) -> Callable[[int], None]:
-        regions = send(np.array([*map(self._region, code.regions)], np.int64), self._device)
+        regions = send(np.array([*map(self._memory.region, code.regions)], np.int64), self._device)
         self._alive.append(regions)  # Later launches know it by its address alone.
         arguments = self._layout.constant(id(code), code.words, None, self._device), regions
-        scalars = self._batch, self._rows, steps
+        scalars = self._memory.batch, self._rows, steps
         kernel = kernel_of(code.source)
         call = _runtime.KernelLaunch(kernel, grid, self._device, arguments, scalars, OPTIONS)
         return in_compiler("Triton")(_runtime.repeated(call))
-
-    def _region(self, array: Array) -> list[int]:
-        tensor, lifetime = self._array(array), self._layout.lifetimes[array]
-        sizes = zip(tensor.shape[:4], tensor.stride(), strict=False)
-        tile, step, group, row = (tensor.itemsize * apart * (n > 1) for n, apart in sizes)
-        address = tensor.data_ptr()
-        # A kernel counts the steps that it has done.
-        is_next = lifetime is Lifetime.STATE and self._layout.is_next(array)
-        if is_next or (lifetime is Lifetime.TOKEN and self._layout.scan.reverse):
-            address, step = address + (tensor.shape[1] - 1) * step, -step
-        return [address, tile, group, row, step]
-
-    def _array(self, array: Array) -> Tensor:
-        if array not in self._arrays:
-            self._arrays[array] = self._place(array)
-        return self._arrays[array]
-
-    def _place(self, array: Array) -> Tensor:
-        layout, lifetime = self._layout, self._layout.lifetimes[array]
-        if lifetime is Lifetime.STATE:
-            return self._states[layout.state_part(array)]
-        if array.constants is not None:
-            return layout.constant(array, array.constants, array.dtype, self._device).view(
-                1, 1, 1, 1, -1
-            )
-        if array.tensor is None:
-            is_token = lifetime is Lifetime.TOKEN
-            return self._new(self._steps if is_token else 1, array.size, array.dtype, not is_token)
-        tensor = self._tensors[array.tensor]
-        if layout.scan.offsets["weight"] <= array.tensor < len(layout.scan.ranks):  # a table
-            return tensor.contiguous().flatten(1)[None, None, :, None]
-        if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
-            # The cotangent of a sum is one number, expanded: copy a row of it, not all.
-            distinct = tensor[tuple(slice(None if x else 1) for x in tensor.stride()[:-1])]
-            tensor = distinct.clone(memory_format=torch.contiguous_format).expand(tensor.shape)
-        return tensor.transpose(0, 1)[None] if lifetime is Lifetime.TOKEN else tensor[None, None]
-
-    def _new(self, steps: int, size: int, dtype: torch.dtype, is_reused: bool) -> Tensor:
-        copies = self._layout.tiles if is_reused and size <= TILE.value else 1
-        shape = copies, steps, self._groups, self._batch, size
-        return torch.empty(shape, dtype=dtype, device=self._device)
-
-    def _lines(self, product: Operation) -> Tensor:
-        """Return its left operand, [steps, groups, rows, lines, k]."""
-        [(array, places)] = product.reads
-        tensor = self._array(array)[0]
-        steps = len(tensor) if product in self._layout.weights else self._steps
-        tensor = tensor.expand(steps, self._groups, self._batch, -1)
-        apart = int(places[-1, 0] - places[0, 0]) // max(len(places) - 1, 1)
-        shape, strides = (*tensor.shape[:3], *places.shape), (*tensor.stride()[:3], apart, 1)
-        return tensor.as_strided(shape, strides, tensor.storage_offset() + int(places[0, 0]))
-
-    def _weight(self, product: Operation) -> Tensor:
-        """Return its right operand, [groups or 1, k, m]."""
-        assert product.window is not None
-        position, block, is_transposed, top, depth, left, width = product.window
-        weight = self._tensors[self._layout.scan.offsets["weight"] + position]
-        weight = weight[:, block] if weight.ndim == 4 else weight
-        return (weight.mT if is_transposed else weight)[:, top : top + depth, left : left + width]
 
 
 def _multiply(lines: Tensor, weight: Tensor, target: Tensor) -> None:

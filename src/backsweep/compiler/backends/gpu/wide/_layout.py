@@ -1,4 +1,4 @@
-"""Memory for a schedule's arrays, and its split into kernels and the library's products."""
+"""How long a schedule's arrays live, and its split into kernels and the library's products."""
 
 import enum
 import functools
