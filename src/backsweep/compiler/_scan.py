@@ -1,7 +1,6 @@
 """Runs a scan: tensors in, tensors out, no autograd. The schedule is chosen by shape."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep._warnings import SlowPathWarning
+from backsweep._warnings import warn_slow_path
 from backsweep.compiler._launch import Launcher, backend_for, check_device
 from backsweep.compiler._row_scan import spec_of
 from backsweep.compiler.backends import _eager
@@ -56,7 +55,7 @@ def run_scan(
         if not may_loop:
             raise
         message = f"A derivative of this cell ran as a Python loop, because {reason}."
-        warnings.warn(message, SlowPathWarning, stacklevel=1)
+        warn_slow_path(message)
         with _torch.own_saved_tensors():
             for total in scan.results(results).sums:  # A launch may have failed after others.
                 total.zero_()

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from backsweep._torch import tree_leaves
-from backsweep._warnings import SlowPathWarning
+from backsweep._warnings import warn_slow_path
 from backsweep.compiler import Unsupported
 from backsweep.nn._batch_statistics import call_checked
 from backsweep.nn._dispatch._checkpoint import run_checkpointed
@@ -67,7 +66,7 @@ class CellLoop:
         if obstacle:
             output, state = self._in_python(1, state)
             message = f"This cell ran as a Python loop, because {obstacle}."
-            warnings.warn(message, SlowPathWarning, stacklevel=2)
+            warn_slow_path(message)
         return map_tensors(lambda *pieces: torch.cat(pieces), first, output), state
 
     def _in_python(self, first: int, state: Any) -> tuple[Any, Any]:

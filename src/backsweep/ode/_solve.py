@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -14,7 +13,7 @@ from torch.nn.functional import pad
 from backsweep._dynamo import dynamo_disabled
 from backsweep._tape_context import unobserved
 from backsweep._torch import Nested
-from backsweep._warnings import SlowPathWarning
+from backsweep._warnings import warn_slow_path
 from backsweep.compiler import Unsupported
 from backsweep.ode._arguments import ArrayLike
 from backsweep.ode._callbacks import Callback
@@ -215,7 +214,5 @@ class _Integrator:
         solution = integrate(problem, self.u0, self.sensitivity)
         if obstacle:  # Only now, so that a fault in the user's code is reported as itself.
             self.compiles = False
-            warnings.warn(
-                f"This solve ran eagerly, because {obstacle}.", SlowPathWarning, stacklevel=7
-            )
+            warn_slow_path(f"This solve ran eagerly, because {obstacle}.")
         return solution

@@ -173,11 +173,13 @@ def test_a_refusal_by_the_assembler(model, u0, new_process, monkeypatch, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("states", "width"), [(257, 1), (128, 129)])
-def test_a_wide_field_runs_eagerly_and_says_so(states, width, device):
+@pytest.mark.parametrize(
+    ("states", "width", "cause"), [(257, 1, "257 states"), (128, 257, "65,792 weights")]
+)
+def test_a_wide_field_runs_eagerly_and_says_so(states, width, cause, device):
     down, up = nn.Linear(states, width, False), nn.Linear(width, states, False)
     field, u0 = nn.Sequential(down, up).to(device, torch.float64), torch.randn(2, states).double()
-    with pytest.warns(bs.SlowPathWarning, match=f"too wide .* {2 * states * width:,} weights"):
+    with pytest.warns(bs.SlowPathWarning, match=f"too wide .* {cause}"):
         sol = ode.solve(
             lambda t, u: field(u), u0.to(device), (0, 1), rtol=1e-9, atol=1e-9, compile=True
         )

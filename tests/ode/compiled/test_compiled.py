@@ -247,3 +247,10 @@ def test_a_gradient_with_and_without_that_of_the_times(trains_times, checkpoints
     inputs = [rate, *[save, end] * trains_times]
     found = torch.autograd.grad(sol.ys.sum() + sol.u_final.sum(), inputs)
     torch.testing.assert_close(found, torch.autograd.grad(exact, inputs))
+
+
+def test_a_fall_to_the_eager_path_warns_at_the_callers_line():
+    torch.optim.SGD([torch.ones(1)])  # It imports Dynamo, whose frames then surround a solve.
+    with pytest.warns(bs.SlowPathWarning, match="sort") as caught:
+        ode.solve(lambda t, u: u.sort()[0], torch.ones(3, 2), (0, 1), compile=True)
+    assert [each.filename for each in caught] == [__file__]

@@ -16,6 +16,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from backsweep.kernels import send
+
 Elements: TypeAlias = npt.NDArray[np.int64]
 
 NODE_SHIFT = 41
@@ -84,7 +86,9 @@ class GraphOperand:
         ]
         starts = np.zeros(self.nodes[-1] + 1, np.int64)
         starts[self.nodes[1:]] = np.cumsum([part.shape[1] for part in parts[:-1]])
-        index = torch.from_numpy(starts[self.elements >> NODE_SHIFT] + (self.elements & COLUMN))
+        index = send(
+            starts[self.elements >> NODE_SHIFT] + (self.elements & COLUMN), parts[0].device
+        )
         return (torch.cat(parts, 1) if len(parts) > 1 else parts[0])[:, index]
 
     @functools.cached_property

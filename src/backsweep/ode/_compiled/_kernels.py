@@ -4,7 +4,6 @@ Its tensors are plain, and may have an axis of groups in front. `_rules.py` join
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep._warnings import SlowPathWarning
+from backsweep._warnings import warn_slow_path
 from backsweep.compiler import Unsupported
 from backsweep.ode._adjoints._interpolating import ADVICE
 from backsweep.ode._adjoints._node import refuse_nan
@@ -176,7 +175,7 @@ class SolveKernels:
         except Unsupported as obstacle:
             found = tuple(self._again(launches, read, wanted, False))
             message = f"This derivative of a compiled solve ran eagerly, because {obstacle}."
-            warnings.warn(message, SlowPathWarning, stacklevel=1)
+            warn_slow_path(message)
             return found
 
     def _in_groups(self, tensors: Tensors, index: Tensor | None) -> Tensors:

@@ -38,7 +38,7 @@ from backsweep.ode._stepping._outputs import Outputs
 
 _DEFAULT = DiscreteAdjoint()
 _LARGEST_STATE = 4096
-_LARGEST_GPU_STATE, _MOST_GPU_PRODUCTS = 256, 32_768
+_LARGEST_GPU_STATE, _MOST_GPU_PRODUCTS = 256, 256**2
 _MOST_FORMS = 32  # that one problem keeps
 
 
@@ -122,13 +122,19 @@ def _solve(
 
 def _check_width(field: TracedFunction, u0: Tensor) -> None:
     """A thread multiplies alone, so a wide field is quicker in the library's products."""
-    states, products = u0.shape[1], field.graph.multiplications(field.weights)
-    if states > _LARGEST_GPU_STATE or products > _MOST_GPU_PRODUCTS:
-        raise Unsupported(
-            f"it is too wide for a GPU's thread: a sample has {states:,} states and f multiplies "
-            f"by {products:,} weights, where the limits are {_LARGEST_GPU_STATE} and "
-            f"{_MOST_GPU_PRODUCTS:,} (leave compile=True out, to use the library's products)"
-        )
+    sizes = {
+        "states in a sample": (u0.shape[1], _LARGEST_GPU_STATE),
+        "weights in the products of f": (
+            field.graph.multiplications(field.weights),
+            _MOST_GPU_PRODUCTS,
+        ),
+    }
+    for what, (size, limit) in sizes.items():
+        if size > limit:
+            raise Unsupported(
+                f"it is too wide for a GPU's thread, with {size:,} {what}, of at most {limit:,} "
+                "(pass compile=False, or compile it on the CPU)"
+            )
 
 
 def _plan(

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep._warnings import SlowPathWarning
+from backsweep._warnings import warn_slow_path
 from backsweep.compiler import Snapshot, Unsupported
 from backsweep.ode._autodiff._directions import FieldPoint, measure_scales
 from backsweep.ode._autodiff._linearisation import NoForwardMode, transform_order
@@ -117,7 +116,7 @@ def _keeping_graph(problem: Problem, u0: Tensor, request: Request, cause: str) -
                 f"equation. Leave out {' and '.join(request.for_adjoint)}."
             )
         message = f"{cause}. So odeint_adjoint keeps the whole graph, as odeint does."
-        warnings.warn(message, SlowPathWarning, stacklevel=2)
+        warn_slow_path(message)
     return by_backprop(problem, u0, request)
 
 

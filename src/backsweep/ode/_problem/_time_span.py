@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from backsweep.kernels import to_device
 from backsweep.ode._arguments import as_tensor
 from backsweep.ode._host_sync import largest
 from backsweep.ode._problem._layout import StateLayout
@@ -131,4 +132,4 @@ class TimeReader:
         for each in (times, *map(torch.as_tensor, listed)):
             if each.is_floating_point() and each.numel():
                 self._eps = max(self._eps, torch.finfo(each.dtype).eps)
-        return times.to(self._layout.device, torch.float64, copy=True)
+        return to_device(times.to(torch.float64, copy=True), self._layout.device)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import textwrap
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from backsweep import _torch
 from backsweep._torch import Edge, Edges, walk
-from backsweep._warnings import SlowPathWarning
+from backsweep._warnings import warn_slow_path
 from backsweep.kernels import prefer_huge_pages
 from backsweep.per_sample._graph import LossGraph, indices_in, kind_of, output_of
 from backsweep.per_sample._losses import separate_losses
@@ -38,7 +37,7 @@ def warn_once(graph: LossGraph, message: str) -> None:
     """Warn, unless these parameters have had this warning."""
     warned = _warned.setdefault(next(p for p in graph.parameters if p is not None), set())
     if message not in warned:
-        warnings.warn(message, SlowPathWarning, stacklevel=1)
+        warn_slow_path(message)
         warned.add(message)
 
 

@@ -47,7 +47,8 @@ class Launcher(RowLauncher):
 def _kernel_for(spec: KernelSpec) -> tuple[c_void_p, int]:
     device, words = spec.device, context_words(spec)
     if 8 * words > _PARAMETER_BYTES:
-        raise Unsupported("it reads more tensors than a GPU's kernel can be given")
+        count = len(spec.tensors)
+        raise Unsupported(f"it reads {count:,} tensors, too many for a GPU (stack the small ones)")
     emulation = _devices.emulation_of(device)
     machine_code = emulation.machine_code if emulation else _assembler.machine_code
 
