@@ -64,7 +64,8 @@ def pytest_collection_modifyitems(items):
         path, sensitivity = map(item.callspec.params.get, ("either_path", "sensitivity"))
         if path == "compiled" or item.get_closest_marker("on_default_device"):
             item.add_marker("generates_kernels")
-        if device == "strict" and item.get_closest_marker("generates_kernels") and not HAS_TRITON:
+        is_interpreted = device == "strict" and item.get_closest_marker("generates_kernels")
+        if is_interpreted and (not HAS_TRITON or item.get_closest_marker("many_launches")):
             return False
         if path == "compiled" and isinstance(sensitivity, str) and sensitivity != "discrete":
             return False

@@ -211,6 +211,7 @@ def test_many_checkpoints_are_swept_again_together(device):
     torch.testing.assert_close(found, with_gradients([expected, *last], inputs))
 
 
+@pytest.mark.many_launches
 def test_a_sum_over_many_steps_keeps_its_digits(device):
     shift = torch.zeros(1, requires_grad=True)
     output, _ = bs.nn.Recurrence(lambda x, _: (x + shift, None), compile=True)(
