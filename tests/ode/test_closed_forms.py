@@ -48,7 +48,7 @@ def flow(matrix, inflow, u, time):
     transfer=pair(or_zero(-1, 1)),
     inflow=pair(or_zero(-2, 2)),
     offset=st.one_of(st.just((0.0, 0.0)), pair(or_zero(-2, 2))),
-    dose=or_zero(0, 5),
+    dose=pair(or_zero(0, 5)),  # One dose for both would have a gradient whose terms can cancel.
     dose_time=numbers(0.5, 5),
 )
 def test_linear_system_with_a_dose(rates, transfer, inflow, offset, dose, dose_time, device):

@@ -38,7 +38,9 @@ READS = {
         torch.bucketize(t, KNOTS), table[:, 1], 2
     ),
     "by the state": lambda table, t, u: table[:, 0, 0][torch.searchsorted(KNOTS, u)].abs(),
-    "integers": lambda table, t, u: table[:, 0][torch.tensor([3, 1, 4, 1, 5, 2, 6])[slot(t)]],
+    "integers": lambda table, t, u: table[:, 0][
+        torch.tensor([3, 1, 4, 1, 5, 2, 6]).to(t.device)[slot(t)]
+    ],
     "the state": lambda table, t, u: u.gather(1, slot(t)[:, None] % 2) * table[0],
     "its own knots": lambda table, t, u: table[0] * torch.searchsorted(u.exp().cumsum(1), 3 * u),
 }
