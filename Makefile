@@ -68,11 +68,11 @@ triton-matrix: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
 # The part of that which CI has time for: each cell, arithmetic, GPU and release, not each mix.
 triton-check: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) -m interpreted \
-		-k "not (test_modes.py and (relu or lstm))"
+		-k "not (test_modes.py and (relu or lstm or one_argument or vmap_hessian))"
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled \
 		-k "sm_80 and (not every_variant or lstm-float32 or gru-bfloat16 or relu-float16)"
 	PYTHONPATH=$(OLDEST_TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled \
-		-k "sm_90 and (not every_variant or projected or tanh-float32)"
+		-k "sm_90 and (not every_variant or projected-float64 or projected-tf32 or tanh-float32)"
 
 # Compiled solves and cells without a GPU: each kernel runs on the strict device, and is assembled
 # for sm_80 and sm_90. Only the newer Triton can interpret them, so the older one compiles them.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import triton.language as tl
-from triton.language.extra.cuda import libdevice
+from triton.language.extra import libdevice
 
 from backsweep.compiler.backends._cache import in_compiler
 from backsweep.compiler.backends.features._arrays import Access, Array, Kind, Operation
