@@ -21,8 +21,9 @@ TORCH_oldest := torch==$(OLDEST_TORCH)
 TORCH_newest := torch
 TEST_PACKAGES := hypothesis pytest pytest-xdist torchdiffeq "torchjd[quadprog-projector]"
 
-.PHONY: demo test test-more test-all device-test torch-matrix integration-test \
-	avalanche-test triton-check triton-matrix gpu-kernel-check gpu-kernel-matrix lint docs bench wheel-check
+.PHONY: demo test test-slow test-all device-test torch-matrix integration-test \
+	avalanche-test triton-check triton-matrix gpu-kernel-check gpu-kernel-test \
+	gpu-kernel-registers gpu-kernel-matrix lint docs bench wheel-check
 
 demo: $(VENV)/has-package
 	$(BIN)/backsweep demo
@@ -31,9 +32,8 @@ demo: $(VENV)/has-package
 test: $(VENV)/has-dev
 	$(PYTEST) $(SKIP_TRITON) --quick
 
-# As much more as CI has time for.
-test-more: test
-	$(PYTEST) $(SKIP_TRITON) --more
+test-slow: $(VENV)/has-dev
+	$(PYTEST) $(SKIP_TRITON) --slow
 
 test-all: test
 	$(PYTEST) $(SKIP_TRITON) --rest
@@ -67,8 +67,8 @@ triton-matrix: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
 
 # The part of that which CI has time for: each cell, arithmetic, GPU and release, not each mix.
 triton-check: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
-	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) -m interpreted \
-		-k "not (test_modes.py and (relu or lstm or one_argument or vmap_hessian))"
+	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(PYTEST) --interpreted \
+		-k "not (one_argument or vmap_hessian)"
 	PYTHONPATH=$(TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled \
 		-k "sm_80 and (not every_variant or lstm-float32 or gru-bfloat16 or relu-float16)"
 	PYTHONPATH=$(OLDEST_TRITON) TRITON_INTERPRET=0 $(PYTEST) -m compiled \
@@ -77,8 +77,12 @@ triton-check: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
 # Compiled solves and cells without a GPU: each kernel runs on the strict device, and is assembled
 # for sm_80 and sm_90. Only the newer Triton can interpret them, so the older one compiles them.
 ON_STRICT := $(PYTEST) --device=strict -m generates_kernels --assemble=$(OLDEST_TRITON)
-gpu-kernel-check: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
+gpu-kernel-check: gpu-kernel-test gpu-kernel-registers
+
+gpu-kernel-test: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)
 	PYTHONPATH=$(TRITON) $(ON_STRICT) tests/ode/test_reference_cases.py tests/compiler/backends
+
+gpu-kernel-registers: $(VENV)/has-dev $(TRITON)
 	PYTHONPATH=$(TRITON) $(BIN)/python -m benchmarks --only gpu_kernels.registers
 
 gpu-kernel-matrix: $(VENV)/has-dev $(TRITON) $(OLDEST_TRITON)

@@ -13,7 +13,8 @@ from hypothesis import is_hypothesis_test
 
 OPTIONS = {
     "--quick": "run each value of each parameter, but not each mix, and no slow test",
-    "--more": "run each value again, in the cases that --quick leaves out, slow ones included",
+    "--slow": "run each value of each parameter among the slow cases",
+    "--interpreted": "run each value of each parameter among the cases for Triton's interpreter",
     "--rest": "run what --quick leaves out",
     "--sample": "run one case of each test function",
 }
@@ -58,9 +59,12 @@ def quick(cases):
     return next(rounds, [])
 
 
-def more(cases):
-    first = quick(cases)
-    return next(rotation(case for case in cases if case not in first), [])
+def first_round(cases):
+    return next(rotation(cases), [])
+
+
+def slow(cases):
+    return first_round(case for case in cases if has_marker(case, "slow"))
 
 
 def sample(cases):
@@ -69,15 +73,16 @@ def sample(cases):
     if is_hypothesis_test(cases[0].obj):
         return kept
     others = (case for case in cases if case not in kept and not has_marker(case, "unsampled"))
-    return kept + next(rotation(others), [])[:1]
+    return kept + first_round(others)[:1]
 
 
 def select(items, option):
     functions = defaultdict(list)
     for item in items:
-        if not has_marker(item, "interpreted", "compiled"):
+        is_interpreted = has_marker(item, "interpreted")
+        if is_interpreted == (option == "--interpreted") and not has_marker(item, "compiled"):
             functions[item.nodeid.partition("[")[0]].append(item)
-    choose = {"--sample": sample, "--more": more}.get(option, quick)
+    choose = {"--sample": sample, "--slow": slow, "--interpreted": first_round}.get(option, quick)
     chosen = {case for cases in functions.values() for case in choose(cases)}
     return set(items) - chosen if option == "--rest" else chosen
 

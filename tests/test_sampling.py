@@ -67,15 +67,9 @@ def test_quick_and_the_rest_are_every_case_once(selected):
     assert (quick | rest, quick & rest, len(everything)) == (everything, set(), 36 + 9 + 4 + 3 + 2)
 
 
-def test_more_has_each_value_in_other_mixes_and_the_slow_cases(selected):
-    more = selected("--more")
-    table = cases(more, "table")
-    assert set(itertools.chain(*(case.split("-") for case in table))) == set("012345abxyz")
-    assert (len(table), cases(more, "partly_slow"), more & selected("--quick")) == (
-        6,
-        ["a2"],
-        set(),
-    )
+def test_slow_and_interpreted_cases_have_a_run_each(selected):
+    assert selected("--slow") == {("partly_slow", "a2")}
+    assert selected("--interpreted") == {("partly_interpreted", "1")}
 
 
 def test_sample_has_one_case_of_each_function(selected):

@@ -48,7 +48,9 @@ def assert_as_the_loop(cell, device, inputs=2, **options):
 @pytest.mark.on_default_device
 @pytest.mark.parametrize("mode", MODES)
 def test_every_mode(mode):
-    compare(mode, cell_problem(CELLS["MinGRU"](), is_ragged=False))
+    """It is small, as the interpreter takes each row of each direction in turn."""
+    problem = cell_problem(manual()["MinGRU"](2, 2), is_ragged=False)
+    compare(mode, problem._replace(x=problem.x[:, :2].clone()))
 
 
 @pytest.mark.parametrize("name", ["SLSTM", "LIF", "indexed", "blocks"])

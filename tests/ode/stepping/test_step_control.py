@@ -206,6 +206,7 @@ def test_stiff_solver_keeps_its_long_steps(tensor):
 
 
 @pytest.mark.slow
+@pytest.mark.unsampled
 def test_a_gradient_costs_few_more_steps_at_tight_tolerances(tensor):
     k = tensor([0.04, 3e7, 1e4])
 
