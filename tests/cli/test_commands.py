@@ -21,6 +21,7 @@ runpy.run_module("backsweep", run_name="__main__")
 
 
 @pytest.mark.slow
+@pytest.mark.unsampled
 def test_demo_learns_and_every_mode_is_right(device, tmp_path):
     program = ["-c", ON_STRICT_DEVICE] if device.type == "strict" else ["-m", "backsweep"]
     command = [sys.executable, *program, "demo", "--device", str(device), "--plot"]

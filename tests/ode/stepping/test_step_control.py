@@ -263,6 +263,7 @@ def test_one_parameter_does_not_hide_another(amplitude, sensitivity, either_path
 
 
 @pytest.mark.slow
+@pytest.mark.unsampled
 def test_nor_under_a_transform(leaf):
     for transform in torch.func.jacfwd, torch.func.grad:
         found = transform(beside_a_large_state)(leaf([0.0, 0.01]).detach())
