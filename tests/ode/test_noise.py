@@ -311,4 +311,14 @@ def test_a_trained_jump_needs_a_stop(compile, tensor):
     lagged = stop_at(tensor(0.11), time + 0.2)
     assert slope(lambda t, u: compared(t - 0.2, u), callbacks=lagged) == pytest.approx(2)
     assert slope(compared, callbacks=stop_at(time)) == pytest.approx(2)
+    scaled = slope(lambda t, u: 2 * (3 * (time - t) / 2 > 0) + 0 * u, callbacks=stop_at(time))
+    assert scaled == pytest.approx(2)
+    for repeated in (
+        lambda t, u: compared(t % 0.5, u),
+        lambda t, u: compared(t - 0.5 * (2 * t).floor(), u),
+        lambda t, u: compared((t - 0.86).abs(), u),
+        lambda t, u: (t % 0.5 - time).sign() + 0 * u,
+    ):
+        with pytest.raises(ValueError, match="more than once"):
+            slope(repeated, callbacks=stop_at(time))
     assert slope(lambda t, u: held(t)) == pytest.approx(2)

@@ -9,11 +9,16 @@ from backsweep import _torch
 from backsweep.ode._autodiff._higher_orders import is_varied
 from backsweep.ode._host_sync import largest
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._inspection._dataflow import TIME, dataflow
+from backsweep.ode._problem._inspection._dataflow import TIME, dataflow, sources
 from backsweep.ode._problem._inspection._discontinuities import COMPARISONS
 from backsweep.ode._problem._inspection._trace import CallSite, CallTrace, trace
 
 _ROUNDINGS = 16
+_AFFINE = {
+    *("add", "sub", "rsub", "neg", "clone", "contiguous", "detach", "to", "type_as", "float"),
+    *("double", "getitem", "view", "view_as", "reshape", "reshape_as", "flatten", "squeeze"),
+    *("unsqueeze", "expand", "expand_as", "broadcast_to", "repeat", "unbind", "cat", "stack"),
+}
 
 
 def refuse_trained_switch(problem: Problem, traced: CallTrace, t: Tensor, u: Tensor) -> None:
@@ -21,7 +26,13 @@ def refuse_trained_switch(problem: Problem, traced: CallTrace, t: Tensor, u: Ten
     the same trained tensors."""
     flow = dataflow(traced)
     in_time = (traced.calls[n] for n in flow.jumps if flow.operands[n].smooth == TIME)
-    sites = {call.site for call in in_time if call.is_trained and call.name in COMPARISONS}
+    sites = {call.site for call in in_time if call.is_trained}
+    if sites and not sites <= set(_single_switches(traced)):
+        raise ValueError(
+            "f or noise may jump more than once at times that need a gradient, as with t % period "
+            "or sign, and steps with noise= do not look for those switches. Write each as t < time "
+            'and list it in a PresetTimeCallback, or read a "hold" Interpolation with those knots.'
+        )
     unmatched: dict[CallSite, Tensor] = {}
     for stop in _trained_stops(problem) if sites else ():
         at = stop.detach().to(t.dtype).expand_as(t).clone()
@@ -40,6 +51,23 @@ def refuse_trained_switch(problem: Problem, traced: CallTrace, t: Tensor, u: Ten
             "look for that switch. List that same time, with its gradient, in a PresetTimeCallback "
             "whose affect returns u."
         )
+
+
+def _single_switches(traced: CallTrace) -> Iterator[CallSite]:
+    """Yield the comparisons whose sides are affine in `t`, so that one stop can serve each."""
+    timed, curved, jumps = {0}, set[int](), dataflow(traced).jumps
+    for index, call in enumerate(traced.calls):
+        read = [traced.tensors[each].storage for each in sources(call)]
+        if not any(in_time := [each in timed for each in read]):
+            continue
+        is_straight = curved.isdisjoint(read)
+        if is_straight and call.name in COMPARISONS:
+            yield call.site
+        is_scaled = {"mul": sum(in_time) == 1, "div": not any(in_time[1:])}.get(call.name)
+        written = {traced.tensors[each].storage for each in call.results}
+        timed |= written
+        if not is_straight or index in jumps or not (call.name in _AFFINE or is_scaled):
+            curved |= written
 
 
 def _trained_stops(problem: Problem) -> Iterator[Tensor]:
