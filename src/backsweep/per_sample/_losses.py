@@ -85,6 +85,14 @@ def check_gramian_size(rows: int) -> None:
         )
 
 
+def check_cross_gramian_size(rows: int, columns: int) -> None:
+    if rows * columns > MAX_GRAMIAN**2:
+        raise ValueError(
+            f"There are {rows} losses and {columns} other_losses, but a Gramian may have at most "
+            f"{MAX_GRAMIAN**2} entries. Use smaller batches, and join the results."
+        )
+
+
 def separate_losses(losses: Tensor) -> Edges | None:
     """Return an edge for each loss, if `losses` is a stack of scalars. Constants have no node."""
     node = losses.grad_fn

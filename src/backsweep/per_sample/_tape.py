@@ -1,9 +1,10 @@
 """`record` and its tape: per-sample gradients, and what is made of them."""
 
 import contextlib
+import functools
 import numbers
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Literal, overload
 
 import torch
@@ -15,12 +16,20 @@ from backsweep._dynamo import force_eager
 from backsweep._tape_context import recording
 from backsweep.kernels import backend, requested_backend, without_vendor
 from backsweep.per_sample._graph import LossGraph, differentiating, kind_of
-from backsweep.per_sample._losses import Losses, check_gramian_size, read_losses
+from backsweep.per_sample._losses import (
+    Losses,
+    check_cross_gramian_size,
+    check_gramian_size,
+    read_losses,
+)
 from backsweep.per_sample._planner import CotangentOverflow, Planner
 from backsweep.per_sample._readback import Readback
+from backsweep.per_sample._snapshot import ParameterSnapshot
 from backsweep.per_sample.coupling._observer import ForwardObserver
 from backsweep.per_sample.jacobian._clipping import MaxNorm, clip, read_bounds, refuse_infinite
 from backsweep.per_sample.jacobian._jacobian import Jacobian
+
+_CROSS_USAGE = "For two tapes, call tape.gramian(losses, other_losses, other_tape=other_tape)."
 
 
 class Tape:
@@ -60,6 +69,7 @@ class Tape:
         self._model, self._chunk_size = model, chunk_size
         self._recorded = range(_torch.serial_number(), sys.maxsize)
         self._observer = ForwardObserver(model)
+        self._snapshot = ParameterSnapshot(model)
         self._hook_count = _torch.hook_count()  # While it stays so, nothing recorded has a hook.
 
     def gradients(self, losses: Losses) -> dict[str, Tensor]:
@@ -80,12 +90,40 @@ class Tape:
         with self._jacobian(losses) as (_, jacobian):
             return jacobian.norms().to(jacobian.dtype)
 
-    def gramian(self, losses: Losses) -> Tensor:
+    def gramian(
+        self,
+        losses: Losses,
+        other_losses: Losses | None = None,
+        *,
+        other_tape: "Tape | None" = None,
+    ) -> Tensor:
         """Return the inner products `⟨g[i], g[j]⟩`: [B, B], in at least float32.
 
+        With `other_losses`, whose gradients are `h`, return `⟨g[i], h[j]⟩` instead: [B, N]. The
+        two batches may differ in size and in length.
+
+        Example:
+            >>> model = nn.Linear(2, 1, bias=False)
+            >>> with bs.record(model) as test_tape:
+            ...     test_losses = model(torch.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]]))[:, 0]
+            >>> with bs.record(model) as tape:
+            ...     losses = model(torch.tensor([[3.0, 4.0], [0.0, 1.0]]))[:, 0]
+            >>> tape.gramian(losses, test_losses, other_tape=test_tape).tolist()
+            [[3.0, 4.0, 7.0], [0.0, 1.0, 1.0]]
+
         Args:
-            losses: [B], or a list of B scalars. B is at most 32,768.
+            losses: [B], or a list of B scalars. Alone, B is at most 32,768.
+            other_losses: [N], or a list of N scalars. B times N is at most 2³⁰.
+            other_tape: the tape that recorded `other_losses`; by default, this one.
+
+        Raises:
+            ValueError: if the two tapes have different parameters, or a parameter has changed
+                since either began.
         """
+        if other_losses is not None:
+            return self._cross_gramian(losses, other_losses, other_tape)
+        if other_tape is not None:
+            raise TypeError(f"other_tape was given without other_losses. {_CROSS_USAGE}")
         with self._jacobian(losses, check_count=check_gramian_size) as (_, jacobian):
             return jacobian.gramian().to(jacobian.dtype)
 
@@ -153,6 +191,47 @@ class Tape:
             return sums
         return sums, dict(zip(names, norms, strict=True)) if isinstance(bounds, list) else norms[0]
 
+    def _cross_gramian(
+        self, losses: Losses, other_losses: Losses, other_tape: "Tape | None"
+    ) -> Tensor:
+        other, named = self if other_tape is None else other_tape, self._trainable()
+        self._check_comparable(other, named)
+        with contextlib.ExitStack() as stack:
+            _, rows = stack.enter_context(self._jacobian(losses))
+            check_count = functools.partial(check_cross_gramian_size, rows.count)
+            reading = other._jacobian(other_losses, check_count=check_count, named=named)
+            try:
+                _, columns = stack.enter_context(reading)
+            except (TypeError, ValueError, RuntimeError) as error:
+                if type(error) not in (TypeError, ValueError, RuntimeError):
+                    raise
+                usage = f" {_CROSS_USAGE}" if other_tape is None else ""
+                raise type(error)(f"In other_losses: {error}{usage}") from error
+            return rows.cross_gramian(columns).to(rows.dtype)
+
+    def _check_comparable(self, other: "Tape", named: Mapping[str, Tensor]) -> None:
+        """Raise unless both tapes have recorded the parameters `named`, as they are now."""
+        if not isinstance(other, Tape):
+            raise TypeError(
+                f"other_tape is a {type(other).__name__}. "
+                "Pass what `with bs.record(model) as tape` gives."
+            )
+        mine, theirs = ({id(p): n for n, p in each.items()} for each in (named, other._trainable()))
+        if lone := [
+            name for key, name in (mine | theirs).items() if (key in mine) != (key in theirs)
+        ]:
+            raise ValueError(
+                f"other_tape recorded another model: the two do not share the parameter {lone[0]}. "
+                "Pass the same model to both calls of bs.record, and not a copy or a part of it."
+            )
+        for which, tape in ("this tape", self), ("other_tape", other):
+            if change := tape._snapshot.first_change():
+                raise ValueError(
+                    f"The parameter {change} after {which} began, so the two batches' gradients "
+                    "cannot be compared. Record both again after each optimiser step, "
+                    "load_state_dict or other change to the parameters."
+                )
+
     def _trainable(self) -> dict[str, Tensor]:
         named = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
         if not named:
@@ -170,17 +249,19 @@ class Tape:
         allow_empty: bool = True,
         check_count: Callable[[int], None] | None = None,
         independent: bool = False,
+        named: Mapping[str, Tensor] | None = None,
     ) -> Iterator[tuple[Iterable[str], Jacobian]]:
         """Yield the parameters' names and their Jacobian.
 
         Args:
             independent: raise unless each loss depends on the data of its own sample alone.
+            named: the trainable parameters, if they are wanted in another order.
         """
         readback = Readback()
         losses = read_losses(given, allow_empty=allow_empty, readback=readback)
         if check_count:
             check_count(len(losses))
-        named = self._trainable()
+        named = named or self._trainable()
         parameters = list(named.values())
         check_parameters(parameters)
         if not len(losses):

@@ -126,12 +126,33 @@ class JacobianBlock(abc.ABC):
         parts = (abs_power(tile, power, out=tile).sum(0) for _, tile in self.by_samples(dtype))
         return summed(parts).view(self.rows, self.columns)
 
-    def gramian(self, dtype: torch.dtype) -> Tensor:
-        """Return [count, count]."""
+    def gramian(self, other: "JacobianBlock", dtype: torch.dtype) -> Tensor:
+        """Return the inner products with `other`, a block of the same tensor: [count, its count].
+
+        `other` may be this block itself.
+        """
+        if (found := self.direct_gramian(other, dtype)) is not None:
+            return found
+        if other is not self and (found := other.direct_gramian(self, dtype)) is not None:
+            return found.T
+        return self.tiled_gramian(other, dtype)
+
+    def direct_gramian(self, other: "JacobianBlock", dtype: torch.dtype) -> Tensor | None:
+        """Return `gramian` without tiles of this block, if that is cheaper and as accurate."""
+        return None
+
+    def tiled_gramian(self, other: "JacobianBlock", dtype: torch.dtype) -> Tensor:
+        def product(rows: slice) -> Tensor:
+            tile = self.tile(dtype, ALL, rows).flatten(1)
+            return tile @ (tile if other is self else other.tile(dtype, ALL, rows).flatten(1)).T
+
+        larger = max(self, other, key=lambda block: (not block.splits_rows, block.count))
+        return summed(map(product, larger.row_spans()))
+
+    def row_spans(self) -> Iterable[slice]:
+        """Split the rows into spans that fill a tile for all samples."""
         height = max(tile_size(self.device) // max(self.count * self.columns, 1), _FEWEST_ROWS)
-        pieces = spans(self.rows, height) if self.splits_rows and self.rows else [ALL]
-        tiles = (self.tile(dtype, ALL, rows).flatten(1) for rows in pieces)
-        return summed(tile @ tile.T for tile in tiles)
+        return spans(self.rows, height) if self.splits_rows and self.rows else [slice(0, self.rows)]
 
     def tile_spans(self, total: int, numbers: int) -> Iterator[slice]:
         """Split `total` items, of `numbers` each, into spans that fill a tile."""
@@ -195,10 +216,10 @@ class DenseBlock(JacobianBlock):
             return super().weighted(weights)
         return (weights @ self.values.flatten(1)).view(self.rows, self.columns)
 
-    def gramian(self, dtype: torch.dtype) -> Tensor:
-        if self.values.dtype != dtype:
-            return super().gramian(dtype)
-        return self.values.flatten(1) @ self.values.flatten(1).T
+    def direct_gramian(self, other: JacobianBlock, dtype: torch.dtype) -> Tensor | None:
+        if isinstance(other, DenseBlock) and self.values.dtype == other.values.dtype == dtype:
+            return self.values.flatten(1) @ other.values.flatten(1).T
+        return None
 
 
 class MaskedBlock(JacobianBlock):

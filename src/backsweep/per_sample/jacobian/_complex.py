@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from backsweep.per_sample.jacobian._blocks import (
+    DenseBlock,
     JacobianBlock,
     row_norms,
     summed,
@@ -54,8 +55,16 @@ class ComplexBlock(JacobianBlock):
     def powers(self, dtype: torch.dtype, power: int) -> Tensor:
         return self._interleaved(lambda part: part.powers(dtype, power))
 
-    def gramian(self, dtype: torch.dtype) -> Tensor:
-        return summed(part.gramian(dtype) for part in self.parts.values())
+    def direct_gramian(self, other: JacobianBlock, dtype: torch.dtype) -> Tensor | None:
+        if isinstance(other, ComplexBlock):
+            theirs = other.parts
+        elif isinstance(other, DenseBlock):
+            theirs = {place: DenseBlock(other.values[..., place::2]) for place in self.parts}
+        else:
+            return None
+        if not (shared := [place for place in self.parts if place in theirs]):
+            return torch.zeros(self.count, other.count, dtype=dtype, device=self.device)
+        return summed(self.parts[place].gramian(theirs[place], dtype) for place in shared)
 
     def _interleaved(self, reduce: Callable[[JacobianBlock], Tensor]) -> Tensor:
         """Return [R, C], given what reduces a part to [R, C / 2]."""

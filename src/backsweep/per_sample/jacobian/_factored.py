@@ -105,14 +105,9 @@ class OuterBlock(FactoredBlock):
                 return (left * right).to(dtype)
         if not self.has_factored_norms or (wide := self._squaring_dtype(dtype)) is None:
             return super().norms(dtype)
-        sums, uncancelled = [], []
-        for _, left, right in self._factors(wide, extra=2 * self.owners.length**2):
-            pairs = (left @ left.mT).mul_(right @ right.mT)
-            sums.append(pairs.sum((1, 2)))
-            uncancelled.append(pairs.abs_().sum((1, 2)))
-            del pairs  # before the next are formed
-        norms = (squares := _blocks.joined(sums)).sqrt().to(dtype)
-        if (inexact := _blocks.cancelling(squares, _blocks.joined(uncancelled))) is not None:
+        squares, uncancelled = self._squared_norms(wide)
+        norms = squares.sqrt().to(dtype)
+        if (inexact := _blocks.cancelling(squares, uncancelled)) is not None:
             for samples, tile in self.by_samples(dtype, inexact):
                 norms[samples] = _blocks.tile_norms(tile)
         return norms
@@ -123,33 +118,83 @@ class OuterBlock(FactoredBlock):
         left, right = (_blocks.abs_power(factor, power) for factor in self._whole(wide))
         return (left.T @ right).to(dtype)
 
-    def gramian(self, dtype: torch.dtype) -> Tensor:
-        count, length = self.count, self.owners.length
-        factored = count * length**2 * (self.rows + self.columns)
-        is_cheaper = 0 < factored < (length + count) * self.rows * self.columns
-        if is_cheaper and (narrowest := self._squaring_dtype(dtype)):
+    def direct_gramian(self, other: JacobianBlock, dtype: torch.dtype) -> Tensor | None:
+        if isinstance(other, DenseBlock):
+            return self._gramian_with_dense(other, dtype)
+        if not (isinstance(other, OuterBlock) and self._prefers_pairs(other)):
+            return None
+        dtypes = {block._squaring_dtype(dtype) for block in dict.fromkeys([self, other])}
+        if None not in dtypes:
+            narrowest = dtype if dtypes == {dtype} else torch.float64
             for wide in dict.fromkeys([narrowest, torch.float64]):
-                if (gramian := self._factored_gramian(wide, dtype)) is not None:
+                if (gramian := self._factored_gramian(other, wide, dtype)) is not None:
                     return gramian.to(dtype)
-        return super().gramian(dtype)
+        return None
 
-    def _factored_gramian(self, wide: torch.dtype, dtype: torch.dtype) -> Tensor | None:
-        """Return the Gramian in `wide`, unless its tokens cancel too far for `dtype`."""
-        count, length = self.count, self.owners.length
+    def _prefers_pairs(self, other: "OuterBlock") -> bool:
+        """Whether pairs of tokens take less arithmetic than dense tiles do."""
+        mine, theirs = (block.count * block.owners.length for block in (self, other))
+        pairs, tiles = mine * theirs, mine + self.count * other.count
+        if not pairs:
+            return False
+        if other is not self:  # Each sample's own pairs are formed too, to test for cancellation.
+            pairs += mine * self.owners.length + theirs * other.owners.length
+            tiles += theirs
+        return pairs * (self.rows + self.columns) < tiles * self.rows * self.columns
+
+    def _factored_gramian(
+        self, other: "OuterBlock", wide: torch.dtype, dtype: torch.dtype
+    ) -> Tensor | None:
+        """Return the Gramian in `wide`, unless a sample's tokens cancel too far for `dtype`."""
+        slack = torch.finfo(dtype).eps / torch.finfo(wide).eps
+        if other is not self and (self._cancels(wide, slack) or other._cancels(wide, slack)):
+            return None
+        length, other_length = self.owners.length, other.owners.length
         left, right = self._whole(wide)
-        if length == 1:
-            return (left @ left.T).mul_(right @ right.T)
+        other_left, other_right = (left, right) if other is self else other._whole(wide)
+        if length == other_length == 1:
+            return (left @ other_left.T).mul_(right @ other_right.T)
         pieces, uncancelled = [], []
-        for samples in self.tile_spans(count, count * length**2):
+        for samples in self.tile_spans(self.count, length * len(other_left)):
             tokens = slice(samples.start * length, samples.stop * length)
-            pairs = (left[tokens] @ left.T).mul_(right[tokens] @ right.T)
-            pairs = pairs.view(-1, length, count, length)
+            pairs = (left[tokens] @ other_left.T).mul_(right[tokens] @ other_right.T)
+            pairs = pairs.view(-1, length, other.count, other_length)
             pieces.append(pairs.sum((1, 3)))
-            uncancelled.append(pairs.diagonal(samples.start, 0, 2).abs().sum((0, 1)))
-        gramian, bounds = _blocks.joined(pieces), _blocks.joined(uncancelled)
-        allowed = torch.finfo(dtype).eps / torch.finfo(wide).eps
-        inexact = _blocks.cancelling(gramian.diagonal().clone(), bounds, allowed)
+            if other is self:  # Each sample's own pairs are among these.
+                uncancelled.append(pairs.diagonal(samples.start, 0, 2).abs().sum((0, 1)))
+        gramian = _blocks.joined(pieces)
+        if other is not self:
+            return gramian
+        inexact = _blocks.cancelling(gramian.diagonal().clone(), _blocks.joined(uncancelled), slack)
         return gramian if inexact is None else None
+
+    def _gramian_with_dense(self, other: DenseBlock, dtype: torch.dtype) -> Tensor | None:
+        """Sum `a . (G x)` over tokens, for each gradient G of `other`. This squares no factor."""
+        length = self.owners.length
+        is_cheaper = length == 1 or (length and other.count == 1)
+        if not is_cheaper or (wide := self._squaring_dtype(dtype)) is None:
+            return None
+        (left, right), pieces = self._whole(wide), []
+        for samples in self.tile_spans(other.count, max(len(left), self.rows) * self.columns):
+            products = (left @ other.values[samples].to(wide)).mul_(right)
+            pieces.append(products.view(len(products), self.count, length * self.columns).sum(2))
+        return _blocks.joined(pieces).T.to(dtype)
+
+    def _cancels(self, dtype: torch.dtype, slack: float) -> bool:
+        """Whether the tokens of any sample cancel too far for their pairs to stand for it."""
+        if self.owners.length == 1:
+            return False
+        return _blocks.cancelling(*self._squared_norms(dtype), slack) is not None
+
+    def _squared_norms(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return the sum over each sample's pairs of tokens, and that of their magnitudes."""
+        sums, uncancelled = [], []
+        for _, left, right in self._factors(dtype, extra=2 * self.owners.length**2):
+            pairs = (left @ left.mT).mul_(right @ right.mT)
+            sums.append(pairs.sum((1, 2)))
+            uncancelled.append(pairs.abs_().sum((1, 2)))
+            del pairs  # before the next are formed
+        return _blocks.joined(sums), _blocks.joined(uncancelled)
 
     def _squaring_dtype(self, dtype: torch.dtype) -> torch.dtype | None:
         """Return `dtype` or float64, whichever first has room to square the factors apart."""
@@ -273,13 +318,43 @@ class LookupBlock(FactoredBlock):
         values = _blocks.abs_power(self._entries[1].to(dtype), power)
         return values.new_zeros(self.shape).index_add_(0, self.left, values)
 
-    def gramian(self, dtype: torch.dtype) -> Tensor:
+    def direct_gramian(self, other: JacobianBlock, dtype: torch.dtype) -> Tensor:
+        if other is self:
+            return self._own_gramian(dtype)
+        tokens, values = self._entries
+        rows = self.taken[tokens]
+        if isinstance(other, LookupBlock):
+            shared = np.intersect1d(rows, other.taken)
+            tokens = tokens[np.isin(rows, shared)]
+            rows, other = shared.searchsorted(self.taken[tokens]), other._compact(shared)
+        # Each entry meets the row that it took, in all the gradients of `other`.
+        total = values.new_zeros(self.count, other.count, dtype=dtype)
+        for span in other.row_spans():
+            start, stop = rows.searchsorted([span.start, span.stop])
+            if start == stop:
+                continue
+            tile, inside = other.tile(dtype, ALL, span), tokens[start:stop]
+            places = np.stack([inside, rows[start:stop] - span.start, self.owners.on_host[inside]])
+            indices = send(places, self.device)
+            for piece in self.tile_spans(len(inside), other.count * self.columns):
+                chosen, met, owners = indices[:, piece]
+                products = tile.index_select(1, met).mul_(torch.embedding(values, chosen))
+                total.index_add_(0, owners, products.sum(2).T)
+        return total
+
+    def _compact(self, rows: Array) -> "LookupBlock":
+        """Return the block of just `rows`, which are sorted, for its tiles alone."""
+        compact = LookupBlock(len(rows), self.left, self.right, self.owners)
+        compact.taken = np.where(
+            np.isin(self.taken, rows), rows.searchsorted(self.taken), len(rows)
+        )
+        return compact
+
+    def _own_gramian(self, dtype: torch.dtype) -> Tensor:
         if self.device.type != "cpu":
-            used, taken = np.unique(self.taken, return_inverse=True)
-            compact = LookupBlock(len(used), self.left, self.right, self.owners)
-            compact.taken = taken
+            compact = self._compact(np.unique(self.taken))
             if compact.numbers <= _GPU_TILES * _blocks.tile_size(self.device):
-                return JacobianBlock.gramian(compact, dtype)
+                return compact.tiled_gramian(compact, dtype)
         tokens, values = self._entries
         total = values.new_zeros(self.count * self.count, dtype=dtype)
         _, starts, sizes = np.unique(self.taken[tokens], return_index=True, return_counts=True)

@@ -1,6 +1,6 @@
 """The gradients of many losses, held as blocks and pullbacks, and the reductions over them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from backsweep.per_sample.jacobian._blocks import (
     JacobianBlock,
     joined,
     row_norms,
+    summed,
     tile_size,
     widened,
 )
@@ -20,6 +21,7 @@ from backsweep.per_sample.jacobian._real_view import from_real, real_numel
 
 # Bytes of a pullback's gradients that a Gramian holds. Past this it repeats the pass for the rest.
 MAX_DENSE_BYTES = 2**28
+_LEAST_PRODUCT = 2.0**-80  # Much below this, the terms of an inner product have underflowed.
 _TINY = 2.0**-36  # a little above the least norm that `_is_out_of_range` lets stand
 
 
@@ -152,6 +154,45 @@ class Jacobian:
 
         return gramian_of(self.count, blocks, self.first_dtype, self.device)
 
+    @speculative
+    def cross_gramian(self, other: "Jacobian") -> Tensor:
+        """Return [count, its count] for other gradients of the same parameters, as `gramian`."""
+        dtype = torch.promote_types(self.first_dtype, other.first_dtype)
+        if not (shared := self._used() & other._used()):
+            return torch.zeros(self.count, other.count, dtype=dtype, device=self.device)
+
+        def total(dtype: torch.dtype) -> Tensor:
+            if self.count >= other.count:
+                pairs = self._paired(other, shared, dtype)
+            else:
+                pairs = ((mine, theirs) for theirs, mine in other._paired(self, shared, dtype))
+            return summed(a.gramian(b, dtype).to(self.device) for a, b in pairs).contiguous()
+
+        gramian = total(dtype)
+        if dtype == torch.float64:
+            return gramian
+        largest = (torch.linalg.vector_norm(gramian, torch.inf, axis) for axis in (0, 1))
+        return total(torch.float64) if unlikely(_is_cross_out_of_range, *largest) else gramian
+
+    def _used(self) -> set[int]:
+        return {*self.blocks, *(index for each in self.pullbacks for index in each.indices)}
+
+    def _paired(
+        self, other: "Jacobian", indices: Collection[int], dtype: torch.dtype
+    ) -> Iterator[tuple[JacobianBlock, JacobianBlock]]:
+        """Yield both blocks of the parameters at `indices`. `other` has no more gradients."""
+        held = {i: block for i, block in self.blocks.items() if i in other.blocks}
+        for group, block in self.packed(held, dtype):
+            if block is held[group[0]]:
+                yield block, other.blocks[group[0]]
+            else:
+                tiles = [other.blocks[index].tile(dtype).flatten(1) for index in group]
+                yield block, DenseBlock(joined(tiles, 1))
+        rest = {index for index in indices if index not in held}
+        for mine, theirs in zip(self.in_order(rest), other.in_order(rest), strict=True):
+            if mine and theirs:
+                yield mine, theirs
+
     def weighted(self, weights: Tensor) -> list[Tensor | None]:
         """Return the gradients of `weights @ losses`; None for a parameter that is not used."""
         results: dict[int, Tensor] = {}
@@ -161,14 +202,19 @@ class Jacobian:
             results |= zip(pullback.indices, pullback.weighted(weights), strict=True)
         return [results.get(index) for index in range(len(self.parameters))]
 
-    def in_order(self) -> Iterator[JacobianBlock | None]:
-        """Yield each parameter's block, running the pullbacks for a few parameters at a time."""
-        sources = {index: pullback for pullback in self.pullbacks for index in pullback.indices}
+    def in_order(self, wanted: Collection[int] | None = None) -> Iterator[JacobianBlock | None]:
+        """Yield each parameter's block, running the pullbacks for a few parameters at a time.
+
+        Args:
+            wanted: the indices of the parameters; by default, all.
+        """
+        indices = range(len(self.parameters)) if wanted is None else wanted
+        sources = {i: each for each in self.pullbacks for i in each.indices if i in indices}
         ready: dict[int, JacobianBlock] = {}
-        for index in range(len(self.parameters)):
+        for index in sorted(indices):
             if index in sources and index not in ready:
                 group, size = [], 0
-                for later in (i for i in sources[index].indices if i >= index):
+                for later in (i for i in sources[index].indices if i >= index and i in sources):
                     size += self.count * self.parameters[later].nbytes
                     if later == index or size <= MAX_DENSE_BYTES:
                         group.append(later)
@@ -190,7 +236,7 @@ def gramian_of(
     """
 
     def total(dtype: torch.dtype) -> Tensor:
-        parts = (block.gramian(dtype).to(device) for block in blocks())
+        parts = (block.gramian(block, dtype).to(device) for block in blocks())
         if (gramian := next(parts, None)) is None:
             gramian = torch.zeros(count, count, dtype=dtype, device=device)
         for part in parts:
@@ -215,6 +261,14 @@ def norms_need_float64(norms: Tensor) -> bool:
 
 def _is_out_of_range(squares: Array, magnitudes: Array) -> bool:
     """Whether squared norms overflowed or underflowed. Some rows may be truly zero."""
-    smallest = 2.0**-80  # Much below this, the terms of the sum have underflowed.
-    fine = (squares >= smallest) | (magnitudes == 0)
+    fine = (squares >= _LEAST_PRODUCT) | (magnitudes == 0)
     return not (fine.all() and np.isfinite(magnitudes).all() and squares.any())
+
+
+def _is_cross_out_of_range(columns: Array, rows: Array) -> bool:
+    """The same for a cross Gramian, given the largest magnitude in each column and each row."""
+    if not (np.isfinite(rows).all() and rows.any()):
+        return True
+    # An entry is of the order of its row's largest times its column's, over the largest of all.
+    least_row, least_column = (float(each[each > 0].min()) for each in (rows, columns))
+    return least_row * least_column / float(rows.max()) < _LEAST_PRODUCT
