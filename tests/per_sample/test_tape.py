@@ -47,6 +47,24 @@ def test_grad_graph_and_random_stream_are_left_alone(device):
     assert_matches([p.grad for p in model.parameters()], [2 * grad for grad in before])
 
 
+@pytest.mark.filterwarnings("ignore:backsweep is")
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_retained_grad_is_left_alone(mixed, model, x):
+    with bs.record(model) as tape:
+        hidden = model[:2](x)
+        hidden.retain_grad()
+        losses = model[2](hidden.cumsum(0) if mixed else hidden).sum(1)
+    expected = model[2].weight.sum(0) * (torch.arange(5, 0, -1).to(x)[:, None] if mixed else 1)
+    rows = as_matrix(jacobian_by_loop(losses, list(model.parameters())))
+    hidden.grad = None
+    assert_matches(tape.gramian(losses, losses[:2]), rows @ rows[:2].T)
+    assert hidden.grad is None
+    losses.sum().backward(retain_graph=True)
+    assert_matches(tape.norms(losses), rows.norm(dim=1))
+    bs.descent.backward(losses, model.parameters(), bs.descent.Mean(), tape=tape)
+    assert_matches(hidden.grad, expected.expand_as(hidden))
+
+
 @pytest.mark.parametrize("quantity", QUANTITIES)
 def test_nothing_keeps_the_graph_alive(quantity, device):
     model = parts(first=nn.Linear(2, 2), rnn=bs.nn.GRU(2, 3), head=nn.Linear(3, 1)).to(device)

@@ -16,7 +16,11 @@ from backsweep.kernels import send
 from backsweep.per_sample import Tape
 from backsweep.per_sample._graph import differentiating
 from backsweep.per_sample._losses import Losses, read_losses
-from backsweep.per_sample._tape import check_chunk_size, check_samples_are_local
+from backsweep.per_sample._tape import (
+    check_chunk_size,
+    check_samples_are_local,
+    keeping_retained_grads,
+)
 from backsweep.per_sample.jacobian._real_view import real_shape
 
 
@@ -95,7 +99,7 @@ def backward(
         form = [real_shape(p) for p in local.parameters], aggregation._replace(function=None)
     shards = Shards(ranks, ranks.gather(RankRequest(len(values), per_sample, shard_size, form)))
     aggregation.check_size(shards.count, local.parameters)
-    with differentiating(local.jacobian.device):
+    with differentiating(local.jacobian.device), keeping_retained_grads(tape):
         with ranks:
             own = local.differentiate(tape, chunk_size)
         summaries = ranks.gather(own)

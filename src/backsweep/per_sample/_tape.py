@@ -268,7 +268,7 @@ class Tape:
             yield named, Jacobian(0, parameters, parameters[0].device)
             return
         graph = LossGraph(losses, parameters)
-        with differentiating(losses.device):
+        with differentiating(losses.device), keeping_retained_grads(self):
             raises = [CotangentOverflow] if independent else []
             planner = planner_for(self, graph, None, raises, readback)
             try:
@@ -344,6 +344,11 @@ def independent_gradients(tape: Tape, losses: Losses) -> dict[str, Tensor]:
     """`tape.gradients` for a caller that will clip them: it raises where `clipped_sum` would."""
     with tape._jacobian(losses, independent=True) as (names, jacobian):
         return dict(zip(names, jacobian.dense(), strict=True))
+
+
+def keeping_retained_grads(tape: Tape | None) -> contextlib.AbstractContextManager[None]:
+    """The passes that find owners scale the losses, and must not reach an activation's `.grad`."""
+    return tape._observer.keeping_retained_grads() if tape else contextlib.nullcontext()
 
 
 def planner_for(

@@ -1,5 +1,9 @@
 """What a forward pass shows that its graph does not: its constants, and its batch statistics."""
 
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,6 +24,19 @@ class ForwardObserver(TapeObserver):
         super().__init__()
         self.model, self.constants = model, Constants(model)
         self.batch_norms: list[BatchNormCall] = []
+        self._retained: list[weakref.ref[torch.Tensor]] = []
+
+    @contextlib.contextmanager
+    def keeping_retained_grads(self) -> Iterator[None]:
+        """Undo what backward passes add to the activations that had `retain_grad` called."""
+        with contextlib.ExitStack() as stack:
+            for tensor in (each() for each in self._retained):
+                if tensor is not None and (node := tensor.grad_fn) is not None:
+                    stack.callback(setattr, tensor, "grad", tensor.grad)
+                    # A batched pass leaves a gradient that the next pass could not add to.
+                    stack.enter_context(node.register_prehook(functools.partial(_clear, tensor)))
+                    tensor.grad = None
+            yield
 
     def is_constant(self, value: object) -> bool:
         return all(
@@ -47,8 +64,14 @@ class ForwardObserver(TapeObserver):
         name = name.partition(".")[0]  # without an operator's overload
         if name in BATCH_NORMS and (call := read_call(function, name, args, kwargs, result)):
             self.batch_norms.append(call)
+        if name == "retain_grad":
+            self._retained.append(weakref.ref(args[0]))
         self.constants.follow(name, args, kwargs, result)
         return result
+
+
+def _clear(tensor: torch.Tensor, _: object) -> None:
+    tensor.grad = None
 
 
 @probe(SEES_BATCH_NORM)
