@@ -44,6 +44,18 @@ def test_on_a_recurrent_layer(name, x, device):
     assert_matches(update_of(layer), theirs.as_aggregator(name, x)(oracle(layer, x)), 1e-8)
 
 
+@pytest.mark.parametrize("name", ["TrimmedMean", "UPGrad", "ExcessMTLWeighting"])
+def test_a_lambda_cannot_pass_the_gramian_off_as_the_jacobian(name, x, device):
+    layer, method = make_layer("gru", 2, 3, device=device), theirs.make(name, x)
+    losses = per_row(9 * layer(x)[0], 1)
+    with pytest.raises(TypeError, match=f"{name}, which takes the Jacobian. Pass that object"):
+        bs.descent.backward(losses, layer.parameters(), lambda matrix: method(matrix))
+    assert all(parameter.grad is None for parameter in layer.parameters())
+    inner = aggregation.UPGradWeighting()
+    bs.descent.backward(losses, layer.parameters(), lambda gramian: inner(gramian))
+    assert_matches(update_of(layer), aggregation.UPGrad()(oracle(layer, x)), 1e-8)
+
+
 @pytest.mark.parametrize("name", ["UPGrad", "DualProj"])
 def test_our_projections_are_theirs_without_the_regularisation(name, device):
     rows = torch.randn(30, 40, dtype=torch.float64, device=device)

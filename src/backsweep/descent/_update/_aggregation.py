@@ -7,13 +7,14 @@ the wrong matrix, most return something of the right shape, so the kind is read 
 TorchJD is never imported here: whoever holds one of its objects has imported it.
 """
 
+import contextlib
 import inspect
 import sys
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from backsweep import _torch
 from backsweep.descent._weighting import Weighting
@@ -44,7 +45,8 @@ class Aggregation(NamedTuple):
         if not matrix.isfinite().all():
             return None, None
         if not self.gives_update:
-            return self._read_weights(self.function(matrix), matrix), None
+            with _refusing_jacobian_methods(self.function, matrix, self.takes_jacobian):
+                return self._read_weights(self.function(matrix), matrix), None
         if not self.gives_weights:
             return None, _read_update(self.function(matrix), matrix)
         found: list[object] = []
@@ -83,6 +85,26 @@ class Aggregation(NamedTuple):
                 "Have it handle zero gradients, or use one of bs.descent's."
             )
         return weights.to(matrix.dtype)
+
+
+def _refusing_jacobian_methods(
+    function: object, matrix: Tensor, is_jacobian: bool
+) -> contextlib.AbstractContextManager[object]:
+    """Raise if `function` hands the Gramian on to what takes the Jacobian, as a lambda might."""
+    if is_jacobian or _TORCHJD not in sys.modules or isinstance(function, _classes("Weighting")):
+        return contextlib.nullcontext()
+
+    def check(module: nn.Module, given: tuple[object, ...]) -> None:
+        if not (given and given[0] is matrix) or type(module) in _classes(*_READ_NO_ENTRIES):
+            return
+        is_weighting = isinstance(module, _classes("Weighting"))
+        if isinstance(module, _classes("Aggregator")) or (is_weighting and _takes_jacobian(module)):
+            raise TypeError(
+                "weighting is a function, and so gets the Gramian, but it passed that to TorchJD's "
+                f"{type(module).__name__}, which takes the Jacobian. Pass that object itself."
+            )
+
+    return nn.modules.module.register_module_forward_pre_hook(check)
 
 
 def _read_update(update: object, jacobian: Tensor) -> Tensor:
