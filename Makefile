@@ -15,6 +15,10 @@ OLDEST_TRITON := $(VENV)/triton-3.6.0
 AVALANCHE := $(VENV)/avalanche
 AVALANCHE_TESTS := tests/integrations/test_avalanche.py
 
+# These ask for torchvision too, but do not import it for what we test. So pip is not to resolve them.
+CURVATURE := curvlinops-for-pytorch==3.0.1 laplace-torch==0.5.1 backpack-for-pytorch==1.7.1 \
+	einconv==0.1.0 einops==0.8.2 linear-operator==0.6.1 unfoldNd==0.2.3
+
 # The oldest torch that pyproject.toml allows, and the newest that pip can get.
 OLDEST_TORCH := $(shell sed -n 's/^dependencies = .*"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
 TORCH_oldest := torch==$(OLDEST_TORCH)
@@ -52,7 +56,7 @@ test-on-%-torch: | $(BIN)/python
 	$(VENV)/$*-torch/bin/python -c "import torch; print('torch', torch.__version__)"
 	OMP_NUM_THREADS=1 $(VENV)/$*-torch/bin/pytest $(PYTEST_FLAGS) $(SKIP_TRITON)
 
-integration-test: $(VENV)/has-integrations
+integration-test: $(VENV)/has-integrations $(VENV)/has-curvature
 	$(PYTEST) $(SKIP_TRITON) \
 		$(filter-out $(AVALANCHE_TESTS),$(wildcard tests/integrations/test_*.py))
 
@@ -121,6 +125,10 @@ $(VENV)/has-package: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/has-dev $(VENV)/has-bench $(VENV)/has-integrations: $(VENV)/has-%: $(VENV)/has-package
 	$(INSTALL) --editable ".[$*]"
+	@touch $@
+
+$(VENV)/has-curvature: Makefile | $(VENV)/has-integrations
+	$(INSTALL) --no-deps $(CURVATURE)
 	@touch $@
 
 $(AVALANCHE)/has-avalanche: pyproject.toml | $(BIN)/python

@@ -60,6 +60,7 @@ nav:
       - cells.md
       - per-sample.md
       - descent.md
+      - curvature.md
       - continual.md
       - ode.md
       - driven.md

@@ -13,7 +13,7 @@ import backsweep as bs
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 # These need other libraries, and run in tests/integrations.
-INTEGRATIONS = "avalanche.md", "export.md", "integrations.md"
+INTEGRATIONS = "avalanche.md", "curvature.md", "export.md", "integrations.md"
 
 
 def examples_in(text):
