@@ -29,6 +29,58 @@ def batches(*tensors, size):
     return list(zip(*(tensor.split(size) for tensor in tensors), strict=True))
 
 
+def flat(tensors):
+    return torch.cat([tensor.to_dense().flatten() for tensor in tensors])
+
+
+def gradients(loss, model):
+    """Return the loss, and then its gradients."""
+    found = torch.autograd.grad(loss, list(model.parameters()), None, True, materialize_grads=True)
+    return [loss, *found]
+
+
+def mse(output, target):
+    """The strict device cannot run `mse_loss`, which resizes its result."""
+    return (output - target).square().mean()
+
+
+def huber(output, target):
+    return F.huber_loss(output, target, reduction="none")
+
+
+def backward(method, loss, batch, weight=1):
+    """Fill `.grad` as a training step with `method` does."""
+    if isinstance(method, bs.continual.GEM | bs.continual.AGEM):
+        loss.backward()
+        method.project()
+    else:
+        given = [batch] if isinstance(method, bs.continual.LwF) else []
+        (loss + weight * method.penalty(*given)).backward()
+
+
+def drift(model):
+    """Move the parameters, as another task's training would."""
+    for parameter in model.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+
+
+def grown(head, kept, outputs):
+    """Return a new head, whose first `kept` rows are those of `head`."""
+    new = nn.Linear(head.in_features, outputs).to(head.weight)
+    new.weight.data[:kept], new.bias.data[:kept] = head.weight.data[:kept], head.bias.data[:kept]
+    return new
+
+
+def nearest_in_cone(gradient, references):
+    """Return the nearest vector that opposes no reference, by trying every set of active ones."""
+    gradient, references, candidates = gradient.cpu(), references.cpu(), []
+    for active in itertools.product([False, True], repeat=len(references)):
+        rows = references[list(active)]
+        candidates.append(gradient - torch.linalg.pinv(rows) @ rows @ gradient)
+    feasible = [each for each in candidates if (references @ each > -1e-11).all()]
+    return min(feasible, key=lambda each: (each - gradient).norm())
+
+
 def negative_log_likelihood(likelihood, output, target):
     if likelihood == "categorical":
         return F.cross_entropy(output.view(-1, output.shape[-1]), target.view(-1), reduction="sum")

@@ -6,11 +6,22 @@ import pytest
 import torch
 from torch import distributed as dist
 from torch import nn
+from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import backsweep as bs
-from backsweep.continual import AGEM, EWC, fisher, mas
-from tests.continual.models import Tagger, batches, fisher_by_loop, mean_by_loop
+from backsweep.continual import AGEM, EWC, GEM, LwF, Replay, fisher, mas
+from tests.continual.models import (
+    Tagger,
+    batches,
+    drift,
+    fisher_by_loop,
+    flat,
+    gradients,
+    mean_by_loop,
+    mse,
+    nearest_in_cone,
+)
 from tests.models.parts import grads
 from tests.oracle import assert_matches
 from tests.ranks import Scenarios
@@ -71,9 +82,67 @@ def projection(sizes, device):
     agem = AGEM(DistributedDataParallel(model))
     if loader:
         agem.consolidate(loader)
-    nn.functional.cross_entropy(model(words, oracle=True), labels).neg().backward()
+    F.cross_entropy(model(words, oracle=True), labels).neg().backward()
     assert agem.project()
     assert_matches(grads(model), [torch.zeros_like(p) for p in model.parameters()])
+
+
+@scenario(uneven=([4, 1],), empty=([0, 3],))
+def replay_under_ddp(sizes, device):
+    model, (words, labels), loader = start(sizes, device)
+    wrapped = DistributedDataParallel(model.eval())
+    replay = Replay(wrapped, distill=0.5)
+    replay.consolidate(loader)
+    before = model(words, oracle=True).detach()
+    drift(model)
+    (wrapped(words[:2]).square().mean() + replay.penalty()).backward()
+    now = model(words, oracle=True)
+    expected = now[:2].square().mean() + F.cross_entropy(now, labels) + mse(now, before) / 2
+    assert_matches(grads(model), gradients(expected, model)[1:])
+
+
+@scenario()
+def one_memory_and_other_draws_on_each_rank(device):
+    rank, seen = dist.get_rank(), []
+    torch.manual_seed(rank)
+    replay = Replay(model := nn.Linear(1, 2).to(device), capacity=6, batch_size=3)
+    for task in range(2):
+        x = torch.arange(5.0 + rank).view(-1, 1) + 100 * rank + 10 * task
+        replay.consolidate([(x, torch.zeros(len(x)).long())])
+    with pytest.raises((ValueError, RuntimeError), match="out of range"):
+        replay.consolidate([(x, torch.full((len(x),), 2 * rank))])
+    model.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].view(-1).tolist()))
+    replay.penalty()
+    dist.all_gather_object(draws := [None, None], seen)
+    kept = [float(x) for _, (x, _) in replay.state_dict()["rows"]]
+    assert sorted(draws[0] + draws[1]) == sorted(set(kept))
+    assert replay.state_dict()["seen"] == 22
+
+
+@scenario(uneven=([4, 1],), empty=([0, 3],))
+def a_constraint_for_each_task(sizes, device):
+    model, (words, labels), loader = start(sizes, device)
+    gem, lone = GEM(DistributedDataParallel(model)), (words[:1].flip(1), labels[:1] + 1)
+    gem.consolidate(loader)
+    gem.consolidate([] if dist.get_rank() else [lone])
+    losses = [F.cross_entropy(model(x, oracle=True), y) for x, y in ((words, labels), lone)]
+    references = torch.stack([flat(gradients(loss, model)[1:]) for loss in losses])
+    (model.table.weight.sum() - sum(losses)).backward()
+    expected = nearest_in_cone(flat(grads(model)), references)
+    assert gem.project()
+    assert_matches(flat(grads(model)).cpu(), expected, 1e-9)
+
+
+@scenario()
+def distillation_under_ddp(device):
+    model, (words, _), _ = start([2, 2], device)
+    wrapped, mine = DistributedDataParallel(model.eval()), words[dist.get_rank() :: 2]
+    lwf, before = LwF(wrapped, likelihood="gaussian"), model(words, oracle=True).detach()
+    lwf.consolidate()
+    drift(model)
+    (wrapped(mine).mean() + lwf.penalty(mine)).backward()
+    now = model(words, oracle=True)
+    assert_matches(grads(model), gradients(now.mean() + mse(now, before), model)[1:])
 
 
 @scenario()

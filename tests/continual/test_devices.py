@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from backsweep.continual import AGEM, EWC, MAS, SI, accuracy, fisher, mas
-from tests.continual.models import Tagger
+from backsweep.continual import AGEM, EWC, GEM, MAS, SI, LwF, Replay, accuracy, fisher, mas
+from tests.continual.models import Tagger, backward
 from tests.models.parts import grads
 from tests.oracle import assert_matches
 from tests.strict_device import counted
@@ -31,15 +31,14 @@ def moved(loader, device):
 def step(method, batch, weight=1, **options):
     model, (x, y) = method.model, batch
     model.zero_grad()
-    loss = -F.cross_entropy(model(x), y)  # It opposes A-GEM's memory.
-    if isinstance(method, AGEM):
-        loss.backward()
-        method.project()
-    else:
-        (loss + weight * method.penalty()).backward()
+    backward(method, -F.cross_entropy(model(x), y), batch, weight)  # It opposes the memory.
     torch.optim.SGD(model.parameters(), 0.1).step()
     if isinstance(method, SI):
         method.update(**options)
+
+
+def der(model):
+    return Replay(model, distill=0.5)
 
 
 def trained(kind, model, loader):
@@ -73,7 +72,7 @@ def test_batches_may_be_on_either_device(measure, model, loader, device):
     assert_same(measure(twin, moved(loader, device)), expected)
 
 
-@pytest.mark.parametrize("kind", [EWC, MAS, SI, AGEM])
+@pytest.mark.parametrize("kind", [EWC, MAS, SI, AGEM, GEM, der, LwF])
 @pytest.mark.parametrize("to_cpu", [True, False])
 def test_a_checkpoint_resumes_on_another_device(kind, to_cpu, model, loader, device):
     here, there = (device, "cpu") if to_cpu else ("cpu", device)
@@ -126,7 +125,10 @@ def test_si_notices_a_loss_scale_that_begins_inside_a_task(model, loader, device
 @pytest.mark.strict_only
 @pytest.mark.parametrize(
     ("kind", "options", "waits"),
-    [(EWC, {}, 0), (MAS, {}, 0), (SI, {}, 0), (SI, {"loss_scale": 1}, 0), (AGEM, {}, 7)],
+    [
+        *[(EWC, {}, 0), (MAS, {}, 0), (SI, {}, 0), (SI, {"loss_scale": 1}, 0)],
+        *[(AGEM, {}, 7), (GEM, {}, 7), (Replay, {}, 5), (der, {}, 7), (LwF, {}, 3)],
+    ],
 )
 def test_waits_of_a_training_step(kind, options, waits, model, loader, device):
     method, batch = trained(kind, model, loader), moved(loader, device)[0]

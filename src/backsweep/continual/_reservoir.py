@@ -1,17 +1,22 @@
 """A uniform sample of all the rows seen. Vitter, "Random sampling with a reservoir", 1985."""
 
+import bisect
+import copy
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
-from backsweep.continual._arguments import check_not_empty
+# The number of a task, a batch of one sample on the CPU, and for DER++ that sample's outputs.
+# It is a plain tuple, so that a checkpoint can hold it.
+Row: TypeAlias = tuple[Any, ...]
 
 
 class Reservoir:
-    """Each of `rows` is the number of its task, and a batch of one sample on the CPU.
+    """The samples that a method remembers, as `rows`.
 
     A batch's *columns* have an entry for each sample: they are tensors, or lists of strings. The
     rest of it is the same for all its samples.
@@ -22,12 +27,12 @@ class Reservoir:
 
     def __init__(self, capacity: int, batch_dims: Sequence[int]) -> None:
         self.capacity, self.batch_dims = capacity, batch_dims
-        self.rows: list[tuple[int, Any]] = []
+        self.rows: list[Row] = []
         self.seen = self.tasks = 0
         self.generator = torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu")))
 
     def add(self, loader: Iterable[Any]) -> None:
-        """Offer every sample of a task. If it raises, nothing has changed."""
+        """Offer every sample of a task. If it raises or there are none, nothing has changed."""
         rows, seen, generator = list(self.rows), self.seen, self.generator.clone_state()
         for batch in loader:
             size = self.size_of(batch)
@@ -38,17 +43,54 @@ class Reservoir:
                     rows.append((self.tasks, self._row(batch, row)))
                 elif (slot := int(chance * seen)) < self.capacity:
                     rows[slot] = self.tasks, self._row(batch, row)
-        check_not_empty(seen - self.seen)
-        self.rows, self.seen, self.generator, self.tasks = rows, seen, generator, self.tasks + 1
+        if seen > self.seen:
+            self.rows, self.seen, self.generator = rows, seen, generator
+            self.tasks += 1
 
-    def sample(self, count: int) -> list[tuple[int, Any]]:
-        """Return up to `count` different rows, as a task and a batch for each task and form."""
-        order = torch.randperm(len(self.rows), generator=self.generator, device="cpu")
+    def empty_copy(self) -> Self:
+        """Return a reservoir for one shard of the next task, to `merge` afterwards."""
+        shard = copy.copy(self)
+        shard.rows, shard.seen = [], 0
+        return shard
+
+    def merge(self, shards: Sequence[Self], balanced: bool) -> None:
+        """Take in a task's shards. Equal arguments give equal results, on any rank.
+
+        Args:
+            balanced: give each task an equal share, or all of its rows if they are fewer.
+        """
+        self.generator = shards[0].generator
+        if balanced:
+            tasks = [*self.by_task(self.rows).values(), self._uniform(shards)]
+            tasks.sort(key=len)  # What a small task leaves over goes to the larger ones.
+            rows: list[Row] = []
+            for done, task in enumerate(tasks):
+                rows += self.sample(task, (self.capacity - len(rows)) // (len(tasks) - done))
+        else:
+            rows = self._uniform([self, *shards])
+        self.rows, self.seen = rows, self.seen + sum(shard.seen for shard in shards)
+        self.tasks += 1
+
+    def sample(self, rows: Sequence[Row], count: int | None = None, skip: int = 0) -> list[Row]:
+        """Shuffle `rows`, and return up to `count`, after `skip` and round to the start again."""
+        order = torch.randperm(len(rows), generator=self.generator, device="cpu")
+        return [rows[index] for index in order.roll(-skip)[:count].tolist()]
+
+    @staticmethod
+    def by_task(rows: Iterable[Row]) -> dict[int, list[Row]]:
+        tasks = defaultdict(list)
+        for row in rows:
+            tasks[row[0]].append(row)
+        return dict(sorted(tasks.items()))
+
+    def batches(
+        self, rows: Iterable[Row], kind: Callable[[int], Hashable] = int
+    ) -> list[tuple[list[Row], Any]]:
+        """Return groups of rows that have one form and one `kind` of task, and each as a batch."""
         alike = defaultdict(list)
-        for index in order[:count].tolist():
-            task, row = self.rows[index]
-            alike[task, repr(self._map(_shape_and_dtype, row))].append(row)
-        return [(task, self._map(_joined, *rows)) for (task, _), rows in alike.items()]
+        for row in rows:
+            alike[kind(row[0]), repr(self._map(_shape_and_dtype, row[1]))].append(row)
+        return [(g, self._map(_joined, *(row[1] for row in g))) for g in alike.values()]
 
     def size_of(self, batch: Any) -> int:
         sizes: list[int | None] = []
@@ -64,6 +106,19 @@ class Reservoir:
                 "Pass batch_dims= with the axis of each item, such as (1, 0) for time-first inputs."
             )
         return sizes[0]
+
+    def _uniform(self, parts: Sequence[Self]) -> list[Row]:
+        """Return a uniform sample of all that `parts` have seen, drawn without replacement."""
+        left, pools = [part.seen for part in parts], [self.sample(part.rows) for part in parts]
+        count = min(self.capacity, sum(left))
+        chances = torch.rand(count, generator=self.generator, dtype=torch.float64, device="cpu")
+        rows = []
+        for chance in chances.tolist():
+            ends = list(itertools.accumulate(left))
+            source = bisect.bisect(ends, int(chance * ends[-1]))
+            left[source] -= 1
+            rows.append(pools[source].pop())
+        return rows
 
     def _row(self, batch: Any, row: int) -> Any:
         def one(dim: int, column: Any) -> Any:

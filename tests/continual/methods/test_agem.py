@@ -9,13 +9,9 @@ from torch.nn import functional as F
 
 import backsweep as bs
 from backsweep.continual import AGEM
-from tests.continual.models import Tagger, batches
+from tests.continual.models import Tagger, batches, flat
 from tests.models.parts import grads
 from tests.oracle import assert_matches
-
-
-def flat(tensors):
-    return torch.cat([tensor.to_dense().flatten() for tensor in tensors])
 
 
 @pytest.mark.parametrize("sparse", [False, True])

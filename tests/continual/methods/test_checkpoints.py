@@ -10,16 +10,26 @@ import torch
 from torch import nn
 
 import backsweep as bs
-from backsweep.continual import AGEM, EWC, MAS, SI
+from backsweep.continual import AGEM, EWC, GEM, MAS, SI, LwF, Replay
+from tests.continual.models import backward, gradients, grown
 from tests.oracle import assert_matches
 
-METHODS = {
+SINCE_FORMAT_1 = {
     "separate": lambda model: EWC(model, 5.0),
     "online": lambda model: EWC(model, 5.0, decay=0.5),
     "MAS": lambda model: MAS(model, 0.5),
     "SI": lambda model: SI(model, 2.0, damping=0.01),
     "AGEM": lambda model: AGEM(model, capacity=6, batch_size=3),
 }
+SINCE_FORMAT_2 = {
+    "GEM": lambda model: GEM(model, capacity=6, batch_size=2),
+    "Replay": lambda model: Replay(model, capacity=6, batch_size=3, strength=0.5),
+    "DER++": lambda model: Replay(model, capacity=6, batch_size=3, distill=0.3),
+    "LwF": lambda model: LwF(model, 2.0, temperature=3.0),
+}
+METHODS = SINCE_FORMAT_1 | SINCE_FORMAT_2
+STORED = [(name, file) for name in SINCE_FORMAT_1 for file in ("format_1.pt", "format_2.pt")]
+STORED += [(name, "format_2_more.pt") for name in SINCE_FORMAT_2]
 STEPS, BREAK = 12, 7  # A task has three steps, so the break is inside one.
 
 
@@ -36,12 +46,7 @@ def run(model, method, steps):
         x = (torch.arange(8).view(4, 2) * (1 + step // 3)).to(model[1].weight).cos()
         y = torch.full((4,), step // 3 % 2, device=x.device)
         optimiser.zero_grad()
-        loss = nn.functional.cross_entropy(model(x), y)
-        if isinstance(method, AGEM):
-            loss.backward()
-            method.project()
-        else:
-            (loss + method.penalty()).backward()
+        backward(method, nn.functional.cross_entropy(model(x), y), x)
         optimiser.step()
         if isinstance(method, SI):
             method.update()
@@ -82,8 +87,7 @@ def test_resumed(name, device):
         )
 
 
-@pytest.mark.parametrize("file", ["format_1.pt", "format_2.pt"])
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize(("name", "file"), STORED)
 def test_stored_formats(name, file, device):
     """A file holds what `broken_run` gave when its format was made. Never write one again."""
     saved = torch.load(Path(__file__).parents[1] / file, device, weights_only=True)[name]
@@ -120,6 +124,7 @@ def test_a_foreign_checkpoint_changes_nothing(name, device):
         (model.state_dict(), "not a checkpoint"),
         (state | {"format": 3}, "Upgrade"),
         (state | {"method": "other"}, "is of other"),
+        (METHODS["GEM" if name == "AGEM" else "AGEM"](model).state_dict(), "GEM. Load it there"),
         (dict(list(state.items())[:-1]), "lacks"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -133,6 +138,27 @@ def reloaded(state):
     return torch.load(file, weights_only=True)
 
 
+def test_a_teacher_that_is_smaller_than_the_model(device):
+    model, x = make_model(device), torch.randn(4, 2).to(device, torch.float64)
+    first = LwF(model)
+    run(model, first, range(4))
+    model[1] = grown(model[1], 2, 4)
+    resumed = LwF(model)
+    resumed.load_state_dict(reloaded(first.state_dict()))
+    assert_matches(gradients(resumed.penalty(x), model), gradients(first.penalty(x), model), 0)
+    assert first.penalty(x) > 0
+
+
+@pytest.mark.parametrize("name", SINCE_FORMAT_2)
+def test_pickled_whole(name, device):
+    model = make_model(device)
+    run(model, method := METHODS[name](model), range(BREAK))
+    torch.save(method, file := io.BytesIO())
+    file.seek(0)
+    twin, rest = torch.load(file, weights_only=False), range(BREAK, STEPS)
+    assert_matches(run(twin.model, twin, rest), run(model, method, rest), 0)
+
+
 def doubled(model, batch):
     return 2 * model(batch[0].to(model.weight)), batch[1]
 
@@ -142,9 +168,11 @@ def squares(output, target):
 
 
 def effect(method, loader):
-    """Return what another task leaves: the importance, or a projected gradient."""
+    """Return what another task leaves: the importance, a penalty or a projected gradient."""
     method.consolidate(loader)
-    if not isinstance(method, AGEM):
+    if isinstance(method, Replay):
+        return method.penalty()
+    if not isinstance(method, AGEM | GEM):
         return method.importance
     results = []
     for sign in 1, -1:
@@ -172,6 +200,8 @@ def square(device):
         (MAS, {"batch_dim": 1, "max_samples": 2}, {}),
         (AGEM, {"likelihood": "bernoulli"}, {}),
         (AGEM, {"class_dim": 1}, {"class_dim": 2}),
+        (GEM, {"likelihood": "gaussian"}, {}),
+        (Replay, {"class_dim": 1, "strength": 2}, {"likelihood": "gaussian", "distill": 1}),
     ],
 )
 def test_options_are_restored(kind, options, other, square):
@@ -182,7 +212,7 @@ def test_options_are_restored(kind, options, other, square):
     assert_matches(effect(resumed, loader), effect(first, loader), 0)
 
 
-@pytest.mark.parametrize("kind", [EWC, AGEM])
+@pytest.mark.parametrize("kind", [EWC, AGEM, Replay])
 @pytest.mark.parametrize("function", [{"likelihood": squares}, {"forward": doubled}])
 def test_functions_must_be_given_again(kind, function, square):
     model, loader = square
@@ -192,7 +222,7 @@ def test_functions_must_be_given_again(kind, function, square):
     resumed.load_state_dict(state)
     expected, refusal = effect(first, loader), f"same {next(iter(function))}= to the constructor"
     assert_matches(effect(resumed, loader), expected, 0)
-    if kind is AGEM:
+    if kind is not EWC:
         with pytest.raises(ValueError, match=refusal):
             forgetful.load_state_dict(state)
         assert len(forgetful) == 0

@@ -50,7 +50,7 @@ class ClassAxis:
             elif len(self._waiting) >= MOST_WAITING or size > MOST_WAITING_BYTES:
                 self._refuse(f"none of the first {len(self._waiting)} batches")
         if self._waiting:
-            self._refuse("no batch of the loader")
+            self._refuse("no batch")
 
     def find(self, output: Any, target: Any, mask: Any, matters: bool = True) -> int:
         """Return the class axis. If none fits it is the last, whose checks then say why not.

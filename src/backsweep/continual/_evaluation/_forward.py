@@ -1,4 +1,4 @@
-"""Running a model in eval mode on a loader's batches, and leaving no trace on it."""
+"""Running a model on a loader's batches, and leaving no trace on it."""
 
 import contextlib
 import functools
@@ -15,6 +15,8 @@ from backsweep.nn._inputs._checks import check_module
 from backsweep.nn._layers import is_torch_layer
 from backsweep.nn._streams import reset, temporary_reset
 
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """Return the model inside DDP, whose forward pass would wait for the other ranks."""
@@ -29,29 +31,70 @@ def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {_torch.uncompiled_name(n): p for n, p in unwrapped(model).named_parameters()}
 
 
+def check_not_sharded(model: nn.Module, method: str) -> None:
+    if any(hasattr(module, "reshard") for module in model.modules()):
+        raise TypeError(
+            f"{method} cannot run a model whose parameters fully_shard has sharded. Use "
+            "DistributedDataParallel."
+        )
+
+
+def zero_loss(model: nn.Module) -> Tensor:
+    like = next(model.parameters(), torch.zeros(()))
+    return torch.zeros((), dtype=like.dtype.to_real(), device=like.device)
+
+
 @contextlib.contextmanager
-def isolated_eval(model: nn.Module) -> Iterator[None]:
-    """Put `model` in eval mode with grad on, then restore its modes, buffers and state."""
+def _isolated(model: nn.Module) -> Iterator[None]:
+    """Reset `model`, then restore its modes, buffers and state."""
     modes = {module: module.training for module in model.modules()}
     buffers = [(m, *named) for m in modes for named in m.named_buffers("", False, False)]
-    had_cudnn = torch.backends.cudnn.enabled
-    with torch.inference_mode(False), torch.enable_grad(), temporary_reset(model):
+    with temporary_reset(model):
         try:
             # Copies take the buffers' places: writing values back would spoil a pending graph.
             copy_of = functools.cache(Tensor.clone)
             for module, name, buffer in buffers:
                 setattr(module, name, copy_of(buffer))
-            model.eval()
-            if any(map(is_torch_layer, modes)):
-                torch.backends.cudnn.enabled = False  # It has no backward pass in eval mode.
             yield
         finally:
-            torch.backends.cudnn.enabled = had_cudnn
             for module, training in modes.items():  # Parents come first.
                 if module.training != training:
                     module.train(training)
             for module, name, buffer in buffers:
                 setattr(module, name, buffer)
+
+
+@contextlib.contextmanager
+def isolated_eval(model: nn.Module) -> Iterator[None]:
+    """Put `model` in eval mode with grad on, then restore its modes, buffers and state."""
+    had_cudnn = torch.backends.cudnn.enabled
+    with torch.inference_mode(False), torch.enable_grad(), _isolated(model):
+        try:
+            model.eval()
+            if any(map(is_torch_layer, model.modules())):
+                torch.backends.cudnn.enabled = False  # It has no backward pass in eval mode.
+            yield
+        finally:
+            torch.backends.cudnn.enabled = had_cudnn
+
+
+@contextlib.contextmanager
+def isolated_training(model: nn.Module) -> Iterator[None]:
+    """Run `model` for a later backward pass, then restore its buffers and state.
+
+    Its modes stay, except that batch norm reads its running statistics: a few old samples have no
+    useful ones of their own. Inside a checkpoint that would differ from the recomputation.
+    """
+    had_grad = torch.is_grad_enabled()
+
+    def choose_mode(norm: nn.Module, _: object) -> None:
+        norm.training = _torch.is_checkpointing() or torch.is_grad_enabled() != had_grad
+
+    with _isolated(model), contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, _BATCH_NORMS) and module.training:
+                hooks.enter_context(module.eval().register_forward_pre_hook(choose_mode))
+        yield
 
 
 def predict(model: nn.Module, batch: Any, forward: Forward | None) -> tuple[Any, Any, Any]:

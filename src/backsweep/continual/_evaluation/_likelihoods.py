@@ -1,4 +1,4 @@
-"""What an output predicts, as the cotangents whose squared gradients make up a Fisher.
+"""What an output predicts: its loss, and the cotangents whose squared gradients make up a Fisher.
 
 Tensors here are [..., C]: one position's output, and its target.
 """
@@ -20,6 +20,7 @@ from backsweep.continual._evaluation._prediction import (
 from backsweep.per_sample._graph import kind_of
 
 _VIEWS = {"View", "UnsafeView", "Squeeze", "Unsqueeze", "Transpose", "Permute", "Select", "Slice"}
+_MASKED_OUT = 500  # below the largest logit; Avalanche's heads mask with -1000
 
 
 class Likelihood(abc.ABC):
@@ -29,6 +30,13 @@ class Likelihood(abc.ABC):
     def read(
         self, output: Any, target: Any, mask: Any, batch_dim: int, class_dim: int | None
     ) -> Prediction:
+        self.check_link(output)
+        prediction = read_prediction(output, target, mask, batch_dim, self.has_classes, class_dim)
+        if prediction.target is not None:
+            self.check(prediction.target[prediction.mask], prediction.output.shape[-1])
+        return prediction
+
+    def check_link(self, output: Any) -> None:
         node = getattr(output, "grad_fn", None)
         while node is not None and kind_of(node) in _VIEWS:
             node = node.next_functions[0][0]
@@ -37,10 +45,6 @@ class Likelihood(abc.ABC):
                 f"The output comes from a {self.link.lower()}, but this likelihood needs logits. "
                 "Pass forward= to leave that out, or a loss function as likelihood=."
             )
-        prediction = read_prediction(output, target, mask, batch_dim, self.has_classes, class_dim)
-        if prediction.target is not None:
-            self.check(prediction.target[prediction.mask], prediction.output.shape[-1])
-        return prediction
 
     def empirical_gradient(
         self, output: Any, target: Any, mask: Any, batch_dim: int, class_dim: int | None
@@ -57,6 +61,14 @@ class Likelihood(abc.ABC):
                 f"The target holds {wrong[0].item()}, which is out of range for a probability. "
                 "Give labels from 0 to 1, or check likelihood=."
             )
+
+    @abc.abstractmethod
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        """Return torch's usual loss for this likelihood, [...]."""
+
+    @abc.abstractmethod
+    def distillation(self, output: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        """Return how far `output` is from `teacher`, [...]: zero if they predict the same."""
 
     @abc.abstractmethod
     def gradient(self, output: Tensor, target: Tensor) -> Tensor:
@@ -90,6 +102,20 @@ class Categorical(Likelihood):
                 f"output with {classes} classes. Labels go from 0; {IGNORED} marks padding."
             )
 
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        logs = output.log_softmax(-1)
+        if target.is_floating_point():
+            return -(target * logs.masked_fill(target == 0, 0)).sum(-1)
+        return -logs.gather(-1, target.unsqueeze(-1)).squeeze(-1)
+
+    def distillation(self, output: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        absent = is_masked_out(teacher)
+        new, old = (
+            (logits / temperature).masked_fill(absent, -torch.inf).log_softmax(-1)
+            for logits in (output, teacher)
+        )
+        return temperature**2 * (old.exp() * (old - new).masked_fill(absent, 0)).sum(-1)
+
     def gradient(self, output: Tensor, target: Tensor) -> Tensor:
         probabilities = output.softmax(-1)
         if target.is_floating_point():
@@ -111,6 +137,13 @@ class Categorical(Likelihood):
 class Bernoulli(Likelihood):
     link = "Sigmoid"
 
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(output, target, reduction="none")[..., 0]
+
+    def distillation(self, output: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        new, old = output / temperature, teacher / temperature
+        return temperature**2 * (self.loss(new, old.sigmoid()) - self.loss(old, old.sigmoid()))
+
     def gradient(self, output: Tensor, target: Tensor) -> Tensor:
         return (1 - target) * output.sigmoid() - target * (-output).sigmoid()
 
@@ -127,6 +160,12 @@ class Gaussian(Likelihood):
     def check(self, target: Tensor, classes: int) -> None:
         if not target.isfinite().all():
             raise ValueError("The target is not finite. Have forward= return a mask for the gaps.")
+
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        return (output - target).square().squeeze(-1)  # as `mse_loss`, without the half
+
+    def distillation(self, output: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        return self.loss(output, teacher)
 
     def gradient(self, output: Tensor, target: Tensor) -> Tensor:
         return output - target
@@ -147,16 +186,30 @@ class UserLoss:
     def __init__(self, function: LossFunction) -> None:
         self.function = function
 
-    def empirical_gradient(
+    def read(
         self, output: Any, target: Any, mask: Any, batch_dim: int, class_dim: int | None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Prediction:
+        """Return the losses, as the output of a prediction."""
         losses = self.function(output, target)
         if not (isinstance(losses, Tensor) and losses.ndim):
             raise ValueError(
                 "The likelihood must return a loss for each sample. Use reduction='none'."
             )
-        result = read_prediction(losses, None, mask, batch_dim if losses.ndim > 1 else 0, False)
-        return result.output, torch.ones_like(result.output)
+        return read_prediction(losses, None, mask, batch_dim if losses.ndim > 1 else 0, False)
+
+    def empirical_gradient(
+        self, output: Any, target: Any, mask: Any, batch_dim: int, class_dim: int | None
+    ) -> tuple[Tensor, Tensor]:
+        losses = self.read(output, target, mask, batch_dim, class_dim).output
+        return losses, torch.ones_like(losses)
+
+    def loss(self, losses: Tensor, target: None) -> Tensor:
+        return losses.squeeze(-1)
+
+
+def is_masked_out(logits: Tensor) -> Tensor:
+    """Return which classes the model rules out, as a head does with a large negative constant."""
+    return logits <= logits.amax(-1, keepdim=True) - _MASKED_OUT
 
 
 _NAMED = {"categorical": Categorical(), "bernoulli": Bernoulli(), "gaussian": Gaussian()}

@@ -27,7 +27,7 @@ def read_prediction(
 ) -> Prediction:
     """Without classes, `class_dim` only names an axis that the mask may lack."""
     if isinstance(output, PackedSequence):
-        output, target, mask = _padded(output, target, mask)
+        output, target, mask = padded(output, target, mask)
         batch_dim, class_dim = 0, class_dim and class_dim + (class_dim > 0)
     if has_classes and class_dim is None:
         class_dim = -1
@@ -70,12 +70,12 @@ def sums_to_one(target: Tensor, axis: int) -> Tensor:
     return (target.sum(axis, dtype=torch.float32) - 1).abs() <= 0.025
 
 
-def _padded(output: PackedSequence, target: Any, mask: Any) -> tuple[Tensor, Any, Tensor]:
+def padded(output: PackedSequence, target: Any, mask: Any) -> tuple[Tensor, Any, Tensor]:
     if mask is not None or not (target is None or isinstance(target, PackedSequence)):
         raise ValueError("The output is packed. Pack the target alike, and return no mask.")
-    padded, lengths = pad_packed_sequence(output, batch_first=True)
+    values, lengths = pad_packed_sequence(output, batch_first=True)
     target = target and pad_packed_sequence(target, batch_first=True)[0]
-    return padded, target, torch.arange(padded.shape[1], device="cpu") < lengths.unsqueeze(1)
+    return values, target, torch.arange(values.shape[1], device="cpu") < lengths.unsqueeze(1)
 
 
 def _check_output(output: Any, batch_dim: int, has_classes: bool, class_dim: int | None) -> None:

@@ -1,1 +1,4 @@
-"""The methods: EWC, MAS and SI on one quadratic penalty, A-GEM, and their checkpoint format."""
+"""The methods, and their checkpoint format.
+
+EWC, MAS and SI share a quadratic penalty. Replay, GEM and A-GEM share an episodic memory.
+"""

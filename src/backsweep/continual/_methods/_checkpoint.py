@@ -3,7 +3,7 @@
 It is a dict with "format", "method" (the class's name), "shapes" (of the model's parameters, by
 name), and the method's own entries. Format 2 added "options" to those of EWC, MAS and A-GEM, and to
 A-GEM's also "class_dims", the class axis of each task.
-SI's has "left_out", a count, if steps of its task were left out.
+SI's has "left_out", a count, if steps of its task were left out. GEM, Replay and LwF begin there.
 """
 
 from collections.abc import Iterable, Mapping

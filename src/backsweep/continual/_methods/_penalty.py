@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from backsweep.continual._arguments import check_number
-from backsweep.continual._evaluation._forward import named_parameters, unwrapped
+from backsweep.continual._evaluation._forward import named_parameters, unwrapped, zero_loss
 from backsweep.continual._methods import _checkpoint as checkpoint
 from backsweep.per_sample.jacobian._real_view import as_real, partwise
 
@@ -86,8 +86,7 @@ class Penalty(abc.ABC):
             distance = leading_block(parameter, self.anchor[name]) - self.anchor[name]
             terms.append(_quadratic(self.importance[name], distance) + self._offset[name])
         if not terms:
-            like = next(self.model.parameters(), torch.zeros(()))
-            return torch.zeros((), dtype=like.dtype.to_real(), device=like.device)
+            return zero_loss(self.model)
         return torch.stack([term.to(terms[0].device) for term in terms]).sum() * (self.strength / 2)
 
     def forget(self, name: str) -> None:
@@ -121,7 +120,7 @@ class Penalty(abc.ABC):
         names = {name.lstrip("_"): name for name in (*self._NUMBERS, *self._TABLES)}
         saved = checkpoint.read(state, self._METHOD, self.model, names)
         tables = {name: _copied(saved[name.lstrip("_")]) for name in self._TABLES}
-        _check_finite(tables, "The checkpoint is damaged. Load an earlier one.")
+        check_finite(tables, "The checkpoint is damaged. Load an earlier one.")
         for name, parameter in named_parameters(self.model).items():
             stored = (tables[kind].get(name) for kind in self._TABLES if kind != "_offset")
             if any(t is not None and t.is_complex() != parameter.is_complex() for t in stored):
@@ -176,7 +175,7 @@ class Penalty(abc.ABC):
                 rest = _quadratic(partwise(torch.mul, old, share), now - before)
                 offset[name] = self._offset[name] + rest
         tables = {"importance": importance, "anchor": anchor, "_offset": offset}
-        _check_finite(tables, "Training has diverged. Go back to an earlier checkpoint.")
+        check_finite(tables, "Training has diverged. Go back to an earlier checkpoint.")
         vars(self).update(tables, tasks=self.tasks + 1)
 
 
@@ -193,7 +192,7 @@ def _copied(table: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in table.items()}
 
 
-def _check_finite(tables: Mapping[str, Mapping[str, Tensor]], remedy: str) -> None:
+def check_finite(tables: Mapping[str, Mapping[str, Tensor]], remedy: str) -> None:
     for kind, table in tables.items():
         for name, tensor in table.items():
             if not tensor.isfinite().all():
