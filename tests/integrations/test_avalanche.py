@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 import backsweep as bs
 from backsweep.integrations.avalanche import PenaltyPlugin
+from tests.continual.models import backward, gradients
 from tests.manual import assert_integration_is_documented, run_page
 from tests.oracle import assert_matches, loop, make_layer
 
@@ -30,6 +31,13 @@ METHODS = {
     "online EWC": lambda model: bs.continual.EWC(model, 5.0, decay=0.5, kind="empirical"),
     "MAS": lambda model: bs.continual.MAS(model, strength=0.5),
     "SI": lambda model: bs.continual.SI(model, strength=1.0),
+}
+OTHERS = {
+    "Replay": lambda model: bs.continual.Replay(model, 12, batch_size=5),
+    "DER++": lambda model: bs.continual.Replay(model, 12, batch_size=5, distill=0.5),
+    "LwF": lambda model: bs.continual.LwF(model),
+    "GEM": lambda model: bs.continual.GEM(model, 12, batch_size=3),
+    "AGEM": lambda model: bs.continual.AGEM(model, 12, batch_size=5),
 }
 
 
@@ -109,6 +117,27 @@ def test_the_plugin_equals_a_loop(device, tasks, name, clipping):
     assert_matches(list(model.parameters()), list(twin.parameters()))
 
 
+@pytest.mark.parametrize("name", OTHERS)
+def test_memories_and_distillation_equal_a_loop(device, name):
+    tasks = [dataset(torch.tensor([label] * 9 + [2])) for label in (0, 1, 2)]
+    model = bs.convert(Classifier()).to(device)
+    twin, plain = copy.deepcopy(model), copy.deepcopy(model)
+    plugin, method = PenaltyPlugin(OTHERS[name](model)), OTHERS[name](twin)
+    method.load_state_dict(plugin.method.state_dict())  # for its random state
+    train(model, stream_of(tasks), [plugin], device)
+    train(plain, stream_of(tasks), [], device)
+
+    optimiser = torch.optim.SGD(twin.parameters(), RATE)
+    for task in tasks:
+        for x, y in batches(task, device) * EPOCHS:
+            optimiser.zero_grad()
+            backward(method, F.cross_entropy(twin(x), y), x)
+            optimiser.step()
+        method.consolidate(batches(task, device))
+    assert_matches(list(model.parameters()), list(twin.parameters()))
+    assert not torch.allclose(model.head.bias, plain.head.bias, atol=1e-2)
+
+
 def test_replayed_samples_are_not_measured(device, tasks):
     model = bs.convert(Classifier()).to(device)
     ewc = bs.continual.EWC(model, decay=0.0, strength=1.0)
@@ -144,17 +173,80 @@ def float64():
     torch.set_default_dtype(torch.float32)
 
 
+def adaptive(has_tasks, device, order=None):
+    """Return a model whose head adapts, data of four classes, and two experiences of those."""
+    model = ManyHeads() if has_tasks else Classifier()
+    if not has_tasks:
+        model.head = IncrementalClassifier(3)
+    data, options = dataset(torch.arange(20) % 4), {"class_ids_from_zero_in_each_exp": has_tasks}
+    benchmark = nc_benchmark(
+        data, data, 2, has_tasks, shuffle=False, fixed_class_order=order, **options
+    )
+    return bs.convert(model).to(device), data, benchmark
+
+
+class Witness:
+    """Checks what the plugins before it add to the loss, from the second experience on."""
+
+    def __init__(self, expected):
+        self.expected, self.models, self.steps = expected, [], 0
+
+    def before_backward(self, strategy, **kwargs):
+        if self.models:
+            model, added = strategy.model, strategy.loss[0] - strategy.criterion()
+            expected = self.expected(model, self.models[0], strategy.mb_x)
+            assert_matches(gradients(added, model), gradients(expected, model))
+            self.steps += 1
+
+    def after_training_exp(self, strategy, **kwargs):
+        self.models.append(copy.deepcopy(strategy.model).requires_grad_(False))
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("name", ["DER++", "LwF"])
+@pytest.mark.parametrize("has_tasks", [False, True])
+def test_only_the_earlier_classes_are_distilled(device, name, has_tasks):
+    model, data, benchmark = adaptive(has_tasks, device, [0, 2, 1, 3])  # 1 is masked at first.
+    x, y = (tensor[data.tensors[1] % 2 == 0].to(device) for tensor in data.tensors)
+    task, classes, y = ([0], [0, 1], y // 2) if has_tasks else ([], [0, 2], y)
+
+    def expected(model, teacher, inputs):
+        inputs = inputs if name == "LwF" else x
+        new, old = (each(inputs, *task)[:, classes] for each in (model, teacher))
+        if name == "DER++":
+            return F.cross_entropy(model(x, *task), y) + F.mse_loss(new, old)
+        return 4 * F.kl_div((new / 2).log_softmax(1), (old / 2).softmax(1), reduction="batchmean")
+
+    method = bs.continual.LwF(model) if name == "LwF" else bs.continual.Replay(model, distill=1)
+    witness = Witness(expected)
+    train(model, benchmark.train_stream, [PenaltyPlugin(method), witness], device)
+    assert witness.steps == 3 * EPOCHS
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("has_tasks", [False, True])
+def test_no_step_of_gem_opposes_the_earlier_experience(device, has_tasks):
+    model, data, benchmark = adaptive(has_tasks, device)
+    x, y = (tensor[data.tensors[1] < 2].to(device) for tensor in data.tensors)
+    gem, products = bs.continual.GEM(model), []
+
+    class Check:
+        def after_backward(self, strategy, **kwargs):
+            if len(gem):
+                loss = F.cross_entropy(model(x, *[0] * has_tasks), y)
+                pairs = zip(model.parameters(), gradients(loss, model)[1:], strict=True)
+                products.append(sum((p.grad * r).sum() for p, r in pairs if p.grad is not None))
+
+    train(model, benchmark.train_stream, [PenaltyPlugin(gem), Check()], device)
+    assert len(products) == 3 * EPOCHS
+    assert min(products) > -1e-12
+
+
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("name", ["EWC", "SI"])
 @pytest.mark.parametrize("has_tasks", [False, True])
 def test_heads_that_grow_or_are_added(device, name, has_tasks):
-    model = ManyHeads() if has_tasks else Classifier()
-    if not has_tasks:
-        model.head = IncrementalClassifier(3)
-    model, data = bs.convert(model).to(device), dataset(torch.arange(20) % 4)
-    benchmark = nc_benchmark(
-        data, data, 2, has_tasks, shuffle=False, class_ids_from_zero_in_each_exp=has_tasks
-    )
+    model, data, benchmark = adaptive(has_tasks, device)
     method = getattr(bs.continual, name)(model, strength=1.0, decay=0.0)
     train(model, benchmark.train_stream, [PenaltyPlugin(method)], device)
     assert_matches(method.anchor, dict(model.named_parameters()))
@@ -189,8 +281,8 @@ def test_avalanches_own_ewc_measures_without_dropout(device, tasks):
 
 def test_bad_methods(device, tasks):
     model = bs.convert(Classifier()).to(device)
-    with pytest.raises(TypeError, match="must be an EWC, MAS or SI"):
-        PenaltyPlugin(bs.continual.AGEM(model))
+    with pytest.raises(TypeError, match="must be a Replay, LwF"):
+        PenaltyPlugin(EWCPlugin(1.0))
     plugin = PenaltyPlugin(bs.continual.EWC(copy.deepcopy(model)))
     with pytest.raises(ValueError, match="another model"):
         train(model, stream_of(tasks), [plugin], device)
@@ -198,7 +290,7 @@ def test_bad_methods(device, tasks):
 
 @pytest.mark.cpu_only
 def test_the_guide():
-    assert run_page("avalanche.md")["ewc"].importance["rnn.weight_hh_l0"].any()
+    assert run_page("avalanche.md")["replay"].penalty() > 0
 
 
 @pytest.mark.cpu_only
