@@ -83,7 +83,7 @@ def main() -> int:
     suites += [layers.checkpoints]
     suites += [per_sample.gradients, per_sample.reductions, per_sample.mixed_model]
     suites += [descent.per_sample_steps, descent.per_task_steps, descent.weights, descent.growth]
-    suites += [continual.fisher, streaming.steps, streaming.resets]
+    suites += [continual.fisher, continual.steps, streaming.steps, streaming.resets]
     if importlib.util.find_spec("torchdiffeq"):
         suites += [ode.neural, ode.fixed_steps, ode.balls]
     suites += [ode.memory]

@@ -1,8 +1,9 @@
-"""The Fisher, beside an ordinary pass and a loop over samples."""
+"""The Fisher, and the steps of replay and distillation, beside what one would write by hand."""
 
 import copy
 import functools
 import statistics
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from benchmarks.measures import milliseconds, peak_bytes, ratio, seconds
 from benchmarks.tables import Table
 from benchmarks.workloads import SHAPES, Shape, assert_agree
 
-CLASSES, BATCHES = 10, 4
+CLASSES, BATCHES, TASKS = 10, 4, 4
 
 Loader = list[tuple[Tensor, Tensor]]
 
@@ -58,6 +59,59 @@ def fisher(device: torch.device) -> Table:
     means = (f"**{statistics.geometric_mean(c):.2f}**" for c in zip(*medians, strict=True))
     table.rows.append(["geometric mean", "", "", *means, ""])
     return table
+
+
+def steps(device: torch.device) -> Table:
+    caption = (
+        f"Milliseconds for a loss and its gradient, after {TASKS} tasks of one batch each. A cost "
+        "is against a plain step of ours. Replay draws one batch, and GEM one for each task. By "
+        "hand, replay indexes two tensors and LwF runs a deep copy, both on torch.nn."
+    )
+    columns = ["shape", "plain", "Replay, cost", "DER++", "LwF", "GEM"]
+    table = Table("Steps that remember", caption, [*columns, "Replay, speed-up", "LwF, speed-up"])
+    for shape in SHAPES:
+        times = seconds(device, *_remembering_steps(shape, device), rounds=5)
+        pairs = (1, 0), (2, 0), (3, 0), (4, 0), (5, 1), (6, 3)
+        ratios = (f"{ratio(times[a], times[b]).median:.2f}" for a, b in pairs)
+        table.rows.append([str(shape), milliseconds(times[0]), *ratios])
+    return table
+
+
+def _remembering_steps(shape: Shape, device: torch.device) -> list[Callable[[], object]]:
+    theirs, size = Classifier(shape).to(device), shape.batch
+    ours, teacher = bs.convert(copy.deepcopy(theirs)), copy.deepcopy(theirs).requires_grad_(False)
+    xs = torch.randn(TASKS + 1, size, shape.steps, shape.inputs, device=device)
+    ys = torch.randint(CLASSES, xs.shape[:2], device=device)
+    replay, der = (bs.continual.Replay(ours, TASKS * size, size, distill=d) for d in (0, 1))
+    lwf, gem = bs.continual.LwF(ours), bs.continual.GEM(ours, TASKS * size, size)
+    for batch in zip(xs[1:], ys[1:], strict=True):
+        for method in replay, der, lwf, gem:
+            method.consolidate([batch])
+    for model in ours, theirs:
+        model.head.weight.data *= 2
+
+    def step(model: nn.Module, penalty: Callable[[Tensor], Tensor | int] = lambda _: 0) -> None:
+        model.zero_grad()
+        output = model(xs[0])
+        (F.cross_entropy(output, ys[0]) + penalty(output)).backward()
+
+    def replay_by_hand(_: Tensor) -> Tensor:
+        rows = size + torch.randperm(TASKS * size, device=device)[:size]
+        return F.cross_entropy(theirs(xs.flatten(0, 1)[rows]), ys.flatten()[rows])
+
+    def lwf_by_hand(output: Tensor) -> Tensor:
+        new, old = ((logits / 2).log_softmax(1) for logits in (output, teacher(xs[0])))
+        return 4 * (old.exp() * (old - new)).sum(1).mean()
+
+    return [
+        lambda: step(ours),
+        lambda: step(ours, lambda _: replay.penalty()),
+        lambda: step(ours, lambda _: der.penalty()),
+        lambda: step(ours, lambda _: lwf.penalty(xs[0])),
+        lambda: (step(ours), gem.project()),
+        lambda: step(theirs, replay_by_hand),
+        lambda: step(theirs, lwf_by_hand),
+    ]
 
 
 def _pass(model: nn.Module, loader: Loader) -> None:

@@ -165,6 +165,14 @@ def test_bouncing_ball(tmp_path):
     assert (tmp_path / "bouncing_ball.png").stat().st_size
 
 
+def test_replay_keeps_the_earlier_classes(tmp_path):
+    pytest.importorskip("mlxtend")
+    options = "--methods", "Replay", "--seeds", "1", "--epochs", "3"
+    report = run("split_mnist.py", *options, folder=tmp_path)
+    assert last_number("Replay", report) > 0.75  # The last two digits alone have 0.2.
+    assert (tmp_path / "split_mnist.png").stat().st_size
+
+
 def test_ewc_keeps_the_earlier_digits(tmp_path):
     pytest.importorskip("mlxtend")
     options = "--methods", "plain", "EWC", "--seeds", "1", "--epochs", "8"
