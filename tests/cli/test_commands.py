@@ -1,15 +1,18 @@
+import io
+import json
 import re
 import subprocess
 import sys
 
 import pytest
 import torch
+from rich.console import Console
 
 import backsweep as bs
-from backsweep.cli import main
+from backsweep.cli import _demo, _verified, main
 from backsweep.cli._comparison import compare
 from backsweep.cli._modes import MODES
-from backsweep.cli._vowels import load_vowels
+from backsweep.cli._vowels import Utterances, load_vowels
 from tests.manual import ROOT
 
 ON_STRICT_DEVICE = f"""
@@ -42,7 +45,33 @@ def test_demo_learns_and_every_mode_is_right(device, tmp_path):
     assert min(numbers(r"(\S+) on the second")) > 0.8
     assert numbers(r"fell from (\S+)")[0] > 3 * numbers(r"fell from \S+ to (\S+)")[0]
     figures = sorted(path.name for path in (tmp_path / "backsweep-demo").iterdir())
-    assert figures == ["descent.png", "doses.png", "ewc.png"]
+    assert figures == ["cell.png", "descent.png", "doses.png", "ewc.png", "stiff.png"]
+    assert numbers(r"epochs: test accuracy (\S+)")[0] > 0.9
+    differences = numbers(r"by (\de[-+]\d+)")
+    assert len(differences) == 4
+    assert max(differences) < 1e-4
+    stiff, explicit = (int(n.replace(",", "")) for n in re.findall(r"took ([\d,]+)", result.stdout))
+    assert explicit > 100 * stiff
+    published = json.loads((ROOT / "tests/ode/published_values.json").read_text("utf-8"))
+    row = next(row for row in published["sensitivities"]["robertson"]["rows"] if row["t"] == 40)
+    assert numbers(r"A\(40\) = ([\d.]+)") == pytest.approx(row["y"][:1], rel=1e-4)
+    slopes = re.search(r"log rates is (.*)", result.stdout)[1].split(", ")
+    # SUNDIALS lists the two fast reactions in the other order.
+    expected = [k * row["dy/dp"][i][0] for i, k in [(0, 0.04), (2, 3e7), (1, 1e4)]]
+    assert list(map(float, slopes)) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.cpu_only
+def test_a_part_with_wrong_gradients_fails_and_says_so(device, monkeypatch):
+    def with_half_the_gradient(self, frames, lengths):
+        logits = self.by_loop(frames, lengths)
+        return (logits + logits.detach()) / 2
+
+    monkeypatch.setattr(_verified._CellModel, "forward", with_half_the_gradient)
+    few = Utterances(*(each[:2] for each in load_vowels(device)[0]))
+    console = Console(file=io.StringIO())
+    assert not _demo._show(console, "cell", lambda: _verified.own_cell(few, few, few), None)
+    assert "gradients by 5e-01\nWrong values" in console.file.getvalue()
 
 
 def test_plot_says_at_once_what_it_lacks(capsys, tmp_path, monkeypatch):

@@ -16,13 +16,14 @@ from backsweep.cli._comparison import compare
 from backsweep.cli._info import describe
 from backsweep.cli._modes import MODES
 from backsweep.cli._showcases import Showcase, dosed_ode, ewc, jacobian_descent, save_plot
+from backsweep.cli._verified import own_cell, stiff_ode
 from backsweep.cli._vowels import BATCH, SPEAKERS, SpeakerModel, Utterances, load_vowels, train
 
 _EPOCHS = 30
 
 
 def run_demo(console: Console, device: torch.device, folder: Path | None = None) -> bool:
-    """Return whether every mode gave backsweep the right values. Figures go in `folder`."""
+    """Return whether backsweep's values passed every check. Figures go in `folder`."""
     torch.manual_seed(0)
     data, test = load_vowels(device)
     model, count = SpeakerModel().to(device), len(data.lengths)
@@ -46,9 +47,15 @@ def run_demo(console: Console, device: torch.device, folder: Path | None = None)
 
     torch.manual_seed(0)
     sample = Utterances(*(each[:: total // BATCH][:BATCH] for each in test))
-    _show(console, "descent", lambda: jacobian_descent(model, sample), folder)
-    _show(console, "ewc", lambda: ewc(model, data, test), folder)
-    _show(console, "doses", dosed_ode, folder)
+    parts: dict[str, Callable[[], Showcase]] = {
+        "descent": lambda: jacobian_descent(model, sample),
+        "ewc": lambda: ewc(model, data, test),
+        "cell": lambda: own_cell(data, test, sample),
+        "doses": dosed_ode,
+        "stiff": stiff_ode,
+    }
+    for name, make in parts.items():
+        all_right &= _show(console, name, make, folder)
     return all_right
 
 
@@ -60,14 +67,18 @@ def _train(console: Console, model: SpeakerModel, data: Utterances) -> None:
             progress.update(task, advance=1, description=f"loss {loss:.4f}")
 
 
-def _show(console: Console, name: str, make: Callable[[], Showcase], folder: Path | None) -> None:
+def _show(console: Console, name: str, make: Callable[[], Showcase], folder: Path | None) -> bool:
+    """Print a part, and return whether it passed its check."""
     with console.status(f"Running: {name}"), _without_notices():
         showcase = make()
     console.print(f"\n{showcase.title}", style="bold")
     console.print(*showcase.lines, sep="\n")
+    if not showcase.is_right:
+        console.print("Wrong values: that difference is too large.", style="bold red")
     if folder is not None:
         save_plot(showcase, path := folder / f"{name}.png")
         console.print(f"Saved {path}", soft_wrap=True)
+    return showcase.is_right
 
 
 @contextlib.contextmanager

@@ -23,7 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"backsweep {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands")
     demo = commands.add_parser(
-        "demo", help="time each gradient mode beside torch.nn; try Jacobian descent, EWC and an ODE"
+        "demo",
+        help="time each gradient mode beside torch.nn; try Jacobian descent, EWC, a cell of "
+        "your own and two ODEs",
     )
     demo.add_argument("--device", type=_device, default="cpu", help="default: %(default)s")
     demo.add_argument(

@@ -1,4 +1,4 @@
-"""The demo's three short parts: Jacobian descent, EWC and a dosed ODE."""
+"""The demo's parts on Jacobian descent, EWC and a dosed ODE, and the figure of any part."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -23,6 +23,7 @@ class Showcase(NamedTuple):
     axes: tuple[str, str]
     curves: Mapping[str, tuple[Sequence[float], Sequence[float]]]
     level: float | None = None  # of a line across the plot
+    is_right: bool = True  # False if its numbers failed their check
 
 
 def jacobian_descent(model: SpeakerModel, data: Utterances) -> Showcase:

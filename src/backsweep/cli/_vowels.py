@@ -55,7 +55,7 @@ def batches_of(data: Utterances) -> DataLoader[tuple[Tensor, ...]]:
 
 
 def train(
-    model: SpeakerModel, data: Utterances, epochs: int, penalty: Callable[[], Tensor] | None = None
+    model: nn.Module, data: Utterances, epochs: int, penalty: Callable[[], Tensor] | None = None
 ) -> Iterator[float]:
     """Yield the mean loss of each epoch."""
     optimiser = torch.optim.Adam(model.parameters(), _LEARNING_RATE)
