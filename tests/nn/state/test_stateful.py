@@ -334,3 +334,31 @@ def test_bad_rows_change_no_layer(function, rows, message, device):
 def test_bad_layers(layer, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         bs.nn.Stateful(layer, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_chunks_of_a_vmap_do_not_continue_each_other(kind, device):
+    rnn, alone = make_stateful(kind, device)
+    xs = sequence(device, 4, 5, 1)
+    with pytest.raises(RuntimeError, match="earlier chunk"):
+        torch.vmap(rnn, chunk_size=2)(xs)
+    for use in lambda: rnn(xs[0]), lambda: rnn.step(xs[0, 0]), lambda: bs.keep(rnn, [0]):
+        with pytest.raises(RuntimeError, match="vmap that has finished"):
+            use()
+
+    def in_two_calls(x):
+        bs.reset(rnn)
+        return torch.cat([rnn(x[:2]), rnn(x[2:])])[:, 0]
+
+    expected = torch.stack([alone(x[:, 0]) for x in xs])
+    assert_matches(torch.vmap(in_two_calls, chunk_size=2)(xs), expected)
+
+
+def test_a_state_that_a_vmap_does_not_batch(device):
+    rnn, alone = make_stateful("gru", device)
+    x, scales = sequence(device, 4, 1), torch.arange(4.0, device=device)
+    with pytest.raises(RuntimeError, match="earlier chunk"):
+        torch.vmap(lambda scale: scale * rnn(x), chunk_size=2)(scales)
+    bs.reset(rnn)
+    torch.vmap(lambda scale: scale * rnn(x[:2]))(scales)
+    assert_matches(rnn(x[2:])[:, 0], alone(x[:, 0])[2:])

@@ -25,6 +25,7 @@ from backsweep.nn._state._fingerprints import any_marked, find_pending, mark_pen
 from backsweep.nn._state._layout import batch_axis, check_state, row_shapes, zero_row
 from backsweep.nn._state._resets import as_restart, run_segments, run_with_pending
 from backsweep.nn._state._single_step import fast_step, has_fast_step, restarted
+from backsweep.nn._state._vmaps import EnclosingVmap, enclosing_vmaps, refuse_finished
 from backsweep.recurrence import autocast_dtype
 
 
@@ -39,6 +40,7 @@ class CarriedState:
     pending: Tensor | None = None
     end: BatchEndHook | None = None  # under Opacus
     as_read: Any = None  # a copy of a state with pending rows that the user holds, and may edit
+    vmaps: tuple[EnclosingVmap, ...] = ()
 
 
 class Stateful(nn.Module):
@@ -242,7 +244,7 @@ class Stateful(nn.Module):
             read_reset(reset, torch.Size([rows]))
         state, has_graph = carried.state, torch.is_grad_enabled()
         # Most steps need nothing that `_state_for` and `_store` see to, which would double them.
-        is_plain = rows == carried.batch and carried.pending is None
+        is_plain = rows == carried.batch and carried.pending is None and not carried.vmaps
         if is_plain and has_graph:
             is_plain = not (
                 (self.learn_initial and reset is None)
@@ -305,6 +307,7 @@ class Stateful(nn.Module):
             )
         if carried.state is None:
             return self._initial(batch)
+        refuse_finished(carried.vmaps)
         if carried.batch not in (batch, None):
             raise ValueError(
                 f"The input has a batch of {batch}, but the state from earlier calls has "
@@ -333,6 +336,7 @@ class Stateful(nn.Module):
                 map_tensors(_check_same_shape, self._initial(batch), state)
         state, carried = map_tensors(self._out_of_autocast, state), self._carried
         carried.state, carried.batch, carried.pending = state, batch, pending
+        carried.vmaps = enclosing_vmaps(state)
         if "opacus" in sys.modules and under_opacus(self._whole_model()):
             carried.end = carried.end or BatchEndHook()
             carried.end.watch(self._whole_model())
@@ -346,6 +350,7 @@ class Stateful(nn.Module):
     def _with_rows_reset(self, rows: Tensor) -> CarriedState:
         """Return the carried state after a reset of `rows`, which are booleans [B]."""
         carried = self._synced()
+        refuse_finished(carried.vmaps)
         start = map_tensors(Tensor.detach, self._initial(len(rows)))
         state = where_rows(rows, start, carried.state, batch_axis(self.layer))
         if start is None and not isinstance(self.layer, Recurrence):
@@ -357,10 +362,11 @@ class Stateful(nn.Module):
     def _with_rows_kept(self, rows: Tensor) -> CarriedState:
         """Return the carried state of `rows`, which are indices."""
         carried, axis = self._synced(), batch_axis(self.layer)
+        refuse_finished(carried.vmaps)
         state = map_tensors(lambda t: check_rows(t, carried.batch, axis), carried.state)
         state = map_tensors(lambda t: t.index_select(axis, to_device(rows, t.device)), state)
         pending = map_tensors(lambda t: t[to_device(rows, t.device)], carried.pending)
-        return CarriedState(state, len(rows), pending, carried.end)
+        return CarriedState(state, len(rows), pending, carried.end, vmaps=carried.vmaps)
 
 
 def _together(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
