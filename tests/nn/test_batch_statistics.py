@@ -1,6 +1,7 @@
 """A cell's batch statistics never count padding, or a row twice."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import backsweep as bs
+from backsweep.nn import _batch_statistics
 from tests.oracle import assert_matches
 
 
@@ -119,3 +121,52 @@ def test_refused_under_the_compiler(x):
     layer = bs.nn.Recurrence(Cell(nn.BatchNorm1d(4))).to(x)
     with pytest.raises((RuntimeError, ValueError), match="would count padding"):
         torch.compile(layer, backend="eager")(x, lengths=[5, 5, 5, 4])
+
+
+class Late(nn.Module):
+    """It counts its steps, and from the fourth on applies `late`."""
+
+    def __init__(self, switch, late):
+        super().__init__()
+        self.linear, self.switch, self.late, self.calls = nn.Linear(2, 4), switch, late, 0
+
+    def forward(self, x, state):
+        h, t = (0, x.new_zeros(len(x), 1)) if state is None else state
+        z = self.linear(x) + h
+        if self.switch == "attribute":
+            self.calls = 0 if state is None else self.calls + 1
+            z = self.late(z) if self.calls > 2 else z
+        elif self.switch == "if":
+            z = self.late(z) if t.max() > 2 else z
+        elif self.switch == "where":
+            z = torch.where(t > 2, self.late(z), z)
+        else:
+            z = z + (t == 3) * self.late(z)
+        return z.tanh(), (z.tanh(), t + 1)
+
+
+@pytest.mark.parametrize("switch", ["attribute", "if", "where", "product"])
+@pytest.mark.parametrize("kind", ["mean", "softmax", "neighbour", "function"])
+def test_mixing_that_begins_late_is_refused(kind, switch, x):
+    cell = Late(switch, OVER_THE_BATCH[kind]()).to(x)
+    with pytest.raises(ValueError, match="would count padding"):
+        bs.nn.Recurrence(cell)(x, lengths=[5, 5, 5, 2])
+    assert_matches(bs.nn.Recurrence(cell)(x, lengths=[5] * 4)[0], by_hand(cell, x))
+
+
+@pytest.mark.parametrize("switch", ["attribute", "if", "where", "product"])
+@pytest.mark.parametrize("kind", ["layer norm", "shift that cancels", "logged only"])
+def test_a_late_change_within_a_row_is_right(kind, switch, x):
+    cell = Late(switch, WITHIN_A_ROW[kind]()).to(x)
+    output = bs.nn.Recurrence(cell)(x, lengths=[5, 5, 5, 2])[0]
+    assert_matches(output[:, :3], by_hand(cell, x[:, :3]))
+
+
+@pytest.mark.parametrize(
+    "kind", ["eval mode", "layer norm", "stack of the batch's size", "transpose"]
+)
+def test_a_cell_that_cannot_change_is_watched_for_two_steps(kind, x, monkeypatch):
+    traces = mock.Mock(wraps=_batch_statistics._CallTrace)
+    monkeypatch.setattr(_batch_statistics, "_CallTrace", traces)
+    bs.nn.Recurrence(Cell(WITHIN_A_ROW[kind]()).to(x))(x, lengths=[5, 5, 5, 2])
+    assert traces.call_count == 2

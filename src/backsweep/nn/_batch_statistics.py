@@ -4,6 +4,8 @@ The loop feeds ended rows copies of real steps, and runs the cell twice at a res
 statistics would count both.
 """
 
+import enum
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, TypeAlias
@@ -15,17 +17,30 @@ from torch.overrides import TorchFunctionMode
 from backsweep._devices import fork_rng
 from backsweep._dynamo import dynamo_disabled
 from backsweep._torch import is_opaque_to_torch, tree_map
+from backsweep.compiler import Snapshot, Unsupported
 from backsweep.nn._inputs._checks import is_traced
-from backsweep.nn._inputs._nested import tensors_of
+from backsweep.nn._inputs._nested import tensors_of, where_rows
 
 _Cell: TypeAlias = Callable[[Any, Any], Any]
 
-# Sequences of calls that have proved to keep their rows apart.
-_independent: set[Hashable] = set()
+
+class _Mixing(enum.Enum):
+    NONE = enum.auto()
+    HIDDEN = enum.auto()  # A value mixes rows, but cancels or is switched off before the results.
+    SHOWN = enum.auto()
+
+
+_verdicts: dict[Hashable, _Mixing] = {}  # of the probes, for each sequence of calls
 _MAX_CACHED = 1024
 _PLAIN = bool, int, str, type(None)
 # How many random numbers these use up depends on the other rows' values.
 _REJECTION_SAMPLERS = {"poisson", "binomial", "_standard_gamma", "_sample_dirichlet"}
+# These bring a tensor's values into Python, or into a shape, where a branch can test them.
+_READERS = {
+    *("__bool__", "__int__", "__index__", "__float__", "__contains__", "__array__"),
+    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
+    *("nonzero", "argwhere", "unique", "masked_select"),
+}
 
 
 def _argument(args: Any, kwargs: Any, position: int, name: str) -> Any:
@@ -69,11 +84,13 @@ class _CallTrace(TorchFunctionMode):
         super().__init__()
         self.inputs, self.batch = inputs, len(inputs[0])
         self.calls: list[tuple[Any, Any, Any, list[Tensor]]] = []
+        self.reads_values = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **kwargs or {})
+        self.reads_values |= getattr(function, "__name__", "") in _READERS
         if (made := _tensors_in(result)) or function is Tensor.__setitem__:
             self.calls.append((function, args, kwargs or {}, made))
         return result
@@ -95,25 +112,64 @@ class _CallTrace(TorchFunctionMode):
         calls = [(getattr(f, "__name__", ""), a, [*k.items()], y) for f, a, k, y in self.calls]
         return describe((self.inputs, calls, outputs))
 
-    def mixes_rows(self, outputs: list[Tensor]) -> bool:
+    def mixing(self, outputs: list[Tensor]) -> _Mixing:
         """Whether the first or the last row of `outputs` changes with the other rows."""
-        if self.batch < 2 or (key := self.key(outputs)) in _independent:
-            return False
+        if self.batch < 2:
+            return _Mixing.NONE
         try:
-            plain = self._run(outputs, None)
-            for row in 0, self.batch - 1:
-                pairs = zip(plain, self._run(outputs, row), strict=True)
-                if not all(_are_close(before[row], after[row]) for before, after in pairs):
-                    return True
+            if (found := _verdicts.get(key := self.key(outputs))) is None:
+                found = self._on_probes(outputs)
+                if len(_verdicts) >= _MAX_CACHED:
+                    _verdicts.clear()
+                _verdicts[key] = found
+            is_shown = found is _Mixing.HIDDEN and self._mixes_real_values(outputs)
         except (RuntimeError, TypeError, ValueError, IndexError):  # They depend on the values.
-            return False
-        if len(_independent) >= _MAX_CACHED:
-            _independent.clear()
-        _independent.add(key)
+            return _Mixing.NONE
+        return _Mixing.SHOWN if is_shown else found
+
+    def _on_probes(self, outputs: list[Tensor]) -> _Mixing:
+        """Run on random probes, since zeros in the real values could hide a dependence."""
+        tensors = [*outputs, *(each for *_, made in self.calls for each in made)]
+        rows = torch.arange(self.batch, device="cpu")
+        plain, rest, but_last, first = (
+            self._run(tensors, changed, 0)
+            for changed in (rows < 0, rows > 0, rows < self.batch - 1, rows == 0)
+        )
+        for i in range(len(outputs)):
+            if (
+                _differ(plain[i][0], rest[i][0]).any()
+                or _differ(plain[i][-1], but_last[i][-1]).any()
+            ):
+                return _Mixing.SHOWN
+        for before, by_rest, by_first in zip(plain, rest, first, strict=True):
+            if not before.shape == by_rest.shape == by_first.shape:
+                return _Mixing.HIDDEN
+            of_rest, of_first = _differ(before, by_rest), _differ(before, by_first)
+            has_rows = before.shape[:1] == (self.batch,)
+            is_permuted = has_rows and of_rest[0].any() and not of_first[0].any()
+            if is_permuted or (of_rest & of_first).any():
+                return _Mixing.HIDDEN
+        return _Mixing.NONE
+
+    def _mixes_real_values(self, outputs: list[Tensor]) -> bool:
+        """Whether a row's results differ from those in a batch of its own copies."""
+        rows = torch.arange(self.batch, device="cpu")
+        plain = self._run(outputs, rows < 0, 0, probes=False)
+        for row in 0, self.batch - 1:
+            pairs = zip(plain, self._run(outputs, rows != row, row, probes=False), strict=True)
+            # Real values may be large, and so round more than the probes do.
+            if any(_differ(before[row], after[row], 0.5).any() for before, after in pairs):
+                return True
         return False
 
-    def _run(self, outputs: list[Tensor], kept_row: int | None) -> list[Tensor]:
-        """Run on random probes, since zeros in the real ones could hide a dependence."""
+    def _run(
+        self, wanted: list[Tensor], changed: Tensor, source: int, probes: bool = True
+    ) -> list[Tensor]:
+        """Return the values of `wanted` with other inputs in the rows `changed`, booleans [B].
+
+        Args:
+            source: the row whose values those take, unless they are random probes.
+        """
         generator, device = torch.Generator().manual_seed(0), self.inputs[0].device
         values: dict[int, Tensor] = {}
 
@@ -122,29 +178,30 @@ class _CallTrace(TorchFunctionMode):
                 return None if isinstance(leaf, torch.Generator) else leaf
             if id(leaf) not in values:
                 value = leaf.detach().clone()
-                if leaf.is_floating_point():
+                if probes and leaf.is_floating_point():
                     value = 0.1 + 0.3 * torch.rand(leaf.shape, generator=generator, device="cpu")
                     value = (value / max(leaf.shape[1:].numel(), 1)).to(leaf)
                 values[id(leaf)] = value
             return values[id(leaf)]
 
         with torch.no_grad(), fork_rng([device]):
-            for value in map(value_of, self.inputs):
-                if kept_row is not None and value.shape[:1] == (self.batch,):
-                    kept = value[kept_row].clone()
-                    value[:] = 4 * value + 0.5 if value.is_floating_point() else kept
-                    value[kept_row] = kept
+            for leaf in {id(each): each for each in self.inputs}.values():
+                if (value := value_of(leaf)).shape[:1] == (self.batch,):
+                    is_probe = probes and value.is_floating_point()
+                    other = 4 * value + 0.5 if is_probe else value[source].expand_as(value)
+                    values[id(leaf)] = where_rows(changed, other, value)
             for function, args, kwargs, made in self.calls:
                 args, kwargs = tree_map(value_of, (args, kwargs), is_leaf=is_opaque_to_torch)
                 is_sampler = getattr(function, "__name__", "") in _REJECTION_SAMPLERS and args
                 result = args[0].clone() if is_sampler else function(*args, **kwargs)
                 values.update(zip(map(id, made), _tensors_in(result), strict=True))
-            return list(map(value_of, outputs))
+            return list(map(value_of, wanted))
 
 
-def _are_close(first: Tensor, second: Tensor) -> bool:
-    noise = torch.finfo(first.dtype).eps ** 0.7 if first.is_floating_point() else 1e-4
-    return torch.allclose(first, second, noise, noise, equal_nan=True)
+def _differ(first: Tensor, second: Tensor, digits: float = 0.7) -> Tensor:
+    """Compare elements, to the fraction `digits` of their dtype's digits."""
+    noise = torch.finfo(first.dtype).eps ** digits if first.is_floating_point() else 1e-4
+    return ~torch.isclose(first, second, noise, noise, equal_nan=True)
 
 
 def _tensors_in(result: object) -> list[Tensor]:
@@ -152,20 +209,62 @@ def _tensors_in(result: object) -> list[Tensor]:
     return [each for each in listed if isinstance(each, Tensor)]
 
 
-def call_checked(cell: _Cell, has_extra_rows: Callable[[], bool], x: Any, state: Any) -> Any:
-    """Return `cell(x, state)`, unless it mixes its rows and `has_extra_rows()`."""
-    if is_traced():
-        with _BatchNormGuard(has_extra_rows):
-            return cell(x, state)
-    return _call_eagerly(cell, has_extra_rows, x, state)
+class RowCheck:
+    """Watches the steps of one call of a layer for mixed rows.
+
+    A cell may take another branch once it has a state, so two steps are always checked. The rest
+    are too, if those two show that a later one could differ.
+
+    Args:
+        has_extra_rows: whether mixing would matter. It may wait for the device.
+    """
+
+    def __init__(self, cell: object, steps: int, has_extra_rows: Callable[[], bool]) -> None:
+        self._cell, self._steps, self._has_extra_rows = cell, steps, has_extra_rows
+        self._checks_all = False
+
+    def around(self, call: _Cell, step: int) -> _Cell:
+        """Return what to run at `step` in place of `call`."""
+        if step >= 2 and not self._checks_all:
+            return call
+        return functools.partial(self._traced if is_traced() else self._eager, call, step)
+
+    def _traced(self, call: _Cell, step: int, x: Any, state: Any) -> Any:
+        with _BatchNormGuard(self._has_extra_rows):
+            return call(x, state)
+
+    @dynamo_disabled  # After a graph break, the compiler would try to trace `_CallTrace`.
+    def _eager(self, call: _Cell, step: int, x: Any, state: Any) -> Any:
+        # Not at the first step, which may fill a cache or build a lazy module.
+        has_changed = _watch_python_state(self._cell) if step == 1 and self._steps > 2 else None
+        calls = _CallTrace(tensors_of((x, state)))
+        with calls, _BatchNormGuard(self._has_extra_rows):
+            result = call(x, state)
+        outputs = [each for each in tensors_of(result) if each.shape[:1] == (calls.batch,)]
+        mixing = calls.mixing(outputs)
+        if mixing is _Mixing.SHOWN and self._has_extra_rows():
+            _refuse("a statistic over the batch, or mixes its rows in another way")
+        if not self._checks_all and self._steps > 2:
+            may_change = mixing is _Mixing.HIDDEN or calls.reads_values
+            may_change = may_change or (has_changed is not None and has_changed())
+            self._checks_all = may_change and self._has_extra_rows()
+        return result
 
 
-@dynamo_disabled  # After a graph break, the compiler would try to trace `_CallTrace`.
-def _call_eagerly(cell: _Cell, has_extra_rows: Callable[[], bool], x: Any, state: Any) -> Any:
-    calls = _CallTrace(tensors_of((x, state)))
-    with calls, _BatchNormGuard(has_extra_rows):
-        result = cell(x, state)
-    outputs = [each for each in tensors_of(result) if each.shape[:1] == (calls.batch,)]
-    if calls.mixes_rows(outputs) and has_extra_rows():
-        _refuse("a statistic over the batch, or mixes its rows in another way")
-    return result
+def _watch_python_state(cell: object) -> Callable[[], bool]:
+    """Return a test of whether `cell` has since changed anything that it could count steps by.
+
+    A tensor does not count: to act on one, the cell must read it or compute with it.
+    """
+    try:
+        snapshot = Snapshot([cell])
+    except Unsupported:
+        return lambda: True
+    return lambda: any(
+        len(change.old) != len(change.new)
+        or any(
+            old is not new and not isinstance(new, Tensor)
+            for old, new in zip(change.old, change.new, strict=True)
+        )
+        for change in snapshot.changes()
+    )

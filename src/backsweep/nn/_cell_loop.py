@@ -11,7 +11,7 @@ from torch import Tensor
 from backsweep._torch import tree_leaves
 from backsweep._warnings import warn_slow_path
 from backsweep.compiler import Unsupported
-from backsweep.nn._batch_statistics import call_checked
+from backsweep.nn._batch_statistics import RowCheck
 from backsweep.nn._dispatch._checkpoint import run_checkpointed
 from backsweep.nn._dispatch._compiled_cell import CompiledCell, Steps
 from backsweep.nn._inputs._checks import is_traced
@@ -39,7 +39,11 @@ class CellLoop:
 
     def run(self, hx: Any) -> tuple[Any, Any]:
         """Return the output, [T, B, ...], and the last state."""
-        self._has_state = hx is not None
+        runs_twice = self._steps.reset is not None and self._fresh is None
+        self._check = None
+        if runs_twice or self._steps.valid is not None:
+            extra_rows = functools.partial(self._padded.has_extra_rows, hx is not None, runs_twice)
+            self._check = RowCheck(self._layer.cell, self._padded.steps, extra_rows)
         if self._layer.compiles and self._padded.steps > 1 and not is_traced():
             output, state = self._compiled(hx)
         else:
@@ -87,13 +91,9 @@ class CellLoop:
     def _segment(self, start: int, stop: int, x: Any, state: Any) -> tuple[Any, Any]:
         (_, valid, reset), outputs = self._steps, []
         may_alias = valid is None and not is_traced()  # A mask copies the output anyway.
-        runs_twice = reset is not None and self._fresh is None
-        extra_rows = functools.partial(self._padded.has_extra_rows, self._has_state, runs_twice)
-        checked = functools.partial(call_checked, self._call, extra_rows)
         inputs = zip(*(tensor.unbind() for tensor in tensors_of(x)), strict=True)
         for step, tensors in zip(range(start, stop), inputs, strict=True):
-            # A cell may take another branch once it has a state, so two steps are checked.
-            call = checked if step < 2 and (runs_twice or valid is not None) else self._call
+            call = self._call if self._check is None else self._check.around(self._call, step)
             resets = reset[step] if reset is not None and self._any_reset[step] else None
             is_valid = None if valid is None else valid[step]
             before = _leaf_tensors(state) if may_alias else []
