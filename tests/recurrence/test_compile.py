@@ -3,7 +3,9 @@
 import pytest
 import torch
 from torch import func
+from torch.autograd import forward_ad
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint
 
 import backsweep as bs
 from tests.modes import MODES
@@ -140,3 +142,37 @@ def test_back_end_is_not_frozen_into_the_graph(device):
         with bs.backend(name):
             run(sequence(device, 4, 2))
         assert repr(name) in graphs[-1].code
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_double_backward_of_compiled_is_refused(is_frozen, device):
+    layer = make_layer("lstm", 2, 3, device=device).requires_grad_(not is_frozen)
+    x = sequence(device, 4, 2)
+
+    def total(x):
+        return layer(2 * x)[0].sum()
+
+    with pytest.raises(RuntimeError, match="would lose terms"):
+        torch.autograd.grad(compiled(total)(x), x, create_graph=True)
+    expected = torch.autograd.grad(loop(layer, 2 * x)[0].sum(), x, create_graph=True)
+    assert_matches(torch.autograd.grad(compiled(total)(x), x, retain_graph=True), expected)
+    assert_same_with_gradients([compiled(func.grad(total))(x)], list(expected), [x])
+
+
+def test_checkpoint_around_a_compiled_transform(device):
+    layer, x = make_layer("gru", 2, 3, device=device), sequence(device, 4, 2)
+    slope = compiled(func.grad(lambda x: layer(x)[0].sum()))
+    expected = torch.autograd.grad(loop(layer, x)[0].sum(), x, create_graph=True)
+    checkpoint(slope, x, use_reentrant=True).square().sum().backward()
+    assert_matches(x.grad, torch.autograd.grad(expected[0].square().sum(), x)[0])
+
+
+def test_tangents_through_compiled_are_refused(device):
+    layer = make_layer("lstm", 2, 3, device=device).requires_grad_(False)
+    x = sequence(device, 4, 2).detach()
+    run = compiled(lambda x: layer(x)[0])
+    run(x)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="would drop the tangents"):
+        run(forward_ad.make_dual(x, x))
+    actual = compiled(lambda x: func.jvp(lambda x: layer(x)[0], (x,), (x,)))(x)
+    assert_matches(actual, func.jvp(lambda x: loop(layer, x)[0], (x,), (x,)))
