@@ -7,6 +7,7 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -183,11 +184,15 @@ def guide():
     return run_page("integrations.md")
 
 
-def test_the_guides_recipe_for_jacobian_descent(device, guide):
+@pytest.mark.parametrize("is_scaled", [False, pytest.param(True, marks=pytest.mark.cpu_only)])
+def test_the_guides_recipe_for_jacobian_descent(is_scaled, device, guide):
+    # Autocast leaves float64 alone, so only the loss scale differs.
+    scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    options = {"max_epochs": 1, "plugins": [scaled] if is_scaled else None}
     model = guide["TwoTasks"]().double()
     twin = copy.deepcopy(model)
     batches = [tuple(torch.randn(4, *s).double() for s in [(6, 3), (2,)]) for _ in range(3)]
-    trainer_on(device, max_epochs=1).fit(model, DataLoader(batches, batch_size=None))
+    trainer_on(device, **options).fit(model, DataLoader(batches, batch_size=None))
 
     trunk, optimiser = list(twin.trunk.parameters()), twin.configure_optimizers()
     for x, y in batches:
