@@ -185,6 +185,7 @@ LOOPS = (
     "weighted",
     "logged",
     "accumulated",
+    "apart",
     "clipped",
     "scaled",
     "grown",
@@ -213,9 +214,10 @@ def test_si_path_in_any_training_loop(style, model, device):
             si.penalty().backward()
         optimiser.zero_grad()
         penalty = si.penalty()
-        if style == "accumulated":
+        if style in ("accumulated", "apart"):
             si.penalty().backward()
-        loss = loss if style == "logged" else loss + penalty * (0.3 if style == "weighted" else 1)
+        if style not in ("logged", "apart"):
+            loss = loss + penalty * (0.3 if style == "weighted" else 1)
         scaler.scale(loss * (torch.inf if (style, step) == ("scaled", 2) else 1)).backward()
         if style == "clipped":
             si.observe()
@@ -233,13 +235,21 @@ def test_si_path_in_any_training_loop(style, model, device):
     assert_matches(list(si.path.values()), expected)
 
 
-def test_si_warns_when_grad_has_been_changed(model):
-    si, ((x, _),) = SI(model), task(model)
-    optimiser = torch.optim.SGD(model.parameters(), 0.1, 0.9, nesterov=True, foreach=True)
-    (model(x).sum() + si.penalty()).backward()
-    optimiser.step()
-    with pytest.warns(UserWarning, match="si.observe"):
-        si.update()
+@pytest.mark.parametrize("cause", ["nesterov", "clipping", "scaled clipping", "later clipping"])
+def test_si_raises_when_grad_has_been_changed(cause, model, device):
+    si, ((x, _),), nesterov = SI(model), task(model), cause == "nesterov"
+    optimiser = torch.optim.SGD(model.parameters(), 0.1, 0.9, nesterov=nesterov, foreach=nesterov)
+    scaler = torch.amp.GradScaler(device.type, enabled="scaled" in cause)
+    scaler.scale(model(x).sum() + si.penalty()).backward()
+    if "later" in cause:
+        model(x).sum().backward()
+    scaler.unscale_(optimiser)
+    if not nesterov:
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    scaler.step(optimiser)
+    with pytest.raises(RuntimeError, match=r"si\.observe"):
+        si.update(scaler.get_scale() if "scaled" in cause else None)
+    assert not any(path.any() for path in si.path.values())
 
 
 def test_si_keeps_what_is_frozen_at_the_end_of_a_task(model):

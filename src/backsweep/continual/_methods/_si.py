@@ -5,11 +5,11 @@ gradient times the step that was taken. The penalty's gradient is known, so it c
 """
 
 import functools
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from backsweep import _torch
 from backsweep.continual._arguments import check_number
@@ -23,9 +23,9 @@ _PASS_THE_SCALE = (
     "loss_scale=1."
 )
 _CHANGED = (
-    ".grad has changed since the penalty's backward pass, as clipping and some optimisers make it, "
-    "so SI may misread the task's gradient. Call si.observe() after the last backward pass of each "
-    "step."
+    ".grad has changed since the last backward pass, as clipping and some optimisers make it, so "
+    "SI cannot tell the task's gradient. Call si.observe() in each step, once .grad holds that and "
+    "the penalty's, and before anything else changes it."
 )
 
 
@@ -63,6 +63,7 @@ class SI(Penalty):
     _gradients: dict[str, Tensor] | None  # the task's, once this step has been observed
     _is_unscaled = False  # whether this task's last step is known to have had no loss scale
     _left_out: Tensor | None = None  # the number of steps that looked scaled on a GPU
+    _hooks: Sequence[RemovableHandle] = ()  # that see this step's later backward passes
 
     def __init__(
         self,
@@ -125,9 +126,10 @@ class SI(Penalty):
             loss_scale: as for `observe`, unless that was called.
         """
         if self._gradients is None:
+            versions = self._grad_versions()  # A GradScaler's unscaling leaves them as they are.
+            if versions and self._versions not in (None, versions):
+                raise RuntimeError(_CHANGED)
             self.observe(loss_scale)
-            if loss_scale is None and self._versions not in (None, self._grad_versions()):
-                warnings.warn(_CHANGED, stacklevel=3)
         assert self._gradients is not None
         for name, parameter in self._track_parameters().items():
             if name in self._gradients:
@@ -182,6 +184,9 @@ class SI(Penalty):
         self._track_parameters()
 
     def _begin_step(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = ()
         self._weight: Tensor | None = None  # of the penalty's gradient in `.grad`
         self._was_differentiated = False
         self._versions: list[int] | None = None  # of each `.grad`, as the backward pass left it
@@ -194,7 +199,20 @@ class SI(Penalty):
         if all(map(_torch.will_accumulate, anchored)) and _torch.is_plain(weight):
             is_new = self._weight is None or all(parameter.grad is None for parameter in anchored)
             self._weight = weight.detach() + (0 if is_new else self._weight)  # type: ignore[operator]
-            _torch.after_backward(lambda: setattr(self, "_versions", self._grad_versions()))
+            _torch.after_backward(self._note_versions)
+
+    def _note_versions(self) -> None:
+        self._versions = self._grad_versions()
+        trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
+        self._hooks = self._hooks or [
+            parameter.register_post_accumulate_grad_hook(self._on_later_backward)
+            for parameter in trained
+        ]
+
+    def _on_later_backward(self, _: Tensor) -> None:
+        if self._versions is not None:
+            self._versions = None
+            _torch.after_backward(self._note_versions)
 
     @torch.no_grad()
     def _resynchronise(self) -> None:
