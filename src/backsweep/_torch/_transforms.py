@@ -33,6 +33,14 @@ def _kinds_keep_their_names() -> bool:
     return all(getattr(kinds, name).name == name for name in ("Grad", "Jvp", "Vmap"))
 
 
+def transform_witness(level: int) -> Tensor:
+    """Return a tensor whose `transform_level` is `level` only until that transform ends."""
+    require("torch._C._functorch._wrap_for_grad")
+    with outside_func_transforms():
+        empty = torch.empty(0, device="cpu")
+    return torch._C._functorch._wrap_for_grad(empty, level)
+
+
 def in_func_transform() -> bool:
     """Whether a `torch.func` transform is running."""
     if has(TRANSFORMS_ACTIVE):

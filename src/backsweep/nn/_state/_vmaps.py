@@ -27,7 +27,8 @@ def enclosing_vmaps(state: Any) -> tuple[EnclosingVmap, ...]:
     if torch.compiler.is_compiling() or not _torch.in_func_transform():
         return ()
     batched = {level for tensor in tensors_of(state) for level in _batched_levels(tensor)}
-    return tuple(EnclosingVmap(each, _witness(each), each in batched) for each in _vmap_levels())
+    witness = _torch.transform_witness
+    return tuple(EnclosingVmap(each, witness(each), each in batched) for each in _vmap_levels())
 
 
 def refuse_finished(vmaps: tuple[EnclosingVmap, ...]) -> None:
@@ -51,10 +52,3 @@ def _batched_levels(tensor: Tensor) -> Iterator[int]:
         if inner.ndim > tensor.ndim:
             yield _torch.transform_level(tensor)
         tensor = inner
-
-
-def _witness(level: int) -> Tensor:
-    _torch.require("torch._C._functorch._wrap_for_grad")
-    with _torch.outside_func_transforms():
-        empty = torch.empty(0, device="cpu")
-    return torch._C._functorch._wrap_for_grad(empty, level)
