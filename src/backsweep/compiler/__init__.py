@@ -28,4 +28,4 @@ from backsweep.compiler.tracing._purity import TraceRequest, trace_pure
 from backsweep.compiler.tracing._recorder import Uninitialised
 from backsweep.compiler.tracing._recording import DROPOUT, Draw
 from backsweep.compiler.tracing._trace import TracedFunction, trace
-from backsweep.compiler.tracing.effects._snapshot import Snapshot
+from backsweep.compiler.tracing.effects._snapshot import Change, Snapshot

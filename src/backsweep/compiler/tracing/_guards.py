@@ -273,7 +273,8 @@ class GuardRecorder(_GuardMode):
         result = function(*args, **kwargs or {})
         try:
             if self._is_sound and not uses_inputs:
-                self._is_sound = drawn == recorder.drawn  # A check would draw as well.
+                # A check would draw as well, or hand out memory that is then written unwatched.
+                self._is_sound = drawn == recorder.drawn and not recorder.exported
                 self._calls.append(self._guard(function, args, kwargs)._replace(result=_COMPUTED))
                 del self.externals[first:]  # They can be no captures.
             elif self._is_sound:

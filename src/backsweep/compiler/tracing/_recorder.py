@@ -21,6 +21,8 @@ from backsweep.compiler.tracing._captures import Provenance
 from backsweep.compiler.tracing._custom_calls import Applied, run_backward
 from backsweep.compiler.tracing._recording import DynamicScalar, RecordedOp, Recording, View
 from backsweep.compiler.tracing._rewrites import REWRITES
+from backsweep.compiler.tracing.effects._accessors import ARRAY
+from backsweep.compiler.tracing.effects._reachability import TENSOR_QUERIES
 
 MOST_OPERATIONS = 5_000
 
@@ -38,6 +40,11 @@ _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 _CONVERSIONS = {Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__bool__, Tensor.__index__}
 _DETACHERS = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_EXPORTS = {Tensor.numpy, Tensor.__array__}
+_QUERIES = {  # Some are methods, and the others properties.
+    member if callable(member) else member.__get__: name
+    for name, member in ((name, getattr(Tensor, name)) for name in TENSOR_QUERIES)
+}
 _WATCHED = _ESCAPES | _CONSTRUCTORS | _CONVERSIONS | _DETACHERS
 
 
@@ -68,6 +75,8 @@ class Recorder(_torch.DispatchMode):
         constants: the addresses of the storages that were made from no tensor's values, in order.
         reads: counts the reads into Python of values that do not depend on the inputs.
         drawn: counts the random draws.
+        exported: the arrays that share an older tensor's memory, each with its first bytes.
+        queries: those of `TENSOR_QUERIES` that were asked of what depends on the inputs.
         applied: the custom functions whose backward passes are recorded.
         run_backward: calls the backward pass of a custom function, which guards may watch.
     """
@@ -80,6 +89,7 @@ class Recorder(_torch.DispatchMode):
         self.captures: list[Tensor] = []
         self.numbers: list[float] = []
         self.applied: list[Applied] = []
+        self.exported, self.queries = list[tuple[Any, bytes]](), set[str]()
         self.constants, self.reads, self.drawn = list[int](), 0, 0
         self.run_backward = lambda node, _, cotangents: run_backward(node, cotangents)
         self._written: list[int] = []  # addresses
@@ -115,6 +125,8 @@ class Recorder(_torch.DispatchMode):
                     "it changes an input or its state in place; write h = h + x, not h += x"
                 )
             raise Unsupported(self._refusal or f"it raised {error!r} when recorded") from error
+        finally:
+            self._undo_exported_writes()
         outputs = tuple(map(self._describe, results))
         if moved := {x.device for x in results if self.depends(x)} - {inputs[0].device}:
             self.refuse(f"it moves its result to {moved.pop()}")
@@ -125,6 +137,12 @@ class Recorder(_torch.DispatchMode):
     def _finish(self, results: Sequence[Tensor]) -> None:
         with _torch.without_function_modes():
             self._check_histories(results)
+
+    def _undo_exported_writes(self) -> None:
+        for array, old in reversed(self.exported):
+            if array.tobytes() != old:
+                ARRAY.write(array, [old])
+                self.refuse("it writes to a tensor that outlives the call, through NumPy")
 
     def guardable_since(self) -> Callable[[], bool]:
         """Return the test of whether what happens from now on reads no value into Python, and
@@ -368,6 +386,11 @@ class _FunctionWatcher(TorchFunctionMode):
             self._recorder.stop("it has a gradient hook, from register_hook, grad_fn or a module")
         elif function in _DETACHERS:
             self._recorder.note_detached(args[0])
+        elif function in _QUERIES:
+            # A custom function asks, to know what to save for its backward pass.
+            is_saving = _QUERIES[function] == "requires_grad" and _torch.in_custom_forward()
+            if not is_saving and _has_address(args[0]) and self._recorder.depends(args[0]):
+                self._recorder.queries.add(_QUERIES[function])
         elif function in _WATCHED:
             self._recorder.reads += 1
             read = [*args, *kwargs.values()]
@@ -375,6 +398,10 @@ class _FunctionWatcher(TorchFunctionMode):
                 read = [each for each in read if isinstance(each, list | tuple)]
             if any(map(self._recorder.depends, tensors_in(read))):
                 self._recorder.stop(f"it calls {function.__name__} on what its inputs decide")
+        if function in _EXPORTS and self._recorder.outlives(args[0]):
+            array = function(*args, **kwargs)
+            self._recorder.exported.append((array, array.tobytes()))
+            return array
         is_subscript = function is Tensor.__getitem__
         rewrite = (
             self._recorder.subscript if is_subscript else self._recorder.rewrites.get(function)

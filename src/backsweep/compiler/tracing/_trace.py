@@ -147,6 +147,8 @@ def record(
         raise Unsupported(f"it raised {error!r} when recorded") from error
     if snapshot and (leak := snapshot.find_leak(recorder.depends)):
         raise Unsupported(str(leak))
+    if snapshot and (queries := snapshot.queries & recorder.queries):
+        raise Unsupported(f"it reads .{min(queries)} of what its inputs decide")
     return recording, captures, guards
 
 

@@ -3,7 +3,6 @@
 import array
 import collections
 import contextlib
-import itertools
 import pickle
 import random
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 UNSET = object()
+DRAWS = "draws random numbers from"
 
 
 class Accessor(NamedTuple):
@@ -121,7 +121,7 @@ def _generator(read: Callable[[Any], Any], write: Callable[[Any, Any], object]) 
         lambda generator: [pickle.dumps(read(generator))],
         lambda generator, contents: write(generator, pickle.loads(contents[0])),
         is_copied=True,
-        verb="draws random numbers from",
+        verb=DRAWS,
     )
 
 
@@ -153,9 +153,3 @@ def items(container: Any) -> Any:
     if isinstance(container, np.ndarray):
         return container.ravel() if container.dtype.hasobject else ()
     return container.values() if isinstance(container, dict) else container
-
-
-def ends(container: Any) -> list[Any]:
-    found = items(container)
-    last = () if isinstance(found, set | frozenset) else itertools.islice(reversed(found), 2)
-    return [*itertools.islice(found, 2), *last]

@@ -38,6 +38,7 @@ class Mentions(NamedTuple):
     globals: dict[str, bool]
     attributes: dict[str, bool]
     imports: set[str]
+    compared: set[str]  # by `is`, with anything but a constant
     sets_globals: bool
     may_write: bool  # into a container, an array or an object
     reflects: bool  # It may get at attributes that it does not name.
@@ -48,7 +49,7 @@ class Mentions(NamedTuple):
 def mentions(code: CodeType) -> Mentions:
     """Read `code`, and the functions and comprehensions inside it."""
     variables, globals_, attributes = dict[str, bool](), dict[str, bool](), dict[str, bool]()
-    imports, keywords = set[str](), set[object]()
+    imports, compared, keywords = set[str](), set[str](), set[object]()
     sets_globals = may_write = uses_entropy = False
 
     def note(names: dict[str, bool], name: str, is_used: bool) -> None:
@@ -77,6 +78,8 @@ def mentions(code: CodeType) -> Mentions:
                 note(attributes, name, is_used)
             elif operation == "IMPORT_NAME":
                 imports.add(name)
+            if following.opname == "IS_OP" and operation != "LOAD_CONST":
+                compared |= _operand_names(listed[: position + 1])
             sets_globals |= operation in ("STORE_GLOBAL", "DELETE_GLOBAL") or name == "globals"
             if (following.opname, following.arg) == ("CALL", 0) and isinstance(name, str):
                 uses_entropy |= name in _GENERATORS
@@ -88,9 +91,28 @@ def mentions(code: CodeType) -> Mentions:
     may_write |= not MUTATORS.isdisjoint(names | keywords) or any(x.endswith("_") for x in names)
     reflects = not _REFLECTION.isdisjoint(names)
     uses_entropy |= "spawn" in attributes
-    return Mentions(
-        variables, globals_, attributes, imports, sets_globals, may_write, reflects, uses_entropy
-    )
+    traits = sets_globals, may_write, reflects, uses_entropy
+    return Mentions(variables, globals_, attributes, imports, compared, *traits)
+
+
+def _operand_names(before: Sequence[dis.Instruction]) -> set[str]:
+    """Return the last name in each of the two operands that these instructions end by loading."""
+    names, operands, is_named = set[str](), 0, False
+    for instruction in reversed(before):
+        if instruction.opname == "BINARY_SUBSCR":  # The index is no operand.
+            operands -= 1
+        elif not instruction.opname.startswith("LOAD_"):
+            break
+        else:
+            loaded = (
+                instruction.argval if type(instruction.argval) is tuple else [instruction.argval]
+            )
+            names.update(each for each in loaded if isinstance(each, str) and not is_named)
+            is_named = instruction.opname == "LOAD_ATTR"
+            operands += 0 if is_named else len(loaded)
+        if operands >= 2:
+            break
+    return names
 
 
 def _constant_name(arguments: Sequence[dis.Instruction]) -> str | None:

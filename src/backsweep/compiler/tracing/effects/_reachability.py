@@ -10,15 +10,20 @@ everything, and of their modules the children and hooks.
 
 import array
 import collections
+import contextvars
+import datetime
 import functools
 import gc
+import itertools
 import logging
+import os
 import random
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,14 +38,18 @@ from backsweep.compiler.tracing.effects._bytecode import MUTATORS, mentions, use
 
 # Past this many items in all, containers are copied only if some code may write to one.
 FEW_ITEMS = 128
-# Past this many, only the items at their ends are searched in turn.
+# Past this many, code that writes is refused, unless the items are plain numbers or text.
 MOST_ITEMS = 20_000
 _BYTES_PER_ITEM = 1024
 _HEAP_TYPE = 1 << 9
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "scipy", "pandas", "einops", "backsweep"}
-_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, slice, Tensor, nn.Parameter}
+_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, slice}
 _ATOMS |= {torch.dtype, torch.device, torch.Size}
+_TENSORS = {Tensor, nn.Parameter}
+_PLAIN_HOLDERS = {dict, list, tuple, set, frozenset, collections.deque, SimpleNamespace}
+# What a tensor being traced answers in its own way, and not as the loop's tensor would.
+TENSOR_QUERIES = {"requires_grad", "is_leaf", "is_meta", "storage", "untyped_storage"}
 _ON_ACCESS = {"__getattr__", "__getattribute__", "__setattr__", "__get__", "__set__"}
 _NOT_ON_USE = {"__init__", "__post_init__", "__new__", "__setstate__", "__getstate__", "__repr__"}
 
@@ -50,6 +59,28 @@ class Location(NamedTuple):
     value: Any
     name: str
     has_attributes: bool = False  # Its keys are attributes of what `name` names, or else globals.
+
+
+class _Refusal(NamedTuple):
+    """Stands for what acts outside the state that can be put back."""
+
+    reason: str
+
+
+_CLOCK, _ENTROPY = (
+    _Refusal("it may read the clock"),
+    _Refusal("it may draw from the system's entropy"),
+)
+_CLOCKS = "time", "perf_counter", "monotonic", "process_time", "thread_time", "clock_gettime"
+_DATES = dict.fromkeys(["now", "utcnow", "today"], _CLOCK)
+_SET_CONTEXT = {"set": _Refusal("it may set a context variable")}
+_REFUSED: dict[object, dict[str, _Refusal]] = {  # by module
+    time.__name__: {name + unit: _CLOCK for name in _CLOCKS for unit in ("", "_ns")},
+    datetime.__name__: _DATES,
+    os.__name__: dict.fromkeys(["urandom", "getrandom"], _ENTROPY),
+    "uuid": dict.fromkeys(["uuid1", "uuid4"], _ENTROPY),
+}
+_REFUSED[os.urandom.__module__] = _REFUSED[os.__name__]
 
 
 def _package(module: object) -> str:
@@ -81,6 +112,7 @@ class ReachableState:
         module_tables: the attributes of modules, which `module_names` name. They are most of a
             usual function's state, and are kept apart from `locations` to be compared all at once.
         reads_grad_mode: whether some code mentions `is_grad_enabled`.
+        queries: those of `TENSOR_QUERIES` that some code mentions.
     """
 
     def __init__(self, roots: Iterable[object]) -> None:
@@ -95,11 +127,15 @@ class ReachableState:
         self._namespaces: list[tuple[Mapping[str, Any], object]] = []  # and whose methods they are
         self._instances: list[Mapping[str, Any]] = []  # the attributes of each
         self._large: list[tuple[Any, str]] = []
+        self._tensors: list[tuple[Tensor, str]] = []  # that have no attributes as yet
+        self._tensor_names, self._compared = set[str](), set[str]()
+        self._members: list[dict[str, Any]] = []  # the parameters and buffers of modules
         self._items, self._may_write, self._reflects = 0, False, False
         self.reads_grad_mode = False
         try:
             self._follow_hooks(_torch.global_forward_hook_tables())
             self._search()
+            self.queries = TENSOR_QUERIES & self._names.keys()
         except Unsupported:
             raise
         except Exception as error:  # an odd object, or a torch that keeps its hooks elsewhere
@@ -110,6 +146,9 @@ class ReachableState:
         while queue:
             while queue:
                 value, name, is_used = queue.pop()
+                if type(value) in _TENSORS:
+                    self._tensor(value, name)
+                    continue
                 if type(value) in _ATOMS or (before := seen.get(id(value))) in (True, is_used):
                     continue
                 seen[id(value)] = is_used
@@ -120,6 +159,8 @@ class ReachableState:
                 if kind.own_classes:
                     self._instance(value, kind, is_used, is_new=before is None)
             self._revisit()
+        if compared := self._compared & self._tensor_names:
+            raise Unsupported(f"it asks whether a tensor is {min(compared)}, by identity")
 
     def _revisit(self) -> None:
         """Apply what the latest code has shown to the objects that were met before it."""
@@ -132,6 +173,10 @@ class ReachableState:
             self._queue += [(x, name, True) for name, x in self._instances.pop().items()]
         while self._may_write and self._large:
             self._open(*self._large.pop())
+        while (self._may_write or self._compared) and self._members:
+            self._add_namespace(self._members.pop())
+        while self._may_write and self._tensors:
+            self._attributes(*self._tensors.pop())
 
     def _watch(
         self, accessor: Accessor, value: Any, name: str, has_attributes: bool = False
@@ -176,6 +221,26 @@ class ReachableState:
             self._add_namespace({"random": np.random})
         elif str(module).startswith(("numpy.random", "scipy", "pandas")):
             self._watch(_accessors.RANDOM_STATE, np.random, "numpy.random")
+        elif module == "secrets":
+            raise Unsupported(_ENTROPY.reason)
+
+    def _refuse_member(self, module: object, name: str) -> None:
+        if name in _REFUSED.get(module, ()):
+            self._refusal(_REFUSED[module][name], name)
+
+    def _refusal(self, refusal: _Refusal, _: str) -> None:
+        raise Unsupported(refusal.reason)
+
+    def _tensor(self, tensor: Tensor, name: str) -> None:
+        self._tensor_names.add(name)
+        if not vars(tensor):
+            self._tensors.append((tensor, name))
+        elif id(vars(tensor)) not in self._watched:
+            self._add_attributes(self._attributes(tensor, name))
+
+    def _context_variable(self, variable: contextvars.ContextVar[Any], name: str) -> None:
+        self._add_namespace(_SET_CONTEXT)  # One that had no value could not be put back.
+        self._follow([variable.get(None)], name)
 
     def _instance(self, value: Any, kind: _ClassInfo, is_used: bool, is_new: bool) -> None:
         """Visit an object whose class has code to read."""
@@ -197,6 +262,8 @@ class ReachableState:
 
     def _class(self, value: type, name: str) -> None:
         kind = _class_info(value)
+        if issubclass(value, datetime.date):
+            self._add_namespace(_DATES)
         for base in kind.own_classes:
             self._watch(_accessors.CLASS, base, base.__name__, True)
             self._add_namespace(members := vars(base))
@@ -216,6 +283,7 @@ class ReachableState:
             return
         self.module_tables += attributes, parameters, buffers, children
         self.module_names += [name] * 4
+        self._members += filter(None, (parameters, buffers))
         self._add_attributes(attributes)
         if kind.has_library_base:
             own = attributes.values() if kind.keeps_state else filter(callable, attributes.values())
@@ -227,6 +295,8 @@ class ReachableState:
     def _python_module(self, module: ModuleType, _: str) -> None:
         if _package(module.__name__) in _LIBRARIES:
             self._note_library(module.__name__)
+            if refused := _REFUSED.get(module.__name__):
+                self._add_namespace(refused)
         else:
             self._watch(_accessors.MAPPING, vars(module), module.__name__, True)
             self._add_namespace(vars(module))
@@ -236,6 +306,7 @@ class ReachableState:
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         if _package(module := globals_.get("__name__")) in _LIBRARIES:  # It may be a decorator's.
             self._note_library(module)
+            self._refuse_member(module, function.__name__)
             for name, cell in cells:
                 self._follow(filter(callable, _accessors.CELL.read(cell)), name)
             return
@@ -259,6 +330,7 @@ class ReachableState:
         for name, is_used in found.attributes.items():
             if self._names.get(name) not in (True, is_used):
                 self._new_names[name] = is_used or self._new_names.get(name, False)
+        self._compared |= found.compared
         self._may_write |= found.may_write
         self._reflects |= found.reflects
         self.reads_grad_mode |= "is_grad_enabled" in found.attributes
@@ -271,6 +343,9 @@ class ReachableState:
         self._may_write |= function.__name__ in MUTATORS or function.__name__.startswith("__")
         self.reads_grad_mode |= function is torch.is_grad_enabled
         self._note_library(function.__module__)
+        self._refuse_member(function.__module__, function.__name__)
+        if isinstance(function.__self__, contextvars.ContextVar) and function.__name__ == "set":
+            self._refusal(_SET_CONTEXT["set"], name)
         self._follow([function.__self__], name)
 
     def _container(self, value: Any, name: str) -> None:
@@ -281,16 +356,21 @@ class ReachableState:
             self._open(value, name)
         else:
             self._large.append((value, name))
-            self._follow(_accessors.ends(value), name)
+            self._follow(_one_of_each_kind(value), name)
 
     def _open(self, value: Any, name: str) -> None:
         if (accessor := _accessors.accessor_of(value)) is not None:
             self._watch(accessor, value, name)
         if accessor is None or not accessor.is_copied:
             items = _accessors.items(value)
-            is_few = self._items + len(items) <= MOST_ITEMS
-            self._items += len(items) * is_few
-            self._follow(items if is_few else _accessors.ends(value), name)
+            if self._items + len(items) <= MOST_ITEMS:
+                self._items += len(items)
+                self._follow(items, name)
+            elif not _ATOMS.issuperset(map(type, items)):
+                raise Unsupported(
+                    f"it writes in place, and {name} holds too many objects to check for changes, "
+                    f"with over {MOST_ITEMS:,} in all"
+                )
 
     def _generator(self, value: Any, name: str) -> None:
         self._may_write = True  # It may be one of a long list.
@@ -319,6 +399,7 @@ class ReachableState:
             self._follow([value.__wrapped__], name)
             return
         attributes = self._attributes(value, type(value).__name__)
+        self._tensor_names.update(key for key, x in attributes.items() if type(x) in _TENSORS)
         parts = (each for each in gc.get_referents(value) if not isinstance(each, type))
         if not _class_info(type(value)).own_classes:
             self._follow([*attributes.values(), *parts], name)
@@ -332,9 +413,37 @@ class ReachableState:
         return attributes
 
 
+def _one_of_each_kind(container: Any) -> list[Any]:
+    """Return every callable in nested containers and records, and one object of each other class.
+
+    That shows all the code that they hold, at a small part of the cost of visiting each.
+    """
+    found, seen, level = dict[object, Any](), {id(container)}, list(_accessors.items(container))
+    while level:
+        kinds = dict(zip(map(type, level), level, strict=True))
+        others = {kind: x for kind, x in kinds.items() if kind not in _PLAIN_HOLDERS}
+        found.update(others.items())
+        if any(map(callable, others.values())):
+            found |= {id(each): each for each in filter(callable, level)}
+        opened = {kind for kind, x in kinds.items() if _is_holder(kind) and not callable(x)}
+        holders = list(itertools.compress(level, map(opened.__contains__, map(type, level))))
+        by_id = dict(zip(map(id, holders), holders, strict=True))
+        level = gc.get_referents(*map(by_id.get, by_id.keys() - seen))
+        if not opened <= _PLAIN_HOLDERS:  # An object refers to its class, but does not call it.
+            level = [each for each in level if not (isinstance(each, type) and each in opened)]
+        seen.update(by_id)
+    return list(found.values())
+
+
+def _is_holder(kind: type) -> bool:
+    return issubclass(kind, tuple(_PLAIN_HOLDERS)) or bool(_class_info(kind).own_classes)
+
+
 _CONTAINERS = dict, list, tuple, set, frozenset, collections.deque, bytearray, array.array
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
 _VISITS: list[tuple[Any, Callable[..., None] | None]] = [
+    (_Refusal, ReachableState._refusal),
+    (contextvars.ContextVar, ReachableState._context_variable),
     (nn.Module, ReachableState._module),
     (FunctionType, ReachableState._function),
     (MethodType, ReachableState._method),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from backsweep import _torch
-from backsweep.compiler.tracing.effects._accessors import MAPPING, UNSET, as_dict
+from backsweep.compiler.tracing.effects._accessors import DRAWS, MAPPING, UNSET, as_dict
 from backsweep.compiler.tracing.effects._reachability import Location, ReachableState
 
 _DEPTH = 6  # to which new values are searched and compared
@@ -24,13 +24,21 @@ class Change(NamedTuple):
 
     def __str__(self) -> str:
         """Return a clause that follows "because"."""
-        accessor, _, name, has_attributes = self.location
+        return f"it {self.location.accessor.verb} {self.name}"
+
+    @property
+    def is_draw(self) -> bool:
+        return self.location.accessor.verb == DRAWS
+
+    @property
+    def name(self) -> str:
+        _, _, name, has_attributes = self.location
         if has_attributes:
             old, new = as_dict(self.old), as_dict(self.new)
             keys = [key for key in new | old if old.get(key, UNSET) is not new.get(key, UNSET)]
             keys.sort(key=lambda key: is_same(old.get(key, UNSET), new.get(key, UNSET)))
             name = ".".join(filter(None, [name, *keys[:1]]))
-        return f"it {accessor.verb} {name}"
+        return name
 
     def is_rewrite(self) -> bool:
         """Whether it has only put equal values in place of the old ones."""
@@ -47,7 +55,7 @@ class Snapshot:
         self._locations = reachable.locations
         self._contents = [location.accessor.read(location.value) for location in self._locations]
         self.last_changes: list[Change] = []
-        self.reads_grad_mode = reachable.reads_grad_mode
+        self.reads_grad_mode, self.queries = reachable.reads_grad_mode, reachable.queries
 
     def changes(self) -> list[Change]:
         found, pairs = [], list(zip(self._locations, self._contents, strict=True))
