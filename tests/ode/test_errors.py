@@ -176,3 +176,11 @@ def test_reversed_numpy_times(tensor):
     times = np.linspace(0, 1, 3)[::-1]
     sol = ode.solve(lambda t, u: 1 + 0 * u, tensor([1.0]), (1, 0), saveat=times)
     assert sol.ys[:, 0].tolist() == pytest.approx([1, 0.5, 0])
+
+
+def test_shape_errors_name_their_remedy(device):
+    u0 = torch.zeros(4, 2, device=device)
+    with pytest.raises(RuntimeError, match=r"write t\[:, None\]"):
+        ode.solve(lambda t, u: t - u, u0, (0, 1))
+    with pytest.raises(TypeError, match=r"full_like\(u, -9.8\)"):
+        ode.solve(lambda t, u: (u[1], -9.8), (u0, u0), (0, 1))

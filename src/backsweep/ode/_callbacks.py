@@ -17,8 +17,9 @@ Condition: TypeAlias = Callable[[Tensor, Nested], Tensor]
 class Callback:
     """The base class of the four callbacks, for annotations.
 
-    Conditions and affects get the whole batch, in order, with `t` of shape [B]. They must be pure
-    and treat rows independently. An affect's result is kept only for the rows that fired.
+    Conditions and affects get the whole batch, in order, with `t` of shape [B]. An affect's result
+    is kept only for the rows that fired. The solve raises if they mix the rows, or change Python
+    state on which a result depends.
 
     Example:
         >>> doses: list[bs.ode.Callback] = [bs.ode.PeriodicCallback(12, lambda t, u: u + 1)]

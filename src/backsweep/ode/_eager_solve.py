@@ -28,10 +28,12 @@ from backsweep.ode._autodiff._captures import HIDDEN, Captures
 from backsweep.ode._autodiff._directions import POINTS, FieldPoint, may_hide, measure_scales
 from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER
 from backsweep.ode._autodiff._linearisation import Linearisation, NoForwardMode, transform_order
+from backsweep.ode._autodiff._perturbation import has_tangent
 from backsweep.ode._host_sync import largest
 from backsweep.ode._problem._analysis import inspect_field, with_switches, within_periods
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._inspection._dataflow import dataflow
+from backsweep.ode._problem._inspection._first_calls import FirstCalls
 from backsweep.ode._problem._inspection._switched_field import TooFewModes
 from backsweep.ode._problem._inspection._switches import find_switches
 from backsweep.ode._problem._system import detached_call
@@ -54,15 +56,26 @@ class _LateCapture(Exception):
     """A late branch captures a tensor that needs a gradient, so the steps must resolve that."""
 
 
-def integrate(problem: Problem, u0: Tensor, sensitivity: Sensitivity) -> Solution:
-    """Raises `RowsMix` and `NewKnots` before it has done anything that shows."""
+def integrate(
+    problem: Problem, u0: Tensor, sensitivity: Sensitivity, first: FirstCalls | None = None
+) -> Solution:
+    """Raises `RowsMix` and `NewKnots` before it has done anything that shows.
+
+    Args:
+        first: tests the user's functions, before the solve and after it.
+    """
     if not isinstance(sensitivity, SENSITIVITIES):
         raise TypeError(
             "sensitivity must be an object such as bs.ode.DiscreteAdjoint() or "
             f"bs.ode.InterpolatingAdjoint(), not {sensitivity!r}."
         )
-    found = _EagerSolve(problem, u0, sensitivity, max(1, transform_order())).run()
+    found = _EagerSolve(problem, u0, sensitivity, max(1, transform_order())).run(first)
     outputs, is_transformed = found.outputs, _is_transformed()
+    if first:
+        with same_autocast(u0.device)(), own_saved_tensors():
+            first.check_repeatable()
+            if outputs.u.requires_grad or has_tangent(outputs.u):
+                first.check_slopes(outputs.u)
     if (
         found.has_kinks
         and isinstance(sensitivity, Backprop)
@@ -97,7 +110,7 @@ class _EagerSolve:
         self.as_set_up = problem
         self.is_certain = False  # that a derivative is wanted
 
-    def run(self) -> _EagerResult:
+    def run(self, first: FirstCalls | None = None) -> _EagerResult:
         """Start again whenever the field turns out to do more than its inspection showed."""
         problem, u0 = self.problem, self.u0
         follows_steps = isinstance(self.sensitivity, DiscreteAdjoint | Backprop)
@@ -105,7 +118,7 @@ class _EagerSolve:
             problem.knots.are_events = True
         with same_autocast(u0.device)():
             with own_saved_tensors():
-                self.field = inspect_field(problem, u0, self.order * follows_steps)
+                self.field = inspect_field(problem, u0, self.order * follows_steps, first)
                 problem = within_periods(problem, u0) if self.field.has_sawtooth else problem
             problem = dataclasses.replace(problem, condition_jumps=self.field.condition_jumps)
             self.is_transposed = not dataflow(self.field.trace).is_plain

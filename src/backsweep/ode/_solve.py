@@ -25,6 +25,7 @@ from backsweep.ode._inputs._knots import Knots, NewKnots
 from backsweep.ode._problem._analysis import RowsMix, prepare
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._functions import Drivers
+from backsweep.ode._problem._inspection._first_calls import FirstCalls
 from backsweep.ode._problem._layout import StateLayout
 from backsweep.ode._problem._noise import draw_keys, read_noise
 from backsweep.ode._problem._setup import list_callbacks, set_up
@@ -80,8 +81,9 @@ def solve(
         (tensor([-0.3679, -0.1353]),)
 
     Args:
-        f: gets the whole batch, with `t` of shape [B] in the state's dtype. It must be pure. If
-            it mixes the rows, they share their steps, and may have no callback.
+        f: gets the whole batch, with `t` of shape [B] in the state's dtype. A result that
+            changes with Python state raises. If it mixes the rows, they share their steps, and may
+            have no callback.
         u0: [B, ...], or a tuple, list, dict or dataclass of such tensors; float32 or float64,
             real or complex.
         span: `(t0, t1)`, each a scalar or [B]. `t1` may be below `t0`, or infinite if a callback is
@@ -211,7 +213,9 @@ class _Integrator:
                 return integrate_compiled(self.site, problem, self.u0, self.sensitivity)
             except Unsupported as error:
                 obstacle = str(error)
-        solution = integrate(problem, self.u0, self.sensitivity)
+        given, roles = [each.given for each in problem.given.callbacks], ("condition", "affect")
+        first = FirstCalls([self.site, *(getattr(x, role, None) for x in given for role in roles)])
+        solution = integrate(problem, self.u0, self.sensitivity, first)
         if obstacle:  # Only now, so that a fault in the user's code is reported as itself.
             self.compiles = False
             warn_slow_path(f"This solve ran eagerly, because {obstacle}.")

@@ -1,12 +1,17 @@
 """A function with side effects runs as the loop, and tracing leaves nothing of itself behind."""
 
 import collections
+import contextvars
 import dataclasses
+import datetime
 import functools
 import heapq
 import itertools
+import os
 import queue
 import random
+import secrets
+import time
 import types
 
 import numpy as np
@@ -237,6 +242,58 @@ def running_statistics():
     )
 
 
+@effect("set a context variable")
+def context_variable():
+    calls = contextvars.ContextVar("calls", default=0)
+    return lambda u: calls.set(calls.get() + 1) and 1.0, calls.get
+
+
+@effect("changes weight.calls")
+def attribute_of_a_parameter():
+    layer = nn.Linear(1, 1)
+
+    def act(u):
+        layer.weight.calls = getattr(layer.weight, "calls", 0) + 1
+        return 1.0
+
+    return act, lambda: layer.weight.calls
+
+
+@effect("through NumPy")
+def tensor_changed_through_numpy():
+    count = torch.zeros(1, device="cpu")
+
+    def act(u):
+        count.numpy()[0] += 1
+        return 1.0
+
+    return act, lambda: count
+
+
+@effect("too many objects")
+def middle_of_a_long_list():
+    counts = [[0] for _ in range(_reachability.MOST_ITEMS + 1)]
+
+    def act(u):
+        counts[9_000][0] += 1
+        return 1.0
+
+    return act, lambda: counts[9_000]
+
+
+@effect("changes Ticker.calls")
+def object_among_records_that_are_only_read():
+    class Ticker:
+        calls = 0
+
+        def tick(self):
+            self.calls += 1
+            return 1.0
+
+    records = [{"x": Ticker() if n == 150 else n} for n in range(300)]
+    return lambda u: records[150]["x"].tick(), lambda: records[150]["x"].calls
+
+
 def run_cell(act, compile):
     def cell(x, h):
         h = x * act(x if h is None else h)
@@ -277,13 +334,25 @@ def assert_equal(found, expected):
     torch.testing.assert_close(*pairs, rtol=0, atol=0)
 
 
+# These change the result from call to call, so a solve has no right value for them.
+UNREPEATABLE = [
+    "nonlocal_counter",
+    "slots_behind_a_property",
+    "large_list_that_is_used_up",
+    "iterator",
+    "generator",
+    "tensor_changed_in_place",
+    "generator_spawned_in_each_call",
+]
+
+
 @pytest.mark.parametrize(
     ("name", "where"),
     [
-        *itertools.product(EFFECTS, ["cell", "field"]),
+        *itertools.product(EFFECTS, ["cell"]),
+        *((name, "field") for name in EFFECTS if name not in UNREPEATABLE),
         *itertools.product(
-            ["nonlocal_counter", "hook_that_collects", "iterator", "teacher_forcing"],
-            ["condition", "affect"],
+            ["global_counter", "hook_that_collects", "teacher_forcing"], ["condition", "affect"]
         ),
     ],
 )
@@ -294,6 +363,58 @@ def test_effect_gives_what_the_loop_gives(name, where):
         found = outcome(make, RUNS[where], True)
     assert len(caught) == 2
     assert_equal(found, outcome(make, RUNS[where], False))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("where", ["field", "affect"])
+@pytest.mark.parametrize("name", UNREPEATABLE)
+def test_solve_refuses_a_result_that_depends_on_earlier_calls(name, where, compile):
+    act, _ = EFFECTS[name][0]()
+    for _ in range(8):  # The counter changes its result after ten calls.
+        act(None)
+    with pytest.raises(ValueError, match="gave another result for the same t and u"):
+        RUNS[where](act, compile)
+
+
+@pytest.mark.parametrize(
+    ("read", "reason"),
+    [
+        (lambda: time.perf_counter(), "clock"),
+        (time.time, "clock"),
+        (lambda: datetime.datetime.now(), "clock"),
+        (lambda: os.urandom(1), "entropy"),
+        (lambda: secrets.randbelow(2), "entropy"),
+    ],
+)
+def test_clock_and_entropy_are_read_at_each_step(read, reason):
+    with pytest.warns(bs.SlowPathWarning, match=reason):
+        found = run_cell(lambda u: 2.0 if read() is not None else 0.0, True)
+    assert torch.equal(found, torch.full((12, 3, 2), 2.0))
+
+
+def test_branch_on_requires_grad():
+    with pytest.warns(bs.SlowPathWarning, match=r"reads \.requires_grad"):
+        found = run_cell(lambda u: 2.0 if u.requires_grad else 3.0, True)
+    assert torch.equal(found, torch.full((12, 3, 2), 3.0))
+
+
+def test_branch_on_the_identity_of_the_state():
+    model = types.SimpleNamespace(first=torch.zeros(1, 1))
+
+    def cell(x, h):
+        h = h + (10 if h is model.first else x)
+        return h, h
+
+    with pytest.warns(bs.SlowPathWarning, match="is first, by identity"):
+        found = bs.nn.Recurrence(cell, compile=True)(torch.ones(3, 1, 1), model.first)[0]
+    assert found.flatten().tolist() == [10, 11, 12]
+
+
+def test_reading_a_context_variable_or_a_tensors_attribute_still_compiles():
+    scale, weight = contextvars.ContextVar("scale", default=2.0), torch.ones(())
+    weight.gain = 3.0
+    found = run_cell(lambda u: scale.get() * weight.gain, True)  # A warning would be an error.
+    assert torch.equal(found, torch.full((12, 3, 2), 6.0))
 
 
 def test_global_hook():
@@ -313,19 +434,18 @@ def test_global_hook():
         assert_equal(found, outcome(make, run_cell, False))
 
 
-def test_affect_that_sets_what_the_field_reads():
-    def solve(compile):
-        model = types.SimpleNamespace(rate=1.0)
+@pytest.mark.parametrize("compile", [False, True])
+def test_affect_that_sets_what_the_field_reads(compile):
+    model = types.SimpleNamespace(rate=1.0)
 
-        def affect(t, u):
-            model.rate = 2.0
-            return u
+    def affect(t, u):
+        model.rate = 2.0
+        return u
 
-        options = {"callbacks": bs.ode.PresetTimeCallback([0.5], affect), "compile": compile}
-        return bs.ode.solve(lambda t, u: -model.rate * u, torch.ones(2), (0, 1), **options).ys
-
-    with pytest.warns(bs.SlowPathWarning, match="affect .* changes SimpleNamespace.rate"):
-        assert torch.equal(solve(True), solve(False))
+    options = {"callbacks": bs.ode.PresetTimeCallback([0.5], affect), "compile": compile}
+    with pytest.raises(ValueError, match=r"after a change to SimpleNamespace\.rate"):
+        bs.ode.solve(lambda t, u: -model.rate * u, torch.ones(2), (0, 1), **options)
+    assert model.rate == 1
 
 
 def test_counter_that_stops_is_not_taken_for_a_cache():

@@ -238,7 +238,7 @@ def test_sliding_is_refused(either_path, tensor):
 
 def test_fixed_steps_are_taken_as_they_are(tensor):
     d = tensor(0.75)
-    sol = ode.solve(lambda t, u: d * (t < d), tensor([0.0]), (0, 2), solver=ode.Euler(0.5))
+    sol = ode.solve(lambda t, u: d * (t < 0.75), tensor([0.0]), (0, 2), solver=ode.Euler(0.5))
     assert [sol.u_final.item(), *grad(sol.u_final, d)] == approx([0.75, 1])
 
 
@@ -312,3 +312,37 @@ def test_lag_of_zero_has_the_derivative_of_a_positive_one(
 def test_continuous_pulse_in_a_quiet_field(pulse, area, either_path, device):
     end = ode.solve(lambda t, u: pulse(t), torch.zeros(1, device=device), (0, 24)).u_final
     assert end.item() == approx(area, 1e-3)
+
+
+def test_fixed_steps_need_a_stop_for_a_trained_jump(sensitivity, either_path, tensor):
+    d, options = tensor(2.03), {"solver": ode.RK4(0.1), "sensitivity": sensitivity}
+    for times in [], [d / 2], [d.detach()]:
+        stops = [ode.PresetTimeCallback(each[None], lambda t, u: u) for each in times]
+        with pytest.raises(ValueError, match="fixed steps do not look for that switch"):
+            infused(d, callbacks=stops, **options)
+    stop = ode.PresetTimeCallback(d[None], lambda t, u: u)
+    found = grad(infused(d, callbacks=stop, **options), d)
+    assert found == approx(grad(infused_exactly(d), d), 1e-3)
+
+
+def test_fixed_steps_need_no_stop_for_a_kink_or_past_the_span(either_path, tensor):
+    def slope(field, d):
+        return grad(ode.solve(field, d.new_zeros(1), (0, 1), solver=ode.RK4(0.01)).u_final, d)
+
+    d, late = tensor(0.43), tensor(5.0)
+    assert slope(lambda t, u: torch.where(t < d, t, d) + 0 * u, d) == approx([0.57], 1e-2)
+    assert slope(lambda t, u: (t < late) / late + 0 * u, late) == approx([-1 / 25])
+
+
+def test_fixed_steps_and_a_trained_jump_that_recurs(tensor):
+    def final(*stops):
+        field = lambda t, u: 2 * (t % 0.5 < d) + 0 * u  # noqa: E731
+        return ode.solve(
+            field, d.new_zeros(1), (0, 1), solver=ode.RK4(0.1), callbacks=stops
+        ).u_final
+
+    d = tensor(0.23)
+    with pytest.raises(ValueError, match="fixed steps do not look for that switch"):
+        final()
+    stops = ode.PresetTimeCallback(torch.stack([d, 0 * d + 0.5, d + 0.5]), lambda t, u: u)
+    assert grad(final(stops), d) == approx([4])

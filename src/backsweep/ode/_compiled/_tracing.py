@@ -11,6 +11,7 @@ from torch import Tensor
 
 from backsweep import _torch, compiler
 from backsweep.compiler import TracedFunction, Unsupported
+from backsweep.ode._autodiff._higher_orders import is_varied
 from backsweep.ode._indexing import RowFunction
 from backsweep.ode._problem._analysis import find_field, with_switches, within_periods
 from backsweep.ode._problem._definition import Problem, UserCall
@@ -90,8 +91,8 @@ def trace_problem(
         problem = dataclasses.replace(problem, condition_jumps=condition_jumps(traces))
     is_few = order and field.kinks <= FEW_KINKS
     holds_kinks = has_kinks and (uses_time or order > 1 or is_few or problem.has_constraints)
-    is_checked = order and problem.path is not None and field.may_jump
-    if is_checked or (problem.is_adaptive and (holds_kinks or field.may_jump)):
+    is_checked = order and field.may_jump and (problem.path is not None or _may_move_jump(own[0]))
+    if (holds_kinks or field.may_jump) if problem.is_adaptive else is_checked:
         arguments = t.detach(), u0.detach()
         analysis = find_field(problem, trace(problem.given.field, *arguments)[0], arguments, order)
         problem, has_kinks = with_switches(problem, analysis), analysis.has_kinks
@@ -129,17 +130,28 @@ class _Traits(NamedTuple):
     kinks: int  # in a row
     may_jump: bool
     has_sawtooth: bool
+    timing: set[tuple[str, int]]  # the sources of each jump that reads the time
 
 
 @functools.lru_cache(256)
 def _traits(graph: compiler.RowGraph) -> _Traits:
-    kinks, may_jump = 0, graph.searches
+    kinks, may_jump, timing = 0, graph.searches, set[tuple[str, int]]()
     for name, arguments, keywords in graph.operations:
         is_whole = name == "to" and arguments[1] in (torch.int32, torch.int64, torch.bool)
-        may_jump |= bool(name in _JUMPS or is_whole or dict(keywords).get("rounding_mode"))
+        if name in _JUMPS or is_whole or dict(keywords).get("rounding_mode"):
+            targets = (x for each in arguments for x in getattr(each, "targets", ()))
+            sources = set[tuple[str, int]]().union(*(graph.node_sources[x] for x in targets))
+            may_jump, timing = True, timing | sources if ("input", 0) in sources else timing
         kinks += math.prod(arguments[0].shape) if name in KINKED else 0
     has_sawtooth = any(each.operation in SAWTOOTHS for each in graph.operations)
-    return _Traits(("input", 0) in graph.sources[0], kinks, may_jump, has_sawtooth)
+    return _Traits(("input", 0) in graph.sources[0], kinks, may_jump, has_sawtooth, timing)
+
+
+def _may_move_jump(field: TracedFunction) -> bool:
+    """Whether a jump reads both the time and a tensor that is being differentiated."""
+    tensors = {"argument": field.arguments, "weight": field.weights}
+    timing = _traits(field.graph).timing
+    return any(is_varied(tensors[kind][place]) for kind, place in timing if kind in tensors)
 
 
 def _request(

@@ -24,12 +24,13 @@ from backsweep.ode._problem._inspection._condition_times import (
 )
 from backsweep.ode._problem._inspection._coupling import mixes_rows
 from backsweep.ode._problem._inspection._dataflow import STATE, TIME, dataflow
+from backsweep.ode._problem._inspection._first_calls import FirstCalls
 from backsweep.ode._problem._inspection._switched_field import SwitchedField
 from backsweep.ode._problem._inspection._switches import find_switches
 from backsweep.ode._problem._inspection._trace import CallTrace, trace
 from backsweep.ode._problem._setup import LEAST_STEPS
 from backsweep.ode._problem._system import FlatCallback, Jumps, Switches, System
-from backsweep.ode._problem._trained_switches import refuse_trained_switch
+from backsweep.ode._problem._trained_switches import refuse_passed_switch, refuse_trained_switch
 
 # What Python does with a number is out of sight, so only many steps can find a pulse there.
 BLIND_STEPS = 100
@@ -140,20 +141,30 @@ def _tested_times(problem: Problem, u: Tensor) -> Tensor | None:
     return torch.cat(times).unique() if times else None
 
 
-def inspect_field(problem: Problem, u: Tensor, order: int) -> FieldAnalysis:
+def inspect_field(
+    problem: Problem, u: Tensor, order: int, first: FirstCalls | None = None
+) -> FieldAnalysis:
     """Raises `RowsMix` and `NewKnots`, for the callbacks too.
 
     Args:
         order: as for `find_switches`, should anything turn out to need a gradient.
+        first: keeps the calls, to test the functions against.
     """
     traces, calls = [], first_calls(problem, u)
     is_wanted = _torch.in_func_transform() or _torch.in_dual_level()
     for name, function, arguments in calls:
         try:
-            traced, tensors = trace(function, *arguments)
+            traced, tensors = (
+                first.trace(name, function, arguments) if first else trace(function, *arguments)
+            )
         except (RuntimeError, IndexError) as error:
             if hint := problem.layout.hint:
                 error.add_note(f"{name} got a batch of {len(u)}, with a time for each.{hint}")
+            elif problem.layout.is_batched and "must match the size" in str(error):
+                error.add_note(
+                    f"{name} got a batch of {len(u)}, with a time for each. Beside a state [B, D], "
+                    "write t[:, None], and x(t)[:, None] for an Interpolation of single numbers."
+                )
             raise
         traces.append(traced)
         is_wanted |= problem.requires_grad(u, tensors)
@@ -165,6 +176,8 @@ def inspect_field(problem: Problem, u: Tensor, order: int) -> FieldAnalysis:
             )
         if mixes_rows(traced, function, arguments):
             raise RowsMix(name)
+    if first:
+        first.check_repeatable()
     if problem.knots is not None:
         problem.knots.settle()
     for (name, _, _), traced in zip(calls, traces, strict=True):
@@ -175,6 +188,7 @@ def inspect_field(problem: Problem, u: Tensor, order: int) -> FieldAnalysis:
                 "torch.no_grad()."
             )
     has_sawtooth = any(call.name in SAWTOOTHS for each in traces[1:] for call in each.calls)
+    order = order if problem.is_adaptive else 1  # Every sensitivity follows fixed steps.
     field = find_field(problem, traces[0], calls[0][2], order * is_wanted)
     hides_state = bool(dataflow(traces[0]).escapes & STATE) and not is_wanted
     conditions = [each.condition for each in problem.given.callbacks[: problem.given.crossings]]
@@ -201,6 +215,8 @@ def find_field(
     if not problem.is_adaptive:  # Fixed steps are what the user asked for, whatever the field.
         if order and problem.path is not None:
             refuse_trained_switch(problem, traced, t, u)
+        elif order and problem.knots is not None:  # `odeint` has no stops, and is as torchdiffeq's.
+            refuse_passed_switch(problem, traced, t, u)
         return FieldAnalysis(traced, None, has_kinks, dtype)
     found = find_switches(traced, order, problem.has_constraints)
     if found.mixes_rows:

@@ -137,10 +137,12 @@ class StateLayout:
         if is_ready and not is_complex:
             return leaf if leaf.device == self.device else leaf.to(self.device)  # type: ignore[no-any-return]
         if not isinstance(leaf, Tensor):
+            remedy = "To make one tensor of several, use torch.stack."
+            if isinstance(leaf, int | float):
+                remedy = f"For a constant, write torch.full_like(u, {leaf})."
             raise TypeError(
                 f"{source} returned a {type(leaf).__name__} where a tensor of shape {list(shape)} "
-                "is needed. It must return its result, nested as u0 is. To make one tensor of "
-                "several, use torch.stack."
+                f"is needed. It must return its result, nested as u0 is. {remedy}"
             )
         if leaf.is_complex() and not is_complex:
             raise TypeError(

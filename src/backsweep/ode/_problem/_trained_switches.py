@@ -1,6 +1,7 @@
-"""Noise has no adaptive solver, so only a stop can give a jump's time its gradient."""
+"""Fixed steps look for no switch, so only a stop can give a jump's time its gradient."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,11 +10,14 @@ from backsweep import _torch
 from backsweep.ode._autodiff._higher_orders import is_varied
 from backsweep.ode._host_sync import largest
 from backsweep.ode._problem._definition import Problem
+from backsweep.ode._problem._inspection._continuity import is_continuous
 from backsweep.ode._problem._inspection._dataflow import TIME, dataflow, sources
 from backsweep.ode._problem._inspection._discontinuities import COMPARISONS
 from backsweep.ode._problem._inspection._trace import CallSite, CallTrace, trace
 
 _ROUNDINGS = 16
+# These mostly serve an interpolation that is continuous. Ours raises by itself if it is not.
+_LOOK_UPS = {"searchsorted", "bucketize"}
 _AFFINE = {
     *("add", "sub", "rsub", "neg", "clone", "contiguous", "detach", "to", "type_as", "float"),
     *("double", "getitem", "view", "view_as", "reshape", "reshape_as", "flatten", "squeeze"),
@@ -33,24 +37,84 @@ def refuse_trained_switch(problem: Problem, traced: CallTrace, t: Tensor, u: Ten
             "or sign, and steps with noise= do not look for those switches. Write each as t < time "
             'and list it in a PresetTimeCallback, or read a "hold" Interpolation with those knots.'
         )
-    unmatched: dict[CallSite, Tensor] = {}
-    for stop in _trained_stops(problem) if sites else ():
-        at = stop.detach().to(t.dtype).expand_as(t).clone()
-        found, tensors = trace(problem.given.field, at, u.clone())
-        for call in (each for each in found.calls if each.site in sites):
-            args, kwargs = call.arguments(tensors.__getitem__)
-            sides = [*args, *kwargs.values()][:2]
-            if _leaves(sides) <= _leaves([stop]):
-                left = unmatched[call.site] = _differ(sides, at) & unmatched.get(call.site, True)
-                sites -= set() if largest(left.flatten())[0] else {call.site}
-        if not sites:
-            return
-    if sites:
+    if _without_stops(problem, sites, t, u):
         raise ValueError(
             "f or noise compares t with a time that needs a gradient, and steps with noise= do not "
             "look for that switch. List that same time, with its gradient, in a PresetTimeCallback "
             "whose affect returns u."
         )
+
+
+def refuse_passed_switch(problem: Problem, traced: CallTrace, t: Tensor, u: Tensor) -> None:
+    """Raise if `f` jumps at a trained time that no stop moves with. Without noise, a jump that
+    recurs is taken to have its stops if they are made of the same trained tensors."""
+    flow = dataflow(traced)
+    found = [
+        index
+        for index in flow.jumps
+        if flow.operands[index].smooth == TIME and traced.calls[index].is_trained
+        if flow.reached >> index & 1 and traced.calls[index].name not in _LOOK_UPS
+    ]
+    if not found:
+        return
+    with traced.replaying():
+        sites = {traced.calls[n].site for n in found if not is_continuous(traced, n)}
+    single, trained = sites & set(_single_switches(traced)), _leaves(_trained_stops(problem))
+    recurring = _sides(problem, sites - single, t, u).values()
+    if _without_stops(problem, single, t, u, _in_span(problem, single, t, u)) or any(
+        not _leaves(sides) <= trained for sides in recurring
+    ):
+        raise ValueError(
+            "f jumps at a time that needs a gradient, and fixed steps do not look for that switch, "
+            "so the gradient would lack its part. Use an adaptive solver, such as the default, or "
+            "list that same time, with its gradient, in a PresetTimeCallback whose affect "
+            "returns u."
+        )
+
+
+def _sides(
+    problem: Problem, sites: set[CallSite], t: Tensor, u: Tensor
+) -> dict[CallSite, list[Any]]:
+    """Return the first two arguments of each of these calls, at the time `t`."""
+    if not sites:
+        return {}
+    found, tensors = trace(problem.given.field, t.clone(), u.clone())
+    given = {x.site: x.arguments(tensors.__getitem__) for x in found.calls if x.site in sites}
+    return {site: [*args, *kwargs.values()][:2] for site, (args, kwargs) in given.items()}
+
+
+def _in_span(
+    problem: Problem, sites: set[CallSite], t: Tensor, u: Tensor
+) -> dict[CallSite, Tensor]:
+    """Return where each comparison changes between the ends of the span."""
+    end = problem.clock.as_given(problem.clock.end.detach()[:, 0].expand(len(u)))
+    first, last = (_sides(problem, sites, each, u) for each in (t, end))
+    found = {}
+    for site in first.keys() & last.keys():
+        (a, b), (c, d) = first[site], last[site]
+        found[site] = ((a < b) != (c < d)) | ((a > b) != (c > d))
+    return found
+
+
+def _without_stops(
+    problem: Problem,
+    sites: set[CallSite],
+    t: Tensor,
+    u: Tensor,
+    entries: Mapping[CallSite, Tensor] | None = None,
+) -> bool:
+    """Whether a comparison changes at no trained stop, in any of its `entries`, by default all."""
+    unmatched = dict(entries or {})
+    sites = {x for x in sites if x not in unmatched or largest(unmatched[x].flatten())[0]}
+    for stop in _trained_stops(problem) if sites else ():
+        at = stop.detach().to(t.dtype).expand_as(t).clone()
+        for site, sides in _sides(problem, sites, at, u).items():
+            if _leaves(sides) <= _leaves([stop]):
+                left = unmatched[site] = _differ(sides, at) & unmatched.get(site, True)
+                sites -= set() if largest(left.flatten())[0] else {site}
+        if not sites:
+            break
+    return bool(sites)
 
 
 def _single_switches(traced: CallTrace) -> Iterator[CallSite]:

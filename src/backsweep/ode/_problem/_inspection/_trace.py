@@ -132,6 +132,8 @@ class CallTrace:
     is_replayable: bool
     has_effects: bool  # It draws random numbers, or writes more than a count to an older tensor.
     fills_with_graph: bool
+    is_random: bool
+    writes_older: bool  # even a count
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -302,5 +304,7 @@ def trace(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[CallTrace, 
         tracer.is_replayable,
         has_effects=effects.is_random or has_writes,
         fills_with_graph=any(each.grad_fn is not None for each in written),
+        is_random=effects.is_random,
+        writes_older=bool(written),
     )
     return found, tracer.tensors

@@ -1,0 +1,150 @@
+"""Two things that a trace cannot show, tested by calling the user's functions again.
+
+A solver calls them out of order and to inspect them, so a result that depends on earlier calls is
+wrong. And autograd loses the slope of whatever passes through a Python number. Neither test makes
+a call unless Python state has changed, or `u` has been read into Python.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from backsweep import _torch
+from backsweep.compiler import Change, Snapshot, Unsupported
+from backsweep.ode._autodiff._directions import direction
+from backsweep.ode._host_sync import largest
+from backsweep.ode._indexing import RowFunction
+from backsweep.ode._problem._inspection._dataflow import STATE, dataflow
+from backsweep.ode._problem._inspection._trace import READS, CallTrace, trace
+
+_RTOL = 1e-3  # A cached guess, as of an inner iteration, may change the last digits.
+_STEP, _ROUNDINGS = 1e-3, 16
+
+
+class _Call(NamedTuple):
+    name: str
+    function: RowFunction
+    arguments: list[Tensor]
+    trace: CallTrace
+    result: Tensor
+
+
+class FirstCalls:
+    """The first call of each function, and the Python state that `sites` could reach before it."""
+
+    def __init__(self, sites: Iterable[object]) -> None:
+        self._snapshot: Snapshot | None = None
+        with contextlib.suppress(Unsupported):
+            self._snapshot = Snapshot(sites)
+        self._calls: list[_Call] = []
+        self._captured: list[Tensor] = []
+        self._versions: list[int] = []
+
+    def trace(
+        self, name: str, function: RowFunction, arguments: list[Tensor]
+    ) -> tuple[CallTrace, list[Tensor]]:
+        kept = _copies(arguments)  # The function may change its own.
+        traced, tensors = trace(function, *arguments)
+        result = tensors[traced.result].detach().clone()
+        self._calls.append(_Call(name, function, kept, traced, result))
+        given = (tensors[n] for n in _given(traced) if n >= traced.inputs)
+        self._captured += (captured := [each for each in given if not each.is_inference()])
+        self._versions += _torch.versions(captured)
+        return traced, tensors
+
+    def check_repeatable(self) -> None:
+        """Raise if a function that is not random now gives another result than at first."""
+        changes = self._changes()
+        has_writes = any(call.trace.writes_older for call in self._calls)
+        has_writes |= self._versions != _torch.versions(self._captured)
+        changed = [change.name for change in changes if not change.is_draw]
+        if self._snapshot is not None and not (changed or has_writes):
+            return
+        for call in (each for each in self._calls if not each.trace.is_random):
+            now = call.function(*_copies(call.arguments)).detach()
+            before, changes = changes, self._changes()
+            if _draws(before) != _draws(changes) or not _any(_differ(now, call.result)):
+                continue
+            if self._snapshot:
+                self._snapshot.restore()
+            cause = f", after a change to {changed[0]}" if changed else ""
+            raise ValueError(
+                f"{call.name} gave another result for the same t and u{cause}. The solver calls f "
+                "and the callbacks out of order and to inspect them, so they cannot keep state of "
+                "their own. Put what changes in u, with a derivative of zero, or give a "
+                "PresetTimeCallback its values=."
+            )
+
+    def check_slopes(self, u_final: Tensor) -> None:
+        """Raise if a result varies with a number that was read from the first or the last state."""
+        for call in (each for each in self._calls if _reads_state(each.trace)):
+            t, u0, *values = call.arguments
+            if any(_hides_slope(call.function, t, u, *values) for u in (u0, u_final.detach())):
+                raise ValueError(
+                    f"{call.name} takes u into Python, by .item(), float(), math or NumPy, and its "
+                    "result varies with those numbers, so the gradient would lack that part. Write "
+                    "it in torch's operations, or as an autograd.Function. To leave that part out "
+                    "on purpose, use u.detach() as a tensor."
+                )
+
+    def _changes(self) -> list[Change]:
+        return self._snapshot.changes() if self._snapshot else []
+
+
+def _draws(changes: Iterable[Change]) -> list[object]:
+    return [change.new for change in changes if change.is_draw]
+
+
+def _copies(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [each.detach().clone() for each in tensors]
+
+
+def _given(traced: CallTrace) -> list[int]:
+    return [number for number, each in enumerate(traced.tensors) if each.is_given]
+
+
+def _any(found: Tensor) -> bool:
+    return bool(found.numel() and largest(found.flatten())[0])
+
+
+def _differ(a: Tensor, b: Tensor) -> Tensor:
+    if not a.is_floating_point():
+        return a != b
+    size = (a.abs() + b.abs()).nan_to_num(0, 0)
+    return (a - b).abs() > _RTOL * size + _ROUNDINGS * torch.finfo(a.dtype).eps * size.amax()
+
+
+def _reads_state(traced: CallTrace) -> bool:
+    """A custom function may read it, since that brings its own derivative."""
+    if not (flow := dataflow(traced)).escapes & STATE or traced.has_effects:
+        return False
+    pairs = zip(traced.calls, flow.operands, strict=True)
+    reads = [call for call, operands in pairs if call.name in READS and operands.smooth & STATE]
+    return traced.is_replayable and bool(reads) and not any(call.is_custom for call in reads)
+
+
+def _hides_slope(function: RowFunction, t: Tensor, u: Tensor, *values: Tensor) -> bool:
+    """Compare differences of the function with those of its trace, where the numbers are frozen."""
+    step = _STEP * (u.abs() + _STEP) * direction(u.shape[1:], 1, u)
+    try:
+        traced, tensors = trace(function, *_copies([t, u, *values]))
+        middle, rises, gaps = tensors[traced.result].detach(), [], []
+        for shifted in u + step, u - step:
+            frozen = {number: tensors[number].detach().clone() for number in _given(traced)}
+            frozen |= dict(enumerate(_copies([t, shifted, *values])))
+            for call in (each for each in traced.calls if each.name not in READS):
+                call.run(frozen)
+            result = function(*_copies([t, shifted, *values])).detach()
+            rises.append(result - middle)
+            gaps.append(result - frozen[traced.result].detach())
+    except Exception:  # No step of the solve has been to these states.
+        return False
+    if not middle.is_floating_point():
+        return False
+    rounding = _ROUNDINGS * torch.finfo(middle.dtype).eps * middle.abs()
+    least = 0.01 * (rises[0].abs() + rises[1].abs()) / 2 + rounding
+    # At a kink one side agrees, and a curvature alone has one sign on both.
+    return _any((gaps[0].abs() > least) & (gaps[1].abs() > least) & (gaps[0] * gaps[1] < 0))

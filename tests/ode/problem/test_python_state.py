@@ -1,0 +1,100 @@
+"""Functions that keep state in Python, or take `u` there: right, or refused."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from backsweep import ode
+from tests.ode.test_faults import approx, grad
+
+CHANGED, HIDDEN = "gave another result for the same t and u", "takes u into Python"
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.fill_, lambda x, value: x.data.fill_(value)])
+def test_affect_that_fills_what_the_field_reads(write, tensor):
+    rate = tensor(0.0, False)
+    switch_on = ode.PresetTimeCallback([0.5], lambda t, u: u + 0 * write(rate, 1))
+    with pytest.raises(ValueError, match=f"f {CHANGED}"):
+        ode.solve(lambda t, u: rate + 0 * u, tensor([1.0], False), (0, 1), callbacks=switch_on)
+
+
+def test_state_that_changes_only_late_in_the_solve(tensor):
+    valve = {"flow": 0.0}
+
+    def field(t, u):
+        if u > 1.5:
+            valve["flow"] = 1.0
+        return u - valve["flow"]
+
+    with pytest.raises(ValueError, match="after a change to valve"):
+        ode.solve(field, tensor([1.0], False), (0, 1))
+    assert valve == {"flow": 0.0}
+
+
+def test_the_remedy_is_a_state_whose_derivative_is_zero(tensor):
+    rate, u0 = tensor(1.0), (tensor([1.0], False), tensor([0.0], False))
+    switch_on = ode.PresetTimeCallback([0.5], lambda t, u: (u[0], u[1] + rate))
+    level = ode.solve(lambda t, u: (u[1], 0 * u[1]), u0, (0, 1), callbacks=switch_on).u_final[0]
+    assert [level.item(), *grad(level, rate)] == approx([1.5, 0.5])
+
+
+def test_counters_and_logs_are_allowed(sensitivity, tensor):
+    rate, log = tensor(1.0), []
+
+    def field(t, u):
+        log.append(u.item())
+        return -rate * u + 0.1 * (u - u.detach())  # The slope that it adds is the user's own.
+
+    u = ode.solve(field, tensor([1.0], False), (0, 1), sensitivity=sensitivity).u_final
+    assert u.item() == approx(math.exp(-1), 1e-4)
+    assert grad(u, rate) == approx([-(math.exp(-0.9) - math.exp(-1)) / 0.1], 1e-3)
+
+
+@pytest.mark.parametrize("draw", [random.random, lambda: torch.rand(()).item()])
+def test_random_affect_beside_a_counter(draw, tensor):
+    calls = []
+    kick = ode.PresetTimeCallback([0.5], lambda t, u: calls.append(0) or u + draw())
+    sol = ode.solve(lambda t, u: -u, tensor([0.0], False), (0, 1), callbacks=kick)
+    assert sol.u_final.item() == approx(sol.events.after.item() * math.exp(-0.5), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "square",
+    [
+        lambda u: u * u.item(),
+        lambda u: 0 * u + math.pow(u.detach(), 2),
+        lambda u: torch.from_numpy(u.numpy(force=True) ** 2).to(u),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_slope_that_passes_through_python(square, dtype, tensor):
+    rate, u0 = tensor(1.0), tensor([1.0], False).to(dtype)
+
+    def final(rate):
+        return ode.solve(lambda t, u: -rate.to(u) * square(u), u0, (0, 1)).u_final
+
+    with pytest.raises(ValueError, match=HIDDEN):
+        final(rate)
+    assert final(rate.detach()).item() == approx(0.5, 1e-4)
+
+
+def test_slope_that_is_hidden_in_an_affect_or_zero_at_the_start(tensor):
+    rate, u0 = tensor(1.0), tensor([0.0], False)
+    doubling = ode.PresetTimeCallback([0.5], lambda t, u: u + u.item())
+    with pytest.raises(ValueError, match=f"affect .* {HIDDEN}"):
+        ode.solve(lambda t, u: rate - u, u0, (0, 1), callbacks=doubling)
+    with pytest.raises(ValueError, match=HIDDEN):
+        ode.solve(lambda t, u: rate + 0 * u - u.item() ** 2, u0, (0, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_number_that_cancels_is_allowed(dtype, tensor):
+    def field(t, u):
+        scale = u.abs().item()
+        return -rate.to(u) * (u / scale) ** 2 * scale**2
+
+    rate = tensor(1.0)
+    u = ode.solve(field, tensor([1.0], False).to(dtype), (0, 1)).u_final
+    assert grad(u, rate) == approx([-0.25], 1e-3)
