@@ -20,6 +20,8 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -49,22 +51,25 @@ plugins:
 nav:
   - Start:
       - index.md
+      - check.md
       - errors.md
       - coming-from.md
       - limits.md
-  - Guides:
-      - check.md
+  - Recurrent models:
       - layers.md
       - gradients.md
       - state.md
       - cells.md
+  - Training and analysis:
       - per-sample.md
       - descent.md
       - curvature.md
       - continual.md
+  - Equations:
       - ode.md
       - driven.md
       - pharmacometrics.md
+  - In practice:
       - compile.md
       - distributed.md
       - export.md
