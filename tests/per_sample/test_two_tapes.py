@@ -320,6 +320,11 @@ def step(model):
     torch.optim.SGD(model.parameters(), 0.1).step()
 
 
+def fused_step(model):
+    model[0].bias.grad = torch.ones_like(model[0].bias)
+    torch.optim.Adam([model[0].bias], fused=True).step()
+
+
 def assign(model):
     vector = nn.utils.parameters_to_vector(model.parameters())
     nn.utils.vector_to_parameters(vector.detach() + 1, model.parameters())
@@ -330,6 +335,8 @@ def assign(model):
     [
         (step, "0.bias was changed in place"),
         (lambda model: model.load_state_dict(model.state_dict()), "0.weight was changed in place"),
+        (lambda model: model[0].bias.data.add_(1e-3), "0.bias was changed in place"),
+        pytest.param(fused_step, "0.bias was changed in place", marks=pytest.mark.cpu_only),
         (assign, "0.weight was replaced"),
         (lambda model: model.requires_grad_(), "2.bias was unfrozen"),
         (lambda model: model.append(nn.PReLU().to(model[0].bias)), "3.weight was added"),

@@ -158,6 +158,15 @@ def _numbers_nodes_in_order() -> bool:
     return bool(before == node._sequence_nr() < torch._C._autograd._get_sequence_nr())
 
 
+def norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return each tensor's norm, in at least float32 and without a graph, in few launches."""
+    with torch.no_grad():
+        wide = [tensor if tensor.itemsize > 2 else tensor.float() for tensor in tensors]
+        if wide and has("torch._foreach_norm"):
+            return list(torch._foreach_norm(wide))
+        return list(map(torch.linalg.vector_norm, wide))
+
+
 def version(tensor: Tensor) -> int:
     """Return how often `tensor` has been changed in place."""
     require("Tensor._version")

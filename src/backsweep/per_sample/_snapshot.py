@@ -3,6 +3,7 @@
 import weakref
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from backsweep import _torch
@@ -15,19 +16,16 @@ class _Stamp(NamedTuple):
 
 
 class ParameterSnapshot:
-    """Notes what autograd knows of each parameter's values, and copies none of them."""
+    """Notes what autograd knows of each parameter, and its norm, but copies none of its values."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._stamps = {name: _stamp_of(p) for name, p in model.named_parameters()}
+        self._norms = self._measure()  # A fused optimiser or a write to `.data` counts no version.
 
     def first_change(self) -> str | None:
         """Describe the first parameter that has changed since, if any has."""
-        renormalised = {  # Each forward pass writes to these.
-            id(module.weight)
-            for module in self._model.modules()
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
-        }
+        renormalised = self._renormalised()
         for name, parameter in self._model.named_parameters():
             if (now := _stamp_of(parameter)) is None:
                 continue
@@ -39,7 +37,32 @@ class ParameterSnapshot:
                 return f"{name} was changed in place"
             if now.requires_grad and not then.requires_grad:
                 return f"{name} was unfrozen"
-        return None
+        norms = self._measure()
+        if not (names := [name for name in norms if name in self._norms]):
+            return None
+        device = norms[names[0]].device
+        before, after = (
+            torch.stack([t[n].to(device) for n in names]) for t in (self._norms, norms)
+        )
+        is_same = torch.isclose(before, after, 0, 0, equal_nan=True).tolist()
+        return None if all(is_same) else f"{names[is_same.index(False)]} was changed in place"
+
+    def _renormalised(self) -> set[int]:
+        """Return the ids of the parameters that each forward pass writes to."""
+        return {
+            id(module.weight)
+            for module in self._model.modules()
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
+        }
+
+    def _measure(self) -> dict[str, Tensor]:
+        skipped = self._renormalised()
+        trained = {
+            name: parameter
+            for name, parameter in self._model.named_parameters()
+            if parameter.requires_grad and self._stamps.get(name) and id(parameter) not in skipped
+        }
+        return dict(zip(trained, _torch.norms(list(trained.values())), strict=True))
 
 
 def _stamp_of(parameter: Tensor) -> _Stamp | None:
