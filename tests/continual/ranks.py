@@ -102,6 +102,25 @@ def replay_under_ddp(sizes, device):
 
 
 @scenario()
+def a_head_for_each_task(device):
+    """As the manual has it: every parameter is in every step's graph."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(2, 6), nn.Unflatten(1, (2, 3))).to(device, torch.float64)
+    model.spare = nn.Parameter(model[0].bias.detach().clone())  # Only the penalty reads it,
+    model.unused = nn.Parameter(model[0].bias.detach().clone())  # and nothing reads this.
+    x, y = torch.randn(4, 2).to(device, torch.float64), torch.arange(4, device=device) % 3
+    wrapped = DistributedDataParallel(model)
+    replay = Replay(wrapped, forward=lambda m, b: (m(b[0].to(device))[:, 0] + m.spare[:3], b[1]))
+    replay.consolidate([(x[dist.get_rank() :: 2], y[dist.get_rank() :: 2])])
+    for _ in range(2):
+        model.zero_grad()
+        loss = F.cross_entropy(wrapped(x)[:, 1], y) + replay.penalty()
+        (loss + sum(0 * p.sum() for p in model.parameters())).backward()
+    old = F.cross_entropy(model(x)[:, 0] + model.spare[:3], y)
+    assert_matches(grads(model), gradients(F.cross_entropy(model(x)[:, 1], y) + old, model)[1:])
+
+
+@scenario()
 def one_memory_and_other_draws_on_each_rank(device):
     rank, seen = dist.get_rank(), []
     torch.manual_seed(rank)

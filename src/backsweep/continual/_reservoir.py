@@ -10,6 +10,8 @@ from typing import Any, Self, TypeAlias
 import torch
 from torch import Tensor
 
+from backsweep._torch import tree_map
+
 # The number of a task, a batch of one sample on the CPU, and for DER++ that sample's outputs.
 # It is a plain tuple, so that a checkpoint can hold it.
 Row: TypeAlias = tuple[Any, ...]
@@ -18,8 +20,8 @@ Row: TypeAlias = tuple[Any, ...]
 class Reservoir:
     """The samples that a method remembers, as `rows`.
 
-    A batch's *columns* have an entry for each sample: they are tensors, or lists of strings. The
-    rest of it is the same for all its samples.
+    A batch's *columns* have an entry for each sample: they are tensors, or lists of strings or
+    numbers. The rest of it is the same for all its samples.
 
     Args:
         batch_dims: the axis of the samples in each item of a batch; zero for any further items.
@@ -92,6 +94,11 @@ class Reservoir:
             alike[kind(row[0]), repr(self._map(_shape_and_dtype, row[1]))].append(row)
         return [(g, self._map(_joined, *(row[1] for row in g))) for g in alike.values()]
 
+    def rolled(self, batch: Any) -> Any:
+        """Return `batch` split into rows and joined again, with the last sample first."""
+        size = self.size_of(batch)
+        return self._map(_joined, *(self._row(batch, (row - 1) % size) for row in range(size)))
+
     def size_of(self, batch: Any) -> int:
         sizes: list[int | None] = []
 
@@ -99,11 +106,12 @@ class Reservoir:
             shape = column.shape[dim:] if isinstance(column, Tensor) else [len(column)]
             sizes.append(shape[0] if shape else None)
 
-        self._map(measure, batch)
+        self._map(measure, _with_lists(batch))
         if len(set(sizes)) != 1 or sizes[0] is None:
             raise ValueError(
                 f"The tensors of a batch have sizes {sizes} on their batch axes, but must agree. "
-                "Pass batch_dims= with the axis of each item, such as (1, 0) for time-first inputs."
+                "Pass batch_dims= with the axis of each item, such as (1, 0) if time comes first. "
+                "Pad a list of sequences into one tensor, and leave what samples share to forward=."
             )
         return sizes[0]
 
@@ -123,10 +131,11 @@ class Reservoir:
     def _row(self, batch: Any, row: int) -> Any:
         def one(dim: int, column: Any) -> Any:
             if not isinstance(column, Tensor):
-                return [str(column[row])]
+                value = column[row]
+                return [str(value) if isinstance(value, str) else value]
             return column.detach().narrow(dim, row, 1).to("cpu", copy=True)
 
-        return self._map(one, batch)
+        return self._map(one, _with_lists(batch))
 
     def _map(self, function: Callable[..., Any], *batches: Any) -> Any:
         return _map_columns(function, batches, self.batch_dims, 0)
@@ -141,7 +150,8 @@ def _map_columns(
     """
     first = batches[0]
     is_sequence = type(first) in (tuple, list)
-    if isinstance(first, Tensor) or (is_sequence and all(isinstance(s, str) for s in first)):
+    is_text = is_sequence and all(isinstance(each, str) for each in first)
+    if isinstance(first, Tensor) or is_text or (type(first) is list and _are_numbers(first)):
         return function(dim, *batches)
     if is_sequence or isinstance(first, Mapping):
         keys, axes = range(len(first)) if is_sequence else list(first), iter(dims)
@@ -153,6 +163,15 @@ def _map_columns(
             "lists or dicts. For packed sequences, give padded inputs and their lengths."
         )
     return first
+
+
+def _are_numbers(value: object) -> bool:
+    return isinstance(value, tuple | list) and all(type(x) in (bool, int, float) for x in value)
+
+
+def _with_lists(batch: Any) -> Any:
+    """Make a tuple of numbers a column. In a stored row it is a constant, as it is in format 1."""
+    return tree_map(lambda x: list(x) if _are_numbers(x) else x, batch, is_leaf=_are_numbers)
 
 
 def _shape_and_dtype(_: int, column: Any) -> Any:

@@ -1,6 +1,7 @@
 """LwF, against torch's divergences between a model and a deep copy, on a float64 loop."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -120,6 +121,33 @@ def test_a_class_that_the_teacher_masks_is_free(masked, device):
     model.unseen[2] = False
     expected = divergence(model(x)[:, :2], teacher(x)[:, :2])
     assert_matches(gradients(lwf.penalty(x), model), gradients(expected, model))
+
+
+@pytest.mark.parametrize("kind", [int, list, set, torch.tensor])
+def test_the_teacher_has_the_old_attributes(kind, device):
+    def mask_unseen(self, _, logits):
+        seen = range(self.seen) if kind is int else self.seen
+        return logits.masked_fill(logits.new_tensor([c not in seen for c in range(3)]) > 0, -1e9)
+
+    model, x = (
+        nn.Linear(2, 3).to(device, torch.float64),
+        torch.randn(4, 2).to(device, torch.float64),
+    )
+    model.register_forward_hook(mask_unseen)
+    model.seen = 2 if kind is int else kind([0, 1])
+    first, teacher = consolidated(model)
+    model.seen = seen = 3 if kind is int else kind([0, 1, 2])
+    torch.save(first.state_dict(), file := io.BytesIO())
+    file.seek(0)
+    (lwf := LwF(model)).load_state_dict(torch.load(file, weights_only=True))
+    assert_matches(lwf.penalty(x), divergence(model(x)[:, :2], teacher(x)[:, :2]))
+    assert model.seen is seen
+
+
+def test_the_targets_of_a_regression_are_not_taken_for_classes(device):
+    lwf, _ = consolidated(nn.Linear(2, 3).to(device))
+    with pytest.raises(ValueError, match="check likelihood="):
+        lwf.penalty((torch.randn(4, 2), -torch.ones(4, 3)))
 
 
 class Heads(nn.Module):

@@ -72,6 +72,36 @@ def test_padding_counts_for_nothing_whatever_batch_a_sample_is_in(padding, devic
     assert_matches(gradients(replay.penalty(), model), gradients(expected, model))
 
 
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_lengths_as_python_numbers_stay_with_their_samples(kind, device):
+    model = bs.nn.GRU(2, 3, batch_first=True).to(device, torch.float64)
+    x, y, lengths = torch.randn(5, 4, 2).double(), torch.randint(3, (5,)), kind([4, 1, 2, 3, 1])
+    replay = Replay(model, forward=lambda m, b: (m(b[0].to(device), lengths=b[2])[1][0], b[1]))
+    replay.consolidate([(x[span], y[span], lengths[span]) for span in (slice(3), slice(3, 5))])
+    steps = loop(model, x.to(device).transpose(0, 1))[0]
+    last = torch.stack([steps[length - 1, row] for row, length in enumerate(lengths)])
+    assert_matches(replay.penalty(), F.cross_entropy(last, y.to(device)))
+
+
+@pytest.mark.parametrize("kind", [Replay, GEM, AGEM])
+def test_an_item_that_only_has_the_size_of_the_batch_raises(kind, device):
+    def forward(model, batch):
+        x, y, scales = (item.to(device) for item in batch)
+        return model(x * scales), y
+
+    method = kind(nn.Linear(4, 3).to(device), forward=forward)
+    with pytest.raises(ValueError, match="put in another order"):
+        method.consolidate([(torch.randn(4, 4), torch.arange(4) % 3, 3 * torch.arange(4.0))])
+    assert len(method) == 0
+
+
+def test_a_model_may_be_random_in_eval_mode(device):
+    model = nn.Linear(4, 3).to(device)
+    replay = Replay(model, forward=lambda m, b: (F.dropout(9 * m(b[0].to(device))), b[1]))
+    replay.consolidate([(torch.randn(4, 4), torch.arange(4) % 3)])
+    assert len(replay) == 4
+
+
 def test_time_first_samples_start_from_a_reset_and_leave_the_live_state(device):
     model = bs.nn.Stateful(bs.nn.GRU(2, 3), learn_initial=True).to(device, torch.float64)
     x, y = (torch.randn(4, 4, n).to(device, torch.float64) for n in (2, 3))

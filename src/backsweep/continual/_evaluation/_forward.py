@@ -109,7 +109,7 @@ def predict(model: nn.Module, batch: Any, forward: Forward | None) -> tuple[Any,
         batch = (batch,)
     if not (isinstance(batch, tuple | list) and batch):
         raise TypeError(
-            f"loader gave a {type(batch).__name__}, not (inputs, target, ...). Pass forward=, a "
+            f"A batch is a {type(batch).__name__}, not (inputs, target, ...). Pass forward=, a "
             "function from (model, batch) to (output, target)."
         )
     inputs, target = batch[0], batch[1] if len(batch) > 1 else None

@@ -94,7 +94,8 @@ def _check_output(output: Any, batch_dim: int, has_classes: bool, class_dim: int
     if output.ndim <= batch_dim:
         raise ValueError(
             f"The output has shape {shape}, with no batch on axis {batch_dim}. "
-            "Return the predictions, not a reduced loss, and check batch_dim."
+            "Return the predictions, not a reduced loss, and check batch_dim. In place of "
+            "squeeze(), which drops a batch of one, write squeeze(-1)."
         )
     if class_dim is None:
         return

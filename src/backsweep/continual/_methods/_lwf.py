@@ -1,5 +1,6 @@
 """Learning without forgetting: distil the model as it was, on the new task's inputs."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -78,6 +79,7 @@ class LwF(ModelRunner):
         self.strength, self.temperature = _checked_numbers(strength, temperature)
         self.tasks = 0
         self._teacher: dict[str, Tensor] = {}
+        self._attributes: _teacher.Attributes = {}
         self._class_dim: int | None = None  # as a batch has shown it
 
     def consolidate(self, loader: Iterable[object] | None = None) -> None:
@@ -93,7 +95,8 @@ class LwF(ModelRunner):
             with isolated_eval(model):
                 batches = classes.map(lambda batch: self._predict(batch, classes), loader)
                 arguments.check_not_empty(next(batches, None) is not None)
-        self._teacher, self.tasks = _teacher.snapshot(model), self.tasks + 1
+        self._teacher, self._attributes = _teacher.snapshot(model), _teacher.attributes_of(model)
+        self.tasks += 1
         self._class_dim = self._class_dim if classes.dim is None else classes.dim
 
     @dynamo_disabled
@@ -110,7 +113,8 @@ class LwF(ModelRunner):
         model, likelihood = unwrapped(self.model), self._likelihood
         if not self.tasks:
             return zero_loss(model)
-        old = _teacher.teacher_output(self._teacher, model, batch, self._forward)
+        with _teacher.with_attributes(model, self._attributes):
+            old = _teacher.teacher_output(self._teacher, model, batch, self._forward)
         classes = self._classes(self._class_dim)
         with isolated_training(model):
             ((new, target, mask, axis),) = classes.map(lambda b: self._predict(b, classes), [batch])
@@ -140,6 +144,7 @@ class LwF(ModelRunner):
             "tasks": self.tasks,
             "class_dim": self._class_dim,
             "teacher": {name: tensor.clone() for name, tensor in self._teacher.items()},
+            "attributes": copy.deepcopy(self._attributes),
         }
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
@@ -157,6 +162,7 @@ class LwF(ModelRunner):
         check_finite({"value": weights}, "The checkpoint is damaged. Load an earlier one.")
         self.strength, self.temperature = _checked_numbers(saved["strength"], saved["temperature"])
         self._options, self._teacher = options, teacher
+        self._attributes = copy.deepcopy(saved["attributes"])
         self.tasks, self._class_dim = saved["tasks"], saved["class_dim"]
 
     def _classes(self, shown: int | None) -> ClassAxis:
@@ -173,6 +179,9 @@ class LwF(ModelRunner):
         values = target.data if isinstance(target, PackedSequence) else target
         is_labels = isinstance(values, Tensor) and not values.is_floating_point()
         labels = target if is_labels and likelihood.has_classes else None
+        is_soft = isinstance(output, Tensor) and getattr(target, "shape", None) == output.shape
+        if is_soft and likelihood.has_classes:  # They may be a regression's targets.
+            likelihood.read(output, target, mask, self._batch_dim, axis)
         read_prediction(output, labels, mask, self._batch_dim, likelihood.has_classes, axis)
         return output, labels, mask, axis
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from backsweep._process_group import ProcessGroup
 from backsweep.continual import _arguments as arguments
 from backsweep.continual._evaluation._batch_axis import BatchAxis, check_inputs
-from backsweep.continual._evaluation._batches import copied
+from backsweep.continual._evaluation._batches import Leaf, copied, values_of
 from backsweep.continual._evaluation._class_axis import ClassAxis
-from backsweep.continual._evaluation._forward import isolated_eval
+from backsweep.continual._evaluation._forward import isolated_eval, predict, unwrapped
 from backsweep.continual._methods import _checkpoint as checkpoint
 from backsweep.continual._methods._runner import ModelRunner
 from backsweep.continual._reservoir import Reservoir
@@ -105,19 +105,48 @@ class EpisodicMemory(ModelRunner):
         classes = ClassAxis(class_dim, self._batch_dim)
         check = None if memory.batch_dims else check_inputs
         samples = BatchAxis(model, self._forward, likelihood, check)
+        splits = False
 
         def checked(batch: Any) -> Any:
             """A batch that has no loss would make every later step fail."""
+            nonlocal splits
             with isolated_eval(model):
-                if memory.size_of(batch):
+                if size := memory.size_of(batch):
                     result = samples.predict(copied(batch))
                     axis = classes.find(*result, matters=result[1] is not None)
                     self._loss_gradient(result, axis)
+                    if size > 1 and not splits:
+                        self._check_splits(batch, result, axis)
+                        splits = True
             return batch
 
         with torch.inference_mode(False):
             memory.add(classes.map(checked, loader))
         return -1 if classes.dim is None else classes.dim
+
+    def _check_splits(self, batch: Any, result: tuple[Any, Any, Any], class_dim: int) -> None:
+        """Raise if the loss changes with the order of what are taken for the samples."""
+        model, likelihood = unwrapped(self.model), self._likelihood
+        dtype = values_of(result[0]).dtype if isinstance(result[0], Leaf) else torch.float32
+        tolerance = max(torch.finfo(dtype).eps ** 0.5, 1e-4) if dtype.is_floating_point else 1e-4
+
+        def losses(result: tuple[Any, Any, Any]) -> Tensor:
+            output, target, mask = likelihood.read(*result, *self._axes(class_dim))
+            return likelihood.loss(output.detach(), target)[mask]  # type: ignore[arg-type]
+
+        first = losses(result)
+
+        def differs(batch: Any) -> bool:
+            change = losses(predict(model, batch, self._forward)).sum() - first.sum()
+            return bool(change.abs() > tolerance * (first.abs().sum() + 1e-2 * len(first)))
+
+        if differs(self._memory.rolled(batch)) and not differs(copied(batch)):  # It may be random.
+            raise ValueError(
+                "A batch's loss changes when its samples are put in another order, so they cannot "
+                "be remembered one by one. Each item of a batch must have its samples on axis 0, "
+                "or as batch_dims= says. Pad a list of sequences into one tensor, and leave what "
+                "samples share, such as a grid of times, to forward=."
+            )
 
     def _axes(self, class_dim: int) -> tuple[int, int | None]:
         """Return the `batch_dim` and `class_dim` by which to read a task's outputs."""

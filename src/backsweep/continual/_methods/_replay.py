@@ -133,7 +133,7 @@ class Replay(EpisodicMemory):
         samples, done = BatchAxis(model, self._forward, named, check), []
         size = max(self.batch_size, 2)  # A single row does not show the batch axis.
         chunks = (rows[start : start + size] for start in range(0, len(rows), size))
-        with isolated_eval(model), torch.no_grad():
+        with isolated_eval(model):
             for group, batch in itertools.chain(*map(self._memory.batches, chunks)):
                 result = samples.predict(batch)
                 prediction = likelihood.read(*result, *self._axes(class_dim))
@@ -146,7 +146,7 @@ class Replay(EpisodicMemory):
                     )
                 if likelihood.has_classes:
                     outputs = outputs.masked_fill(is_masked_out(outputs), -torch.inf)
-                pairs = zip(group, outputs.cpu(), masks.cpu(), strict=True)
+                pairs = zip(group, outputs.detach().cpu(), masks.cpu(), strict=True)
                 done += [(*row, output[mask]) for row, output, mask in pairs]
         return done
 

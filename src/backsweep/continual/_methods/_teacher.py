@@ -1,11 +1,15 @@
-"""The model as it was: its own code, run on a copy of its old parameters and buffers.
+"""The model as it was: its own code, run on its old parameters, buffers and plain attributes.
 
 A deep copy would not do. Closures in it would go on reading the live model, and a checkpoint could
 not hold it.
 """
 
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+import copy
+import enum
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +21,8 @@ from backsweep.continual._evaluation import _batches as batches
 from backsweep.continual._evaluation._axis_probe import BatchRunner
 from backsweep.continual._evaluation._forward import isolated_eval, named_parameters, predict
 
+Attributes: TypeAlias = dict[str, dict[str, Any]]  # by the name of the module, and then their own
+
 
 def snapshot(model: nn.Module) -> dict[str, Tensor]:
     """Return copies of the parameters, and of the buffers that a `state_dict` has."""
@@ -24,6 +30,44 @@ def snapshot(model: nn.Module) -> dict[str, Tensor]:
     buffers = {_torch.uncompiled_name(n): b for n, b in model.named_buffers() if n in saved}
     with torch.inference_mode(False):
         return {n: t.detach().clone() for n, t in (buffers | named_parameters(model)).items()}
+
+
+def attributes_of(model: nn.Module) -> Attributes:
+    """Return copies of the attributes by which a model may count or mask its classes."""
+    found: Attributes = {}
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if not name.startswith("_") and name != "training":
+                with contextlib.suppress(TypeError), torch.inference_mode(False):
+                    plain = _plain_copy(value)
+                    found.setdefault(_torch.uncompiled_name(f"{path}."), {})[name] = plain
+    return found
+
+
+@contextlib.contextmanager
+def with_attributes(model: nn.Module, attributes: Attributes) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for path, module in model.named_modules():
+            live, saved = vars(module), attributes.get(_torch.uncompiled_name(f"{path}."), {})
+            stack.callback(live.update, now := {name: live[name] for name in saved.keys() & live})
+            for name, value in now.items():
+                old = copy.copy(saved[name])
+                is_moved = isinstance(old, Tensor) and isinstance(value, Tensor)
+                live[name] = old.to(value.device) if is_moved else old
+        yield
+
+
+def _plain_copy(value: Any) -> Any:
+    """Raise TypeError for all but numbers, text, collections of those, and masks or indices."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, numbers.Integral) and not isinstance(value, enum.Enum):
+        return int(value)
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_plain_copy, value))
+    if type(value) is Tensor and not (value.is_floating_point() or value.is_complex()):
+        return value.clone()
+    raise TypeError
 
 
 def check_fits(teacher: Mapping[str, Tensor], model: nn.Module) -> None:
