@@ -14,16 +14,13 @@ import contextvars
 import datetime
 import functools
 import gc
-import itertools
 import logging
-import os
 import random
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,19 +32,29 @@ from backsweep.compiler.ir._graph import Unsupported
 from backsweep.compiler.tracing.effects import _accessors
 from backsweep.compiler.tracing.effects._accessors import Accessor
 from backsweep.compiler.tracing.effects._bytecode import MUTATORS, mentions, uses_self
+from backsweep.compiler.tracing.effects._refusals import (
+    DATES,
+    ENTROPY,
+    REFUSED,
+    SET_CONTEXT,
+    Refusal,
+)
+from backsweep.compiler.tracing.effects._user_code import (
+    LIBRARIES,
+    is_library,
+    one_of_each_kind,
+    package,
+)
 
 # Past this many items in all, containers are copied only if some code may write to one.
 FEW_ITEMS = 128
 # Past this many, code that writes is refused, unless the items are plain numbers or text.
 MOST_ITEMS = 20_000
 _BYTES_PER_ITEM = 1024
-_HEAP_TYPE = 1 << 9
 
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "scipy", "pandas", "einops", "backsweep"}
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, slice}
 _ATOMS |= {torch.dtype, torch.device, torch.Size}
 _TENSORS = {Tensor, nn.Parameter}
-_PLAIN_HOLDERS = {dict, list, tuple, set, frozenset, collections.deque, SimpleNamespace}
 # What a tensor being traced answers in its own way, and not as the loop's tensor would.
 TENSOR_QUERIES = {"requires_grad", "is_leaf", "is_meta", "storage", "untyped_storage"}
 _ON_ACCESS = {"__getattr__", "__getattribute__", "__setattr__", "__get__", "__set__"}
@@ -59,38 +66,6 @@ class Location(NamedTuple):
     value: Any
     name: str
     has_attributes: bool = False  # Its keys are attributes of what `name` names, or else globals.
-
-
-class _Refusal(NamedTuple):
-    """Stands for what acts outside the state that can be put back."""
-
-    reason: str
-
-
-_CLOCK, _ENTROPY = (
-    _Refusal("it may read the clock"),
-    _Refusal("it may draw from the system's entropy"),
-)
-_CLOCKS = "time", "perf_counter", "monotonic", "process_time", "thread_time", "clock_gettime"
-_DATES = dict.fromkeys(["now", "utcnow", "today"], _CLOCK)
-_SET_CONTEXT = {"set": _Refusal("it may set a context variable")}
-_REFUSED: dict[object, dict[str, _Refusal]] = {  # by module
-    time.__name__: {name + unit: _CLOCK for name in _CLOCKS for unit in ("", "_ns")},
-    datetime.__name__: _DATES,
-    os.__name__: dict.fromkeys(["urandom", "getrandom"], _ENTROPY),
-    "uuid": dict.fromkeys(["uuid1", "uuid4"], _ENTROPY),
-}
-_REFUSED[os.urandom.__module__] = _REFUSED[os.__name__]
-
-
-def _package(module: object) -> str:
-    return str(module).partition(".")[0]
-
-
-def _is_library(kind: type) -> bool:
-    is_from_exec = kind.__module__ == "builtins" and kind.__flags__ & _HEAP_TYPE
-    is_cython = str(kind.__module__).startswith("_cython")  # as some of NumPy's functions are
-    return is_cython or (_package(kind.__module__) in _LIBRARIES and not is_from_exec)
 
 
 class _ClassInfo(NamedTuple):
@@ -222,13 +197,13 @@ class ReachableState:
         elif str(module).startswith(("numpy.random", "scipy", "pandas")):
             self._watch(_accessors.RANDOM_STATE, np.random, "numpy.random")
         elif module == "secrets":
-            raise Unsupported(_ENTROPY.reason)
+            raise Unsupported(ENTROPY.reason)
 
     def _refuse_member(self, module: object, name: str) -> None:
-        if name in _REFUSED.get(module, ()):
-            self._refusal(_REFUSED[module][name], name)
+        if name in REFUSED.get(module, ()):
+            self._refusal(REFUSED[module][name], name)
 
-    def _refusal(self, refusal: _Refusal, _: str) -> None:
+    def _refusal(self, refusal: Refusal, _: str) -> None:
         raise Unsupported(refusal.reason)
 
     def _tensor(self, tensor: Tensor, name: str) -> None:
@@ -239,7 +214,7 @@ class ReachableState:
             self._add_attributes(self._attributes(tensor, name))
 
     def _context_variable(self, variable: contextvars.ContextVar[Any], name: str) -> None:
-        self._add_namespace(_SET_CONTEXT)  # One that had no value could not be put back.
+        self._add_namespace(SET_CONTEXT)  # One that had no value could not be put back.
         self._follow([variable.get(None)], name)
 
     def _instance(self, value: Any, kind: _ClassInfo, is_used: bool, is_new: bool) -> None:
@@ -263,7 +238,7 @@ class ReachableState:
     def _class(self, value: type, name: str) -> None:
         kind = _class_info(value)
         if issubclass(value, datetime.date):
-            self._add_namespace(_DATES)
+            self._add_namespace(DATES)
         for base in kind.own_classes:
             self._watch(_accessors.CLASS, base, base.__name__, True)
             self._add_namespace(members := vars(base))
@@ -293,9 +268,9 @@ class ReachableState:
             self._queue.append((attributes.get("forward"), name, True))
 
     def _python_module(self, module: ModuleType, _: str) -> None:
-        if _package(module.__name__) in _LIBRARIES:
+        if package(module.__name__) in LIBRARIES:
             self._note_library(module.__name__)
-            if refused := _REFUSED.get(module.__name__):
+            if refused := REFUSED.get(module.__name__):
                 self._add_namespace(refused)
         else:
             self._watch(_accessors.MAPPING, vars(module), module.__name__, True)
@@ -304,7 +279,7 @@ class ReachableState:
     def _function(self, function: FunctionType, _: str) -> None:
         code, globals_, queue = function.__code__, function.__globals__, self._queue
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        if _package(module := globals_.get("__name__")) in _LIBRARIES:  # It may be a decorator's.
+        if package(module := globals_.get("__name__")) in LIBRARIES:  # It may be a decorator's.
             self._note_library(module)
             self._refuse_member(module, function.__name__)
             for name, cell in cells:
@@ -345,7 +320,7 @@ class ReachableState:
         self._note_library(function.__module__)
         self._refuse_member(function.__module__, function.__name__)
         if isinstance(function.__self__, contextvars.ContextVar) and function.__name__ == "set":
-            self._refusal(_SET_CONTEXT["set"], name)
+            self._refusal(SET_CONTEXT["set"], name)
         self._follow([function.__self__], name)
 
     def _container(self, value: Any, name: str) -> None:
@@ -356,7 +331,7 @@ class ReachableState:
             self._open(value, name)
         else:
             self._large.append((value, name))
-            self._follow(_one_of_each_kind(value), name)
+            self._follow(one_of_each_kind(value), name)
 
     def _open(self, value: Any, name: str) -> None:
         if (accessor := _accessors.accessor_of(value)) is not None:
@@ -413,36 +388,10 @@ class ReachableState:
         return attributes
 
 
-def _one_of_each_kind(container: Any) -> list[Any]:
-    """Return every callable in nested containers and records, and one object of each other class.
-
-    That shows all the code that they hold, at a small part of the cost of visiting each.
-    """
-    found, seen, level = dict[object, Any](), {id(container)}, list(_accessors.items(container))
-    while level:
-        kinds = dict(zip(map(type, level), level, strict=True))
-        others = {kind: x for kind, x in kinds.items() if kind not in _PLAIN_HOLDERS}
-        found.update(others.items())
-        if any(map(callable, others.values())):
-            found |= {id(each): each for each in filter(callable, level)}
-        opened = {kind for kind, x in kinds.items() if _is_holder(kind) and not callable(x)}
-        holders = list(itertools.compress(level, map(opened.__contains__, map(type, level))))
-        by_id = dict(zip(map(id, holders), holders, strict=True))
-        level = gc.get_referents(*map(by_id.get, by_id.keys() - seen))
-        if not opened <= _PLAIN_HOLDERS:  # An object refers to its class, but does not call it.
-            level = [each for each in level if not (isinstance(each, type) and each in opened)]
-        seen.update(by_id)
-    return list(found.values())
-
-
-def _is_holder(kind: type) -> bool:
-    return issubclass(kind, tuple(_PLAIN_HOLDERS)) or bool(_class_info(kind).own_classes)
-
-
 _CONTAINERS = dict, list, tuple, set, frozenset, collections.deque, bytearray, array.array
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
 _VISITS: list[tuple[Any, Callable[..., None] | None]] = [
-    (_Refusal, ReachableState._refusal),
+    (Refusal, ReachableState._refusal),
     (contextvars.ContextVar, ReachableState._context_variable),
     (nn.Module, ReachableState._module),
     (FunctionType, ReachableState._function),
@@ -458,7 +407,7 @@ _VISITS: list[tuple[Any, Callable[..., None] | None]] = [
 
 
 def _classify(kind: type) -> _ClassInfo:
-    own = tuple(each for each in kind.__mro__ if not _is_library(each))
+    own = tuple(each for each in kind.__mro__ if not is_library(each))
     bases = [each for each in kind.__mro__ if each not in (*own, object, nn.Module)]
     is_open = bases and not kind.__module__.startswith("torch._")  # not the compiler's own state
     visit: Callable[..., None] | None = ReachableState._library_object if is_open else None
