@@ -23,6 +23,7 @@ LAYERS = {
     "own cell": lambda: bs.nn.Recurrence(Averaging()),
 }
 WEIGHTINGS = "Mean", "UPGrad", "DualProj", "MGDA", "PCGrad", "CAGrad", "IMTLG"
+METHODS = "EWC", "MAS", "SI", "Replay", "LwF", "GEM", "AGEM"
 
 
 class Model(nn.Module):
@@ -34,8 +35,8 @@ class Model(nn.Module):
         """Take [B, T, 2] through every way of carrying state."""
         x, rows = x.transpose(0, 1), torch.arange(len(x), device=x.device)
         bs.reset(self)
-        y = self.rnn(x, lengths=rows % (len(x) + 1), reset=x[..., 0] > 1).sum(0)
-        bs.reset(self, rows[:1])
+        y = self.rnn(x, lengths=(x[..., 1] > 0).sum(0), reset=x[..., 0] > 1).sum(0)
+        bs.reset(self, x[0, :, 0] > 0)
         bs.keep(self, rows)
         bs.detach(self)
         return self.head(y + self.rnn.step(x[-1]) + self.rnn.layer(x)[0][-1])
@@ -44,7 +45,7 @@ class Model(nn.Module):
 def make(layer, device):
     model = Model(layer).to(device, torch.float64)
     tools = {name: getattr(bs.descent, name)() for name in WEIGHTINGS}
-    methods = {name: getattr(bs.continual, name)(model) for name in ("EWC", "MAS", "SI", "AGEM")}
+    methods = {name: getattr(bs.continual, name)(model) for name in METHODS}
     return model, tools, methods
 
 
@@ -60,8 +61,10 @@ def use_everything(model, weightings, methods, x, y):
         results.append(
             bs.descent.backward(losses, parameters, weighting, tape=tape, retain_graph=True)
         )
-    (losses.mean() + sum(methods[name].penalty() for name in ("EWC", "MAS", "SI"))).backward()
+    penalty = sum(methods[name].penalty() for name in ("EWC", "MAS", "SI", "Replay"))
+    (losses.mean() + penalty + methods["LwF"].penalty(x)).backward()
     methods["SI"].observe()
+    methods["GEM"].project()
     methods["AGEM"].project()
     results.append([gradient.clone() for gradient in grads(model)])
     torch.optim.SGD(parameters, 0.01).step()

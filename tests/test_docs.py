@@ -11,7 +11,7 @@ import pytest
 
 from tests.manual import INTEGRATIONS, PAGES, ROOT, examples_in, run_page
 
-FOR_THE_CPU = "cells.md", "compile.md"
+FOR_THE_CPU = "README.md", "cells.md", "compile.md"
 WITH_EXAMPLES = [
     page
     for page in PAGES

@@ -140,7 +140,15 @@ class EpisodicMemory(ModelRunner):
             change = losses(predict(model, batch, self._forward)).sum() - first.sum()
             return bool(change.abs() > tolerance * (first.abs().sum() + 1e-2 * len(first)))
 
-        if differs(self._memory.rolled(batch)) and not differs(copied(batch)):  # It may be random.
+        try:
+            has_changed = differs(self._memory.rolled(batch))
+        except Exception as error:
+            error.add_note(
+                "The batch was run again as remembered samples will be: in another order, on the "
+                "CPU, and in plain tuples and dicts. Have forward= take it in that form."
+            )
+            raise
+        if has_changed and not differs(copied(batch)):  # The model may be random.
             raise ValueError(
                 "A batch's loss changes when its samples are put in another order, so they cannot "
                 "be remembered one by one. Each item of a batch must have its samples on axis 0, "
