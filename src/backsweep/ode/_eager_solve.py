@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,7 @@ from backsweep.ode._problem._analysis import inspect_field, with_switches, withi
 from backsweep.ode._problem._definition import Problem
 from backsweep.ode._problem._inspection._dataflow import dataflow
 from backsweep.ode._problem._inspection._first_calls import FirstCalls
+from backsweep.ode._problem._inspection._python_numbers import JumpWatch, Point
 from backsweep.ode._problem._inspection._switched_field import TooFewModes
 from backsweep.ode._problem._inspection._switches import find_switches
 from backsweep.ode._problem._system import detached_call
@@ -125,7 +126,7 @@ class _EagerSolve:
             while True:
                 self.problem, self.captures = with_switches(problem, self.field), Captures()
                 try:
-                    return self._attempt()
+                    return self._attempt(first)
                 except TooFewModes:
                     pass
                 except NoForwardMode:
@@ -133,7 +134,7 @@ class _EagerSolve:
                 except _LateCapture:
                     self.is_certain = True
 
-    def _attempt(self) -> _EagerResult:
+    def _attempt(self, first: FirstCalls | None) -> _EagerResult:
         problem, captures = self.problem, self.captures
         adjoint, checkpoints = choose_adjoint(self.sensitivity, problem, _is_transformed())
         has_graph = torch.is_grad_enabled() and not _torch.in_func_transform()
@@ -163,7 +164,9 @@ class _EagerSolve:
                 self.start = start = with_first_tangent(observed, start)
             recorder = SolutionRecorder(problem, start, is_continuous)
             is_replayed = adjoint is None and problem.tangent  # which makes the saves again
-            for step in integration_loop(observed, start):
+            loop = integration_loop(observed, start)
+            jumps = first.jump_watch() if first and problem.is_adaptive else None
+            for step in _watched(problem, loop, jumps) if jumps and self._has_gradients() else loop:
                 recorder.add(step._replace(saves=0) if is_replayed else step)
                 if torch.is_grad_enabled() or _is_transformed():
                     checkpoints.add(step)
@@ -279,6 +282,18 @@ class _EagerSolve:
 
 def _is_transformed() -> bool:
     return _torch.in_func_transform() or _torch.in_dual_level()
+
+
+def _watched(
+    problem: Problem, steps: Iterable[StepRecord], jumps: JumpWatch
+) -> Iterator[StepRecord]:
+    for step in steps:
+        if step.event is None:
+            times = map(problem.clock.as_given, (step.start.t_slope, step.end.t))
+            jumps.check(*map(Point, times, (step.start.u, step.end.u)))
+        else:
+            jumps.restart()
+        yield step
 
 
 def _points_along(problem: Problem, steps: Iterable[StepRecord]) -> list[FieldPoint]:

@@ -98,3 +98,50 @@ def test_number_that_cancels_is_allowed(dtype, tensor):
     rate = tensor(1.0)
     u = ode.solve(field, tensor([1.0], False).to(dtype), (0, 1)).u_final
     assert grad(u, rate) == approx([-0.25], 1e-3)
+
+
+JUMPS = {
+    "upward": lambda k: lambda t, u: (k if u.item() < 1 else 1.0) + 0 * u,
+    "narrow band": lambda k: lambda t, u: (1.0 if 0.7 < float(u.detach()) < 1.1 else k) + 0 * u,
+    "moving threshold": lambda k: lambda t, u: (k if u.item() < 1 - t.item() else 1.0) + 0 * u,
+    "rounded": lambda k: lambda t, u: k - 0.5 * math.floor(u.item()) + 0 * u,
+}
+
+
+@pytest.mark.parametrize("jump", JUMPS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_jump_that_is_decided_in_python(jump, dtype, tensor):
+    rate, u0 = tensor(2.0).to(dtype), tensor([0.25], False).to(dtype)
+    with pytest.raises(ValueError, match="passes a threshold"):
+        ode.solve(JUMPS[jump](rate), u0, (0, 1))
+    with torch.no_grad():
+        assert ode.solve(JUMPS[jump](rate), u0, (0, 1)).u_final > 1
+
+
+def logged(field):
+    return lambda k: lambda t, u: (u.item(), field(k, t, u))[1] + 0 * u
+
+
+@pytest.mark.parametrize(
+    ("field", "slope"),
+    [
+        (logged(lambda k, t, u: k if u < 1 else 1.0), 0.25),  # the remedy
+        (logged(lambda k, t, u: torch.where(u < 1, k, 1.0)), 0.25),
+        (logged(lambda k, t, u: k if t.item() < 0.505 else 1.0), 0.505),
+        (logged(lambda k, t, u: k * math.cos(t)), math.sin(1)),
+        (lambda k: lambda t, u: (k if u.item() < 5 else 1.0) + 0 * u, 1),  # never reached
+        (lambda k: lambda t, u: k * u if u.item() > 1 else k + 0 * u, math.e),  # a kink
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_python_numbers_that_hide_no_jump(field, slope, dtype, tensor):
+    rate, u0 = tensor(2.0), tensor([0.0], False).to(dtype)
+    u = ode.solve(field(rate.to(dtype)), u0, (0, 1), rtol=1e-6, atol=1e-6).u_final
+    assert grad(u, rate) == approx([slope], 1e-3)
+
+
+def test_an_affect_may_carry_the_state_over_a_python_threshold(tensor):
+    rate, kick = tensor(1.0), ode.PresetTimeCallback([0.5], lambda t, u: u + 2)
+    field = JUMPS["upward"](rate / 2)
+    u = ode.solve(field, tensor([0.0], False), (0, 1), callbacks=kick).u_final
+    assert [u.item(), *grad(u, rate)] == approx([2.75, 0.25])

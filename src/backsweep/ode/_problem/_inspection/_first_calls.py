@@ -1,7 +1,7 @@
 """Two things that a trace cannot show, tested by calling the user's functions again.
 
 A solver calls them out of order and to inspect them, so a result that depends on earlier calls is
-wrong. And autograd loses the slope of whatever passes through a Python number. Neither test makes
+wrong. And autograd cannot follow what passes through a Python number. Neither test makes
 a call unless Python state has changed, or `u` has been read into Python.
 """
 
@@ -14,14 +14,17 @@ from torch import Tensor
 
 from backsweep import _torch
 from backsweep.compiler import Change, Snapshot, Unsupported
-from backsweep.ode._autodiff._directions import direction
-from backsweep.ode._host_sync import largest
 from backsweep.ode._indexing import RowFunction
-from backsweep.ode._problem._inspection._dataflow import STATE, dataflow
-from backsweep.ode._problem._inspection._trace import READS, CallTrace, trace
+from backsweep.ode._problem._inspection._python_numbers import (
+    JumpWatch,
+    has_any,
+    hides_slope,
+    reads_state,
+)
+from backsweep.ode._problem._inspection._trace import CallTrace, trace
 
 _RTOL = 1e-3  # A cached guess, as of an inner iteration, may change the last digits.
-_STEP, _ROUNDINGS = 1e-3, 16
+_ROUNDINGS = 16
 
 
 class _Call(NamedTuple):
@@ -50,7 +53,8 @@ class FirstCalls:
         traced, tensors = trace(function, *arguments)
         result = tensors[traced.result].detach().clone()
         self._calls.append(_Call(name, function, kept, traced, result))
-        given = (tensors[n] for n in _given(traced) if n >= traced.inputs)
+        numbered = list(zip(tensors, traced.tensors, strict=True))[traced.inputs :]
+        given = (tensor for tensor, info in numbered if info.is_given)
         self._captured += (captured := [each for each in given if not each.is_inference()])
         self._versions += _torch.versions(captured)
         return traced, tensors
@@ -66,7 +70,7 @@ class FirstCalls:
         for call in (each for each in self._calls if not each.trace.is_random):
             now = call.function(*_copies(call.arguments)).detach()
             before, changes = changes, self._changes()
-            if _draws(before) != _draws(changes) or not _any(_differ(now, call.result)):
+            if _draws(before) != _draws(changes) or not has_any(_differ(now, call.result)):
                 continue
             if self._snapshot:
                 self._snapshot.restore()
@@ -80,15 +84,20 @@ class FirstCalls:
 
     def check_slopes(self, u_final: Tensor) -> None:
         """Raise if a result varies with a number that was read from the first or the last state."""
-        for call in (each for each in self._calls if _reads_state(each.trace)):
+        for call in (each for each in self._calls if reads_state(each.trace)):
             t, u0, *values = call.arguments
-            if any(_hides_slope(call.function, t, u, *values) for u in (u0, u_final.detach())):
+            if any(hides_slope(call.function, t, u, *values) for u in (u0, u_final.detach())):
                 raise ValueError(
                     f"{call.name} takes u into Python, by .item(), float(), math or NumPy, and its "
                     "result varies with those numbers, so the gradient would lack that part. Write "
                     "it in torch's operations, or as an autograd.Function. To leave that part out "
                     "on purpose, use u.detach() as a tensor."
                 )
+
+    def jump_watch(self) -> JumpWatch | None:
+        """Return what checks each step, if `f`, which was traced first, reads `u` into Python."""
+        field = self._calls[0]
+        return JumpWatch(field.function) if reads_state(field.trace) else None
 
     def _changes(self) -> list[Change]:
         return self._snapshot.changes() if self._snapshot else []
@@ -102,49 +111,8 @@ def _copies(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [each.detach().clone() for each in tensors]
 
 
-def _given(traced: CallTrace) -> list[int]:
-    return [number for number, each in enumerate(traced.tensors) if each.is_given]
-
-
-def _any(found: Tensor) -> bool:
-    return bool(found.numel() and largest(found.flatten())[0])
-
-
 def _differ(a: Tensor, b: Tensor) -> Tensor:
     if not a.is_floating_point():
         return a != b
     size = (a.abs() + b.abs()).nan_to_num(0, 0)
     return (a - b).abs() > _RTOL * size + _ROUNDINGS * torch.finfo(a.dtype).eps * size.amax()
-
-
-def _reads_state(traced: CallTrace) -> bool:
-    """A custom function may read it, since that brings its own derivative."""
-    if not (flow := dataflow(traced)).escapes & STATE or traced.has_effects:
-        return False
-    pairs = zip(traced.calls, flow.operands, strict=True)
-    reads = [call for call, operands in pairs if call.name in READS and operands.smooth & STATE]
-    return traced.is_replayable and bool(reads) and not any(call.is_custom for call in reads)
-
-
-def _hides_slope(function: RowFunction, t: Tensor, u: Tensor, *values: Tensor) -> bool:
-    """Compare differences of the function with those of its trace, where the numbers are frozen."""
-    step = _STEP * (u.abs() + _STEP) * direction(u.shape[1:], 1, u)
-    try:
-        traced, tensors = trace(function, *_copies([t, u, *values]))
-        middle, rises, gaps = tensors[traced.result].detach(), [], []
-        for shifted in u + step, u - step:
-            frozen = {number: tensors[number].detach().clone() for number in _given(traced)}
-            frozen |= dict(enumerate(_copies([t, shifted, *values])))
-            for call in (each for each in traced.calls if each.name not in READS):
-                call.run(frozen)
-            result = function(*_copies([t, shifted, *values])).detach()
-            rises.append(result - middle)
-            gaps.append(result - frozen[traced.result].detach())
-    except Exception:  # No step of the solve has been to these states.
-        return False
-    if not middle.is_floating_point():
-        return False
-    rounding = _ROUNDINGS * torch.finfo(middle.dtype).eps * middle.abs()
-    least = 0.01 * (rises[0].abs() + rises[1].abs()) / 2 + rounding
-    # At a kink one side agrees, and a curvature alone has one sign on both.
-    return _any((gaps[0].abs() > least) & (gaps[1].abs() > least) & (gaps[0] * gaps[1] < 0))
