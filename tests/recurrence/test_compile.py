@@ -176,3 +176,34 @@ def test_tangents_through_compiled_are_refused(device):
         run(forward_ad.make_dual(x, x))
     actual = compiled(lambda x: func.jvp(lambda x: layer(x)[0], (x,), (x,)))(x)
     assert_matches(actual, func.jvp(lambda x: loop(layer, x)[0], (x,), (x,)))
+
+
+@pytest.fixture
+def own_cell(device):
+    """A function of `x` through a `Recurrence`, and the same in plain torch."""
+    weight = sequence(device, 2, 1)[:, 0].detach()
+
+    def cell(x, h):
+        h = torch.tanh(x if h is None else x + h @ weight)
+        return h, h
+
+    layer = bs.nn.Recurrence(cell)
+    return lambda x: layer(x)[1].sum(), lambda x: cell(x[1], cell(x[0], None)[1])[1].sum()
+
+
+def test_terms_that_a_compiled_own_cell_would_drop_are_refused(own_cell, device):
+    (total, plain), x = own_cell, sequence(device, 2, 2)
+    run = compiled(total)
+    with pytest.raises(RuntimeError, match="would lose terms"):
+        torch.autograd.grad(run(x), x, create_graph=True)
+    assert_same_with_gradients([run(x)], [plain(x)], [x])
+    run(x := x.detach())
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="would drop the tangents"):
+        run(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.parametrize("inner", [func.jacrev, func.jacfwd])
+def test_compiled_second_derivatives_of_an_own_cell(inner, own_cell, device):
+    actual, expected = (func.jacfwd(inner(each)) for each in own_cell)
+    x = sequence(device, 2, 2).detach()
+    assert_matches(compiled(actual)(x), expected(x))

@@ -17,6 +17,7 @@ from backsweep.nn._dispatch._compiled_cell import CompiledCell, Steps
 from backsweep.nn._inputs._checks import is_traced
 from backsweep.nn._inputs._nested import filled, map_tensors, tensors_of, where_rows
 from backsweep.nn._inputs._padded import PaddedInput, steps_with_any
+from backsweep.recurrence import checked_if_compiled
 
 
 class CellLoop:
@@ -47,7 +48,7 @@ class CellLoop:
         if self._layer.compiles and self._padded.steps > 1 and not is_traced():
             output, state = self._compiled(hx)
         else:
-            output, state = self._in_python(0, hx)
+            output, state = checked_if_compiled(self._in_python(0, hx))
         if self._steps.valid is not None and hx is None:
             state = where_rows(self._steps.valid[0], state, None)
         return output, state

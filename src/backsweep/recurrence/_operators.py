@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,18 +14,11 @@ from backsweep.kernels import CELLS, STATES, InputTangents, Schedule, SweepInput
 from backsweep.kernels._interface import VECTORS, Kernels, Primals, SweepSpec
 from backsweep.kernels._selection import load_kernels
 from backsweep.recurrence._autocast import without_autocast
+from backsweep.recurrence._dropped_terms import call_with_rules, refuse_dropped_terms
 
 Tensors: TypeAlias = Sequence[Tensor | None]
 
 library = torch.library.Library("backsweep", "FRAGMENT")
-
-
-class _Caller(threading.local):
-    has_rules = False  # Otherwise a compiled graph calls the operator, with no autograd node.
-    is_recomputing = False  # whether a graph's last forward sweep ran inside a backward pass
-
-
-_caller = _Caller()
 
 
 @dataclasses.dataclass(slots=True)  # not a tuple, which torch.func would take apart
@@ -108,15 +100,10 @@ class Operator:
         """Skip the dispatcher where it has nothing to do: it costs as much as a short sweep."""
         if _torch.are_bare(arguments[6:]) and not _torch.is_profiled():
             return self._run(*arguments)
-        _caller.has_rules = True
-        try:
-            return self._operator(*arguments)
-        finally:
-            _caller.has_rules = False
+        return call_with_rules(self._operator, *arguments)
 
     def _from_dispatcher(self, *arguments: Any) -> list[Tensor]:
-        if not _caller.has_rules:
-            _refuse_dropped_terms(self)
+        refuse_dropped_terms(self.name)
         return self._run(*arguments)
 
     def _returns(self, config: SweepConfig) -> tuple[bool, ...]:
@@ -151,32 +138,6 @@ class Operator:
         with without_autocast(device):
             kernel(SweepSpec(CELLS[config.cell], config.reverse, schedule), given, *others, out)
         return [result for result in out if result is not None]
-
-
-def _refuse_dropped_terms(operator: Operator) -> None:
-    """Raise where PyTorch would drop the terms that pass through a compiled graph."""
-    if _torch.in_dual_level() and _torch.has(_torch.CURRENT_LEVEL):
-        raise RuntimeError(
-            "A compiled function runs a recurrent layer under forward mode, and would drop the "
-            "tangents. Compile the transform, as in torch.compile(torch.func.jacfwd(f)), or call "
-            "the function without compiling it."
-        )
-    if operator is FORWARD:
-        _caller.is_recomputing = _torch.in_backward()
-    elif operator is ADJOINT and _backward_creates_graph():
-        raise RuntimeError(
-            "create_graph=True reached a recurrent layer in a compiled function, whose double "
-            "backward would lose terms. Compile the transform, as in "
-            "torch.compile(torch.func.grad(f)), or call the function without compiling it."
-        )
-
-
-def _backward_creates_graph() -> bool:
-    """PyTorch then runs a compiled backward pass in grad mode, or inside a Function."""
-    if not (_torch.in_backward() and (torch.is_grad_enabled() or _torch.in_custom_forward())):
-        return False
-    # So does a checkpoint that recomputes a compiled `func.grad`.
-    return _torch.keeps_graph() or not _caller.is_recomputing
 
 
 def _check_operands(batch: int, schedule: Schedule, tokens: Tensor, floats: Tensors) -> None:

@@ -1,11 +1,16 @@
 """The entry point of a forward sweep, for eager code and for tracers."""
 
+from typing import TypeVar, cast
+
 import torch
 from torch import Tensor
 
+from backsweep._torch import is_exported, tree_map
 from backsweep.kernels import Schedule, SweepInputs
 from backsweep.recurrence._operators import SweepConfig
 from backsweep.recurrence._rules import ForwardSweep
+
+_T = TypeVar("_T")
 
 
 def run_recurrence(
@@ -20,3 +25,16 @@ def run_recurrence(
     else:
         y, h_n, c_n, *_ = ForwardSweep.run(config, schedule, inputs)
     return y, h_n, c_n
+
+
+def checked_if_compiled(results: _T) -> _T:
+    """Under `torch.compile`, have a Python loop's results refuse the modes that lose terms."""
+    if not torch.compiler.is_compiling() or is_exported():
+        return results
+    from backsweep.recurrence._dynamo import checked_copy
+
+    def check(leaf: object) -> object:
+        is_inexact = isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+        return checked_copy(leaf) if is_inexact else leaf
+
+    return cast(_T, tree_map(check, results, keep_attributes=True))
