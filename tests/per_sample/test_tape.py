@@ -49,11 +49,14 @@ def test_grad_graph_and_random_stream_are_left_alone(device):
 
 @pytest.mark.filterwarnings("ignore:backsweep is")
 @pytest.mark.parametrize("mixed", [False, True])
-def test_a_retained_grad_is_left_alone(mixed, model, x):
+@pytest.mark.parametrize("in_block", [True, False])
+def test_a_retained_grad_is_left_alone(in_block, mixed, model, x):
     with bs.record(model) as tape:
         hidden = model[:2](x)
-        hidden.retain_grad()
+        if in_block:
+            hidden.retain_grad()
         losses = model[2](hidden.cumsum(0) if mixed else hidden).sum(1)
+    hidden.retain_grad()
     expected = model[2].weight.sum(0) * (torch.arange(5, 0, -1).to(x)[:, None] if mixed else 1)
     rows = as_matrix(jacobian_by_loop(losses, list(model.parameters())))
     hidden.grad = None

@@ -24,14 +24,15 @@ class ForwardObserver(TapeObserver):
         super().__init__()
         self.model, self.constants = model, Constants(model)
         self.batch_norms: list[BatchNormCall] = []
-        self._retained: list[weakref.ref[torch.Tensor]] = []
+        # Any of them may yet have `retain_grad` called, after the block too.
+        self._activations: dict[int, weakref.ref[torch.Tensor]] = {}
 
     @contextlib.contextmanager
     def keeping_retained_grads(self) -> Iterator[None]:
         """Undo what backward passes add to the activations that had `retain_grad` called."""
         with contextlib.ExitStack() as stack:
-            for tensor in (each() for each in self._retained):
-                if tensor is not None and (node := tensor.grad_fn) is not None:
+            for tensor in (each() for each in self._activations.values()):
+                if tensor is not None and tensor.retains_grad and (node := tensor.grad_fn):
                     stack.callback(setattr, tensor, "grad", tensor.grad)
                     # A batched pass leaves a gradient that the next pass could not add to.
                     stack.enter_context(node.register_prehook(functools.partial(_clear, tensor)))
@@ -64,8 +65,9 @@ class ForwardObserver(TapeObserver):
         name = name.partition(".")[0]  # without an operator's overload
         if name in BATCH_NORMS and (call := read_call(function, name, args, kwargs, result)):
             self.batch_norms.append(call)
-        if name == "retain_grad":
-            self._retained.append(weakref.ref(args[0]))
+        for each in *args, *(result if type(result) is tuple else (result,)):
+            if type(each) is torch.Tensor:
+                self._activations[id(each)] = weakref.ref(each)
         self.constants.follow(name, args, kwargs, result)
         return result
 
