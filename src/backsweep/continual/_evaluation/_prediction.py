@@ -1,5 +1,6 @@
 """A batch's output, target and mask, checked and brought to one layout."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +29,7 @@ def read_prediction(
     """Without classes, `class_dim` only names an axis that the mask may lack."""
     if isinstance(output, PackedSequence):
         output, target, mask = padded(output, target, mask)
-        batch_dim, class_dim = 0, class_dim and class_dim + (class_dim > 0)
+        batch_dim, class_dim = 0, padded_axis(class_dim)
     if has_classes and class_dim is None:
         class_dim = -1
     _check_output(output, batch_dim, has_classes, class_dim)
@@ -76,6 +77,18 @@ def padded(output: PackedSequence, target: Any, mask: Any) -> tuple[Tensor, Any,
     values, lengths = pad_packed_sequence(output, batch_first=True)
     target = target and pad_packed_sequence(target, batch_first=True)[0]
     return values, target, torch.arange(values.shape[1], device="cpu") < lengths.unsqueeze(1)
+
+
+def padded_axis(axis: int | None) -> int | None:
+    """Return where an axis of packed data lies once that is padded."""
+    return axis and axis + (axis > 0)
+
+
+def masked_mean(*terms: tuple[Tensor, Tensor]) -> Tensor:
+    """Return the mean of the values where their masks are true, or zero if that is nowhere."""
+    totals = (values.masked_fill(~mask, 0).sum() for values, mask in terms)
+    counts = (mask.sum() for _, mask in terms)
+    return functools.reduce(torch.add, totals) / functools.reduce(torch.add, counts).clamp(min=1)
 
 
 def _check_output(output: Any, batch_dim: int, has_classes: bool, class_dim: int | None) -> None:

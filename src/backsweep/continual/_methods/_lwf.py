@@ -22,7 +22,13 @@ from backsweep.continual._evaluation._forward import (
     zero_loss,
 )
 from backsweep.continual._evaluation._likelihoods import Likelihood, UserLoss
-from backsweep.continual._evaluation._prediction import Prediction, padded, read_prediction
+from backsweep.continual._evaluation._prediction import (
+    Prediction,
+    masked_mean,
+    padded,
+    padded_axis,
+    read_prediction,
+)
 from backsweep.continual._methods import _checkpoint as checkpoint
 from backsweep.continual._methods import _teacher
 from backsweep.continual._methods._penalty import check_finite, leading_block
@@ -121,7 +127,7 @@ class LwF(ModelRunner):
         self._class_dim = classes.dim
         if isinstance(new, PackedSequence):
             (new, target, mask), old = padded(new, target, mask), padded(old, None, None)[0]
-            batch_dim, axis = 0, axis and axis + (axis > 0)
+            batch_dim, axis = 0, padded_axis(axis)
         else:
             batch_dim = self._batch_dim
         new, mask = _shared_outputs(new, old, mask)
@@ -192,8 +198,7 @@ class LwF(ModelRunner):
             self._check_has_old_outputs((live & ~is_added.all(-1)).any() | ~live.any())
             live = live & ~is_added.all(-1)
             old = old.masked_fill(is_added, -torch.inf).masked_fill(~live.unsqueeze(-1), 0)
-        terms = likelihood.distillation(new, old, self.temperature)
-        return terms.masked_fill(~live, 0).sum() / live.sum().clamp(min=1)
+        return masked_mean((likelihood.distillation(new, old, self.temperature), live))
 
     def _check_has_old_outputs(self, has_any: Tensor) -> None:
         if (added := _teacher.added_parameters(self._teacher, self.model)) and not has_any:

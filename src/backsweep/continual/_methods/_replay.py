@@ -21,7 +21,7 @@ from backsweep.continual._evaluation._forward import (
     zero_loss,
 )
 from backsweep.continual._evaluation._likelihoods import Likelihood, is_masked_out
-from backsweep.continual._evaluation._prediction import Prediction, read_prediction
+from backsweep.continual._evaluation._prediction import Prediction, masked_mean, read_prediction
 from backsweep.continual._methods._memory import EpisodicMemory
 from backsweep.continual._methods._runner import checked_options
 from backsweep.continual._reservoir import Reservoir, Row
@@ -104,8 +104,8 @@ class Replay(EpisodicMemory):
                 losses.append((likelihood.loss(output, target), mask))  # type: ignore[arg-type]
                 if self.distill:
                     changes.append(_squared_changes(self._outputs(result, prediction), rows))
-        total = self.strength * _mean(losses)
-        return total + self.distill * _mean(changes) if changes else total
+        total = self.strength * masked_mean(*losses)
+        return total + self.distill * masked_mean(*changes) if changes else total
 
     def _draw(self) -> list[Row]:
         """The ranks shuffle alike, and take one stretch after another."""
@@ -176,9 +176,3 @@ def _squared_changes(prediction: Prediction, rows: Sequence[Row]) -> tuple[Tenso
     before = send(torch.cat(padded), now.device, now.dtype)
     counts = before.isfinite()
     return (now - before).masked_fill(~counts, 0).square(), counts
-
-
-def _mean(terms: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    """Return the mean of the values where their masks are true, or zero if that is nowhere."""
-    total = torch.stack([values.masked_fill(~mask, 0).sum() for values, mask in terms]).sum()
-    return total / torch.stack([mask.sum() for _, mask in terms]).sum().clamp(min=1)
