@@ -1,6 +1,7 @@
 """A function with side effects runs as the loop, and tracing leaves nothing of itself behind."""
 
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import datetime
@@ -8,6 +9,7 @@ import functools
 import heapq
 import itertools
 import os
+import pathlib
 import queue
 import random
 import secrets
@@ -390,6 +392,36 @@ def test_clock_and_entropy_are_read_at_each_step(read, reason):
     with pytest.warns(bs.SlowPathWarning, match=reason):
         found = run_cell(lambda u: 2.0 if read() is not None else 0.0, True)
     assert torch.equal(found, torch.full((12, 3, 2), 2.0))
+
+
+def test_counter_in_the_environment(monkeypatch):
+    def act(u):
+        os.environ["CALLS"] = str(int(os.environ["CALLS"]) + 1)
+        return float(os.environ["CALLS"])
+
+    results = []
+    for compile in False, True:
+        monkeypatch.setenv("CALLS", "0")
+        with pytest.warns(bs.SlowPathWarning) if compile else contextlib.nullcontext():
+            results.append(run_cell(act, compile))
+    assert torch.equal(*results)
+    assert os.environ["CALLS"] == "12"
+
+
+@pytest.mark.parametrize("where", RUNS)
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_state_in_a_file_is_refused(as_tensor, where, tmp_path):
+    (tmp_path / "calls").touch()
+    name = str(tmp_path / "calls")
+
+    def act(u):
+        path = pathlib.Path(name)
+        calls = float(path.write_text(path.read_text() + "x"))
+        return u.new_tensor(calls) if as_tensor else calls
+
+    for _ in range(2):
+        with pytest.raises(ValueError, match="state outside Python's objects"):
+            RUNS[where](act, True)
 
 
 def test_branch_on_requires_grad():

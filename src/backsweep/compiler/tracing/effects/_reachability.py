@@ -15,6 +15,7 @@ import datetime
 import functools
 import gc
 import logging
+import os
 import random
 import sys
 import threading
@@ -189,13 +190,15 @@ class ReachableState:
             self._follow(table.values(), "a hook")
 
     def _note_library(self, module: object) -> None:
-        """Watch the global generator that a library's module draws from, if any."""
+        """Watch the global state of a library's module, such as the generator that it uses."""
         if module == "random":
             self._watch(_accessors.RANDOM, random.random.__self__, "random")  # type: ignore[attr-defined]
         elif module == "numpy":
             self._add_namespace({"random": np.random})
         elif str(module).startswith(("numpy.random", "scipy", "pandas")):
             self._watch(_accessors.RANDOM_STATE, np.random, "numpy.random")
+        elif module == "os":
+            self._add_namespace({"environ": os.environ})
         elif module == "secrets":
             raise Unsupported(ENTROPY.reason)
 
