@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,13 +28,11 @@ from backsweep.ode._autodiff._captures import HIDDEN, Captures
 from backsweep.ode._autodiff._directions import POINTS, FieldPoint, may_hide, measure_scales
 from backsweep.ode._autodiff._implicit_function import HIGHEST_ORDER
 from backsweep.ode._autodiff._linearisation import Linearisation, NoForwardMode, transform_order
-from backsweep.ode._autodiff._perturbation import has_tangent
 from backsweep.ode._host_sync import largest
 from backsweep.ode._problem._analysis import inspect_field, with_switches, within_periods
 from backsweep.ode._problem._definition import Problem
-from backsweep.ode._problem._inspection._dataflow import dataflow
+from backsweep.ode._problem._inspection._dataflow import STATE, dataflow
 from backsweep.ode._problem._inspection._first_calls import FirstCalls
-from backsweep.ode._problem._inspection._python_numbers import JumpWatch, Point
 from backsweep.ode._problem._inspection._switched_field import TooFewModes
 from backsweep.ode._problem._inspection._switches import find_switches
 from backsweep.ode._problem._system import detached_call
@@ -45,6 +43,7 @@ from backsweep.ode._solution import Solution, Stats
 from backsweep.ode._solvers._jacobians import DenseJacobian, Jacobian, TangentJacobian
 from backsweep.ode._stepping._failures import check_status, with_flat_crossings
 from backsweep.ode._stepping._loop import begin, integration_loop, with_first_tangent
+from backsweep.ode._stepping._number_checks import NumberChecks
 from backsweep.ode._stepping._outputs import Outputs, SolutionRecorder, Summary
 from backsweep.ode._stepping._result import as_logged, to_solution
 from backsweep.ode._stepping._scheduled._loop import run_while_finite, summarise
@@ -75,8 +74,6 @@ def integrate(
     if first:
         with same_autocast(u0.device)(), own_saved_tensors():
             first.check_repeatable()
-            if outputs.u.requires_grad or has_tangent(outputs.u):
-                first.check_slopes(outputs.u)
     if (
         found.has_kinks
         and isinstance(sensitivity, Backprop)
@@ -126,7 +123,7 @@ class _EagerSolve:
             while True:
                 self.problem, self.captures = with_switches(problem, self.field), Captures()
                 try:
-                    return self._attempt(first)
+                    return self._attempt()
                 except TooFewModes:
                     pass
                 except NoForwardMode:
@@ -134,7 +131,7 @@ class _EagerSolve:
                 except _LateCapture:
                     self.is_certain = True
 
-    def _attempt(self, first: FirstCalls | None) -> _EagerResult:
+    def _attempt(self) -> _EagerResult:
         problem, captures = self.problem, self.captures
         adjoint, checkpoints = choose_adjoint(self.sensitivity, problem, _is_transformed())
         has_graph = torch.is_grad_enabled() and not _torch.in_func_transform()
@@ -148,9 +145,17 @@ class _EagerSolve:
 
         # A replay is what refuses a random field, and Backprop needs none over a schedule.
         may_schedule = adjoint is not None or not self.field.trace.has_effects
+        # `perturb` promises no call at the ends of a step.
+        is_checked = self.field.readers and problem.options.perturb is None
+        numbers = NumberChecks(problem, self.field.readers) if is_checked else None
+        if numbers and dataflow(self.field.trace).escapes & STATE and self._has_gradients():
+            may_schedule = False  # Each step is to be checked.
         if may_schedule and not problem.needs_general_loop and (schedule := schedule_for(problem)):
             kept = ScheduledCheckpoints(0, schedule.length, checkpoints.limit) if adjoint else None
             if found := self._scheduled(schedule, kept):
+                if numbers and self._has_gradients():
+                    with own_saved_tensors():
+                        numbers.check_ends(start, found.outputs)
                 return found
 
         # A continuous adjoint has error control of its own.
@@ -164,9 +169,9 @@ class _EagerSolve:
                 self.start = start = with_first_tangent(observed, start)
             recorder = SolutionRecorder(problem, start, is_continuous)
             is_replayed = adjoint is None and problem.tangent  # which makes the saves again
-            loop = integration_loop(observed, start)
-            jumps = first.jump_watch() if first and problem.is_adaptive else None
-            for step in _watched(problem, loop, jumps) if jumps and self._has_gradients() else loop:
+            for step in integration_loop(observed, start):
+                if numbers and self._has_gradients():
+                    numbers.check_step(step)
                 recorder.add(step._replace(saves=0) if is_replayed else step)
                 if torch.is_grad_enabled() or _is_transformed():
                     checkpoints.add(step)
@@ -282,18 +287,6 @@ class _EagerSolve:
 
 def _is_transformed() -> bool:
     return _torch.in_func_transform() or _torch.in_dual_level()
-
-
-def _watched(
-    problem: Problem, steps: Iterable[StepRecord], jumps: JumpWatch
-) -> Iterator[StepRecord]:
-    for step in steps:
-        if step.event is None:
-            times = map(problem.clock.as_given, (step.start.t_slope, step.end.t))
-            jumps.check(*map(Point, times, (step.start.u, step.end.u)))
-        else:
-            jumps.restart()
-        yield step
 
 
 def _points_along(problem: Problem, steps: Iterable[StepRecord]) -> list[FieldPoint]:

@@ -3,6 +3,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -145,3 +146,40 @@ def test_an_affect_may_carry_the_state_over_a_python_threshold(tensor):
     field = JUMPS["upward"](rate / 2)
     u = ode.solve(field, tensor([0.0], False), (0, 1), callbacks=kick).u_final
     assert [u.item(), *grad(u, rate)] == approx([2.75, 0.25])
+
+
+def asserting(t, u):
+    first, second = u[0].tolist()
+    assert abs(first + second - 1) < 1e-9
+    return first * u[:, :1] * u.new_tensor([-1, 1])
+
+
+LATE = {  # Each adds nothing at the start, or resists a probe there.
+    "table": lambda t, u: -u * np.interp(u[0, 0].item(), [0.5, 0.6], [3, 1]),
+    "gated": lambda t, u: t.sin() * u[0, 0].item() - u,
+    "branch": lambda t, u: (math.tanh(u[0, 0].item()) if t > 0.5 else 0) - u,
+    "array": lambda t, u: -torch.as_tensor(np.sin(u.numpy(force=True))).to(u),
+    "asserting": asserting,
+}
+
+
+@pytest.mark.parametrize("late", LATE)
+@pytest.mark.parametrize("solver", [ode.Tsit5(), ode.RK4(0.05)])
+def test_slope_that_is_hidden_along_the_way(solver, late, tensor):
+    rate, u0 = tensor(1.0), tensor([[0.8, 0.2]], False)
+    with pytest.raises(ValueError, match=HIDDEN):
+        ode.solve(lambda t, u: rate * LATE[late](t, u), u0, (0, 1), solver=solver)
+
+
+def test_affect_whose_slope_is_hidden_only_when_it_fires(tensor):
+    late = ode.PresetTimeCallback([0.5], lambda t, u: u + t * (1 - t) * u.item())
+    with pytest.raises(ValueError, match=f"affect .* {HIDDEN}"):
+        ode.solve(lambda t, u: -u, tensor([1.0]), (0, 1), callbacks=late)
+
+
+@pytest.mark.parametrize("odeint", [ode.odeint, ode.odeint_adjoint])
+def test_odeint_refuses_a_python_threshold(odeint, tensor):
+    field, u0 = JUMPS["upward"](2.0), tensor([0.25])
+    options = {"adjoint_params": ()} if odeint is ode.odeint_adjoint else {}
+    with pytest.raises(ValueError, match="passes a threshold"):
+        odeint(field, u0, tensor([0.0, 1.0], False), **options)

@@ -222,8 +222,6 @@ class Recorder(_torch.DispatchMode):
             self._prepare_write(traits.name, tensors[0], bool(dependent), "out" in kwargs)
         if not dependent or traits.reads_shape_only:
             result = operation(*args, **kwargs)
-            if "empty" in traits.name:  # so that two recordings capture the same values
-                result.zero_()
             self.reads += not tensors_in([result])
             if not (traits.writes or dependent):
                 self.provenance.note(operation, args, kwargs, result)

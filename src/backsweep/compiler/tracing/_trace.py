@@ -91,13 +91,10 @@ def trace(
             snapshot.restore()
             captures = None
         if captures is None:
-            recorder, known = CellRecorder() if is_cell else Recorder(), translation
+            recorder = CellRecorder() if is_cell else Recorder()
             recording, captures, guards = record(recorder, function, inputs, snapshot)
             if isinstance(translation := _translated(recording), str):
                 raise Unsupported(translation)
-            is_checked = translation is known and not guards  # It is recorded at every call.
-            if snapshot and not (is_checked or snapshot.last_changes or transforms):
-                _check_repeats(function, inputs, recorder, recording, guards)
             with _torch.outside_func_transforms():  # It outlives them.
                 numbers = torch.tensor([recorder.numbers], dtype=torch.float64, device=device)
             entry[0], customs = (guards, translation, numbers), recorder.applied
@@ -169,39 +166,6 @@ def _record_transformed(
             name = call.function.__name__
             raise Unsupported(f"{name} has a jvp of its own, and kernels follow its backward")
     return recording, stand_ins.originals(recorder.captures), guards
-
-
-def _check_repeats(
-    function: _Function,
-    inputs: Sequence[Tensor],
-    first: Recorder,
-    recording: Recording,
-    guards: Guards | None,
-) -> None:
-    """State in a file or a C extension shows only in what a second call does."""
-    captures = _check(guards, function, [], False) if guards else None
-    if captures is not None and all(map(_is_close, first.captures, captures)):
-        return
-    second = type(first)()
-    is_same = record(second, function, inputs, None)[0] == recording
-    is_same = is_same and repr(first.numbers) == repr(second.numbers)  # They may be NaN.
-    if not (is_same and all(map(_is_close, first.captures, second.captures))):
-        raise ValueError(
-            "A function under compile=True computed something else when it was called again, from "
-            "state outside Python's objects, such as a file's or an extension's random numbers. A "
-            "kernel would repeat one call. Pass those values in as input, or pass compile=False."
-        )
-
-
-def _is_close(first: Tensor, second: Tensor) -> bool:
-    """Up to rounding, since a GPU's sums may come in any order."""
-    if first is second or not first.numel():
-        return True
-    first, second = first.detach(), second.detach()
-    if not can_require_grad(first):
-        return torch.equal(first, second)
-    rounding = 16 * torch.finfo(first.dtype).eps * first.abs().nan_to_num(0, 0).amax()
-    return not ((first - second).abs() > rounding).any()
 
 
 def _check(

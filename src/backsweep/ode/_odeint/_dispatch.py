@@ -182,10 +182,11 @@ def _adaptive(problem: Problem, u0: Tensor, lists_jumps: bool, is_transposed: bo
     may_repeat = (is_timed or can_scale) and not traced.has_effects
     is_repeatable = may_repeat and before is not None and not before.changes()
     needs_scales = can_scale and is_repeatable
-    if has_switches or hides_times or needs_scales:
+    hides_state = bool(flow.escapes & STATE) and direct.has_tangent and not traced.has_effects
+    if has_switches or hides_times or hides_state or needs_scales:
         del direct  # With its graph gone, only what func keeps is still alive.
         is_pure = not traced.has_effects and all(each() is None for each in made)
-        if is_pure and (has_switches or hides_times):
+        if is_pure and (has_switches or hides_times or hides_state):
             return _replayed(problem, u0)
         if has_switches and made and moves and any(n in flow.jumps for n in held):
             raise ValueError(

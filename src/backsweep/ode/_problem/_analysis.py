@@ -25,6 +25,7 @@ from backsweep.ode._problem._inspection._condition_times import (
 from backsweep.ode._problem._inspection._coupling import mixes_rows
 from backsweep.ode._problem._inspection._dataflow import STATE, TIME, dataflow
 from backsweep.ode._problem._inspection._first_calls import FirstCalls
+from backsweep.ode._problem._inspection._python_numbers import may_read_state
 from backsweep.ode._problem._inspection._switched_field import SwitchedField
 from backsweep.ode._problem._inspection._switches import find_switches
 from backsweep.ode._problem._inspection._trace import CallTrace, trace
@@ -50,6 +51,7 @@ class FieldAnalysis(NamedTuple):
     hides_state: bool = False
     has_sawtooth: bool = False  # in a callback
     condition_jumps: Jumps = Jumps.NONE
+    readers: Sequence[tuple[str, RowFunction, list[Tensor]]] = ()  # that may take `u` into Python
 
 
 def first_calls(problem: Problem, u: Tensor) -> list[tuple[str, RowFunction, list[Tensor]]]:
@@ -194,7 +196,10 @@ def inspect_field(
     conditions = [each.condition for each in problem.given.callbacks[: problem.given.crossings]]
     of_conditions = (x for x, call in zip(traces, calls, strict=True) if call[1] in conditions)
     jumps = condition_jumps(of_conditions)
-    return field._replace(has_sawtooth=has_sawtooth, hides_state=hides_state, condition_jumps=jumps)
+    readers = [call for call, traced in zip(calls, traces, strict=True) if may_read_state(traced)]
+    return field._replace(
+        has_sawtooth=has_sawtooth, hides_state=hides_state, condition_jumps=jumps, readers=readers
+    )
 
 
 def within_periods(problem: Problem, u: Tensor) -> Problem:

@@ -1,8 +1,7 @@
-"""Two things that a trace cannot show, tested by calling the user's functions again.
+"""Whether the user's functions give the same result when they are called again.
 
 A solver calls them out of order and to inspect them, so a result that depends on earlier calls is
-wrong. And autograd cannot follow what passes through a Python number. Neither test makes
-a call unless Python state has changed, or `u` has been read into Python.
+wrong. The test makes no call unless Python state has changed.
 """
 
 import contextlib
@@ -15,12 +14,7 @@ from torch import Tensor
 from backsweep import _torch
 from backsweep.compiler import Change, Snapshot, Unsupported
 from backsweep.ode._indexing import RowFunction
-from backsweep.ode._problem._inspection._python_numbers import (
-    JumpWatch,
-    has_any,
-    hides_slope,
-    reads_state,
-)
+from backsweep.ode._problem._inspection._python_numbers import has_any
 from backsweep.ode._problem._inspection._trace import CallTrace, trace
 
 _RTOL = 1e-3  # A cached guess, as of an inner iteration, may change the last digits.
@@ -81,23 +75,6 @@ class FirstCalls:
                 "their own. Put what changes in u, with a derivative of zero, or give a "
                 "PresetTimeCallback its values=."
             )
-
-    def check_slopes(self, u_final: Tensor) -> None:
-        """Raise if a result varies with a number that was read from the first or the last state."""
-        for call in (each for each in self._calls if reads_state(each.trace)):
-            t, u0, *values = call.arguments
-            if any(hides_slope(call.function, t, u, *values) for u in (u0, u_final.detach())):
-                raise ValueError(
-                    f"{call.name} takes u into Python, by .item(), float(), math or NumPy, and its "
-                    "result varies with those numbers, so the gradient would lack that part. Write "
-                    "it in torch's operations, or as an autograd.Function. To leave that part out "
-                    "on purpose, use u.detach() as a tensor."
-                )
-
-    def jump_watch(self) -> JumpWatch | None:
-        """Return what checks each step, if `f`, which was traced first, reads `u` into Python."""
-        field = self._calls[0]
-        return JumpWatch(field.function) if reads_state(field.trace) else None
 
     def _changes(self) -> list[Change]:
         return self._snapshot.changes() if self._snapshot else []

@@ -172,6 +172,7 @@ def _late_comparison(trace: CallTrace) -> str | None:
             return (
                 "f takes t or u into Python, by .item(), float() or math, and there it meets a "
                 "tensor that needs a gradient. The solver cannot see such a switch. Use torch's "
-                "own operations on the tensors, as in t < d or (t / d).floor()"
+                "own operations on the tensors, as in t < d or (t / d).floor(). In an assert or "
+                "a log, detach that tensor"
             )
     return None
