@@ -3,19 +3,20 @@
 import collections
 import contextlib
 import contextvars
+import ctypes
 import dataclasses
 import datetime
 import functools
 import heapq
 import itertools
 import os
-import pathlib
 import queue
 import random
 import secrets
 import time
 import types
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -408,20 +409,47 @@ def test_counter_in_the_environment(monkeypatch):
     assert os.environ["CALLS"] == "12"
 
 
-@pytest.mark.parametrize("where", RUNS)
-@pytest.mark.parametrize("as_tensor", [False, True])
-def test_state_in_a_file_is_refused(as_tensor, where, tmp_path):
-    (tmp_path / "calls").touch()
-    name = str(tmp_path / "calls")
+def coin_of_numba(tmp_path):
+    numba.njit(lambda: np.random.seed(0))()  # noqa: NPY002
+    toss = numba.njit(lambda: np.random.random())  # noqa: NPY002
+    return lambda u: 1.0 + (toss() < 0.5)
+
+
+def coin_of_ctypes(tmp_path):
+    toss = ctypes.CFUNCTYPE(ctypes.c_double)(random.Random(0).random)
+    return lambda u: 1.0 + (toss() < 0.5)
+
+
+def counter_in_a_path(tmp_path):
+    (path := tmp_path / "calls").write_text("")
+    return lambda u: float(path.write_text(path.read_text() + "x"))
+
+
+def counter_in_a_file(tmp_path):
+    (path := tmp_path / "calls").write_text("")
+    name = str(path)
 
     def act(u):
-        path = pathlib.Path(name)
-        calls = float(path.write_text(path.read_text() + "x"))
-        return u.new_tensor(calls) if as_tensor else calls
+        with open(name, "a") as file:  # noqa: PTH123
+            return float(file.write("x") + file.tell())
 
-    for _ in range(2):
-        with pytest.raises(ValueError, match="state outside Python's objects"):
-            RUNS[where](act, True)
+    return act
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (coin_of_numba, "toss, native code"),
+        (coin_of_ctypes, "toss, native code"),
+        (counter_in_a_path, "a file"),
+        (counter_in_a_file, "a file"),
+    ],
+)
+def test_state_outside_python(make, reason, tmp_path):
+    expected = run_cell(make(tmp_path), False)
+    with pytest.warns(bs.SlowPathWarning, match=reason):
+        assert torch.equal(run_cell(make(tmp_path), True), expected)
+    assert len(expected.unique()) > 1
 
 
 def test_branch_on_requires_grad():

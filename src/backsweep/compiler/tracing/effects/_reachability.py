@@ -11,6 +11,7 @@ everything, and of their modules the children and hooks.
 import array
 import collections
 import contextvars
+import ctypes
 import datetime
 import functools
 import gc
@@ -36,13 +37,18 @@ from backsweep.compiler.tracing.effects._bytecode import MUTATORS, mentions, use
 from backsweep.compiler.tracing.effects._refusals import (
     DATES,
     ENTROPY,
+    PATH_WRITES,
     REFUSED,
     SET_CONTEXT,
+    WRITES_FILE,
     Refusal,
+    native_code,
 )
 from backsweep.compiler.tracing.effects._user_code import (
     LIBRARIES,
+    is_cython,
     is_library,
+    is_third_party,
     one_of_each_kind,
     package,
 )
@@ -199,6 +205,8 @@ class ReachableState:
             self._watch(_accessors.RANDOM_STATE, np.random, "numpy.random")
         elif module == "os":
             self._add_namespace({"environ": os.environ})
+        elif package(module) == "pathlib":
+            self._add_namespace(PATH_WRITES)
         elif module == "secrets":
             raise Unsupported(ENTROPY.reason)
 
@@ -240,6 +248,7 @@ class ReachableState:
 
     def _class(self, value: type, name: str) -> None:
         kind = _class_info(value)
+        self._note_library(value.__module__)
         if issubclass(value, datetime.date):
             self._add_namespace(DATES)
         for base in kind.own_classes:
@@ -292,6 +301,8 @@ class ReachableState:
             raise Unsupported(
                 f"{code.co_name} may draw from a spawned generator or one with no seed"
             )
+        if "open" in found.globals and "open" not in globals_:
+            self._refusal(WRITES_FILE, "open")
         for name, cell in cells:
             self._watch(_accessors.CELL, cell, name)
             is_used = found.variables.get(name, False)
@@ -322,9 +333,14 @@ class ReachableState:
         self.reads_grad_mode |= function is torch.is_grad_enabled
         self._note_library(function.__module__)
         self._refuse_member(function.__module__, function.__name__)
+        if is_third_party(function):
+            self._native(function, name)
         if isinstance(function.__self__, contextvars.ContextVar) and function.__name__ == "set":
             self._refusal(SET_CONTEXT["set"], name)
         self._follow([function.__self__], name)
+
+    def _native(self, _: object, name: str) -> None:
+        self._refusal(native_code(name), name)
 
     def _container(self, value: Any, name: str) -> None:
         if isinstance(value, collections.defaultdict):  # A read may add to it.
@@ -373,6 +389,8 @@ class ReachableState:
 
     def _library_object(self, value: Any, name: str) -> None:
         self._note_library(getattr(value, "__module__", None))
+        if is_cython(type(value)) and is_third_party(value):
+            self._native(value, name)
         if hasattr(type(value), "cache_info"):  # Its links must stay as they are.
             self._follow([value.__wrapped__], name)
             return
@@ -396,6 +414,7 @@ _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.rand
 _VISITS: list[tuple[Any, Callable[..., None] | None]] = [
     (Refusal, ReachableState._refusal),
     (contextvars.ContextVar, ReachableState._context_variable),
+    ((ctypes.CDLL, ctypes._CFuncPtr), ReachableState._native),  # type: ignore[attr-defined]
     (nn.Module, ReachableState._module),
     (FunctionType, ReachableState._function),
     (MethodType, ReachableState._method),
@@ -417,6 +436,8 @@ def _classify(kind: type) -> _ClassInfo:
     if any("__next__" in vars(each) for each in bases if each.__module__ != "collections.abc"):
         visit = ReachableState._iterator
     visit = next((each for kinds, each in _VISITS if issubclass(kind, kinds)), visit)
+    if any(package(each.__module__) == "numba" for each in own):
+        visit = ReachableState._native
     methods = {name for each in own for name, member in vars(each).items() if callable(member)}
     special = {name for name in methods if name.startswith("__") or name == "forward"}
     modules = [each for each in bases if issubclass(each, nn.Module)]

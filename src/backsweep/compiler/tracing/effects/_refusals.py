@@ -1,4 +1,4 @@
-"""What a function may reach that no snapshot can put back: clocks, entropy and contexts."""
+"""What a function may reach that no snapshot can put back: clocks, entropy, files and C code."""
 
 import datetime
 import os
@@ -19,6 +19,8 @@ _CLOCK, ENTROPY = (
 _CLOCKS = "time", "perf_counter", "monotonic", "process_time", "thread_time", "clock_gettime"
 DATES = dict.fromkeys(["now", "utcnow", "today"], _CLOCK)
 SET_CONTEXT = {"set": Refusal("it may set a context variable")}
+WRITES_FILE = Refusal("it may write to a file")
+PATH_WRITES = dict.fromkeys(["open", "write_text", "write_bytes"], WRITES_FILE)
 REFUSED: dict[object, dict[str, Refusal]] = {  # by module
     time.__name__: {name + unit: _CLOCK for name in _CLOCKS for unit in ("", "_ns")},
     datetime.__name__: DATES,
@@ -26,3 +28,7 @@ REFUSED: dict[object, dict[str, Refusal]] = {  # by module
     "uuid": dict.fromkeys(["uuid1", "uuid4"], ENTROPY),
 }
 REFUSED[os.urandom.__module__] = REFUSED[os.__name__]
+
+
+def native_code(name: str) -> Refusal:
+    return Refusal(f"it may call {name}, native code whose state cannot be seen")

@@ -22,8 +22,18 @@ def package(module: object) -> str:
 
 def is_library(kind: type) -> bool:
     is_from_exec = kind.__module__ == "builtins" and kind.__flags__ & _HEAP_TYPE
-    is_cython = str(kind.__module__).startswith("_cython")  # as some of NumPy's functions are
-    return is_cython or (package(kind.__module__) in LIBRARIES and not is_from_exec)
+    return is_cython(kind) or (package(kind.__module__) in LIBRARIES and not is_from_exec)
+
+
+def is_third_party(function: object) -> bool:
+    """Whether a native function is of an imported module outside the libraries."""
+    module = getattr(function, "__module__", None)
+    return module in sys.modules and package(module) not in LIBRARIES
+
+
+def is_cython(kind: type) -> bool:
+    """Whether it is the class of Cython's functions, as some of NumPy's are."""
+    return str(kind.__module__).startswith("_cython")
 
 
 def one_of_each_kind(container: Any) -> list[Any]:
