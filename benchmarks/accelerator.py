@@ -76,7 +76,7 @@ def _wide_jobs(work: Workload) -> list[Job]:
         if not importlib.util.find_spec("triton"):
             return with_reset
         choice = "backsweep.kernels.triton._launch.is_stepwise"
-        return mock.patch(choice, return_value=stepwise)(with_reset)
+        return mock.patch(choice, new=mock.Mock(return_value=stepwise))(with_reset)
 
     def norms() -> Tensor:
         with bs.record(layer) as tape:
