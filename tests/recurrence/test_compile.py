@@ -1,5 +1,7 @@
 """The layers under `torch.compile` and the other tracers."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import func
@@ -207,3 +209,17 @@ def test_compiled_second_derivatives_of_an_own_cell(inner, own_cell, device):
     actual, expected = (func.jacfwd(inner(each)) for each in own_cell)
     x = sequence(device, 2, 2).detach()
     assert_matches(compiled(actual)(x), expected(x))
+
+
+@dataclasses.dataclass
+class Scaled:
+    h: torch.Tensor
+
+    def __post_init__(self):
+        self.scale = 3
+
+
+def test_compiled_own_cell_keeps_the_attributes_of_its_state(device):
+    layer = bs.nn.Recurrence(lambda x, s: (x, Scaled(x if s is None else x + s.scale * s.h)))
+    state = compiled(layer)(torch.ones(2, 1, 1, device=device))[1]
+    assert (state.h.item(), state.scale) == (4, 3)

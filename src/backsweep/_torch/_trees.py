@@ -95,7 +95,7 @@ def named_children(node: Any) -> list[tuple[str, Any]] | None:
     """
     if isinstance(node, Mapping):
         return [(f"[{key!r}]", child) for key, child in node.items()]
-    if _is_dataclass(node):
+    if is_dataclass(node):
         return [(f".{name}", getattr(node, name)) for name in _keys(node)]
     children = node if isinstance(node, tuple | list) else _children(node)
     return None if children is None else [(f"[{i}]", child) for i, child in enumerate(children)]
@@ -121,7 +121,7 @@ def _children(node: Any, is_leaf: _IsLeaf = None) -> Any:
         return list(node.values())
     if (rule := _registered(kind)) is not None:
         return rule.flatten_fn(node)[0]
-    if _is_dataclass(node):
+    if is_dataclass(node):
         return [getattr(node, name) for name in _keys(node)]
     items = _items(node)
     return None if items is None else list(items.values())
@@ -138,7 +138,7 @@ def _rebuilt(node: Any, children: list[Any], keep_attributes: bool) -> Any:
     if (rule := _registered(kind)) is not None:
         return rule.unflatten_fn(children, rule.flatten_fn(node)[1])
     pairs = zip(_keys(node), children, strict=True)
-    if _is_dataclass(node):
+    if is_dataclass(node):
         result = copy.copy(node) if keep_attributes else object.__new__(kind)
         for name, child in pairs:
             object.__setattr__(result, name, child)
@@ -165,8 +165,8 @@ def _matching(node: Any, other: Any) -> Any:
             ours, theirs = rule.flatten_fn(node), rule.flatten_fn(other)
             if len(ours[0]) == len(theirs[0]) and ours[1] == theirs[1]:
                 return theirs[0]
-    elif _is_dataclass(node):
-        if _is_dataclass(other) and _keys(other) == _keys(node):
+    elif is_dataclass(node):
+        if is_dataclass(other) and _keys(other) == _keys(node):
             return [getattr(other, name) for name in _keys(node)]
     elif (items := _items(other)) is not None and set(items.keys()) == set(node.keys()):
         return [items[key] for key in _keys(node)]
@@ -188,13 +188,13 @@ def _is_named_tuple(node: Any) -> bool:
     return isinstance(node, tuple) and hasattr(type(node), "_make")
 
 
-def _is_dataclass(node: Any) -> bool:
+def is_dataclass(node: Any) -> bool:
     # Constants come first, since the compiler of torch 2.11 cannot ask them this.
     return not isinstance(node, (*_LEAVES, type)) and dataclasses.is_dataclass(node)
 
 
 def _keys(node: Any) -> list[Any]:
-    if _is_dataclass(node):  # A field with init=False may not be set.
+    if is_dataclass(node):  # A field with init=False may not be set.
         return [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
     return list(_items(node).keys())
 

@@ -1,11 +1,12 @@
 """The entry point of a forward sweep, for eager code and for tracers."""
 
-from typing import TypeVar, cast
+import dataclasses
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from backsweep._torch import is_exported, tree_map
+from backsweep._torch import is_dataclass, is_exported, tree_map
 from backsweep.kernels import Schedule, SweepInputs
 from backsweep.recurrence._operators import SweepConfig
 from backsweep.recurrence._rules import ForwardSweep
@@ -33,8 +34,13 @@ def checked_if_compiled(results: _T) -> _T:
         return results
     from backsweep.recurrence._dynamo import checked_copy
 
-    def check(leaf: object) -> object:
-        is_inexact = isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
-        return checked_copy(leaf) if is_inexact else leaf
+    def check(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return checked_copy(leaf) if leaf.is_floating_point() or leaf.is_complex() else leaf
+        # In place, since Dynamo cannot always copy a dataclass with its other attributes.
+        for field in dataclasses.fields(leaf) if is_dataclass(leaf) else ():
+            if hasattr(leaf, field.name):
+                object.__setattr__(leaf, field.name, checked_if_compiled(getattr(leaf, field.name)))
+        return leaf
 
-    return cast(_T, tree_map(check, results, keep_attributes=True))
+    return cast(_T, tree_map(check, results, is_leaf=is_dataclass))
