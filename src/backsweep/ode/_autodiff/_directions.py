@@ -92,4 +92,6 @@ def _influences(point: FieldPoint, seed: int) -> Iterable[tuple[Tensor, Tensor]]
     gradients = row_gradients(projected, *tensors)[1:] if tensors else []
     for tensor, gradient in zip(tensors, gradients, strict=True):
         rows = 1 if tensor.shape[:1] == u.shape[:1] else len(u)  # that share it
-        yield tensor, gradient.to_dense().abs().nan_to_num(0, 0, 0) / rows**0.5
+        # Under `vmap(grad)`, torch 2.14 fails in `to_dense` of a dense tensor.
+        dense = gradient if gradient.layout == torch.strided else gradient.to_dense()
+        yield tensor, dense.abs().nan_to_num(0, 0, 0) / rows**0.5

@@ -254,7 +254,8 @@ def _vjp(
             "uses a checkpoint, pass use_reentrant=False; or else take fixed steps."
         )
         raise
-    return [(each if keeps_graph else each.detach()).to_dense() for each in found]
+    dense = (each if each.layout == torch.strided else each.to_dense() for each in found)
+    return [each if keeps_graph else each.detach() for each in dense]
 
 
 def _without_graph(tensor: Tensor) -> Tensor:
