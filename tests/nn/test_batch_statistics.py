@@ -123,6 +123,34 @@ def test_refused_under_the_compiler(x):
         torch.compile(layer, backend="eager")(x, lengths=[5, 5, 5, 4])
 
 
+def compiled(layer, x, lengths):
+    torch.compiler.reset()
+    return torch.compile(layer, backend="eager", fullgraph=True, dynamic=True)(x, lengths=lengths)
+
+
+def with_a_graph_break(layer, x, lengths):
+    torch.compiler.reset()
+    layer.cell.linear.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    return torch.compile(layer, backend="eager")(x, lengths=lengths)
+
+
+def exported(layer, x, lengths):
+    return torch.export.export(layer, (x,), {"lengths": lengths}).module()(x, lengths=lengths)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@pytest.mark.parametrize("run", [compiled, with_a_graph_break, exported])
+def test_mixing_by_hand_is_refused_under_a_tracer(run, x):
+    rows, x, lengths = torch.arange(4), x[:2].detach(), torch.tensor([2, 2, 2, 1])
+    mixing = bs.nn.Recurrence(Cell(lambda z: z - z.t().mean(1), from_second_step=True)).to(x)
+    with pytest.raises((RuntimeError, ValueError), match="would count padding"):
+        run(mixing, x, lengths)
+    cell = Cell(lambda z: (z - z.max()).softmax(1) + z[rows, z.argmax(1), None]).to(x)
+    output = run(bs.nn.Recurrence(cell), x, lengths)[0]
+    assert_matches(output[:, :3], by_hand(cell, x[:, [0, 1, 2, 2]])[:, :3])
+
+
 class Late(nn.Module):
     """It counts its steps, and from the fourth on applies `late`."""
 

@@ -13,6 +13,7 @@ further scans from that, and `run_scan` runs any of them.
 from backsweep.compiler._launch import Launcher, backend_for, check_device
 from backsweep.compiler._scan import run_scan
 from backsweep.compiler._spec import Function, KernelSpec
+from backsweep.compiler._threads import outside_modes
 from backsweep.compiler.autodiff._bound_function import BoundFunction, Direction, leaf, vjp
 from backsweep.compiler.autodiff._jacobian import jacobian_of, jacobian_pattern
 from backsweep.compiler.autodiff._saving import SavingScan, saving

@@ -16,9 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from backsweep._devices import fork_rng
 from backsweep._dynamo import dynamo_disabled
-from backsweep._torch import is_opaque_to_torch, tree_map
-from backsweep.compiler import Snapshot, Unsupported
-from backsweep.nn._inputs._checks import is_traced
+from backsweep._torch import is_exported, is_opaque_to_torch, tree_leaves, tree_map
+from backsweep.compiler import Snapshot, Unsupported, outside_modes
 from backsweep.nn._inputs._nested import tensors_of, where_rows
 
 _Cell: TypeAlias = Callable[[Any, Any], Any]
@@ -41,6 +40,7 @@ _READERS = {
     *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
     *("nonzero", "argwhere", "unique", "masked_select"),
 }
+_MIXES = "a statistic over the batch, or mixes its rows in another way"
 
 
 def _argument(args: Any, kwargs: Any, position: int, name: str) -> Any:
@@ -82,7 +82,7 @@ class _CallTrace(TorchFunctionMode):
 
     def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
-        self.inputs, self.batch = inputs, len(inputs[0])
+        self.inputs, self.batch = inputs, inputs[0].shape[0]
         self.calls: list[tuple[Any, Any, Any, list[Tensor]]] = []
         self.reads_values = False
 
@@ -112,7 +112,7 @@ class _CallTrace(TorchFunctionMode):
         calls = [(getattr(f, "__name__", ""), a, [*k.items()], y) for f, a, k, y in self.calls]
         return describe((self.inputs, calls, outputs))
 
-    def mixing(self, outputs: list[Tensor]) -> _Mixing:
+    def mixing(self, outputs: list[Tensor], has_values: bool = True) -> _Mixing:
         """Whether the first or the last row of `outputs` changes with the other rows."""
         if self.batch < 2:
             return _Mixing.NONE
@@ -122,7 +122,7 @@ class _CallTrace(TorchFunctionMode):
                 if len(_verdicts) >= _MAX_CACHED:
                     _verdicts.clear()
                 _verdicts[key] = found
-            is_shown = found is _Mixing.HIDDEN and self._mixes_real_values(outputs)
+            is_shown = found is _Mixing.HIDDEN and has_values and self._mixes_real_values(outputs)
         except (RuntimeError, TypeError, ValueError, IndexError):  # They depend on the values.
             return _Mixing.NONE
         return _Mixing.SHOWN if is_shown else found
@@ -209,6 +209,31 @@ def _tensors_in(result: object) -> list[Tensor]:
     return [each for each in listed if isinstance(each, Tensor)]
 
 
+def _check_traced(inputs: list[Tensor], calls: list[Any], outputs: list[Tensor]) -> None:
+    try:
+        mixing = outside_modes(_traced_mixing, inputs, calls, outputs)
+    except Exception:  # A call cannot run outside its graph, or a size depends on values.
+        return
+    if mixing is _Mixing.SHOWN:
+        _refuse(_MIXES)
+
+
+def _traced_mixing(inputs: list[Tensor], calls: list[Any], outputs: list[Tensor]) -> _Mixing:
+    """A tracer's tensors have no values, so its calls are run on probes alone."""
+    from backsweep._torch._traced_calls import with_zeros
+
+    given, calls, outputs = with_zeros((inputs, calls, outputs))
+    trace = _CallTrace(given)
+    trace.calls = calls
+    for each in tree_leaves(
+        [args for _, args, *_ in calls]
+    ):  # It may be the first index in `h[rows, columns]`.
+        is_index = isinstance(each, Tensor) and each.dtype == torch.int64
+        if is_index and each.shape[:1] == (trace.batch,) and all(each is not x for x in given):
+            each.transpose(0, -1).copy_(torch.arange(trace.batch))
+    return trace.mixing([x for x in outputs if x.shape[:1] == (trace.batch,)], has_values=False)
+
+
 class RowCheck:
     """Watches the steps of one call of a layer for mixed rows.
 
@@ -223,15 +248,34 @@ class RowCheck:
         self._cell, self._steps, self._has_extra_rows = cell, steps, has_extra_rows
         self._checks_all = False
 
-    def around(self, call: _Cell, step: int) -> _Cell:
-        """Return what to run at `step` in place of `call`."""
+    def around(self, call: _Cell, step: int, in_graph: bool) -> _Cell:
+        """Return what to run at `step` in place of `call`.
+
+        Args:
+            in_graph: whether the loop is being compiled. After a graph break, only its callees are.
+        """
         if step >= 2 and not self._checks_all:
             return call
-        return functools.partial(self._traced if is_traced() else self._eager, call, step)
+        check = self._traced if in_graph or is_exported() else self._eager
+        return functools.partial(check, call, step)
 
     def _traced(self, call: _Cell, step: int, x: Any, state: Any) -> Any:
-        with _BatchNormGuard(self._has_extra_rows):
+        if not self._has_extra_rows():
             return call(x, state)
+        # Imported while tracing, since that imports Dynamo, which takes seconds.
+        from backsweep._torch._traced_calls import inspect_calls
+
+        inputs = tensors_of((x, state))
+        if torch.compiler.is_dynamo_compiling():
+            start = inputs[0].detach()
+            with _BatchNormGuard(self._has_extra_rows):
+                result = call(x, state)
+            inspect_calls(_check_traced, start, inputs, tensors_of(result))
+            return result
+        with _CallTrace(inputs) as calls, _BatchNormGuard(self._has_extra_rows):
+            result = call(x, state)
+        _check_traced(inputs, calls.calls, tensors_of(result))
+        return result
 
     @dynamo_disabled  # After a graph break, the compiler would try to trace `_CallTrace`.
     def _eager(self, call: _Cell, step: int, x: Any, state: Any) -> Any:
@@ -243,7 +287,7 @@ class RowCheck:
         outputs = [each for each in tensors_of(result) if each.shape[:1] == (calls.batch,)]
         mixing = calls.mixing(outputs)
         if mixing is _Mixing.SHOWN and self._has_extra_rows():
-            _refuse("a statistic over the batch, or mixes its rows in another way")
+            _refuse(_MIXES)
         if not self._checks_all and self._steps > 2:
             may_change = mixing is _Mixing.HIDDEN or calls.reads_values
             may_change = may_change or (has_changed is not None and has_changed())

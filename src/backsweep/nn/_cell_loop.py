@@ -94,7 +94,9 @@ class CellLoop:
         may_alias = valid is None and not is_traced()  # A mask copies the output anyway.
         inputs = zip(*(tensor.unbind() for tensor in tensors_of(x)), strict=True)
         for step, tensors in zip(range(start, stop), inputs, strict=True):
-            call = self._call if self._check is None else self._check.around(self._call, step)
+            call = self._call
+            if self._check is not None:
+                call = self._check.around(call, step, torch.compiler.is_compiling())
             resets = reset[step] if reset is not None and self._any_reset[step] else None
             is_valid = None if valid is None else valid[step]
             before = _leaf_tensors(state) if may_alias else []
