@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.checkpoint import checkpoint
 
 import backsweep as bs
 from backsweep.nn import _batch_statistics
@@ -149,6 +150,34 @@ def test_mixing_by_hand_is_refused_under_a_tracer(run, x):
     cell = Cell(lambda z: (z - z.max()).softmax(1) + z[rows, z.argmax(1), None]).to(x)
     output = run(bs.nn.Recurrence(cell), x, lengths)[0]
     assert_matches(output[:, :3], by_hand(cell, x[:, [0, 1, 2, 2]])[:, :3])
+
+
+class Custom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z, function):
+        return function(z)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+SUBGRAPHS = {
+    "in a custom function": lambda f: lambda z: Custom.apply(z, f),
+    "before a custom function": lambda f: lambda z: Custom.apply(f(z), torch.sin),
+    "in a checkpoint": lambda f: lambda z: checkpoint(f, z, use_reentrant=False),
+}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("place", SUBGRAPHS)
+def test_the_compilers_subgraphs_do_not_hide_mixing(place, x):
+    x, lengths = x[:2].detach(), torch.tensor([2, 2, 2, 1])
+    within, over = (Cell(SUBGRAPHS[place](lambda z, d=d: z.softmax(d))).to(x) for d in (1, 0))
+    output = compiled(bs.nn.Recurrence(within), x, lengths)[0]
+    assert_matches(output[:, :3], by_hand(within, x[:, :3]))
+    with pytest.raises((RuntimeError, ValueError), match="would count padding"):
+        compiled(bs.nn.Recurrence(over), x, lengths)
 
 
 class Late(nn.Module):

@@ -13,6 +13,8 @@ from backsweep._torch._trees import is_opaque_to_torch, tree_leaves, tree_map
 # The function, its arguments, its keywords and the tensors that it made.
 Call: TypeAlias = tuple[Any, Any, Any, list[Tensor]]
 _Inspector: TypeAlias = Callable[[list[Tensor], list[Call], list[Tensor]], None]
+# The calls whose first arguments are subgraphs, and how many. The forward graph comes first.
+_SUBGRAPHS = {"autograd_function_apply": 2, "tag_activation_checkpoint": 1}
 
 
 def inspect_calls(
@@ -38,12 +40,29 @@ def _inspect(context: Any) -> None:
         if node.op.startswith("call_") and (made or node.target is operator.setitem):
             is_method = node.op == "call_method"
             function = getattr(Tensor, node.target, None) if is_method else node.target
-            calls.append((function, examples(node.args), dict(examples(node.kwargs)), made))
+            args, kwargs = examples(node.args), dict(examples(node.kwargs))
+            if count := _SUBGRAPHS.get(getattr(function, "__name__", "")):
+                tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+                body = tracer.output.nn_modules[node.args[0].target]
+                function, args, kwargs = _as_function(body, len(made)), args[count:], {}
+            calls.append((function, args, kwargs, made))
     inputs, outputs = (
         [examples(each.node) for each in context.get_local(name).as_proxy()]
         for name in ("inputs", "outputs")
     )
     context.get_local("inspector").as_python_constant()(inputs, calls, outputs)
+
+
+def _as_function(body: torch.fx.GraphModule, results: int) -> Callable[..., list[Tensor]]:
+    """Return a function that runs `body`. It is named by its code, since names tell calls apart."""
+
+    def run(*args: Any) -> list[Tensor]:
+        # A custom function's graph ends by turning grad mode on, and returns what it saves last.
+        with torch.no_grad():
+            return [x for x in tree_leaves([body(*args)]) if isinstance(x, Tensor)][:results]
+
+    run.__name__ = body.print_readable(print_output=False)
+    return run
 
 
 def with_zeros(tree: Any) -> Any:

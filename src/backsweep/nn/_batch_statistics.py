@@ -225,9 +225,8 @@ def _traced_mixing(inputs: list[Tensor], calls: list[Any], outputs: list[Tensor]
     given, calls, outputs = with_zeros((inputs, calls, outputs))
     trace = _CallTrace(given)
     trace.calls = calls
-    for each in tree_leaves(
-        [args for _, args, *_ in calls]
-    ):  # It may be the first index in `h[rows, columns]`.
+    for each in tree_leaves([args for _, args, *_ in calls]):
+        # It may be the first index in `h[rows, columns]`.
         is_index = isinstance(each, Tensor) and each.dtype == torch.int64
         if is_index and each.shape[:1] == (trace.batch,) and all(each is not x for x in given):
             each.transpose(0, -1).copy_(torch.arange(trace.batch))
