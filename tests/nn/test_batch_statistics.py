@@ -166,10 +166,13 @@ SUBGRAPHS = {
     "in a custom function": lambda f: lambda z: Custom.apply(z, f),
     "before a custom function": lambda f: lambda z: Custom.apply(f(z), torch.sin),
     "in a checkpoint": lambda f: lambda z: checkpoint(f, z, use_reentrant=False),
+    "in a region": torch.compiler.nested_compile_region,
+    "after a cond": lambda f: lambda z: f(torch.cond(torch.tensor(True), F.silu, F.gelu, (z,))),
 }
 
 
 @pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # from `torch.cond` outside the compiler
 @pytest.mark.parametrize("place", SUBGRAPHS)
 def test_the_compilers_subgraphs_do_not_hide_mixing(place, x):
     x, lengths = x[:2].detach(), torch.tensor([2, 2, 2, 1])

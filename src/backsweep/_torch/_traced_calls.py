@@ -13,8 +13,8 @@ from backsweep._torch._trees import is_opaque_to_torch, tree_leaves, tree_map
 # The function, its arguments, its keywords and the tensors that it made.
 Call: TypeAlias = tuple[Any, Any, Any, list[Tensor]]
 _Inspector: TypeAlias = Callable[[list[Tensor], list[Call], list[Tensor]], None]
-# The calls whose first arguments are subgraphs, and how many. The forward graph comes first.
-_SUBGRAPHS = {"autograd_function_apply": 2, "tag_activation_checkpoint": 1}
+# The calls that take a forward graph first, and how many arguments come before its operands.
+_SUBGRAPHS = {"autograd_function_apply": 2, "invoke_subgraph": 2, "tag_activation_checkpoint": 1}
 
 
 def inspect_calls(
@@ -32,6 +32,10 @@ def _inspect(context: Any) -> None:
     def examples(tree: Any) -> Any:
         return torch.fx.node.map_arg(tree, lambda node: node.meta.get("example_value"))
 
+    def subgraph(node: Any, made: list[Tensor]) -> Callable[..., list[Tensor]]:
+        tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+        return _as_function(tracer.output.nn_modules[node.target], len(made))
+
     nodes, calls = list(context.graph().nodes), list[Call]()
     if (start := context.get_local("start").as_proxy().node) not in nodes:  # a graph break
         return
@@ -42,9 +46,9 @@ def _inspect(context: Any) -> None:
             function = getattr(Tensor, node.target, None) if is_method else node.target
             args, kwargs = examples(node.args), dict(examples(node.kwargs))
             if count := _SUBGRAPHS.get(getattr(function, "__name__", "")):
-                tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-                body = tracer.output.nn_modules[node.args[0].target]
-                function, args, kwargs = _as_function(body, len(made)), args[count:], {}
+                function, args, kwargs = subgraph(node.args[0], made), args[count:], {}
+            elif function is torch.ops.higher_order.cond:  # as for a predicate that is false
+                function, args = subgraph(node.args[2], made), args[3]
             calls.append((function, args, kwargs, made))
     inputs, outputs = (
         [examples(each.node) for each in context.get_local(name).as_proxy()]
