@@ -94,6 +94,27 @@ def test_statistics_within_a_row_are_not_refused(kind, x):
     assert_matches(output[:, :3], by_hand(cell, x[:, :3]))
 
 
+def energy(z):
+    return z.sin().sum()
+
+
+INNER_DERIVATIVES = {
+    "autograd.grad": lambda z: torch.autograd.grad(energy(z), z, create_graph=True)[0],
+    "func.grad": torch.func.grad(energy),
+    "vmap": torch.vmap(torch.func.grad(energy)),
+}
+
+
+@pytest.mark.parametrize("inner", INNER_DERIVATIVES)
+def test_a_call_that_cannot_run_again_does_not_hide_mixing(inner, x):
+    force = INNER_DERIVATIVES[inner]
+    within, over = (Cell(lambda z, d=d: z.softmax(d) + force(z)).to(x) for d in (1, 0))
+    output = bs.nn.Recurrence(within)(x, lengths=[5, 5, 5, 2])[0]
+    assert_matches(output[:, :3], by_hand(within, x[:, :3]))
+    with pytest.raises(ValueError, match="would count padding"):
+        bs.nn.Recurrence(over)(x, lengths=[5, 5, 5, 2])
+
+
 def test_watching_draws_no_random_numbers(x):
     generator = torch.Generator(x.device)
     cell = Cell(

@@ -4,6 +4,7 @@ The loop feeds ended rows copies of real steps, and runs the cell twice at a res
 statistics would count both.
 """
 
+import contextlib
 import enum
 import functools
 import math
@@ -40,6 +41,7 @@ _READERS = {
     *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
     *("nonzero", "argwhere", "unique", "masked_select"),
 }
+_CANNOT_RUN = RuntimeError, TypeError, ValueError, IndexError
 _MIXES = "a statistic over the batch, or mixes its rows in another way"
 
 
@@ -118,19 +120,30 @@ class _CallTrace(TorchFunctionMode):
             return _Mixing.NONE
         try:
             if (found := _verdicts.get(key := self.key(outputs))) is None:
-                found = self._on_probes(outputs)
+                found = self._with_calls_that_run(self._on_probes, outputs)
                 if len(_verdicts) >= _MAX_CACHED:
                     _verdicts.clear()
                 _verdicts[key] = found
-            is_shown = found is _Mixing.HIDDEN and has_values and self._mixes_real_values(outputs)
-        except (RuntimeError, TypeError, ValueError, IndexError):  # They depend on the values.
+            if found is _Mixing.HIDDEN and has_values:
+                return self._with_calls_that_run(self._on_real_values, outputs)
+        except _CANNOT_RUN:  # An outer `vmap` does not let values be compared.
             return _Mixing.NONE
-        return _Mixing.SHOWN if is_shown else found
+        return found
+
+    def _with_calls_that_run(
+        self, check: Callable[[list[Tensor]], _Mixing], outputs: list[Tensor]
+    ) -> _Mixing:
+        """Repeat `check` until it drops no call, so that the runs it compares are alike."""
+        while True:
+            count, found = len(self.calls), check(outputs)
+            if len(self.calls) == count:
+                return found
 
     def _on_probes(self, outputs: list[Tensor]) -> _Mixing:
         """Run on random probes, since zeros in the real values could hide a dependence."""
-        tensors = [*outputs, *(each for *_, made in self.calls for each in made)]
         rows = torch.arange(self.batch, device="cpu")
+        self._run([], rows < 0, 0)  # A dropped call's tensors may be of no use outside its `vmap`.
+        tensors = [*outputs, *(each for *_, made in self.calls for each in made)]
         plain, rest, but_last, first = (
             self._run(tensors, changed, 0)
             for changed in (rows < 0, rows > 0, rows < self.batch - 1, rows == 0)
@@ -151,7 +164,7 @@ class _CallTrace(TorchFunctionMode):
                 return _Mixing.HIDDEN
         return _Mixing.NONE
 
-    def _mixes_real_values(self, outputs: list[Tensor]) -> bool:
+    def _on_real_values(self, outputs: list[Tensor]) -> _Mixing:
         """Whether a row's results differ from those in a batch of its own copies."""
         rows = torch.arange(self.batch, device="cpu")
         plain = self._run(outputs, rows < 0, 0, probes=False)
@@ -159,13 +172,16 @@ class _CallTrace(TorchFunctionMode):
             pairs = zip(plain, self._run(outputs, rows != row, row, probes=False), strict=True)
             # Real values may be large, and so round more than the probes do.
             if any(_differ(before[row], after[row], 0.5).any() for before, after in pairs):
-                return True
-        return False
+                return _Mixing.SHOWN
+        return _Mixing.HIDDEN
 
     def _run(
         self, wanted: list[Tensor], changed: Tensor, source: int, probes: bool = True
     ) -> list[Tensor]:
         """Return the values of `wanted` with other inputs in the rows `changed`, booleans [B].
+
+        A call that cannot run again, such as `autograd.grad`, is dropped. Its results are then
+        constants, and the other calls are still checked.
 
         Args:
             source: the row whose values those take, unless they are random probes.
@@ -190,11 +206,15 @@ class _CallTrace(TorchFunctionMode):
                     is_probe = probes and value.is_floating_point()
                     other = 4 * value + 0.5 if is_probe else value[source].expand_as(value)
                     values[id(leaf)] = where_rows(changed, other, value)
-            for function, args, kwargs, made in self.calls:
-                args, kwargs = tree_map(value_of, (args, kwargs), is_leaf=is_opaque_to_torch)
+            calls, self.calls = self.calls, []
+            for call in calls:
+                function, args, kwargs, made = call
                 is_sampler = getattr(function, "__name__", "") in _REJECTION_SAMPLERS and args
-                result = args[0].clone() if is_sampler else function(*args, **kwargs)
-                values.update(zip(map(id, made), _tensors_in(result), strict=True))
+                with contextlib.suppress(*_CANNOT_RUN):
+                    args, kwargs = tree_map(value_of, (args, kwargs), is_leaf=is_opaque_to_torch)
+                    result = args[0].clone() if is_sampler else function(*args, **kwargs)
+                    values.update(zip(map(id, made), _tensors_in(result), strict=True))
+                    self.calls.append(call)
             return list(map(value_of, wanted))
 
 
